@@ -1,0 +1,1 @@
+//! Compare Multipath TCP schedulers in simulation and on emulated links.

@@ -1,0 +1,1 @@
+//! Link models and a virtual-clock network that runs the mpstack core.

@@ -1,0 +1,1 @@
+//! Multipath TCP streams and listeners for tokio, in user space.

@@ -1,0 +1,1 @@
+//! An edge proxy that bonds several uplinks with Multipath TCP.

@@ -1,0 +1,1 @@
+//! Multipath packet schedulers for any transport.
