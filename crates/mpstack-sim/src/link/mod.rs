@@ -1,0 +1,214 @@
+//! One direction of a link: random loss, then a drop-tail queue, a transmitter and a wire.
+
+mod config;
+#[cfg(test)]
+mod tests;
+mod trace;
+
+use std::{collections::VecDeque, time::Duration};
+
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+use rand_distr::StandardNormal;
+
+use config::Capacity;
+pub use config::LinkConfig;
+pub use trace::{Trace, TraceError};
+
+const ETHERNET_HEADER: usize = 14;
+
+/// What a link has done with the packets given to it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LinkStats {
+    /// Packets that reached the far end, duplicates included.
+    pub delivered: u64,
+    /// Packets lost at random.
+    pub lost: u64,
+    /// Packets that found the queue full.
+    pub overflowed: u64,
+    /// Packets swallowed by a cut.
+    pub black_holed: u64,
+}
+
+/// One direction of a link that carries packets of type `P`.
+///
+/// It has no clock: each call takes `now`, the time since any fixed origin, which must not go
+/// backwards. The same seed and calls give the same results.
+#[derive(Debug)]
+pub struct Link<P> {
+    config: LinkConfig,
+    max_queued_bytes: usize,
+    max_queued_packets: usize,
+    rng: ChaCha8Rng,
+    is_cut: bool,
+    /// Packets with their IP lengths. The first is being transmitted, until `transmitted_at`.
+    queue: VecDeque<(P, usize)>,
+    queued_bytes: usize,
+    transmitted_at: u64,
+    cursor: trace::Cursor,
+    /// Packets with their arrival times, earliest first.
+    wire: VecDeque<(u64, P)>,
+    last_arrival: u64,
+    stats: LinkStats,
+}
+
+impl<P: Clone> Link<P> {
+    /// An idle link.
+    pub fn new(config: LinkConfig, seed: u64) -> Self {
+        let (max_queued_bytes, max_queued_packets) = config.queue_limits();
+        Self {
+            config,
+            max_queued_bytes,
+            max_queued_packets,
+            rng: ChaCha8Rng::seed_from_u64(seed),
+            is_cut: false,
+            queue: VecDeque::new(),
+            queued_bytes: 0,
+            transmitted_at: 0,
+            cursor: trace::Cursor::default(),
+            wire: VecDeque::new(),
+            last_arrival: 0,
+            stats: LinkStats::default(),
+        }
+    }
+
+    /// Offers a packet whose length from the IP header on is `ip_len`. The link adds the Ethernet
+    /// header to it. Returns false if the packet was dropped.
+    pub fn send(&mut self, now: Duration, packet: P, ip_len: usize) -> bool {
+        let now = nanos(now);
+        self.transmit_until(now);
+        if self.is_cut {
+            self.stats.black_holed += 1;
+            return false;
+        }
+        if self.happens(self.config.loss) {
+            self.stats.lost += 1;
+            return false;
+        }
+        if self.queued_bytes > self.max_queued_bytes || self.queue.len() > self.max_queued_packets {
+            self.stats.overflowed += 1;
+            return false;
+        }
+        if self.queue.is_empty() {
+            self.start_transmitting(now, ip_len);
+        }
+        self.queued_bytes += ip_len + ETHERNET_HEADER;
+        self.queue.push_back((packet, ip_len));
+        true
+    }
+
+    /// Takes the next packet that has arrived by `now`.
+    pub fn receive(&mut self, now: Duration) -> Option<P> {
+        let now = nanos(now);
+        self.transmit_until(now);
+        let (_, packet) = self.wire.pop_front_if(|(arrival, _)| *arrival <= now)?;
+        self.stats.delivered += 1;
+        Some(packet)
+    }
+
+    /// When to call [`receive`](Self::receive) next: no packet arrives earlier. With jitter or
+    /// reordering, that call may find nothing yet.
+    pub fn next_wake(&self) -> Option<Duration> {
+        let on_wire = self.wire.front().map(|(arrival, _)| *arrival);
+        let queued = self.queue.front().map(|_| {
+            let steady = self.config.jitter.is_zero();
+            self.transmitted_at + if steady { nanos(self.config.delay) } else { 0 }
+        });
+        let earliest = on_wire.into_iter().chain(queued).min();
+        earliest.map(Duration::from_nanos)
+    }
+
+    /// How many packets are in the queue, the one being transmitted included.
+    pub fn queue_len(&mut self, now: Duration) -> usize {
+        self.transmit_until(nanos(now));
+        self.queue.len()
+    }
+
+    /// Turns the link into a silent black hole. The packets on it are lost too.
+    pub fn cut(&mut self) {
+        self.is_cut = true;
+        self.stats.black_holed += (self.queue.len() + self.wire.len()) as u64;
+        self.queue.clear();
+        self.wire.clear();
+        self.queued_bytes = 0;
+        self.cursor = trace::Cursor::default();
+        self.last_arrival = 0;
+    }
+
+    /// Ends a cut.
+    pub fn mend(&mut self) {
+        self.is_cut = false;
+    }
+
+    /// Changes the rate, delay or anything else from `now` on. Queued packets stay queued.
+    pub fn reconfigure(&mut self, now: Duration, change: impl FnOnce(LinkConfig) -> LinkConfig) {
+        self.transmit_until(nanos(now));
+        self.config = change(self.config.clone());
+        (self.max_queued_bytes, self.max_queued_packets) = self.config.queue_limits();
+        self.cursor = trace::Cursor::default();
+    }
+
+    /// The counts so far.
+    pub fn stats(&self) -> LinkStats {
+        self.stats
+    }
+
+    fn happens(&mut self, probability: f64) -> bool {
+        probability > 0.0 && self.rng.random::<f64>() < probability
+    }
+
+    fn start_transmitting(&mut self, at: u64, ip_len: usize) {
+        self.transmitted_at = match &self.config.capacity {
+            Capacity::BitsPerSecond(rate) => {
+                at + (((ip_len + ETHERNET_HEADER) * 8) as f64 * 1e9 / rate) as u64
+            }
+            Capacity::Trace { trace, offset } => {
+                let offset = nanos(*offset);
+                self.cursor.send(trace, at + offset, ip_len) - offset
+            }
+        };
+    }
+
+    fn transmit_until(&mut self, now: u64) {
+        while self.transmitted_at <= now
+            && let Some((packet, ip_len)) = self.queue.pop_front()
+        {
+            self.queued_bytes -= ip_len + ETHERNET_HEADER;
+            self.propagate(packet);
+            if let Some(&(_, next_len)) = self.queue.front() {
+                self.start_transmitting(self.transmitted_at, next_len);
+            }
+        }
+    }
+
+    fn propagate(&mut self, packet: P) {
+        let mut delay = nanos(self.config.delay);
+        if !self.config.jitter.is_zero() {
+            let noise: f64 = self.rng.sample(StandardNormal);
+            delay = (delay as f64 + noise * nanos(self.config.jitter) as f64).max(0.0) as u64;
+        }
+        self.last_arrival = self.last_arrival.max(self.transmitted_at + delay);
+        let mut arrival = self.last_arrival;
+        if self.happens(self.config.reorder) {
+            arrival += self.rng.random_range(0..=nanos(self.config.reorder_by));
+        }
+        if self.happens(self.config.duplicate) {
+            self.put_on_wire(arrival, packet.clone());
+        }
+        self.put_on_wire(arrival, packet);
+    }
+
+    fn put_on_wire(&mut self, arrival: u64, packet: P) {
+        if self.wire.back().is_none_or(|(last, _)| *last <= arrival) {
+            self.wire.push_back((arrival, packet));
+        } else {
+            let place = self.wire.partition_point(|(other, _)| *other <= arrival);
+            self.wire.insert(place, (arrival, packet));
+        }
+    }
+}
+
+fn nanos(time: Duration) -> u64 {
+    time.as_nanos() as u64
+}
