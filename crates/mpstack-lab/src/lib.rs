@@ -1,1 +1,7 @@
-//! Compare Multipath TCP schedulers in simulation and on emulated links.
+//! The insides of the `mpstack-lab` command.
+//!
+//! This library serves that binary and the project's own tests. It is not a stable API: to run the
+//! simulator from code, use `mpstack-sim`.
+
+#[doc(hidden)]
+pub mod scenario;

@@ -1,0 +1,30 @@
+//! The `mpstack-lab` command.
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use mpstack_lab::scenario;
+
+/// Compare Multipath TCP schedulers in simulation and on emulated links.
+#[derive(Parser)]
+#[command(name = "mpstack-lab", version)]
+enum Command {
+    /// List the built-in scenarios, or print one as a file to start from
+    Scenarios {
+        /// The scenario to print
+        name: Option<String>,
+    },
+}
+
+fn main() -> ExitCode {
+    let result = match Command::parse() {
+        Command::Scenarios { name } => scenario::print_built_in(name.as_deref()),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

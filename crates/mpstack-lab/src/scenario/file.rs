@@ -1,0 +1,181 @@
+//! The scenario file's keys and their limits.
+
+use std::{ops::RangeInclusive, time::Duration};
+
+use anyhow::Result;
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::{
+    Action, Event, PathSpec, Scenario,
+    source::{Field, Number, Source},
+    workload_file::WorkloadTable,
+};
+
+const MAX_PATHS: usize = 8;
+const RATE_MBIT: RangeInclusive<f64> = 0.01..=100_000.0;
+const BUFFER_BYTES: RangeInclusive<u64> = 4096..=1 << 30;
+/// Every whole number up to here survives being read as a float.
+const MAX_SEED: u64 = (1 << 53) - 1;
+pub(super) const MAX_SECONDS: f64 = 86_400.0;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct ScenarioTable {
+    seed: Number,
+    runs: Number,
+    cc: Field<String>,
+    send_buffer: Number,
+    receive_buffer: Number,
+    #[serde(default)]
+    path: Vec<Spanned<PathTable>>,
+    #[serde(default)]
+    event: Vec<Spanned<EventTable>>,
+    workload: Field<WorkloadTable>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct PathTable {
+    name: Option<String>,
+    rate_mbit: Number,
+    rtt_ms: Spanned<f64>,
+    queue_ms: Number,
+    loss: Number,
+    jitter_ms: Number,
+    trace: Field<String>,
+    trace_up: Field<String>,
+    #[serde(default)]
+    backup: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct EventTable {
+    at_s: Spanned<f64>,
+    path: Spanned<String>,
+    action: Spanned<String>,
+    rate_mbit: Number,
+}
+
+pub(super) fn parse(source: &Source<'_>) -> Result<Scenario> {
+    let table: ScenarioTable =
+        toml::from_str(source.text).map_err(|error| syntax_error(source, &error))?;
+    let paths = paths(source, &table.path)?;
+    let events = table.event.iter().map(|e| event(source, e, &paths));
+    let mut events = events.collect::<Result<Vec<_>>>()?;
+    events.sort_by_key(|event| event.at);
+
+    let buffer = |key, field| {
+        Ok::<_, anyhow::Error>(source.whole(key, field, BUFFER_BYTES)?.map(|n| n as usize))
+    };
+    let controls = ["reno", "cubic", "bbr", "lia", "olia"];
+    let cc = table.cc.map(|word| source.choice("cc", &word, &controls));
+    let workload = table
+        .workload
+        .map(|table| WorkloadTable::check(source, &table));
+    let name = source.file.file_stem().unwrap_or_default();
+    Ok(Scenario {
+        name: name.to_string_lossy().into_owned(),
+        seed: source
+            .whole("seed", &table.seed, 0..=MAX_SEED)?
+            .unwrap_or(1),
+        runs: source
+            .whole("runs", &table.runs, 1..=1000)?
+            .map(|n| n as u32),
+        cc: cc.transpose()?.map(String::from),
+        paths,
+        events,
+        workload: workload.transpose()?,
+        send_buffer: buffer("send_buffer", &table.send_buffer)?,
+        receive_buffer: buffer("receive_buffer", &table.receive_buffer)?,
+    })
+}
+
+/// Puts the TOML library's message in the words of the file format.
+fn syntax_error(source: &Source<'_>, error: &toml::de::Error) -> anyhow::Error {
+    let cause = (error.message().trim_end())
+        .replace("unknown field", "unknown key")
+        .replace("missing field", "missing key")
+        .replace("expected f64", "expected a number")
+        .replace(
+            "map, expected a sequence",
+            "a single table; write [[path]] and [[event]] with double brackets",
+        );
+    source.error(error.span().unwrap_or_default(), cause)
+}
+
+fn paths(source: &Source<'_>, tables: &[Spanned<PathTable>]) -> Result<Vec<PathSpec>> {
+    if let Some(extra) = tables.get(MAX_PATHS) {
+        let cause = format!("a scenario has at most {MAX_PATHS} paths");
+        return Err(source.error(extra.span(), cause));
+    }
+    let mut paths: Vec<PathSpec> = Vec::new();
+    for table in tables {
+        let path = path(source, table, paths.len())?;
+        if paths.iter().any(|other| other.name == path.name) {
+            let cause = format!("two paths are named {:?}", path.name);
+            return Err(source.error(table.span(), cause));
+        }
+        paths.push(path);
+    }
+    match tables.first() {
+        None => Err(source.error(0..0, "the scenario has no [[path]]")),
+        Some(first) if first.get_ref().backup => {
+            let cause = "the first path opens the connection, so it cannot be a backup";
+            Err(source.error(first.span(), cause))
+        }
+        Some(_) => Ok(paths),
+    }
+}
+
+fn path(source: &Source<'_>, spanned: &Spanned<PathTable>, index: usize) -> Result<PathSpec> {
+    let table = spanned.get_ref();
+    let rate = source.number("rate_mbit", &table.rate_mbit, RATE_MBIT)?;
+    let rtt_ms = source.in_range("rtt_ms", &table.rtt_ms, 0.0..=10_000.0)?;
+    let queue_ms = source.number("queue_ms", &table.queue_ms, 0.0..=60_000.0)?;
+    let jitter_ms = source.number("jitter_ms", &table.jitter_ms, 0.0..=10_000.0)?;
+    let loss = source
+        .number("loss", &table.loss, 0.0..=1.0)
+        .map_err(|error| anyhow::anyhow!("{error} (it is a probability: write 0.05 for 5%)"))?;
+    let trace = source.trace(&table.trace)?;
+    let rate_mbit = rate
+        .or(trace.as_ref().map(|trace| trace.mean_mbit()))
+        .ok_or_else(|| source.error(spanned.span(), "a path needs rate_mbit or trace"))?;
+
+    let name = table.name.clone();
+    let name = name.unwrap_or_else(|| format!("path{}", index + 1));
+    let defaults = PathSpec::new(name, rate_mbit, rtt_ms);
+    Ok(PathSpec {
+        queue_ms: queue_ms.unwrap_or(defaults.queue_ms),
+        loss: loss.unwrap_or(defaults.loss),
+        jitter_ms: jitter_ms.unwrap_or(defaults.jitter_ms),
+        trace,
+        trace_up: source.trace(&table.trace_up)?,
+        backup: table.backup,
+        ..defaults
+    })
+}
+
+fn event(source: &Source<'_>, spanned: &Spanned<EventTable>, paths: &[PathSpec]) -> Result<Event> {
+    let table = spanned.get_ref();
+    let at = Duration::from_secs_f64(source.in_range("at_s", &table.at_s, 0.0..=MAX_SECONDS)?);
+    let name = table.path.get_ref();
+    let Some(path) = paths.iter().position(|path| path.name == *name) else {
+        let names: Vec<_> = paths.iter().map(|path| &path.name).collect();
+        let cause = format!("no path is named {name:?}; the paths are {names:?}");
+        return Err(source.error(table.path.span(), cause));
+    };
+    let rate = source.number("rate_mbit", &table.rate_mbit, RATE_MBIT)?;
+    let word = source.choice("action", &table.action, &["cut", "mend", "rate"])?;
+    let action = match (word, rate) {
+        ("cut", None) => Action::Cut,
+        ("mend", None) => Action::Mend,
+        ("rate", Some(mbit)) => Action::Rate(mbit),
+        _ => {
+            let cause = "action = \"rate\" needs rate_mbit, and no other action takes it";
+            return Err(source.error(table.action.span(), cause));
+        }
+    };
+    Ok(Event { at, path, action })
+}

@@ -1,0 +1,208 @@
+//! Scenarios: the links, what happens to them and the traffic, for `sim` and `compare` alike.
+
+mod built_in;
+mod file;
+mod limit;
+mod source;
+#[cfg(test)]
+mod tests;
+mod workload;
+mod workload_file;
+
+use std::{path::Path, time::Duration};
+
+use anyhow::bail;
+use mpstack_sim::{LinkConfig, Trace};
+
+pub use built_in::{BUILT_IN, print_built_in};
+pub use source::read_trace;
+pub use workload::{Bulk, Dash, Objects, Page, Workload};
+
+/// One experiment.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Scenario {
+    /// The built-in name, or the file's name without its extension.
+    pub name: String,
+    /// The seed of the first run.
+    pub seed: u64,
+    /// How many seeds to simulate; see [`Scenario::run_count`].
+    pub runs: Option<u32>,
+    /// The congestion control of both ends; `None` is the stack's default.
+    pub cc: Option<String>,
+    /// One to eight paths. The first opens the connection.
+    pub paths: Vec<PathSpec>,
+    /// Changes to the paths, in order of time.
+    pub events: Vec<Event>,
+    /// The traffic; see [`Scenario::workloads`].
+    pub workload: Option<Workload>,
+    /// A fixed send buffer in bytes, in place of a self-tuning one.
+    pub send_buffer: Option<usize>,
+    /// A fixed receive buffer in bytes, in place of a self-tuning one.
+    pub receive_buffer: Option<usize>,
+}
+
+/// One link between the client and the server.
+#[derive(Clone, Debug, PartialEq)]
+pub struct PathSpec {
+    /// Any text that the user chose.
+    pub name: String,
+    /// The rate in each direction that has no trace. Without one in the file, the trace's mean.
+    pub rate_mbit: f64,
+    /// The round trip's propagation delay.
+    pub rtt_ms: f64,
+    /// The length of the drop-tail queue in each direction.
+    pub queue_ms: f64,
+    /// The probability of losing a packet, each way.
+    pub loss: f64,
+    /// The deviation of the delay towards the client.
+    pub jitter_ms: f64,
+    /// Recorded capacity towards the client.
+    pub trace: Option<Trace>,
+    /// Recorded capacity towards the server.
+    pub trace_up: Option<Trace>,
+    /// Whether the path carries data only while every other has failed.
+    pub backup: bool,
+}
+
+/// A change to one path.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Event {
+    /// The time since the workload started, untimed objects included.
+    pub at: Duration,
+    /// An index into [`Scenario::paths`].
+    pub path: usize,
+    /// What happens, in both directions.
+    pub action: Action,
+}
+
+/// What an [`Event`] does.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Action {
+    /// The path silently drops everything.
+    Cut,
+    /// A cut ends.
+    Mend,
+    /// The path runs at this many Mbit/s from now on.
+    Rate(f64),
+}
+
+impl Action {
+    /// Does this to one direction of a path.
+    pub fn apply<P: Clone>(self, now: Duration, link: &mut mpstack_sim::Link<P>) {
+        match self {
+            Self::Cut => link.cut(),
+            Self::Mend => link.mend(),
+            Self::Rate(mbit) => link.reconfigure(now, |link| link.rate(mbit)),
+        }
+    }
+}
+
+impl Scenario {
+    /// A scenario with seed 1, default settings, no events and the standard workloads.
+    pub fn new(name: impl Into<String>, paths: Vec<PathSpec>) -> Self {
+        Self {
+            name: name.into(),
+            seed: 1,
+            runs: None,
+            cc: None,
+            paths,
+            events: Vec::new(),
+            workload: None,
+            send_buffer: None,
+            receive_buffer: None,
+        }
+    }
+
+    /// Reads a scenario file or, if there is no such file, the built-in scenario of that name.
+    /// An error names the file, the line and the cause.
+    pub fn load(file_or_name: impl AsRef<Path>) -> anyhow::Result<Self> {
+        let path = file_or_name.as_ref();
+        if !path.is_file()
+            && let Some(scenario) = path.to_str().and_then(Self::built_in)
+        {
+            return Ok(scenario);
+        }
+        if !path.exists() {
+            let (path, names) = (path.display(), built_in::names());
+            bail!("{path}: no such file, and not a built-in scenario ({names})");
+        }
+        Self::parse(&source::read_scenario(path)?, path)
+    }
+
+    /// Parses a scenario's text. `file` names it in errors, and traces are relative to it.
+    pub fn parse(text: &str, file: &Path) -> anyhow::Result<Self> {
+        file::parse(&source::Source::new(text, file))
+    }
+
+    /// The built-in scenario of this name.
+    pub fn built_in(name: &str) -> Option<Self> {
+        let (name, text) = built_in::find(name)?;
+        Some(Self::parse(text, Path::new(name)).expect("built-in scenarios are valid"))
+    }
+
+    /// Every built-in scenario.
+    pub fn all_built_in() -> Vec<Self> {
+        let scenarios = BUILT_IN.iter().filter_map(|(name, _)| Self::built_in(name));
+        scenarios.collect()
+    }
+
+    /// The scenario's workload or, if it has none, [`Workload::standard`].
+    pub fn workloads(&self) -> Vec<Workload> {
+        match &self.workload {
+            Some(workload) => vec![workload.clone()],
+            None => Workload::standard(),
+        }
+    }
+
+    /// How many seeds to simulate. By default five if a path has random loss or jitter, else one.
+    pub fn run_count(&self) -> u32 {
+        let is_random = self.paths.iter().any(PathSpec::is_random);
+        self.runs.unwrap_or(if is_random { 5 } else { 1 })
+    }
+}
+
+impl PathSpec {
+    /// A clean path with a 50 ms queue.
+    pub fn new(name: impl Into<String>, rate_mbit: f64, rtt_ms: f64) -> Self {
+        Self {
+            name: name.into(),
+            rate_mbit,
+            rtt_ms,
+            queue_ms: 50.0,
+            loss: 0.0,
+            jitter_ms: 0.0,
+            trace: None,
+            trace_up: None,
+            backup: false,
+        }
+    }
+
+    /// The link towards the client, starting `trace_offset` into its trace if it has one.
+    pub fn downlink(&self, trace_offset: Duration) -> LinkConfig {
+        self.link(&self.trace, trace_offset)
+            .jitter(millis(self.jitter_ms))
+    }
+
+    /// The link towards the server, starting `trace_offset` into its trace if it has one.
+    pub fn uplink(&self, trace_offset: Duration) -> LinkConfig {
+        self.link(&self.trace_up, trace_offset)
+    }
+
+    fn link(&self, trace: &Option<Trace>, trace_offset: Duration) -> LinkConfig {
+        let link = match trace {
+            Some(trace) => LinkConfig::from_trace(trace.clone(), trace_offset),
+            None => LinkConfig::new(self.rate_mbit),
+        };
+        link.delay(millis(self.rtt_ms / 2.0))
+            .queue(millis(self.queue_ms))
+            .loss(self.loss)
+    }
+
+    fn is_random(&self) -> bool {
+        self.loss > 0.0 || self.jitter_ms > 0.0
+    }
+}
+
+fn millis(millis: f64) -> Duration {
+    Duration::from_secs_f64(millis / 1e3)
+}

@@ -1,0 +1,184 @@
+//! The `[workload]` table's keys and their limits.
+
+use std::{
+    ops::{Range, RangeInclusive},
+    time::Duration,
+};
+
+use anyhow::Result;
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::{
+    Bulk, Dash, Objects, Page, Workload,
+    file::MAX_SECONDS,
+    source::{Field, Number, Source},
+};
+
+const OBJECT_BYTES: RangeInclusive<u64> = 1..=10_000_000_000;
+const MAX_OBJECTS: u64 = 1_000_000;
+const MAX_PAGE_OBJECTS: usize = 1000;
+const MAX_TOTAL_BYTES: f64 = 1e11;
+const KINDS: [&str; 6] = ["objects", "bulk", "upload", "page", "parallel", "dash"];
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct WorkloadTable {
+    kind: Field<String>,
+    size: Number,
+    count: Number,
+    warm: Number,
+    gap_ms: Number,
+    request: Field<bool>,
+    seconds: Number,
+    sizes: Field<Vec<Spanned<f64>>>,
+    connections: Number,
+    chunk_s: Number,
+    bitrates_mbit: Field<Vec<Spanned<f64>>>,
+    buffer_s: Number,
+    reservoir_s: Number,
+    cushion_s: Number,
+}
+
+/// The table, with what is needed to report on it.
+struct Checker<'a> {
+    source: &'a Source<'a>,
+    table: &'a WorkloadTable,
+    span: Range<usize>,
+}
+
+impl WorkloadTable {
+    /// Keys of another kind are ignored, so that changing `kind` is enough to try
+    /// the same file with other traffic.
+    pub fn check(source: &Source<'_>, spanned: &Spanned<Self>) -> Result<Workload> {
+        let (table, span) = (spanned.get_ref(), spanned.span());
+        let checker = Checker {
+            source,
+            table,
+            span,
+        };
+        let kind = match &table.kind {
+            Some(word) => source.choice("kind", word, &KINDS)?,
+            None if table.seconds.is_some() && table.size.is_none() => "bulk",
+            None => "objects",
+        };
+        let upload = kind == "upload";
+        Ok(match kind {
+            "bulk" => Workload::Bulk(checker.bulk(upload)?),
+            "upload" if table.size.is_none() => Workload::Bulk(checker.bulk(upload)?),
+            "objects" | "upload" => Workload::Objects(checker.objects(upload)?),
+            "page" | "parallel" => Workload::Page(checker.page(kind == "page")?),
+            _ => Workload::Dash(checker.dash()?),
+        })
+    }
+}
+
+impl Checker<'_> {
+    fn fail<T>(&self, cause: &str) -> Result<T> {
+        Err(self.source.error(self.span.clone(), cause))
+    }
+
+    fn seconds(&self, key: &str, field: &Number, least: f64) -> Result<Option<Duration>> {
+        let seconds = self.source.number(key, field, least..=MAX_SECONDS)?;
+        Ok(seconds.map(Duration::from_secs_f64))
+    }
+
+    /// Overwrites the defaults with the file's `count`, `warm` and `gap_ms`, for rounds of `sizes`.
+    fn repeats(
+        &self,
+        sizes: &[u64],
+        count: &mut u32,
+        warm: &mut u32,
+        gap: &mut Duration,
+    ) -> Result<()> {
+        let Self { source, table, .. } = self;
+        let whole = |key, field, least| source.whole(key, field, least..=MAX_OBJECTS);
+        *count = whole("count", &table.count, 1)?.map_or(*count, |n| n as u32);
+        *warm = whole("warm", &table.warm, 0)?.map_or(*warm, |n| n as u32);
+        let gap_ms = source.number("gap_ms", &table.gap_ms, 0.0..=3_600_000.0)?;
+        *gap = gap_ms.map_or(*gap, super::millis);
+
+        if u64::from(*count) * sizes.len() as u64 > MAX_OBJECTS {
+            return self.fail("the workload times more than the limit of 1,000,000 objects");
+        }
+        self.check_total(f64::from(*count + *warm) * sizes.iter().sum::<u64>() as f64)
+    }
+
+    fn check_total(&self, bytes: f64) -> Result<()> {
+        match bytes > MAX_TOTAL_BYTES {
+            true => self.fail("the workload moves more than the limit of 100 GB"),
+            false => Ok(()),
+        }
+    }
+
+    fn bulk(&self, upload: bool) -> Result<Bulk> {
+        let duration = self.seconds("seconds", &self.table.seconds, 0.1)?;
+        let duration = duration.unwrap_or(Bulk::default().duration);
+        Ok(Bulk { duration, upload })
+    }
+
+    fn objects(&self, upload: bool) -> Result<Objects> {
+        let Some(size) = self.source.whole("size", &self.table.size, OBJECT_BYTES)? else {
+            return self.fail("an objects workload needs size, in bytes");
+        };
+        let request = self.table.request.as_ref();
+        let mut objects = Objects {
+            request: request.map_or(!upload, |request| *request.get_ref()),
+            upload,
+            ..Objects::new(size)
+        };
+        self.repeats(
+            &[size],
+            &mut objects.count,
+            &mut objects.warm,
+            &mut objects.gap,
+        )?;
+        Ok(objects)
+    }
+
+    fn page(&self, multiplexed: bool) -> Result<Page> {
+        let Self { source, table, .. } = self;
+        let sizes = table.sizes.iter().flat_map(|list| list.get_ref());
+        let sizes = sizes.map(|size| source.whole_in_range("a size", size, OBJECT_BYTES));
+        let sizes = sizes.collect::<Result<Vec<_>>>()?;
+        if !(1..=MAX_PAGE_OBJECTS).contains(&sizes.len()) {
+            return self.fail("a page needs sizes: a list of 1 to 1,000 object sizes in bytes");
+        }
+        let connections = source.whole("connections", &table.connections, 1..=64)?;
+        let mut page = Page {
+            connections: connections.unwrap_or(if multiplexed { 1 } else { 6 }) as usize,
+            multiplexed,
+            ..Page::new(sizes)
+        };
+        self.repeats(&page.sizes, &mut page.count, &mut page.warm, &mut page.gap)?;
+        Ok(page)
+    }
+
+    fn dash(&self) -> Result<Dash> {
+        let Self { source, table, .. } = self;
+        let mut dash = Dash::default();
+        for (key, field, least, value) in [
+            ("seconds", &table.seconds, 0.1, &mut dash.duration),
+            ("chunk_s", &table.chunk_s, 0.1, &mut dash.chunk),
+            ("buffer_s", &table.buffer_s, 0.1, &mut dash.buffer),
+            ("reservoir_s", &table.reservoir_s, 0.0, &mut dash.reservoir),
+            ("cushion_s", &table.cushion_s, 0.1, &mut dash.cushion),
+        ] {
+            *value = self.seconds(key, field, least)?.unwrap_or(*value);
+        }
+        if let Some(list) = &table.bitrates_mbit {
+            let rates = list.get_ref().iter();
+            let rates = rates.map(|rate| source.in_range("a bit rate", rate, 0.01..=1000.0));
+            dash.bitrates_mbit = rates.collect::<Result<_>>()?;
+            dash.bitrates_mbit.sort_by(f64::total_cmp);
+        }
+        let Some(highest) = dash.bitrates_mbit.last() else {
+            return self.fail("bitrates_mbit is empty");
+        };
+        if dash.buffer < dash.chunk {
+            return self.fail("buffer_s must hold at least one chunk of chunk_s");
+        }
+        self.check_total(highest * 1e6 / 8.0 * dash.duration.max(dash.chunk).as_secs_f64())?;
+        Ok(dash)
+    }
+}
