@@ -4,4 +4,6 @@
 //! simulator from code, use `mpstack-sim`.
 
 #[doc(hidden)]
+pub mod live;
+#[doc(hidden)]
 pub mod scenario;

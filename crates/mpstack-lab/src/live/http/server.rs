@@ -1,0 +1,148 @@
+//! A web server that sends and checks the pattern, with a thread for each connection.
+
+use std::collections::HashMap;
+use std::io::{self, BufReader};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::Instant;
+
+use nix::poll::{PollFd, PollFlags, poll};
+
+use super::{READ_BUFFER, content_length, read_body, read_head, write_message};
+
+/// Answers `GET /bytes/N` with N bytes of the pattern, and `POST /sink` with 200 if the body is
+/// the pattern. Dropping it closes its connections.
+#[derive(Debug)]
+pub struct HttpServer {
+    address: SocketAddr,
+    shared: Arc<Shared>,
+    acceptor: Option<JoinHandle<()>>,
+}
+
+#[derive(Debug, Default)]
+struct Shared {
+    stopped: AtomicBool,
+    uploaded: AtomicU64,
+    state: Mutex<State>,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    connections: HashMap<RawFd, Arc<TcpStream>>,
+    last_response: Option<Instant>,
+}
+
+impl HttpServer {
+    /// Serves the connections that `listener` accepts.
+    pub fn start(listener: TcpListener) -> io::Result<Self> {
+        listener.set_nonblocking(true)?;
+        let address = listener.local_addr()?;
+        let shared = Arc::new(Shared::default());
+        let for_acceptor = Arc::clone(&shared);
+        Ok(Self {
+            address,
+            shared,
+            acceptor: Some(thread::spawn(move || for_acceptor.accept(&listener))),
+        })
+    }
+
+    /// Where it listens.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// When it began to write its latest response.
+    pub fn last_response(&self) -> Option<Instant> {
+        self.shared.state().last_response
+    }
+
+    /// The bytes of request bodies that it has read.
+    pub fn uploaded_bytes(&self) -> u64 {
+        self.shared.uploaded.load(Ordering::Relaxed)
+    }
+
+    /// How many connections are open.
+    pub fn connections(&self) -> usize {
+        self.shared.state().connections.len()
+    }
+}
+
+impl Drop for HttpServer {
+    fn drop(&mut self) {
+        self.shared.stopped.store(true, Ordering::Relaxed);
+        if let Some(acceptor) = self.acceptor.take() {
+            let _ = acceptor.join();
+        }
+        for stream in self.shared.state().connections.values() {
+            let _ = stream.shutdown(Shutdown::Both);
+        }
+    }
+}
+
+impl Shared {
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn accept(self: Arc<Self>, listener: &TcpListener) {
+        while !self.stopped.load(Ordering::Relaxed) {
+            let Ok((stream, _)) = listener.accept() else {
+                let _ = poll(
+                    &mut [PollFd::new(listener.as_fd(), PollFlags::POLLIN)],
+                    50u8,
+                );
+                continue;
+            };
+            let (stream, shared) = (Arc::new(stream), Arc::clone(&self));
+            self.state()
+                .connections
+                .insert(stream.as_raw_fd(), Arc::clone(&stream));
+            thread::spawn(move || {
+                // The client learns of a failure by the connection's end.
+                let _ = shared.serve(&stream);
+                shared.state().connections.remove(&stream.as_raw_fd());
+            });
+        }
+    }
+
+    fn serve(&self, stream: &TcpStream) -> io::Result<()> {
+        stream.set_nodelay(true)?;
+        let mut reader = BufReader::with_capacity(READ_BUFFER, stream);
+        loop {
+            let head = read_head(&mut reader)?;
+            if head.is_empty() {
+                return Ok(());
+            }
+            let mut headers = [httparse::EMPTY_HEADER; 32];
+            let mut request = httparse::Request::new(&mut headers);
+            request.parse(&head).map_err(io::Error::other)?;
+
+            let mut counted = 0;
+            let upload = content_length(request.headers).unwrap_or(0);
+            let body = read_body(&mut reader, upload, |total| {
+                self.uploaded.fetch_add(total - counted, Ordering::Relaxed);
+                counted = total;
+                true
+            });
+            if let Err(error) = body {
+                return respond(stream, &format!("400 {error}"), 0);
+            }
+
+            self.state().last_response = Some(Instant::now());
+            let path = request.path.unwrap_or_default();
+            match path.strip_prefix("/bytes/").map(str::parse) {
+                Some(Ok(size)) => respond(stream, "200 OK", size)?,
+                None if path == "/sink" => respond(stream, "200 OK", 0)?,
+                _ => respond(stream, "404 Not Found", 0)?,
+            }
+        }
+    }
+}
+
+fn respond(stream: &TcpStream, status: &str, size: u64) -> io::Result<()> {
+    let head = format!("HTTP/1.1 {status}\r\nContent-Length: {size}\r\n\r\n");
+    write_message(stream, &head, size)
+}

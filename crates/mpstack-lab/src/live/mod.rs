@@ -1,0 +1,4 @@
+//! Real packets in private network namespaces.
+
+pub mod http;
+pub mod testbed;

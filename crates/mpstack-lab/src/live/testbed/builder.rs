@@ -1,0 +1,168 @@
+//! Wires up the hosts of a testbed.
+
+use std::fmt::Write;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use mpstack_sim::LinkConfig;
+
+use super::addresses::{GATEWAY, HOST, LAN_SUBNET, SERVER_SUBNET, Subnet, path_subnet};
+use super::emulator::{Emulator, Wiring, open_tap};
+use super::{Family, Namespace, Testbed, router, router_port, uplink};
+
+const MAX_PATHS: usize = 8;
+
+/// The link between the client and the router on one path.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Link {
+    /// A bare veth pair: no delay, no limit, and offloads as on a good network card.
+    Veth,
+    /// The simulator's link model between two TAP devices, which carry frames of the MTU.
+    Emulated {
+        /// From the client.
+        up: LinkConfig,
+        /// Towards the client.
+        down: LinkConfig,
+    },
+}
+
+impl Link {
+    /// An emulated link that is the same each way, with a 50 ms queue.
+    pub fn emulated(mbit: f64, rtt_ms: u64) -> Self {
+        let config = LinkConfig::new(mbit).delay(Duration::from_millis(rtt_ms) / 2);
+        Self::Emulated {
+            up: config.clone(),
+            down: config,
+        }
+    }
+}
+
+/// The layout of a [`Testbed`].
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct TestbedBuilder {
+    links: Vec<Link>,
+    nat: bool,
+    lan: bool,
+    seed: u64,
+}
+
+impl TestbedBuilder {
+    /// Adds an uplink. The first has the client's preferred default route.
+    pub fn path(mut self, link: Link) -> Self {
+        self.links.push(link);
+        self
+    }
+
+    /// Puts each uplink behind its own NAT at the router, for IPv6 too.
+    pub fn nat(mut self, nat: bool) -> Self {
+        self.nat = nat;
+        self
+    }
+
+    /// Adds a host, `10.7.0.2`, behind the client's `lan0`, `10.7.0.1`.
+    pub fn lan(mut self, lan: bool) -> Self {
+        self.lan = lan;
+        self
+    }
+
+    /// Seeds the loss and jitter of emulated links.
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.seed = seed;
+        self
+    }
+
+    /// Makes the hosts and links, which takes about a tenth of a second.
+    pub fn build(self) -> Result<Testbed> {
+        let paths = self.links.len();
+        ensure!(
+            (1..=MAX_PATHS).contains(&paths),
+            "a testbed has 1 to {MAX_PATHS} paths"
+        );
+        let (client, router, server) = (Namespace::new()?, Namespace::new()?, Namespace::new()?);
+        let families = &Family::ALL[..1 + usize::from(client.has_ipv6())];
+        let (mut at_client, mut at_router) = (String::new(), String::new());
+
+        let mut wirings = Vec::new();
+        for (path, link) in self.links.into_iter().enumerate() {
+            let (uplink, port) = (uplink(path), router_port(path));
+            match link {
+                Link::Veth => client.add_veth(&uplink, &router, &port)?,
+                Link::Emulated { up, down } => {
+                    // Only the model's queue may drop, never the device's.
+                    writeln!(at_client, "link set {uplink} txqueuelen 10000")?;
+                    writeln!(at_router, "link set {port} txqueuelen 10000")?;
+                    wirings.push(Wiring {
+                        path,
+                        client: open_tap(&client, uplink.clone())?,
+                        router: open_tap(&router, port.clone())?,
+                        up,
+                        down,
+                    });
+                }
+            }
+            at_client += &host_end(&uplink, path_subnet(path), families, metric(path));
+            at_router += &addressed(&port, path_subnet(path), families, GATEWAY);
+        }
+        let emulator = Emulator::start(wirings, self.seed)?;
+
+        server.add_veth("eth0", &router, "servers")?;
+        at_router += &addressed("servers", SERVER_SUBNET, families, GATEWAY);
+        router.set_sysctl("net.ipv4.ip_forward", "1")?;
+        if families.contains(&Family::V6) {
+            router.set_sysctl("net.ipv6.conf.all.forwarding", "1")?;
+        }
+        router.ip(&at_router)?;
+        router::install(&router, paths, self.nat)?;
+        server.ip(&host_end("eth0", SERVER_SUBNET, families, metric(0)))?;
+
+        let lan = self.lan.then(Namespace::new).transpose()?;
+        if let Some(lan) = &lan {
+            lan.add_veth("eth0", &client, "lan0")?;
+            lan.ip(&host_end("eth0", LAN_SUBNET, families, metric(0)))?;
+            at_client += &addressed("lan0", LAN_SUBNET, families, GATEWAY);
+        }
+        client.ip(&at_client)?;
+
+        Ok(Testbed {
+            client,
+            router,
+            server,
+            lan,
+            paths,
+            emulator,
+        })
+    }
+}
+
+pub(super) fn metric(path: usize) -> usize {
+    100 * (path + 1)
+}
+
+/// The `ip` commands that bring an interface up with its addresses.
+fn addressed(interface: &str, subnet: Subnet, families: &[Family], host: u8) -> String {
+    let mut commands = format!("link set {interface} up\n");
+    for family in families {
+        let address = family.cidr(subnet, host);
+        let flags = if *family == Family::V6 { "nodad" } else { "" };
+        commands += &format!("address replace {address} dev {interface} {flags}\n");
+    }
+    commands
+}
+
+/// The `ip` commands that leave an interface as DHCP would.
+pub(super) fn host_end(
+    interface: &str,
+    subnet: Subnet,
+    families: &[Family],
+    metric: usize,
+) -> String {
+    let mut commands = addressed(interface, subnet, families, HOST);
+    for family in families {
+        let gateway = family.address(subnet, GATEWAY);
+        commands +=
+            &format!("route replace default via {gateway} dev {interface} metric {metric}\n");
+    }
+    commands
+}

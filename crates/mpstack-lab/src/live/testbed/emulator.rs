@@ -1,0 +1,230 @@
+//! Runs the simulator's link model between TAP devices, on the real clock.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use mio::unix::SourceFd;
+use mio::{Events, Interest, Poll, Token, Waker};
+use mpstack_sim::{Link, LinkConfig};
+use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
+use tun_tap::{Iface, Mode};
+
+use super::meter::{Meter, Traffic};
+use super::{Direction, Namespace, raise_priority};
+
+const ETHERNET_HEADER: usize = 14;
+/// Frames that are due within this time share a wake-up. None leaves early.
+const TIMER_GRAIN: Duration = Duration::from_micros(40);
+const TIMER: Token = Token(usize::MAX);
+const CONTROL: Token = Token(usize::MAX - 1);
+
+/// Makes a TAP device in `host`. It exists until the result is dropped.
+pub(super) fn open_tap(host: &Namespace, name: String) -> Result<Iface> {
+    let tap = host.call(move || Iface::without_packet_info(&name, Mode::Tap))?;
+    let tap = tap.context("cannot make a TAP device")?;
+    tap.set_non_blocking()?;
+    Ok(tap)
+}
+
+/// One emulated link: its devices at the client and the router, and its two directions.
+pub(super) struct Wiring {
+    pub path: usize,
+    pub client: Iface,
+    pub router: Iface,
+    pub up: LinkConfig,
+    pub down: LinkConfig,
+}
+
+/// The thread that moves the frames of all of a testbed's emulated links.
+pub(super) struct Emulator {
+    state: Arc<Mutex<State>>,
+    control: Waker,
+    thread: Option<JoinHandle<io::Result<()>>>,
+}
+
+struct State {
+    origin: Instant,
+    lanes: Vec<Lane>,
+    meters: [Meter; 2],
+    stopped: bool,
+}
+
+/// One direction of one link.
+struct Lane {
+    path: usize,
+    direction: Direction,
+    from: Arc<Iface>,
+    to: Arc<Iface>,
+    link: Link<Vec<u8>>,
+    traffic: Traffic,
+}
+
+impl Emulator {
+    pub fn start(wirings: Vec<Wiring>, seed: u64) -> Result<Self> {
+        let poll = Poll::new()?;
+        let mut lanes = Vec::new();
+        for wiring in wirings {
+            let (client, router) = (Arc::new(wiring.client), Arc::new(wiring.router));
+            for (direction, from, to, config) in [
+                (Direction::Up, &client, &router, wiring.up),
+                (Direction::Down, &router, &client, wiring.down),
+            ] {
+                let (source, token) = (&mut SourceFd(&from.as_raw_fd()), Token(lanes.len()));
+                poll.registry()
+                    .register(source, token, Interest::READABLE)?;
+                lanes.push(Lane {
+                    path: wiring.path,
+                    direction,
+                    from: Arc::clone(from),
+                    to: Arc::clone(to),
+                    link: Link::new(config, seed.wrapping_mul(64).wrapping_add(token.0 as u64)),
+                    traffic: Traffic::default(),
+                });
+            }
+        }
+        let state = Arc::new(Mutex::new(State {
+            origin: Instant::now(),
+            lanes,
+            meters: Default::default(),
+            stopped: false,
+        }));
+        let control = Waker::new(poll.registry(), CONTROL)?;
+        let shared = Arc::clone(&state);
+        let thread = thread::Builder::new()
+            .name("emulator".into())
+            .spawn(move || run(poll, &shared))?;
+        Ok(Self {
+            state,
+            control,
+            thread: Some(thread),
+        })
+    }
+
+    /// Calls `change` with each direction of `path` and the link's time. False if not emulated.
+    pub fn with_links(
+        &self,
+        path: usize,
+        mut change: impl FnMut(Direction, &mut Link<Vec<u8>>, Duration),
+    ) -> bool {
+        let mut state = lock(&self.state);
+        let now = state.origin.elapsed();
+        let mut found = false;
+        for lane in state.lanes.iter_mut().filter(|lane| lane.path == path) {
+            change(lane.direction, &mut lane.link, now);
+            found = true;
+        }
+        let _ = self.control.wake();
+        found
+    }
+
+    pub fn traffic(&self, path: usize, direction: Direction) -> Option<Traffic> {
+        let state = lock(&self.state);
+        let mut lanes = state.lanes.iter();
+        let lane = lanes.find(|lane| (lane.path, lane.direction) == (path, direction))?;
+        Some(lane.traffic)
+    }
+
+    pub fn elapsed(&self) -> Duration {
+        lock(&self.state).origin.elapsed()
+    }
+}
+
+impl Drop for Emulator {
+    fn drop(&mut self) {
+        lock(&self.state).stopped = true;
+        let _ = self.control.wake();
+        if let Some(Ok(Err(error))) = self.thread.take().map(JoinHandle::join) {
+            eprintln!("the link emulator failed: {error}");
+        }
+    }
+}
+
+fn lock(state: &Mutex<State>) -> MutexGuard<'_, State> {
+    state.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn run(mut poll: Poll, state: &Mutex<State>) -> io::Result<()> {
+    raise_priority(20);
+    // epoll's own timeout counts whole milliseconds.
+    let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_NONBLOCK)?;
+    let timer_source = &mut SourceFd(&timer.as_fd().as_raw_fd());
+    poll.registry()
+        .register(timer_source, TIMER, Interest::READABLE)?;
+    let mut events = Events::with_capacity(32);
+    let mut buffer = vec![0; 1 << 16];
+    let mut armed_for = None;
+    loop {
+        match poll.poll(&mut events, None) {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+            other => other?,
+        }
+        let state = &mut *lock(state);
+        if state.stopped {
+            return Ok(());
+        }
+        for event in &events {
+            if let Some(lane) = state.lanes.get_mut(event.token().0) {
+                let meter = &mut state.meters[lane.direction as usize];
+                lane.take_frames(state.origin, meter, &mut buffer);
+            } else if event.token() == TIMER {
+                armed_for = None;
+            }
+        }
+        let now = state.origin.elapsed();
+        for lane in &mut state.lanes {
+            while let Some(frame) = lane.link.receive(now) {
+                // This fails while the device is down, which loses the frame as a real link would.
+                let _ = lane.to.send(&frame);
+            }
+        }
+        let due = state
+            .lanes
+            .iter()
+            .filter_map(|lane| lane.link.next_wake())
+            .min();
+        if let Some(due) = due
+            && armed_for.is_none_or(|armed| due < armed)
+        {
+            let wait = due.saturating_sub(state.origin.elapsed()).max(TIMER_GRAIN);
+            timer.set(Expiration::OneShot(wait.into()), TimerSetTimeFlags::empty())?;
+            armed_for = Some(due);
+        }
+    }
+}
+
+impl Lane {
+    fn take_frames(&mut self, origin: Instant, meter: &mut Meter, buffer: &mut [u8]) {
+        while let Ok(length) = self.from.recv(buffer) {
+            let frame = &buffer[..length];
+            match routed_packet(frame) {
+                Some(packet) => {
+                    meter.count(packet, &mut self.traffic);
+                    self.link
+                        .send(origin.elapsed(), frame.to_vec(), packet.len());
+                }
+                // The gateway is next door: it answers ARP at once, and also during a cut.
+                None => drop(self.to.send(frame)),
+            }
+        }
+    }
+}
+
+/// The IP packet in a frame, unless the frame is ARP, neighbour discovery or multicast.
+fn routed_packet(frame: &[u8]) -> Option<&[u8]> {
+    const ICMPV6: u8 = 58;
+    let (header, packet) = frame.split_at_checked(ETHERNET_HEADER)?;
+    let is_multicast = header[0] & 1 == 1;
+    let is_routed = match header[12..] {
+        [0x08, 0x00] => true,
+        [0x86, 0xdd] => !matches!(
+            (packet.get(6), packet.get(40)),
+            (Some(&ICMPV6), Some(133..=137))
+        ),
+        _ => false,
+    };
+    (is_routed && !is_multicast).then_some(packet)
+}

@@ -1,0 +1,226 @@
+//! Hosts in private network namespaces, for tests and measurements on real packets.
+//!
+//! ```text
+//!                      wan1 10.1.1.2 ── path 0 ── port1
+//! (lan) ── lan0 client wan2 10.1.2.2 ── path 1 ── port2 router ── eth0 server 10.9.0.2
+//! ```
+//!
+//! Every address `10.a.b.c` has the IPv6 twin `fd00:a:b::c`. The client has a default route on
+//! each uplink and nothing else, as DHCP leaves it. The router drops packets whose source does not
+//! belong to the uplink that they came by. Nothing touches the machine's own network, and
+//! everything ends with the process.
+//!
+//! ```no_run
+//! use mpstack_lab::live::http::{HttpClient, HttpServer};
+//! use mpstack_lab::live::testbed::{Link, Testbed, Transport, live_test};
+//!
+//! live_test(|| {
+//!     let bed = Testbed::builder().path(Link::Veth).path(Link::emulated(50.0, 20)).build()?;
+//!     let _web = HttpServer::start(bed.server().listen(Transport::Tcp, "127.0.0.1:8000".parse()?)?)?;
+//!     let _server = bed.server().mpstackd("server --expose 10.9.0.2:80=127.0.0.1:8000")?;
+//!     let _client = bed.client().mpstackd("client --forward 127.0.0.1:8002=10.9.0.2:80")?;
+//!     let stream = bed.client().connect(Transport::Tcp, "127.0.0.1:8002".parse()?)?;
+//!     Ok(HttpClient::new(stream).get(1_000_000)?)
+//! });
+//! ```
+
+mod addresses;
+mod builder;
+mod emulator;
+mod linux;
+mod meter;
+mod namespace;
+mod process;
+mod requirements;
+mod router;
+#[cfg(test)]
+mod tests;
+
+use std::fmt::Write;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use mpstack_sim::LinkConfig;
+
+pub use addresses::{Family, client_ip, router_port, server_ip, uplink};
+pub use builder::{Link, TestbedBuilder};
+pub use linux::{MptcpCounters, Transport};
+pub use meter::Traffic;
+pub use namespace::{InterfaceBytes, Namespace};
+pub use process::{Process, Signal};
+pub use requirements::{acquire_privilege, find_tool, live_test};
+
+use addresses::{GATEWAY, path_subnet};
+use emulator::Emulator;
+
+/// A direction on a path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// From the client.
+    Up,
+    /// Towards the client.
+    Down,
+}
+
+/// A client with several uplinks, a router and a server. Paths count from 0.
+pub struct Testbed {
+    client: Namespace,
+    router: Namespace,
+    server: Namespace,
+    lan: Option<Namespace>,
+    paths: usize,
+    emulator: Emulator,
+}
+
+impl Testbed {
+    /// Starts a layout with no paths.
+    pub fn builder() -> TestbedBuilder {
+        TestbedBuilder::default()
+    }
+
+    /// The host with the uplinks.
+    pub fn client(&self) -> &Namespace {
+        &self.client
+    }
+
+    /// The host between the uplinks and the server, where a test can add nftables rules.
+    pub fn router(&self) -> &Namespace {
+        &self.router
+    }
+
+    /// The host with one address.
+    pub fn server(&self) -> &Namespace {
+        &self.server
+    }
+
+    /// The host behind the client, if the layout has one.
+    pub fn lan(&self) -> Option<&Namespace> {
+        self.lan.as_ref()
+    }
+
+    /// How many paths there are.
+    pub fn paths(&self) -> usize {
+        self.paths
+    }
+
+    /// Makes a path a silent black hole. Its interface stays up and its gateway answers ARP.
+    pub fn cut(&self, path: usize) -> Result<()> {
+        if self.emulator.with_links(path, |_, link, _| link.cut()) {
+            return Ok(());
+        }
+        router::set_cut(&self.router, path, true)
+    }
+
+    /// Ends a cut.
+    pub fn mend(&self, path: usize) -> Result<()> {
+        if self.emulator.with_links(path, |_, link, _| link.mend()) {
+            return Ok(());
+        }
+        router::set_cut(&self.router, path, false)
+    }
+
+    /// Changes each direction of an emulated path while it runs.
+    pub fn reconfigure(
+        &self,
+        path: usize,
+        change: impl Fn(Direction, LinkConfig) -> LinkConfig,
+    ) -> Result<()> {
+        let emulated = self.emulator.with_links(path, |direction, link, now| {
+            link.reconfigure(now, |config| change(direction, config));
+        });
+        ensure!(emulated, "path {path} is not emulated");
+        Ok(())
+    }
+
+    /// The time on the emulated links' clock, by which they play their traces.
+    pub fn link_time(&self) -> Duration {
+        self.emulator.elapsed()
+    }
+
+    /// Takes an uplink down, as when its cable is pulled. The kernel drops its routes.
+    pub fn unplug(&self, path: usize) -> Result<()> {
+        self.client.ip(&format!("link set {} down", uplink(path)))
+    }
+
+    /// Brings an uplink back with its addresses and default routes.
+    pub fn plug(&self, path: usize) -> Result<()> {
+        let families = &Family::ALL[..1 + usize::from(self.client.has_ipv6())];
+        let metric = builder::metric(path);
+        (self.client).ip(&builder::host_end(
+            &uplink(path),
+            path_subnet(path),
+            families,
+            metric,
+        ))
+    }
+
+    /// Gives a path's NAT a new public address and makes it forget its mappings. Pass a
+    /// `generation` above 0 that the path has not had before.
+    pub fn renumber_nat(&self, path: usize, generation: u8) -> Result<()> {
+        router::install_nat(&self.router, path, generation)
+    }
+
+    /// The frames that the client's uplink has carried.
+    pub fn uplink_bytes(&self, path: usize) -> Result<InterfaceBytes> {
+        self.client.interface_bytes(&uplink(path))
+    }
+
+    /// The TCP payload that has entered an emulated path.
+    pub fn traffic(&self, path: usize, direction: Direction) -> Result<Traffic> {
+        let traffic = self.emulator.traffic(path, direction);
+        traffic.with_context(|| format!("path {path} is not emulated"))
+    }
+
+    /// How many packets the router dropped for leaving by an uplink with a foreign source.
+    pub fn wrong_source_packets(&self) -> Result<u64> {
+        router::wrong_source_packets(&self.router)
+    }
+
+    /// Sets up the client's kernel to open an MPTCP subflow on every uplink: source routing,
+    /// endpoints and limits.
+    pub fn prepare_linux_client(&self, family: Family) -> Result<()> {
+        let mut commands = String::from("mptcp limits set subflows 8 add_addr_accepted 8\n");
+        for path in 0..self.paths {
+            let (address, device) = (client_ip(path, family), uplink(path));
+            let (gateway, table) = (family.address(path_subnet(path), GATEWAY), path + 1);
+            writeln!(
+                commands,
+                "route add default via {gateway} dev {device} table {table}"
+            )?;
+            writeln!(
+                commands,
+                "mptcp endpoint add {address} dev {device} subflow"
+            )?;
+            let flag = family.ip_flag();
+            (self.client).run(&format!("ip {flag} rule add from {address} table {table}"))?;
+        }
+        self.client.ip(&commands)
+    }
+
+    /// Lets the server's kernel accept as many MPTCP subflows as there can be paths.
+    pub fn prepare_linux_server(&self) -> Result<()> {
+        self.server.ip("mptcp limits set subflows 8")
+    }
+}
+
+impl Namespace {
+    /// Starts `mpstackd` with these arguments, split at spaces, and waits until it is ready.
+    pub fn mpstackd(&self, arguments: &str) -> Result<Process> {
+        let arguments: Vec<_> = arguments.split_whitespace().collect();
+        let daemon = self.spawn("mpstackd", &arguments)?;
+        daemon.wait_for_line("ready", Duration::from_secs(30))?;
+        Ok(daemon)
+    }
+}
+
+/// Lets the calling thread, and those it starts, run ahead of other work on the machine, so that
+/// such work disturbs timing less. Without the privilege for it, nothing changes.
+pub(crate) fn raise_priority(steps: u8) {
+    let _ = Command::new("renice")
+        .arg(format!("-{steps}"))
+        .args(["-p", &nix::unistd::gettid().to_string()])
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .status();
+}
