@@ -3,12 +3,16 @@
 use std::process::ExitCode;
 
 use clap::Parser;
-use mpstack_lab::scenario;
+use mpstack_lab::{live, scenario};
 
 /// Compare Multipath TCP schedulers in simulation and on emulated links.
 #[derive(Parser)]
 #[command(name = "mpstack-lab", version)]
 enum Command {
+    /// Fetch over two emulated links through two real daemons, beside each link alone
+    Demo,
+    /// Run scenarios on real packets, beside Linux's TCP and MPTCP
+    Compare(live::CompareArgs),
     /// List the built-in scenarios, or print one as a file to start from
     Scenarios {
         /// The scenario to print
@@ -18,6 +22,8 @@ enum Command {
 
 fn main() -> ExitCode {
     let result = match Command::parse() {
+        Command::Demo => live::demo(),
+        Command::Compare(args) => live::compare(&args),
         Command::Scenarios { name } => scenario::print_built_in(name.as_deref()),
     };
     match result {

@@ -3,10 +3,12 @@
 mod client;
 mod pattern;
 mod server;
+mod transfer;
 
 pub use client::HttpClient;
 pub use pattern::{check_pattern, pattern};
 pub use server::HttpServer;
+pub use transfer::Transfer;
 
 use std::io::{self, BufRead};
 

@@ -19,6 +19,7 @@ use super::{Direction, Namespace, raise_priority};
 const ETHERNET_HEADER: usize = 14;
 /// Frames that are due within this time share a wake-up. None leaves early.
 const TIMER_GRAIN: Duration = Duration::from_micros(40);
+const LATE: Duration = Duration::from_millis(1);
 const TIMER: Token = Token(usize::MAX);
 const CONTROL: Token = Token(usize::MAX - 1);
 
@@ -50,6 +51,8 @@ struct State {
     origin: Instant,
     lanes: Vec<Lane>,
     meters: [Meter; 2],
+    wakes: u64,
+    late_wakes: u64,
     stopped: bool,
 }
 
@@ -90,6 +93,8 @@ impl Emulator {
             origin: Instant::now(),
             lanes,
             meters: Default::default(),
+            wakes: 0,
+            late_wakes: 0,
             stopped: false,
         }));
         let control = Waker::new(poll.registry(), CONTROL)?;
@@ -128,6 +133,11 @@ impl Emulator {
         Some(lane.traffic)
     }
 
+    pub fn late_share(&self) -> f64 {
+        let state = lock(&self.state);
+        state.late_wakes as f64 / state.wakes.max(1) as f64
+    }
+
     pub fn elapsed(&self) -> Duration {
         lock(&self.state).origin.elapsed()
     }
@@ -156,7 +166,7 @@ fn run(mut poll: Poll, state: &Mutex<State>) -> io::Result<()> {
         .register(timer_source, TIMER, Interest::READABLE)?;
     let mut events = Events::with_capacity(32);
     let mut buffer = vec![0; 1 << 16];
-    let mut armed_for = None;
+    let mut armed_for: Option<Duration> = None;
     loop {
         match poll.poll(&mut events, None) {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
@@ -170,8 +180,9 @@ fn run(mut poll: Poll, state: &Mutex<State>) -> io::Result<()> {
             if let Some(lane) = state.lanes.get_mut(event.token().0) {
                 let meter = &mut state.meters[lane.direction as usize];
                 lane.take_frames(state.origin, meter, &mut buffer);
-            } else if event.token() == TIMER {
-                armed_for = None;
+            } else if let Some(due) = armed_for.take_if(|_| event.token() == TIMER) {
+                state.wakes += 1;
+                state.late_wakes += u64::from(state.origin.elapsed() > due + LATE);
             }
         }
         let now = state.origin.elapsed();

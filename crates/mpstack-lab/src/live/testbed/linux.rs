@@ -48,14 +48,14 @@ impl Namespace {
 
     /// Connects to `remote`. The stream's reads and writes time out after 30 s.
     pub fn connect(&self, transport: Transport, remote: SocketAddr) -> Result<TcpStream> {
-        connect(self.socket(transport, remote.ip())?, remote)
+        connect_socket(self.socket(transport, remote.ip())?, remote)
     }
 
     /// Connects with plain TCP through one interface, whatever the routes prefer.
     pub fn connect_through(&self, interface: &str, remote: SocketAddr) -> Result<TcpStream> {
         let socket = self.socket(Transport::Tcp, remote.ip())?;
         socket.bind_device(Some(interface.as_bytes()))?;
-        connect(socket, remote)
+        connect_socket(socket, remote)
     }
 
     /// The kernel's `MPTcpExt` counters for this namespace.
@@ -64,7 +64,8 @@ impl Namespace {
     }
 }
 
-fn connect(socket: Socket, remote: SocketAddr) -> Result<TcpStream> {
+/// Connects a socket from [`Namespace::socket`]. Reads and writes time out after 30 s.
+pub fn connect_socket(socket: Socket, remote: SocketAddr) -> Result<TcpStream> {
     socket
         .connect_timeout(&remote.into(), IO_TIMEOUT)
         .with_context(|| format!("cannot connect to {remote}"))?;

@@ -45,7 +45,7 @@ use mpstack_sim::LinkConfig;
 
 pub use addresses::{Family, client_ip, router_port, server_ip, uplink};
 pub use builder::{Link, TestbedBuilder};
-pub use linux::{MptcpCounters, Transport};
+pub use linux::{MptcpCounters, Transport, connect_socket};
 pub use meter::Traffic;
 pub use namespace::{InterfaceBytes, Namespace};
 pub use process::{Process, Signal};
@@ -136,6 +136,12 @@ impl Testbed {
     /// The time on the emulated links' clock, by which they play their traces.
     pub fn link_time(&self) -> Duration {
         self.emulator.elapsed()
+    }
+
+    /// The share of the emulator's wake-ups that came over a millisecond late. It is near zero
+    /// unless the machine is too busy for its timing to be trusted.
+    pub fn late_share(&self) -> f64 {
+        self.emulator.late_share()
     }
 
     /// Takes an uplink down, as when its cable is pulled. The kernel drops its routes.

@@ -1,0 +1,99 @@
+//! The stacks that a comparison runs.
+
+use mpstack_sched::SchedulerKind;
+
+use crate::scenario::Scenario;
+
+/// A kind of contender, as the command line names it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, serde::Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Kind {
+    /// Linux's plain TCP, on each link alone
+    Tcp,
+    /// Linux's MPTCP at both ends
+    Linux,
+    /// mpstackd at both ends
+    Mpstack,
+    /// Linux's MPTCP at the client, mpstackd at the server
+    LinuxClient,
+    /// mpstackd at the client, Linux's MPTCP at the server
+    LinuxServer,
+}
+
+impl Kind {
+    pub fn has_daemon_client(self) -> bool {
+        matches!(self, Self::Mpstack | Self::LinuxServer)
+    }
+
+    pub fn has_daemon_server(self) -> bool {
+        matches!(self, Self::Mpstack | Self::LinuxClient)
+    }
+
+    pub fn has_daemon(self) -> bool {
+        self.has_daemon_client() || self.has_daemon_server()
+    }
+}
+
+/// How `mpstackd` is started. What is `None` is left to its default.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Settings {
+    pub scheduler: Option<SchedulerKind>,
+    pub cc: Option<String>,
+    /// More flags for both daemons.
+    pub flags: String,
+}
+
+impl Settings {
+    pub fn arguments(&self) -> String {
+        let scheduler = self.scheduler.map(|name| format!("--scheduler {name} "));
+        let cc = self.cc.as_ref().map(|name| format!("--cc {name} "));
+        scheduler.unwrap_or_default() + &cc.unwrap_or_default() + &self.flags
+    }
+}
+
+/// One stack with its settings.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Contender {
+    pub kind: Kind,
+    /// The only path that plain TCP uses.
+    pub only_path: Option<usize>,
+    pub settings: Settings,
+    /// The congestion control of the kernel's sockets; `None` is the machine's default.
+    pub linux_cc: Option<String>,
+}
+
+impl Contender {
+    pub fn label(&self, scenario: &Scenario) -> String {
+        let mut daemon = String::from("mpstack");
+        let scheduler = self.settings.scheduler.map(|name| name.to_string());
+        for setting in scheduler.iter().chain(&self.settings.cc) {
+            daemon = format!("{daemon} {setting}");
+        }
+        match self.kind {
+            Kind::Tcp => format!(
+                "TCP on {}",
+                scenario.paths[self.only_path.unwrap_or(0)].name
+            ),
+            Kind::Linux => "Linux MPTCP".into(),
+            Kind::Mpstack => daemon,
+            Kind::LinuxClient => format!("{daemon}, Linux client"),
+            Kind::LinuxServer => format!("{daemon}, Linux server"),
+        }
+    }
+
+    /// The most that it can carry, in Mbit/s.
+    pub fn peak_mbit(&self, scenario: &Scenario) -> f64 {
+        match self.only_path {
+            Some(path) => scenario.paths[path].rate_mbit,
+            None => scenario.paths.iter().map(|path| path.rate_mbit).sum(),
+        }
+    }
+}
+
+/// The kernel's name for a congestion control. It has no coupled ones, which build on Reno.
+pub fn kernel_cc(name: &str) -> &str {
+    match name {
+        "lia" | "olia" => "reno",
+        other => other,
+    }
+}

@@ -1,0 +1,75 @@
+//! `compare`: a scenario on real packets, for plain TCP, Linux's MPTCP and `mpstackd`.
+
+mod contender;
+mod demo;
+mod plan;
+mod pool;
+mod results;
+mod session;
+mod targets;
+mod trial;
+
+use std::io::Write;
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+
+use super::testbed::{acquire_privilege, find_tool, raise_priority};
+use contender::Kind;
+pub use demo::demo;
+pub use plan::CompareArgs;
+use results::Cell;
+
+/// Runs a comparison and prints it.
+pub fn compare(args: &CompareArgs) -> Result<()> {
+    let mut cells = args.plan()?;
+    acquire_privilege()?;
+    measure(&mut cells, args.jobs.map_or(usize::MAX, usize::from))?;
+
+    let checks = if args.targets {
+        targets::check(&cells)
+    } else {
+        Vec::new()
+    };
+    let mut out = std::io::stdout().lock();
+    if args.json {
+        let mut report = json!({ "results": results::to_json(&cells) });
+        if args.targets {
+            report["targets"] = json!(checks);
+        }
+        writeln!(out, "{report:#}")?;
+    } else {
+        write!(out, "{}", results::to_text(&cells))?;
+        if args.targets {
+            write!(out, "{}", targets::to_text(&checks))?;
+        }
+    }
+    ensure_all_ran(&cells)?;
+    let missed = checks.iter().filter(|check| !check.met).count();
+    ensure!(
+        missed == 0,
+        "{missed} of {} checks missed their bound",
+        checks.len()
+    );
+    Ok(())
+}
+
+fn measure(cells: &mut [Cell], jobs: usize) -> Result<()> {
+    let mut rows = cells.iter().flat_map(|cell| &cell.rows);
+    if rows.any(|row| row.contender.kind.has_daemon()) {
+        find_tool("mpstackd")?;
+    }
+    raise_priority(15);
+    pool::run(cells, jobs);
+    Ok(())
+}
+
+/// Plain TCP may fail, because a scenario may cut its only link. The others should not.
+fn ensure_all_ran(cells: &[Cell]) -> Result<()> {
+    let rows = cells.iter().flat_map(|cell| &cell.rows);
+    let failed = rows
+        .filter(|row| row.outcome.is_err() && row.contender.kind != Kind::Tcp)
+        .count();
+    ensure!(failed == 0, "{failed} of the trials failed");
+    Ok(())
+}

@@ -1,0 +1,291 @@
+//! Turns the command line into the trials to run.
+
+use std::fs;
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use clap::{ValueEnum, value_parser};
+use mpstack_sched::SchedulerKind;
+
+use super::contender::{Contender, Kind, Settings, kernel_cc};
+use super::results::Cell;
+use super::trial::{Interrupted, Trial};
+use crate::scenario::{Bulk, Objects, PathSpec, Scenario, Workload, read_trace};
+
+/// The options of `compare`.
+#[derive(Clone, Debug, Default, clap::Args)]
+pub struct CompareArgs {
+    /// Scenario files or built-in names [default: every built-in scenario]
+    #[arg(value_name = "FILE")]
+    pub(crate) scenarios: Vec<PathBuf>,
+    /// Print JSON in place of tables
+    #[arg(long)]
+    pub(crate) json: bool,
+    /// The schedulers for mpstackd to try [default: its default]
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    pub(crate) scheduler: Vec<SchedulerKind>,
+    /// The congestion controls for mpstackd to try [default: the scenario's, or its default]
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    pub(crate) cc: Vec<String>,
+    /// The kernel's congestion control [default: the scenario's, or bbr if the kernel has it]
+    #[arg(long, value_name = "NAME")]
+    pub(crate) linux_cc: Option<String>,
+    /// More flags for both daemons, such as "--offload off"
+    #[arg(long, value_name = "FLAGS", allow_hyphen_values = true)]
+    pub(crate) daemon_flags: Option<String>,
+    /// Who runs [default: tcp,linux,mpstack]
+    #[arg(long, value_name = "KIND", value_delimiter = ',', ignore_case = true)]
+    pub(crate) contenders: Vec<Kind>,
+    /// What to run in place of the scenario's workload: object sizes (22000, 150k, 1M), objects
+    /// (the three standard sizes), bulk, upload, failover, load, fairness
+    #[arg(long, value_name = "WHAT", value_delimiter = ',')]
+    pub(crate) workload: Vec<Choice>,
+    /// Timed objects in each trial
+    #[arg(long, value_parser = value_parser!(u32).range(1..=100_000))]
+    pub(crate) count: Option<u32>,
+    /// The length of each bulk transfer
+    #[arg(long, value_parser = value_parser!(u64).range(1..=3_600))]
+    pub(crate) seconds: Option<u64>,
+    /// Add a scenario of two Mahimahi traces, at 40 and 60 ms, with 60 kB objects; repeatable
+    #[arg(long, num_args = 2, value_names = ["FIRST", "SECOND"])]
+    pub(crate) traces: Vec<PathBuf>,
+    /// Judge the figures against mpstack's targets, and fail on a miss. Unless narrowed by other
+    /// options, this runs every workload and contender that a target needs
+    #[arg(long)]
+    pub(crate) targets: bool,
+    /// Run at most this many trials at once [default: as many as the cores allow]
+    #[arg(long, value_parser = value_parser!(u16).range(1..))]
+    pub(crate) jobs: Option<u16>,
+}
+
+/// A value of `--workload`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Choice {
+    Size(u64),
+    Objects,
+    Bulk,
+    Upload,
+    Failover,
+    Load,
+    Fairness,
+}
+
+impl FromStr for Choice {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let text = text.trim().to_ascii_lowercase();
+        Ok(match text.as_str() {
+            "objects" => Self::Objects,
+            "bulk" => Self::Bulk,
+            "upload" => Self::Upload,
+            "failover" => Self::Failover,
+            "load" => Self::Load,
+            "fairness" => Self::Fairness,
+            size => {
+                let size = size.trim_end_matches('b');
+                let units = [("k", 1e3), ("m", 1e6), ("g", 1e9), ("", 1.0)].into_iter();
+                let mut sizes = units.filter_map(|(suffix, unit)| {
+                    Some(size.strip_suffix(suffix)?.parse::<f64>().ok()? * unit)
+                });
+                let size = sizes.find(|size| (1.0..=1e10).contains(size));
+                Self::Size(size.ok_or(
+                    "expected a size from 1 to 10G, objects, bulk, upload, failover, load or fairness",
+                )? as u64)
+            }
+        })
+    }
+}
+
+impl CompareArgs {
+    /// The cells to run, those of one scenario together.
+    pub(super) fn plan(&self) -> Result<Vec<Cell>> {
+        let named = self.scenarios.iter().map(Scenario::load);
+        let mut scenarios = named.collect::<Result<Vec<_>>>()?;
+        let standard = scenarios.is_empty() && (self.traces.is_empty() || self.targets);
+        if standard {
+            scenarios = Scenario::all_built_in();
+            scenarios.push(failover_pair());
+        }
+        for pair in self.traces.chunks(2) {
+            scenarios.push(trace_pair(pair)?);
+        }
+
+        let mut cells = Vec::new();
+        for scenario in &scenarios {
+            let mut trials = self.trials(scenario)?;
+            if standard && scenario.paths.iter().all(|path| path.trace.is_none()) {
+                trials.retain(|trial| is_standard(trial, &scenario.name));
+            }
+            cells.extend(self.cells(scenario, trials)?);
+        }
+        ensure!(
+            !cells.is_empty(),
+            "none of these contenders can run these workloads"
+        );
+        Ok(cells)
+    }
+
+    pub(crate) fn cells(&self, scenario: &Scenario, trials: Vec<Trial>) -> Result<Vec<Cell>> {
+        ensure!(
+            scenario.send_buffer.or(scenario.receive_buffer).is_none(),
+            "{}: only `sim` runs fixed buffer sizes; live, every stack tunes its own",
+            scenario.name
+        );
+        let cells = trials.into_iter().map(|mut trial| {
+            match (&mut trial, self.count, self.seconds) {
+                (Trial::Objects(objects), Some(count), _) => objects.count = count,
+                (Trial::Bulk(bulk), _, Some(seconds)) => {
+                    bulk.duration = Duration::from_secs(seconds)
+                }
+                _ => {}
+            }
+            let contenders = self.contenders(scenario, &trial);
+            Cell::new(scenario, trial, contenders)
+        });
+        Ok(cells.filter(|cell| !cell.rows.is_empty()).collect())
+    }
+
+    pub(crate) fn trials(&self, scenario: &Scenario) -> Result<Vec<Trial>> {
+        let mut workloads = Vec::new();
+        let mut choices = &self.workload[..];
+        if choices.is_empty() {
+            workloads = scenario.workloads();
+            if self.targets && self.scenarios.is_empty() && scenario.workload.is_none() {
+                choices = &[Choice::Failover, Choice::Load, Choice::Fairness];
+            }
+        }
+        let mut others = Vec::new();
+        for &choice in choices {
+            match choice {
+                Choice::Size(size) => workloads.push(Workload::Objects(Objects::new(size))),
+                Choice::Objects => {
+                    let standard = Workload::standard().into_iter();
+                    workloads.extend(standard.filter(|each| matches!(each, Workload::Objects(_))));
+                }
+                Choice::Bulk | Choice::Upload => workloads.push(Workload::Bulk(Bulk {
+                    upload: choice == Choice::Upload,
+                    ..Bulk::default()
+                })),
+                Choice::Failover => others.extend((0..scenario.paths.len()).flat_map(|path| {
+                    Interrupted::ALL.map(|during| Trial::Failover { path, during })
+                })),
+                Choice::Load => others.push(Trial::UnderLoad),
+                Choice::Fairness => others.push(Trial::Fairness),
+            }
+        }
+        let trials = workloads.into_iter().map(|workload| match workload {
+            Workload::Objects(objects) => Ok(Trial::Objects(objects)),
+            Workload::Bulk(bulk) => Ok(Trial::Bulk(bulk)),
+            other => bail!(
+                "{}: only `sim` runs a {other}; choose another with --workload",
+                scenario.name
+            ),
+        });
+        trials.chain(others.into_iter().map(Ok)).collect()
+    }
+
+    fn contenders(&self, scenario: &Scenario, trial: &Trial) -> Vec<Contender> {
+        let is_recorded = scenario.paths.iter().any(|path| path.trace.is_some());
+        let kinds = match (&self.contenders[..], trial) {
+            ([], Trial::Objects(_)) if self.targets && !is_recorded => Kind::value_variants(),
+            ([], _) => &[Kind::Tcp, Kind::Linux, Kind::Mpstack],
+            (chosen, _) => chosen,
+        };
+        let scenario_cc = scenario.cc.as_ref().map(ToString::to_string);
+        let linux_cc = (self.linux_cc.as_deref())
+            .or(scenario_cc.as_deref().map(kernel_cc))
+            .or_else(|| kernel_has_bbr().then_some("bbr"));
+        let contender = |kind, only_path, settings| Contender {
+            kind,
+            only_path,
+            settings,
+            linux_cc: linux_cc.map(str::to_ascii_lowercase),
+        };
+
+        let mut contenders = Vec::new();
+        for &kind in kinds {
+            match (kind, trial) {
+                (Kind::Tcp, Trial::Failover { .. } | Trial::Fairness) => {}
+                (Kind::Tcp, _) => {
+                    let paths = 0..scenario.paths.len();
+                    contenders
+                        .extend(paths.map(|path| contender(kind, Some(path), Settings::default())));
+                }
+                (Kind::Linux, _) => contenders.push(contender(kind, None, Settings::default())),
+                _ => {
+                    for scheduler in each_or(&self.scheduler, None) {
+                        for cc in each_or(&self.cc, scenario.cc.clone()) {
+                            let flags = self.daemon_flags.clone().unwrap_or_default();
+                            contenders.push(contender(
+                                kind,
+                                None,
+                                Settings {
+                                    scheduler,
+                                    cc,
+                                    flags,
+                                },
+                            ));
+                        }
+                    }
+                }
+            }
+        }
+        contenders
+    }
+}
+
+fn each_or<T: Clone>(chosen: &[T], default: Option<T>) -> Vec<Option<T>> {
+    match chosen {
+        [] => vec![default],
+        _ => chosen.iter().cloned().map(Some).collect(),
+    }
+}
+
+fn kernel_has_bbr() -> bool {
+    let available = fs::read_to_string("/proc/sys/net/ipv4/tcp_available_congestion_control");
+    available.is_ok_and(|names| names.split_whitespace().any(|name| name == "bbr"))
+}
+
+/// With no scenario named, each special trial runs only on the links that its target is set for.
+fn is_standard(trial: &Trial, scenario: &str) -> bool {
+    match trial {
+        Trial::Failover { .. } => scenario == "failover",
+        Trial::UnderLoad => scenario == "dsl-bloated-lte",
+        Trial::Fairness => scenario == "equal",
+        Trial::Objects(_) | Trial::Bulk(_) => scenario != "failover",
+    }
+}
+
+fn failover_pair() -> Scenario {
+    let paths = vec![
+        PathSpec::new("a", 50.0, 20.0),
+        PathSpec::new("b", 30.0, 60.0),
+    ];
+    Scenario::new("failover", paths)
+}
+
+/// Two cellular links, which have deep queues.
+fn trace_pair(files: &[PathBuf]) -> Result<Scenario> {
+    let mut paths = Vec::new();
+    for (file, rtt_ms) in files.iter().zip([40.0, 60.0]) {
+        let trace = read_trace(file)?;
+        let name = file.file_stem().unwrap_or_default().to_string_lossy();
+        let steady = PathSpec::new(name, trace.mean_mbit(), rtt_ms);
+        paths.push(PathSpec {
+            trace: Some(trace),
+            queue_ms: 500.0,
+            ..steady
+        });
+    }
+    let objects = Objects {
+        count: 100,
+        ..Objects::new(60_000)
+    };
+    Ok(Scenario {
+        workload: Some(Workload::Objects(objects)),
+        ..Scenario::new(format!("{}+{}", paths[0].name, paths[1].name), paths)
+    })
+}
