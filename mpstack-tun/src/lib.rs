@@ -1,1 +1,30 @@
-//! The Linux host side of mpstack: TUN device, routes, NAT and link events.
+//! The Linux host side of mpstack. It moves IP packets and knows nothing of Multipath TCP.
+//!
+//! Applications use the `mpstack` crate, which drives this one.
+//!
+//! The stack sends from private addresses ([`AddressPlan`]) that the host does not own. Each
+//! [`Lane`] ties one of them to an uplink, and one of two carriers takes its packets there:
+//!
+//! - [`Host`] routes them from a TUN device ([`Queue`]) and translates their address;
+//! - [`udp`] wraps them in datagrams, which needs no privilege.
+//!
+//! Nothing here depends on a runtime. Types that can be waited for are non-blocking and expose
+//! their file descriptor; the others block briefly.
+
+mod addresses;
+mod device;
+mod diagnose;
+mod error;
+mod host;
+mod netlink;
+mod sys;
+pub mod udp;
+mod uplinks;
+
+pub use addresses::AddressPlan;
+pub use device::{Burst, Queue, Received};
+pub use diagnose::{Finding, Severity, diagnose_tun, diagnose_uplinks};
+pub use host::Host;
+pub use netlink::{Monitor, QueueProbe, Snapshot};
+pub use sys::Timer;
+pub use uplinks::{Lane, LinkProblem, PathSpec, Uplink, Uplinks};

@@ -1,0 +1,117 @@
+//! The private addresses that a stack sends from. They never appear on a wire.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::ops::Range;
+
+use ipnet::IpNet;
+
+/// How many stacks can share a network namespace.
+pub(crate) const SLOTS: u8 = 32;
+
+/// Addresses to a slot, as a power of two.
+const SLOT_BITS: u8 = 10;
+const HOST_NUMBER: u16 = 1;
+const PORT_NUMBERS: Range<u16> = 2..512;
+pub(crate) const LANE_NUMBERS: Range<u16> = 512..1023;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Family {
+    V4,
+    V6,
+}
+
+impl Family {
+    pub(crate) const BOTH: [Self; 2] = [Self::V4, Self::V6];
+
+    pub(crate) fn of(address: IpAddr) -> Self {
+        if address.is_ipv4() {
+            Self::V4
+        } else {
+            Self::V6
+        }
+    }
+
+    pub(crate) fn unspecified(self) -> IpAddr {
+        match self {
+            Self::V4 => Ipv4Addr::UNSPECIFIED.into(),
+            Self::V6 => Ipv6Addr::UNSPECIFIED.into(),
+        }
+    }
+
+    pub(crate) fn everything(self) -> IpNet {
+        IpNet::new_assert(self.unspecified(), 0)
+    }
+}
+
+/// One stack's block of private addresses.
+///
+/// IPv4 blocks come from the range that RFC 2544 sets aside for test equipment, which neither
+/// LANs nor carriers use, and IPv6 blocks from a unique local prefix (RFC 4193).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct AddressPlan {
+    pub(crate) slot: u8,
+}
+
+impl AddressPlan {
+    /// The address from which the stack reaches its own host, in the family of `destination`.
+    pub fn host_address(self, destination: IpAddr) -> IpAddr {
+        self.address(Family::of(destination), HOST_NUMBER)
+    }
+
+    pub(crate) fn address(self, family: Family, number: u16) -> IpAddr {
+        let offset = u16::from(self.slot) << SLOT_BITS | number;
+        match family {
+            Family::V4 => {
+                Ipv4Addr::from(Ipv4Addr::new(198, 19, 64, 0).to_bits() + u32::from(offset)).into()
+            }
+            Family::V6 => Ipv6Addr::new(0xfd6d, 0x7073, 0x746b, 0, 0, 0, 0, offset).into(),
+        }
+    }
+
+    /// The whole block.
+    pub(crate) fn network(self, family: Family) -> IpNet {
+        block(self.address(family, 0), SLOT_BITS)
+    }
+
+    /// The half of the block that lanes use.
+    pub(crate) fn lane_network(self, family: Family) -> IpNet {
+        block(self.address(family, LANE_NUMBERS.start), SLOT_BITS - 1)
+    }
+
+    /// The number of an address for one more listening port.
+    pub(crate) fn free_port_number(self, taken: impl Fn(u16) -> bool) -> std::io::Result<u16> {
+        PORT_NUMBERS
+            .into_iter()
+            .find(|&number| !taken(number))
+            .ok_or_else(|| {
+                let message = format!("a stack listens on at most {} ports", PORT_NUMBERS.len());
+                std::io::Error::new(std::io::ErrorKind::QuotaExceeded, message)
+            })
+    }
+}
+
+fn block(start: IpAddr, bits: u8) -> IpNet {
+    IpNet::new_assert(start, IpNet::from(start).max_prefix_len() - bits)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn slots_do_not_overlap_and_stay_in_the_reserved_range() {
+        let reserved: IpNet = "198.18.0.0/15".parse().unwrap();
+        for slot in 0..SLOTS {
+            let (plan, next) = (AddressPlan { slot }, AddressPlan { slot: slot + 1 });
+            assert!(reserved.contains(&plan.network(Family::V4)));
+            for family in Family::BOTH {
+                let last_lane = plan.address(family, LANE_NUMBERS.end - 1);
+                let last_port = plan.address(family, PORT_NUMBERS.end - 1);
+                assert!(plan.network(family).contains(&last_lane));
+                assert!(plan.lane_network(family).contains(&last_lane));
+                assert!(!plan.lane_network(family).contains(&last_port));
+                assert!(!next.network(family).contains(&last_lane));
+            }
+        }
+    }
+}

@@ -1,0 +1,259 @@
+//! Everything that a stack changes on its host.
+//!
+//! [`Host`] holds what is wanted, and [`Host::update`] brings the kernel into line with it. The
+//! same step serves at the start, after a link changes and after somebody flushes our rules.
+
+mod cleanup;
+mod firewall;
+mod locks;
+pub(crate) mod nft;
+mod ports;
+mod routing;
+pub(crate) mod sysctls;
+
+use std::collections::HashSet;
+use std::io;
+
+use crate::addresses::{Family, SLOTS};
+use crate::error::Context;
+use crate::netlink::Netlink;
+use crate::uplinks::MAX_MTU;
+use crate::{AddressPlan, Lane, Queue, Snapshot, diagnose};
+pub(crate) use cleanup::abandoned_slots;
+use locks::Lock;
+use ports::{Exposure, Interception};
+use routing::Routing;
+use sysctls::{Original, Setting};
+
+/// Starts the name of every stack's device and firewall table.
+pub(crate) const NAME_PREFIX: &str = "mpstack";
+
+/// Packets that may wait for the stack. The default of 500 overflows within one window.
+const DEVICE_QUEUE_LENGTH: u32 = 10_000;
+
+fn name_of(slot: u8) -> String {
+    format!("{NAME_PREFIX}{slot}")
+}
+
+/// A stack's device, routes, rules, sysctls and firewall table. Dropping it removes them.
+///
+/// Several can share a network namespace. Its methods block for some milliseconds, and must run
+/// in the namespace in which it was made.
+#[derive(Debug)]
+pub struct Host {
+    plan: AddressPlan,
+    /// `None` once the host is restored.
+    slot_lock: Option<Lock>,
+    netlink: Netlink,
+    /// The families that the device carries, once there is one.
+    device: Option<&'static [Family]>,
+    lanes: Vec<Lane>,
+    exposures: Vec<Exposure>,
+    interceptions: Vec<Interception>,
+    /// The sysctls that we have looked at, and the original values of those to restore.
+    examined: HashSet<Setting>,
+    record: Vec<Original>,
+    installed_script: String,
+}
+
+impl Host {
+    /// Takes a free slot, after removing whatever killed stacks have left behind.
+    pub fn claim() -> io::Result<Self> {
+        let _setup = Lock::setup()?;
+        let mut netlink = Netlink::open()?;
+        let chains = nft::chains()?;
+        cleanup::remove_leftovers(&chains, &mut netlink)?;
+        let snapshot = Snapshot::take()?;
+        for slot in 0..SLOTS {
+            let plan = AddressPlan { slot };
+            let is_ours = |ip| plan.network(Family::of(ip)).contains(&ip);
+            if snapshot.link_named(&name_of(slot)).is_some() || snapshot.addresses().any(is_ours) {
+                continue;
+            }
+            let Some(lock) = Lock::slot(slot)? else {
+                continue;
+            };
+            return Ok(Self {
+                plan,
+                slot_lock: Some(lock),
+                netlink,
+                device: None,
+                lanes: Vec::new(),
+                exposures: Vec::new(),
+                interceptions: Vec::new(),
+                examined: HashSet::new(),
+                record: Vec::new(),
+                installed_script: String::new(),
+            });
+        }
+        let message = format!("{SLOTS} stacks already run in this network namespace; stop one");
+        Err(io::Error::new(io::ErrorKind::QuotaExceeded, message))
+    }
+
+    /// The private addresses of this slot.
+    pub fn plan(&self) -> AddressPlan {
+        self.plan
+    }
+
+    /// Creates the TUN device with `queues` queues, and with offloads if the kernel grants them.
+    pub fn open_device(&mut self, offloads: bool, queues: usize) -> io::Result<Vec<Queue>> {
+        let name = name_of(self.plan.slot);
+        let queues = Queue::open_all(&name, offloads, queues)?;
+        let path = |family, setting| sysctls::path(family, &name, setting);
+        // These vanish with the device, so they need no record.
+        sysctls::write(&path(Family::V4, "forwarding"), 1)?;
+        sysctls::write(&path(Family::V4, "route_localnet"), 1)?;
+        let ipv6 = sysctls::read(&path(Family::V6, "disable_ipv6")) == Some(0);
+        if ipv6 {
+            // No link-local address, and so no router solicitations.
+            sysctls::write(&path(Family::V6, "addr_gen_mode"), 1)?;
+            let forced = path(Family::V6, "force_forwarding");
+            if sysctls::read(&forced).is_some() {
+                sysctls::write(&forced, 1)?;
+            }
+        }
+        let up = self
+            .netlink
+            .bring_up(&name, MAX_MTU.into(), DEVICE_QUEUE_LENGTH);
+        up.doing("bring the TUN device up")?;
+        self.device = Some(if ipv6 { &Family::BOTH } else { &[Family::V4] });
+        for finding in diagnose::forwarding_conflicts(&nft::chains()?) {
+            tracing::warn!("{finding}");
+        }
+        Ok(queues)
+    }
+
+    /// Routes `lanes`, and repairs whatever else no longer fits the host as `snapshot` shows it.
+    pub fn update(&mut self, snapshot: &Snapshot, lanes: &[Lane]) -> io::Result<()> {
+        self.lanes = lanes.to_vec();
+        self.install(snapshot)
+    }
+
+    /// Makes the next [`update`](Self::update) put our firewall table back if it has gone.
+    pub fn check_firewall(&mut self) -> io::Result<()> {
+        if !nft::chains()?
+            .iter()
+            .any(|chain| cleanup::owner(chain) == Some(self.plan.slot))
+        {
+            tracing::warn!("our firewall table was deleted; putting it back");
+            self.installed_script.clear();
+        }
+        Ok(())
+    }
+
+    /// Leaves the host as it was found. Dropping does the same, but can only log a failure.
+    pub fn restore(&mut self) -> io::Result<()> {
+        let Some(_slot) = self.slot_lock.take() else {
+            return Ok(());
+        };
+        let _setup = Lock::setup().inspect_err(|error| tracing::warn!("{error}"));
+        // A stack that was killed meanwhile must not count as still needing a sysctl.
+        let leftovers =
+            nft::chains().and_then(|c| cleanup::remove_leftovers(&c, &mut self.netlink));
+        cleanup::remove(self.plan.slot, &self.record, &mut self.netlink).and(leftovers)
+    }
+
+    fn install(&mut self, snapshot: &Snapshot) -> io::Result<()> {
+        if self.slot_lock.is_none() {
+            return Err(io::Error::other("the host has already been restored"));
+        }
+        let needed = self.needed_settings(snapshot);
+        let _setup = self.record_originals(&needed, snapshot)?;
+        // The table comes first: it holds the record, and keeps the host from becoming a router.
+        let script = firewall::script(self, snapshot);
+        if script != self.installed_script {
+            nft::apply(&script)?;
+            self.installed_script = script;
+        }
+        for setting in needed {
+            if self
+                .record
+                .iter()
+                .any(|original| original.setting == setting)
+            {
+                setting.apply(snapshot)?;
+            }
+        }
+        let Some(families) = self.device else {
+            return Ok(());
+        };
+        let name = name_of(self.plan.slot);
+        let device = snapshot.link_named(&name).ok_or_else(|| {
+            io::Error::new(
+                io::ErrorKind::NotFound,
+                format!("the device {name} was deleted"),
+            )
+        })?;
+        let routing = Routing::new(self.plan, device.index, families, &self.lanes);
+        routing.install(self.plan, &mut self.netlink)
+    }
+
+    /// Forwarding is needed on each uplink, and wherever a client of a listener may come from.
+    fn needed_settings(&self, snapshot: &Snapshot) -> Vec<Setting> {
+        let mut links: Vec<_> = self
+            .lanes
+            .iter()
+            .map(|lane| (lane.family(), lane.link))
+            .collect();
+        let reachable = self
+            .exposures
+            .iter()
+            .filter(|exposure| !exposure.public.ip().is_loopback());
+        let families: HashSet<_> = reachable
+            .flat_map(|exposure| self.private_addresses(exposure))
+            .map(Family::of)
+            .collect();
+        for link in snapshot.outer_links() {
+            let addressed = link
+                .addresses
+                .iter()
+                .map(|address| Family::of(address.addr()));
+            links.extend(
+                addressed
+                    .filter(|f| families.contains(f))
+                    .map(|f| (f, link.index)),
+            );
+        }
+        let settings = |(family, link)| Setting::to_forward(family, link, snapshot);
+        links.into_iter().flat_map(settings).collect()
+    }
+
+    /// Notes the values of settings that we meet for the first time. Returns the set-up lock if
+    /// there were any, to be held until they are applied.
+    fn record_originals(
+        &mut self,
+        needed: &[Setting],
+        host: &Snapshot,
+    ) -> io::Result<Option<Lock>> {
+        let exists = |s: &Setting| s.link == 0 || host.links.iter().any(|l| l.index == s.link);
+        self.examined.retain(exists);
+        self.record.retain(|original| exists(&original.setting));
+        if needed.iter().all(|setting| self.examined.contains(setting)) {
+            return Ok(None);
+        }
+        let lock = Lock::setup()?;
+        let others = cleanup::record_of(&nft::chains()?, |slot| slot != self.plan.slot);
+        for &setting in needed {
+            if self.examined.insert(setting) {
+                let shared = others
+                    .iter()
+                    .find(|other| other.setting == setting)
+                    .copied();
+                let value = setting
+                    .read(host)
+                    .filter(|&value| setting.is_worth_noting(value));
+                self.record
+                    .extend(shared.or(value.map(|value| Original { setting, value })));
+            }
+        }
+        Ok(Some(lock))
+    }
+}
+
+impl Drop for Host {
+    fn drop(&mut self) {
+        if let Err(error) = self.restore() {
+            tracing::error!("{error}; the next start will remove what is left");
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! Ports of the host whose traffic we take: for a listener, or for a transparent proxy.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr, TcpListener};
+
+use ipnet::IpNet;
+use socket2::{Domain, Socket, Type};
+
+use super::Host;
+use crate::Snapshot;
+use crate::addresses::Family;
+use crate::error::{Context, bind_failed};
+
+/// A port that is translated to one of the stack's private addresses.
+#[derive(Debug)]
+pub(super) struct Exposure {
+    pub public: SocketAddr,
+    number: u16,
+    /// Never receives anything. It keeps other programs off the port and shows it in `ss`.
+    reservation: Socket,
+}
+
+/// An interface whose passing TCP is redirected to a socket of the host.
+#[derive(Debug)]
+pub(super) struct Interception {
+    pub interface: String,
+    pub bypass: Vec<IpNet>,
+    pub port: u16,
+}
+
+impl Host {
+    /// Sends TCP for `address` to the device, from the network and from this host alike.
+    ///
+    /// Returns the address, with a free port in place of 0, and the private addresses at which
+    /// its packets arrive: two for `[::]`, otherwise one. The port stays the same.
+    pub fn expose(&mut self, address: SocketAddr) -> io::Result<(SocketAddr, Vec<IpAddr>)> {
+        if let IpAddr::V6(ip) = address.ip()
+            && (ip.is_loopback() || ip.is_unicast_link_local())
+        {
+            let message = format!(
+                "cannot listen on {address}: Linux forwards neither IPv6 loopback nor link-local \
+                 traffic to a TUN device; use 127.0.0.1 or a routable address"
+            );
+            return Err(io::Error::new(io::ErrorKind::AddrNotAvailable, message));
+        }
+        let taken = |number| {
+            self.exposures
+                .iter()
+                .any(|exposure| exposure.number == number)
+        };
+        let number = self.plan.free_port_number(taken)?;
+        let (reservation, public) = bind(address).map_err(|error| bind_failed(address, error))?;
+        let exposure = Exposure {
+            public,
+            number,
+            reservation,
+        };
+        let private = self.private_addresses(&exposure);
+        self.exposures.push(exposure);
+        // Listening any earlier would let the kernel accept a connection meant for us.
+        let installed = self.reinstall().and_then(|()| {
+            let listening = self
+                .exposures
+                .last()
+                .map_or(Ok(()), |new| new.reservation.listen(1));
+            listening.map_err(|error| bind_failed(address, error))
+        });
+        if let Err(error) = installed {
+            self.withdraw(public).ok();
+            return Err(error);
+        }
+        Ok((public, private))
+    }
+
+    /// Undoes [`expose`](Self::expose). Connections that exist keep their translation.
+    pub fn withdraw(&mut self, public: SocketAddr) -> io::Result<()> {
+        self.exposures.retain(|exposure| exposure.public != public);
+        self.reinstall()
+    }
+
+    /// Redirects TCP that arrives on `interface` to a new non-blocking socket, unless it is for
+    /// this host, for a subnet of an interface without a default route, or for `bypass`.
+    pub fn intercept(&mut self, interface: &str, bypass: &[IpNet]) -> io::Result<TcpListener> {
+        Snapshot::take()?.require(interface)?;
+        let any = |family: Family| bind(SocketAddr::new(family.unspecified(), 0));
+        let (socket, address) = any(Family::V6)
+            .or_else(|_| any(Family::V4))
+            .doing("open the transparent port")?;
+        socket.set_nonblocking(true)?;
+        let (interface, bypass, port) = (interface.to_owned(), bypass.to_vec(), address.port());
+        self.interceptions.push(Interception {
+            interface,
+            bypass,
+            port,
+        });
+        if let Err(error) = self.reinstall().and_then(|()| socket.listen(4096)) {
+            self.stop_intercepting(port).ok();
+            return Err(error);
+        }
+        Ok(socket.into())
+    }
+
+    /// Undoes the [`intercept`](Self::intercept) whose socket has `port`.
+    pub fn stop_intercepting(&mut self, port: u16) -> io::Result<()> {
+        self.interceptions
+            .retain(|interception| interception.port != port);
+        self.reinstall()
+    }
+
+    pub(super) fn private_addresses(&self, exposure: &Exposure) -> Vec<IpAddr> {
+        let public = exposure.public.ip();
+        let wanted = |family| family == Family::of(public) || public == Family::V6.unspecified();
+        let families = self
+            .device
+            .unwrap_or_default()
+            .iter()
+            .filter(|&&family| wanted(family));
+        families
+            .map(|&family| self.plan.address(family, exposure.number))
+            .collect()
+    }
+
+    fn reinstall(&mut self) -> io::Result<()> {
+        self.install(&Snapshot::take()?)
+    }
+}
+
+fn bind(address: SocketAddr) -> io::Result<(Socket, SocketAddr)> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.set_reuse_address(true)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.bind(&address.into())?;
+    let bound = socket.local_addr()?.as_socket().unwrap_or(address);
+    Ok((socket, bound))
+}

@@ -1,0 +1,82 @@
+//! Notice that the host's network configuration has changed.
+
+use std::io;
+use std::os::fd::{AsRawFd, RawFd};
+
+use netlink_sys::Socket;
+use netlink_sys::protocols::{NETLINK_NETFILTER, NETLINK_ROUTE};
+
+use super::{BUFFER_SIZE, messages};
+
+const TABLE_DELETED: u16 = (libc::NFNL_SUBSYS_NFTABLES << 8 | libc::NFT_MSG_DELTABLE) as u16;
+
+/// A socket that becomes readable when the configuration changes.
+///
+/// It does not say what changed: comparing a fresh [`Snapshot`](crate::Snapshot) with what is
+/// wanted stays correct when events are lost or come out of order.
+#[derive(Debug)]
+pub struct Monitor {
+    socket: Socket,
+    only: Option<u16>,
+}
+
+impl Monitor {
+    /// Watches links, addresses, routes, rules and forwarding switches. Needs no privilege.
+    pub fn routing() -> io::Result<Self> {
+        let groups = [
+            libc::RTNLGRP_LINK,
+            libc::RTNLGRP_IPV4_IFADDR,
+            libc::RTNLGRP_IPV4_ROUTE,
+            libc::RTNLGRP_IPV4_RULE,
+            libc::RTNLGRP_IPV4_NETCONF,
+            libc::RTNLGRP_IPV6_IFADDR,
+            libc::RTNLGRP_IPV6_ROUTE,
+            libc::RTNLGRP_IPV6_RULE,
+            libc::RTNLGRP_IPV6_NETCONF,
+        ];
+        Self::open(NETLINK_ROUTE, &groups, None)
+    }
+
+    /// Watches for deleted nftables tables: reloading a firewall usually flushes ours too.
+    pub fn firewall() -> io::Result<Self> {
+        Self::open(
+            NETLINK_NETFILTER,
+            &[libc::NFNLGRP_NFTABLES as u32],
+            Some(TABLE_DELETED),
+        )
+    }
+
+    fn open(protocol: isize, groups: &[u32], only: Option<u16>) -> io::Result<Self> {
+        let mut socket = Socket::new(protocol)?;
+        socket.bind_auto()?;
+        socket.set_non_blocking(true)?;
+        groups
+            .iter()
+            .try_for_each(|&group| socket.add_membership(group))?;
+        Ok(Self { socket, only })
+    }
+
+    /// Empties the socket and tells whether anything of interest happened.
+    pub fn drain(&self) -> bool {
+        let mut buffer = Vec::with_capacity(BUFFER_SIZE);
+        let mut changed = false;
+        loop {
+            buffer.clear();
+            match self.socket.recv(&mut buffer, 0) {
+                Ok(_) => {
+                    let mut kinds = messages(&buffer).map(|message| message.message_type());
+                    changed |= self.only.is_none_or(|only| kinds.any(|kind| kind == only));
+                }
+                // Events were lost.
+                Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => changed = true,
+                Err(_) => return changed,
+            }
+        }
+    }
+}
+
+impl AsRawFd for Monitor {
+    fn as_raw_fd(&self) -> RawFd {
+        self.socket.as_raw_fd()
+    }
+}

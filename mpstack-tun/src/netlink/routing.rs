@@ -1,0 +1,288 @@
+//! Routes and policy rules, reduced to the fields that we use.
+
+use std::io;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE, Parseable};
+use netlink_packet_route::link::{LinkAttribute, LinkFlags, LinkMessage};
+use netlink_packet_route::route::{
+    RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteMetric, RouteNextHopFlags,
+    RouteProtocol, RouteScope, RouteType, RouteVia,
+};
+use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
+use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
+
+use super::Netlink;
+use crate::addresses::Family;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Route {
+    pub table: u32,
+    pub destination: IpNet,
+    pub metric: u32,
+    /// `None` makes the destination unreachable.
+    pub link: Option<u32>,
+    pub gateway: Option<IpAddr>,
+    /// The gateway is a neighbour although no prefix of the link covers it.
+    pub on_link: bool,
+    pub mtu: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Rule {
+    pub priority: u32,
+    pub selector: Selector,
+    pub table: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Selector {
+    From(IpNet),
+    To(IpNet),
+}
+
+impl Route {
+    pub(crate) const MAIN_TABLE: u32 = 254;
+
+    pub(crate) fn new(table: u32, destination: IpNet, link: Option<u32>) -> Self {
+        Self {
+            table,
+            destination,
+            metric: 1,
+            link,
+            gateway: None,
+            on_link: false,
+            mtu: None,
+        }
+    }
+
+    pub(crate) fn is_default(&self) -> bool {
+        self.destination.prefix_len() == 0
+    }
+
+    pub(crate) fn family(&self) -> Family {
+        Family::of(self.destination.addr())
+    }
+
+    /// One route for each next hop.
+    fn parse(payload: &[u8]) -> Option<Vec<Self>> {
+        let message = RouteMessage::parse(payload).ok()?;
+        let header = &message.header;
+        let family = match header.address_family {
+            AddressFamily::Inet => Family::V4,
+            AddressFamily::Inet6 => Family::V6,
+            _ => return None,
+        };
+        let mut route = Self::new(header.table.into(), family.everything(), None);
+        route.metric = 0;
+        route.on_link = header.flags.contains(RouteFlags::Onlink);
+        route.read(&message.attributes, header.destination_prefix_length);
+        match header.kind {
+            _ if header.flags.contains(RouteFlags::Cloned) => return None,
+            RouteType::Unicast => {}
+            RouteType::Unreachable => route.link = None,
+            _ => return None,
+        }
+        let hops = message
+            .attributes
+            .iter()
+            .find_map(|attribute| match attribute {
+                RouteAttribute::MultiPath(hops) => Some(hops),
+                _ => None,
+            });
+        let Some(hops) = hops else {
+            return Some(vec![route]);
+        };
+        let through = |hop: &netlink_packet_route::route::RouteNextHop| {
+            let on_link = hop.flags.contains(RouteNextHopFlags::Onlink);
+            let mut route = Self {
+                link: Some(hop.interface_index),
+                on_link,
+                ..route
+            };
+            route.read(&hop.attributes, header.destination_prefix_length);
+            route
+        };
+        Some(hops.iter().map(through).collect())
+    }
+
+    fn read(&mut self, attributes: &[RouteAttribute], prefix_len: u8) {
+        for attribute in attributes {
+            match attribute {
+                RouteAttribute::Table(table) => self.table = *table,
+                RouteAttribute::Priority(metric) => self.metric = *metric,
+                RouteAttribute::Oif(link) => self.link = Some(*link),
+                RouteAttribute::Gateway(gateway) => self.gateway = ip_of(gateway),
+                RouteAttribute::Via(RouteVia::Inet6(via)) => self.gateway = Some((*via).into()),
+                RouteAttribute::Destination(address) => {
+                    let network = ip_of(address).and_then(|ip| IpNet::new(ip, prefix_len).ok());
+                    self.destination = network.unwrap_or(self.destination);
+                }
+                RouteAttribute::Metrics(metrics) => {
+                    self.mtu = metrics.iter().find_map(|metric| match metric {
+                        RouteMetric::Mtu(mtu) => Some(*mtu),
+                        _ => None,
+                    });
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn message(&self) -> RouteMessage {
+        let mut message = RouteMessage::default();
+        let header = &mut message.header;
+        header.address_family = address_family(self.family());
+        header.destination_prefix_length = self.destination.prefix_len();
+        header.protocol = RouteProtocol::Static;
+        header.kind = if self.link.is_some() {
+            RouteType::Unicast
+        } else {
+            RouteType::Unreachable
+        };
+        if self.link.is_some() && self.gateway.is_none() {
+            header.scope = RouteScope::Link;
+        }
+        header.flags.set(RouteFlags::Onlink, self.on_link);
+        message.attributes = vec![
+            RouteAttribute::Table(self.table),
+            RouteAttribute::Priority(self.metric),
+            RouteAttribute::Destination(self.destination.addr().into()),
+        ];
+        message
+            .attributes
+            .extend(self.link.map(RouteAttribute::Oif));
+        message
+            .attributes
+            .extend(self.gateway.map(|gateway| match (self.family(), gateway) {
+                (Family::V4, IpAddr::V6(via)) => RouteAttribute::Via(RouteVia::Inet6(via)),
+                _ => RouteAttribute::Gateway(gateway.into()),
+            }));
+        let metrics = self
+            .mtu
+            .map(|mtu| RouteAttribute::Metrics(vec![RouteMetric::Mtu(mtu)]));
+        message.attributes.extend(metrics);
+        message
+    }
+}
+
+impl Rule {
+    fn parse(payload: &[u8]) -> Option<Self> {
+        let RuleMessage {
+            header, attributes, ..
+        } = RuleMessage::parse(payload).ok()?;
+        let (mut priority, mut selector, mut table) = (0, None, None);
+        for attribute in attributes {
+            match attribute {
+                RuleAttribute::Priority(value) => priority = value,
+                RuleAttribute::Table(value) => table = Some(value),
+                RuleAttribute::Source(ip) => {
+                    selector = IpNet::new(ip, header.src_len).ok().map(Selector::From);
+                }
+                RuleAttribute::Destination(ip) => {
+                    selector = IpNet::new(ip, header.dst_len).ok().map(Selector::To);
+                }
+                _ => {}
+            }
+        }
+        Some(Self {
+            priority,
+            selector: selector?,
+            table: table?,
+        })
+    }
+
+    fn message(&self) -> RuleMessage {
+        let mut message = RuleMessage::default();
+        let (network, attribute) = match self.selector {
+            Selector::From(network) => {
+                message.header.src_len = network.prefix_len();
+                (network, RuleAttribute::Source(network.addr()))
+            }
+            Selector::To(network) => {
+                message.header.dst_len = network.prefix_len();
+                (network, RuleAttribute::Destination(network.addr()))
+            }
+        };
+        message.header.family = address_family(Family::of(network.addr()));
+        message.header.action = RuleAction::ToTable;
+        message.attributes = vec![
+            attribute,
+            RuleAttribute::Priority(self.priority),
+            RuleAttribute::Table(self.table),
+        ];
+        message
+    }
+}
+
+impl Netlink {
+    pub(crate) fn routes(&mut self) -> io::Result<Vec<Route>> {
+        let request = Message::GetRoute(RouteMessage::default());
+        self.dump(request, |payload| Route::parse(payload).unwrap_or_default())
+    }
+
+    /// The rules that choose a table by source or destination.
+    pub(crate) fn rules(&mut self) -> io::Result<Vec<Rule>> {
+        self.dump(Message::GetRule(RuleMessage::default()), Rule::parse)
+    }
+
+    pub(crate) fn add_route(&mut self, route: &Route) -> io::Result<()> {
+        self.request(
+            Message::NewRoute(route.message()),
+            NLM_F_CREATE | NLM_F_REPLACE,
+            |_| {},
+        )
+    }
+
+    pub(crate) fn delete_route(&mut self, route: &Route) -> io::Result<()> {
+        ignore_missing(self.request(Message::DelRoute(route.message()), 0, |_| {}))
+    }
+
+    pub(crate) fn add_rule(&mut self, rule: &Rule) -> io::Result<()> {
+        self.request(
+            Message::NewRule(rule.message()),
+            NLM_F_CREATE | NLM_F_EXCL,
+            |_| {},
+        )
+    }
+
+    pub(crate) fn delete_rule(&mut self, rule: &Rule) -> io::Result<()> {
+        ignore_missing(self.request(Message::DelRule(rule.message()), 0, |_| {}))
+    }
+
+    pub(crate) fn bring_up(&mut self, name: &str, mtu: u32, queue_length: u32) -> io::Result<()> {
+        let mut message = LinkMessage::default();
+        message.header.flags = LinkFlags::Up;
+        message.header.change_mask = LinkFlags::Up;
+        message.attributes = vec![
+            LinkAttribute::IfName(name.to_owned()),
+            LinkAttribute::Mtu(mtu),
+            LinkAttribute::TxQueueLen(queue_length),
+        ];
+        self.request(Message::SetLink(message), 0, |_| {})
+    }
+}
+
+/// The kernel removes a link's routes by itself when the link goes down.
+fn ignore_missing(result: io::Result<()>) -> io::Result<()> {
+    match result.as_ref().map_err(io::Error::raw_os_error) {
+        Err(Some(libc::ESRCH | libc::ENOENT | libc::ENODEV)) => Ok(()),
+        _ => result,
+    }
+}
+
+fn address_family(family: Family) -> AddressFamily {
+    match family {
+        Family::V4 => AddressFamily::Inet,
+        Family::V6 => AddressFamily::Inet6,
+    }
+}
+
+fn ip_of(address: &RouteAddress) -> Option<IpAddr> {
+    match address {
+        RouteAddress::Inet(ip) => Some((*ip).into()),
+        RouteAddress::Inet6(ip) => Some((*ip).into()),
+        _ => None,
+    }
+}

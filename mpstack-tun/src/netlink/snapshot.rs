@@ -1,0 +1,151 @@
+//! The host's links, addresses and routes at one moment.
+
+use std::io;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use netlink_packet_core::{Emitable, Parseable};
+use netlink_packet_route::RouteNetlinkMessage as Message;
+use netlink_packet_route::address::{
+    AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope,
+};
+use netlink_packet_route::link::{LinkFlags, LinkHeader, LinkMessage};
+
+use super::{Netlink, Route, attribute, word};
+use crate::error::Context;
+use crate::host::NAME_PREFIX;
+
+/// The host's links, addresses and routes at one moment.
+#[derive(Clone, Debug, Default)]
+pub struct Snapshot {
+    pub(crate) links: Vec<Link>,
+    pub(crate) routes: Vec<Route>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Link {
+    pub index: u32,
+    pub name: String,
+    pub mtu: u32,
+    /// Switched on, with a carrier.
+    pub up: bool,
+    pub loopback: bool,
+    /// Usable addresses that reach beyond the link, with their prefix lengths.
+    pub addresses: Vec<IpNet>,
+}
+
+impl Snapshot {
+    /// Reads the state of the calling thread's network namespace. Needs no privilege.
+    pub fn take() -> io::Result<Self> {
+        let read = || {
+            let mut netlink = Netlink::open()?;
+            let mut links = netlink.dump(Message::GetLink(LinkMessage::default()), Link::parse)?;
+            let request = Message::GetAddress(AddressMessage::default());
+            for (index, address) in netlink.dump(request, parse_address)? {
+                if let Some(link) = links.iter_mut().find(|link| link.index == index) {
+                    link.addresses.push(address);
+                }
+            }
+            Ok(Self {
+                links,
+                routes: netlink.routes()?,
+            })
+        };
+        read().doing("read the host's interfaces and routes")
+    }
+
+    /// The host's addresses, other than loopback and link-local ones.
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.links
+            .iter()
+            .flat_map(|link| &link.addresses)
+            .map(IpNet::addr)
+    }
+
+    /// The smallest MTU among the links that may carry a listener's traffic.
+    pub fn smallest_mtu(&self) -> Option<u32> {
+        let routed = self
+            .outer_links()
+            .filter(|link| self.has_default_route(link));
+        routed.map(|link| link.mtu).min()
+    }
+
+    /// Fails with an error that lists the interfaces unless one is called `name`.
+    pub fn require(&self, name: &str) -> io::Result<()> {
+        if self.outer_links().any(|link| link.name == name) {
+            return Ok(());
+        }
+        let names: Vec<_> = self.outer_links().map(|link| link.name.as_str()).collect();
+        let fix = match names[..] {
+            [] => "this host has none but loopback".to_owned(),
+            _ => format!("choose from {}", names.join(", ")),
+        };
+        let message = format!("there is no usable network interface called {name:?}; {fix}");
+        Err(io::Error::new(io::ErrorKind::NotFound, message))
+    }
+
+    /// Every link but loopback and the devices of stacks.
+    pub(crate) fn outer_links(&self) -> impl Iterator<Item = &Link> {
+        self.links
+            .iter()
+            .filter(|link| !link.loopback && !link.name.starts_with(NAME_PREFIX))
+    }
+
+    pub(crate) fn link_named(&self, name: &str) -> Option<&Link> {
+        self.links.iter().find(|link| link.name == name)
+    }
+
+    /// The main table's routes through `link`.
+    pub(crate) fn routes_through(&self, link: &Link) -> impl Iterator<Item = &Route> {
+        let index = Some(link.index);
+        self.routes
+            .iter()
+            .filter(move |r| r.table == Route::MAIN_TABLE && r.link == index)
+    }
+
+    pub(crate) fn has_default_route(&self, link: &Link) -> bool {
+        self.routes_through(link).any(Route::is_default)
+    }
+}
+
+impl Link {
+    fn parse(payload: &[u8]) -> Option<Self> {
+        let header = LinkHeader::parse(payload).ok()?;
+        let attributes = payload.get(header.buffer_len()..)?;
+        let name = attribute(attributes, libc::IFLA_IFNAME)?
+            .split(|&byte| byte == 0)
+            .next()?;
+        Some(Self {
+            index: header.index,
+            name: String::from_utf8_lossy(name).into_owned(),
+            mtu: word(attribute(attributes, libc::IFLA_MTU)?, 0)?,
+            // `Running` would say the same, but up to a second later.
+            up: header.flags.contains(LinkFlags::Up | LinkFlags::LowerUp)
+                && !header.flags.contains(LinkFlags::Dormant),
+            loopback: header.flags.contains(LinkFlags::Loopback),
+            addresses: Vec::new(),
+        })
+    }
+}
+
+fn parse_address(payload: &[u8]) -> Option<(u32, IpNet)> {
+    let AddressMessage {
+        header, attributes, ..
+    } = AddressMessage::parse(payload).ok()?;
+    let unusable = AddressHeaderFlags::Tentative | AddressHeaderFlags::Dadfailed;
+    if matches!(header.scope, AddressScope::Link | AddressScope::Host)
+        || header.flags.intersects(unusable)
+    {
+        return None;
+    }
+    // On a point-to-point link `Address` is the peer's and `Local` is ours.
+    let mut ip = None;
+    for attribute in attributes {
+        match attribute {
+            AddressAttribute::Local(local) => ip = Some(local),
+            AddressAttribute::Address(address) => ip = ip.or(Some(address)),
+            _ => {}
+        }
+    }
+    Some((header.index, IpNet::new(ip?, header.prefix_len).ok()?))
+}
