@@ -40,9 +40,27 @@ macro_rules! kinds {
 kinds! {
     /// [`MinRtt`](crate::MinRtt): the nearest path with room.
     MinRtt = "minrtt",
+    /// [`RoundRobin`](crate::RoundRobin): one segment a turn.
+    RoundRobin = "roundrobin",
+    /// [`Redundant`](crate::Redundant): everything on every path.
+    Redundant = "redundant",
+    /// [`Daps`](crate::Daps): a fixed schedule for in-order arrival.
+    Daps = "daps",
+    /// [`Otias`](crate::Otias): the earliest arrival, decided once.
+    Otias = "otias",
+    /// [`Blest`](crate::Blest): no slow path that would block the window.
+    Blest = "blest",
     /// [`Sttf`](crate::Sttf): the shortest transfer time for each segment.
     #[default]
     Sttf = "sttf",
+    /// [`Ecf`](crate::Ecf): no slow path that would finish last.
+    Ecf = "ecf",
+    /// [`Etc`](crate::Etc): shares from a simulated transfer.
+    Etc = "etc",
+    /// [`Sos`](crate::Sos): the lowest delay bound for each object.
+    Sos = "sos",
+    /// [`QAware`](crate::QAware): the shortest wait in the local queues.
+    QAware = "qaware",
 }
 
 impl fmt::Display for SchedulerKind {

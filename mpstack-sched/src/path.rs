@@ -63,6 +63,8 @@ pub struct Path {
     pub last_acked_at: Instant,
     /// The highest recent delivery rate, or 0 if unknown.
     pub delivery_rate: u64,
+    /// The bottleneck's rate, from the spacing of packets sent back to back, or 0 if unknown.
+    pub link_rate: u64,
     /// The rate at which the transport releases segments, or 0 if unknown.
     pub pacing_rate: u64,
     /// The recent share of segments lost, from 0 to 1.
@@ -96,6 +98,7 @@ impl Path {
             last_sent_at: Instant::ZERO,
             last_acked_at: Instant::ZERO,
             delivery_rate: 0,
+            link_rate: 0,
             pacing_rate: 0,
             loss_rate: 0.0,
             in_recovery: false,

@@ -1,6 +1,8 @@
 //! The trait that every scheduler implements.
 
-use crate::{Ack, Backlog, Flight, Instant, PathId, View};
+use std::time::Duration;
+
+use crate::{Ack, Backlog, Flight, Instant, Path, PathId, View};
 
 /// Decides which path carries which bytes of one connection.
 ///
@@ -44,10 +46,16 @@ pub trait Scheduler: Send {
     /// MSS leaves as a short segment: tag whole segments, in runs as long as the algorithm allows.
     fn schedule(&mut self, view: &View<'_>, backlog: &mut Backlog);
 
-    /// Whether it uses [`Path::local_queue`](crate::Path::local_queue). A host measures its
+    /// Whether it uses [`Path::local_queue`]. A host measures its
     /// queues only for such schedulers.
     fn reads_local_queue(&self) -> bool {
         false
+    }
+
+    /// How long `path` may leave data unacknowledged before the transport resends it elsewhere
+    /// and stops offering the path. `None` leaves that to the path's retransmission timeout.
+    fn silence_limit(&self, _path: &Path) -> Option<Duration> {
+        None
     }
 
     /// New data, a duplicate or a reinjection has left. A path's own retransmissions are not

@@ -171,6 +171,19 @@ impl Backlog {
         self.unsent.len() - self.tags.total()
     }
 
+    /// The stream offset of the unsent byte that has `skip` unsent bytes in front of it. The
+    /// search starts where `near` last pulled.
+    #[inline]
+    pub fn offset_after(&self, skip: u64, near: PathId) -> Option<u64> {
+        (skip < self.unsent.len()).then(|| self.unsent.offset_of(near.index(), skip))
+    }
+
+    /// The unsent bytes below `offset`. The search starts where `near` last pulled.
+    #[inline]
+    pub fn unsent_below(&self, offset: u64, near: PathId) -> u64 {
+        self.unsent.rank_of(near.index(), offset)
+    }
+
     /// The number of tagged runs and of gaps between them. A pull looks through these, so a
     /// scheduler that keeps its tags should stop at a few dozen.
     #[inline]

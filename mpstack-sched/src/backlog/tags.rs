@@ -157,8 +157,15 @@ impl Tags {
             self.per_path[path.index()] -= bytes;
             self.total -= bytes;
         }
-        if run.len == 0 {
-            self.runs.remove(index);
+        if run.len > 0 {
+            return;
+        }
+        match (index.checked_sub(1), self.runs.get(index + 1).copied()) {
+            (Some(before), Some(after)) if self.runs[before].path == after.path => {
+                self.runs[before].len += after.len;
+                self.runs.drain(index..index + 2);
+            }
+            _ => drop(self.runs.remove(index)),
         }
     }
 

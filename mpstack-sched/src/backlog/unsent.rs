@@ -158,6 +158,33 @@ impl Unsent {
         }
     }
 
+    /// The offset of the byte with `rank`, which must be in the set.
+    #[inline]
+    pub fn offset_of(&self, finger: usize, rank: u64) -> u64 {
+        let at = self.locate(self.fingers[finger], rank);
+        self.piece(at.link).start + (rank - at.rank)
+    }
+
+    /// How many offsets of the set lie below `offset`.
+    #[inline]
+    pub fn rank_of(&self, finger: usize, offset: u64) -> u64 {
+        if offset >= self.tail.start {
+            return self.len - self.tail.end.saturating_sub(offset);
+        }
+        let mut at = self.fingers[finger];
+        while at.rank > 0 && offset < self.piece(at.link).start {
+            at.link = self.piece(at.link).previous;
+            at.rank -= self.piece(at.link).len();
+        }
+        loop {
+            let piece = self.piece(at.link);
+            if offset <= piece.end {
+                return at.rank + offset.saturating_sub(piece.start);
+            }
+            (at.link, at.rank) = (piece.next, at.rank + piece.len());
+        }
+    }
+
     /// The piece that holds `rank`, reached from the nearest of the head, the tail and `hint`.
     #[inline]
     fn locate(&self, hint: Finger, rank: u64) -> Finger {

@@ -1,9 +1,15 @@
-//! Estimates and mechanisms that several schedulers share.
+//! Estimates and mechanisms that schedulers build on.
 
+mod copies;
+mod delay;
 mod growth;
-mod order;
+mod split;
+mod tagging;
 mod unblock;
 
+pub(crate) use copies::Copies;
+pub(crate) use delay::DelayEstimator;
 pub(crate) use growth::Window;
-pub(crate) use order::{ranked, retag};
+pub(crate) use split::{PathBound, Split};
+pub(crate) use tagging::{MAX_RUNS, keep_tags, nearest, ranked, retag, starved};
 pub(crate) use unblock::Unblocker;

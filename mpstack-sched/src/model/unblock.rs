@@ -23,7 +23,7 @@ pub(crate) struct Unblocker {
 pub(crate) struct Blocking<'a> {
     pub idle: &'a Path,
     pub holder: &'a Path,
-    oldest: &'a Flight,
+    pub oldest: &'a Flight,
 }
 
 impl Unblocker {

@@ -1,0 +1,133 @@
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+use super::*;
+use crate::PathId;
+
+const MS: f64 = 1e6;
+const MAX_AGE: Duration = Duration::from_secs(10);
+
+/// A path with a lowest round trip of 20 ms, sampled every 30 ms.
+struct Probe {
+    estimator: DelayEstimator,
+    path: Path,
+    now: Instant,
+}
+
+impl Probe {
+    fn new() -> Self {
+        let mut path = Path::new(PathId::new(0));
+        path.min_rtt = Duration::from_millis(20);
+        let mut probe = Self {
+            estimator: DelayEstimator::default(),
+            path,
+            now: Instant::ZERO,
+        };
+        probe.curve();
+        probe
+    }
+
+    fn sample(&mut self, packets: u64, delay_ms: f64) {
+        self.now += Duration::from_millis(30);
+        let acked_at = self.now + self.path.min_rtt + Duration::from_secs_f64(delay_ms / 1e3);
+        let mut ack = Ack::new(self.path.id, acked_at, self.now);
+        ack.in_flight_at_send = packets * self.path.mss;
+        self.estimator.record(&ack);
+    }
+
+    /// For two paths, so with ε/2.
+    fn curve(&mut self) -> &DelayCurve {
+        self.estimator.refresh(self.now, &self.path, 0.025, MAX_AGE);
+        self.estimator.curve()
+    }
+}
+
+#[track_caller]
+fn assert_ms(nanos: f64, ms: f64) {
+    assert!(
+        (nanos / MS - ms).abs() < 0.01,
+        "{} ms is not {ms} ms",
+        nanos / MS
+    );
+}
+
+#[test]
+fn the_margin_is_that_of_equation_3() {
+    let mut probe = Probe::new();
+    for delay_ms in [2.0, 4.0, 6.0, 12.0] {
+        probe.sample(1, delay_ms);
+    }
+    // sqrt(-ln(0.025) × (12 - 2)² / 2) = 13.581
+    assert_ms(probe.curve().mean(1), 6.0);
+    assert_ms(probe.curve().bound(1), 6.0 + 13.581);
+    // Equation 2: n·μ + √n·w.
+    assert_ms(probe.curve().bound(16), 16.0 * 6.0 + 4.0 * 13.581);
+}
+
+#[test]
+fn extrapolates_from_the_nearest_smaller_count_by_equation_10() {
+    let mut probe = Probe::new();
+    probe.sample(4, 1.0);
+    probe.sample(20, 10.0);
+    assert_ms(probe.curve().mean(8), 8.0 / 4.0 * 1.0);
+    assert_ms(probe.curve().mean(20), 10.0);
+    assert_ms(probe.curve().mean(300), 300.0 / 20.0 * 10.0);
+    // With no smaller count known, the lowest round trip stands alone.
+    assert_ms(probe.curve().bound(2), 0.0);
+}
+
+#[test]
+fn old_samples_give_way_to_new_ones_and_to_time() {
+    let mut probe = Probe::new();
+    probe.sample(8, 500.0);
+    for _ in 0..MAX_SAMPLES {
+        probe.sample(8, 3.0);
+    }
+    assert_ms(probe.curve().bound(8), 3.0);
+    probe.now += MAX_AGE + Duration::from_secs(1);
+    assert_ms(probe.curve().bound(8), 0.0);
+}
+
+/// Equation 4 on two like paths: both shares must meet their bounds 95 times in 100.
+#[test]
+fn the_bound_holds_on_sampled_delays() {
+    type Delay = fn(&mut ChaCha8Rng, u64) -> f64;
+    fn exponential(rng: &mut ChaCha8Rng) -> f64 {
+        -(1.0 - rng.random::<f64>()).ln()
+    }
+    let cases: [(&str, Delay); 4] = [
+        ("uniform", |rng, n| {
+            (0..n).map(|_| rng.random_range(0.1..0.5)).sum()
+        }),
+        ("exponential", |rng, n| {
+            (0..n).map(|_| 0.3 * exponential(rng)).sum()
+        }),
+        ("rare stalls", |rng, n| {
+            (0..n)
+                .map(|_| if rng.random_bool(0.05) { 5.0 } else { 0.2 })
+                .sum()
+        }),
+        ("one jitter for all", |rng, n| {
+            0.3 * n as f64 + 20.0 * exponential(rng)
+        }),
+    ];
+    for (name, delay) in cases {
+        let mut rng = ChaCha8Rng::seed_from_u64(1);
+        let mut probes = [Probe::new(), Probe::new()];
+        let (warm, trials, mut held) = (100, 4000, 0);
+        for trial in 0..warm + trials {
+            let mut within = true;
+            for probe in &mut probes {
+                let packets = rng.random_range(1..100);
+                let delay_ms = delay(&mut rng, packets);
+                within &= delay_ms * MS <= probe.curve().bound(packets) + 1.0;
+                probe.sample(packets, delay_ms);
+            }
+            held += usize::from(trial >= warm && within);
+        }
+        assert!(
+            held * 100 >= trials * 95,
+            "{name}: held {held} times of {trials}"
+        );
+    }
+}

@@ -1,0 +1,94 @@
+use std::time::Duration;
+
+use proptest::prelude::*;
+
+use super::*;
+
+const MS: f64 = 1e6;
+const MSS: u64 = 1000;
+
+/// The curve of equation 2, n·μ + √n·w.
+fn curve(mu_ms: f64, w_ms: f64) -> DelayCurve {
+    let packets = |knot: usize| (1u64 << knot) as f64;
+    DelayCurve {
+        mean: std::array::from_fn(|knot| packets(knot) * mu_ms * MS),
+        bound: std::array::from_fn(|k| (packets(k) * mu_ms + packets(k).sqrt() * w_ms) * MS),
+    }
+}
+
+fn path(slot: usize, rtt_ms: u64, cwnd: u64, in_flight: u64, pacing_rate: u64) -> Path {
+    let mut path = Path::new(PathId::new(slot));
+    (path.mss, path.cwnd, path.in_flight) = (MSS, cwnd * MSS, in_flight * MSS);
+    (path.min_rtt, path.pacing_rate) = (Duration::from_millis(rtt_ms), pacing_rate);
+    path
+}
+
+/// Equation 5 by trying every partition.
+fn brute_force(paths: &[PathBound<'_>], packets: u64) -> f64 {
+    let time = |path: &PathBound<'_>, share| if share == 0 { 0.0 } else { path.time(share) };
+    match paths {
+        [only] => time(only, packets),
+        _ => (0..=packets)
+            .map(|share| time(&paths[0], share).max(brute_force(&paths[1..], packets - share)))
+            .fold(f64::INFINITY, f64::min),
+    }
+}
+
+#[test]
+fn a_share_of_several_windows_follows_equation_7() {
+    let curve = curve(0.5, 2.0);
+    let bound = PathBound::new(&path(0, 40, 16, 0, 0), &curve);
+    // 68 packets are 4 windows and 4 packets. E[rtt] = 40 + 16 × 0.5, and its w is √16 × 2.
+    let expected = 4.0 * 48.0 + 8.0 * 2.0 + (4.0 * 0.5 + 2.0 * 2.0) + 20.0;
+    assert_eq!(bound.time(68), expected * MS);
+    // Packets in flight count as part of the share.
+    assert_eq!(
+        PathBound::new(&path(0, 40, 16, 10, 0), &curve).time(58),
+        expected * MS
+    );
+}
+
+/// Figure 4: the quicker path whose delay varies pays off only for large objects.
+#[test]
+fn a_varying_path_is_used_only_for_large_objects() {
+    let (steady, varying) = (curve(1.0, 0.0), curve(0.25, 8.0));
+    let mut split = Split::default();
+    split.add(PathBound::new(&path(0, 10, 4096, 0, 0), &steady));
+    split.add(PathBound::new(&path(1, 10, 4096, 0, 0), &varying));
+    let share = |packets| split.share(PathId::new(1), packets * MSS, packets);
+    assert_eq!(share(8), 0);
+    // 1024 × 0.25 + 32 × 8 = 512 × 1.
+    assert_eq!(share(1536), 1024);
+}
+
+fn any_path() -> impl Strategy<Value = (u64, u64, u64, u64, f64, f64)> {
+    // Round values make ties, which are the hard case.
+    let rtt = prop_oneof![Just(20), 1..200u64];
+    let pacing = prop_oneof![Just(0), Just(1_000_000), 100_000..10_000_000u64];
+    let time = || prop_oneof![Just(0.0), Just(1.0), 0.0..10.0];
+    (rtt, 1..24u64, 0..30u64, pacing, time(), time())
+}
+
+proptest! {
+    #[test]
+    fn the_split_equals_a_brute_force_search(
+        inputs in prop::collection::vec(any_path(), 1..=4),
+        packets in 1..48u64,
+    ) {
+        let curves: Vec<_> = inputs.iter().map(|input| curve(input.4, input.5)).collect();
+        let bounds: Vec<_> = inputs.iter().zip(&curves).enumerate()
+            .map(|(slot, (i, curve))| PathBound::new(&path(slot, i.0, i.1, i.2, i.3), curve))
+            .collect();
+        let mut split = Split::default();
+        bounds.iter().for_each(|&bound| split.add(bound));
+
+        let shares = bounds.iter().map(|bound| (bound, split.share(bound.id, packets * MSS, packets)));
+        let (mut total, mut latest) = (0, 0.0f64);
+        for (bound, share) in shares.filter(|&(_, share)| share > 0) {
+            total += share;
+            latest = latest.max(bound.time(share));
+        }
+        prop_assert_eq!(total, packets);
+        prop_assert!((latest - brute_force(&bounds, packets)).abs() < 1.0);
+    }
+}

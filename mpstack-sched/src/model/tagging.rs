@@ -1,0 +1,77 @@
+//! Steps that most schedulers share: ordering paths, and starting from no tags or from the old.
+
+use crate::{Backlog, MAX_PATHS, Path, PathId, View};
+
+/// Schedulers that keep their tags plan this many runs ahead, which bounds the cost of a pull.
+pub(crate) const MAX_RUNS: usize = 48;
+
+/// The longest burst that a transport hands to a device with segmentation offload.
+const MAX_BURST: u64 = 64 * 1024;
+
+/// A run may be moved by as much as the nearest path sends in this many nanoseconds.
+const RUN_TIME: u64 = 1_000_000;
+
+/// The path with the lowest smoothed RTT, the first if several have it.
+#[inline]
+pub(crate) fn nearest<'a>(view: &View<'a>) -> Option<&'a Path> {
+    view.paths.iter().min_by_key(|path| path.rtt())
+}
+
+/// The paths for which `key` gives a value, lowest first. Equal keys keep their order.
+#[inline]
+pub(crate) fn ranked(
+    paths: &[Path],
+    mut key: impl FnMut(&Path) -> Option<u64>,
+) -> impl Iterator<Item = &Path> {
+    let mut order = [(0, 0); MAX_PATHS];
+    let mut len = 0;
+    for (index, path) in paths.iter().enumerate().take(MAX_PATHS) {
+        let Some(key) = key(path) else { continue };
+        let mut slot = len;
+        while slot > 0 && order[slot - 1].0 > key {
+            order[slot] = order[slot - 1];
+            slot -= 1;
+        }
+        order[slot] = (key, index);
+        len += 1;
+    }
+    (0..len).map(move |slot| &paths[order[slot].1])
+}
+
+/// Clears the tags, and has the new ones cut where the nearest path can follow in full bursts:
+/// single segments on slow links, up to 64 kB on fast ones. Returns the length of such a burst.
+#[inline]
+pub(crate) fn retag(view: &View<'_>, backlog: &mut Backlog) -> u64 {
+    backlog.untag_all();
+    let Some(nearest) = nearest(view) else {
+        return 0;
+    };
+    // A quarter of the window at most, so that a cut never skips a path's whole turn.
+    let burst = nearest.cwnd.saturating_mul(RUN_TIME) / nearest.rtt().max(4 * RUN_TIME);
+    let burst = (burst.min(MAX_BURST) / nearest.segment()).max(1) * nearest.segment();
+    backlog.align(burst);
+    burst
+}
+
+/// Keeps the tags, except those of paths that are no longer usable: nobody would pull them.
+#[inline]
+pub(crate) fn keep_tags(view: &View<'_>, backlog: &mut Backlog) {
+    let usable: u64 = view.paths.iter().map(|path| backlog.tagged(path.id)).sum();
+    if usable + backlog.untagged() < backlog.unsent() {
+        for id in (0..MAX_PATHS)
+            .map(PathId::new)
+            .filter(|&id| view.path(id).is_none())
+        {
+            backlog.untag_path(id);
+        }
+    }
+}
+
+/// Whether the window of `path` has room for a segment beyond those already tagged for it.
+#[inline]
+pub(crate) fn starved(path: &Path, backlog: &Backlog) -> bool {
+    match backlog.tagged(path.id) {
+        0 => path.can_send(),
+        tagged => path.room() >= tagged.saturating_add(path.segment()),
+    }
+}

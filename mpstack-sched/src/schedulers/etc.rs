@@ -1,0 +1,157 @@
+//! Estimated Transfer Completion time: Zeng et al., "Optimizing Multipath QUIC Transmission over
+//! Heterogeneous Paths", Computer Networks 215, 2022, Algorithm 1.
+//!
+//! The listing passes over the initial path, which suits only the authors' MPQUIC, and sets its
+//! running minimum once. We use every probed path, and seek the minimum anew in each round.
+
+use crate::model::{Copies, Window, keep_tags, nearest, starved};
+use crate::{Backlog, Flight, Instant, MAX_PATHS, Path, PathId, Scheduler, View};
+
+/// The least length of one cycle of the weighted round robin, in bytes.
+const CYCLE: u64 = 48 * 1024;
+
+/// Simulates the transfer of a 4 MB unit, ACK round by ACK round, and deals the stream out in the
+/// proportions found. It plans again after each unit and after each loss.
+#[derive(Clone, Debug)]
+pub struct Etc {
+    unit: u64,
+    /// Each path's share of the unit, from 0 to 1.
+    weights: [f64; MAX_PATHS],
+    /// The bytes that the round robin owes each path.
+    credit: [f64; MAX_PATHS],
+    /// The paths in the plan, one bit each; none when a new plan is due.
+    planned: u8,
+    /// The backlog's count of bytes sent at which the unit ends.
+    unit_end: u64,
+    probes: Copies,
+}
+
+impl Default for Etc {
+    fn default() -> Self {
+        Self {
+            unit: 4_000_000,
+            weights: [0.0; MAX_PATHS],
+            credit: [0.0; MAX_PATHS],
+            planned: 0,
+            unit_end: 0,
+            probes: Copies::default(),
+        }
+    }
+}
+
+impl Etc {
+    /// S, the basic scheduling unit in bytes. The paper's is 4 MB.
+    #[must_use]
+    pub fn unit(mut self, bytes: u32) -> Self {
+        self.unit = bytes.max(1).into();
+        self
+    }
+
+    /// Algorithm 1. `Window` is a copy, so nothing needs restoring afterwards.
+    fn simulate(&mut self, view: &View<'_>) {
+        let mut paths = [None; MAX_PATHS];
+        for path in view
+            .paths
+            .iter()
+            .filter(|path| self.planned & bit(path) != 0)
+        {
+            paths[path.id.index()] = Some((path, Window::of(path), path.rtt()));
+        }
+        let (mut assigned, mut total) = ([0.0; MAX_PATHS], 0.0);
+        while total < self.unit as f64
+            && let Some((path, window, acked_at)) = paths.iter_mut().flatten().min_by_key(|p| p.2)
+        {
+            let bytes = window.cwnd as f64 * path.segment() as f64;
+            assigned[path.id.index()] += bytes;
+            total += bytes;
+            window.grow();
+            *acked_at = acked_at.saturating_add(path.rtt());
+        }
+        self.weights = assigned.map(|bytes| bytes / total);
+        self.credit = [0.0; MAX_PATHS];
+    }
+
+    /// One cycle of the weighted round robin. Cycles lengthen as tags pile up behind a full
+    /// window, which keeps the runs few.
+    fn deal(&mut self, view: &View<'_>, backlog: &mut Backlog) {
+        let queued = backlog.unsent() - backlog.untagged();
+        let cycle = CYCLE.max(queued / 2).min(backlog.untagged()) as f64;
+        for path in view.paths {
+            let credit = &mut self.credit[path.id.index()];
+            *credit += cycle * self.weights[path.id.index()];
+            let segments = (*credit / path.segment() as f64).round() as u64;
+            *credit -= backlog.tag(path.id, segments.saturating_mul(path.segment())) as f64;
+        }
+        // A short remainder rounds to nothing for everybody. It goes to the path owed most.
+        if backlog.unsent() - backlog.untagged() == queued {
+            let credit = |path: &&Path| self.credit[path.id.index()];
+            let sharing = view
+                .paths
+                .iter()
+                .filter(|path| self.weights[path.id.index()] > 0.0);
+            if let Some(path) = sharing.max_by(|a, b| credit(a).total_cmp(&credit(b))) {
+                self.credit[path.id.index()] -= backlog.tag(path.id, path.segment()) as f64;
+            }
+        }
+    }
+}
+
+impl Scheduler for Etc {
+    fn name(&self) -> &str {
+        "etc"
+    }
+
+    fn schedule(&mut self, view: &View<'_>, backlog: &mut Backlog) {
+        keep_tags(view, backlog);
+
+        // Line 7. Until data has probed some path, the nearest by its handshake stands in.
+        let probed = view
+            .paths
+            .iter()
+            .filter(|path| path.bytes_acked > 0)
+            .map(bit);
+        let Some(probed) = probed
+            .reduce(|a, b| a | b)
+            .or_else(|| nearest(view).map(bit))
+        else {
+            return;
+        };
+        for path in view.paths.iter().filter(|path| probed & bit(path) == 0) {
+            self.probes.catch_up(view, backlog, path);
+        }
+
+        let sent = view.written.saturating_sub(backlog.unsent());
+        if probed != self.planned || sent >= self.unit_end {
+            backlog.untag_all();
+            (self.planned, self.unit_end) = (probed, sent.saturating_add(self.unit));
+            self.simulate(view);
+        }
+
+        while backlog.untagged() > 0
+            && view
+                .paths
+                .iter()
+                .any(|p| self.weights[p.id.index()] > 0.0 && starved(p, backlog))
+        {
+            self.deal(view, backlog);
+        }
+    }
+
+    fn on_sent(&mut self, flight: &Flight) {
+        self.probes.on_sent(flight);
+    }
+
+    fn on_loss(&mut self, _path: PathId, _now: Instant) {
+        self.planned = 0;
+    }
+
+    fn on_path_removed(&mut self, path: PathId) {
+        self.planned = 0;
+        self.probes.forget(path);
+    }
+}
+
+#[inline]
+fn bit(path: &Path) -> u8 {
+    1 << path.id.index()
+}
