@@ -13,6 +13,11 @@ enum Command {
     Demo,
     /// Run scenarios on real packets, beside Linux's TCP and MPTCP
     Compare(live::CompareArgs),
+    /// Measure two daemons on bare links, beside Linux's MPTCP behind plain proxies
+    Bench(live::BenchArgs),
+    /// The plain proxy that `bench` starts
+    #[command(hide = true)]
+    Relay(live::RelayArgs),
     /// List the built-in scenarios, or print one as a file to start from
     Scenarios {
         /// The scenario to print
@@ -22,6 +27,8 @@ enum Command {
 
 fn main() -> ExitCode {
     let result = match Command::parse() {
+        Command::Bench(args) => live::bench(&args),
+        Command::Relay(args) => live::relay(&args),
         Command::Demo => live::demo(),
         Command::Compare(args) => live::compare(&args),
         Command::Scenarios { name } => scenario::print_built_in(name.as_deref()),

@@ -1,8 +1,10 @@
 //! Real packets in private network namespaces.
 
+mod bench;
 mod compare;
 pub mod http;
 mod table;
 pub mod testbed;
 
+pub use bench::{BenchArgs, RelayArgs, bench, relay};
 pub use compare::{CompareArgs, compare, demo};

@@ -60,6 +60,8 @@ pub struct Contender {
     pub settings: Settings,
     /// The congestion control of the kernel's sockets; `None` is the machine's default.
     pub linux_cc: Option<String>,
+    /// Whether its web server writes a response's head and body in separate calls.
+    pub split_head: bool,
 }
 
 impl Contender {

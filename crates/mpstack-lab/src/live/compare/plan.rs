@@ -48,6 +48,9 @@ pub struct CompareArgs {
     /// The length of each bulk transfer
     #[arg(long, value_parser = value_parser!(u64).range(1..=3_600))]
     pub(crate) seconds: Option<u64>,
+    /// Have the web server write each response's head and body in separate calls
+    #[arg(long)]
+    pub(crate) split_head: bool,
     /// Add a scenario of two Mahimahi traces, at 40 and 60 ms, with 60 kB objects; repeatable
     #[arg(long, num_args = 2, value_names = ["FIRST", "SECOND"])]
     pub(crate) traces: Vec<PathBuf>,
@@ -203,6 +206,7 @@ impl CompareArgs {
             only_path,
             settings,
             linux_cc: linux_cc.map(str::to_ascii_lowercase),
+            split_head: self.split_head,
         };
 
         let mut contenders = Vec::new();

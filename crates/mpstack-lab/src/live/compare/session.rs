@@ -78,10 +78,12 @@ impl<'a> Session<'a> {
                     .ip(&format!("mptcp endpoint change {address} backup"))?;
             }
         }
+        let web = HttpServer::start(listener)?;
+        web.set_split_head(contender.split_head);
         Ok(Self {
             scenario,
             contender,
-            web: HttpServer::start(listener)?,
+            web,
             daemons,
             bed,
         })

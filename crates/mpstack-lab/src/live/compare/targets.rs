@@ -235,6 +235,7 @@ mod tests {
                 only_path: None,
                 settings: Settings::default(),
                 linux_cc: None,
+                split_head: false,
             },
             outcome: outcome.ok_or_else(String::new),
         }

@@ -20,6 +20,11 @@ impl HttpClient {
         self.0.get_ref()
     }
 
+    /// The connection, without the read buffer.
+    pub fn into_stream(self) -> TcpStream {
+        self.0.into_inner()
+    }
+
     /// Downloads `size` bytes.
     pub fn get(&mut self, size: u64) -> io::Result<()> {
         self.get_while(size, |_| true)

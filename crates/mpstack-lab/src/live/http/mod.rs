@@ -2,11 +2,13 @@
 
 mod client;
 mod pattern;
+mod responder;
 mod server;
 mod transfer;
 
 pub use client::HttpClient;
 pub use pattern::{check_pattern, pattern};
+pub use responder::Responder;
 pub use server::HttpServer;
 pub use transfer::Transfer;
 

@@ -1,7 +1,7 @@
 //! A web server that sends and checks the pattern, with a thread for each connection.
 
 use std::collections::HashMap;
-use std::io::{self, BufReader};
+use std::io::{self, BufReader, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -25,6 +25,7 @@ pub struct HttpServer {
 #[derive(Debug, Default)]
 struct Shared {
     stopped: AtomicBool,
+    split_head: AtomicBool,
     uploaded: AtomicU64,
     state: Mutex<State>,
 }
@@ -52,6 +53,12 @@ impl HttpServer {
     /// Where it listens.
     pub fn address(&self) -> SocketAddr {
         self.address
+    }
+
+    /// Whether to write each response's head and body in separate calls, as many simple servers
+    /// do. By default they go in one.
+    pub fn set_split_head(&self, split: bool) {
+        self.shared.split_head.store(split, Ordering::Relaxed);
     }
 
     /// When it began to write its latest response.
@@ -128,21 +135,24 @@ impl Shared {
                 true
             });
             if let Err(error) = body {
-                return respond(stream, &format!("400 {error}"), 0);
+                return self.respond(stream, &format!("400 {error}"), 0);
             }
 
             self.state().last_response = Some(Instant::now());
             let path = request.path.unwrap_or_default();
             match path.strip_prefix("/bytes/").map(str::parse) {
-                Some(Ok(size)) => respond(stream, "200 OK", size)?,
-                None if path == "/sink" => respond(stream, "200 OK", 0)?,
-                _ => respond(stream, "404 Not Found", 0)?,
+                Some(Ok(size)) => self.respond(stream, "200 OK", size)?,
+                None if path == "/sink" => self.respond(stream, "200 OK", 0)?,
+                _ => self.respond(stream, "404 Not Found", 0)?,
             }
         }
     }
-}
 
-fn respond(stream: &TcpStream, status: &str, size: u64) -> io::Result<()> {
-    let head = format!("HTTP/1.1 {status}\r\nContent-Length: {size}\r\n\r\n");
-    write_message(stream, &head, size)
+    fn respond(&self, mut stream: &TcpStream, status: &str, size: u64) -> io::Result<()> {
+        let mut head = format!("HTTP/1.1 {status}\r\nContent-Length: {size}\r\n\r\n");
+        if self.split_head.load(Ordering::Relaxed) {
+            stream.write_all(std::mem::take(&mut head).as_bytes())?;
+        }
+        write_message(stream, &head, size)
+    }
 }

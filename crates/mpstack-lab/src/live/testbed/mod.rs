@@ -49,7 +49,7 @@ pub use linux::{MptcpCounters, Transport, connect_socket};
 pub use meter::Traffic;
 pub use namespace::{InterfaceBytes, Namespace};
 pub use process::{Process, Signal};
-pub use requirements::{acquire_privilege, find_tool, live_test};
+pub use requirements::{acquire_privilege, find_tool, live_test, raise_descriptor_limit};
 
 use addresses::{GATEWAY, path_subnet};
 use emulator::Emulator;
@@ -222,7 +222,7 @@ impl Namespace {
 
 /// Lets the calling thread, and those it starts, run ahead of other work on the machine, so that
 /// such work disturbs timing less. Without the privilege for it, nothing changes.
-pub(crate) fn raise_priority(steps: u8) {
+pub(super) fn raise_priority(steps: u8) {
     let _ = Command::new("renice")
         .arg(format!("-{steps}"))
         .args(["-p", &nix::unistd::gettid().to_string()])

@@ -10,6 +10,7 @@ use std::thread;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use nix::sched::{CloneFlags, unshare};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 /// Marks the copy of this process that runs in a user namespace, so that it starts no third.
 const INSIDE: &str = "MPSTACK_LAB_USER_NAMESPACE";
@@ -51,6 +52,12 @@ pub fn acquire_privilege() -> Result<()> {
         None => Ok(()),
         Some(mut copy) => Err(copy.args(env::args_os().skip(1)).exec().into()),
     }
+}
+
+/// Lets this process, and those it starts, open as many files as the hard limit allows.
+pub fn raise_descriptor_limit() -> Result<()> {
+    let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    Ok(setrlimit(Resource::RLIMIT_NOFILE, hard, hard)?)
 }
 
 /// Runs the body of a `#[test]` that builds testbeds, in a user namespace if it has to.

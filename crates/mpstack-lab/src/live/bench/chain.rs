@@ -1,0 +1,202 @@
+//! The routes from a client to a web server that `bench` measures.
+
+use std::io::{Read, Write};
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+use std::{env, fs, thread};
+
+use anyhow::{Context, Result, ensure};
+use tun_tap::{Iface, Mode};
+
+use crate::live::http::{HttpClient, HttpServer, Responder};
+use crate::live::testbed::{Family, Link, Process, Testbed, Transport, server_ip};
+
+/// The two servers at the far end. Each value is its port there.
+#[derive(Clone, Copy)]
+pub enum Service {
+    Bulk = 8000,
+    Small = 8001,
+}
+
+const SOCKS_PORT: u16 = 1080;
+/// The ends of the copy loop's devices.
+const LOOP_CLIENT: Ipv4Addr = Ipv4Addr::new(10, 6, 0, 1);
+const LOOP_SERVER: Ipv4Addr = Ipv4Addr::new(10, 6, 0, 2);
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Route {
+    /// Linux's TCP with nothing in between.
+    Direct,
+    /// Linux's TCP through a loop that copies packets between two TUN devices without offloads.
+    CopyLoop,
+    /// Linux's MPTCP behind a plain proxy at each end.
+    Peer,
+    /// Two `mpstackd` with these flags, by `--forward` and `--expose`.
+    Daemons(String),
+    /// Two `mpstackd` with these flags, by SOCKS5 and the encrypted tunnel.
+    Tunnel(String),
+}
+
+/// A route, set up on two bare veth links.
+pub struct Chain {
+    route: Route,
+    pub web: HttpServer,
+    _responder: Responder,
+    pub proxies: Vec<Process>,
+    bed: Testbed,
+}
+
+impl Chain {
+    pub fn start(route: &Route) -> Result<Self> {
+        let bed = Testbed::builder()
+            .path(Link::Veth)
+            .path(Link::Veth)
+            .build()?;
+        for host in [bed.client(), bed.server()] {
+            // Thousands of connections a second would otherwise use up the ports.
+            host.set_sysctl("net.ipv4.ip_local_port_range", "10000 65000")?;
+            host.set_sysctl("net.ipv4.tcp_tw_reuse", "1")?;
+        }
+        let listen = |service: Service| {
+            let address = SocketAddr::from((Ipv4Addr::UNSPECIFIED, service as u16));
+            bed.server().listen(Transport::Tcp, address)
+        };
+        let web = HttpServer::start(listen(Service::Bulk)?)?;
+        let responder = Responder::start(listen(Service::Small)?)?;
+        let proxies = match route {
+            Route::Direct => Vec::new(),
+            Route::CopyLoop => start_copy_loop(&bed).map(|()| Vec::new())?,
+            Route::Peer => start_relays(&bed)?,
+            Route::Daemons(flags) => start_daemons(&bed, flags)?,
+            Route::Tunnel(flags) => start_tunnel(&bed, flags)?,
+        };
+        Ok(Self {
+            route: route.clone(),
+            web,
+            _responder: responder,
+            proxies,
+            bed,
+        })
+    }
+
+    pub fn connect(&self, service: Service) -> Result<HttpClient> {
+        let port = service as u16;
+        let first_hop = match self.route {
+            Route::Direct => SocketAddr::new(server_ip(Family::V4), port),
+            Route::CopyLoop => (LOOP_SERVER, port).into(),
+            Route::Peer | Route::Daemons(_) => local(service),
+            Route::Tunnel(_) => (Ipv4Addr::LOCALHOST, SOCKS_PORT).into(),
+        };
+        let mut stream = self.bed.client().connect(Transport::Tcp, first_hop)?;
+        if matches!(self.route, Route::Tunnel(_)) {
+            // RFC 1928: no authentication, then CONNECT to the server's 127.0.0.1.
+            let ([high, low], mut reply) = (port.to_be_bytes(), [0; 10]);
+            stream.write_all(&[5, 1, 0])?;
+            stream.read_exact(&mut reply[..2])?;
+            stream.write_all(&[5, 1, 0, 1, 127, 0, 0, 1, high, low])?;
+            stream.read_exact(&mut reply)?;
+            ensure!(reply[1] == 0, "the SOCKS5 proxy replied {}", reply[1]);
+        }
+        Ok(HttpClient::new(stream))
+    }
+
+    /// The processor time of both proxies, the kernel's work on their behalf included.
+    pub fn cpu_time(&self) -> Result<Duration> {
+        self.proxies.iter().map(Process::cpu_time).sum()
+    }
+}
+
+impl Drop for Chain {
+    fn drop(&mut self) {
+        if self.route == Route::CopyLoop {
+            // This fails the loop's reads, which ends its threads.
+            for host in [self.bed.client(), self.bed.server()] {
+                let _ = host.ip("link delete loop0");
+            }
+        }
+    }
+}
+
+fn local(service: Service) -> SocketAddr {
+    (Ipv4Addr::LOCALHOST, service as u16).into()
+}
+
+/// For each service, what `format` makes of its loopback address and its public one.
+fn hops(format: impl Fn(SocketAddr, SocketAddr) -> String) -> String {
+    let public = |service| SocketAddr::new(server_ip(Family::V4), service as u16 + 1000);
+    [Service::Bulk, Service::Small]
+        .map(|service| format(local(service), public(service)))
+        .join(" ")
+}
+
+fn start_daemons(bed: &Testbed, flags: &str) -> Result<Vec<Process>> {
+    let expose = hops(|local, public| format!("--expose {public}={local}"));
+    let forward = hops(|local, public| format!("--forward {local}={public}"));
+    Ok(vec![
+        bed.server().mpstackd(&format!("server {expose} {flags}"))?,
+        bed.client()
+            .mpstackd(&format!("client {forward} {flags}"))?,
+    ])
+}
+
+fn start_tunnel(bed: &Testbed, flags: &str) -> Result<Vec<Process>> {
+    let key = env::temp_dir().join(format!("mpstack-bench-{}.key", std::process::id()));
+    bed.server()
+        .run(&format!("mpstackd keygen {}", key.display()))?;
+    let (address, key_file) = (SocketAddr::new(server_ip(Family::V4), 4443), key.display());
+    let both = format!("--key-file {key_file} {flags}");
+    let server = format!("server --listen {address} --allow 127.0.0.1/32 {both}");
+    let client = format!("client --server {address} --socks 127.0.0.1:{SOCKS_PORT} {both}");
+    let daemons = [
+        bed.server().mpstackd(&server),
+        bed.client().mpstackd(&client),
+    ];
+    fs::remove_file(&key)?;
+    daemons.into_iter().collect()
+}
+
+fn start_relays(bed: &Testbed) -> Result<Vec<Process>> {
+    bed.prepare_linux_client(Family::V4)?;
+    bed.prepare_linux_server()?;
+    let this_program = env::current_exe()?;
+    let this_program = this_program
+        .to_str()
+        .context("this program's path is not UTF-8")?;
+    let server = format!(
+        "relay --server {}",
+        hops(|local, public| format!("{public} {local}"))
+    );
+    let client = format!(
+        "relay {}",
+        hops(|local, public| format!("{local} {public}"))
+    );
+    let relays = [(bed.server(), server), (bed.client(), client)].map(|(host, arguments)| {
+        let relay = host.spawn(this_program, &arguments.split(' ').collect::<Vec<_>>())?;
+        relay.wait_for_line("ready", Duration::from_secs(10))?;
+        Ok(relay)
+    });
+    relays.into_iter().collect()
+}
+
+fn start_copy_loop(bed: &Testbed) -> Result<()> {
+    let mut devices = Vec::new();
+    for (host, address) in [(bed.client(), LOOP_CLIENT), (bed.server(), LOOP_SERVER)] {
+        devices.push(Arc::new(
+            host.enter(|| Iface::without_packet_info("loop0", Mode::Tun))??,
+        ));
+        host.ip(&format!(
+            "link set loop0 up txqueuelen 10000\naddress add {address}/24 dev loop0"
+        ))?;
+    }
+    for (from, to) in [(0, 1), (1, 0)] {
+        let (from, to) = (Arc::clone(&devices[from]), Arc::clone(&devices[to]));
+        thread::spawn(move || {
+            let mut packet = [0; 2048];
+            while let Ok(length) = from.recv(&mut packet) {
+                let _ = to.send(&packet[..length]);
+            }
+        });
+    }
+    Ok(())
+}

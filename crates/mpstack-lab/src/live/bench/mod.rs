@@ -1,0 +1,238 @@
+//! `bench`: two `mpstackd` on bare links, beside Linux's MPTCP behind a plain proxy at each end.
+
+mod chain;
+mod measure;
+mod relay;
+mod report;
+
+use std::io::Write;
+use std::thread::sleep;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use clap::{ValueEnum, value_parser};
+use indicatif::ProgressBar;
+use mpstack_sched::SchedulerKind;
+
+use super::testbed::{acquire_privilege, find_tool, raise_descriptor_limit};
+use chain::{Chain, Route};
+pub use relay::{RelayArgs, relay};
+use report::Figure;
+use report::Target::{self, AtLeast, AtMost};
+
+const PEER: &str = "Linux + proxies";
+const OURS: &str = "mpstack";
+
+/// The options of `bench`.
+#[derive(Clone, Debug, clap::Args)]
+pub struct BenchArgs {
+    /// What to measure [default: everything]
+    #[arg(value_name = "PART", value_delimiter = ',', ignore_case = true)]
+    parts: Vec<Part>,
+    /// Print JSON in place of a table
+    #[arg(long)]
+    json: bool,
+    /// The schedulers that the part `schedulers` sets beside the default
+    #[arg(
+        long,
+        value_name = "NAME",
+        value_delimiter = ',',
+        default_value = "sttf,sos"
+    )]
+    scheduler: Vec<String>,
+    /// More flags for every daemon, such as "--workers 2"
+    #[arg(
+        long,
+        value_name = "FLAGS",
+        allow_hyphen_values = true,
+        default_value = ""
+    )]
+    daemon_flags: String,
+    /// The length of one measurement
+    #[arg(long, default_value_t = 1, value_parser = value_parser!(u64).range(1..=600))]
+    seconds: u64,
+    /// How often the contenders take turns; a figure is the median
+    #[arg(long, default_value_t = 3, value_parser = value_parser!(u32).range(1..=100))]
+    rounds: u32,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Part {
+    /// Goodput and CPU time of one download
+    Download,
+    /// Goodput and CPU time of one upload
+    Upload,
+    /// A download with other schedulers
+    Schedulers,
+    /// A download in packets of 1,500 bytes, beside a bare copy loop
+    NoOffload,
+    /// A download through the encrypted tunnel
+    Tunnel,
+    /// The time of a 200-byte exchange
+    Latency,
+    /// New connections a second
+    Connections,
+    /// The cost of 1,000 and 10,000 idle connections
+    Idle,
+}
+
+/// A route under its name, and what it should reach relative to the first entry of its list.
+struct Entry(String, Route, Option<Target>);
+
+/// Runs the benchmark and prints it.
+pub fn bench(args: &BenchArgs) -> Result<()> {
+    let parts = if args.parts.is_empty() {
+        Part::value_variants()
+    } else {
+        &args.parts
+    };
+    acquire_privilege()?;
+    find_tool("mpstackd")?;
+    raise_descriptor_limit()?;
+
+    let progress = ProgressBar::new(parts.len() as u64);
+    let mut figures = Vec::new();
+    for &part in parts {
+        progress.tick();
+        figures.extend(args.measure(part).with_context(|| format!("{part:?}"))?);
+        progress.inc(1);
+    }
+    progress.finish_and_clear();
+
+    let text = match args.json {
+        true => format!("{:#}\n", serde_json::json!({ "figures": figures })),
+        false => report::to_text(&figures),
+    };
+    Ok(std::io::stdout().write_all(text.as_bytes())?)
+}
+
+impl BenchArgs {
+    fn measure(&self, part: Part) -> Result<Vec<Figure>> {
+        let time = Duration::from_secs(self.seconds);
+        let daemons = |flags: &str| Route::Daemons(format!("{flags} {}", self.daemon_flags));
+        let ours = |target| Entry(OURS.into(), daemons(""), target);
+        let peer = || Entry(PEER.into(), Route::Peer, None);
+        let download = |chain: &Chain| Ok([measure::throughput(chain, false, time)?.gbit]);
+        match part {
+            Part::Download | Part::Upload => {
+                let upload = matches!(part, Part::Upload);
+                let name = if upload { "upload" } else { "download" };
+                let names = [&*format!("{name}, Gbit/s"), &format!("{name}, CPU s/GB")];
+                self.take_turns(names, &[peer(), ours(Some(AtLeast(0.7)))], |chain| {
+                    let measured = measure::throughput(chain, upload, time)?;
+                    Ok([measured.gbit, measured.cpu_seconds_per_gb])
+                })
+            }
+            Part::Schedulers => {
+                let mut entries = vec![ours(None)];
+                for name in &self.scheduler {
+                    let kind: SchedulerKind = name.parse()?;
+                    let route = daemons(&format!("--scheduler {kind}"));
+                    entries.push(Entry(format!("{OURS} {kind}"), route, Some(AtLeast(0.9))));
+                }
+                self.take_turns(["schedulers, Gbit/s"], &entries, download)
+            }
+            Part::NoOffload => {
+                let copy_loop = Entry("copy loop".into(), Route::CopyLoop, None);
+                let plain = Entry(OURS.into(), daemons("--offload off"), Some(AtLeast(0.7)));
+                self.take_turns(["no offloads, Gbit/s"], &[copy_loop, plain], download)
+            }
+            Part::Tunnel => {
+                let route = Route::Tunnel(self.daemon_flags.clone());
+                let tunnel = Entry(format!("{OURS} tunnel"), route, Some(AtLeast(0.5)));
+                self.take_turns(["encrypted, Gbit/s"], &[ours(None), tunnel], download)
+            }
+            Part::Latency => {
+                let direct = Entry("TCP, no proxy".into(), Route::Direct, None);
+                let entries = [peer(), ours(Some(AtMost(2.0))), direct];
+                self.take_turns(["200 B exchange, us"], &entries, |chain| {
+                    Ok([measure::exchange_micros(chain, time)?])
+                })
+            }
+            Part::Connections => {
+                let entries = [peer(), ours(Some(AtLeast(0.5)))];
+                self.take_turns(["connections/s"], &entries, |chain| {
+                    Ok([measure::connections_per_second(chain, time)?])
+                })
+            }
+            Part::Idle => self.idle(&daemons(""), time),
+        }
+    }
+
+    /// Measures the entries in turn, so that a change in the machine's speed hits all alike.
+    /// An entry's target applies to the first of the measures.
+    fn take_turns<const N: usize>(
+        &self,
+        measures: [&str; N],
+        entries: &[Entry],
+        measure: impl Fn(&Chain) -> Result<[f64; N]>,
+    ) -> Result<Vec<Figure>> {
+        let chains = entries.iter().map(|entry| Chain::start(&entry.1));
+        let medians = self.medians(&chains.collect::<Result<Vec<_>>>()?, measure)?;
+        let mut figures = Vec::new();
+        for (index, name) in measures.into_iter().enumerate() {
+            let (baseline, base) = (&entries[0].0, medians[0][index]);
+            figures.push(Figure::new(name, baseline, base));
+            for (Entry(contender, _, target), values) in entries.iter().zip(&medians).skip(1) {
+                let figure = Figure::new(name, contender, values[index]).beside(baseline, base);
+                figures.push(figure.target(target.filter(|_| index == 0)));
+            }
+        }
+        Ok(figures)
+    }
+
+    fn medians<const N: usize>(
+        &self,
+        chains: &[Chain],
+        measure: impl Fn(&Chain) -> Result<[f64; N]>,
+    ) -> Result<Vec<[f64; N]>> {
+        let mut samples = vec![Vec::new(); chains.len()];
+        for _ in 0..self.rounds {
+            for (chain, samples) in chains.iter().zip(&mut samples) {
+                samples.push(measure(chain)?);
+            }
+        }
+        let median = |rounds: &[[f64; N]], index| {
+            measure::median(rounds.iter().map(|r: &[f64; N]| r[index]).collect())
+        };
+        Ok(samples
+            .iter()
+            .map(|rounds| std::array::from_fn(|index: usize| median(rounds, index)))
+            .collect())
+    }
+
+    /// Figures are those of the costlier daemon.
+    fn idle(&self, route: &Route, time: Duration) -> Result<Vec<Figure>> {
+        let chains = [Chain::start(route)?, Chain::start(route)?];
+        let crowded = &chains[1];
+        let empty = measure::resident_bytes(crowded)?;
+        let mut figures =
+            vec![Figure::new("idle daemon, MB", OURS, empty / 1e6).target(Some(AtMost(20.0)))];
+        let (mut open, mut opening, mut memory) = (Vec::new(), Vec::new(), Vec::new());
+        for count in [1_000, 10_000] {
+            let (label, missing) = (format!("{count} open"), count - open.len());
+            let cpu = crowded.cpu_time()?;
+            open.extend(measure::open_many(crowded, missing)?);
+            let micros = (crowded.cpu_time()? - cpu).as_secs_f64() * 1e6 / missing as f64;
+            opening.push(Figure::new("opening one more, CPU us", &label, micros));
+            sleep(time);
+            let each = (measure::resident_bytes(crowded)? - empty) / 1e3 / count as f64;
+            memory
+                .push(Figure::new("idle connection, kB", &label, each).target(Some(AtMost(16.0))));
+        }
+        figures.extend(opening.into_iter().chain(memory));
+
+        let label = format!("{} open", open.len());
+        let percent = measure::idle_cpu_percent(crowded, 3 * time)?;
+        figures.push(Figure::new("idle, % of a core", &label, percent).target(Some(AtMost(2.0))));
+        let rates = self.medians(&chains, |chain| {
+            Ok([measure::throughput(chain, false, time)?.gbit])
+        })?;
+        let busy = Figure::new("download, Gbit/s", &label, rates[1][0]);
+        figures.push(
+            busy.beside("none open", rates[0][0])
+                .target(Some(AtLeast(0.9))),
+        );
+        Ok(figures)
+    }
+}
