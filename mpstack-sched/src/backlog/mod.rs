@@ -184,6 +184,12 @@ impl Backlog {
         self.unsent.rank_of(near.index(), offset)
     }
 
+    /// The unsent bytes up to the end of the last run, tagged or not.
+    #[inline]
+    pub(crate) fn horizon(&self) -> u64 {
+        self.tags.span()
+    }
+
     /// The number of tagged runs and of gaps between them. A pull looks through these, so a
     /// scheduler that keeps its tags should stop at a few dozen.
     #[inline]

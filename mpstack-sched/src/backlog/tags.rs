@@ -38,6 +38,11 @@ impl Tags {
     }
 
     #[inline]
+    pub fn span(&self) -> u64 {
+        self.span
+    }
+
+    #[inline]
     pub fn runs(&self) -> usize {
         self.runs.len()
     }

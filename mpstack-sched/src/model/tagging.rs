@@ -1,6 +1,6 @@
 //! Steps that most schedulers share: ordering paths, and starting from no tags or from the old.
 
-use crate::{Backlog, MAX_PATHS, Path, PathId, View};
+use crate::{Backlog, MAX_PATHS, Path, View};
 
 /// Schedulers that keep their tags plan this many runs ahead, which bounds the cost of a pull.
 pub(crate) const MAX_RUNS: usize = 48;
@@ -53,17 +53,13 @@ pub(crate) fn retag(view: &View<'_>, backlog: &mut Backlog) -> u64 {
     burst
 }
 
-/// Keeps the tags, except those of paths that are no longer usable: nobody would pull them.
+/// Keeps the tags, unless a path that had some is no longer usable. Then it clears them all: the
+/// other paths' tags may lie past the peer's window, behind bytes that nobody would send.
 #[inline]
 pub(crate) fn keep_tags(view: &View<'_>, backlog: &mut Backlog) {
     let usable: u64 = view.paths.iter().map(|path| backlog.tagged(path.id)).sum();
-    if usable + backlog.untagged() < backlog.unsent() {
-        for id in (0..MAX_PATHS)
-            .map(PathId::new)
-            .filter(|&id| view.path(id).is_none())
-        {
-            backlog.untag_path(id);
-        }
+    if usable < backlog.horizon() {
+        backlog.untag_all();
     }
 }
 

@@ -9,6 +9,10 @@ use std::time::Duration;
 use crate::model::{DelayEstimator, PathBound, Split, Unblocker, ranked, retag};
 use crate::{Ack, Backlog, MAX_PATHS, Path, PathId, Scheduler, View};
 
+/// On paths fast enough for bursts this long, objects that end within a few bursts of each other
+/// are planned as one. Splitting each would cut the bursts short to gain microseconds.
+const LONG_BURST: u64 = 32 * 1024;
+
 /// Splits each object so that the time by which all of it has arrived, with probability 1 − ε,
 /// is as low as possible. A path whose delay varies gets less, or nothing.
 ///
@@ -63,8 +67,11 @@ impl Sos {
             }
         }
 
-        // Objects that would finish within a few bursts of each other are planned as one.
-        let slack = 2 * view.paths.len() as u64 * burst.saturating_sub(view.paths[0].mss);
+        let slack = if burst >= LONG_BURST {
+            2 * view.paths.len() as u64 * burst
+        } else {
+            0
+        };
 
         // Only paths with room can send before the next plan, so only their shares are needed.
         let first_arrival = |path: &Path| path.can_send().then(|| split.time(path.id, 1) as u64);
