@@ -15,9 +15,8 @@ enum Command {
     Compare(live::CompareArgs),
     /// Measure two daemons on bare links, beside Linux's MPTCP behind plain proxies
     Bench(live::BenchArgs),
-    /// The plain proxy that `bench` starts
-    #[command(hide = true)]
-    Relay(live::RelayArgs),
+    #[command(hide = true, subcommand)]
+    BenchHelper(live::BenchHelper),
     /// List the built-in scenarios, or print one as a file to start from
     Scenarios {
         /// The scenario to print
@@ -28,7 +27,7 @@ enum Command {
 fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Bench(args) => live::bench(&args),
-        Command::Relay(args) => live::relay(&args),
+        Command::BenchHelper(helper) => helper.run(),
         Command::Demo => live::demo(),
         Command::Compare(args) => live::compare(&args),
         Command::Scenarios { name } => scenario::print_built_in(name.as_deref()),

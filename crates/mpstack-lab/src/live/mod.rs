@@ -6,5 +6,5 @@ pub mod http;
 mod table;
 pub mod testbed;
 
-pub use bench::{BenchArgs, RelayArgs, bench, relay};
+pub use bench::{BenchArgs, BenchHelper, bench};
 pub use compare::{CompareArgs, compare, demo};

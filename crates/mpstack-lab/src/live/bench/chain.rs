@@ -6,10 +6,11 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{env, fs, thread};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use tun_tap::{Iface, Mode};
 
-use crate::live::http::{HttpClient, HttpServer, Responder};
+use super::helper;
+use crate::live::http::{HttpClient, HttpServer};
 use crate::live::testbed::{Family, Link, Process, Testbed, Transport, server_ip};
 
 /// The two servers at the far end. Each value is its port there.
@@ -42,7 +43,7 @@ pub enum Route {
 pub struct Chain {
     route: Route,
     pub web: HttpServer,
-    _responder: Responder,
+    _responder: Process,
     pub proxies: Vec<Process>,
     bed: Testbed,
 }
@@ -58,12 +59,15 @@ impl Chain {
             host.set_sysctl("net.ipv4.ip_local_port_range", "10000 65000")?;
             host.set_sysctl("net.ipv4.tcp_tw_reuse", "1")?;
         }
-        let listen = |service: Service| {
-            let address = SocketAddr::from((Ipv4Addr::UNSPECIFIED, service as u16));
-            bed.server().listen(Transport::Tcp, address)
-        };
-        let web = HttpServer::start(listen(Service::Bulk)?)?;
-        let responder = Responder::start(listen(Service::Small)?)?;
+        let anywhere = |service: Service| SocketAddr::from((Ipv4Addr::UNSPECIFIED, service as u16));
+        let web = HttpServer::start(
+            bed.server()
+                .listen(Transport::Tcp, anywhere(Service::Bulk))?,
+        )?;
+        let responder = helper::start(
+            bed.server(),
+            &format!("respond {}", anywhere(Service::Small)),
+        )?;
         let proxies = match route {
             Route::Direct => Vec::new(),
             Route::CopyLoop => start_copy_loop(&bed).map(|()| Vec::new())?,
@@ -159,10 +163,6 @@ fn start_tunnel(bed: &Testbed, flags: &str) -> Result<Vec<Process>> {
 fn start_relays(bed: &Testbed) -> Result<Vec<Process>> {
     bed.prepare_linux_client(Family::V4)?;
     bed.prepare_linux_server()?;
-    let this_program = env::current_exe()?;
-    let this_program = this_program
-        .to_str()
-        .context("this program's path is not UTF-8")?;
     let server = format!(
         "relay --server {}",
         hops(|local, public| format!("{public} {local}"))
@@ -171,12 +171,10 @@ fn start_relays(bed: &Testbed) -> Result<Vec<Process>> {
         "relay {}",
         hops(|local, public| format!("{local} {public}"))
     );
-    let relays = [(bed.server(), server), (bed.client(), client)].map(|(host, arguments)| {
-        let relay = host.spawn(this_program, &arguments.split(' ').collect::<Vec<_>>())?;
-        relay.wait_for_line("ready", Duration::from_secs(10))?;
-        Ok(relay)
-    });
-    relays.into_iter().collect()
+    Ok(vec![
+        helper::start(bed.server(), &server)?,
+        helper::start(bed.client(), &client)?,
+    ])
 }
 
 fn start_copy_loop(bed: &Testbed) -> Result<()> {

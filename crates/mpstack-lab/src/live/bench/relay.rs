@@ -17,25 +17,16 @@ const BUFFER: usize = 256 * 1024;
 /// Tokens from here on are listeners; below, `2 * connection + side`.
 const FIRST_LISTENER: usize = usize::MAX / 2;
 
-/// The options of the hidden command `relay`.
-#[derive(Clone, Debug, clap::Args)]
-pub struct RelayArgs {
-    /// Accept MPTCP and open TCP, not the other way round
-    #[arg(long)]
-    server: bool,
-    /// Where to listen and where to connect, in turns
-    addresses: Vec<SocketAddr>,
-}
-
-/// Relays connections until the process is killed.
-pub fn relay(args: &RelayArgs) -> Result<()> {
-    let (accepted, opened) = match args.server {
+/// Relays connections until the process is killed. `addresses` are where to listen and where to
+/// connect, in turns. A server accepts MPTCP and opens TCP; a client does the opposite.
+pub fn relay(server: bool, addresses: &[SocketAddr]) -> Result<()> {
+    let (accepted, opened) = match server {
         true => (Protocol::MPTCP, Protocol::TCP),
         false => (Protocol::TCP, Protocol::MPTCP),
     };
     let mut poll = Poll::new()?;
     let mut routes = Vec::new();
-    for &[from, to] in args.addresses.as_chunks().0 {
+    for &[from, to] in addresses.as_chunks().0 {
         let socket = open(from, accepted)?;
         socket.bind(&from.into())?;
         socket.listen(4096)?;

@@ -7,7 +7,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use mpstack_sim::Trace;
+use mpstack_sim::{LinkConfig, Trace};
 use socket2::{SockRef, Socket};
 
 use super::contender::{Contender, Kind};
@@ -222,10 +222,11 @@ impl<'a> Session<'a> {
 
 /// A path at its mean rate, so that an outage in a trace cannot delay the set-up.
 fn steady_link(spec: &PathSpec) -> Link {
-    Link::Emulated {
-        up: spec.uplink(Duration::ZERO).rate(spec.rate_mbit),
-        down: spec.downlink(Duration::ZERO).rate(spec.rate_mbit),
-    }
+    let steady = |link: LinkConfig| link.rate(spec.rate_mbit);
+    Link::from_configs(
+        steady(spec.uplink(Duration::ZERO)),
+        steady(spec.downlink(Duration::ZERO)),
+    )
 }
 
 fn public_address(port: u16) -> SocketAddr {

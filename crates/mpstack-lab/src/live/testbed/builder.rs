@@ -21,9 +21,9 @@ pub enum Link {
     /// The simulator's link model between two TAP devices, which carry frames of the MTU.
     Emulated {
         /// From the client.
-        up: LinkConfig,
+        up: Box<LinkConfig>,
         /// Towards the client.
-        down: LinkConfig,
+        down: Box<LinkConfig>,
     },
 }
 
@@ -31,9 +31,14 @@ impl Link {
     /// An emulated link that is the same each way, with a 50 ms queue.
     pub fn emulated(mbit: f64, rtt_ms: u64) -> Self {
         let config = LinkConfig::new(mbit).delay(Duration::from_millis(rtt_ms) / 2);
+        Self::from_configs(config.clone(), config)
+    }
+
+    /// An emulated link with any settings in each direction.
+    pub fn from_configs(up: LinkConfig, down: LinkConfig) -> Self {
         Self::Emulated {
-            up: config.clone(),
-            down: config,
+            up: Box::new(up),
+            down: Box::new(down),
         }
     }
 }
@@ -97,8 +102,8 @@ impl TestbedBuilder {
                         path,
                         client: open_tap(&client, uplink.clone())?,
                         router: open_tap(&router, port.clone())?,
-                        up,
-                        down,
+                        up: *up,
+                        down: *down,
                     });
                 }
             }

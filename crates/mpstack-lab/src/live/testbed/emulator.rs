@@ -11,6 +11,7 @@ use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token, Waker};
 use mpstack_sim::{Link, LinkConfig};
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
+use smoltcp::wire::{IpProtocol, Ipv4Packet, TcpPacket};
 use tun_tap::{Iface, Mode};
 
 use super::meter::{Meter, Traffic};
@@ -64,6 +65,7 @@ struct Lane {
     to: Arc<Iface>,
     link: Link<Vec<u8>>,
     traffic: Traffic,
+    corrupt_next: bool,
 }
 
 impl Emulator {
@@ -86,6 +88,7 @@ impl Emulator {
                     to: Arc::clone(to),
                     link: Link::new(config, seed.wrapping_mul(64).wrapping_add(token.0 as u64)),
                     traffic: Traffic::default(),
+                    corrupt_next: false,
                 });
             }
         }
@@ -131,6 +134,12 @@ impl Emulator {
         let mut lanes = state.lanes.iter();
         let lane = lanes.find(|lane| (lane.path, lane.direction) == (path, direction))?;
         Some(lane.traffic)
+    }
+
+    pub fn corrupt_next(&self, path: usize, direction: Direction) {
+        for lane in &mut lock(&self.state).lanes {
+            lane.corrupt_next |= (lane.path, lane.direction) == (path, direction);
+        }
     }
 
     pub fn late_share(&self) -> f64 {
@@ -210,18 +219,33 @@ fn run(mut poll: Poll, state: &Mutex<State>) -> io::Result<()> {
 impl Lane {
     fn take_frames(&mut self, origin: Instant, meter: &mut Meter, buffer: &mut [u8]) {
         while let Ok(length) = self.from.recv(buffer) {
-            let frame = &buffer[..length];
-            match routed_packet(frame) {
-                Some(packet) => {
-                    meter.count(packet, &mut self.traffic);
-                    self.link
-                        .send(origin.elapsed(), frame.to_vec(), packet.len());
-                }
+            let frame = &mut buffer[..length];
+            let Some(packet) = routed_packet(frame) else {
                 // The gateway is next door: it answers ARP at once, and also during a cut.
-                None => drop(self.to.send(frame)),
+                let _ = self.to.send(frame);
+                continue;
+            };
+            meter.count(packet, &mut self.traffic);
+            if self.corrupt_next {
+                self.corrupt_next = rewrite_payload(&mut frame[ETHERNET_HEADER..]).is_none();
             }
+            self.link
+                .send(origin.elapsed(), frame.to_vec(), length - ETHERNET_HEADER);
         }
     }
+}
+
+/// Changes a byte of a full-sized IPv4 TCP segment and repairs the TCP checksum.
+fn rewrite_payload(packet: &mut [u8]) -> Option<()> {
+    let mut ip = Ipv4Packet::new_checked(packet).ok()?;
+    if ip.version() != 4 || ip.next_header() != IpProtocol::Tcp {
+        return None;
+    }
+    let (source, destination) = (ip.src_addr().into(), ip.dst_addr().into());
+    let mut tcp = TcpPacket::new_checked(ip.payload_mut()).ok()?;
+    *tcp.payload_mut().get_mut(1000)? ^= 0x55;
+    tcp.fill_checksum(&source, &destination);
+    Some(())
 }
 
 /// The IP packet in a frame, unless the frame is ARP, neighbour discovery or multicast.

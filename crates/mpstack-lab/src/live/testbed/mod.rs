@@ -133,6 +133,12 @@ impl Testbed {
         Ok(())
     }
 
+    /// Rewrites one byte of the next full IPv4 segment on an emulated path, as a middlebox might:
+    /// the TCP checksum stays right, so only a DSS checksum can tell.
+    pub fn corrupt_next_segment(&self, path: usize, direction: Direction) {
+        self.emulator.corrupt_next(path, direction);
+    }
+
     /// The time on the emulated links' clock, by which they play their traces.
     pub fn link_time(&self) -> Duration {
         self.emulator.elapsed()
