@@ -55,7 +55,7 @@ impl Settings {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Contender {
     pub kind: Kind,
-    /// The only path that plain TCP uses.
+    /// The only path that it uses, if it does not use all.
     pub only_path: Option<usize>,
     pub settings: Settings,
     /// The congestion control of the kernel's sockets; `None` is the machine's default.
@@ -71,11 +71,16 @@ impl Contender {
         for setting in scheduler.iter().chain(&self.settings.cc) {
             daemon = format!("{daemon} {setting}");
         }
+        if let Some(path) = self.only_path {
+            let stack = if self.kind == Kind::Tcp {
+                "TCP"
+            } else {
+                &daemon
+            };
+            return format!("{stack} on {}", scenario.paths[path].name);
+        }
         match self.kind {
-            Kind::Tcp => format!(
-                "TCP on {}",
-                scenario.paths[self.only_path.unwrap_or(0)].name
-            ),
+            Kind::Tcp => "TCP".into(),
             Kind::Linux => "Linux MPTCP".into(),
             Kind::Mpstack => daemon,
             Kind::LinuxClient => format!("{daemon}, Linux client"),

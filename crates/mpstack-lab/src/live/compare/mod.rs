@@ -19,12 +19,17 @@ use contender::Kind;
 pub use demo::demo;
 pub use plan::CompareArgs;
 use results::Cell;
+use trial::Trial;
 
 /// Runs a comparison and prints it.
 pub fn compare(args: &CompareArgs) -> Result<()> {
     let mut cells = args.plan()?;
     acquire_privilege()?;
-    measure(&mut cells, args.jobs.map_or(usize::MAX, usize::from))?;
+    measure(
+        &mut cells,
+        args.jobs.map_or(usize::MAX, usize::from),
+        Trial::run,
+    )?;
 
     let checks = if args.targets {
         targets::check(&cells)
@@ -54,13 +59,13 @@ pub fn compare(args: &CompareArgs) -> Result<()> {
     Ok(())
 }
 
-fn measure(cells: &mut [Cell], jobs: usize) -> Result<()> {
+fn measure(cells: &mut [Cell], jobs: usize, runner: pool::Runner) -> Result<()> {
     let mut rows = cells.iter().flat_map(|cell| &cell.rows);
     if rows.any(|row| row.contender.kind.has_daemon()) {
         find_tool("mpstackd")?;
     }
     raise_priority(15);
-    pool::run(cells, jobs);
+    pool::run(cells, jobs, runner);
     Ok(())
 }
 

@@ -12,7 +12,7 @@ use mpstack_sched::SchedulerKind;
 use super::contender::{Contender, Kind, Settings, kernel_cc};
 use super::results::Cell;
 use super::trial::{Interrupted, Trial};
-use crate::scenario::{Bulk, Objects, PathSpec, Scenario, Workload, read_trace};
+use crate::scenario::{BUILT_IN, Bulk, Objects, PathSpec, Scenario, Workload, read_trace};
 
 /// The options of `compare`.
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -39,7 +39,7 @@ pub struct CompareArgs {
     #[arg(long, value_name = "KIND", value_delimiter = ',', ignore_case = true)]
     pub(crate) contenders: Vec<Kind>,
     /// What to run in place of the scenario's workload: object sizes (22000, 150k, 1M), objects
-    /// (the three standard sizes), bulk, upload, failover, load, fairness
+    /// (the three standard sizes), bulk, upload, failover, load, fairness, aggregation
     #[arg(long, value_name = "WHAT", value_delimiter = ',')]
     pub(crate) workload: Vec<Choice>,
     /// Timed objects in each trial
@@ -73,6 +73,7 @@ pub enum Choice {
     Failover,
     Load,
     Fairness,
+    Aggregation,
 }
 
 impl FromStr for Choice {
@@ -86,6 +87,7 @@ impl FromStr for Choice {
             "upload" => Self::Upload,
             "failover" => Self::Failover,
             "load" => Self::Load,
+            "aggregation" => Self::Aggregation,
             "fairness" => Self::Fairness,
             size => {
                 let size = size.trim_end_matches('b');
@@ -95,7 +97,7 @@ impl FromStr for Choice {
                 });
                 let size = sizes.find(|size| (1.0..=1e10).contains(size));
                 Self::Size(size.ok_or(
-                    "expected a size from 1 to 10G, objects, bulk, upload, failover, load or fairness",
+                    "expected a size from 1 to 10G, objects, bulk, upload, failover, load, fairness or aggregation",
                 )? as u64)
             }
         })
@@ -111,6 +113,7 @@ impl CompareArgs {
         if standard {
             scenarios = Scenario::all_built_in();
             scenarios.push(failover_pair());
+            scenarios.extend(aggregation_pairs());
         }
         for pair in self.traces.chunks(2) {
             scenarios.push(trace_pair(pair)?);
@@ -157,7 +160,12 @@ impl CompareArgs {
         if choices.is_empty() {
             workloads = scenario.workloads();
             if self.targets && self.scenarios.is_empty() && scenario.workload.is_none() {
-                choices = &[Choice::Failover, Choice::Load, Choice::Fairness];
+                choices = &[
+                    Choice::Failover,
+                    Choice::Load,
+                    Choice::Fairness,
+                    Choice::Aggregation,
+                ];
             }
         }
         let mut others = Vec::new();
@@ -175,6 +183,7 @@ impl CompareArgs {
                 Choice::Failover => others.extend((0..scenario.paths.len()).flat_map(|path| {
                     Interrupted::ALL.map(|during| Trial::Failover { path, during })
                 })),
+                Choice::Aggregation => others.push(Trial::Aggregation),
                 Choice::Load => others.push(Trial::UnderLoad),
                 Choice::Fairness => others.push(Trial::Fairness),
             }
@@ -193,7 +202,9 @@ impl CompareArgs {
     fn contenders(&self, scenario: &Scenario, trial: &Trial) -> Vec<Contender> {
         let is_recorded = scenario.paths.iter().any(|path| path.trace.is_some());
         let kinds = match (&self.contenders[..], trial) {
-            ([], Trial::Objects(_)) if self.targets && !is_recorded => Kind::value_variants(),
+            ([], Trial::Objects(_) | Trial::Aggregation) if self.targets && !is_recorded => {
+                Kind::value_variants()
+            }
             ([], _) => &[Kind::Tcp, Kind::Linux, Kind::Mpstack],
             (chosen, _) => chosen,
         };
@@ -212,7 +223,7 @@ impl CompareArgs {
         let mut contenders = Vec::new();
         for &kind in kinds {
             match (kind, trial) {
-                (Kind::Tcp, Trial::Failover { .. } | Trial::Fairness) => {}
+                (Kind::Tcp, Trial::Failover { .. } | Trial::Fairness | Trial::Aggregation) => {}
                 (Kind::Tcp, _) => {
                     let paths = 0..scenario.paths.len();
                     contenders
@@ -259,7 +270,8 @@ fn is_standard(trial: &Trial, scenario: &str) -> bool {
         Trial::Failover { .. } => scenario == "failover",
         Trial::UnderLoad => scenario == "dsl-bloated-lte",
         Trial::Fairness => scenario == "equal",
-        Trial::Objects(_) | Trial::Bulk(_) => scenario != "failover",
+        Trial::Aggregation => scenario.starts_with("aggregation"),
+        Trial::Objects(_) | Trial::Bulk(_) => BUILT_IN.iter().any(|&(name, _)| name == scenario),
     }
 }
 
@@ -269,6 +281,22 @@ fn failover_pair() -> Scenario {
         PathSpec::new("b", 30.0, 60.0),
     ];
     Scenario::new("failover", paths)
+}
+
+/// 10 + 10 and 10 + 3 Mbit/s, with one-way delays of 1 and 25 ms in either order.
+fn aggregation_pairs() -> [Scenario; 3] {
+    let pairs = [
+        ("equal", 2.0, 10.0, 50.0),
+        ("slow-far", 2.0, 3.0, 50.0),
+        ("slow-near", 50.0, 3.0, 2.0),
+    ];
+    pairs.map(|(name, first_rtt, second_mbit, second_rtt)| {
+        let paths = vec![
+            PathSpec::new("a", 10.0, first_rtt),
+            PathSpec::new("b", second_mbit, second_rtt),
+        ];
+        Scenario::new(format!("aggregation-{name}"), paths)
+    })
 }
 
 /// Two cellular links, which have deep queues.

@@ -5,15 +5,21 @@ use std::thread;
 
 use indicatif::{ProgressBar, ProgressStyle};
 
+use super::contender::Contender;
 use super::results::{Cell, Row};
+use super::trial::{Measurement, Trial};
+use crate::scenario::Scenario;
 
 /// The emulated traffic that one core is given, in Mbit/s. It keeps the core about a third busy.
 const MBIT_PER_CORE: f64 = 150.0;
 /// What a trial counts for on top of its traffic: its set-up and its bursts.
 const BASE_MBIT: f64 = 8.0;
 
+/// Sets up the links and runs one trial on them.
+pub type Runner = fn(&Trial, &Scenario, &Contender) -> anyhow::Result<Measurement>;
+
 /// Fills in the outcome of every row. At most `jobs` run at once.
-pub fn run(cells: &mut [Cell], jobs: usize) {
+pub fn run(cells: &mut [Cell], jobs: usize, runner: Runner) {
     let mut waiting: Vec<_> = (cells.iter_mut())
         .flat_map(
             |Cell {
@@ -47,9 +53,8 @@ pub fn run(cells: &mut [Cell], jobs: usize) {
                 let (slot, progress) = (Slot(done.clone(), mbit), &progress);
                 scope.spawn(move || {
                     let _slot = slot;
-                    row.outcome = trial
-                        .run(scenario, &row.contender)
-                        .map_err(|e| format!("{e:#}"));
+                    row.outcome =
+                        runner(trial, scenario, &row.contender).map_err(|e| format!("{e:#}"));
                     let (workload, contender) =
                         (trial.label(scenario), row.contender.label(scenario));
                     progress.set_message(format!("{}: {workload}, {contender}", scenario.name));

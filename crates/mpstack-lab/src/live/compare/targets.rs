@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::contender::{Kind, Settings};
 use super::results::{Cell, Row};
-use super::trial::{Measurement, Trial};
+use super::trial::{AGGREGATION_BYTES, Measurement, Trial};
 use crate::live::table::Table;
 
 /// One figure against its bound.
@@ -126,13 +126,30 @@ impl Judge<'_> {
             Trial::Failover { .. } => {
                 self.at_most("failover: gap ms", |m| m.longest_gap_ms, Some(200.0))
             }
+            Trial::Aggregation => self.aggregation(),
             Trial::UnderLoad => self.at_most("under load: p95 ms", P95, Some(60.0)),
             Trial::Fairness => self.at_most("fair: x a Linux flow", |m| m.rival_ratio, Some(1.25)),
         }
     }
 
-    /// The target with Linux at one end.
+    /// The time at 90% of the summed rates, and 450 ms to start.
+    fn aggregation(&mut self) {
+        let mbit: f64 = self
+            .cell
+            .scenario
+            .paths
+            .iter()
+            .map(|path| path.rate_mbit)
+            .sum();
+        let bound = AGGREGATION_BYTES as f64 * 8e-3 / (0.9 * mbit) + 450.0;
+        self.at_most("aggregation: ms", MEAN, Some(bound));
+    }
+
+    /// The targets with Linux at one end.
     fn mixed(&mut self) {
+        if self.cell.trial == Trial::Aggregation {
+            self.aggregation();
+        }
         if matches!(self.cell.trial, Trial::Objects(_)) {
             let linux = self.least(&[Kind::Linux], MEAN);
             self.at_most("with Linux: mean ms", MEAN, linux.map(no_worse));

@@ -30,20 +30,7 @@ pub struct Namespace {
 impl Namespace {
     /// Makes a host with only a loopback device, which forwards nothing.
     pub fn new() -> Result<Self> {
-        let (resident, jobs) = mpsc::channel::<Job>();
-        let (report, reported) = mpsc::channel();
-        thread::Builder::new()
-            .name("namespace".into())
-            .spawn(move || {
-                let _ = report.send(move_to_new_namespace());
-                jobs.into_iter().for_each(|job| job());
-            })?;
-        let (thread_id, handle) = reported.recv()??;
-        let namespace = Self {
-            resident,
-            thread_id,
-            handle: Arc::new(handle),
-        };
+        let namespace = Self::with_resident(move_to_new_namespace)?;
         // A new namespace copies its IPv4 settings from the machine's.
         for key in ["ip_forward", "conf.all.rp_filter", "conf.default.rp_filter"] {
             namespace.set_sysctl(&format!("net.ipv4.{key}"), "0")?;
@@ -53,6 +40,29 @@ impl Namespace {
         }
         namespace.ip("link set lo up")?;
         Ok(namespace)
+    }
+
+    /// The machine's own namespace, only to start programs and open sockets in.
+    pub(in crate::live) fn of_this_machine() -> Result<Self> {
+        Self::with_resident(|| Ok(()))
+    }
+
+    fn with_resident(move_in: fn() -> Result<()>) -> Result<Self> {
+        let (resident, jobs) = mpsc::channel::<Job>();
+        let (report, reported) = mpsc::channel();
+        thread::Builder::new()
+            .name("namespace".into())
+            .spawn(move || {
+                let handle = move_in().and_then(|()| Ok(File::open("/proc/thread-self/ns/net")?));
+                let _ = report.send((gettid(), handle));
+                jobs.into_iter().for_each(|job| job());
+            })?;
+        let (thread_id, handle) = reported.recv()?;
+        Ok(Self {
+            resident,
+            thread_id,
+            handle: Arc::new(handle?),
+        })
     }
 
     /// Runs `work` inside the namespace. Sockets and threads that it makes stay there.
@@ -190,13 +200,13 @@ pub struct InterfaceBytes {
     pub sent: u64,
 }
 
-fn move_to_new_namespace() -> Result<(Pid, File)> {
+fn move_to_new_namespace() -> Result<()> {
     unshare(CloneFlags::CLONE_NEWNET).context(
         "cannot make a network namespace: run as root, or allow unprivileged user namespaces",
     )?;
     // Containers may refuse the mount. Only programs that read /sys/class/net would notice.
     let _ = mount_own_sysfs();
-    Ok((gettid(), File::open("/proc/thread-self/ns/net")?))
+    Ok(())
 }
 
 /// Makes /sys/class/net show this namespace's devices to the processes started here.

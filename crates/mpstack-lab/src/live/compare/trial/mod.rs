@@ -19,6 +19,8 @@ pub use failover::Interrupted;
 /// The size of the response in an interactive exchange.
 const EXCHANGE_BYTES: u64 = 200;
 
+pub const AGGREGATION_BYTES: u64 = 16 << 20;
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Trial {
     Objects(Objects),
@@ -32,6 +34,8 @@ pub enum Trial {
     UnderLoad,
     /// A bulk download beside a Linux TCP flow on each path.
     Fairness,
+    /// One large object on a new connection, as in the kernel's test of bandwidth aggregation.
+    Aggregation,
 }
 
 /// The figures of one trial. Each kind of trial fills those that apply to it.
@@ -69,6 +73,9 @@ impl Trial {
         match self {
             Self::Objects(objects) => in_session(&|session| objects::run(session, objects)),
             Self::Bulk(bulk) => in_session(&|session| bulk::run(session, bulk)),
+            Self::Aggregation => {
+                in_session(&|session| objects::run(session, &aggregation_object()))
+            }
             Self::UnderLoad => in_session(&objects::run_under_load),
             Self::Fairness => in_session(&bulk::run_beside_rivals),
             &Self::Failover { path, during } => {
@@ -106,6 +113,7 @@ impl Trial {
                 Interrupted::Download => (peak * 0.7, 12.0),
                 _ => (0.0, 7.0),
             },
+            Self::Aggregation => (peak, AGGREGATION_BYTES as f64 * 8e-6 / peak),
             Self::UnderLoad => (peak, 12.0),
             Self::Fairness => (peak, bulk::FAIRNESS_TIME.as_secs_f64()),
         }
@@ -119,6 +127,7 @@ impl Trial {
                 format!("{} cut {during}", scenario.paths[*path].name)
             }
             Self::UnderLoad => format!("{EXCHANGE_BYTES} B beside a download"),
+            Self::Aggregation => "16 MiB from cold".into(),
             Self::Fairness => "download beside Linux TCP".into(),
         }
     }
@@ -135,7 +144,7 @@ impl fmt::Display for Interrupted {
 }
 
 impl Measurement {
-    fn of_times(samples_ms: Vec<f64>) -> Self {
+    pub fn of_times(samples_ms: Vec<f64>) -> Self {
         let mut data = Data::new(samples_ms.clone());
         Self {
             mean_ms: data.mean(),
@@ -160,6 +169,14 @@ impl Measurement {
     }
 }
 
+fn aggregation_object() -> Objects {
+    Objects {
+        count: 1,
+        warm: 0,
+        ..Objects::new(AGGREGATION_BYTES)
+    }
+}
+
 fn direction(upload: bool) -> Direction {
     if upload {
         Direction::Up
@@ -168,6 +185,6 @@ fn direction(upload: bool) -> Direction {
     }
 }
 
-fn millis(time: std::time::Duration) -> f64 {
+pub fn millis(time: std::time::Duration) -> f64 {
     time.as_secs_f64() * 1e3
 }

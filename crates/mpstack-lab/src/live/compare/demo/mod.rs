@@ -1,0 +1,74 @@
+//! `demo`: a short comparison that needs no set-up.
+
+mod loopback;
+mod udp_links;
+
+use std::io::Write;
+
+use anyhow::Result;
+
+use super::contender::{Contender, Kind};
+use super::results::{self, Cell};
+use super::trial::Trial;
+use super::{CompareArgs, ensure_all_ran, measure};
+use crate::live::testbed::{Namespace, acquire_privilege};
+use crate::scenario::{PathSpec, Scenario};
+
+/// Fetches objects and a long download over two emulated links, and prints the times.
+pub fn demo() -> Result<()> {
+    let privilege = acquire_privilege();
+    let mut out = std::io::stdout().lock();
+    let paths = vec![
+        PathSpec::new("dsl", 20.0, 20.0),
+        PathSpec::new("lte", 30.0, 60.0),
+    ];
+    let scenario = Scenario::new("demo", paths);
+    let mut args = CompareArgs {
+        contenders: vec![Kind::Tcp, Kind::Linux, Kind::Mpstack],
+        count: Some(10),
+        seconds: Some(5),
+        ..CompareArgs::default()
+    };
+    writeln!(
+        out,
+        "Fetching over HTTP across two emulated links: on each alone, and on both with an mpstackd\n\
+         at each end. This takes about 15 s and leaves the machine's own network alone.\n"
+    )?;
+    if privilege.is_ok() && Namespace::new()?.mptcp_counters().is_err() {
+        writeln!(
+            out,
+            "This kernel has no MPTCP to compare with. mpstack does not need it.\n"
+        )?;
+        args.contenders.retain(|&kind| kind != Kind::Linux);
+    }
+    let mut cells = args.cells(&scenario, args.trials(&scenario)?)?;
+    if let Err(missing) = privilege {
+        writeln!(
+            out,
+            "The daemons use the UDP carrier on loopback, and Linux's TCP and MPTCP stay out of it,\n\
+             because the demo lacks what it needs for private network namespaces:\n  {missing:#}\n"
+        )?;
+        cells = cells.into_iter().map(without_the_kernel).collect();
+        measure(&mut cells, usize::MAX, loopback::run)?;
+    } else {
+        measure(&mut cells, usize::MAX, Trial::run)?;
+    }
+    write!(out, "{}", results::to_text(&cells))?;
+    writeln!(
+        out,
+        "The limit is the best that both links allow. For other links: `mpstack-lab compare --help`."
+    )?;
+    ensure_all_ran(&cells)
+}
+
+/// Puts mpstack on one link in the place of plain TCP on that link.
+fn without_the_kernel(cell: Cell) -> Cell {
+    let contenders = cell.rows.into_iter().map(|row| row.contender);
+    let contenders = contenders
+        .filter(|contender| contender.kind != Kind::Linux)
+        .map(|contender| Contender {
+            kind: Kind::Mpstack,
+            ..contender
+        });
+    Cell::new(&cell.scenario, cell.trial, contenders.collect())
+}
