@@ -8,8 +8,8 @@
 //! - [`Host`] routes them from a TUN device ([`Queue`]) and translates their address;
 //! - [`udp`] wraps them in datagrams, which needs no privilege.
 //!
-//! Nothing here depends on a runtime. Types that can be waited for are non-blocking and expose
-//! their file descriptor; the others block briefly.
+//! Types with a file descriptor never block, and [`Readable`] waits for them. The others block
+//! briefly.
 
 mod addresses;
 mod device;
@@ -17,6 +17,7 @@ mod diagnose;
 mod error;
 mod host;
 mod netlink;
+mod readable;
 mod sys;
 pub mod udp;
 mod uplinks;
@@ -26,5 +27,6 @@ pub use device::{Burst, Queue, Received};
 pub use diagnose::{Finding, Severity, diagnose_tun, diagnose_uplinks};
 pub use host::Host;
 pub use netlink::{Monitor, QueueProbe, Snapshot};
+pub use readable::Readable;
 pub use sys::Timer;
 pub use uplinks::{Lane, LinkProblem, PathSpec, Uplink, Uplinks};

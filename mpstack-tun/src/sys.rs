@@ -3,10 +3,12 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
 use std::time::Duration;
 
 use libc::{c_char, c_int, c_short, c_uint, c_ulong};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
 
 fn check(result: c_int) -> io::Result<c_int> {
     if result < 0 {
@@ -75,9 +77,16 @@ pub(crate) fn force_buffer_sizes(socket: &impl AsRawFd, bytes: c_int) -> io::Res
     Ok(())
 }
 
+/// Registers a descriptor with the current tokio runtime, for reading.
+pub(crate) fn register(descriptor: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: an `OwnedFd` stays open and keeps its number for as long as it is owned, and the one
+    // caller never takes it out of the result or replaces it.
+    Ok(unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }?)
+}
+
 /// A one-shot timer that is accurate to microseconds, where tokio's own are a millisecond late.
 ///
-/// Its descriptor gives an edge-triggered poller one event each time that it expires.
+/// As a [`Readable`](crate::Readable) it gives one event each time that it expires.
 #[derive(Debug)]
 pub struct Timer(OwnedFd);
 
@@ -105,7 +114,7 @@ impl Timer {
         // SAFETY: `setting` outlives the call, and the old value may be null.
         check(unsafe {
             libc::timerfd_settime(
-                self.as_raw_fd(),
+                self.0.as_raw_fd(),
                 0,
                 &raw const setting,
                 std::ptr::null_mut(),
@@ -115,8 +124,8 @@ impl Timer {
     }
 }
 
-impl AsRawFd for Timer {
-    fn as_raw_fd(&self) -> RawFd {
-        self.0.as_raw_fd()
+impl AsFd for Timer {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }

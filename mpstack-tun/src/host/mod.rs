@@ -129,6 +129,11 @@ impl Host {
         self.install(snapshot)
     }
 
+    /// Whether somebody has deleted the device, which cannot be repaired.
+    pub fn lost_device(&self, snapshot: &Snapshot) -> bool {
+        self.device.is_some() && snapshot.link_named(&name_of(self.plan.slot)).is_none()
+    }
+
     /// Makes the next [`update`](Self::update) put our firewall table back if it has gone.
     pub fn check_firewall(&mut self) -> io::Result<()> {
         if !nft::chains()?

@@ -14,6 +14,7 @@ use netlink_packet_route::link::{LinkFlags, LinkHeader, LinkMessage};
 use super::{Netlink, Route, attribute, word};
 use crate::error::Context;
 use crate::host::NAME_PREFIX;
+use crate::uplinks::MAX_MTU;
 
 /// The host's links, addresses and routes at one moment.
 #[derive(Clone, Debug, Default)]
@@ -62,12 +63,13 @@ impl Snapshot {
             .map(IpNet::addr)
     }
 
-    /// The smallest MTU among the links that may carry a listener's traffic.
-    pub fn smallest_mtu(&self) -> Option<u32> {
+    /// The MTU for a listener: the smallest among the links that have a default route.
+    pub fn listener_mtu(&self) -> u16 {
         let routed = self
             .outer_links()
             .filter(|link| self.has_default_route(link));
-        routed.map(|link| link.mtu).min()
+        let smallest = routed.map(|link| link.mtu).min().unwrap_or(1500);
+        smallest.min(MAX_MTU.into()) as u16
     }
 
     /// Fails with an error that lists the interfaces unless one is called `name`.

@@ -7,8 +7,8 @@ mod frame;
 mod peers;
 
 use std::io::{self, IoSliceMut};
-use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{AsRawFd, RawFd};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd};
 
 use quinn_udp::{RecvMeta, Transmit, UdpSocketState};
 use smoltcp::wire::{IPV4_HEADER_LEN, IPV6_HEADER_LEN, TcpPacket, UDP_HEADER_LEN};
@@ -56,13 +56,13 @@ impl Port {
         port.doing(format_args!("open a UDP socket on {}", lane.name))
     }
 
-    /// Opens the socket for [`AddressPlan::host_address`], which follows the host's own routes.
+    /// Opens the socket for an [`AddressPlan::host_address`], which reaches only this host.
     pub fn on_host(private: IpAddr) -> io::Result<Self> {
-        Self::open(
-            SocketAddr::new(Family::of(private).unspecified(), 0),
-            None,
-            private,
-        )
+        let loopback = match Family::of(private) {
+            Family::V4 => IpAddr::from(Ipv4Addr::LOCALHOST),
+            Family::V6 => IpAddr::from(Ipv6Addr::LOCALHOST),
+        };
+        Self::open(SocketAddr::new(loopback, 0), None, private)
     }
 
     /// Opens a socket for clients, at a private address for which `taken` is false.
@@ -137,6 +137,9 @@ impl Port {
             remote: meta.addr,
             local: meta.dst_ip,
         };
+        if meta.len == 0 {
+            deliver(&[]);
+        }
         for datagram in buffers.incoming[..meta.len].chunks(meta.stride.max(1)) {
             match self.unwrap(peer, datagram, &mut buffers.packet) {
                 Some(()) => deliver(&buffers.packet),
@@ -224,8 +227,8 @@ impl Port {
     }
 }
 
-impl AsRawFd for Port {
-    fn as_raw_fd(&self) -> RawFd {
-        self.socket.as_raw_fd()
+impl AsFd for Port {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
     }
 }

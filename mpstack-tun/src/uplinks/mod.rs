@@ -85,10 +85,10 @@ impl Uplinks {
         }
     }
 
-    /// Replaces the selection, from the next [`update`](Self::update) on.
-    pub fn select(&mut self, specs: Vec<PathSpec>) {
-        self.specs = specs;
+    /// Replaces the selection, from the next [`update`](Self::update) on, and returns the old one.
+    pub fn select(&mut self, specs: Vec<PathSpec>) -> Vec<PathSpec> {
         self.uplinks.clear();
+        std::mem::replace(&mut self.specs, specs)
     }
 
     /// The selected interfaces, usable or not, the preferred one first.
