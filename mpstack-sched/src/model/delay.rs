@@ -49,23 +49,23 @@ pub(crate) struct DelayCurve {
 }
 
 impl DelayCurve {
-    pub const MAX_PACKETS: u64 = (1 << GROUPS) - 1;
+    pub const MAX_PACKETS: u32 = (1 << GROUPS) - 1;
 
     /// The expected delay of `packets`, which is at least one.
     #[inline]
-    pub fn mean(&self, packets: u64) -> f64 {
+    pub fn mean(&self, packets: u32) -> f64 {
         interpolate(&self.mean, packets)
     }
 
     /// The delay that `packets` exceed with probability ε at most.
     #[inline]
-    pub fn bound(&self, packets: u64) -> f64 {
+    pub fn bound(&self, packets: u32) -> f64 {
         interpolate(&self.bound, packets)
     }
 
     /// The most packets, fewer than `limit`, whose bound is within `time`.
     #[inline]
-    pub fn packets_within(&self, time: f64, limit: u64) -> u64 {
+    pub fn packets_within(&self, time: f64, limit: u32) -> u32 {
         if time < self.bound[0] {
             return 0;
         }
@@ -79,15 +79,15 @@ impl DelayCurve {
         } else {
             (time - low) / (high - low)
         };
-        ((f64::from(1u32 << group) * (1.0 + part)) as u32 as u64).min(limit - 1)
+        ((f64::from(1u32 << group) * (1.0 + part)) as u32).min(limit - 1)
     }
 }
 
 #[inline]
-fn interpolate(knots: &[f64; GROUPS + 1], packets: u64) -> f64 {
-    let packets = packets.clamp(1, DelayCurve::MAX_PACKETS) as u32;
+fn interpolate(knots: &[f64; GROUPS + 1], packets: u32) -> f64 {
+    let packets = packets.clamp(1, DelayCurve::MAX_PACKETS);
     let group = packets.ilog2() as usize;
-    let part = f64::from(packets) / f64::from(1u32 << group) - 1.0;
+    let part = f64::from(packets << (GROUPS - group)) / f64::from(1u32 << GROUPS) - 1.0;
     knots[group] + (knots[group + 1] - knots[group]) * part
 }
 
@@ -102,6 +102,8 @@ pub(crate) struct DelayEstimator {
     /// When the curve must be fitted again, and the ε that it was fitted for.
     valid_until: Instant,
     epsilon: f64,
+    /// New samples wait until then, so that a busy path is fitted once per round trip.
+    next_fit: Instant,
 }
 
 impl Default for DelayEstimator {
@@ -114,6 +116,7 @@ impl Default for DelayEstimator {
             curve: DelayCurve::default(),
             valid_until: Instant::ZERO,
             epsilon: 0.0,
+            next_fit: Instant::ZERO,
         }
     }
 }
@@ -124,7 +127,7 @@ impl DelayEstimator {
         let packets = ack
             .in_flight_at_send
             .div_ceil(self.mss)
-            .clamp(1, DelayCurve::MAX_PACKETS);
+            .clamp(1, DelayCurve::MAX_PACKETS.into());
         let next_sample = &mut self.next_sample[packets.ilog2() as usize];
         if ack.sent_at < *next_sample {
             return;
@@ -139,14 +142,14 @@ impl DelayEstimator {
             rtt,
             packets: packets as u32,
         });
-        self.valid_until = Instant::ZERO;
+        self.valid_until = self.valid_until.min(self.next_fit);
     }
 
-    /// Brings the curve up to date, if samples have come or expired.
+    /// Fits the curve again if samples have come or expired, and says whether it did.
     #[inline]
-    pub fn refresh(&mut self, now: Instant, path: &Path, epsilon: f64, max_age: Duration) {
+    pub fn refresh(&mut self, now: Instant, path: &Path, epsilon: f64, max_age: Duration) -> bool {
         if now < self.valid_until && epsilon == self.epsilon {
-            return;
+            return false;
         }
         while self
             .samples
@@ -154,9 +157,11 @@ impl DelayEstimator {
             .is_some()
         {}
         self.valid_until = self.samples.front().map_or(now, |oldest| oldest.acked_at) + max_age;
+        self.next_fit = now + path.min_rtt;
         self.spacing = (path.min_rtt / 4).max(MIN_SPACING);
         (self.mss, self.epsilon) = (path.segment(), epsilon);
         self.fit(nanos(path.min_rtt) as f64);
+        true
     }
 
     #[inline]

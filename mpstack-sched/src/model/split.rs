@@ -9,19 +9,22 @@
 
 use super::delay::DelayCurve;
 use crate::time::nanos;
-use crate::{MAX_PATHS, Path, PathId};
+use crate::{Path, PathId};
 
 /// Times this close count as equal, and then the lower slot wins.
 const TIE: f64 = 1e-3;
 
 /// When a path will have delivered its next packets, with probability 1 − ε.
-#[derive(Clone, Copy)]
-pub(crate) struct PathBound<'a> {
+///
+/// An ACK changes one path, so each keeps what it derived until the input changes.
+#[derive(Clone, Debug)]
+pub(crate) struct PathBound {
     id: PathId,
-    curve: &'a DelayCurve,
-    mss: u64,
-    cwnd: u64,
-    in_flight: u64,
+    curve: DelayCurve,
+    /// The path's MSS, window, bytes in flight and pacing rate, as last seen.
+    seen: [u64; 4],
+    cwnd: u32,
+    in_flight: u32,
     /// P.
     propagation: f64,
     /// E\[rtt\] of equation 8, and its w.
@@ -33,130 +36,136 @@ pub(crate) struct PathBound<'a> {
     pace: f64,
 }
 
-impl<'a> PathBound<'a> {
-    #[inline]
-    pub fn new(path: &Path, curve: &'a DelayCurve) -> Self {
-        let cwnd = path.window_segments().min(DelayCurve::MAX_PACKETS);
-        let (min_rtt, mss) = (nanos(path.min_rtt).max(1) as f64, path.segment());
-        let (window_mean, window_bound) = (curve.mean(cwnd), curve.bound(cwnd));
-        Self {
+impl PathBound {
+    pub fn new(path: &Path, curve: &DelayCurve) -> Self {
+        let mut bound = Self {
             id: path.id,
-            curve,
-            mss,
-            cwnd,
-            in_flight: path.in_flight.div_ceil(mss),
-            propagation: min_rtt / 2.0,
-            rtt: min_rtt + window_mean,
-            rtt_margin: window_bound - window_mean,
-            window_bound,
-            pace: if path.pacing_rate > 0 {
-                mss as f64 * 1e9 / path.pacing_rate as f64
+            curve: curve.clone(),
+            seen: [0; 4],
+            cwnd: 1,
+            in_flight: 0,
+            propagation: nanos(path.min_rtt).max(1) as f64 / 2.0,
+            rtt: 0.0,
+            rtt_margin: 0.0,
+            window_bound: 0.0,
+            pace: 0.0,
+        };
+        bound.update(path);
+        bound
+    }
+
+    #[inline]
+    pub fn update(&mut self, path: &Path) {
+        let mss = path.segment();
+        let now = [mss, path.cwnd, path.in_flight, path.pacing_rate];
+        let before = std::mem::replace(&mut self.seen, now);
+        let changed = |field: usize| before[field] != now[field] || before[0] != mss;
+        let packets = |count: u64| count.min(DelayCurve::MAX_PACKETS.into()) as u32;
+        if changed(1) {
+            self.cwnd = packets(path.window_segments());
+            let window_mean = self.curve.mean(self.cwnd);
+            self.window_bound = self.curve.bound(self.cwnd);
+            self.rtt = 2.0 * self.propagation + window_mean;
+            self.rtt_margin = self.window_bound - window_mean;
+        }
+        if changed(2) {
+            self.in_flight = packets(path.in_flight.div_ceil(mss));
+        }
+        if changed(3) {
+            let rate = path.pacing_rate as f64;
+            self.pace = if rate > 0.0 {
+                mss as f64 * 1e9 / rate
             } else {
                 0.0
-            },
+            };
         }
+    }
+
+    #[inline]
+    pub fn mss(&self) -> u64 {
+        self.seen[0]
     }
 
     /// The first two terms of equation 7.
     #[inline]
-    fn rounds(&self, rounds: f64) -> f64 {
-        rounds * self.rtt + self.rtt_margin * rounds.sqrt()
+    fn rounds(&self, rounds: u32) -> f64 {
+        f64::from(rounds) * self.rtt + self.rtt_margin * f64::from(rounds).sqrt()
     }
 
-    /// Equation 7 plus P, for `packets` behind those in flight.
+    /// Equation 7 plus P, for `packets` behind those in flight: at least one.
     #[inline]
-    fn time(&self, packets: u64) -> f64 {
+    pub fn time(&self, packets: u32) -> f64 {
         let total = self.in_flight + packets;
         let delay = if total <= self.cwnd {
             self.curve.bound(total)
         } else {
             // The last window is the partial one, and cannot arrive before the one ahead of it.
-            let (rounds, last) = (
-                ((total - 1) / self.cwnd) as f64,
-                (total - 1) % self.cwnd + 1,
-            );
-            let ahead = self.rounds(rounds - 1.0) + self.window_bound;
+            let (rounds, last) = ((total - 1) / self.cwnd, (total - 1) % self.cwnd + 1);
+            let ahead = self.rounds(rounds - 1) + self.window_bound;
             (self.rounds(rounds) + self.curve.bound(last)).max(ahead)
         };
-        self.propagation + delay.max(packets as f64 * self.pace)
+        self.propagation + delay.max(f64::from(packets) * self.pace)
     }
 
     /// The inverse of [`time`](Self::time).
     #[inline]
     fn packets_within(&self, time: f64) -> u64 {
         let delay = time - self.propagation;
-        let full = if delay < self.window_bound {
-            0
-        } else if delay < self.window_bound + self.rtt + self.rtt_margin {
-            1
+        let packets = if delay < self.pace {
+            return 0;
+        } else if delay < self.window_bound {
+            self.curve.packets_within(delay, self.cwnd).into()
         } else {
             // `rounds` is a quadratic in the square root of its argument.
             let (w, left) = (self.rtt_margin, delay - self.window_bound);
-            let root = 2.0 * left / (w + (w * w + 4.0 * self.rtt * left).sqrt());
-            u64::from((root * root) as u32) + 1
+            let root = 2.0 * left / (w + (w * w + 4.0 * self.rtt * left).sqrt()).max(TIE);
+            let full = ((root * root) as u32).saturating_add(1);
+            let partial = self
+                .curve
+                .packets_within(delay - self.rounds(full), self.cwnd);
+            i64::from(full) * i64::from(self.cwnd) + i64::from(partial)
         };
-        let partial = self
-            .curve
-            .packets_within(delay - self.rounds(full as f64), self.cwnd);
-        let packets = (full * self.cwnd + partial).saturating_sub(self.in_flight);
-        if packets as f64 * self.pace > delay {
-            (delay / self.pace) as u64
+        let packets = (packets - i64::from(self.in_flight)).max(0);
+        (if packets as f64 * self.pace > delay {
+            (delay / self.pace) as i64
         } else {
             packets
-        }
-    }
-}
-
-/// The bounds of all the paths.
-#[derive(Default)]
-pub(crate) struct Split<'a> {
-    paths: [Option<PathBound<'a>>; MAX_PATHS],
-}
-
-impl<'a> Split<'a> {
-    #[inline]
-    pub fn add(&mut self, path: PathBound<'a>) {
-        self.paths[path.id.index()] = Some(path);
+        }) as u64
     }
 
-    /// The bound on when `path` delivers its packet number `packet`, counted from one.
+    /// The bytes that all of `paths`, this one included, deliver before this path's packet number
+    /// `packet`, counted from one.
     #[inline]
-    pub fn time(&self, path: PathId, packet: u64) -> f64 {
-        self.paths[path.index()]
-            .as_ref()
-            .map_or(f64::INFINITY, |path| path.time(packet))
-    }
-
-    /// The bytes that all paths deliver before that packet.
-    #[inline]
-    pub fn sooner(&self, path: PathId, packet: u64) -> u64 {
-        let time = self.time(path, packet);
-        self.paths.iter().flatten().fold(0, |bytes: u64, other| {
-            let packets = match other.id.cmp(&path) {
-                std::cmp::Ordering::Less => other.packets_within(time + TIE),
-                std::cmp::Ordering::Equal => packet - 1,
-                std::cmp::Ordering::Greater => other.packets_within(time - TIE),
-            };
-            bytes.saturating_add(packets.saturating_mul(other.mss))
+    pub fn sooner(&self, paths: &[&Self], packet: u32) -> u64 {
+        let time = self.time(packet);
+        let others = paths.iter().filter(|other| other.id != self.id);
+        others.fold(u64::from(packet - 1) * self.mss(), |bytes, other| {
+            let packets = other.packets_within(if other.id < self.id {
+                time + TIE
+            } else {
+                time - TIE
+            });
+            bytes.saturating_add(packets.saturating_mul(other.mss()))
         })
     }
 
-    /// The packets of an object of `size` bytes that go on `path`, but no more than `limit`.
+    /// This path's packets in the best partition of `size` bytes, but no more than `limit`.
     #[inline]
-    pub fn share(&self, path: PathId, size: u64, limit: u64) -> u64 {
-        if self.sooner(path, limit) < size {
-            return limit;
+    pub fn share(&self, paths: &[&Self], size: u64, limit: u64) -> u64 {
+        let limit = limit.clamp(1, DelayCurve::MAX_PACKETS.into()) as u32;
+        if self.sooner(paths, limit) < size {
+            return limit.into();
         }
         let (mut fits, mut too_many) = (0, limit);
         while too_many - fits > 1 {
             let middle = fits + (too_many - fits) / 2;
-            if self.sooner(path, middle) < size {
+            if self.sooner(paths, middle) < size {
                 fits = middle
             } else {
                 too_many = middle
             }
         }
-        fits
+        fits.into()
     }
 }
 

@@ -6,8 +6,8 @@
 
 use std::time::Duration;
 
-use crate::model::{DelayEstimator, PathBound, Split, Unblocker, ranked, retag};
-use crate::{Ack, Backlog, MAX_PATHS, Path, PathId, Scheduler, View};
+use crate::model::{DelayEstimator, PathBound, Unblocker, ranked, retag};
+use crate::{Ack, Backlog, Instant, MAX_PATHS, Object, Path, PathId, Scheduler, View};
 
 /// On paths fast enough for bursts this long, objects that end within a few bursts of each other
 /// are planned as one. Splitting each would cut the bursts short to gain microseconds.
@@ -22,8 +22,48 @@ const LONG_BURST: u64 = 32 * 1024;
 pub struct Sos {
     epsilon: f64,
     max_sample_age: Duration,
-    delays: [Option<Box<DelayEstimator>>; MAX_PATHS],
+    models: [Option<Box<(DelayEstimator, PathBound)>>; MAX_PATHS],
+    /// What the last plan was made for, if it left nothing to decide.
+    settled: Option<Situation>,
+    /// The backlog at the last call.
+    unsent: u64,
+    /// For each path, where among the objects it last had a share.
+    last_object: [usize; MAX_PATHS],
     unblocker: Unblocker,
+}
+
+/// What can change without an ACK or a loss. Sending what was planned is not part of it: that
+/// moves packets from the plan into flight, and leaves every bound as it was.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Situation {
+    now: Instant,
+    written: u64,
+    window_end: u64,
+    objects: usize,
+    paths: u8,
+}
+
+impl Situation {
+    #[inline]
+    fn of(view: &View<'_>) -> Self {
+        let View {
+            now,
+            written,
+            window_end,
+            ..
+        } = *view;
+        let paths = view
+            .paths
+            .iter()
+            .fold(0, |all, path| all | 1 << path.id.index());
+        Self {
+            now,
+            written,
+            window_end,
+            objects: view.objects.len(),
+            paths,
+        }
+    }
 }
 
 impl Default for Sos {
@@ -31,7 +71,10 @@ impl Default for Sos {
         Self {
             epsilon: 0.05,
             max_sample_age: Duration::from_secs(10),
-            delays: Default::default(),
+            models: Default::default(),
+            settled: None,
+            unsent: 0,
+            last_object: [0; MAX_PATHS],
             unblocker: Unblocker::default(),
         }
     }
@@ -55,47 +98,75 @@ impl Sos {
         self
     }
 
-    fn plan(&mut self, view: &View<'_>, backlog: &mut Backlog, burst: u64) {
+    fn update_models(&mut self, view: &View<'_>) {
         // Equation 2 shares ε out among the paths.
-        let epsilon = self.epsilon / view.paths.len() as f64;
-        let mut split = Split::default();
-        for (slot, delays) in self.delays.iter_mut().enumerate() {
-            if let Some(path) = view.path(PathId::new(slot)) {
-                let delays = delays.get_or_insert_default();
-                delays.refresh(view.now, path, epsilon, self.max_sample_age);
-                split.add(PathBound::new(path, delays.curve()));
+        let epsilon = self.epsilon / f64::from(view.paths.len() as u8);
+        for path in view.paths {
+            let (delays, bound) = &mut **self.models[path.id.index()].get_or_insert_with(|| {
+                let delays = DelayEstimator::default();
+                let bound = PathBound::new(path, delays.curve());
+                Box::new((delays, bound))
+            });
+            if delays.refresh(view.now, path, epsilon, self.max_sample_age) {
+                *bound = PathBound::new(path, delays.curve());
+            } else {
+                bound.update(path);
             }
         }
+    }
 
+    /// Tags each path's share. Returns false if a path has room left for a later object.
+    fn plan(&mut self, view: &View<'_>, backlog: &mut Backlog, burst: u64) -> Option<bool> {
+        let bound = |path: &Path| {
+            self.models[path.id.index()]
+                .as_deref()
+                .map(|model| &model.1)
+        };
+        let mut all = [bound(view.paths.first()?)?; MAX_PATHS];
+        for (slot, path) in all.iter_mut().zip(view.paths) {
+            *slot = bound(path)?;
+        }
+        let all = all.get(..view.paths.len())?;
         let slack = if burst >= LONG_BURST {
-            2 * view.paths.len() as u64 * burst
+            2 * all.len() as u64 * burst
         } else {
             0
         };
 
         // Only paths with room can send before the next plan, so only their shares are needed.
-        let first_arrival = |path: &Path| path.can_send().then(|| split.time(path.id, 1) as u64);
+        let alone = view.paths.iter().filter(|path| path.can_send()).count() == 1;
+        let first_arrival = |path: &Path| {
+            let bound = bound(path).filter(|_| path.can_send())?;
+            Some(if alone { 0 } else { bound.time(1).to_bits() })
+        };
+        let mut settled = true;
         for path in ranked(view.paths, first_arrival) {
             // The others deliver this much sooner, so the objects before that point leave nothing
             // for this path, and count as data in flight (section III-B2).
-            let sooner = split.sooner(path.id, 1);
-            let size = through_object_at(view, backlog, path.id, sooner.saturating_add(slack));
-            if sooner >= size || backlog.untagged() == 0 {
+            let sooner = bound(path)?.sooner(all, 1);
+            let hint = &mut self.last_object[path.id.index()];
+            let size =
+                through_object_at(view, backlog, path.id, sooner.saturating_add(slack), hint);
+            if sooner >= size {
                 break;
             }
-            let room = path.sendable() / path.segment();
-            let share = split.share(path.id, size, room) * path.segment();
+            let share =
+                bound(path)?.share(all, size, path.room() / path.segment()) * path.segment();
             // Any bytes of the object will do. Those that arrive in order need the least buffer;
             // if they are not written yet, the path takes the last that are.
-            let in_order =
-                sooner.saturating_add(share) <= backlog.unsent() || size <= backlog.unsent();
-            let skip = if in_order {
-                sooner
+            let unwritten = size > backlog.unsent();
+            let skip = if unwritten {
+                sooner.min(backlog.unsent().saturating_sub(share))
             } else {
-                backlog.unsent().saturating_sub(share)
+                sooner
             };
             backlog.tag_at(path.id, skip, share);
+            settled &= size >= backlog.unsent() || share + path.segment() > path.room();
+            if backlog.untagged() == 0 {
+                break;
+            }
         }
+        Some(settled)
     }
 
     /// Section III-B1: resends what blocks the window, if it is late or a copy would overtake it.
@@ -114,15 +185,22 @@ impl Sos {
 /// The bytes still to send up to the end of the object that holds the unsent byte number `skip`,
 /// or the last one written.
 #[inline]
-fn through_object_at(view: &View<'_>, backlog: &Backlog, path: PathId, skip: u64) -> u64 {
+fn through_object_at(
+    view: &View<'_>,
+    backlog: &Backlog,
+    path: PathId,
+    skip: u64,
+    hint: &mut usize,
+) -> u64 {
     let offset = backlog
         .offset_after(skip, path)
         .unwrap_or(view.written.saturating_sub(1));
-    let index = match view.objects {
-        [.., last] if last.start <= offset => view.objects.len() - 1,
-        objects => objects.partition_point(|object| object.end <= offset),
-    };
-    match view.objects.get(index) {
+    // A path moves through the objects about as fast as they are acknowledged.
+    let holds = |object: &Object| (object.start..object.end).contains(&offset);
+    if !view.objects.get(*hint).is_some_and(holds) {
+        *hint = view.objects.partition_point(|object| object.end <= offset);
+    }
+    match view.objects.get(*hint) {
         Some(object) if object.end <= view.written && offset < object.end => {
             backlog.unsent_below(object.end, path)
         }
@@ -143,20 +221,32 @@ impl Scheduler for Sos {
     }
 
     fn schedule(&mut self, view: &View<'_>, backlog: &mut Backlog) {
-        let burst = retag(view, backlog);
-        if backlog.unsent() > 0 && view.paths.iter().any(Path::can_send) {
-            self.plan(view, backlog, burst);
+        let situation = Situation::of(view);
+        let only_sent = backlog.unsent() < std::mem::replace(&mut self.unsent, backlog.unsent());
+        if !only_sent || self.settled != Some(situation) {
+            let burst = retag(view, backlog);
+            self.settled = None;
+            if backlog.unsent() > 0 && view.paths.iter().any(Path::can_send) {
+                self.update_models(view);
+                self.settled = (self.plan(view, backlog, burst) == Some(true)).then_some(situation);
+            }
         }
         self.resend_on_blocking(view, backlog);
     }
 
     fn on_ack(&mut self, ack: &Ack) {
-        if let Some(delays) = &mut self.delays[ack.path.index()] {
+        self.settled = None;
+        if let Some((delays, _)) = self.models[ack.path.index()].as_deref_mut() {
             delays.record(ack);
         }
     }
 
+    fn on_loss(&mut self, _path: PathId, _now: Instant) {
+        self.settled = None;
+    }
+
     fn on_path_removed(&mut self, path: PathId) {
-        self.delays[path.index()] = None;
+        self.settled = None;
+        self.models[path.index()] = None;
     }
 }

@@ -120,7 +120,7 @@ fn the_bound_holds_on_sampled_delays() {
             for probe in &mut probes {
                 let packets = rng.random_range(1..100);
                 let delay_ms = delay(&mut rng, packets);
-                within &= delay_ms * MS <= probe.curve().bound(packets) + 1.0;
+                within &= delay_ms * MS <= probe.curve().bound(packets as u32) + 1.0;
                 probe.sample(packets, delay_ms);
             }
             held += usize::from(trial >= warm && within);

@@ -24,8 +24,8 @@ fn path(slot: usize, rtt_ms: u64, cwnd: u64, in_flight: u64, pacing_rate: u64) -
 }
 
 /// Equation 5 by trying every partition.
-fn brute_force(paths: &[PathBound<'_>], packets: u64) -> f64 {
-    let time = |path: &PathBound<'_>, share| if share == 0 { 0.0 } else { path.time(share) };
+fn brute_force(paths: &[PathBound], packets: u32) -> f64 {
+    let time = |path: &PathBound, share| if share == 0 { 0.0 } else { path.time(share) };
     match paths {
         [only] => time(only, packets),
         _ => (0..=packets)
@@ -52,10 +52,9 @@ fn a_share_of_several_windows_follows_equation_7() {
 #[test]
 fn a_varying_path_is_used_only_for_large_objects() {
     let (steady, varying) = (curve(1.0, 0.0), curve(0.25, 8.0));
-    let mut split = Split::default();
-    split.add(PathBound::new(&path(0, 10, 4096, 0, 0), &steady));
-    split.add(PathBound::new(&path(1, 10, 4096, 0, 0), &varying));
-    let share = |packets| split.share(PathId::new(1), packets * MSS, packets);
+    let steady = PathBound::new(&path(0, 10, 4096, 0, 0), &steady);
+    let varying = PathBound::new(&path(1, 10, 4096, 0, 0), &varying);
+    let share = |packets| varying.share(&[&steady, &varying], packets * MSS, packets);
     assert_eq!(share(8), 0);
     // 1024 × 0.25 + 32 × 8 = 512 × 1.
     assert_eq!(share(1536), 1024);
@@ -79,16 +78,15 @@ proptest! {
         let bounds: Vec<_> = inputs.iter().zip(&curves).enumerate()
             .map(|(slot, (i, curve))| PathBound::new(&path(slot, i.0, i.1, i.2, i.3), curve))
             .collect();
-        let mut split = Split::default();
-        bounds.iter().for_each(|&bound| split.add(bound));
+        let all: Vec<_> = bounds.iter().collect();
 
-        let shares = bounds.iter().map(|bound| (bound, split.share(bound.id, packets * MSS, packets)));
+        let shares = bounds.iter().map(|bound| (bound, bound.share(&all, packets * MSS, packets)));
         let (mut total, mut latest) = (0, 0.0f64);
         for (bound, share) in shares.filter(|&(_, share)| share > 0) {
             total += share;
-            latest = latest.max(bound.time(share));
+            latest = latest.max(bound.time(share as u32));
         }
         prop_assert_eq!(total, packets);
-        prop_assert!((latest - brute_force(&bounds, packets)).abs() < 1.0);
+        prop_assert!((latest - brute_force(&bounds, packets as u32)).abs() < 1.0);
     }
 }
