@@ -1,1 +1,3 @@
-//! Benchmarks of the schedulers and the core.
+//! The loads that the benchmarks measure.
+
+pub mod scheduling;

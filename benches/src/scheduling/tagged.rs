@@ -1,0 +1,57 @@
+//! A scheduler on the tagged send queue, called as the core calls it.
+
+use std::ops::Range;
+
+use mpstack_sched::{Ack, Backlog, Flight, Instant, PathId, Scheduler, SchedulerKind, View};
+
+use super::rig::Queue;
+
+pub struct Tagged {
+    backlog: Backlog,
+    scheduler: Box<dyn Scheduler>,
+}
+
+impl Tagged {
+    pub fn new(kind: SchedulerKind) -> Self {
+        Self {
+            backlog: Backlog::new(),
+            scheduler: kind.build(),
+        }
+    }
+}
+
+impl Queue for Tagged {
+    fn write(&mut self, bytes: u64) {
+        self.backlog.push(bytes);
+    }
+
+    fn unsent(&self) -> u64 {
+        self.backlog.unsent()
+    }
+
+    fn first_unsent(&self) -> u64 {
+        self.backlog.first_unsent()
+    }
+
+    fn schedule(&mut self, view: &View<'_>) {
+        self.scheduler.schedule(view, &mut self.backlog);
+        std::hint::black_box(self.backlog.take_requests());
+    }
+
+    fn pull(&mut self, path: PathId, max: u64, acked: u64, now: Instant) -> Option<Range<u64>> {
+        let flight = Flight::new(
+            path,
+            self.backlog.pull(path, max, acked, u64::MAX)?.range,
+            now,
+        );
+        self.scheduler.on_sent(&flight);
+        Some(flight.range)
+    }
+
+    fn on_ack(&mut self, ack: &Ack, loss: bool) {
+        self.scheduler.on_ack(ack);
+        if loss {
+            self.scheduler.on_loss(ack.path, ack.now);
+        }
+    }
+}
