@@ -1,0 +1,219 @@
+//! Settings of an endpoint and of its connections.
+
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use mpstack_sched::{MAX_PATHS, SchedulerFactory};
+
+use crate::tcp::congestion::{CongestionControl, IdleRestart};
+
+/// Settings that hold for a whole [`Endpoint`](crate::Endpoint).
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct EndpointConfig {
+    pub(crate) max_connections: usize,
+    pub(crate) max_memory: usize,
+    pub(crate) announced: Vec<SocketAddr>,
+    pub(crate) deny_initial_joins: bool,
+    pub(crate) share_path_estimates: bool,
+    pub(crate) timer_slack: Duration,
+    pub(crate) shard: u32,
+    pub(crate) shards: u32,
+}
+
+impl Default for EndpointConfig {
+    fn default() -> Self {
+        Self {
+            max_connections: 100_000,
+            max_memory: 1 << 30,
+            announced: Vec::new(),
+            deny_initial_joins: false,
+            share_path_estimates: true,
+            timer_slack: Duration::from_millis(2),
+            shard: 0,
+            shards: 1,
+        }
+    }
+}
+
+impl EndpointConfig {
+    /// Connections past this number are refused. The default is 100,000.
+    pub fn max_connections(mut self, count: usize) -> Self {
+        self.max_connections = count;
+        self
+    }
+
+    /// Once all connections together buffer this many bytes, each is held to 64 KiB each way.
+    /// The default is 1 GiB.
+    pub fn max_memory(mut self, bytes: usize) -> Self {
+        self.max_memory = bytes;
+        self
+    }
+
+    /// Offers this address to clients with ADD_ADDR. Port 0 stands for the connection's own port.
+    /// The first 8 count.
+    pub fn announce(mut self, address: SocketAddr) -> Self {
+        if self.announced.len() < MAX_PATHS && !self.announced.contains(&address) {
+            self.announced.push(address);
+        }
+        self
+    }
+
+    /// Tells clients to join announced addresses only (the C flag), as a server behind a load
+    /// balancer must.
+    pub fn deny_initial_joins(mut self, deny: bool) -> Self {
+        self.deny_initial_joins = deny;
+        self
+    }
+
+    /// Starts new subflows from what recent ones learned of the same path (RFC 9040). On by default.
+    pub fn share_path_estimates(mut self, share: bool) -> Self {
+        self.share_path_estimates = share;
+        self
+    }
+
+    /// How late the caller's timers may fire. Pacing makes up for that much. The default is 2 ms.
+    pub fn timer_slack(mut self, slack: Duration) -> Self {
+        self.timer_slack = slack;
+        self
+    }
+
+    /// Makes this endpoint number `index` of `count` (at most 256) that share their addresses. It
+    /// then picks only tokens and local ports that leave the remainder `index` when divided by `count`.
+    pub fn shard(mut self, index: usize, count: usize) -> Self {
+        self.shards = count.clamp(1, 256) as u32;
+        self.shard = (index % self.shards as usize) as u32;
+        self
+    }
+}
+
+/// Settings of one connection, or of all that a listener accepts.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ConnectionConfig {
+    pub(crate) scheduler: SchedulerFactory,
+    pub(crate) congestion_control: CongestionControl,
+    pub(crate) multipath: bool,
+    pub(crate) checksum: bool,
+    pub(crate) send_buffer: Option<u64>,
+    pub(crate) receive_buffer: Option<u64>,
+    pub(crate) max_subflows: usize,
+    pub(crate) initial_window: u32,
+    pub(crate) idle_restart: IdleRestart,
+    pub(crate) pacing: bool,
+    pub(crate) timeout: Duration,
+    pub(crate) keepalive: Duration,
+    pub(crate) local_ip: Option<IpAddr>,
+}
+
+impl Default for ConnectionConfig {
+    fn default() -> Self {
+        Self {
+            scheduler: SchedulerFactory::default(),
+            congestion_control: CongestionControl::default(),
+            multipath: true,
+            checksum: false,
+            send_buffer: None,
+            receive_buffer: None,
+            max_subflows: MAX_PATHS,
+            initial_window: 10,
+            idle_restart: IdleRestart::default(),
+            pacing: true,
+            timeout: Duration::from_secs(120),
+            keepalive: Duration::from_secs(45),
+            local_ip: None,
+        }
+    }
+}
+
+/// The most that a self-tuning buffer grows to.
+pub(crate) const MAX_TUNED_BUFFER: u64 = 64 << 20;
+/// What a connection may still buffer each way when the endpoint is short of memory.
+pub(crate) const GUARANTEED_BUFFER: u64 = 64 << 10;
+
+fn fixed_buffer(bytes: usize) -> Option<u64> {
+    Some((bytes as u64).clamp(4 << 10, 512 << 20))
+}
+
+impl ConnectionConfig {
+    /// What decides which path carries which data.
+    pub fn scheduler(mut self, scheduler: impl Into<SchedulerFactory>) -> Self {
+        self.scheduler = scheduler.into();
+        self
+    }
+
+    /// The congestion control of every subflow.
+    pub fn congestion_control(mut self, algorithm: CongestionControl) -> Self {
+        self.congestion_control = algorithm;
+        self
+    }
+
+    /// With `false`, speaks plain TCP only.
+    pub fn multipath(mut self, multipath: bool) -> Self {
+        self.multipath = multipath;
+        self
+    }
+
+    /// Asks for DSS checksums, which detect middleboxes that rewrite payload. They are also used
+    /// whenever the peer asks.
+    pub fn checksum(mut self, checksum: bool) -> Self {
+        self.checksum = checksum;
+        self
+    }
+
+    /// Fixes the send buffer, between 4 KiB and 512 MiB. By default it tunes itself, up to 64 MiB.
+    pub fn send_buffer(mut self, bytes: usize) -> Self {
+        self.send_buffer = fixed_buffer(bytes);
+        self
+    }
+
+    /// Fixes the receive buffer, between 4 KiB and 512 MiB. By default it tunes itself, up to 64 MiB.
+    pub fn receive_buffer(mut self, bytes: usize) -> Self {
+        self.receive_buffer = fixed_buffer(bytes);
+        self
+    }
+
+    /// The most subflows at a time, from 1 to the default of 8.
+    pub fn max_subflows(mut self, count: usize) -> Self {
+        self.max_subflows = count.clamp(1, MAX_PATHS);
+        self
+    }
+
+    /// A subflow's first congestion window, in segments. The default is 10 (RFC 6928).
+    pub fn initial_window(mut self, segments: u32) -> Self {
+        self.initial_window = segments.max(1);
+        self
+    }
+
+    /// What becomes of a congestion window that goes unused.
+    pub fn idle_restart(mut self, rule: IdleRestart) -> Self {
+        self.idle_restart = rule;
+        self
+    }
+
+    /// Spreads each window over the round trip. On by default.
+    pub fn pacing(mut self, pacing: bool) -> Self {
+        self.pacing = pacing;
+        self
+    }
+
+    /// How long a connection outlives the loss of all its paths. The default is 120 s; opening one
+    /// is given up after 30 s at the latest.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    /// How often a client probes idle subflows, so that NATs remember them. The default is 45 s, and
+    /// the least 1 s.
+    pub fn keepalive(mut self, interval: Duration) -> Self {
+        self.keepalive = interval.clamp(Duration::from_secs(1), Duration::from_secs(86_400));
+        self
+    }
+
+    /// Connects from this local address only.
+    pub fn local_ip(mut self, ip: IpAddr) -> Self {
+        self.local_ip = Some(ip);
+        self
+    }
+}

@@ -1,0 +1,247 @@
+//! Ending subflows and connections, cleanly (RFC 8684 3.3.3) or by force (3.5, 3.6).
+
+use std::time::Duration;
+
+use mpstack_sched::Instant;
+
+use super::{Connection, Mode, Phase, Role, Stage};
+use crate::endpoint::{Host, Remains};
+use crate::tcp::State;
+use crate::wire::mptcp::{MptcpOption, reason};
+use crate::{Event, PathChange, StreamError};
+
+/// How long a server waits for a new subflow after the client's side reset or closed the last one.
+const REJOIN_GRACE: Duration = Duration::from_secs(5);
+
+/// Why a subflow ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Ending {
+    /// Both FINs are acknowledged.
+    Finished,
+    /// The peer turned its handshake down.
+    Refused,
+    PeerReset {
+        blames_path: bool,
+    },
+    /// We reset it, with this MP_TCPRST reason.
+    Reset(u8),
+    BadChecksum {
+        offset: u64,
+    },
+    /// It goes without a word: its address is gone, or nobody answers.
+    Vanished,
+}
+
+impl Ending {
+    fn blames_path(self) -> bool {
+        matches!(
+            self,
+            Self::Reset(reason::MIDDLEBOX)
+                | Self::BadChecksum { .. }
+                | Self::PeerReset { blames_path: true }
+        )
+    }
+}
+
+impl Connection {
+    /// Takes a subflow from the scheduler and closes it. It still resends what it has sent.
+    pub(super) fn retire(&mut self, now: Instant, index: usize) {
+        self.subflows[index].tcb.close();
+        if let Some(path) = self.subflows[index].path.take() {
+            self.planning.forget(path, &mut self.outbound.backlog);
+            self.on_paths_changed(now);
+        }
+    }
+
+    pub(crate) fn end_subflow(
+        &mut self,
+        now: Instant,
+        host: &mut Host,
+        index: usize,
+        ending: Ending,
+    ) {
+        let mut subflow = self.subflows.remove(index);
+        let tuple = subflow.tcb.tuple;
+        host.flows.remove(&tuple);
+        tracing::debug!(local = %tuple.local, remote = %tuple.remote, ?ending, "subflow ended");
+        let reset_with = |reason| MptcpOption::Reset {
+            transient: matches!(reason, reason::UNSPECIFIED | reason::TOO_MUCH_OUTSTANDING),
+            reason,
+        };
+        match ending {
+            Ending::Finished if subflow.tcb.state() == State::TimeWait => {
+                let mut last_ack = subflow.tcb.ack(now, self.inbound.window());
+                last_ack
+                    .options
+                    .mptcp
+                    .extend(self.is_multipath().then(|| self.data_ack(true)));
+                host.send(last_ack);
+                host.closed
+                    .insert(now, tuple, Remains::TimeWait(subflow.tcb.time_wait()));
+            }
+            Ending::Reset(reason) => host.send_reset(
+                subflow.tcb.reset(now),
+                self.is_multipath().then(|| reset_with(reason)),
+            ),
+            Ending::BadChecksum { offset } => {
+                let fail = MptcpOption::Fail {
+                    data_seq: self.remote_key.data_seq(offset),
+                };
+                host.send_reset(
+                    subflow.tcb.reset(now),
+                    [fail, reset_with(reason::MIDDLEBOX)],
+                );
+            }
+            _ => {}
+        }
+        if let Some(path) = subflow.path {
+            self.planning.forget(path, &mut self.outbound.backlog);
+        }
+        match self.phase {
+            Phase::Opening if self.subflows.is_empty() && ending != Ending::Vanished => {
+                self.fail(now, host, StreamError::Refused, false)
+            }
+            Phase::Open => {
+                if ending.blames_path() {
+                    host.counters.middlebox_resets += 1;
+                    host.addresses.note_stripping(now, tuple.local.ip());
+                }
+                if subflow.stage == Stage::Ready {
+                    self.notify(host, subflow.event(PathChange::Closed));
+                }
+                subflow.carried().for_each(|range| self.reinject(range));
+                if self.role == Role::Client {
+                    self.paths.on_subflow_ended(now, &subflow, ending);
+                }
+                self.on_paths_changed(now);
+                self.check_last_subflow(now, host, subflow.stage, ending);
+            }
+            _ => {}
+        }
+        self.free_sent();
+    }
+
+    /// A connection outlives its subflows, so that a new one can take over (RFC 8684 3.3.3).
+    fn check_last_subflow(&mut self, now: Instant, host: &mut Host, stage: Stage, ending: Ending) {
+        if self
+            .subflows
+            .iter()
+            .any(|subflow| subflow.stage == Stage::Ready)
+        {
+            return;
+        }
+        if let Mode::Failing { .. } = self.mode {
+            self.mode = Mode::Multipath;
+        }
+        let is_the_peers_doing = matches!(ending, Ending::Finished | Ending::PeerReset { .. });
+        if !self.is_multipath() || !self.confirmed {
+            let error = if ending == Ending::Vanished {
+                StreamError::TimedOut
+            } else {
+                StreamError::Reset
+            };
+            self.fail(now, host, error, false);
+        } else if self.role == Role::Client {
+            // The server no longer knows the connection.
+            if ending == Ending::Refused && self.subflows.is_empty() {
+                self.fail(now, host, StreamError::Reset, false);
+            }
+        } else if stage == Stage::Ready && is_the_peers_doing {
+            self.give_up = Some((
+                now + REJOIN_GRACE.min(self.config.timeout),
+                StreamError::Reset,
+            ));
+        }
+    }
+
+    /// Ends the connection with an error. With `tell_peer`, every subflow carries an MP_FASTCLOSE.
+    pub(crate) fn fail(
+        &mut self,
+        now: Instant,
+        host: &mut Host,
+        error: StreamError,
+        tell_peer: bool,
+    ) {
+        let has_keys = self.is_multipath() && self.phase != Phase::Opening;
+        let fast_close = has_keys.then_some(self.remote_key.value);
+        for mut subflow in std::mem::take(&mut self.subflows) {
+            host.flows.remove(&subflow.tcb.tuple);
+            let option = fast_close
+                .filter(|_| tell_peer)
+                .map(|receiver_key| MptcpOption::FastClose { receiver_key });
+            if tell_peer || has_keys {
+                host.send_reset(subflow.tcb.reset(now), option);
+            }
+            if let Some(remote_key) = fast_close.filter(|_| tell_peer) {
+                host.closed
+                    .insert(now, subflow.tcb.tuple, Remains::Aborted { remote_key });
+            }
+        }
+        self.outbound.queue.free_below(u64::MAX);
+        if !matches!(self.phase, Phase::Closed { .. }) {
+            host.counters.connections_failed +=
+                u64::from(self.is_open() || self.role == Role::Client);
+            self.enter_closed(now, host, Some(error));
+        }
+    }
+
+    /// Whether only the last DATA_ACK is missing, and a subflow is there to bring it.
+    pub(crate) fn is_about_to_close(&self) -> bool {
+        self.outbound.finishing
+            && self.outbound.unacknowledged() == 0
+            && self.inbound.is_complete()
+            && self.has_working_subflow()
+    }
+
+    pub(super) fn close_if_done(&mut self, now: Instant, host: &mut Host) {
+        if !(self.is_open() && self.outbound.fin_acked && self.inbound.is_complete()) {
+            return;
+        }
+        self.enter_closed(now, host, None);
+        // The peer may still need our last DATA_ACK, so something must stay to carry it.
+        let any_works = self.has_working_subflow();
+        for index in (0..self.subflows.len()).rev() {
+            let subflow = &self.subflows[index];
+            if subflow.stage == Stage::Ready && !(any_works && subflow.liveness.is_silent()) {
+                self.retire(now, index);
+            } else {
+                self.end_subflow(now, host, index, Ending::Reset(reason::UNSPECIFIED));
+            }
+        }
+    }
+
+    fn enter_closed(&mut self, now: Instant, host: &mut Host, error: Option<StreamError>) {
+        self.phase = Phase::Closed { at: now, error };
+        self.signals = Default::default();
+        if std::mem::take(&mut self.reader_waits) {
+            self.notify(host, Event::Readable);
+        }
+        if std::mem::take(&mut self.outbound.writer_waits) {
+            self.notify(host, Event::Writable);
+        }
+        self.notify(host, Event::Closed);
+    }
+
+    pub(super) fn finish(&mut self, now: Instant) {
+        let outbound = &mut self.outbound;
+        if !std::mem::replace(&mut outbound.finishing, true) {
+            outbound.objects.truncate(outbound.queue.end());
+            if outbound.unacknowledged() == 0 {
+                outbound.progress_at = now;
+            }
+            self.planning.is_stale = true;
+        }
+    }
+
+    /// Like `close(2)`: what was written is still delivered, unless incoming data is being thrown away.
+    pub fn release_by_application(&mut self, now: Instant, host: &mut Host) {
+        self.released = true;
+        self.outbound.progress_at = now;
+        let drops_data = self.is_open() && self.inbound.reassembly.span() > 0;
+        if drops_data || (self.phase == Phase::Opening && self.outbound.queue.end() == 0) {
+            self.fail(now, host, StreamError::Aborted, true);
+        } else {
+            self.finish(now);
+        }
+    }
+}

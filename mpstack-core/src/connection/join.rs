@@ -1,0 +1,222 @@
+//! Adding a subflow with MP_JOIN (RFC 8684 3.2).
+
+use mpstack_sched::{Instant, MAX_PATHS, PathId};
+
+use super::keys::{is_same, join_hmac};
+use super::{Connection, Ending, Mode, Role, Stage, Subflow};
+use crate::PathChange;
+use crate::endpoint::Host;
+use crate::tcp::{PeerOffer, State, Tcb};
+use crate::wire::mptcp::{Join, reason};
+use crate::wire::{FourTuple, Segment};
+
+/// Unfinished joins per connection. A new one displaces the oldest, so a flood cannot block real ones for long.
+const MAX_PENDING: usize = MAX_PATHS;
+/// A DSS with a short DATA_ACK and a long mapping, which is also the size of MP_CAPABLE with data.
+const DATA_OPTION_LEN: u32 = 22;
+
+impl Connection {
+    pub(crate) fn start_join(
+        &mut self,
+        now: Instant,
+        host: &mut Host,
+        tuple: FourTuple,
+        remote_id: u8,
+    ) {
+        let tcb = Tcb::connect(now, host.opening(now, tuple, None), &self.config);
+        self.add_joining(now, host, tcb, 0, remote_id, false);
+    }
+
+    fn add_joining(
+        &mut self,
+        now: Instant,
+        host: &mut Host,
+        tcb: Tcb,
+        remote_nonce: u32,
+        remote_id: u8,
+        remote_backup: bool,
+    ) {
+        let local = tcb.tuple.local;
+        let mut subflow = Subflow::new(
+            now,
+            tcb,
+            Stage::Joining {
+                local_nonce: host.nonce(),
+                remote_nonce,
+            },
+        );
+        subflow.local_id = self.address_id(host, local);
+        subflow.local_backup = host.addresses.is_backup(local.ip());
+        subflow.remote_id = remote_id;
+        subflow.remote_backup = remote_backup;
+        self.add_subflow(host, subflow);
+    }
+
+    /// Takes a SYN that bears this connection's token.
+    pub fn on_join_syn(&mut self, now: Instant, host: &mut Host, segment: &Segment<'_>) {
+        let Some(Join::Syn {
+            backup,
+            address_id,
+            nonce,
+            ..
+        }) = segment.options.join()
+        else {
+            return;
+        };
+        if !self.is_open() || self.mode != Mode::Multipath || self.role == Role::Client {
+            // A join can overtake the packet that opens the connection, and will be sent again.
+            if self.phase != super::Phase::Opening {
+                host.counters.joins_refused += 1;
+                host.refuse(segment, Some(reason::PROHIBITED));
+            }
+            return;
+        }
+        let is_pending = |subflow: &Subflow| subflow.stage != Stage::Ready;
+        if self
+            .subflows
+            .iter()
+            .filter(|subflow| is_pending(subflow))
+            .count()
+            >= MAX_PENDING
+            && let Some(oldest) = self.subflows.iter().position(is_pending)
+        {
+            self.end_subflow(now, host, oldest, Ending::Vanished);
+        }
+        let tcb = Tcb::accept(
+            now,
+            host.opening(now, segment.tuple, None),
+            &self.config,
+            PeerOffer::of(segment),
+        );
+        self.add_joining(now, host, tcb, nonce, address_id, backup);
+    }
+
+    /// MP_JOIN for a SYN or SYN-ACK.
+    pub(super) fn join_for_syn(&self, subflow: &Subflow, nonce: u32, remote_nonce: u32) -> Join {
+        let (backup, address_id) = (subflow.local_backup, subflow.local_id);
+        if subflow.tcb.state() == State::SynSent {
+            return Join::Syn {
+                backup,
+                address_id,
+                token: self.remote_key.token,
+                nonce,
+            };
+        }
+        Join::SynAck {
+            backup,
+            address_id,
+            hmac: join_hmac((&self.local_key, nonce), (&self.remote_key, remote_nonce)),
+            nonce,
+        }
+    }
+
+    /// Takes the SYN-ACK or the third packet. Returns whether the segment has more to give.
+    pub(super) fn on_join_segment(
+        &mut self,
+        now: Instant,
+        host: &mut Host,
+        index: usize,
+        segment: &Segment<'_>,
+    ) -> bool {
+        let subflow = &mut self.subflows[index];
+        let Stage::Joining {
+            local_nonce,
+            remote_nonce,
+        } = subflow.stage
+        else {
+            return false;
+        };
+        let ours = (&self.local_key, local_nonce);
+        let is_active = subflow.tcb.state() == State::SynSent;
+        subflow.tcb.establish(now, segment);
+        let failure = match segment.options.join() {
+            Some(Join::SynAck {
+                backup,
+                hmac,
+                nonce,
+                ..
+            }) if is_active && is_same(&hmac, &join_hmac::<8>((&self.remote_key, nonce), ours)) => {
+                subflow.remote_backup = backup;
+                subflow.stage = Stage::AwaitingAck {
+                    hmac: join_hmac(ours, (&self.remote_key, nonce)),
+                };
+                subflow.tcb.start_retries();
+                return false;
+            }
+            Some(Join::Ack { hmac })
+                if !is_active
+                    && is_same(
+                        &hmac,
+                        &join_hmac::<20>((&self.remote_key, remote_nonce), ours),
+                    ) =>
+            {
+                return self.complete_join(now, host, index);
+            }
+            Some(_) => {
+                host.counters.hmac_failures += 1;
+                reason::MPTCP_ERROR
+            }
+            None => reason::MIDDLEBOX,
+        };
+        self.end_subflow(now, host, index, Ending::Reset(failure));
+        false
+    }
+
+    /// Returns whether the subflow was let in. Others may have gone to make room for it.
+    pub(super) fn complete_join(&mut self, now: Instant, host: &mut Host, index: usize) -> bool {
+        let Subflow {
+            tcb,
+            local_id,
+            remote_id,
+            ..
+        } = &self.subflows[index];
+        let (tuple, ids) = (tcb.tuple, (*local_id, *remote_id));
+        let is_full = self
+            .subflows
+            .iter()
+            .filter(|subflow| subflow.stage == Stage::Ready)
+            .count()
+            >= self.config.max_subflows;
+        let is_spent = |old: &Subflow| old.stage == Stage::Ready && !old.is_working();
+        let replaced = self
+            .subflows
+            .iter()
+            .position(|old| is_spent(old) && (old.local_id, old.remote_id) == ids);
+        match replaced.or_else(|| self.subflows.iter().position(is_spent).filter(|_| is_full)) {
+            Some(old) => self.end_subflow(now, host, old, Ending::Reset(reason::UNSPECIFIED)),
+            None if is_full => {
+                host.counters.joins_refused += 1;
+                self.end_subflow(now, host, index, Ending::Reset(reason::NO_RESOURCES));
+            }
+            None => {}
+        }
+        let Some(index) = self.find(&tuple) else {
+            return false;
+        };
+        host.counters.joins += 1;
+        host.addresses.note_joined(now, tuple.local.ip());
+        self.has_joined = true;
+        self.subflows[index].tcb.stop_retries();
+        self.subflows[index].data_fin_due = self.outbound.fin_sent && !self.outbound.fin_acked;
+        self.make_ready(now, host, index);
+        true
+    }
+
+    pub(super) fn make_ready(&mut self, now: Instant, host: &mut Host, index: usize) {
+        let free_slot = (0..MAX_PATHS)
+            .map(PathId::new)
+            .find(|slot| self.subflows.iter().all(|other| other.path != Some(*slot)));
+        let option_len = if self.is_multipath() {
+            DATA_OPTION_LEN + 2 * u32::from(self.checksum)
+        } else {
+            0
+        };
+        let subflow = &mut self.subflows[index];
+        subflow.stage = Stage::Ready;
+        subflow.path = free_slot;
+        subflow.tcb.reserve_options(option_len);
+        host.on_subflow_ready(now, &mut subflow.tcb);
+        self.notify(host, self.subflows[index].event(PathChange::Joined));
+        self.on_paths_changed(now);
+    }
+}

@@ -1,0 +1,196 @@
+//! One MPTCP connection: two byte streams over up to eight subflows.
+//!
+//! [`Connection`] is one struct whose methods are grouped by job: `open` and `join` for handshakes,
+//! `input` and `receive` on the way up, `planning` and `output` on the way down, then `reinjection`,
+//! `fallback`, `close` and `timers`. Path management adds more in [`crate::path`].
+
+mod close;
+mod fallback;
+mod inbound;
+mod input;
+mod join;
+pub(crate) mod keys;
+mod mappings;
+mod objects;
+mod open;
+mod outbound;
+mod output;
+mod planning;
+mod reassembly;
+mod receive;
+mod reinjection;
+mod send_queue;
+mod stream;
+mod subflow;
+mod timers;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use mpstack_sched::Instant;
+
+pub(crate) use close::Ending;
+pub(crate) use open::Invitation;
+pub(crate) use send_queue::SendQueue;
+pub use stream::Stream;
+pub(crate) use subflow::{Stage, Subflow};
+
+use self::inbound::Inbound;
+use self::keys::Key;
+use self::outbound::Outbound;
+use self::planning::Planning;
+use self::subflow::Anchor;
+use crate::endpoint::Host;
+use crate::path::{PathManager, Signals};
+use crate::tcp::SubflowSeq;
+use crate::wire::FourTuple;
+use crate::{ConnectionConfig, ConnectionId, Event, StreamError};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    Client,
+    Server { listener: SocketAddr },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Phase {
+    Opening,
+    Open,
+    /// The streams are over. Subflows may still be saying goodbye.
+    Closed {
+        at: Instant,
+        error: Option<StreamError>,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Mode {
+    Multipath,
+    /// A checksum failed on the only subflow, and we are asking the peer to fall back (RFC 8684 3.7).
+    Failing {
+        offset: u64,
+        attempts: u32,
+        retry_at: Instant,
+    },
+    Plain {
+        incoming: Anchor,
+        /// Segments announce the infinite mapping until this is acknowledged.
+        infinite_mapping: Option<SubflowSeq>,
+        /// The peer asked for this with MP_FAIL: whether we owe it one back.
+        fail_answer_due: Option<bool>,
+    },
+}
+
+pub(crate) struct Connection {
+    pub id: ConnectionId,
+    pub config: Arc<ConnectionConfig>,
+    pub role: Role,
+    pub phase: Phase,
+    pub mode: Mode,
+    /// The addresses that the application knows it by: those of the first subflow.
+    pub tuple: FourTuple,
+    pub local_key: Key,
+    pub remote_key: Key,
+    checksum: bool,
+    /// Whether the peer is known to have both keys.
+    pub confirmed: bool,
+    /// Until a second subflow has joined, data leaves in order, so that fallback stays possible.
+    has_joined: bool,
+    pub subflows: Vec<Subflow>,
+    pub outbound: Outbound,
+    inbound: Inbound,
+    pub planning: Planning,
+    pub paths: PathManager,
+    pub signals: Signals,
+    confirmation: open::Confirmation,
+    /// When the connection fails, and how, unless a subflow works by then.
+    pub give_up: Option<(Instant, StreamError)>,
+    pub last_data_at: Instant,
+    reader_waits: bool,
+    /// Whether the application is done with it, or has not been told of it yet.
+    pub released: bool,
+}
+
+impl Connection {
+    pub fn is_open(&self) -> bool {
+        self.phase == Phase::Open
+    }
+
+    pub fn is_multipath(&self) -> bool {
+        !matches!(self.mode, Mode::Plain { .. })
+    }
+
+    /// Whether the endpoint can forget it.
+    pub fn is_gone(&self) -> bool {
+        self.released && self.subflows.is_empty() && matches!(self.phase, Phase::Closed { .. })
+    }
+
+    pub fn error(&self) -> Option<StreamError> {
+        match self.phase {
+            Phase::Closed { error, .. } => error,
+            _ => None,
+        }
+    }
+
+    pub fn notify(&self, host: &mut Host, event: Event) {
+        if !self.released {
+            host.events.push_back((self.id, event));
+        }
+    }
+
+    pub fn find(&self, tuple: &FourTuple) -> Option<usize> {
+        self.subflows
+            .iter()
+            .position(|subflow| subflow.tcb.tuple == *tuple)
+    }
+
+    pub fn has_working_subflow(&self) -> bool {
+        self.subflows.iter().any(Subflow::is_working)
+    }
+
+    /// The working subflow with the lowest RTT, a backup only if there is no other.
+    pub fn best_subflow(&self) -> Option<usize> {
+        let working = self
+            .subflows
+            .iter()
+            .enumerate()
+            .filter(|(_, subflow)| subflow.is_working());
+        working
+            .min_by_key(|(_, subflow)| (subflow.is_backup(), subflow.tcb.sender.rtt.smoothed()))
+            .map(|(index, _)| index)
+    }
+
+    fn slowest_rtt(&self) -> Duration {
+        let working = self.subflows.iter().filter(|subflow| subflow.is_working());
+        working
+            .map(|subflow| subflow.tcb.sender.rtt.smoothed())
+            .max()
+            .unwrap_or_default()
+    }
+
+    /// The payload that it buffers, in bytes.
+    pub fn memory(&self) -> u64 {
+        let held: u64 = self
+            .subflows
+            .iter()
+            .map(|subflow| subflow.mappings.memory())
+            .sum();
+        self.outbound.queue.held() + self.inbound.reassembly.span() + held
+    }
+
+    fn add_subflow(&mut self, host: &mut Host, subflow: Subflow) {
+        host.flows.insert(subflow.tcb.tuple, self.id.index);
+        // Subflows are large and few.
+        self.subflows.reserve_exact(1);
+        self.subflows.push(subflow);
+    }
+
+    /// Gives back the memory of past activity.
+    pub fn shrink(&mut self) {
+        self.outbound.queue.shrink();
+        self.outbound.objects.shrink();
+        self.inbound.reassembly.shrink();
+        self.subflows.iter_mut().for_each(Subflow::shrink);
+    }
+}

@@ -1,0 +1,167 @@
+//! Object boundaries in the outgoing stream. They only advise the scheduler, so a wrong one harms nothing.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use mpstack_sched::{Instant, Object};
+
+use crate::{ObjectReport, StreamError};
+
+const MAX_DECLARED: usize = 4096;
+/// Past this many objects, undeclared writes join the one before.
+const MAX_UNDECLARED: usize = 1024;
+/// No stream gets this far, and sums of such offsets do not overflow.
+const MAX_OFFSET: u64 = 1 << 60;
+
+#[derive(Debug)]
+struct Declared {
+    id: u64,
+    range: Range<u64>,
+    started_at: Instant,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Objects {
+    /// Those from `first` on are not acknowledged yet.
+    all: Vec<Object>,
+    first: usize,
+    declared: VecDeque<Declared>,
+    declared_end: u64,
+    next_id: u64,
+    /// Whether the buffer cut the last write short, so that the next one continues it.
+    last_write_was_cut: bool,
+}
+
+impl Objects {
+    pub fn pending(&self) -> &[Object] {
+        &self.all[self.first..]
+    }
+
+    pub fn declare(&mut self, now: Instant, written: u64, size: u64) -> Result<u64, StreamError> {
+        if self.declared.len() >= MAX_DECLARED {
+            return Err(StreamError::TooManyObjects);
+        }
+        let start = self.declared_end.max(written);
+        self.declared_end = start.saturating_add(size).min(MAX_OFFSET);
+        let range = start..self.declared_end;
+        if !range.is_empty() {
+            self.all.push(Object::new(range.clone(), true));
+        }
+        let id = self.next_id;
+        self.next_id += 1;
+        self.declared.push_back(Declared {
+            id,
+            range,
+            started_at: now,
+        });
+        Ok(id)
+    }
+
+    pub fn on_write(&mut self, now: Instant, range: Range<u64>, was_cut: bool) {
+        let first_begun = self
+            .declared
+            .partition_point(|object| object.range.start < range.start);
+        for object in self
+            .declared
+            .range_mut(first_begun..)
+            .take_while(|object| object.range.start < range.end)
+        {
+            object.started_at = now;
+        }
+        let continues = std::mem::replace(&mut self.last_write_was_cut, was_cut)
+            || self.pending().len() >= MAX_UNDECLARED;
+        let undeclared = range.start.max(self.declared_end)..range.end;
+        match self.all[self.first..].last_mut() {
+            _ if undeclared.is_empty() => {}
+            Some(last) if continues && !last.declared => last.end = undeclared.end,
+            _ => self.all.push(Object::new(undeclared, false)),
+        }
+    }
+
+    /// The stream ends at `written`, whatever was declared.
+    pub fn truncate(&mut self, written: u64) {
+        while self.all.len() > self.first
+            && self.all.pop_if(|object| object.start >= written).is_some()
+        {}
+        if let Some(last) = self.all.last_mut() {
+            last.end = last.end.min(written);
+        }
+    }
+
+    pub fn on_acked(&mut self, now: Instant, acked: u64, mut report: impl FnMut(ObjectReport)) {
+        self.first += self
+            .pending()
+            .iter()
+            .take_while(|object| object.end <= acked)
+            .count();
+        if 2 * self.first >= self.all.len() {
+            self.all.drain(..self.first);
+            self.first = 0;
+        }
+        while let Some(done) = self
+            .declared
+            .pop_front_if(|object| object.range.end <= acked)
+        {
+            report(ObjectReport {
+                id: done.id,
+                size: done.range.end - done.range.start,
+                elapsed: now.since(done.started_at),
+            });
+        }
+    }
+
+    pub fn shrink(&mut self) {
+        self.all.shrink_to_fit();
+        self.declared.shrink_to_fit();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::time::Duration;
+
+    fn at(ms: u64) -> Instant {
+        Instant::ZERO + Duration::from_millis(ms)
+    }
+
+    #[test]
+    fn declarations_queue_and_the_rest_is_one_object_per_write() {
+        let mut objects = Objects::default();
+        objects.on_write(at(0), 0..10, false);
+        for size in [100, 0, 50] {
+            objects.declare(at(1), 10, size).unwrap();
+        }
+        objects.on_write(at(5), 10..60, false);
+        objects.on_write(at(7), 60..200, true);
+        objects.on_write(at(8), 200..300, false);
+        let expected = [
+            (0..10, false),
+            (10..110, true),
+            (110..160, true),
+            (160..300, false),
+        ];
+        assert_eq!(
+            objects.pending(),
+            expected.map(|(range, declared)| Object::new(range, declared))
+        );
+
+        let mut reports = Vec::new();
+        objects.on_acked(at(20), 170, |report| {
+            reports.push((report.id, report.size, report.elapsed.as_millis()))
+        });
+        assert_eq!(reports, [(0, 100, 15), (1, 0, 13), (2, 50, 13)]);
+        assert_eq!(objects.pending().len(), 1);
+    }
+
+    #[test]
+    fn a_huge_declaration_ends_with_the_stream_and_is_not_reported() {
+        let mut objects = Objects::default();
+        objects.declare(at(0), 0, u64::MAX).unwrap();
+        objects.declare(at(0), 0, u64::MAX).unwrap();
+        objects.on_write(at(0), 0..10, false);
+        objects.truncate(10);
+        assert_eq!(objects.pending(), [Object::new(0..10, true)]);
+        objects.on_acked(at(1), 10, |report| panic!("{report:?}"));
+    }
+}

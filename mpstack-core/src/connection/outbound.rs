@@ -1,0 +1,152 @@
+//! The outgoing stream: what is written, tagged, acknowledged and owed again.
+
+use mpstack_sched::{Backlog, Instant};
+
+use super::objects::Objects;
+use super::{Connection, Mode, SendQueue};
+use crate::Event;
+use crate::config::{GUARANTEED_BUFFER, MAX_TUNED_BUFFER};
+use crate::endpoint::Host;
+use crate::range_set::RangeSet;
+
+/// A scheduler plans best when it sees a whole object.
+const MIN_TUNED_BUFFER: u64 = 1280 << 10;
+
+#[derive(Default)]
+pub(crate) struct Outbound {
+    pub queue: SendQueue,
+    pub backlog: Backlog,
+    pub(super) objects: Objects,
+    /// The DATA_ACK.
+    pub acked: u64,
+    pub window_end: u64,
+    /// Sent on a subflow that failed, and waiting for another.
+    pub reinjections: RangeSet<u64>,
+    /// Nothing at or past this has been sent under two mappings.
+    pub repeated_end: u64,
+    pub duplicate_bytes: u64,
+    /// The application has written its last byte.
+    pub finishing: bool,
+    pub fin_sent: bool,
+    pub fin_acked: bool,
+    pub writer_waits: bool,
+    /// When the DATA_ACK last moved, or data began to wait for it.
+    pub progress_at: Instant,
+    /// When to act on a DATA_ACK that does not move, and how often we have.
+    pub stall_at: Option<Instant>,
+    pub stalls: u32,
+}
+
+impl Outbound {
+    pub fn unacknowledged(&self) -> u64 {
+        self.queue.end() - self.acked
+    }
+
+    /// Whether everything is sent, and the peer has yet to confirm that no more will come.
+    pub fn owes_fin(&self) -> bool {
+        self.finishing && !self.fin_acked && self.backlog.unsent() == 0
+    }
+}
+
+impl Connection {
+    /// Twice what the paths deliver in the slowest one's round trip, since acknowledgement waits for that.
+    pub(crate) fn send_buffer(&self, host: &Host) -> u64 {
+        let size = self.config.send_buffer.unwrap_or_else(|| {
+            let slowest = self.slowest_rtt().as_secs_f64();
+            let senders = self
+                .subflows
+                .iter()
+                .filter(|subflow| subflow.is_working())
+                .map(|subflow| &subflow.tcb.sender);
+            let needed: u64 = senders
+                .map(|sender| {
+                    sender
+                        .window
+                        .cwnd
+                        .max((sender.rate.delivery_rate() as f64 * slowest) as u64)
+                })
+                .sum();
+            (3 * needed).clamp(MIN_TUNED_BUFFER, MAX_TUNED_BUFFER)
+        });
+        if host.memory_is_short() {
+            size.min(GUARANTEED_BUFFER)
+        } else {
+            size
+        }
+    }
+
+    /// Takes the peer's word that it has everything below `offset`.
+    pub(super) fn on_data_acked(&mut self, now: Instant, host: &mut Host, offset: u64) {
+        let outbound = &mut self.outbound;
+        if outbound.fin_sent && offset == outbound.queue.end() + 1 {
+            outbound.fin_acked = true;
+        }
+        // A peer cannot have what was never sent.
+        let offset = offset.min(outbound.backlog.first_unsent());
+        if offset <= outbound.acked {
+            return;
+        }
+        outbound.acked = offset;
+        outbound.reinjections.remove_below(offset);
+        (outbound.progress_at, outbound.stall_at, outbound.stalls) = (now, None, 0);
+        self.subflows
+            .iter_mut()
+            .for_each(|subflow| subflow.forget_below(offset));
+        self.report_objects(now, host);
+        self.planning.is_stale = true;
+        if self.outbound.writer_waits {
+            let size = self.send_buffer(host);
+            // Waking the writer for every ACK would have it write in crumbs.
+            if size.saturating_sub(self.outbound.unacknowledged()) >= (size / 8).min(256 << 10) {
+                self.outbound.writer_waits = false;
+                self.notify(host, Event::Writable);
+            }
+        }
+    }
+
+    pub(super) fn report_objects(&mut self, now: Instant, host: &mut Host) {
+        let (id, is_wanted) = (self.id, !self.released);
+        self.outbound
+            .objects
+            .on_acked(now, self.outbound.acked, |report| {
+                if is_wanted {
+                    host.events.push_back((id, Event::ObjectDelivered(report)));
+                }
+            });
+    }
+
+    /// Frees what lies below both the DATA_ACK and anything that a subflow may resend (RFC 8684 3.3.6).
+    pub(super) fn free_sent(&mut self) {
+        let needed = self
+            .subflows
+            .iter()
+            .filter_map(|subflow| subflow.tcb.sender.scoreboard.lowest_offset());
+        self.outbound
+            .queue
+            .free_below(needed.fold(self.outbound.acked, u64::min));
+    }
+
+    /// Sends the end of the stream once all data has left: a DATA_FIN, or after fallback a FIN.
+    pub(super) fn send_fin_if_owed(&mut self) {
+        if !self.outbound.owes_fin() || self.outbound.fin_sent {
+            return;
+        }
+        match self.mode {
+            Mode::Plain { .. } => self
+                .subflows
+                .iter_mut()
+                .for_each(|subflow| subflow.tcb.close()),
+            Mode::Multipath if self.confirmed => {
+                self.outbound.fin_sent = true;
+                for subflow in self
+                    .subflows
+                    .iter_mut()
+                    .filter(|subflow| subflow.path.is_some())
+                {
+                    subflow.data_fin_due = true;
+                }
+            }
+            _ => {}
+        }
+    }
+}

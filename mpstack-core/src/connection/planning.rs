@@ -1,0 +1,285 @@
+//! Asking the scheduler for tags, and choosing the next bytes for a subflow.
+//!
+//! The scheduler only advises. Windows are enforced here, reinjections go first, and a scheduler that
+//! waits when nothing could end the wait is overruled.
+
+use std::ops::Range;
+
+use mpstack_sched::{Ack, Backlog, Flight, Instant, Path, PathId, Paths, Scheduler, View};
+
+use super::{Connection, Mode};
+use crate::endpoint::Host;
+
+pub(crate) struct Planning {
+    scheduler: Box<dyn Scheduler>,
+    /// Something changed since the scheduler last ran.
+    pub is_stale: bool,
+    pulled_since_run: bool,
+    pub(super) wake_at: Option<Instant>,
+    overruled: bool,
+    /// Whether only backup subflows work.
+    uses_backups: bool,
+    /// Where the search for a subflow with something to send begins, so that all get their turn.
+    turn: usize,
+}
+
+/// Stream bytes for one subflow.
+pub(super) struct Assignment {
+    pub index: usize,
+    pub range: Range<u64>,
+    pub is_repeat: bool,
+}
+
+impl Planning {
+    pub(super) fn new(scheduler: Box<dyn Scheduler>) -> Self {
+        Self {
+            scheduler,
+            is_stale: true,
+            pulled_since_run: false,
+            wake_at: None,
+            overruled: false,
+            uses_backups: false,
+            turn: 0,
+        }
+    }
+
+    pub(super) fn on_ack(&mut self, ack: Option<Ack>, loss: Option<(PathId, Instant)>) {
+        if let Some(ack) = ack {
+            self.scheduler.on_ack(&ack);
+        }
+        if let Some((path, now)) = loss {
+            self.scheduler.on_loss(path, now);
+        }
+        self.is_stale = true;
+    }
+
+    pub(super) fn on_sent(&mut self, flight: &Flight) {
+        self.scheduler.on_sent(flight);
+        self.pulled_since_run = true;
+    }
+
+    pub(super) fn forget(&mut self, path: PathId, backlog: &mut Backlog) {
+        backlog.untag_path(path);
+        self.scheduler.on_path_removed(path);
+    }
+
+    /// The first unsent bytes leave on any subflow with room, whatever their tag.
+    pub(super) fn overrule(&mut self) {
+        self.overruled = true;
+    }
+}
+
+impl Connection {
+    pub fn set_scheduler(&mut self, scheduler: Box<dyn Scheduler>) {
+        self.outbound.backlog.untag_all();
+        self.planning = Planning {
+            uses_backups: self.planning.uses_backups,
+            ..Planning::new(scheduler)
+        };
+    }
+
+    /// Call after a subflow came, went, fell silent, recovered or changed priority.
+    pub(crate) fn on_paths_changed(&mut self, now: Instant) {
+        self.planning.is_stale = true;
+        self.planning.uses_backups = self
+            .subflows
+            .iter()
+            .all(|subflow| !subflow.is_working() || subflow.is_backup());
+        for index in 0..self.subflows.len() {
+            if let Some(path) = self.subflows[index].path.filter(|_| !self.is_usable(index)) {
+                self.outbound.backlog.untag_path(path);
+            }
+        }
+        self.paths.review_at = Some(now);
+        if self.has_working_subflow() {
+            self.give_up = None;
+        } else if self.give_up.is_none() {
+            self.give_up = Some((now + self.config.timeout, crate::StreamError::TimedOut));
+        }
+    }
+
+    fn is_usable(&self, index: usize) -> bool {
+        let subflow = &self.subflows[index];
+        subflow.is_working() && subflow.is_backup() == self.planning.uses_backups
+    }
+
+    /// How much new data the subflow may send now, as one burst.
+    fn budget(&mut self, now: Instant, index: usize) -> u64 {
+        if !self.is_usable(index) {
+            return 0;
+        }
+        let sender = &mut self.subflows[index].tcb.sender;
+        sender.paced(now, sender.room())
+    }
+
+    pub(super) fn next_assignment(&mut self, now: Instant, host: &Host) -> Option<Assignment> {
+        if self.outbound.unacknowledged() == 0 {
+            return None;
+        }
+        if self.planning.is_stale {
+            self.subflows
+                .iter_mut()
+                .for_each(|subflow| subflow.tcb.sender.check_idle(now));
+        }
+        if let Some(reinjection) = self.next_reinjection(now) {
+            return Some(reinjection);
+        }
+        if !self.has_joined || self.mode != Mode::Multipath {
+            self.planning.is_stale = false;
+            return self.next_in_order(now);
+        }
+        if self.planning.is_stale {
+            self.run_scheduler(now, host);
+        }
+        let (tagged, some_have_room) = self.next_tagged(now);
+        if tagged.is_some() || !some_have_room {
+            return tagged;
+        }
+        if self.planning.pulled_since_run {
+            self.run_scheduler(now, host);
+            if let (Some(tagged), _) = self.next_tagged(now) {
+                return Some(tagged);
+            }
+        }
+        let is_idle =
+            |index: usize| !self.is_usable(index) || self.subflows[index].tcb.sender.is_idle();
+        let would_wait_for_ever =
+            self.planning.wake_at.is_none() && (0..self.subflows.len()).all(is_idle);
+        if std::mem::take(&mut self.planning.overruled) || would_wait_for_ever {
+            return self.next_in_order(now);
+        }
+        None
+    }
+
+    /// The usable subflow with the lowest RTT among those that may send now, and its budget.
+    fn quickest_with_room(&mut self, now: Instant) -> Option<(usize, u64)> {
+        let budgets = (0..self.subflows.len()).map(|index| {
+            (
+                self.budget(now, index),
+                self.subflows[index].tcb.sender.rtt.smoothed(),
+                index,
+            )
+        });
+        budgets
+            .filter(|&(budget, ..)| budget > 0)
+            .min_by_key(|&(_, rtt, _)| rtt)
+            .map(|(budget, _, index)| (index, budget))
+    }
+
+    fn next_reinjection(&mut self, now: Instant) -> Option<Assignment> {
+        let owed = self
+            .outbound
+            .reinjections
+            .first()
+            .filter(|_| self.mode == Mode::Multipath && self.confirmed)?;
+        let (index, budget) = self.quickest_with_room(now)?;
+        let range = owed.start..owed.end.min(owed.start + budget);
+        self.outbound.reinjections.remove(range.clone());
+        Some(Assignment {
+            index,
+            range,
+            is_repeat: true,
+        })
+    }
+
+    fn next_in_order(&mut self, now: Instant) -> Option<Assignment> {
+        if self.outbound.backlog.unsent() == 0 {
+            return None;
+        }
+        let (index, mut budget) = self.quickest_with_room(now)?;
+        // The keys ride on the first data, in place of a mapping that would cover more.
+        if self.is_multipath() && !self.confirmed && self.outbound.backlog.sent_end() == 0 {
+            budget = budget.min(self.subflows[index].tcb.sender.window.mss);
+        }
+        let window_end = if self.is_multipath() {
+            self.outbound.window_end
+        } else {
+            u64::MAX
+        };
+        let range = self.outbound.backlog.pull_first(budget, window_end)?;
+        Some(Assignment {
+            index,
+            range,
+            is_repeat: false,
+        })
+    }
+
+    /// Also says whether any subflow had room and no tag.
+    fn next_tagged(&mut self, now: Instant) -> (Option<Assignment>, bool) {
+        let count = self.subflows.len();
+        let first = self.planning.turn.min(count);
+        let mut some_have_room = false;
+        for index in (first..count).chain(0..first) {
+            let budget = self.budget(now, index);
+            let Some(path) = self.subflows[index].path.filter(|_| budget > 0) else {
+                continue;
+            };
+            let outbound = &mut self.outbound;
+            if let Some(pulled) =
+                outbound
+                    .backlog
+                    .pull(path, budget, outbound.acked, outbound.window_end)
+            {
+                self.planning.turn = index + 1;
+                return (
+                    Some(Assignment {
+                        index,
+                        range: pulled.range,
+                        is_repeat: pulled.duplicate,
+                    }),
+                    true,
+                );
+            }
+            some_have_room = true;
+        }
+        (None, some_have_room)
+    }
+
+    fn run_scheduler(&mut self, now: Instant, host: &Host) {
+        (self.planning.is_stale, self.planning.pulled_since_run) = (false, false);
+        let mut paths = Paths::new();
+        for subflow in self.subflows.iter().filter(|subflow| subflow.is_working()) {
+            let Some(mut path) = subflow.path.map(Path::new) else {
+                continue;
+            };
+            subflow.tcb.sender.describe(&mut path);
+            path.backup = subflow.is_backup();
+            path.local_queue = host.addresses.local_queue(subflow.tcb.tuple.local.ip());
+            paths.push(path);
+        }
+        if paths.as_slice().is_empty() {
+            return;
+        }
+        let mut view = View::new(now, &paths);
+        view.acked = self.outbound.acked;
+        view.written = self.outbound.queue.end();
+        view.window_end = self.outbound.window_end;
+        view.buffer_end = view.written.max(view.acked + self.send_buffer(host));
+        view.objects = self.outbound.objects.pending();
+        let holders = self
+            .subflows
+            .iter()
+            .filter_map(|subflow| subflow.flight_holding(view.acked));
+        view.oldest = holders.min_by_key(|flight| flight.sent_at);
+        self.planning
+            .scheduler
+            .schedule(&view, &mut self.outbound.backlog);
+
+        let requests = self.outbound.backlog.take_requests();
+        self.planning.wake_at = requests.wake_at.filter(|&at| at > now);
+        for subflow in &mut self.subflows {
+            let path = subflow.path.and_then(|id| view.path(id));
+            // With one path there is nowhere to turn, and a backup waits for a real timeout.
+            subflow.liveness.patience = path
+                .filter(|_| view.paths.len() > 1)
+                .and_then(|path| self.planning.scheduler.silence_limit(path));
+            let Some(path) = path else { continue };
+            if requests.penalised(path.id) {
+                subflow.tcb.sender.penalise();
+            }
+            if requests.rtt_reset(path.id) {
+                subflow.tcb.sender.rtt.reset_to_minimum();
+            }
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! Putting the incoming stream back in order.
+//!
+//! Each byte is copied straight to its final place in a page. Memory therefore depends on the window
+//! alone, however small or scattered the segments are.
+
+use std::collections::VecDeque;
+
+use bytes::{Bytes, BytesMut};
+
+use crate::range_set::RangeSet;
+
+const PAGE: u64 = 64 << 10;
+/// Data that would open more holes than this is refused.
+const MAX_HOLES: usize = 16_384;
+
+#[derive(Debug, Default)]
+pub(super) struct Reassembly {
+    /// The first holds the bytes from `read` to the end of its page. None is allocated before its use.
+    pages: VecDeque<BytesMut>,
+    /// Where the first page began.
+    base: u64,
+    read: u64,
+    next: u64,
+    ahead: RangeSet<u64>,
+}
+
+impl Reassembly {
+    /// The next byte that the application will get.
+    pub fn read_offset(&self) -> u64 {
+        self.read
+    }
+
+    /// The first byte that is missing.
+    pub fn next(&self) -> u64 {
+        self.next
+    }
+
+    pub fn readable(&self) -> u64 {
+        self.next - self.read
+    }
+
+    /// The bytes from the next to be read to the highest that arrived.
+    pub fn span(&self) -> u64 {
+        self.ahead.last().map_or(self.next, |last| last.end) - self.read
+    }
+
+    /// Returns whether the data is now held. What came first is kept (RFC 8684 3.3.1).
+    pub fn insert(&mut self, offset: u64, data: &[u8]) -> bool {
+        let range = offset.max(self.next)..offset + data.len() as u64;
+        if range.is_empty() {
+            return true;
+        }
+        if range.start > self.next && self.ahead.count() >= MAX_HOLES && self.ahead.is_apart(&range)
+        {
+            return false;
+        }
+        let mut from = range.start;
+        while let Some(gap) = self.ahead.first_gap(from..range.end) {
+            self.copy(
+                gap.start,
+                &data[(gap.start - offset) as usize..(gap.end - offset) as usize],
+            );
+            from = gap.end;
+        }
+        if range.start > self.next {
+            self.ahead.insert(range);
+        } else {
+            self.next = self
+                .ahead
+                .containing(range.end)
+                .map_or(range.end, |joined| joined.end);
+            self.ahead.remove_below(self.next);
+        }
+        true
+    }
+
+    fn copy(&mut self, mut offset: u64, mut data: &[u8]) {
+        while !data.is_empty() {
+            let index = (offset - self.base) / PAGE;
+            let page_end = self.base + (index + 1) * PAGE;
+            let page_start = (page_end - PAGE).max(self.read);
+            let (piece, rest) = data.split_at(data.len().min((page_end - offset) as usize));
+            if self.pages.len() <= index as usize {
+                self.pages.resize_with(index as usize + 1, BytesMut::new);
+            }
+            let page = &mut self.pages[index as usize];
+            if page.capacity() == 0 {
+                *page = BytesMut::with_capacity((page_end - page_start) as usize);
+            }
+            let position = (offset - page_start) as usize;
+            if page.len() < position {
+                page.resize(position, 0);
+            }
+            let (inside, beyond) = piece.split_at(piece.len().min(page.len() - position));
+            page[position..position + inside.len()].copy_from_slice(inside);
+            page.extend_from_slice(beyond);
+            offset += piece.len() as u64;
+            data = rest;
+        }
+    }
+
+    /// Takes up to `limit` bytes that are in order.
+    pub fn take(&mut self, limit: usize) -> Bytes {
+        let length = self
+            .readable()
+            .min(self.base + PAGE - self.read)
+            .min(limit as u64);
+        let Some(page) = self.pages.front_mut() else {
+            return Bytes::new();
+        };
+        let taken = page.split_to(length as usize).freeze();
+        self.read += length;
+        // An idle connection holds no page.
+        if self.read == self.base + PAGE || self.span() == 0 {
+            self.pages.pop_front();
+            self.base = self.read;
+        }
+        taken
+    }
+
+    pub fn shrink(&mut self) {
+        self.pages.shrink_to_fit();
+        if self.ahead.is_empty() {
+            self.ahead.clear();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    proptest! {
+        #[test]
+        fn overlapping_pieces_in_any_order_read_back_whole(
+            pieces in prop::collection::vec((0..200_000usize, 1..70_000usize, 0..50_000usize), 0..40),
+        ) {
+            let stream: Vec<u8> = (0..270_000).map(|at| (at % 251) as u8).collect();
+            let (mut reassembly, mut read) = (Reassembly::default(), Vec::new());
+            for (start, length, take) in pieces {
+                prop_assert!(reassembly.insert(start as u64, &stream[start..start + length]));
+                read.extend_from_slice(&reassembly.take(take));
+            }
+            reassembly.insert(0, &stream);
+            while reassembly.readable() > 0 {
+                read.extend_from_slice(&reassembly.take(usize::MAX));
+            }
+            prop_assert!(read == stream);
+            prop_assert!(reassembly.pages.is_empty());
+        }
+    }
+}

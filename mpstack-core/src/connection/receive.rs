@@ -1,0 +1,189 @@
+//! Taking a segment's payload from its subflow into the stream, by its mapping.
+
+use mpstack_sched::Instant;
+
+use super::mappings::Received;
+use super::{Connection, Ending, Mode, Subflow};
+use crate::endpoint::Host;
+use crate::tcp::{Accepted, Mapping, SubflowSeq};
+use crate::wire::mptcp::{Capable, DataSeq, DssMapping, reason};
+use crate::wire::{Flags, Segment, dss_checksum};
+
+impl Connection {
+    pub(super) fn receive(
+        &mut self,
+        now: Instant,
+        host: &mut Host,
+        index: usize,
+        segment: &Segment<'_>,
+        accepted: &Accepted<'_>,
+    ) {
+        let learned = if self.is_multipath() {
+            self.learn_mapping(index, segment)
+        } else {
+            None
+        };
+        let taken = if accepted.payload.is_empty() {
+            0
+        } else {
+            self.take_payload(host, index, accepted)
+        };
+        let tcb = &mut self.subflows[index].tcb;
+        tcb.commit(now, accepted, taken, segment.flags);
+        if taken == 0 && learned.is_none() {
+            return;
+        }
+        self.last_data_at = now;
+        host.addresses
+            .count_received(tcb.tuple.local.ip(), taken as u64);
+        if let Some(age) = accepted.echo_age.filter(|_| !segment.flags.has(Flags::PSH)) {
+            self.inbound.on_echo(age);
+        }
+        if self.mode == Mode::Multipath {
+            self.deliver_held(now, host, index, learned);
+        }
+        // The DATA_FIN may have come earlier, on another subflow.
+        if self.inbound.is_complete()
+            && let Some(index) = self.find(&segment.tuple)
+        {
+            self.subflows[index].tcb.receiver.ack_now();
+        }
+    }
+
+    fn learn_mapping(&mut self, index: usize, segment: &Segment<'_>) -> Option<Mapping> {
+        let wire = match (segment.options.dss(), segment.options.capable()) {
+            (Some(dss), _) => dss.mapping?,
+            // RFC 8684 3.1: the first data has an implied mapping.
+            (
+                None,
+                Some(Capable {
+                    data_length: Some(length),
+                    checksum,
+                    ..
+                }),
+            ) => DssMapping {
+                data_seq: DataSeq::Long(self.remote_key.data_seq(0)),
+                subflow_seq: 1,
+                length,
+                checksum,
+                data_fin: false,
+            },
+            _ => return None,
+        };
+        let offset = self
+            .remote_key
+            .offset(wire.data_seq, self.inbound.reassembly.next())?;
+        let length = wire.length.checked_sub(wire.data_fin.into())?;
+        let Subflow { tcb, mappings, .. } = &mut self.subflows[index];
+        if wire.data_fin {
+            self.inbound.set_end(offset + u64::from(length));
+            tcb.receiver.ack_now();
+        }
+        let mapping = Mapping {
+            seq: tcb.receiver.next().nearest(wire.subflow_seq),
+            offset,
+            length,
+            checksum: wire.checksum,
+        };
+        (length > 0).then(|| {
+            mappings.learn(
+                Received {
+                    mapping,
+                    data_fin: wire.data_fin,
+                },
+                &tcb.receiver,
+            );
+            mapping
+        })
+    }
+
+    /// Returns how many bytes the subflow may acknowledge.
+    fn take_payload(&mut self, host: &Host, index: usize, accepted: &Accepted<'_>) -> usize {
+        let Subflow { tcb, mappings, .. } = &mut self.subflows[index];
+        let Accepted { seq, payload, .. } = *accepted;
+        let end = seq + payload.len() as u64;
+        if !tcb.receiver.has_room_for(&(seq..end)) {
+            return 0;
+        }
+        let offset = match self.mode {
+            Mode::Plain { incoming, .. } => Some(incoming.offset_of(seq)),
+            Mode::Multipath if !self.checksum => mappings
+                .covering(seq)
+                .filter(|found| end <= found.mapping.end())
+                .map(|found| found.mapping.offset_of(seq)),
+            _ => None,
+        };
+        if let Some(offset) = offset {
+            return self.inbound.place(offset, payload, host.memory_is_short());
+        }
+        // What is in order must always fit, or a full buffer could never drain.
+        let allowance = if host.memory_is_short() {
+            0
+        } else {
+            self.inbound.capacity()
+        };
+        let completes_a_mapping = seq == tcb.receiver.next() && self.mode == Mode::Multipath;
+        if mappings.memory() > allowance && !completes_a_mapping {
+            return 0;
+        }
+        mappings.hold(seq, payload, &tcb.receiver);
+        payload.len()
+    }
+
+    /// Delivers the held bytes that now have a mapping and, if checksums are on, all of it.
+    fn deliver_held(
+        &mut self,
+        now: Instant,
+        host: &mut Host,
+        index: usize,
+        learned: Option<Mapping>,
+    ) {
+        if let Some(mapping) = learned
+            .filter(|_| !self.checksum && self.subflows[index].mappings.first_held().is_some())
+        {
+            self.release(host, index, mapping);
+        }
+        loop {
+            let Subflow { tcb, mappings, .. } = &mut self.subflows[index];
+            let in_order = tcb.receiver.next();
+            let Some(first) = mappings.first_held().filter(|&first| first < in_order) else {
+                return mappings.prune(&tcb.receiver);
+            };
+            let Some(Received { mapping, data_fin }) = mappings.covering(first) else {
+                return self.end_subflow(now, host, index, Ending::Reset(reason::MIDDLEBOX));
+            };
+            if self.checksum {
+                if mapping.end() > in_order {
+                    return mappings.prune(&tcb.receiver);
+                }
+                let data_seq = self.remote_key.data_seq(mapping.offset);
+                let length = mapping.length + u16::from(data_fin);
+                let sum = dss_checksum(
+                    data_seq,
+                    mapping.seq.relative(),
+                    length,
+                    mappings.pieces(mapping.seq..mapping.end()),
+                );
+                // One's complement has two zeros.
+                if mapping
+                    .checksum
+                    .is_none_or(|sent| sent % 0xffff != sum % 0xffff)
+                {
+                    return self.on_bad_checksum(now, host, index, mapping);
+                }
+            }
+            self.release(host, index, mapping);
+        }
+    }
+
+    /// Bytes that no longer fit are dropped. They have no DATA_ACK, so the peer sends them again.
+    fn release(&mut self, host: &Host, index: usize, mapping: Mapping) {
+        self.subflows[index].mappings.release(
+            mapping.seq..mapping.end(),
+            |seq: SubflowSeq, piece| {
+                self.inbound
+                    .place(mapping.offset_of(seq), piece, host.memory_is_short());
+            },
+        );
+    }
+}

@@ -1,0 +1,191 @@
+//! The application's side of a connection.
+
+use std::net::SocketAddr;
+
+use bytes::Bytes;
+use mpstack_sched::{Instant, Scheduler};
+
+use super::{Connection, Subflow};
+use crate::endpoint::Host;
+use crate::{ConnectionStats, StreamError};
+
+/// Reads and writes one connection. Get it from [`Endpoint::stream`](crate::Endpoint::stream), and
+/// call [`Endpoint::poll_transmit`](crate::Endpoint::poll_transmit) afterwards.
+pub struct Stream<'a> {
+    pub(crate) now: Instant,
+    pub(crate) connection: &'a mut Connection,
+    pub(crate) host: &'a mut Host,
+}
+
+impl Stream<'_> {
+    fn check_writable(&self) -> Result<(), StreamError> {
+        match self.connection.error() {
+            Some(error) => Err(error),
+            None if self.connection.outbound.finishing => Err(StreamError::Finished),
+            None => Ok(()),
+        }
+    }
+
+    /// How many bytes a write would take now, at least one. Writing may begin before the handshake ends.
+    pub fn send_capacity(&mut self) -> Result<usize, StreamError> {
+        self.check_writable()?;
+        let free = self
+            .connection
+            .send_buffer(self.host)
+            .saturating_sub(self.connection.outbound.unacknowledged());
+        self.connection.outbound.writer_waits |= free == 0;
+        if free == 0 {
+            Err(StreamError::WouldBlock)
+        } else {
+            Ok(free as usize)
+        }
+    }
+
+    /// Copies as much of `data` as fits, and returns how much that was.
+    pub fn write(&mut self, data: &[u8]) -> Result<usize, StreamError> {
+        self.write_with(data.len(), |queue, length| queue.push_copy(&data[..length]))
+    }
+
+    /// Takes as much of `data` as fits off its front, without copying unless it is small.
+    pub fn write_bytes(&mut self, data: &mut Bytes) -> Result<usize, StreamError> {
+        self.write_with(data.len(), |queue, length| {
+            queue.push(data.split_to(length))
+        })
+    }
+
+    fn write_with(
+        &mut self,
+        offered: usize,
+        push: impl FnOnce(&mut super::SendQueue, usize),
+    ) -> Result<usize, StreamError> {
+        if offered == 0 {
+            return self.check_writable().map(|()| 0);
+        }
+        let length = offered.min(self.send_capacity()?);
+        let Connection {
+            outbound,
+            subflows,
+            planning,
+            paths,
+            ..
+        } = &mut *self.connection;
+        if outbound.unacknowledged() == 0 {
+            outbound.progress_at = self.now;
+            paths.on_activity(self.now);
+            for subflow in subflows.iter_mut().filter(|subflow| subflow.is_working()) {
+                self.host.estimates.seed(self.now, &mut subflow.tcb);
+            }
+        }
+        let start = outbound.queue.end();
+        push(&mut outbound.queue, length);
+        outbound.backlog.push(length as u64);
+        outbound
+            .objects
+            .on_write(self.now, start..start + length as u64, length < offered);
+        planning.is_stale = true;
+        Ok(length)
+    }
+
+    /// Tells the scheduler that the next `size` bytes belong together. The object begins after the
+    /// last declared one, or with the next byte written. Returns the id under which its delivery is
+    /// reported. A wrong size costs at most some speed.
+    pub fn declare_object(&mut self, size: u64) -> Result<u64, StreamError> {
+        self.check_writable()?;
+        let outbound = &mut self.connection.outbound;
+        let id = outbound
+            .objects
+            .declare(self.now, outbound.queue.end(), size)?;
+        self.host.counters.objects_declared += 1;
+        self.connection.planning.is_stale = true;
+        self.connection.report_objects(self.now, self.host);
+        Ok(id)
+    }
+
+    /// Takes up to `limit` bytes. `None` means that the peer finished the stream and all of it was
+    /// read; a stream that failed ends in an error instead.
+    pub fn read_bytes(&mut self, limit: usize) -> Result<Option<Bytes>, StreamError> {
+        let connection = &mut *self.connection;
+        if connection.inbound.reassembly.readable() > 0 {
+            let rtt = connection.slowest_rtt();
+            connection.paths.on_activity(self.now);
+            return Ok(Some(connection.inbound.take(
+                self.now,
+                limit,
+                rtt,
+                self.host.memory_is_short(),
+            )));
+        }
+        if connection.inbound.is_complete() {
+            return Ok(None);
+        }
+        connection.reader_waits = true;
+        Err(connection.error().unwrap_or(StreamError::WouldBlock))
+    }
+
+    /// Fills `buffer` as far as it can. Zero means the clean end of the stream, or an empty buffer.
+    pub fn read(&mut self, buffer: &mut [u8]) -> Result<usize, StreamError> {
+        let mut filled = 0;
+        while filled < buffer.len()
+            && (filled == 0 || self.connection.inbound.reassembly.readable() > 0)
+        {
+            let Some(bytes) = self.read_bytes(buffer.len() - filled)? else {
+                break;
+            };
+            buffer[filled..filled + bytes.len()].copy_from_slice(&bytes);
+            filled += bytes.len();
+        }
+        Ok(filled)
+    }
+
+    /// Ends the outgoing stream after what was written. Reading goes on.
+    pub fn finish(&mut self) {
+        self.connection.finish(self.now);
+    }
+
+    /// Ends the connection at once. The peer sees a reset.
+    pub fn abort(&mut self) {
+        if !matches!(self.connection.phase, super::Phase::Closed { .. }) {
+            self.connection
+                .fail(self.now, self.host, StreamError::Aborted, true);
+        }
+    }
+
+    /// Replaces this connection's scheduler.
+    pub fn set_scheduler(&mut self, scheduler: Box<dyn Scheduler>) {
+        self.connection.set_scheduler(scheduler);
+    }
+
+    /// Why the connection failed, if it did.
+    pub fn error(&self) -> Option<StreamError> {
+        self.connection.error()
+    }
+
+    /// The bytes written that the peer has not acknowledged.
+    pub fn unacknowledged(&self) -> u64 {
+        self.connection.outbound.unacknowledged()
+    }
+
+    /// This host's end of the first subflow.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.connection.tuple.local
+    }
+
+    /// The peer's end of the first subflow.
+    pub fn peer_addr(&self) -> SocketAddr {
+        self.connection.tuple.remote
+    }
+
+    /// The state of the connection and each of its subflows.
+    pub fn stats(&self) -> ConnectionStats {
+        let connection = &*self.connection;
+        ConnectionStats {
+            multipath: connection.is_multipath(),
+            checksum: connection.is_multipath() && connection.checksum,
+            bytes_written: connection.outbound.queue.end(),
+            bytes_acked: connection.outbound.acked,
+            bytes_received: connection.inbound.reassembly.next(),
+            duplicate_bytes: connection.outbound.duplicate_bytes,
+            subflows: connection.subflows.iter().map(Subflow::stats).collect(),
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! What MPTCP adds to one TCP connection.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use mpstack_sched::{Flight, Instant, PathId};
+
+use super::mappings::Mappings;
+use crate::path::Liveness;
+use crate::tcp::{Mapping, SubflowSeq, Tcb};
+use crate::{PathChange, PathEvent, SubflowState, SubflowStats};
+
+/// How far a subflow's MPTCP handshake has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Stage {
+    /// It is opening the connection.
+    First,
+    Joining {
+        local_nonce: u32,
+        remote_nonce: u32,
+    },
+    /// We sent the join's third packet, and may not send data until it is acknowledged (RFC 8684 3.2).
+    AwaitingAck {
+        hmac: [u8; 20],
+    },
+    Ready,
+}
+
+/// A point where a subflow and the stream line up, with everything after it in step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Anchor {
+    pub seq: SubflowSeq,
+    pub offset: u64,
+}
+
+impl Anchor {
+    pub const START: Self = Self {
+        seq: SubflowSeq::FIRST_DATA,
+        offset: 0,
+    };
+
+    pub fn offset_of(&self, seq: SubflowSeq) -> u64 {
+        self.offset + (seq - self.seq)
+    }
+}
+
+pub(crate) struct Subflow {
+    pub tcb: Tcb,
+    pub stage: Stage,
+    /// Its slot with the scheduler, while it can take new data.
+    pub path: Option<PathId>,
+    pub local_id: u8,
+    pub remote_id: u8,
+    pub local_backup: bool,
+    pub remote_backup: bool,
+    pub liveness: Liveness,
+    pub created_at: Instant,
+    pub estimates_shared_at: Instant,
+    pub data_fin_due: bool,
+    pub mappings: Mappings,
+    /// ACKs of new data in a row that carried no MPTCP option.
+    pub bare_acks: u8,
+    /// The start of the current run of consecutive mappings.
+    pub run: Anchor,
+    /// What it has carried that has no DATA_ACK yet, and when that left.
+    carried: VecDeque<(Range<u64>, Instant)>,
+}
+
+impl Subflow {
+    pub fn new(now: Instant, tcb: Tcb, stage: Stage) -> Self {
+        Self {
+            tcb,
+            stage,
+            path: None,
+            local_id: 0,
+            remote_id: 0,
+            local_backup: false,
+            remote_backup: false,
+            liveness: Liveness::new(now),
+            created_at: now,
+            estimates_shared_at: now,
+            data_fin_due: false,
+            mappings: Mappings::default(),
+            bare_acks: 0,
+            run: Anchor::START,
+            carried: VecDeque::new(),
+        }
+    }
+
+    pub fn is_backup(&self) -> bool {
+        self.local_backup || self.remote_backup
+    }
+
+    /// Whether it can take new data now.
+    pub fn is_working(&self) -> bool {
+        self.path.is_some() && !self.liveness.is_silent()
+    }
+
+    pub fn send(&mut self, now: Instant, mapping: Mapping, local_queue: u32) {
+        if self.run.offset_of(mapping.seq) != mapping.offset {
+            self.run = Anchor {
+                seq: mapping.seq,
+                offset: mapping.offset,
+            };
+        }
+        self.carried
+            .push_back((mapping.offsets(&(mapping.seq..mapping.end())), now));
+        self.tcb.sender.send(now, mapping, local_queue);
+    }
+
+    pub fn forget_below(&mut self, acked: u64) {
+        while self
+            .carried
+            .pop_front_if(|(range, _)| range.end <= acked)
+            .is_some()
+        {}
+    }
+
+    /// The peer may have confirmed these on the subflow and still not have them in the stream.
+    pub fn carried(&self) -> impl Iterator<Item = Range<u64>> {
+        self.carried.iter().map(|(range, _)| range.clone())
+    }
+
+    /// The transmission of the byte at the DATA_ACK, if this subflow made it. Offsets on a subflow
+    /// mostly rise, so it is among the oldest.
+    pub fn flight_holding(&self, acked: u64) -> Option<Flight> {
+        let (range, sent_at) = self
+            .carried
+            .iter()
+            .take(4)
+            .find(|(range, _)| range.contains(&acked))?;
+        Some(Flight::new(self.path?, range.clone(), *sent_at))
+    }
+
+    pub fn shrink(&mut self) {
+        self.carried.shrink_to_fit();
+        self.tcb.sender.scoreboard.shrink();
+    }
+
+    pub fn event(&self, change: PathChange) -> crate::Event {
+        crate::Event::Path(PathEvent {
+            local: self.tcb.tuple.local,
+            remote: self.tcb.tuple.remote,
+            change,
+        })
+    }
+
+    pub fn stats(&self) -> SubflowStats {
+        let sender = &self.tcb.sender;
+        let state = match self.stage {
+            Stage::Ready if self.is_working() => SubflowState::Active,
+            Stage::Ready if self.path.is_some() => SubflowState::Silent,
+            Stage::Ready => SubflowState::Closing,
+            _ => SubflowState::Joining,
+        };
+        SubflowStats {
+            local: self.tcb.tuple.local,
+            remote: self.tcb.tuple.remote,
+            state,
+            backup: self.is_backup(),
+            srtt: sender.rtt.smoothed(),
+            min_rtt: sender.rtt.minimum(),
+            cwnd: sender.window.cwnd,
+            in_flight: sender.scoreboard.in_flight(),
+            mss: sender.window.mss,
+            bytes_sent: sender.bytes_sent,
+            bytes_retransmitted: sender.bytes_retransmitted,
+            bytes_received: self.tcb.receiver.bytes_received,
+            window_resets: sender.window_resets,
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! Every deadline of a connection, and what happens at it.
+
+use std::time::Duration;
+
+use mpstack_sched::Instant;
+
+use super::{Connection, Ending, Mode, Phase, Stage};
+use crate::StreamError;
+use crate::endpoint::Host;
+use crate::tcp::{Expiry, earliest};
+use crate::wire::mptcp::reason;
+
+/// How long the subflows of a closed connection may take to close too.
+const LINGER: Duration = Duration::from_secs(30);
+/// A join that has been repeated this often is given up, and the path manager starts afresh.
+const MAX_JOIN_RETRIES: u32 = 3;
+
+impl Connection {
+    /// When the connection fails if nothing happens before.
+    fn end_of_life(&self) -> Option<(Instant, StreamError)> {
+        match self.phase {
+            Phase::Closed { at, .. } => {
+                (!self.subflows.is_empty()).then_some((at + LINGER, StreamError::TimedOut))
+            }
+            // Nobody is left to abort a connection whose peer neither reads nor closes.
+            Phase::Open if self.released && self.give_up.is_none() => Some((
+                self.outbound.progress_at + self.config.timeout,
+                StreamError::TimedOut,
+            )),
+            _ => self.give_up,
+        }
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        let mut deadline = self.end_of_life().map(|(at, _)| at);
+        for subflow in &self.subflows {
+            deadline = earliest(
+                deadline,
+                earliest(subflow.tcb.deadline(), self.liveness_deadline(subflow)),
+            );
+        }
+        if matches!(self.phase, Phase::Closed { .. }) {
+            return deadline;
+        }
+        let fail_at = if let Mode::Failing { retry_at, .. } = self.mode {
+            Some(retry_at)
+        } else {
+            None
+        };
+        let signal_at = self
+            .signals
+            .deadline()
+            .filter(|_| self.has_working_subflow());
+        [
+            self.paths.review_at,
+            self.outbound.stall_at,
+            self.planning.wake_at,
+            self.confirmation.ask_at,
+            fail_at,
+            signal_at,
+        ]
+        .into_iter()
+        .fold(deadline, earliest)
+    }
+
+    /// Deadlines that only ask for a packet are met by the `poll_transmit` that follows.
+    pub fn on_timeout(&mut self, now: Instant, host: &mut Host) {
+        if let Some((_, error)) = self.end_of_life().filter(|&(at, _)| at <= now) {
+            let tell_peer = self.is_open();
+            return self.fail(now, host, error, tell_peer);
+        }
+        let mut index = self.subflows.len();
+        while let Some(lower) = index.min(self.subflows.len()).checked_sub(1) {
+            index = lower;
+            self.on_subflow_timers(now, host, index);
+        }
+        if !self.is_open() {
+            return;
+        }
+        let is_due = |at: &mut Instant| *at <= now;
+        self.planning.is_stale |= self.planning.wake_at.take_if(is_due).is_some();
+        if self.confirmation.ask_at.take_if(is_due).is_some() {
+            self.ask_for_confirmation(now);
+        }
+        if matches!(self.mode, Mode::Failing { retry_at, .. } if retry_at <= now) {
+            self.repeat_fail(now, host);
+        }
+        if self.outbound.stall_at.take_if(is_due).is_some() {
+            self.on_stall(now, host);
+        }
+    }
+
+    fn on_subflow_timers(&mut self, now: Instant, host: &mut Host, index: usize) {
+        let subflow = &mut self.subflows[index];
+        let expiry = subflow.tcb.on_timer(now);
+        if subflow.stage != Stage::Ready {
+            if subflow.tcb.retries() > 0 {
+                host.addresses
+                    .note_unanswered(subflow.tcb.tuple.local.ip(), subflow.created_at);
+            }
+            if subflow.stage != Stage::First && subflow.tcb.retries() > MAX_JOIN_RETRIES {
+                let ending = if subflow.tcb.is_opening() {
+                    Ending::Vanished
+                } else {
+                    Ending::Reset(reason::UNSPECIFIED)
+                };
+                self.end_subflow(now, host, index, ending);
+            }
+            return;
+        }
+        if let Some(path) = subflow.path.filter(|_| expiry != Expiry::Nothing) {
+            self.planning.on_ack(None, Some((path, now)));
+        }
+        if expiry == Expiry::Timeout {
+            host.counters.timeouts += 1;
+            host.addresses.note_unanswered(
+                subflow.tcb.tuple.local.ip(),
+                now.saturating_sub(subflow.tcb.sender.rtt.timeout()),
+            );
+            self.fall_silent(now, host, index);
+        }
+        self.on_liveness_timer(now, host, index);
+    }
+}

@@ -1,0 +1,149 @@
+//! An endpoint's connections, and which of them need attention now or later.
+
+use std::collections::{BTreeSet, VecDeque};
+
+use mpstack_sched::Instant;
+use slab::Slab;
+
+use super::Host;
+use crate::ConnectionId;
+use crate::connection::{Connection, Phase};
+
+struct Slot {
+    connection: Box<Connection>,
+    is_ready: bool,
+    is_half_open: bool,
+    /// Its entry in `timers`, which may be earlier than it needs to be.
+    wake_at: Option<Instant>,
+    /// Its part of the host's memory count.
+    memory: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Connections {
+    slots: Slab<Slot>,
+    /// Those that may have something to send. No other is ever visited.
+    ready: VecDeque<u32>,
+    timers: BTreeSet<(Instant, u32)>,
+    generation: u32,
+    half_open: usize,
+}
+
+impl Connections {
+    pub fn count(&self) -> usize {
+        self.slots.len()
+    }
+
+    pub fn half_open(&self) -> usize {
+        self.half_open
+    }
+
+    pub fn insert(
+        &mut self,
+        is_half_open: bool,
+        build: impl FnOnce(ConnectionId) -> Connection,
+    ) -> ConnectionId {
+        self.generation = self.generation.wrapping_add(1);
+        self.half_open += usize::from(is_half_open);
+        let entry = self.slots.vacant_entry();
+        let id = ConnectionId {
+            index: entry.key() as u32,
+            generation: self.generation,
+        };
+        entry.insert(Slot {
+            connection: Box::new(build(id)),
+            is_ready: true,
+            is_half_open,
+            wake_at: None,
+            memory: 0,
+        });
+        self.ready.push_back(id.index);
+        id
+    }
+
+    /// Whether the application still holds `id`.
+    pub fn is_held(&self, id: ConnectionId) -> bool {
+        self.slots
+            .get(id.index())
+            .is_some_and(|slot| slot.connection.id == id && !slot.connection.released)
+    }
+
+    pub fn get(&self, index: u32) -> &Connection {
+        &self.slots[index as usize].connection
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Connection> {
+        self.slots.iter().map(|(_, slot)| &*slot.connection)
+    }
+
+    /// Lends a connection for a change that may give it something to send.
+    pub fn touch(&mut self, index: u32) -> &mut Connection {
+        let slot = &mut self.slots[index as usize];
+        if !std::mem::replace(&mut slot.is_ready, true) {
+            self.ready.push_back(index);
+        }
+        &mut slot.connection
+    }
+
+    pub fn touch_all(&mut self, mut change: impl FnMut(&mut Connection)) {
+        for (index, slot) in &mut self.slots {
+            change(&mut slot.connection);
+            if !std::mem::replace(&mut slot.is_ready, true) {
+                self.ready.push_back(index as u32);
+            }
+        }
+    }
+
+    pub fn first_ready(&mut self) -> Option<&mut Connection> {
+        Some(&mut self.slots[*self.ready.front()? as usize].connection)
+    }
+
+    /// The first ready connection has sent a burst, and goes to the back. Returns its index.
+    pub fn rotate(&mut self) -> u32 {
+        let index = self.ready[0];
+        self.ready.rotate_left(1);
+        index
+    }
+
+    /// The first ready connection has nothing more to send: it waits for its next deadline, or is forgotten.
+    pub fn settle(&mut self, host: &mut Host) {
+        let Some(index) = self.ready.pop_front() else {
+            return;
+        };
+        let slot = &mut self.slots[index as usize];
+        slot.is_ready = false;
+        if slot.connection.phase != Phase::Opening && std::mem::take(&mut slot.is_half_open) {
+            self.half_open -= 1;
+        }
+        let is_gone = slot.connection.is_gone();
+        let memory = if is_gone { 0 } else { slot.connection.memory() };
+        host.memory = host.memory + memory - std::mem::replace(&mut slot.memory, memory);
+
+        // Most deadlines move back with every ACK. Waking early is cheaper than moving the entry each time.
+        let deadline = slot.connection.deadline();
+        if deadline.is_none_or(|deadline| slot.wake_at.is_none_or(|wake_at| deadline < wake_at)) {
+            if let Some(old) = std::mem::replace(&mut slot.wake_at, deadline) {
+                self.timers.remove(&(old, index));
+            }
+            self.timers
+                .extend(deadline.map(|deadline| (deadline, index)));
+        }
+        if is_gone {
+            let token = self.slots.remove(index as usize).connection.local_key.token;
+            if host.tokens.get(&token) == Some(&index) {
+                host.tokens.remove(&token);
+            }
+        }
+    }
+
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.timers.first().map(|&(at, _)| at)
+    }
+
+    pub fn pop_due(&mut self, now: Instant) -> Option<&mut Connection> {
+        self.next_deadline().filter(|&at| at <= now)?;
+        let (_, index) = self.timers.pop_first()?;
+        self.slots[index as usize].wake_at = None;
+        Some(self.touch(index))
+    }
+}

@@ -1,0 +1,177 @@
+//! Finding the connection that a packet is for, and dealing with packets that have none.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use mpstack_sched::Instant;
+
+use super::{Endpoint, Remains};
+use crate::connection::{Connection, Invitation};
+use crate::tcp::{PeerOffer, Tcb};
+use crate::wire::mptcp::{Capable, Join, MptcpOption, reason};
+use crate::wire::{self, Flags, Header, Packet, ParseError, Segment};
+use crate::{Checksum, ConnectionConfig};
+
+/// Past this many unfinished handshakes, SYNs get cookies.
+const MAX_HALF_OPEN: usize = 1024;
+/// Outside a flood no ACK is taken for a cookie, so none can be guessed.
+const COOKIE_VALIDITY: Duration = Duration::from_secs(130);
+
+impl Endpoint {
+    /// Takes one IP packet of up to 64 kB: a TCP segment, or an ICMP error about one. Anything
+    /// malformed is dropped and counted.
+    pub fn handle_packet(&mut self, now: Instant, packet: &[u8], checksum: Checksum) {
+        let counters = &mut self.host.counters;
+        match &wire::parse(packet, checksum) {
+            Ok(Packet::Tcp(segment)) => match self.host.flows.get(&segment.tuple) {
+                Some(&index) => {
+                    self.connections
+                        .touch(index)
+                        .on_segment(now, &mut self.host, segment)
+                }
+                None => self.on_stranger(now, segment),
+            },
+            Ok(Packet::TooBig(error)) => {
+                if let Some(&index) = self.host.flows.get(&error.tuple) {
+                    self.connections.touch(index).on_too_big(now, error);
+                }
+            }
+            Ok(Packet::Other) => {}
+            Err(ParseError::MalformedPacket) => counters.malformed_packets += 1,
+            Err(ParseError::MalformedOption) => counters.malformed_options += 1,
+            Err(ParseError::BadChecksum) => counters.bad_checksums += 1,
+        }
+    }
+
+    /// Whether the packet belongs to a subflow of this endpoint, or asks to join one of its
+    /// connections. It tells [shards](crate::EndpointConfig::shard) apart.
+    pub fn claims(&self, packet: &[u8]) -> bool {
+        let host = &self.host;
+        match wire::parse(packet, Checksum::Trusted) {
+            Ok(Packet::Tcp(segment)) if host.flows.contains_key(&segment.tuple) => true,
+            Ok(Packet::Tcp(segment)) => match segment.options.join() {
+                Some(Join::Syn { token, .. }) => host.tokens.contains_key(&token),
+                _ => !segment.is_bare_syn() && host.closed.contains(&segment.tuple),
+            },
+            Ok(Packet::TooBig(error)) => host.flows.contains_key(&error.tuple),
+            _ => false,
+        }
+    }
+
+    fn on_stranger(&mut self, now: Instant, segment: &Segment<'_>) {
+        if segment.is_bare_syn() {
+            // RFC 6191: a new connection may take over from one in TIME-WAIT.
+            self.host.closed.remove(&segment.tuple);
+            return self.on_syn(now, segment);
+        }
+        match self.host.closed.get(now, &segment.tuple) {
+            Some(Remains::TimeWait(last)) => {
+                // Answering every ACK would loop with a peer that is in TIME-WAIT too.
+                if segment.flags.has(Flags::FIN) || !segment.payload.is_empty() {
+                    let mut ack = Header::new(segment.tuple, last.seq, last.ack, Flags::ACK);
+                    ack.options.timestamp = last.timestamps.option(now);
+                    self.host.answer(ack);
+                }
+            }
+            Some(Remains::Aborted { remote_key }) => self.host.refuse_with(
+                segment,
+                Some(MptcpOption::FastClose {
+                    receiver_key: remote_key,
+                }),
+            ),
+            None => self.on_possible_cookie(now, segment),
+        }
+    }
+
+    fn listener_for(&self, local: SocketAddr) -> Option<(SocketAddr, Arc<ConnectionConfig>)> {
+        let on_port = self
+            .listeners
+            .iter()
+            .filter(|(address, _)| address.port() == local.port());
+        // As on Linux, IPv6's wildcard also takes IPv4.
+        let matching = on_port.filter(|(address, _)| {
+            address.ip() == local.ip()
+                || (address.ip().is_unspecified() && (address.is_ipv6() || local.is_ipv4()))
+        });
+        matching
+            .min_by_key(|(address, _)| (address.ip().is_unspecified(), address.is_ipv6()))
+            .cloned()
+    }
+
+    fn on_syn(&mut self, now: Instant, segment: &Segment<'_>) {
+        let is_full = self.is_full();
+        let listener = self.listener_for(segment.tuple.local);
+        let host = &mut self.host;
+        if let Some(Join::Syn { token, .. }) = segment.options.join() {
+            return match host.tokens.get(&token) {
+                Some(&index) => self
+                    .connections
+                    .touch(index)
+                    .on_join_syn(now, host, segment),
+                None => {
+                    host.counters.joins_refused += 1;
+                    host.refuse(segment, Some(reason::MPTCP_ERROR));
+                }
+            };
+        }
+        let Some((listener, config)) = listener else {
+            return host.refuse(segment, None);
+        };
+        if is_full {
+            host.counters.connections_refused += 1;
+            return host.refuse(segment, None);
+        }
+        let capable = segment
+            .options
+            .capable()
+            .filter(|capable| config.multipath && capable.sender_key.is_none());
+        let mut invitation = Invitation {
+            tuple: segment.tuple,
+            offer: PeerOffer::of(segment),
+            isn: host.opening(now, segment.tuple, None).isn,
+            key: capable.map(|_| host.new_key()),
+            checksum: capable.is_some_and(|capable| capable.wants_checksum || config.checksum),
+        };
+        if self.connections.half_open() < MAX_HALF_OPEN {
+            self.connections.insert(true, |id| {
+                Connection::accept(now, host, id, listener, invitation, config)
+            });
+            return;
+        }
+        invitation.isn = host.cookie(now, &invitation);
+        let opening = host.opening(now, segment.tuple, Some(invitation.isn));
+        let mut syn_ack = Tcb::accept(now, opening, &config, invitation.offer)
+            .syn(now, config.receive_buffer.unwrap_or(u64::MAX));
+        syn_ack.options.mptcp.extend(invitation.key.map(|key| {
+            MptcpOption::Capable(Capable {
+                wants_checksum: invitation.checksum,
+                denies_joins: host.config.deny_initial_joins,
+                sender_key: Some(key.value),
+                ..Capable::default()
+            })
+        }));
+        host.answer(syn_ack);
+        host.counters.syn_cookies += 1;
+        self.cookies_until = now + COOKIE_VALIDITY;
+    }
+
+    fn on_possible_cookie(&mut self, now: Instant, segment: &Segment<'_>) {
+        let is_ack = segment.flags.has(Flags::ACK) && !segment.flags.has(Flags::SYN | Flags::RST);
+        let listener = self
+            .listener_for(segment.tuple.local)
+            .filter(|_| is_ack && now < self.cookies_until && !self.is_full());
+        let host = &mut self.host;
+        let Some(((listener, config), invitation)) =
+            listener.and_then(|listener| Some((listener, host.redeem_cookie(now, segment)?)))
+        else {
+            return host.refuse(segment, None);
+        };
+        let id = self.connections.insert(true, |id| {
+            Connection::accept(now, host, id, listener, invitation, config)
+        });
+        self.connections
+            .touch(id.index)
+            .on_segment(now, host, segment);
+    }
+}

@@ -1,0 +1,245 @@
+//! What all connections of an endpoint share.
+
+use std::collections::{HashMap, VecDeque};
+use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use foldhash::fast::FixedState;
+use mpstack_sched::Instant;
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha12Rng;
+
+use super::closed::Closed;
+use crate::connection::Subflow;
+use crate::connection::keys::{Key, hmac_sha256};
+use crate::path::{Addresses, Estimates};
+use crate::tcp::{Opening, Tcb};
+use crate::wire::mptcp::MptcpOption;
+use crate::wire::{Flags, FourTuple, Header, Segment};
+use crate::{ConnectionConfig, ConnectionId, Counters, EndpointConfig, Event};
+
+/// Hashed with a key from the endpoint's seed, so peers cannot aim for collisions.
+pub(crate) type Table<K, V> = HashMap<K, V, FixedState>;
+
+const LOCAL_PORTS: RangeInclusive<u16> = 10_000..=u16::MAX;
+/// Answers to strangers are dropped while this many wait to be sent.
+const MAX_ANSWERS: usize = 4096;
+const SHARE_INTERVAL: Duration = Duration::from_millis(100);
+
+pub(crate) struct Host {
+    pub config: EndpointConfig,
+    /// Each subflow's connection.
+    pub flows: Table<FourTuple, u32>,
+    pub tokens: Table<u32, u32>,
+    pub closed: Closed,
+    pub addresses: Addresses,
+    pub estimates: Estimates,
+    pub events: VecDeque<(ConnectionId, Event)>,
+    pub counters: Counters,
+    /// Packets that belong to no subflow any more, or never did.
+    pub(super) answers: VecDeque<Header>,
+    /// The payload that all connections buffer.
+    pub(super) memory: u64,
+    random: ChaCha12Rng,
+    secret: [u8; 32],
+    last_port: u16,
+}
+
+fn octets(ip: IpAddr) -> [u8; 16] {
+    match ip {
+        IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
+        IpAddr::V6(ip) => ip.octets(),
+    }
+}
+
+impl Host {
+    pub(super) fn new(config: EndpointConfig, seed: [u8; 32]) -> Self {
+        let mut random = ChaCha12Rng::from_seed(seed);
+        let hasher = FixedState::with_seed(random.random());
+        Self {
+            flows: Table::with_hasher(hasher.clone()),
+            tokens: Table::with_hasher(hasher.clone()),
+            closed: Closed::new(hasher.clone()),
+            addresses: Addresses::default(),
+            estimates: Estimates::new(config.share_path_estimates, hasher),
+            events: VecDeque::new(),
+            counters: Counters::default(),
+            answers: VecDeque::new(),
+            memory: 0,
+            secret: random.random(),
+            last_port: random.random_range(LOCAL_PORTS),
+            random,
+            config,
+        }
+    }
+
+    pub fn memory_is_short(&self) -> bool {
+        self.memory > self.config.max_memory as u64
+    }
+
+    pub fn nonce(&mut self) -> u32 {
+        self.random.random()
+    }
+
+    /// Whether a new connection may have this key: its token must be free, and lead to this shard.
+    pub(super) fn may_use(&self, key: &Key) -> bool {
+        key.token % self.config.shards == self.config.shard && !self.tokens.contains_key(&key.token)
+    }
+
+    pub fn new_key(&mut self) -> Key {
+        loop {
+            let key = Key::new(self.random.random());
+            if self.may_use(&key) {
+                return key;
+            }
+        }
+    }
+
+    /// Unpredictable, and the same for the same input.
+    pub(super) fn keyed_hash(&self, tuple: &FourTuple, context: &[u8]) -> u64 {
+        let (local, remote) = (tuple.local, tuple.remote);
+        let ports = [local.port().to_be_bytes(), remote.port().to_be_bytes()];
+        let [a, b, c, d, e, f, g, h, ..] = hmac_sha256(
+            &self.secret,
+            &[
+                &octets(local.ip()),
+                &octets(remote.ip()),
+                ports.as_flattened(),
+                context,
+            ],
+        );
+        u64::from_be_bytes([a, b, c, d, e, f, g, h])
+    }
+
+    /// Without `isn`, picks one as RFC 6528 says: it rises with time for the same addresses and ports.
+    pub fn opening(&self, now: Instant, tuple: FourTuple, isn: Option<u32>) -> Opening {
+        let hash = self.keyed_hash(&tuple, &[]);
+        Opening {
+            tuple,
+            isn: isn.unwrap_or((hash as u32).wrapping_add((now.as_nanos() / 4000) as u32)),
+            timestamp_offset: (hash >> 32) as u32,
+            mtu: self.addresses.mtu(tuple.local.ip()),
+            timer_slack: self.config.timer_slack,
+            known_rtt: self.estimates.rtt(now, tuple.local.ip(), tuple.remote.ip()),
+        }
+    }
+
+    /// The address to open a connection from: one that works, keeps options and is no backup.
+    pub fn best_address(
+        &self,
+        now: Instant,
+        remote: SocketAddr,
+        config: &ConnectionConfig,
+        is_wanted: impl Fn(IpAddr) -> bool,
+    ) -> Option<IpAddr> {
+        let candidates = self
+            .addresses
+            .usable(config.local_ip)
+            .filter(|&ip| ip.is_ipv4() == remote.is_ipv4() && is_wanted(ip));
+        candidates.min_by_key(|&ip| {
+            let may_strip = self.addresses.strips(ip)
+                || self.estimates.answered_without_mptcp(now, ip, remote.ip());
+            (
+                self.addresses.is_silent(ip),
+                self.addresses.is_backup(ip),
+                may_strip,
+            )
+        })
+    }
+
+    /// Goes round the ports in small random steps (RFC 6056 3.3.5), so each rests as long as possible.
+    pub fn free_tuple(&mut self, local: IpAddr, remote: SocketAddr) -> Option<FourTuple> {
+        let (first, count) = (*LOCAL_PORTS.start(), LOCAL_PORTS.len() as u32);
+        let start = u32::from(self.last_port - first) + self.random.random_range(1..=3);
+        let ports = (start..start + count).map(|step| first + (step % count) as u16);
+        let mut tuples = ports
+            .filter(|&port| u32::from(port) % self.config.shards == self.config.shard)
+            .map(|port| FourTuple {
+                local: SocketAddr::new(local, port),
+                remote,
+            });
+        let tuple = tuples.find(|tuple| !self.flows.contains_key(tuple))?;
+        self.last_port = tuple.local.port();
+        self.closed.remove(&tuple);
+        Some(tuple)
+    }
+
+    pub fn on_subflow_ready(&mut self, now: Instant, tcb: &mut Tcb) {
+        self.addresses
+            .note_heard(now, tcb.tuple.local.ip(), tcb.sender.rtt.smoothed());
+        self.estimates.record(now, tcb);
+    }
+
+    pub fn share_estimates(&mut self, now: Instant, subflow: &mut Subflow) {
+        if subflow.tcb.sender.scoreboard.is_empty()
+            || now.since(subflow.estimates_shared_at) >= SHARE_INTERVAL
+        {
+            subflow.estimates_shared_at = now;
+            self.estimates.record(now, &subflow.tcb);
+        }
+    }
+
+    /// The last packet of a subflow.
+    pub fn send(&mut self, header: Header) {
+        self.answers.push_back(header);
+    }
+
+    pub fn send_reset(
+        &mut self,
+        reset: Option<Header>,
+        options: impl IntoIterator<Item = MptcpOption>,
+    ) {
+        if let Some(mut header) = reset {
+            header.options.mptcp.extend(options);
+            self.send(header);
+        }
+    }
+
+    /// A packet that a stranger provoked.
+    pub(super) fn answer(&mut self, header: Header) {
+        if self.answers.len() < MAX_ANSWERS {
+            self.answers.push_back(header);
+        }
+    }
+
+    /// Answers a segment that nobody wants with a reset (RFC 9293 3.10.7.1).
+    pub(super) fn refuse_with(&mut self, segment: &Segment<'_>, option: Option<MptcpOption>) {
+        let flags = segment.flags;
+        let length = segment.payload.len() as u32
+            + u32::from(flags.has(Flags::SYN))
+            + u32::from(flags.has(Flags::FIN));
+        let seq = if flags.has(Flags::ACK) {
+            segment.ack
+        } else {
+            0
+        };
+        // Linux reads MPTCP options only on a segment with an ACK.
+        let acks = !flags.has(Flags::ACK) || option.is_some();
+        let mut reset = if acks {
+            Header::new(
+                segment.tuple,
+                seq,
+                segment.seq.wrapping_add(length),
+                Flags::RST | Flags::ACK,
+            )
+        } else {
+            Header::new(segment.tuple, seq, 0, Flags::RST)
+        };
+        reset.options.mptcp.extend(option);
+        if !flags.has(Flags::RST) {
+            self.answer(reset);
+        }
+    }
+
+    /// With an MP_TCPRST `reason` for a refused join.
+    pub fn refuse(&mut self, segment: &Segment<'_>, reason: Option<u8>) {
+        self.refuse_with(
+            segment,
+            reason.map(|reason| MptcpOption::Reset {
+                transient: false,
+                reason,
+            }),
+        );
+    }
+}

@@ -1,0 +1,235 @@
+//! One host: its listeners, addresses and connections, and the loop that drives them.
+
+mod closed;
+mod connections;
+mod cookies;
+mod demux;
+mod host;
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use mpstack_sched::{Instant, SchedulerFactory};
+
+pub(crate) use closed::Remains;
+pub(crate) use host::{Host, Table};
+
+use self::connections::Connections;
+use crate::connection::Connection;
+use crate::transmit::Outgoing;
+use crate::{
+    AddressStats, ConnectionConfig, ConnectionId, Counters, EndpointConfig, Event, LocalAddress,
+    OpenError, Stream, Transmit,
+};
+
+/// All of one host's TCP and MPTCP state.
+///
+/// After any call that changes something, drain [`poll_transmit`](Self::poll_transmit) and
+/// [`poll_event`](Self::poll_event), then sleep until [`poll_timeout`](Self::poll_timeout) or the next
+/// packet. The time passed in must never go back.
+pub struct Endpoint {
+    host: Host,
+    connections: Connections,
+    listeners: Vec<(SocketAddr, Arc<ConnectionConfig>)>,
+    outgoing: Outgoing,
+    cookies_until: Instant,
+}
+
+impl Endpoint {
+    /// Keys, sequence numbers and ports all come from `seed`, so outside tests it must be secret and
+    /// random.
+    pub fn new(config: EndpointConfig, seed: [u8; 32]) -> Self {
+        Self {
+            host: Host::new(config, seed),
+            connections: Connections::default(),
+            listeners: Vec::new(),
+            outgoing: Outgoing::default(),
+            cookies_until: Instant::ZERO,
+        }
+    }
+
+    /// Adds a local address, or changes its settings. Existing connections join from it. Among
+    /// addresses that work equally well, new connections prefer the one added first.
+    pub fn add_address(&mut self, now: Instant, address: LocalAddress) {
+        if self.host.addresses.set(address) {
+            self.connections
+                .touch_all(|connection| connection.on_address_set(now, address.ip, address.backup));
+        }
+    }
+
+    /// Ends the subflows on an address, tells their peers, and moves their data to the others.
+    pub fn remove_address(&mut self, now: Instant, ip: IpAddr) {
+        self.host.addresses.remove(ip);
+        self.connections
+            .touch_all(|connection| connection.on_address_removed(now, &mut self.host, ip));
+    }
+
+    /// Reports how many packets wait in the queue of an address's uplink, for schedulers that use it.
+    pub fn set_local_queue(&mut self, ip: IpAddr, packets: u32) {
+        self.host.addresses.set_local_queue(ip, packets);
+    }
+
+    /// Accepts MPTCP and plain TCP at `address`, whose IP may be unspecified.
+    pub fn listen(
+        &mut self,
+        address: SocketAddr,
+        config: ConnectionConfig,
+    ) -> Result<(), OpenError> {
+        if address.port() == 0 {
+            return Err(OpenError::InvalidAddress(address));
+        }
+        if self.listeners.iter().any(|(taken, _)| *taken == address) {
+            return Err(OpenError::AddressInUse(address));
+        }
+        self.listeners.push((address, Arc::new(config)));
+        Ok(())
+    }
+
+    /// Stops accepting. Handshakes under way still complete, and existing connections still take joins.
+    pub fn unlisten(&mut self, address: SocketAddr) {
+        self.listeners.retain(|(listener, _)| *listener != address);
+    }
+
+    /// Opens a connection from the best local address, and then joins from every other.
+    pub fn connect(
+        &mut self,
+        now: Instant,
+        remote: SocketAddr,
+        config: ConnectionConfig,
+    ) -> Result<ConnectionId, OpenError> {
+        // Packets carry no flow label or scope, so the address must compare equal without them.
+        let remote = SocketAddr::new(remote.ip(), remote.port());
+        if remote.port() == 0 || remote.ip().is_unspecified() || remote.ip().is_multicast() {
+            return Err(OpenError::InvalidAddress(remote));
+        }
+        if self.is_full() {
+            self.host.counters.connections_refused += 1;
+            return Err(OpenError::TooManyConnections(
+                self.host.config.max_connections,
+            ));
+        }
+        let local = self
+            .host
+            .best_address(now, remote, &config, |_| true)
+            .ok_or(OpenError::NoPath(remote))?;
+        let tuple = self
+            .host
+            .free_tuple(local, remote)
+            .ok_or(OpenError::NoPort(remote))?;
+        Ok(self.connections.insert(false, |id| {
+            Connection::connect(now, &mut self.host, id, tuple, Arc::new(config))
+        }))
+    }
+
+    /// Half-open connections do not count, or a SYN flood could use up the limit.
+    fn is_full(&self) -> bool {
+        self.connections.count() - self.connections.half_open() >= self.host.config.max_connections
+    }
+
+    /// The connection's streams, until it is released.
+    pub fn stream(&mut self, now: Instant, id: ConnectionId) -> Option<Stream<'_>> {
+        self.connections.is_held(id).then(|| Stream {
+            now,
+            connection: self.connections.touch(id.index),
+            host: &mut self.host,
+        })
+    }
+
+    /// Gives a connection up, as `close(2)` does: what was written is still delivered, but unread data
+    /// makes it a reset. Every connection must be released in the end, also one that has closed.
+    pub fn release(&mut self, now: Instant, id: ConnectionId) {
+        if self.connections.is_held(id) {
+            self.connections
+                .touch(id.index)
+                .release_by_application(now, &mut self.host);
+        }
+    }
+
+    /// The next burst to send. ACKs are made here, so one covers all the packets handled since the last call.
+    pub fn poll_transmit(&mut self, now: Instant) -> Option<Transmit<'_>> {
+        loop {
+            if let Some(answer) = self.host.answers.pop_front() {
+                self.outgoing.set_control(&answer);
+                return Some(Transmit {
+                    outgoing: &self.outgoing,
+                    owner: None,
+                });
+            }
+            if self.connections.first_ready()?.poll_transmit(
+                now,
+                &mut self.host,
+                &mut self.outgoing,
+            ) {
+                let index = self.connections.rotate();
+                let connection = self.connections.get(index);
+                return Some(Transmit {
+                    outgoing: &self.outgoing,
+                    owner: Some((connection.id, &connection.outbound.queue)),
+                });
+            }
+            self.connections.settle(&mut self.host);
+        }
+    }
+
+    /// The next event of a connection that is not released.
+    pub fn poll_event(&mut self) -> Option<(ConnectionId, Event)> {
+        std::iter::from_fn(|| self.host.events.pop_front())
+            .find(|&(id, _)| self.connections.is_held(id))
+    }
+
+    /// When to call [`handle_timeout`](Self::handle_timeout). Ask once
+    /// [`poll_transmit`](Self::poll_transmit) has returned `None`.
+    pub fn poll_timeout(&self) -> Option<Instant> {
+        self.connections.next_deadline()
+    }
+
+    /// Runs the timers that are due. Calling it early does no harm.
+    pub fn handle_timeout(&mut self, now: Instant) {
+        while let Some(connection) = self.connections.pop_due(now) {
+            connection.on_timeout(now, &mut self.host);
+        }
+    }
+
+    /// Gives every listener and every existing connection this scheduler.
+    pub fn set_scheduler(&mut self, factory: SchedulerFactory) {
+        self.connections
+            .touch_all(|connection| connection.set_scheduler(factory.build()));
+        for (_, config) in &mut self.listeners {
+            Arc::make_mut(config).scheduler = factory.clone();
+        }
+    }
+
+    /// The connections that are opening, open, closing or not released yet.
+    pub fn connection_count(&self) -> usize {
+        self.connections.count()
+    }
+
+    /// The payload that all connections buffer, in bytes.
+    pub fn buffered_bytes(&self) -> u64 {
+        self.host.memory
+    }
+
+    /// Counts of notable events.
+    pub fn counters(&self) -> Counters {
+        self.host.counters
+    }
+
+    /// Every local address, in the order in which they were added. It visits every connection.
+    pub fn address_stats(&self, _now: Instant) -> Vec<AddressStats> {
+        let mut stats = self.host.addresses.stats();
+        for subflow in self
+            .connections
+            .iter()
+            .flat_map(|connection| &connection.subflows)
+            .filter(|subflow| subflow.path.is_some())
+        {
+            if let Some(address) = stats
+                .iter_mut()
+                .find(|address| address.ip == subflow.tcb.tuple.local.ip())
+            {
+                address.subflows += 1;
+            }
+        }
+        stats
+    }
+}

@@ -1,0 +1,116 @@
+//! What connections have learned of each path, for those that follow (RFC 9040).
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use mpstack_sched::Instant;
+
+use crate::endpoint::Table;
+use crate::tcp::Tcb;
+use crate::wire::FourTuple;
+
+const MAX_ENTRIES: usize = 16_384;
+/// As long as RFC 7661 lets a window go unused.
+const LIFETIME: Duration = Duration::from_secs(300);
+/// A subflow that has delivered this much knows its path better than the others do.
+const OWN_EXPERIENCE: u64 = 64 << 10;
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Estimate {
+    updated_at: Instant,
+    rtt: Option<Duration>,
+    measured_at: Instant,
+    link_rate: u64,
+    cwnd: u64,
+    /// Subflows that start together must share the window.
+    sharers: u64,
+    shared_at: Instant,
+    answered_without_mptcp: bool,
+}
+
+pub(crate) struct Estimates {
+    /// Whether windows, rates and round trips are shared.
+    enabled: bool,
+    by_path: Table<(IpAddr, IpAddr), Estimate>,
+}
+
+fn path_of(tuple: &FourTuple) -> (IpAddr, IpAddr) {
+    (tuple.local.ip(), tuple.remote.ip())
+}
+
+impl Estimates {
+    pub fn new(enabled: bool, by_path: foldhash::fast::FixedState) -> Self {
+        Self {
+            enabled,
+            by_path: Table::with_hasher(by_path),
+        }
+    }
+
+    fn get(&self, now: Instant, path: (IpAddr, IpAddr)) -> Option<&Estimate> {
+        self.by_path
+            .get(&path)
+            .filter(|estimate| now.since(estimate.updated_at) < LIFETIME)
+    }
+
+    fn entry(&mut self, now: Instant, tuple: &FourTuple) -> &mut Estimate {
+        if self.by_path.len() >= MAX_ENTRIES {
+            self.by_path.clear();
+        }
+        let estimate = self.by_path.entry(path_of(tuple)).or_default();
+        estimate.updated_at = now;
+        estimate
+    }
+
+    pub fn rtt(&self, now: Instant, local: IpAddr, remote: IpAddr) -> Option<Duration> {
+        self.get(now, (local, remote))?.rtt.filter(|_| self.enabled)
+    }
+
+    /// Either the server or this path lacks MPTCP. Another path tells which.
+    pub fn answered_without_mptcp(&self, now: Instant, local: IpAddr, remote: IpAddr) -> bool {
+        self.get(now, (local, remote))
+            .is_some_and(|estimate| estimate.answered_without_mptcp)
+    }
+
+    pub fn note_mptcp(&mut self, now: Instant, tuple: &FourTuple, answered_with_it: bool) {
+        self.entry(now, tuple).answered_without_mptcp = !answered_with_it;
+    }
+
+    pub fn record(&mut self, now: Instant, tcb: &Tcb) {
+        let sender = &tcb.sender;
+        let estimate = self.entry(now, &tcb.tuple);
+        estimate.rtt = Some(sender.rtt.smoothed());
+        if sender.rate.delivered() >= OWN_EXPERIENCE / 8
+            && sender.rate.link_rate() > 0
+            && sender.shares_window()
+        {
+            estimate.measured_at = now;
+            estimate.link_rate = sender.rate.link_rate();
+            // No more than was ever tried, and no more than the path holds without a queue.
+            let path_holds =
+                (estimate.link_rate as f64 * sender.rtt.minimum().as_secs_f64()) as u64;
+            estimate.cwnd = estimate.cwnd.max(sender.window.cwnd).min(path_holds);
+        }
+    }
+
+    /// Lets a subflow that has sent little start from what others measured.
+    pub fn seed(&mut self, now: Instant, tcb: &mut Tcb) {
+        if !self.enabled
+            || tcb.sender.rate.delivered() >= OWN_EXPERIENCE
+            || !tcb.sender.shares_window()
+        {
+            return;
+        }
+        let Some(estimate) = self.by_path.get_mut(&path_of(&tcb.tuple)) else {
+            return;
+        };
+        if estimate.link_rate == 0 || now.since(estimate.measured_at) >= LIFETIME {
+            return;
+        }
+        if now.since(estimate.shared_at) > tcb.sender.rtt.minimum() {
+            (estimate.sharers, estimate.shared_at) = (0, now);
+        }
+        estimate.sharers += 1;
+        tcb.sender
+            .seed(estimate.cwnd / estimate.sharers, estimate.link_rate);
+    }
+}

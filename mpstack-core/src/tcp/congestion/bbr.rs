@@ -1,0 +1,286 @@
+//! BBR version 1 (Cardwell et al., ACM Queue 2016), which is what Linux ships.
+//!
+//! It departs from it for senders that never fill the path: while it has not found the path's rate
+//! the usual way, it takes the rate of packet trains, so that a short object leaves at link speed.
+
+use std::time::Duration;
+
+use mpstack_sched::Instant;
+
+use super::{AckInfo, Controller, RateSampler, Rtt, Window};
+use crate::tcp::pacer::MAX_BURST;
+
+/// 2 / ln 2, which doubles the rate in each round.
+const STARTUP_GAIN: f64 = 2.885;
+const PROBE_GAIN: f64 = 1.25;
+const GAIN_CYCLE: [f64; 8] = [PROBE_GAIN, 0.75, 1.0, 1.0, 1.0, 1.0, 1.0, 1.0];
+const WINDOW_GAIN: f64 = 2.0;
+const MIN_SEGMENTS: u64 = 4;
+const FLAT_ROUNDS: u32 = 3;
+const MIN_RTT_LIFETIME: Duration = Duration::from_secs(10);
+const PROBE_RTT_TIME: Duration = Duration::from_millis(200);
+/// A process cannot answer ACKs faster than it is scheduled, however short the path.
+const MIN_WINDOW_TIME: Duration = Duration::from_millis(1);
+/// The most ACK bunching that the window makes up for.
+const MAX_BUNCHING: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+enum Mode {
+    #[default]
+    Startup,
+    Drain,
+    ProbeRate {
+        phase: usize,
+        since: Instant,
+    },
+    ProbeRtt {
+        ends_at: Option<Instant>,
+    },
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Bbr {
+    mode: Mode,
+    path_is_full: bool,
+    plateau_rate: u64,
+    flat_rounds: u32,
+    min_rtt: Option<(Duration, Instant)>,
+    /// The window before recovery or an RTT probe took it down.
+    saved_cwnd: u64,
+    /// In the first round of a recovery, one segment leaves for each that arrived.
+    conserving_until: Option<Instant>,
+    entering_recovery: bool,
+    /// Delivered and lost bytes in this round.
+    round: (u64, u64),
+    rounds: u64,
+    bunching: Bunching,
+}
+
+/// How far ACKs have lately run ahead of the rate, as they do on WiFi and cellular links.
+#[derive(Debug, Default)]
+struct Bunching {
+    since: Instant,
+    acked: u64,
+    /// The maxima of two periods of five rounds.
+    excess: [u64; 2],
+}
+
+impl Bunching {
+    fn update(&mut self, ack: &AckInfo<'_>, rate: u64, cwnd: u64, new_period: bool) {
+        if new_period {
+            self.excess = [0, self.excess[0]];
+        }
+        let mut expected = bytes_in(rate, ack.now.since(self.since));
+        if self.acked <= expected {
+            (self.since, self.acked, expected) = (ack.now, 0, 0);
+        }
+        self.acked += ack.bytes;
+        self.excess[0] = self.excess[0].max((self.acked - expected).min(cwnd));
+    }
+
+    fn allowance(&self, rate: u64) -> u64 {
+        self.excess[0]
+            .max(self.excess[1])
+            .min(bytes_in(rate, MAX_BUNCHING))
+    }
+}
+
+fn bytes_in(rate: u64, time: Duration) -> u64 {
+    (rate as f64 * time.as_secs_f64()) as u64
+}
+
+impl Bbr {
+    fn rate(&self, sampler: &RateSampler) -> u64 {
+        if self.path_is_full && !sampler.is_app_limited() {
+            sampler.delivery_rate()
+        } else {
+            sampler.delivery_rate().max(sampler.link_rate())
+        }
+    }
+
+    /// `gain` times the bandwidth-delay product, and room for bursts.
+    fn flight(&self, ack: &AckInfo<'_>, gain: f64, mss: u64) -> u64 {
+        let rate = self.rate(ack.rate);
+        let min_rtt = self
+            .min_rtt
+            .map_or(ack.rtt.minimum(), |(rtt, _)| rtt)
+            .max(MIN_WINDOW_TIME);
+        (gain * bytes_in(rate, min_rtt) as f64) as u64
+            + 3 * (rate / 1000).max(2 * mss).min(MAX_BURST)
+    }
+
+    fn check_path_is_full(&mut self, ack: &AckInfo<'_>, mss: u64) {
+        let (delivered, lost) = std::mem::take(&mut self.round);
+        // From version 2: heavy loss ends the search too, or a shallow queue overflows for rounds.
+        let overflowed = lost >= 8 * mss && lost * 10 > delivered;
+        if !ack.app_limited {
+            let rate = ack.rate.delivery_rate();
+            if rate as f64 >= self.plateau_rate as f64 * PROBE_GAIN {
+                (self.plateau_rate, self.flat_rounds) = (rate, 0);
+            } else {
+                self.flat_rounds += 1;
+            }
+        }
+        self.path_is_full = overflowed || self.flat_rounds >= FLAT_ROUNDS;
+    }
+
+    fn cruise(&self, now: Instant) -> Mode {
+        // Flows that share a bottleneck should not probe in step. Any phase but the draining one will do.
+        Mode::ProbeRate {
+            phase: (2 + now.as_nanos() / 1000 % 7) as usize % GAIN_CYCLE.len(),
+            since: now,
+        }
+    }
+
+    fn advance_mode(&mut self, window: &mut Window, ack: &AckInfo<'_>) {
+        let mss = window.mss;
+        self.mode = match self.mode {
+            Mode::Startup if self.path_is_full => Mode::Drain,
+            Mode::Drain if ack.in_flight <= self.flight(ack, 1.0, mss) => self.cruise(ack.now),
+            Mode::ProbeRate { phase, since } => {
+                let gain = GAIN_CYCLE[phase];
+                let lasted = self
+                    .min_rtt
+                    .is_some_and(|(rtt, _)| ack.now.since(since) > rtt);
+                let is_over = if gain > 1.0 {
+                    lasted && (ack.lost > 0 || ack.prior_in_flight >= self.flight(ack, gain, mss))
+                } else {
+                    lasted || (gain < 1.0 && ack.prior_in_flight <= self.flight(ack, 1.0, mss))
+                };
+                if is_over {
+                    Mode::ProbeRate {
+                        phase: (phase + 1) % GAIN_CYCLE.len(),
+                        since: ack.now,
+                    }
+                } else {
+                    self.mode
+                }
+            }
+            Mode::ProbeRtt { ends_at: None } if ack.in_flight <= MIN_SEGMENTS * mss => {
+                Mode::ProbeRtt {
+                    ends_at: Some(ack.now + PROBE_RTT_TIME.max(ack.rtt.minimum())),
+                }
+            }
+            Mode::ProbeRtt { ends_at: Some(end) } if ack.now >= end => {
+                self.min_rtt = self.min_rtt.map(|(rtt, _)| (rtt, ack.now));
+                window.cwnd = window.cwnd.max(std::mem::take(&mut self.saved_cwnd));
+                if self.path_is_full {
+                    self.cruise(ack.now)
+                } else {
+                    Mode::Startup
+                }
+            }
+            mode => mode,
+        };
+    }
+
+    fn update_min_rtt(&mut self, window: &Window, ack: &AckInfo<'_>) {
+        let Some(sample) = ack.rtt_sample else { return };
+        let (min_rtt, measured_at) = *self.min_rtt.get_or_insert((sample, ack.now));
+        let age = ack.now.since(measured_at);
+        // A sender that pauses measures the empty path for free, and needs no probe.
+        let is_free_probe = ack.sent_into_empty_path && age > MIN_RTT_LIFETIME / 4;
+        if sample < min_rtt || is_free_probe || age > MIN_RTT_LIFETIME {
+            self.min_rtt = Some((sample, ack.now));
+        }
+        if age > MIN_RTT_LIFETIME && !is_free_probe && !matches!(self.mode, Mode::ProbeRtt { .. }) {
+            self.saved_cwnd = self.saved_cwnd.max(window.cwnd);
+            self.mode = Mode::ProbeRtt { ends_at: None };
+        }
+    }
+
+    fn update_window(&mut self, window: &mut Window, ack: &AckInfo<'_>) {
+        let mss = window.mss;
+        let mut cwnd = window.cwnd.saturating_sub(ack.lost);
+        if std::mem::take(&mut self.entering_recovery) {
+            self.conserving_until = Some(ack.now + ack.rtt.smoothed());
+            cwnd = 0;
+        }
+        self.conserving_until = self.conserving_until.filter(|&until| ack.now < until);
+        if self.conserving_until.is_some() {
+            cwnd = cwnd.max(ack.in_flight + ack.bytes);
+        } else if self.path_is_full {
+            let target =
+                self.flight(ack, WINDOW_GAIN, mss) + self.bunching.allowance(self.rate(ack.rate));
+            cwnd = (cwnd + ack.bytes).min(target);
+        } else if ack.rate.link_was_full() && cwnd < self.flight(ack, 1.0, mss) {
+            // The path is known to hold this much, and pacing spreads it out.
+            cwnd += 3 * ack.bytes;
+        } else if cwnd < self.flight(ack, STARTUP_GAIN, mss) {
+            cwnd += ack.bytes;
+        }
+        let is_probing = matches!(self.mode, Mode::ProbeRtt { .. });
+        window.cwnd = if is_probing {
+            MIN_SEGMENTS * mss
+        } else {
+            cwnd.max(MIN_SEGMENTS * mss)
+        };
+        // BBR has no threshold, but schedulers read it to predict growth.
+        window.ssthresh = if self.path_is_full {
+            window.cwnd
+        } else {
+            u64::MAX
+        };
+    }
+}
+
+impl Controller for Bbr {
+    fn on_ack(&mut self, window: &mut Window, ack: &AckInfo<'_>) {
+        self.round = (self.round.0 + ack.bytes, self.round.1 + ack.lost);
+        self.rounds += u64::from(ack.round_started);
+        if ack.round_started && !self.path_is_full {
+            self.check_path_is_full(ack, window.mss);
+        }
+        let rate = self.rate(ack.rate);
+        self.bunching.update(
+            ack,
+            rate,
+            window.cwnd,
+            ack.round_started && self.rounds.is_multiple_of(5),
+        );
+        self.advance_mode(window, ack);
+        self.update_min_rtt(window, ack);
+        self.update_window(window, ack);
+    }
+
+    fn on_congestion(&mut self, _now: Instant, window: &mut Window, _used: u64) {
+        self.saved_cwnd = self.saved_cwnd.max(window.cwnd);
+        self.entering_recovery = true;
+    }
+
+    fn on_timeout(&mut self, _window: &mut Window) {
+        (self.entering_recovery, self.conserving_until) = (false, None);
+        self.plateau_rate = 0;
+    }
+
+    fn on_recovery_end(&mut self, window: &mut Window) {
+        (self.entering_recovery, self.conserving_until) = (false, None);
+        if !self.holds_back() {
+            window.cwnd = window.cwnd.max(std::mem::take(&mut self.saved_cwnd));
+        }
+    }
+
+    fn holds_back(&self) -> bool {
+        matches!(self.mode, Mode::ProbeRtt { .. })
+    }
+
+    fn pacing_rate(&self, window: &Window, rtt: &Rtt, sampler: &RateSampler) -> u64 {
+        let rate = self.rate(sampler) as f64;
+        let paced = match self.mode {
+            Mode::Startup if sampler.link_was_full() && sampler.is_app_limited() => {
+                PROBE_GAIN * rate
+            }
+            Mode::Startup => {
+                STARTUP_GAIN
+                    * rate
+                        .max(window.cwnd.min(10 * window.mss) as f64 / rtt.minimum().as_secs_f64())
+            }
+            Mode::Drain => rate / STARTUP_GAIN,
+            Mode::ProbeRate { .. } if sampler.is_app_limited() => PROBE_GAIN * rate,
+            Mode::ProbeRate { phase, .. } => GAIN_CYCLE[phase] * rate,
+            Mode::ProbeRtt { .. } => rate,
+        };
+        // Even a ruined estimate must let the least window out in each round.
+        paced.max((2 * window.mss) as f64 / rtt.smoothed().as_secs_f64()) as u64
+    }
+}

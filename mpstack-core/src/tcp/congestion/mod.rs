@@ -1,0 +1,234 @@
+//! Congestion control: one controller per subflow, behind one trait.
+
+mod bbr;
+mod coupled;
+mod cubic;
+mod hystart;
+mod reno;
+mod validation;
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use mpstack_sched::Instant;
+
+pub use validation::IdleRestart;
+pub(crate) use validation::Validation;
+
+use super::rate::RateSampler;
+use super::rtt::Rtt;
+
+/// The congestion control algorithms.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum CongestionControl {
+    /// RFC 5681, on each subflow by itself.
+    Reno,
+    /// RFC 9438 with HyStart++ (RFC 9406), on each subflow by itself.
+    Cubic,
+    /// Sends at the measured rate and keeps queues short. Random loss does not slow it.
+    #[default]
+    Bbr,
+    /// Linked increases (RFC 6356): all subflows together take one Reno flow's share.
+    Lia,
+    /// Like [`Lia`](Self::Lia), and moves traffic to the best paths faster.
+    Olia,
+}
+
+/// A name that is not one of [`CongestionControl::ALL`].
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("unknown congestion control {0:?}: use reno, cubic, bbr, lia or olia")]
+pub struct UnknownCongestionControl(String);
+
+impl CongestionControl {
+    /// Every algorithm.
+    pub const ALL: &[Self] = &[Self::Reno, Self::Cubic, Self::Bbr, Self::Lia, Self::Olia];
+
+    /// The name that flags and files use.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Reno => "reno",
+            Self::Cubic => "cubic",
+            Self::Bbr => "bbr",
+            Self::Lia => "lia",
+            Self::Olia => "olia",
+        }
+    }
+
+    pub(crate) fn is_coupled(self) -> bool {
+        matches!(self, Self::Lia | Self::Olia)
+    }
+
+    pub(crate) fn build(self) -> Box<dyn Controller> {
+        match self {
+            Self::Reno => Box::new(reno::Aimd::new(reno::increase)),
+            Self::Cubic => Box::new(cubic::Cubic::default()),
+            Self::Bbr => Box::new(bbr::Bbr::default()),
+            Self::Lia => Box::new(reno::Aimd::new(coupled::linked_increase)),
+            Self::Olia => Box::new(reno::Aimd::new(coupled::opportunistic_increase)),
+        }
+    }
+}
+
+impl fmt::Display for CongestionControl {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(self.name())
+    }
+}
+
+impl FromStr for CongestionControl {
+    type Err = UnknownCongestionControl;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        let found = Self::ALL
+            .iter()
+            .find(|algorithm| algorithm.name().eq_ignore_ascii_case(name.trim()));
+        found
+            .copied()
+            .ok_or_else(|| UnknownCongestionControl(name.to_owned()))
+    }
+}
+
+/// Sizes in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Window {
+    pub cwnd: u64,
+    pub ssthresh: u64,
+    pub mss: u64,
+}
+
+impl Window {
+    pub fn in_slow_start(&self) -> bool {
+        self.cwnd < self.ssthresh
+    }
+
+    /// Sets both values after a loss.
+    fn reduce_to(&mut self, bytes: u64) {
+        self.ssthresh = bytes.max(2 * self.mss);
+        self.cwnd = self.ssthresh;
+    }
+}
+
+/// What coupled algorithms know of one subflow.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Sibling {
+    pub cwnd: f64,
+    /// In seconds.
+    pub rtt: f64,
+    pub bytes_between_losses: f64,
+}
+
+/// An ACK that delivered new data.
+pub(crate) struct AckInfo<'a> {
+    pub now: Instant,
+    pub bytes: u64,
+    pub lost: u64,
+    pub prior_in_flight: u64,
+    pub in_flight: u64,
+    pub rtt: &'a Rtt,
+    pub rtt_sample: Option<Duration>,
+    /// Whether that sample met no queue of our own making.
+    pub sent_into_empty_path: bool,
+    pub rate: &'a RateSampler,
+    pub round_started: bool,
+    pub app_limited: bool,
+    /// Whether the window is in use and no fast recovery is under way.
+    pub may_grow: bool,
+    pub own: Sibling,
+    pub siblings: &'a [Sibling],
+}
+
+pub(crate) trait Controller: Send {
+    fn on_ack(&mut self, window: &mut Window, ack: &AckInfo<'_>);
+
+    /// Called once per window with loss. `used` is how much of the window was really in use.
+    fn on_congestion(&mut self, now: Instant, window: &mut Window, used: u64);
+
+    /// Follows [`Self::on_congestion`]; the sender then drops the window to one segment.
+    fn on_timeout(&mut self, _window: &mut Window) {}
+
+    fn on_recovery_end(&mut self, _window: &mut Window) {}
+
+    /// The last loss was none, and the sender has restored the window.
+    fn on_undo(&mut self) {}
+
+    /// Data leaves again after `idle` without any.
+    fn on_restart(&mut self, _idle: Duration) {}
+
+    /// Whether it sends little on purpose, so that rate samples say nothing of the path.
+    fn holds_back(&self) -> bool {
+        false
+    }
+
+    /// In bytes per second. The gains leave room for the window to grow, as Linux's do.
+    fn pacing_rate(&self, window: &Window, rtt: &Rtt, _rate: &RateSampler) -> u64 {
+        let gain = if window.in_slow_start() { 2.0 } else { 1.2 };
+        (gain * window.cwnd as f64 / rtt.smoothed().as_secs_f64()) as u64
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod test_path {
+    use super::*;
+
+    /// Feeds a controller whole windows of ACKs, one per segment of 1,000 bytes.
+    pub struct TestPath {
+        pub controller: Box<dyn Controller>,
+        pub window: Window,
+        pub now: Instant,
+    }
+
+    impl TestPath {
+        pub fn new(algorithm: CongestionControl, segments: u64) -> Self {
+            let window = Window {
+                cwnd: segments * 1000,
+                ssthresh: u64::MAX,
+                mss: 1000,
+            };
+            Self {
+                controller: algorithm.build(),
+                window,
+                now: Instant::ZERO,
+            }
+        }
+
+        pub fn lose(&mut self) {
+            let used = self.window.cwnd;
+            self.controller
+                .on_congestion(self.now, &mut self.window, used);
+        }
+
+        /// Returns the window after the round, in segments.
+        pub fn round(&mut self, rtt_ms: u64) -> f64 {
+            let sample = Duration::from_millis(rtt_ms);
+            let (rtt, rate) = (Rtt::guess(sample), RateSampler::default());
+            let segments = self.window.cwnd / 1000;
+            for segment in 0..segments {
+                self.now += sample / segments as u32;
+                let ack = AckInfo {
+                    now: self.now,
+                    bytes: 1000,
+                    lost: 0,
+                    prior_in_flight: self.window.cwnd,
+                    in_flight: self.window.cwnd,
+                    rtt: &rtt,
+                    rtt_sample: Some(sample),
+                    sent_into_empty_path: false,
+                    rate: &rate,
+                    round_started: segment == 0,
+                    app_limited: false,
+                    may_grow: true,
+                    own: Sibling {
+                        cwnd: self.window.cwnd as f64,
+                        rtt: sample.as_secs_f64(),
+                        bytes_between_losses: 1.0,
+                    },
+                    siblings: &[],
+                };
+                self.controller.on_ack(&mut self.window, &ack);
+            }
+            self.window.cwnd as f64 / 1000.0
+        }
+    }
+}

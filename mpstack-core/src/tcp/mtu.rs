@@ -1,0 +1,71 @@
+//! The largest packet that a path carries, with ICMP (RFC 1191, RFC 8201) or without (RFC 4821).
+
+use std::time::Duration;
+
+use mpstack_sched::Instant;
+
+/// What a black hole is tried with: below common tunnels, IPv6's minimum, IPv4's.
+const STEPS: [u32; 3] = [1400, 1280, 576];
+/// RFC 1191 3.
+const RETRY_LARGER_AFTER: Duration = Duration::from_secs(600);
+
+#[derive(Debug)]
+pub(crate) struct PathMtu {
+    current: u32,
+    /// What the interface and the peer's MSS allow.
+    ceiling: u32,
+    floor: u32,
+    lowered_at: Instant,
+    /// Timeouts in a row during which small packets still got through.
+    suspicion: u8,
+}
+
+impl PathMtu {
+    pub fn new(ceiling: u32, is_ipv4: bool) -> Self {
+        let floor = if is_ipv4 { 576 } else { 1280 }.min(ceiling);
+        Self {
+            current: ceiling,
+            ceiling,
+            floor,
+            lowered_at: Instant::ZERO,
+            suspicion: 0,
+        }
+    }
+
+    pub fn get(&self) -> u32 {
+        self.current
+    }
+
+    /// Returns whether the size changed.
+    pub fn lower(&mut self, now: Instant, mtu: u32) -> bool {
+        let lowered = mtu.max(self.floor) < self.current;
+        if lowered {
+            self.current = mtu.max(self.floor);
+            self.lowered_at = now;
+        }
+        lowered
+    }
+
+    /// Full segments timed out. That points to their size only if the peer `answered` small ones
+    /// meanwhile, twice running. Returns whether the size changed.
+    pub fn on_timeout(&mut self, now: Instant, answered: bool) -> bool {
+        self.suspicion = if answered {
+            self.suspicion.saturating_add(1)
+        } else {
+            0
+        };
+        let step = STEPS.into_iter().find(|&step| step < self.current);
+        self.suspicion >= 2 && step.is_some_and(|step| self.lower(now, step))
+    }
+
+    /// Returns whether the size changed.
+    pub fn on_progress(&mut self, now: Instant) -> bool {
+        self.suspicion = 0;
+        let expired =
+            self.current < self.ceiling && now.since(self.lowered_at) > RETRY_LARGER_AFTER;
+        if expired {
+            self.current = self.ceiling;
+        }
+        expired
+    }
+}

@@ -1,0 +1,224 @@
+//! What ACKs tell about a path's rate.
+//!
+//! The delivery rate is measured over whole round trips, as BBR needs. A sender that writes less than
+//! a window at a time never sees the link's rate that way, so the spacing of ACKs within a train of
+//! segments is measured too.
+
+use std::time::Duration;
+
+use mpstack_sched::Instant;
+
+/// The delivery rate is the maximum over this many rounds in which the sender had data.
+const FILTER_ROUNDS: usize = 10;
+/// Segments that leave this close together count as sent back to back.
+const TRAIN_TOLERANCE: Duration = Duration::from_micros(1200);
+const MIN_TRAIN_BYTES: u64 = 4000;
+const MIN_TRAIN_LIMIT: Duration = Duration::from_millis(10);
+/// Older trains fade over about this many bytes.
+const TRAIN_MEMORY: f64 = 100_000.0;
+
+/// The state of delivery when a burst left.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Stamp {
+    pub sent_at: Instant,
+    delivered: u64,
+    delivered_at: Instant,
+    interval_started: Instant,
+    pub app_limited: bool,
+}
+
+/// Segments that queued behind one another at the bottleneck, from the ACK of the first.
+#[derive(Clone, Copy, Debug)]
+struct Train {
+    first_sent_at: Instant,
+    first_acked_at: Instant,
+    last_sent_at: Instant,
+    last_acked_at: Instant,
+    bytes: u64,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct RateSampler {
+    delivered: u64,
+    delivered_at: Instant,
+    interval_started: Instant,
+    /// Samples understate the path until this much has been delivered.
+    app_limited_until: Option<u64>,
+    round_ends: u64,
+    round_had_data: bool,
+    maxima: [u64; FILTER_ROUNDS],
+    maximum: u64,
+    train: Option<Train>,
+    train_bytes: f64,
+    train_seconds: f64,
+    link_rate: u64,
+    link_was_full: bool,
+}
+
+impl RateSampler {
+    pub fn delivered(&self) -> u64 {
+        self.delivered
+    }
+
+    /// The highest recent delivery rate, in bytes per second.
+    pub fn delivery_rate(&self) -> u64 {
+        self.maximum
+    }
+
+    /// The rate at which trains crossed the bottleneck, in bytes per second.
+    pub fn link_rate(&self) -> u64 {
+        self.link_rate
+    }
+
+    /// Whether the link stretched the last train. If not, [`Self::link_rate`] is only a lower bound.
+    pub fn link_was_full(&self) -> bool {
+        self.link_was_full
+    }
+
+    pub fn is_app_limited(&self) -> bool {
+        self.app_limited_until.is_some()
+    }
+
+    /// Starts from what another subflow measured.
+    pub fn seed(&mut self, link_rate: u64) {
+        if self.link_rate == 0 {
+            self.link_rate = link_rate;
+            self.link_was_full = true;
+        }
+    }
+
+    pub fn mark_app_limited(&mut self, in_flight: u64) {
+        self.app_limited_until = Some(self.delivered + in_flight);
+    }
+
+    pub fn stamp(&mut self, now: Instant, was_idle: bool) -> Stamp {
+        if was_idle {
+            self.delivered_at = now;
+            self.interval_started = now;
+        }
+        Stamp {
+            sent_at: now,
+            delivered: self.delivered,
+            delivered_at: self.delivered_at,
+            interval_started: self.interval_started,
+            app_limited: self.is_app_limited(),
+        }
+    }
+
+    /// `newest` belongs to the last-sent segment among the `bytes` delivered. Returns whether a new
+    /// round trip began.
+    pub fn on_delivery(
+        &mut self,
+        now: Instant,
+        bytes: u64,
+        newest: Option<&Stamp>,
+        min_rtt: Duration,
+    ) -> bool {
+        self.delivered += bytes;
+        self.delivered_at = now;
+        self.app_limited_until = self
+            .app_limited_until
+            .filter(|&until| self.delivered <= until);
+        let Some(stamp) = newest else { return false };
+        self.interval_started = stamp.sent_at;
+
+        let round_started = stamp.delivered >= self.round_ends;
+        if round_started {
+            self.round_ends = self.delivered;
+            if std::mem::take(&mut self.round_had_data) {
+                self.maxima.rotate_right(1);
+                self.maxima[0] = 0;
+                self.maximum = self.maxima.into_iter().max().unwrap_or(0);
+            }
+        }
+        // ACKs can bunch up, but data cannot arrive faster than it was sent.
+        let interval = stamp
+            .sent_at
+            .since(stamp.interval_started)
+            .max(now.since(stamp.delivered_at));
+        if interval >= min_rtt {
+            let rate = ((self.delivered - stamp.delivered) as f64 / interval.as_secs_f64()) as u64;
+            self.round_had_data |= !stamp.app_limited;
+            self.maxima[0] = self.maxima[0].max(rate);
+            self.maximum = self.maximum.max(rate);
+        }
+        round_started
+    }
+
+    /// Takes the ACK of `bytes` whose last segment left at `sent_at`.
+    pub fn extend_train(&mut self, now: Instant, bytes: u64, sent_at: Instant, min_rtt: Duration) {
+        if let Some(train) = &mut self.train {
+            let busy_for = train.last_acked_at.since(train.first_acked_at);
+            // The link stayed busy if this left before the segments ahead of it had drained.
+            let queued = sent_at.since(train.first_sent_at) <= busy_for + TRAIN_TOLERANCE;
+            if queued && sent_at >= train.last_sent_at && busy_for < min_rtt.max(MIN_TRAIN_LIMIT) {
+                train.bytes += bytes;
+                train.last_sent_at = sent_at;
+                train.last_acked_at = now;
+                return;
+            }
+            self.end_train();
+        }
+        self.train = Some(Train {
+            first_sent_at: sent_at,
+            first_acked_at: now,
+            last_sent_at: sent_at,
+            last_acked_at: now,
+            bytes: 0,
+        });
+    }
+
+    pub fn end_train(&mut self) {
+        let Some(train) = self
+            .train
+            .take()
+            .filter(|train| train.bytes >= MIN_TRAIN_BYTES)
+        else {
+            return;
+        };
+        let sending = train.last_sent_at.since(train.first_sent_at).as_secs_f64();
+        let arriving = train
+            .last_acked_at
+            .since(train.first_acked_at)
+            .as_secs_f64();
+        let (bytes, seconds) = (train.bytes as f64, arriving.max(sending));
+        if seconds <= 0.0 {
+            return;
+        }
+        if arriving > 1.1 * sending {
+            // Summing times, not rates, keeps one compressed train from counting for much.
+            let kept = TRAIN_MEMORY / (TRAIN_MEMORY + bytes);
+            self.train_bytes = self.train_bytes * kept + bytes;
+            self.train_seconds = self.train_seconds * kept + seconds;
+            self.link_was_full = true;
+        } else if bytes / seconds > self.link_rate as f64 {
+            self.link_was_full &= bytes / seconds < 1.1 * self.link_rate as f64;
+            (self.train_bytes, self.train_seconds) = (bytes, seconds);
+        } else {
+            return;
+        }
+        self.link_rate = (self.train_bytes / self.train_seconds) as u64;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_short_burst_shows_the_link_rate() {
+        let at = |micros| Instant::ZERO + Duration::from_micros(micros);
+        let rtt = Duration::from_millis(50);
+        let mut sampler = RateSampler::default();
+        let stamp = sampler.stamp(at(0), true);
+        for pair in 0..5 {
+            let now = at(50_000 + pair * 500);
+            sampler.on_delivery(now, 2000, Some(&stamp), rtt);
+            sampler.extend_train(now, 2000, stamp.sent_at, rtt);
+        }
+        sampler.end_train();
+        assert_eq!(sampler.link_rate(), 4_000_000);
+        assert_eq!(sampler.delivery_rate(), 10_000 * 1000 / 52);
+        assert!(sampler.link_was_full());
+    }
+}
