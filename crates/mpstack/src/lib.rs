@@ -1,1 +1,72 @@
-//! Multipath TCP streams and listeners for tokio, in user space.
+//! Multipath TCP ([RFC 8684]) in user space, with streams and listeners like those of `tokio::net`.
+//!
+//! A [`Stack`] spreads each connection over all of the host's uplinks. It talks to Linux's MPTCP,
+//! and falls back to plain TCP with any other peer.
+//!
+//! ```no_run
+//! use tokio::io::{AsyncReadExt, AsyncWriteExt};
+//!
+//! # async fn fetch() -> std::io::Result<()> {
+//! let stack = mpstack::Stack::builder().path("wlan0").path("wwan0").build().await?;
+//! let mut stream = stack.connect("example.org:80").await?;
+//! stream.write_all(b"GET / HTTP/1.0\r\n\r\n").await?;
+//! let mut page = Vec::new();
+//! stream.read_to_end(&mut page).await?;
+//! # Ok(()) }
+//! ```
+//!
+//! | Runs on | Needs | Talks to |
+//! |---|---|---|
+//! | [`Carrier::Tun`], the default | `CAP_NET_ADMIN` and `nft` | any TCP or MPTCP peer |
+//! | [`Carrier::Udp`] | nothing | mpstack on the same carrier |
+//! | [`memory`] links | nothing | stacks in the same process |
+//!
+//! The stack's work is done by tasks on the runtime that builds it, which needs its I/O and time
+//! drivers. It is fastest on a current-thread runtime.
+//!
+//! [RFC 8684]: https://www.rfc-editor.org/rfc/rfc8684
+
+mod builder;
+mod inspect;
+mod intercept;
+mod listener;
+pub mod memory;
+mod options;
+mod site;
+mod stack;
+mod status;
+mod stream;
+mod wire;
+mod worker;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use builder::{Builder, Carrier};
+pub use bytes::Bytes;
+pub use inspect::{absent_paths, diagnose, host_addresses};
+pub use intercept::Interceptor;
+pub use ipnet::IpNet;
+pub use listener::Listener;
+pub use mpstack_core::{
+    CongestionControl, ConnectionStats, Counters, IdleRestart, ObjectReport, PathChange, PathEvent,
+    SubflowState, SubflowStats, UnknownCongestionControl,
+};
+pub use mpstack_sched as sched;
+pub use mpstack_sched::{SchedulerFactory, SchedulerKind};
+pub use mpstack_tun::{Finding, PathSpec, Severity};
+pub use options::Options;
+pub use stack::Stack;
+pub use status::{UplinkState, UplinkStatus};
+pub use stream::{Control, Event, Events, ReadHalf, Stream, WriteHalf};
+
+/// Locks even after a panic elsewhere, because the host must still be restored.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn shut_down() -> std::io::Error {
+    std::io::Error::new(
+        std::io::ErrorKind::NotConnected,
+        "the stack has been shut down",
+    )
+}

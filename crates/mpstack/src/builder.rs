@@ -1,0 +1,245 @@
+//! Choosing what a stack runs on, and starting it.
+
+use std::net::SocketAddr;
+use std::str::FromStr;
+use std::{fmt, io};
+
+use mpstack_core::{Endpoint, EndpointConfig};
+use mpstack_tun::{Host, PathSpec};
+
+use crate::site::{self, Site};
+use crate::wire::Wire;
+use crate::worker::{Clock, Workers};
+use crate::{Options, Stack, memory};
+
+const MAX_WORKERS: usize = 256;
+
+/// How packets reach the network.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Carrier {
+    /// As standard MPTCP, through a TUN device. Needs `CAP_NET_ADMIN` and the `nft` program.
+    #[default]
+    Tun,
+    /// Inside UDP. Needs no privilege and passes networks that strip MPTCP's options, but the peer
+    /// must be mpstack on the same carrier.
+    Udp,
+}
+
+impl fmt::Display for Carrier {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(if *self == Self::Tun { "tun" } else { "udp" })
+    }
+}
+
+impl FromStr for Carrier {
+    type Err = io::Error;
+
+    fn from_str(name: &str) -> io::Result<Self> {
+        let named = |carrier: &Self| carrier.to_string().eq_ignore_ascii_case(name.trim());
+        [Self::Tun, Self::Udp]
+            .into_iter()
+            .find(named)
+            .ok_or_else(|| {
+                let message = format!("unknown carrier {name:?}; choose tun or udp");
+                io::Error::new(io::ErrorKind::InvalidInput, message)
+            })
+    }
+}
+
+/// Configures a [`Stack`]. Made by [`Stack::builder`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Builder {
+    pub(crate) carrier: Carrier,
+    pub(crate) paths: Vec<PathSpec>,
+    pub(crate) accept_only: bool,
+    pub(crate) allow_absent_paths: bool,
+    pub(crate) announced: Vec<SocketAddr>,
+    offload: bool,
+    workers: usize,
+    options: Options,
+    deny_initial_joins: bool,
+    max_connections: usize,
+    max_memory: usize,
+}
+
+impl Builder {
+    pub(crate) fn new() -> Self {
+        Self {
+            carrier: Carrier::default(),
+            paths: Vec::new(),
+            accept_only: false,
+            allow_absent_paths: false,
+            announced: Vec::new(),
+            offload: true,
+            workers: 1,
+            options: Options::default(),
+            deny_initial_joins: false,
+            max_connections: 100_000,
+            max_memory: 1 << 30,
+        }
+    }
+
+    /// How packets reach the network.
+    pub fn carrier(self, carrier: Carrier) -> Self {
+        Self { carrier, ..self }
+    }
+
+    /// Adds an uplink, or several by a pattern. The first opens connections while it works.
+    ///
+    /// With none, the stack uses every interface that has an address and a default route, the
+    /// lowest metric first. Either way it follows them as they come, go and are renumbered.
+    pub fn path(mut self, path: impl Into<PathSpec>) -> Self {
+        self.paths.push(path.into());
+        self
+    }
+
+    /// Waits for a named interface that does not exist yet, where the default is to fail.
+    pub fn allow_absent_paths(self, allow_absent_paths: bool) -> Self {
+        Self {
+            allow_absent_paths,
+            ..self
+        }
+    }
+
+    /// Makes a server: it takes no uplinks, and answers by the host's ordinary routes.
+    pub fn accept_only(self, accept_only: bool) -> Self {
+        Self {
+            accept_only,
+            ..self
+        }
+    }
+
+    /// Leaves segmentation and checksums to the kernel, which is several times faster. On by default.
+    pub fn offload(self, offload: bool) -> Self {
+        Self { offload, ..self }
+    }
+
+    /// Shares the connections among this many tasks, each with its own queue of the TUN device.
+    /// More than the default of one helps only with as many threads in the runtime and many busy
+    /// connections. The other carriers always have one.
+    pub fn workers(self, workers: usize) -> Self {
+        Self { workers, ..self }
+    }
+
+    /// The options of [`Stack::connect`] and [`Stack::listen`].
+    pub fn options(self, options: Options) -> Self {
+        Self { options, ..self }
+    }
+
+    /// Invites clients to open subflows to `address` as well (ADD_ADDR), and accepts them there.
+    /// Port 0 stands for the listener's.
+    pub fn announce(mut self, address: SocketAddr) -> Self {
+        self.announced.push(address);
+        self
+    }
+
+    /// Tells clients to open further subflows only to [announced](Self::announce) addresses, as a
+    /// server behind a load balancer must (the C flag of RFC 8684 3.1).
+    pub fn deny_initial_joins(self, deny_initial_joins: bool) -> Self {
+        Self {
+            deny_initial_joins,
+            ..self
+        }
+    }
+
+    /// Refuses connections past this number. The default is 100,000.
+    pub fn max_connections(self, max_connections: usize) -> Self {
+        Self {
+            max_connections,
+            ..self
+        }
+    }
+
+    /// Holds each connection to small buffers once all together have this many bytes. The default
+    /// is 1 GiB.
+    pub fn max_memory(self, max_memory: usize) -> Self {
+        Self { max_memory, ..self }
+    }
+
+    /// Prepares the host and starts the stack.
+    ///
+    /// The TUN carrier adds a device, routing rules and one nftables table, and turns forwarding on
+    /// for its own packets. First it removes what a killed process may have left of these.
+    ///
+    /// # Errors
+    ///
+    /// The message gives the cause and the fix, and the host is left as it was. The kind is
+    /// `PermissionDenied` without privilege, and `NotFound` for a missing interface or program.
+    pub async fn build(self) -> io::Result<Stack> {
+        if !(1..=MAX_WORKERS).contains(&self.workers) {
+            let message = format!("the number of workers must be from 1 to {MAX_WORKERS}");
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
+        }
+        tokio::task::spawn_blocking(move || self.build_on_host()).await?
+    }
+
+    fn build_on_host(self) -> io::Result<Stack> {
+        if !self.allow_absent_paths {
+            site::require_interfaces(&self.paths)?;
+        }
+        let (host, wires) = match self.carrier {
+            Carrier::Tun => {
+                let mut host = Host::claim()?;
+                let queues = host.open_device(self.offload, self.workers)?;
+                (
+                    Some(host),
+                    queues
+                        .into_iter()
+                        .map(Wire::tun)
+                        .collect::<io::Result<_>>()?,
+                )
+            }
+            Carrier::Udp => {
+                if self.workers > 1 {
+                    tracing::warn!("the UDP carrier runs one worker, not {}", self.workers);
+                }
+                (None, vec![Wire::Udp(Default::default())])
+            }
+        };
+        let workers = self.start_workers(wires, Clock::precise())?;
+        Ok(Stack::start(
+            Site::on_host(&self, host, workers)?,
+            self.options,
+        ))
+    }
+
+    /// Starts a stack on `links`, the first of which opens connections. The carrier, offload and
+    /// workers do not apply, and a [`path`](Self::path) only marks the link of that name as a backup.
+    ///
+    /// # Panics
+    ///
+    /// Outside a tokio runtime.
+    pub fn build_in_memory(self, links: &[memory::Link]) -> io::Result<Stack> {
+        let wire = Wire::Memory(memory::Attachment::new(links)?);
+        let workers = self.start_workers(vec![wire], Clock::of_runtime())?;
+        Ok(Stack::start(
+            Site::in_memory(&self, links, workers),
+            self.options,
+        ))
+    }
+
+    fn start_workers(&self, wires: Vec<Wire>, clock: Clock) -> io::Result<Workers> {
+        let count = wires.len();
+        let config = EndpointConfig::default()
+            .deny_initial_joins(self.deny_initial_joins)
+            .max_connections(self.max_connections.div_ceil(count))
+            .max_memory(self.max_memory / count)
+            .timer_slack(clock.slack());
+        let config = self
+            .announced
+            .iter()
+            .copied()
+            .fold(config, EndpointConfig::announce);
+        let shards = wires.into_iter().enumerate().map(|(index, wire)| {
+            let mut seed = [0; 32];
+            getrandom::fill(&mut seed)?;
+            Ok((
+                Endpoint::new(config.clone().shard(index, count), seed),
+                wire,
+            ))
+        });
+        Workers::start(shards.collect::<io::Result<_>>()?, clock)
+    }
+}

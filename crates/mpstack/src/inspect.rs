@@ -1,0 +1,34 @@
+//! Questions about the host that need no stack. They change nothing, and block briefly.
+
+use std::io;
+use std::net::IpAddr;
+
+use mpstack_tun::{Finding, PathSpec, Snapshot};
+
+use crate::Carrier;
+
+/// Checks whether a stack with this carrier and these paths could run here, and says how to fix
+/// what stands in the way. Without privilege it checks what it can.
+pub fn diagnose(carrier: Carrier, paths: &[PathSpec]) -> Vec<Finding> {
+    let mut findings = match carrier {
+        Carrier::Tun => mpstack_tun::diagnose_tun(),
+        Carrier::Udp => Vec::new(),
+    };
+    findings.extend(mpstack_tun::diagnose_uplinks(paths));
+    findings
+}
+
+/// Those of `paths` that match no interface now.
+pub fn absent_paths(paths: &[PathSpec]) -> io::Result<Vec<PathSpec>> {
+    let host = Snapshot::take()?;
+    Ok(paths
+        .iter()
+        .filter(|path| !host.has_match(path))
+        .cloned()
+        .collect())
+}
+
+/// The host's addresses, other than loopback and link-local ones.
+pub fn host_addresses() -> io::Result<Vec<IpAddr>> {
+    Ok(Snapshot::take()?.addresses().collect())
+}

@@ -1,0 +1,100 @@
+//! The socket options of a connection.
+
+use std::time::Duration;
+
+use mpstack_core::{CongestionControl, ConnectionConfig, IdleRestart};
+use mpstack_sched::SchedulerFactory;
+
+/// The settings of one connection, or of all that a listener accepts.
+///
+/// ```
+/// use mpstack::{CongestionControl, Options, SchedulerKind};
+///
+/// let video = Options::default()
+///     .scheduler(SchedulerKind::Sos)
+///     .congestion_control(CongestionControl::Bbr)
+///     .send_buffer(1 << 20);
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Options {
+    pub(crate) config: ConnectionConfig,
+    /// The scheduler needs the uplinks' backlogs, which cost system calls to read.
+    pub(crate) reads_local_queue: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        let options = Self {
+            config: ConnectionConfig::default(),
+            reads_local_queue: false,
+        };
+        options.scheduler(SchedulerFactory::default())
+    }
+}
+
+impl Options {
+    /// What decides which path carries which data: a [`SchedulerKind`](crate::SchedulerKind), or a
+    /// [`SchedulerFactory`] for your own. It governs only what this end sends.
+    pub fn scheduler(self, scheduler: impl Into<SchedulerFactory>) -> Self {
+        let scheduler = scheduler.into();
+        let reads_local_queue = scheduler.build().reads_local_queue();
+        Self {
+            config: self.config.scheduler(scheduler),
+            reads_local_queue,
+        }
+    }
+
+    /// The congestion control of every subflow.
+    pub fn congestion_control(self, algorithm: CongestionControl) -> Self {
+        self.with(|config| config.congestion_control(algorithm))
+    }
+
+    /// With `false`, speaks plain TCP on one path.
+    pub fn multipath(self, multipath: bool) -> Self {
+        self.with(|config| config.multipath(multipath))
+    }
+
+    /// Asks for checksums that detect middleboxes which rewrite payload (RFC 8684 3.3). They are
+    /// off unless either end asks.
+    pub fn checksum(self, checksum: bool) -> Self {
+        self.with(|config| config.checksum(checksum))
+    }
+
+    /// Fixes the size of the send buffer, which otherwise tunes itself.
+    pub fn send_buffer(self, bytes: usize) -> Self {
+        self.with(|config| config.send_buffer(bytes))
+    }
+
+    /// Fixes the size of the receive buffer, which otherwise tunes itself.
+    pub fn receive_buffer(self, bytes: usize) -> Self {
+        self.with(|config| config.receive_buffer(bytes))
+    }
+
+    /// The most subflows at a time, from 1 to the default of 8.
+    pub fn max_subflows(self, count: usize) -> Self {
+        self.with(|config| config.max_subflows(count))
+    }
+
+    /// What becomes of a congestion window that goes unused.
+    pub fn idle_restart(self, rule: IdleRestart) -> Self {
+        self.with(|config| config.idle_restart(rule))
+    }
+
+    /// How long a connection outlives the loss of all its paths. The default is two minutes.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        self.with(|config| config.timeout(timeout))
+    }
+
+    /// How often a client probes idle subflows, so that NATs remember them. The default is 45 s.
+    pub fn keepalive(self, interval: Duration) -> Self {
+        self.with(|config| config.keepalive(interval))
+    }
+
+    fn with(self, change: impl FnOnce(ConnectionConfig) -> ConnectionConfig) -> Self {
+        Self {
+            config: change(self.config),
+            ..self
+        }
+    }
+}

@@ -1,0 +1,168 @@
+//! Following the uplinks as they come, go and change.
+
+use std::io;
+
+use mpstack_tun::{Lane, PathSpec, QueueProbe, Snapshot, Uplink, Uplinks, udp};
+
+use super::{Site, in_memory, require_interfaces};
+use crate::status::{UplinkRecord, state_of};
+use crate::worker::Source;
+use crate::{Carrier, lock};
+
+impl Site {
+    pub(crate) fn set_paths(&mut self, paths: Vec<PathSpec>) -> io::Result<()> {
+        if self.carrier.is_none() {
+            return Err(in_memory("change its paths"));
+        }
+        if !self.allow_absent_paths {
+            require_interfaces(&paths)?;
+        }
+        let Some(selection) = &mut self.selection else {
+            return Ok(());
+        };
+        let before = selection.select(paths);
+        self.refresh().inspect_err(|_| {
+            self.selection
+                .as_mut()
+                .map(|selection| selection.select(before));
+            self.refresh().ok();
+        })
+    }
+
+    /// Reads the host again, and brings routes, firewall and workers into line with it.
+    pub(super) fn refresh(&mut self) -> io::Result<()> {
+        let snapshot = Snapshot::take()?;
+        if self
+            .host
+            .as_ref()
+            .is_some_and(|host| host.lost_device(&snapshot))
+        {
+            self.workers
+                .fail(&io::Error::other("its TUN device was deleted"));
+            return self.close();
+        }
+        self.selection
+            .iter_mut()
+            .for_each(|selection| selection.update(&snapshot));
+        let wanted = self
+            .selection
+            .as_ref()
+            .map_or(&[][..], Uplinks::lanes)
+            .to_vec();
+
+        // Dead lanes go first, so that their data moves to the others without waiting for nft.
+        let is_gone = |lane: &mut Lane| wanted.iter().all(|new| new.private != lane.private);
+        for lane in self.lanes.extract_if(.., is_gone).collect::<Vec<_>>() {
+            self.remove_lane(&lane);
+        }
+        let routed = if self.carrier == Some(Carrier::Tun) {
+            &wanted[..]
+        } else {
+            &[]
+        };
+        let mut result = self
+            .host
+            .as_mut()
+            .map_or(Ok(()), |host| host.update(&snapshot, routed));
+        if result.is_ok() {
+            for lane in &wanted {
+                result = result.and(self.add_lane(lane));
+            }
+        }
+        self.publish(&snapshot);
+        result
+    }
+
+    fn add_lane(&mut self, lane: &Lane) -> io::Result<()> {
+        match self
+            .lanes
+            .iter_mut()
+            .find(|old| old.private == lane.private)
+        {
+            Some(old) if old == lane => return Ok(()),
+            Some(old) => *old = lane.clone(),
+            None => {
+                if self.carrier == Some(Carrier::Udp) {
+                    self.add_port(udp::Port::on_lane(lane))?;
+                }
+                self.lanes.push(lane.clone());
+            }
+        }
+        let Lane {
+            private,
+            public,
+            backup,
+            ..
+        } = *lane;
+        let mtu = self.inner_mtu(lane.mtu);
+        self.workers.add_source(&Source {
+            private,
+            public,
+            mtu,
+            backup,
+            uplink: true,
+        });
+        for worker in self.workers.iter() {
+            let probe = QueueProbe::new(lane)?;
+            worker.lock().local_queues.watch(private, probe);
+        }
+        Ok(())
+    }
+
+    fn remove_lane(&self, lane: &Lane) {
+        let mut view = lock(&self.view);
+        let record = view
+            .uplinks
+            .iter_mut()
+            .find(|record| record.sources.contains(&lane.private));
+        if let Some(record) = record {
+            let all = self.workers.address_stats();
+            for (stats, _) in all.iter().filter(|(stats, _)| stats.ip == lane.private) {
+                record.earlier.0 += stats.bytes_sent;
+                record.earlier.1 += stats.bytes_received;
+            }
+            record.sources.retain(|&source| source != lane.private);
+        }
+        self.workers.remove_source(lane.private);
+    }
+
+    fn publish(&self, snapshot: &Snapshot) {
+        let mut view = lock(&self.view);
+        let record = |link: &Uplink| {
+            let before = view
+                .uplinks
+                .iter()
+                .find(|record| record.link.name == link.name);
+            if before.is_none_or(|before| before.link != *link) {
+                log(link);
+            }
+            let lanes = self.lanes.iter().filter(|lane| lane.name == link.name);
+            UplinkRecord {
+                link: link.clone(),
+                sources: lanes.map(|lane| lane.private).collect(),
+                earlier: before.map_or((0, 0), |before| before.earlier),
+            }
+        };
+        view.uplinks = self
+            .selection
+            .iter()
+            .flat_map(Uplinks::uplinks)
+            .map(record)
+            .collect();
+        view.own_addresses = snapshot.addresses().collect();
+    }
+}
+
+fn log(link: &Uplink) {
+    let Uplink {
+        name,
+        addresses,
+        backup,
+        problem,
+    } = link;
+    match state_of(*problem).reason() {
+        Some(reason) => tracing::warn!("uplink {name:?}: {reason}"),
+        None if *backup => tracing::info!("uplink {name:?} is ready as a backup, at {addresses:?}"),
+        None => tracing::info!("uplink {name:?} is up, at {addresses:?}"),
+    }
+}

@@ -1,0 +1,221 @@
+//! A stack's place on its host: its uplinks and ports, kept in step with the workers.
+//!
+//! Changing the host blocks, so a [`Site`] is used from tokio's blocking threads. A change runs to
+//! its end there even if the future that asked for it is dropped.
+
+mod lanes;
+mod ports;
+mod supervisor;
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+use std::sync::{Arc, Mutex};
+
+use ipnet::IpNet;
+use mpstack_tun::{AddressPlan, Host, Lane, Monitor, PathSpec, Snapshot, Uplink, Uplinks, udp};
+
+use crate::status::UplinkRecord;
+use crate::worker::{Source, Workers};
+use crate::{Builder, Carrier, lock, memory};
+use ports::Binding;
+use supervisor::Watch;
+pub(crate) use supervisor::{Chore, SharedSite};
+
+const ETHERNET_MTU: u16 = 1500;
+
+pub(crate) struct Site {
+    /// `None` on in-memory links.
+    carrier: Option<Carrier>,
+    /// Present on the TUN carrier, and on the UDP carrier once it intercepts.
+    host: Option<Host>,
+    plan: AddressPlan,
+    workers: Workers,
+    /// `None` if the stack only accepts.
+    selection: Option<Uplinks>,
+    allow_absent_paths: bool,
+    /// The lanes that the workers have.
+    lanes: Vec<Lane>,
+    bindings: Vec<Binding>,
+    announced: Vec<SocketAddr>,
+    view: Arc<Mutex<View>>,
+    /// Opened before the host is first read, so that no change is missed, for the supervisor to take.
+    watches: [Watch; 2],
+    closed: bool,
+}
+
+/// What the rest of the stack reads of a site without waiting for it.
+#[derive(Default)]
+pub(crate) struct View {
+    pub uplinks: Vec<UplinkRecord>,
+    own_addresses: Vec<IpAddr>,
+    /// The carrier and addresses by which the stack reaches its own host.
+    loopback: Option<(Carrier, AddressPlan)>,
+}
+
+impl Site {
+    fn new(
+        builder: &Builder,
+        carrier: Option<Carrier>,
+        host: Option<Host>,
+        workers: Workers,
+    ) -> Self {
+        Self {
+            carrier,
+            plan: host.as_ref().map(Host::plan).unwrap_or_default(),
+            host,
+            workers,
+            selection: None,
+            allow_absent_paths: builder.allow_absent_paths,
+            lanes: Vec::new(),
+            bindings: Vec::new(),
+            announced: builder.announced.clone(),
+            view: Arc::default(),
+            watches: Default::default(),
+            closed: false,
+        }
+    }
+
+    pub(crate) fn on_host(
+        builder: &Builder,
+        host: Option<Host>,
+        workers: Workers,
+    ) -> io::Result<Self> {
+        let mut site = Self::new(builder, Some(builder.carrier), host, workers);
+        site.watches[0] = Watch::new(Monitor::routing()?)?;
+        // It takes privilege, and without that there is no firewall table to look after.
+        site.watches[1] = Monitor::firewall().and_then(Watch::new).unwrap_or_default();
+        if !builder.accept_only {
+            site.selection = Some(Uplinks::new(site.plan, builder.paths.clone()));
+        }
+        for loopback in [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()] {
+            let private = site.plan.host_address(loopback);
+            // A host without this family has no such address to connect to either.
+            if builder.carrier == Carrier::Tun || site.add_port(udp::Port::on_host(private)).is_ok()
+            {
+                site.add_fixed_source(private, loopback, ETHERNET_MTU);
+            }
+        }
+        lock(&site.view).loopback = Some((builder.carrier, site.plan));
+        site.refresh()?;
+        if site.selection.is_some() && site.lanes.is_empty() {
+            tracing::warn!("no uplink has an address and a default route yet");
+        }
+        Ok(site)
+    }
+
+    pub(crate) fn in_memory(builder: &Builder, links: &[memory::Link], workers: Workers) -> Self {
+        let site = Self::new(builder, None, None, workers);
+        for link in links {
+            let (ip, name, uplink) = (link.address, link.name.clone(), !builder.accept_only);
+            let backup = builder
+                .paths
+                .iter()
+                .any(|path| path.interface() == name && path.is_backup());
+            let source = Source {
+                private: ip,
+                public: ip,
+                mtu: ETHERNET_MTU,
+                backup,
+                uplink,
+            };
+            site.workers.add_source(&source);
+            let link = Uplink {
+                name,
+                backup,
+                addresses: vec![ip],
+                problem: None,
+            };
+            let mut view = lock(&site.view);
+            view.uplinks.extend(uplink.then(|| UplinkRecord {
+                link,
+                sources: vec![ip],
+                earlier: (0, 0),
+            }));
+            view.own_addresses.push(ip);
+        }
+        site
+    }
+
+    pub(crate) fn intercept(
+        &mut self,
+        interface: &str,
+        bypass: &[IpNet],
+    ) -> io::Result<TcpListener> {
+        let host = match &mut self.host {
+            Some(host) => host,
+            None if self.carrier.is_none() => return Err(in_memory("intercept traffic")),
+            None => self.host.insert(Host::claim()?),
+        };
+        host.intercept(interface, bypass)
+    }
+
+    fn add_port(&self, port: io::Result<udp::Port>) -> io::Result<()> {
+        self.workers[0].update(|state, _| state.wire.add_port(port?))
+    }
+
+    /// Adds an address that is no uplink.
+    fn add_fixed_source(&self, private: IpAddr, public: IpAddr, mtu: u16) {
+        let mtu = self.inner_mtu(mtu);
+        self.workers.add_source(&Source {
+            private,
+            public,
+            mtu,
+            backup: false,
+            uplink: false,
+        });
+    }
+
+    fn inner_mtu(&self, mtu: u16) -> u16 {
+        mtu.saturating_sub(if self.carrier == Some(Carrier::Udp) {
+            udp::OVERHEAD
+        } else {
+            0
+        })
+    }
+
+    /// Resets what is still open, and restores the host.
+    fn close(&mut self) -> io::Result<()> {
+        self.closed = true;
+        self.workers.stop();
+        self.host.take().map_or(Ok(()), |mut host| host.restore())
+    }
+}
+
+impl Drop for Site {
+    fn drop(&mut self) {
+        if let Err(error) = self.close() {
+            tracing::error!("{error}");
+        }
+    }
+}
+
+impl View {
+    /// The address to connect from if `remote` is this host, to which no uplink leads.
+    pub(crate) fn source_for_own_host(&self, remote: IpAddr) -> io::Result<Option<IpAddr>> {
+        let Some((carrier, plan)) = self.loopback else {
+            return Ok(None);
+        };
+        if carrier == Carrier::Tun && remote == Ipv6Addr::LOCALHOST {
+            let message = "Linux lets nothing from a TUN device reach ::1; use 127.0.0.1";
+            return Err(io::Error::new(io::ErrorKind::NetworkUnreachable, message));
+        }
+        let own = remote.is_loopback() || self.own_addresses.contains(&remote);
+        Ok(own.then(|| plan.host_address(remote)))
+    }
+}
+
+/// Fails if a path that is no pattern names an interface that does not exist.
+pub(crate) fn require_interfaces(paths: &[PathSpec]) -> io::Result<()> {
+    let host = Snapshot::take()?;
+    paths
+        .iter()
+        .filter(|path| !path.is_pattern())
+        .try_for_each(|path| host.require(path.interface()))
+}
+
+fn in_memory(action: &str) -> io::Error {
+    io::Error::new(
+        io::ErrorKind::Unsupported,
+        format!("a stack on in-memory links cannot {action}"),
+    )
+}

@@ -1,0 +1,152 @@
+//! The task that keeps a site up to date, and closes it when nobody uses the stack any more.
+
+use std::future::{pending, poll_fn};
+use std::io;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use mpstack_tun::{Monitor, Readable};
+use tokio::sync::mpsc;
+use tokio::time::sleep;
+
+use super::{Site, View};
+use crate::worker::Workers;
+use crate::{lock, shut_down};
+
+/// One change of a link comes as a volley of events.
+const SETTLING_TIME: Duration = Duration::from_millis(5);
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+const DRAIN_CHECK_INTERVAL: Duration = Duration::from_millis(10);
+/// How long dropped streams may go on closing after the last handle of their stack is gone.
+const LINGER: Duration = Duration::from_secs(30);
+
+/// Work for the supervisor. `Drop` cannot wait for the host, so it sends one of these.
+#[derive(Clone, Copy)]
+pub(crate) enum Chore {
+    Refresh,
+    CheckFirewall,
+    ReleasePorts,
+    StopIntercepting { port: u16 },
+}
+
+#[derive(Clone)]
+pub(crate) struct SharedSite {
+    site: Arc<Mutex<Site>>,
+    view: Arc<Mutex<View>>,
+    pub workers: Workers,
+}
+
+/// A monitor, or nothing to watch.
+#[derive(Default)]
+pub(super) struct Watch(Option<Readable<Monitor>>);
+
+impl Site {
+    pub(crate) fn supervise(mut self) -> (SharedSite, mpsc::UnboundedSender<Chore>) {
+        let watches = std::mem::take(&mut self.watches);
+        let (view, workers) = (self.view.clone(), self.workers.clone());
+        let shared = SharedSite {
+            site: Arc::new(Mutex::new(self)),
+            view,
+            workers,
+        };
+        let (sender, chores) = mpsc::unbounded_channel();
+        tokio::spawn(shared.clone().supervise(watches, chores));
+        (shared, sender)
+    }
+
+    /// Returns whether to look again in a while.
+    fn perform(&mut self, chore: Chore) -> io::Result<bool> {
+        match (chore, &mut self.host) {
+            (Chore::StopIntercepting { port }, Some(host)) => host.stop_intercepting(port)?,
+            (Chore::CheckFirewall, Some(host)) => {
+                host.check_firewall()?;
+                self.refresh()?;
+            }
+            (Chore::Refresh, _) if self.carrier.is_some() => self.refresh()?,
+            _ => {}
+        }
+        self.release_ports()
+    }
+}
+
+impl SharedSite {
+    pub(crate) fn view(&self) -> MutexGuard<'_, View> {
+        lock(&self.view)
+    }
+
+    /// Runs `change` where it may block.
+    pub(crate) async fn run<T: Send + 'static>(
+        &self,
+        change: impl FnOnce(&mut Site) -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        let site = self.site.clone();
+        let run = move || {
+            let mut site = lock(&site);
+            if site.closed {
+                Err(shut_down())
+            } else {
+                change(&mut site)
+            }
+        };
+        tokio::task::spawn_blocking(run).await?
+    }
+
+    pub(crate) async fn shutdown(&self, grace: Duration) -> io::Result<()> {
+        self.workers.stop_accepting();
+        let drained = async {
+            while self.workers.open_connections() > 0 {
+                sleep(DRAIN_CHECK_INTERVAL).await;
+            }
+        };
+        tokio::time::timeout(grace, drained).await.ok();
+        let site = self.site.clone();
+        tokio::task::spawn_blocking(move || lock(&site).close()).await?
+    }
+
+    async fn supervise(self, watches: [Watch; 2], mut chores: mpsc::UnboundedReceiver<Chore>) {
+        let [routing, firewall] = watches;
+        let mut again = false;
+        loop {
+            let chore = tokio::select! {
+                chore = chores.recv() => match chore {
+                    Some(chore) => chore,
+                    None => break,
+                },
+                () = routing.changed() => Chore::Refresh,
+                () = firewall.changed() => Chore::CheckFirewall,
+                () = sleep(RETRY_INTERVAL), if again => Chore::Refresh,
+            };
+            again = match self.run(move |site| site.perform(chore)).await {
+                Ok(ports_remain) => ports_remain,
+                Err(error) if error.kind() == shut_down().kind() => return,
+                Err(error) => {
+                    tracing::warn!("{error}; trying again");
+                    true
+                }
+            };
+        }
+        if let Err(error) = self.shutdown(LINGER).await {
+            tracing::error!("{error}");
+        }
+    }
+}
+
+impl Watch {
+    pub(super) fn new(monitor: Monitor) -> io::Result<Self> {
+        Ok(Self(Some(Readable::new(monitor)?)))
+    }
+
+    /// Cancel-safe.
+    async fn changed(&self) {
+        while let Some(monitor) = &self.0 {
+            if monitor.drain() {
+                return;
+            }
+            if poll_fn(|cx| monitor.poll_event(cx)).await.is_err() {
+                break;
+            }
+            sleep(SETTLING_TIME).await;
+        }
+        pending().await
+    }
+}

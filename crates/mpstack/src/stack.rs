@@ -1,0 +1,228 @@
+//! The handle from which connections are opened and the stack is watched and steered.
+
+use std::future::poll_fn;
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+use std::{fmt, io};
+
+use ipnet::IpNet;
+use mpstack_core::Counters;
+use mpstack_sched::SchedulerFactory;
+use mpstack_tun::PathSpec;
+use tokio::net::{ToSocketAddrs, lookup_host};
+use tokio::sync::mpsc;
+
+use crate::site::{Chore, SharedSite, Site};
+use crate::{Builder, Interceptor, Listener, Options, Stream, UplinkStatus, lock, status};
+
+/// A Multipath TCP stack: the place of the kernel for the sockets that it makes.
+///
+/// Clones share one stack. It runs while any of them, or any listener or stream, exists; then it
+/// gives closing connections half a minute and restores the host. A program that is about to exit
+/// should call [`shutdown`](Self::shutdown), so that its last writes arrive.
+#[derive(Clone)]
+pub struct Stack(Arc<Shared>);
+
+struct Shared {
+    site: SharedSite,
+    /// Its closing tells the site that nobody uses the stack any more.
+    chores: mpsc::UnboundedSender<Chore>,
+    options: Mutex<Options>,
+    connections_made: AtomicUsize,
+}
+
+impl Stack {
+    /// Starts with the defaults: the TUN carrier on every uplink.
+    pub fn builder() -> Builder {
+        Builder::new()
+    }
+
+    pub(crate) fn start(site: Site, options: Options) -> Self {
+        let (site, chores) = site.supervise();
+        Self(Arc::new(Shared {
+            site,
+            chores,
+            options: options.into(),
+            connections_made: 0.into(),
+        }))
+    }
+
+    /// Opens a connection with the stack's [`options`](Self::options), trying each address in turn.
+    ///
+    /// It returns after the first handshake; the other uplinks join in the background. An address
+    /// of this host is reached directly, on one path.
+    ///
+    /// # Errors
+    ///
+    /// Those of TCP, such as `ConnectionRefused` and `TimedOut`; `NetworkUnreachable` if no uplink
+    /// has the address's family; `QuotaExceeded` at the limit of connections.
+    pub async fn connect(&self, address: impl ToSocketAddrs) -> io::Result<Stream> {
+        self.connect_with(address, self.options()).await
+    }
+
+    /// Like [`connect`](Self::connect), with other options.
+    pub async fn connect_with(
+        &self,
+        address: impl ToSocketAddrs,
+        options: Options,
+    ) -> io::Result<Stream> {
+        let mut result = Err(no_address());
+        for remote in resolve(address).await? {
+            result = self.connect_to(remote, options.clone()).await;
+            if result.is_ok() {
+                break;
+            }
+        }
+        result
+    }
+
+    async fn connect_to(&self, remote: SocketAddr, mut options: Options) -> io::Result<Stream> {
+        let site = &self.0.site;
+        if let Some(source) = site.view().source_for_own_host(remote.ip())? {
+            options.config = options.config.local_ip(source);
+        }
+        let turn = self.0.connections_made.fetch_add(1, Ordering::Relaxed);
+        let worker = &site.workers[turn % site.workers.len()];
+        let id = worker.update(|state, now| state.connect(now, remote, options))?;
+        let mut stream = Stream::new(self.clone(), worker.clone(), id);
+        poll_fn(|cx| stream.poll_connected(cx)).await?;
+        Ok(stream)
+    }
+
+    /// Accepts MPTCP and plain TCP at an address of this host, with the stack's
+    /// [`options`](Self::options). `[::]` takes both families, and port 0 picks a free port.
+    ///
+    /// # Errors
+    ///
+    /// Those of binding a kernel socket, such as `AddrInUse` and `AddrNotAvailable`.
+    pub async fn listen(&self, address: impl ToSocketAddrs) -> io::Result<Listener> {
+        self.listen_with(address, self.options()).await
+    }
+
+    /// Like [`listen`](Self::listen), with other options.
+    pub async fn listen_with(
+        &self,
+        address: impl ToSocketAddrs,
+        options: Options,
+    ) -> io::Result<Listener> {
+        let mut result = Err(no_address());
+        for local in resolve(address).await? {
+            let (stack, options) = (self.clone(), options.clone());
+            let listen =
+                move |site: &mut Site| Ok(Listener::new(stack, site.listen(local, &options)?));
+            result = self.0.site.run(listen).await;
+            if result.is_ok() {
+                break;
+            }
+        }
+        result
+    }
+
+    /// Takes over the TCP connections that arrive on `interface` on their way through this host,
+    /// for a transparent proxy. Needs `CAP_NET_ADMIN` and `nft` on either carrier.
+    ///
+    /// Connections to this host, to its local networks and to `bypass` are left alone.
+    pub async fn intercept(&self, interface: &str, bypass: &[IpNet]) -> io::Result<Interceptor> {
+        let (stack, interface, bypass) = (self.clone(), interface.to_owned(), bypass.to_vec());
+        self.0
+            .site
+            .run(move |site| Interceptor::new(stack, site.intercept(&interface, &bypass)?))
+            .await
+    }
+
+    /// The options that [`connect`](Self::connect) and [`listen`](Self::listen) use.
+    pub fn options(&self) -> Options {
+        lock(&self.0.options).clone()
+    }
+
+    /// Changes the scheduler of every connection and listener, and of those to come.
+    pub fn set_scheduler(&self, scheduler: impl Into<SchedulerFactory>) {
+        let scheduler = scheduler.into();
+        let mut options = lock(&self.0.options);
+        *options = options.clone().scheduler(scheduler.clone());
+        for worker in self.0.site.workers.iter() {
+            worker.update(|state, _| {
+                state.endpoint.set_scheduler(scheduler.clone());
+                state.local_queues.wanted = options.reads_local_queue;
+            });
+        }
+    }
+
+    /// Replaces the choice of uplinks, as given to [`Builder::path`], without closing a connection.
+    /// After an error the old choice stands.
+    pub async fn set_paths(&self, paths: Vec<PathSpec>) -> io::Result<()> {
+        self.0.site.run(move |site| site.set_paths(paths)).await
+    }
+
+    /// How each uplink is doing.
+    pub fn uplinks(&self) -> Vec<UplinkStatus> {
+        // Held throughout, so that no byte is missed or counted twice while an uplink is renumbered.
+        let view = self.0.site.view();
+        status::report(&view.uplinks, &self.0.site.workers.address_stats())
+    }
+
+    /// Counts of notable events, such as fallbacks and malformed packets.
+    pub fn counters(&self) -> Counters {
+        let mut sum = Counters::default();
+        self.0
+            .site
+            .workers
+            .iter()
+            .for_each(|worker| sum += worker.lock().endpoint.counters());
+        sum
+    }
+
+    /// How many connections exist, among them dropped streams that are still closing.
+    pub fn connection_count(&self) -> usize {
+        self.connections_per_worker().iter().sum()
+    }
+
+    /// How those connections are spread over the [workers](Builder::workers).
+    pub fn connections_per_worker(&self) -> Vec<usize> {
+        self.0
+            .site
+            .workers
+            .iter()
+            .map(|worker| worker.lock().endpoint.connection_count())
+            .collect()
+    }
+
+    /// Whether the TUN device's [offloads](Builder::offload) are in effect.
+    pub fn offloads(&self) -> bool {
+        self.0.site.workers[0].lock().wire.offloads()
+    }
+
+    /// Waits until the stack can no longer work, as when its device is deleted, and says why.
+    pub async fn failed(&self) -> io::Error {
+        self.0.site.workers.failure().await
+    }
+
+    /// Refuses new connections, gives open ones up to `grace` to end, resets the rest and restores
+    /// the host. It may be called again, for instance with less patience.
+    pub async fn shutdown(&self, grace: Duration) -> io::Result<()> {
+        self.0.site.shutdown(grace).await
+    }
+
+    pub(crate) fn assign(&self, chore: Chore) {
+        // If the site has already closed, there is nothing left to tidy.
+        self.0.chores.send(chore).ok();
+    }
+}
+
+impl fmt::Debug for Stack {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Stack").finish_non_exhaustive()
+    }
+}
+
+async fn resolve(address: impl ToSocketAddrs) -> io::Result<Vec<SocketAddr>> {
+    let canonical =
+        |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
+    Ok(lookup_host(address).await?.map(canonical).collect())
+}
+
+fn no_address() -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, "the name has no address")
+}

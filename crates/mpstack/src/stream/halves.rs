@@ -1,0 +1,89 @@
+//! The two directions of a stream, owned apart.
+
+use std::future::poll_fn;
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use tokio::io::{AsyncRead, ReadBuf};
+
+use super::{Control, Stream};
+
+/// The receiving direction of a [`Stream`]. The rest of the stream is behind `as_ref`.
+#[derive(Debug)]
+pub struct ReadHalf(Arc<Stream>);
+
+/// The sending direction of a [`Stream`]. The rest of the stream is behind `as_ref`.
+///
+/// Dropping it ends that direction cleanly. To pass a failure on, [abort](Control::abort) first.
+#[derive(Debug)]
+pub struct WriteHalf(Arc<Stream>);
+
+pub(super) fn split(stream: Stream) -> (ReadHalf, WriteHalf) {
+    let stream = Arc::new(stream);
+    (ReadHalf(stream.clone()), WriteHalf(stream))
+}
+
+impl ReadHalf {
+    /// See [`Stream::read_bytes`].
+    pub async fn read_bytes(&mut self, max: usize) -> io::Result<Option<Bytes>> {
+        poll_fn(|cx| self.0.poll_read_bytes(cx, max)).await
+    }
+
+    /// See [`Stream::read_chunks`].
+    pub async fn read_chunks(&mut self, chunks: &mut Vec<Bytes>, max: usize) -> io::Result<usize> {
+        poll_fn(|cx| self.0.poll_read_chunks(cx, chunks, max)).await
+    }
+
+    /// See [`Stream::control`].
+    pub fn control(&self) -> &Control {
+        self.0.control()
+    }
+}
+
+impl WriteHalf {
+    /// See [`Stream::write_bytes`].
+    pub async fn write_bytes(&mut self, data: &mut Bytes) -> io::Result<()> {
+        self.0.write_all_bytes(data).await
+    }
+
+    /// See [`Stream::send_capacity`].
+    pub async fn send_capacity(&mut self) -> io::Result<usize> {
+        poll_fn(|cx| self.0.poll_send_capacity(cx)).await
+    }
+
+    /// See [`Stream::control`].
+    pub fn control(&self) -> &Control {
+        self.0.control()
+    }
+}
+
+impl AsyncRead for ReadHalf {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        self.0.poll_read_into(cx, buffer)
+    }
+}
+
+impl Drop for WriteHalf {
+    fn drop(&mut self) {
+        self.0.finish();
+    }
+}
+
+impl AsRef<Stream> for ReadHalf {
+    fn as_ref(&self) -> &Stream {
+        &self.0
+    }
+}
+
+impl AsRef<Stream> for WriteHalf {
+    fn as_ref(&self) -> &Stream {
+        &self.0
+    }
+}

@@ -1,0 +1,113 @@
+//! What a worker sends packets to and receives them from.
+
+mod tun;
+mod udp;
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::task::Context;
+
+use mpstack_core::{Checksum, Transmit};
+use mpstack_tun::Queue;
+use mpstack_tun::udp::Port;
+
+use crate::memory::Attachment;
+use tun::TunWire;
+use udp::UdpWire;
+
+pub(crate) enum Wire {
+    Tun(TunWire),
+    Udp(UdpWire),
+    Memory(Attachment),
+    Closed,
+}
+
+/// How much a driver moves in one direction before other tasks get their turn.
+///
+/// A larger batch shares one acknowledgement and one wake-up among more packets, but its data
+/// leaves the processor's cache before the application reads it.
+pub(crate) struct Budget {
+    packets: usize,
+    bytes: usize,
+}
+
+impl Default for Budget {
+    fn default() -> Self {
+        Self {
+            packets: 64,
+            bytes: 256 << 10,
+        }
+    }
+}
+
+impl Budget {
+    pub(crate) fn remains(&self) -> bool {
+        self.packets > 0 && self.bytes > 0
+    }
+
+    pub(crate) fn spend(&mut self, bytes: usize) {
+        self.packets = self.packets.saturating_sub(1);
+        self.bytes = self.bytes.saturating_sub(bytes);
+    }
+}
+
+impl Wire {
+    pub(crate) fn tun(queue: Queue) -> io::Result<Self> {
+        TunWire::new(queue).map(Self::Tun)
+    }
+
+    /// Passes a batch of packets to `deliver`. Returns `true` if more may be waiting; otherwise
+    /// the task is woken when some are.
+    pub(crate) fn receive(
+        &mut self,
+        cx: &mut Context<'_>,
+        deliver: impl FnMut(&[u8], Checksum),
+    ) -> io::Result<bool> {
+        match self {
+            Self::Tun(tun) => tun.receive(cx, deliver),
+            Self::Udp(udp) => Ok(udp.receive(cx, deliver)),
+            Self::Memory(links) => Ok(links.receive(cx, deliver)),
+            Self::Closed => Ok(false),
+        }
+    }
+
+    /// A burst that cannot be sent is lost like any other, and TCP sends it again.
+    pub(crate) fn send(&mut self, burst: &Transmit<'_>) {
+        let result = match self {
+            Self::Tun(tun) => tun.send(burst),
+            Self::Udp(udp) => udp.send(burst),
+            Self::Memory(links) => return links.send(burst),
+            Self::Closed => return,
+        };
+        if let Err(error) = result {
+            tracing::debug!("cannot send to {}: {error}", burst.destination());
+        }
+    }
+
+    pub(crate) fn offloads(&self) -> bool {
+        matches!(self, Self::Tun(tun) if tun.offloads())
+    }
+
+    /// Gives the UDP carrier a socket.
+    pub(crate) fn add_port(&mut self, port: Port) -> io::Result<()> {
+        match self {
+            Self::Udp(udp) => udp.add(port),
+            _ => Err(crate::shut_down()),
+        }
+    }
+
+    /// Closes the UDP carrier's socket for `private`, if there is one.
+    pub(crate) fn close_port(&mut self, private: IpAddr) {
+        if let Self::Udp(udp) = self {
+            udp.remove(private);
+        }
+    }
+
+    /// The peer that the endpoint knows as `remote` at its address `local`.
+    pub(crate) fn real_peer(&self, local: IpAddr, remote: SocketAddr) -> SocketAddr {
+        match self {
+            Self::Udp(udp) => udp.real_peer(local, remote.ip()).unwrap_or(remote),
+            _ => remote,
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! The tasks that wait on one connection.
+
+use std::task::Waker;
+
+use mpstack_core::{ConnectionId, StreamError};
+use tokio::sync::{broadcast, watch};
+
+use crate::Event;
+
+const EVENT_BACKLOG: usize = 256;
+
+/// What a task can wait for. Each has room for one task.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Wait {
+    Readable,
+    Writable,
+    Acknowledged,
+    Failed,
+}
+
+pub(crate) struct Slot {
+    pub(super) id: ConnectionId,
+    pub(super) connected: bool,
+    pub(super) closed: bool,
+    wakers: [Option<Waker>; 4],
+    /// Made on demand, as most connections have no watcher.
+    closing: Option<watch::Sender<Option<StreamError>>>,
+    events: Option<broadcast::Sender<Event>>,
+}
+
+impl Slot {
+    pub(super) fn new(id: ConnectionId, connected: bool) -> Self {
+        Self {
+            id,
+            connected,
+            closed: false,
+            wakers: Default::default(),
+            closing: None,
+            events: None,
+        }
+    }
+
+    /// Returns whether nobody was waiting for that yet.
+    pub(super) fn wait(&mut self, wait: Wait, waker: &Waker) -> bool {
+        let place = &mut self.wakers[wait as usize];
+        let first = place.is_none();
+        if !place.as_ref().is_some_and(|old| old.will_wake(waker)) {
+            *place = Some(waker.clone());
+        }
+        first
+    }
+
+    /// Returns whether anybody was waiting.
+    pub(super) fn wake(&mut self, wait: Wait) -> bool {
+        self.wakers[wait as usize].take().map(Waker::wake).is_some()
+    }
+
+    /// A channel that closes with the connection and holds its error. `None` if it has closed.
+    pub(crate) fn closing(&mut self) -> Option<watch::Receiver<Option<StreamError>>> {
+        (!self.closed).then(|| self.closing.get_or_insert_default().subscribe())
+    }
+
+    pub(crate) fn subscribe(&mut self) -> Option<broadcast::Receiver<Event>> {
+        let new = || broadcast::Sender::new(EVENT_BACKLOG);
+        (!self.closed).then(|| self.events.get_or_insert_with(new).subscribe())
+    }
+
+    pub(super) fn publish(&mut self, event: Event) {
+        if self
+            .events
+            .as_ref()
+            .is_some_and(|events| events.send(event).is_err())
+        {
+            self.events = None;
+        }
+    }
+
+    pub(super) fn close(&mut self, error: Option<StreamError>) {
+        self.closed = true;
+        self.events = None;
+        if let Some(closing) = self.closing.take() {
+            closing.send_replace(error);
+        }
+        self.wakers
+            .iter_mut()
+            .filter_map(Option::take)
+            .for_each(Waker::wake);
+    }
+}
