@@ -1,0 +1,134 @@
+//! A path at work: its MTU check, middlebox, NAT and two links.
+
+use std::{net::IpAddr, time::Duration};
+
+use mpstack_core::LocalAddress;
+
+use super::{Middlebox, Path, Side, Wire, address, nat::Nat};
+use crate::{
+    Link, LinkStats, Segment,
+    packet::{self, Label, Packet},
+};
+
+/// What one direction of a path has carried.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// Packets that the host sent.
+    pub packets_sent: u64,
+    /// TCP payload bytes that the host sent, repeats included.
+    pub payload_sent: u64,
+    /// TCP payload bytes that reached the other host, repeats included.
+    pub payload_delivered: u64,
+    /// The link's own counts.
+    pub link: LinkStats,
+}
+
+pub(super) struct Route {
+    index: usize,
+    pub settings: Path,
+    pub client_ip: IpAddr,
+    pub address_changes: u16,
+    /// Whether the client knows the interface to be up. A cut is another matter.
+    pub is_up: bool,
+    pub reported_queue: usize,
+    pub mtu: u16,
+    pub sends_icmp: bool,
+    pub middlebox: Option<Box<dyn Middlebox>>,
+    pub nat: Option<Nat>,
+    /// Both indexed by the side that the packets go to.
+    pub links: [Link<Packet>; 2],
+    pub traffic: [Traffic; 2],
+}
+
+impl Route {
+    pub fn new(index: usize, settings: Path, ipv6: bool, mut seed: impl FnMut() -> u64) -> Self {
+        let nat = |timeout| Nat::new(address::public(ipv6, index), timeout);
+        Self {
+            index,
+            client_ip: address::client(ipv6, index, 0),
+            address_changes: 0,
+            is_up: true,
+            reported_queue: 0,
+            mtu: settings.mtu,
+            sends_icmp: true,
+            middlebox: None,
+            nat: settings.nat_timeout.map(nat),
+            links: settings.links.clone().map(|link| Link::new(link, seed())),
+            traffic: Default::default(),
+            settings,
+        }
+    }
+
+    pub fn local_address(&self) -> LocalAddress {
+        let address = LocalAddress::new(self.client_ip);
+        address.mtu(self.settings.mtu).backup(self.settings.backup)
+    }
+
+    /// The client's address as one side knows it.
+    pub fn address_at(&self, side: Side) -> IpAddr {
+        match &self.nat {
+            Some(nat) if side == Side::Server => nat.public_ip,
+            _ => self.client_ip,
+        }
+    }
+
+    /// Takes a packet for one side. Returns false if the link dropped it at once.
+    pub fn enter(&mut self, now: Duration, towards: Side, packet: Packet) -> bool {
+        if packet.bytes.len() > self.mtu.into() {
+            self.refuse_too_big(now, towards.other(), &packet);
+            return false;
+        }
+        if self.middlebox.is_none() && self.nat.is_none() {
+            return self.enqueue(now, towards, packet);
+        }
+        let segment = Segment::from_packet(&packet);
+        let segment = segment.and_then(|segment| match &mut self.nat {
+            Some(nat) if towards == Side::Client => nat.inbound(now, segment),
+            _ => Some(segment),
+        });
+        let Some(segment) = segment else { return false };
+        let mut wire = Wire::new(now, towards);
+        match &mut self.middlebox {
+            Some(middlebox) => middlebox.handle(segment, &mut wire),
+            None => wire.forward(segment),
+        }
+        self.emit(now, wire)
+    }
+
+    pub fn flush(&mut self, now: Duration, towards: Side) {
+        if let Some(middlebox) = &mut self.middlebox {
+            let mut wire = Wire::new(now, towards);
+            middlebox.flush(&mut wire);
+            self.emit(now, wire);
+        }
+    }
+
+    fn emit(&mut self, now: Duration, wire: Wire) -> bool {
+        let mut any_sent = false;
+        for (towards, segment) in wire.output {
+            let segment = match &mut self.nat {
+                Some(nat) if towards == Side::Server => nat.outbound(now, segment),
+                _ => segment,
+            };
+            any_sent |= self.enqueue(now, towards, segment.to_packet(self.index));
+        }
+        any_sent
+    }
+
+    fn refuse_too_big(&mut self, now: Duration, sender: Side, packet: &Packet) {
+        if let Some(bytes) = packet::too_big(&packet.bytes, self.mtu).filter(|_| self.sends_icmp) {
+            let label = Label {
+                path: self.index,
+                sent_at: now,
+                ..Label::default()
+            };
+            self.enqueue(now, sender, Packet { bytes, label });
+        }
+    }
+
+    fn enqueue(&mut self, now: Duration, towards: Side, packet: Packet) -> bool {
+        let length = packet.bytes.len();
+        self.is_up && self.links[towards as usize].send(now, packet, length)
+    }
+}
