@@ -6,4 +6,16 @@
 #[doc(hidden)]
 pub mod live;
 #[doc(hidden)]
+pub mod parallel;
+#[doc(hidden)]
+pub mod report;
+#[doc(hidden)]
 pub mod scenario;
+#[doc(hidden)]
+pub mod sim;
+#[doc(hidden)]
+pub mod stats;
+#[doc(hidden)]
+pub mod sweep;
+#[doc(hidden)]
+pub mod table;

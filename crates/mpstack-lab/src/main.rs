@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use clap::Parser;
-use mpstack_lab::{live, scenario};
+use mpstack_lab::{live, scenario, sim, sweep};
 
 /// Compare Multipath TCP schedulers in simulation and on emulated links.
 #[derive(Parser)]
@@ -17,6 +17,10 @@ enum Command {
     Bench(live::BenchArgs),
     #[command(hide = true, subcommand)]
     BenchHelper(live::BenchHelper),
+    /// Simulate a scenario with the real stack on a virtual clock
+    Sim(sim::Args),
+    /// Simulate many random link sets or trace pairs, beside the best single path
+    Sweep(sweep::Args),
     /// List the built-in scenarios, or print one as a file to start from
     Scenarios {
         /// The scenario to print
@@ -30,6 +34,8 @@ fn main() -> ExitCode {
         Command::BenchHelper(helper) => helper.run(),
         Command::Demo => live::demo(),
         Command::Compare(args) => live::compare(&args),
+        Command::Sim(args) => sim::run(args),
+        Command::Sweep(args) => sweep::run(args),
         Command::Scenarios { name } => scenario::print_built_in(name.as_deref()),
     };
     match result {

@@ -69,13 +69,16 @@ pub(super) fn parse(source: &Source<'_>) -> Result<Scenario> {
     let buffer = |key, field| {
         Ok::<_, anyhow::Error>(source.whole(key, field, BUFFER_BYTES)?.map(|n| n as usize))
     };
-    let controls = ["reno", "cubic", "bbr", "lia", "olia"];
-    let cc = table.cc.map(|word| source.choice("cc", &word, &controls));
+    let cc = table.cc.map(|word| {
+        let parsed = word.get_ref().trim().parse();
+        parsed.map_err(|error| source.error(word.span(), error))
+    });
+    let workload_span = table.workload.as_ref().map(Spanned::span);
     let workload = table
         .workload
         .map(|table| WorkloadTable::check(source, &table));
     let name = source.file.file_stem().unwrap_or_default();
-    Ok(Scenario {
+    let scenario = Scenario {
         name: name.to_string_lossy().into_owned(),
         seed: source
             .whole("seed", &table.seed, 0..=MAX_SEED)?
@@ -83,13 +86,16 @@ pub(super) fn parse(source: &Source<'_>) -> Result<Scenario> {
         runs: source
             .whole("runs", &table.runs, 1..=1000)?
             .map(|n| n as u32),
-        cc: cc.transpose()?.map(String::from),
+        cc: cc.transpose()?,
         paths,
         events,
         workload: workload.transpose()?,
         send_buffer: buffer("send_buffer", &table.send_buffer)?,
         receive_buffer: buffer("receive_buffer", &table.receive_buffer)?,
-    })
+    };
+    let too_large = |error| source.error(workload_span.unwrap_or_default(), error);
+    scenario.check_size().map_err(too_large)?;
+    Ok(scenario)
 }
 
 /// Puts the TOML library's message in the words of the file format.

@@ -10,8 +10,7 @@ const PAYLOAD_SHARE: f64 = 1420.0 / 1514.0;
 impl Scenario {
     /// Whether the limit and the capacity bind: they ignore loss, jitter, traces and events.
     pub fn is_clean(&self) -> bool {
-        let varies = |path: &PathSpec| path.trace.is_some() || path.trace_up.is_some();
-        self.events.is_empty() && !(self.paths.iter()).any(|path| path.is_random() || varies(path))
+        !self.changes_over_time() && !self.paths.iter().any(PathSpec::is_random)
     }
 
     /// The payload rate of all regular paths together, in Mbit/s.

@@ -12,6 +12,7 @@ mod workload_file;
 use std::{path::Path, time::Duration};
 
 use anyhow::bail;
+use mpstack_core::CongestionControl;
 use mpstack_sim::{LinkConfig, Trace};
 
 pub use built_in::{BUILT_IN, print_built_in};
@@ -28,7 +29,7 @@ pub struct Scenario {
     /// How many seeds to simulate; see [`Scenario::run_count`].
     pub runs: Option<u32>,
     /// The congestion control of both ends; `None` is the stack's default.
-    pub cc: Option<String>,
+    pub cc: Option<CongestionControl>,
     /// One to eight paths. The first opens the connection.
     pub paths: Vec<PathSpec>,
     /// Changes to the paths, in order of time.
@@ -158,6 +159,42 @@ impl Scenario {
     pub fn run_count(&self) -> u32 {
         let is_random = self.paths.iter().any(PathSpec::is_random);
         self.runs.unwrap_or(if is_random { 5 } else { 1 })
+    }
+
+    /// How much of a bulk transfer's start its goodput leaves out: a fifth, for slow start, unless
+    /// events or traces make every part of the run different.
+    pub fn ramp(&self, bulk: &Bulk) -> Duration {
+        match self.changes_over_time() {
+            true => Duration::ZERO,
+            false => bulk.duration / 5,
+        }
+    }
+
+    fn changes_over_time(&self) -> bool {
+        let has_trace = |path: &PathSpec| path.trace.is_some() || path.trace_up.is_some();
+        !self.events.is_empty() || self.paths.iter().any(has_trace)
+    }
+
+    /// Refuses what is too large only when the workload, the links and the runs are taken together.
+    pub fn check_size(&self) -> anyhow::Result<()> {
+        for workload in self.workloads() {
+            let (bytes, samples) = match &workload {
+                Workload::Bulk(bulk) => {
+                    let megabits = self.capacity_mbit(bulk.upload) * bulk.duration.as_secs_f64();
+                    (megabits * 1e6 / 8.0, 0.0)
+                }
+                Workload::Objects(objects) => (0.0, objects.count.into()),
+                Workload::Page(page) => (0.0, f64::from(page.count) * page.sizes.len() as f64),
+                Workload::Dash(dash) => (0.0, dash.duration.div_duration_f64(dash.chunk)),
+            };
+            if bytes > workload_file::MAX_TOTAL_BYTES {
+                bail!("at these rates, a {workload} moves more than the limit of 100 GB");
+            }
+            if samples * f64::from(self.run_count()) > workload_file::MAX_OBJECTS as f64 {
+                bail!("all runs together time more than the limit of 1,000,000 objects");
+            }
+        }
+        Ok(())
     }
 }
 

@@ -48,8 +48,8 @@ pub struct Page {
     pub sizes: Vec<u64>,
     /// How many connections share the objects.
     pub connections: usize,
-    /// Whether all requests go out at once, as in HTTP/2, or one at a time on each connection.
-    pub multiplexed: bool,
+    /// How many requests each connection has open at a time: many in HTTP/2, one in HTTP/1.1.
+    pub outstanding: usize,
     /// How many loads are timed.
     pub count: u32,
     /// How many untimed loads come first.
@@ -113,7 +113,7 @@ impl Page {
         Self {
             sizes,
             connections: 1,
-            multiplexed: true,
+            outstanding: 100,
             count: 5,
             warm: 0,
             gap: Duration::from_secs(1),

@@ -16,9 +16,9 @@ use super::{
 };
 
 const OBJECT_BYTES: RangeInclusive<u64> = 1..=10_000_000_000;
-const MAX_OBJECTS: u64 = 1_000_000;
+pub(super) const MAX_OBJECTS: u64 = 1_000_000;
 const MAX_PAGE_OBJECTS: usize = 1000;
-const MAX_TOTAL_BYTES: f64 = 1e11;
+pub(super) const MAX_TOTAL_BYTES: f64 = 1e11;
 const KINDS: [&str; 6] = ["objects", "bulk", "upload", "page", "parallel", "dash"];
 
 #[derive(Deserialize)]
@@ -33,6 +33,7 @@ pub(super) struct WorkloadTable {
     seconds: Number,
     sizes: Field<Vec<Spanned<f64>>>,
     connections: Number,
+    outstanding: Number,
     chunk_s: Number,
     bitrates_mbit: Field<Vec<Spanned<f64>>>,
     buffer_s: Number,
@@ -98,9 +99,6 @@ impl Checker<'_> {
         let gap_ms = source.number("gap_ms", &table.gap_ms, 0.0..=3_600_000.0)?;
         *gap = gap_ms.map_or(*gap, super::millis);
 
-        if u64::from(*count) * sizes.len() as u64 > MAX_OBJECTS {
-            return self.fail("the workload times more than the limit of 1,000,000 objects");
-        }
         self.check_total(f64::from(*count + *warm) * sizes.iter().sum::<u64>() as f64)
     }
 
@@ -145,11 +143,13 @@ impl Checker<'_> {
             return self.fail("a page needs sizes: a list of 1 to 1,000 object sizes in bytes");
         }
         let connections = source.whole("connections", &table.connections, 1..=64)?;
-        let mut page = Page {
-            connections: connections.unwrap_or(if multiplexed { 1 } else { 6 }) as usize,
-            multiplexed,
-            ..Page::new(sizes)
-        };
+        let outstanding = source.whole("outstanding", &table.outstanding, 1..=1000)?;
+        let mut page = Page::new(sizes);
+        if !multiplexed {
+            (page.connections, page.outstanding) = (6, 1);
+        }
+        page.connections = connections.map_or(page.connections, |n| n as usize);
+        page.outstanding = outstanding.map_or(page.outstanding, |n| n as usize);
         self.repeats(&page.sizes, &mut page.count, &mut page.warm, &mut page.gap)?;
         Ok(page)
     }

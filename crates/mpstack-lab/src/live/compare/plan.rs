@@ -232,7 +232,7 @@ impl CompareArgs {
                 (Kind::Linux, _) => contenders.push(contender(kind, None, Settings::default())),
                 _ => {
                     for scheduler in each_or(&self.scheduler, None) {
-                        for cc in each_or(&self.cc, scenario.cc.clone()) {
+                        for cc in each_or(&self.cc, scenario.cc.map(|cc| cc.to_string())) {
                             let flags = self.daemon_flags.clone().unwrap_or_default();
                             contenders.push(contender(
                                 kind,

@@ -1,0 +1,114 @@
+//! Requests and responses over one or more connections.
+
+use std::{collections::VecDeque, time::Duration};
+
+use anyhow::{Result, bail};
+use mpstack_sim::{Network, Socket};
+
+/// About the size of a bare HTTP request.
+const REQUEST_BYTES: u64 = 100;
+const STALL_LIMIT: Duration = Duration::from_secs(600);
+
+/// Moves objects from the senders to their peers, and times them.
+pub(super) struct Fetcher {
+    pub senders: Vec<Socket>,
+    /// Whether the receiver asks for each object.
+    pub request: bool,
+    pub declare: bool,
+    /// How many objects each connection may have under way.
+    pub outstanding: usize,
+}
+
+/// The objects under way on one connection.
+#[derive(Default)]
+struct Lane {
+    /// Where each unanswered request ends in the receiver's stream, and the size that it asks for.
+    requests: VecDeque<(u64, u64)>,
+    /// Where each object ends in the sender's stream, and when it was asked for.
+    objects: VecDeque<(u64, Duration)>,
+}
+
+impl Fetcher {
+    /// Fetches the objects in order, each on the first connection with room. Returns their times
+    /// from request to last byte, in order of arrival.
+    pub fn fetch(&self, net: &mut Network, sizes: &[u64]) -> Result<Vec<Duration>> {
+        let mut lanes: Vec<_> = self.senders.iter().map(|_| Lane::default()).collect();
+        let mut waiting = sizes.iter().copied();
+        let mut times = Vec::with_capacity(sizes.len());
+        while times.len() < sizes.len() {
+            let before = self.received(net);
+            let ended = net.run_for_or_until(STALL_LIMIT, |net| {
+                for (lane, &sender) in lanes.iter_mut().zip(&self.senders) {
+                    self.serve(net, sender, lane, &mut times);
+                }
+                self.hand_out(net, &mut lanes, &mut waiting);
+                times.len() == sizes.len() || self.failed(net).is_err()
+            })?;
+            self.failed(net)?;
+            if !ended && self.received(net) == before {
+                bail!("nothing arrived for {STALL_LIMIT:?} {}", net.describe());
+            }
+        }
+        Ok(times)
+    }
+
+    /// Answers the requests that have arrived, and times the objects that have.
+    fn serve(&self, net: &mut Network, sender: Socket, lane: &mut Lane, times: &mut Vec<Duration>) {
+        while let Some((_, size)) = lane
+            .requests
+            .pop_front_if(|(end, _)| *end <= net.status(sender).received)
+        {
+            self.send(net, sender, size);
+        }
+        let received = net.status(sender.peer()).received;
+        while let Some((_, asked_at)) = lane.objects.pop_front_if(|(end, _)| *end <= received) {
+            times.push(net.now() - asked_at);
+        }
+    }
+
+    fn hand_out(
+        &self,
+        net: &mut Network,
+        lanes: &mut [Lane],
+        waiting: &mut impl Iterator<Item = u64>,
+    ) {
+        while let Some((lane, &sender)) = (lanes.iter_mut().zip(&self.senders))
+            .min_by_key(|(lane, _)| lane.objects.len())
+            .filter(|(lane, _)| lane.objects.len() < self.outstanding)
+            && let Some(size) = waiting.next()
+        {
+            let start = lane
+                .objects
+                .back()
+                .map_or(net.status(sender).queued, |(end, _)| *end);
+            lane.objects.push_back((start + size, net.now()));
+            if self.request {
+                net.send(sender.peer(), REQUEST_BYTES);
+                lane.requests
+                    .push_back((net.status(sender.peer()).queued, size));
+            } else {
+                self.send(net, sender, size);
+            }
+        }
+    }
+
+    fn send(&self, net: &mut Network, sender: Socket, size: u64) {
+        match self.declare {
+            true => net.send_object(sender, size),
+            false => net.send(sender, size),
+        }
+    }
+
+    fn received(&self, net: &Network) -> u64 {
+        self.senders
+            .iter()
+            .map(|sender| net.status(sender.peer()).received)
+            .sum()
+    }
+
+    fn failed(&self, net: &Network) -> Result<(), mpstack_sim::SimError> {
+        self.senders
+            .iter()
+            .try_for_each(|&sender| net.failed(sender))
+    }
+}

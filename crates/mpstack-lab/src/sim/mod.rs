@@ -1,0 +1,19 @@
+//! `mpstack-lab sim`: a scenario on the real core and a virtual clock.
+
+mod command;
+mod fetch;
+mod meter;
+mod player;
+mod reordering;
+mod setup;
+mod summary;
+mod timeline;
+mod workloads;
+
+pub use command::{Args, parse_schedulers, run};
+pub use meter::Outcome;
+pub use player::Playback;
+pub use reordering::Delays;
+pub use setup::Setup;
+pub use summary::{Comparison, Contender, Summary};
+pub use timeline::{PathSample, SegmentTrip, Timeline};

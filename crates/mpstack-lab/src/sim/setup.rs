@@ -1,0 +1,152 @@
+//! One run: a scenario's links, one workload, one scheduler and one seed.
+
+use std::{fs::File, io::BufWriter, path::PathBuf, time::Duration};
+
+use anyhow::{Context, Result, bail};
+use mpstack_core::{ConnectionConfig, EndpointConfig};
+use mpstack_sched::SchedulerFactory;
+use mpstack_sim::{Network, Path, Side, Socket};
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+use super::{Outcome, workloads};
+use crate::scenario::{Action, Scenario, Workload};
+
+const JOIN_LIMIT: Duration = Duration::from_secs(120);
+
+/// Everything that decides a run. The same setup gives the same outcome.
+#[derive(Clone, Debug)]
+pub struct Setup {
+    /// The paths and events. Its workload and transport settings count only in [`Setup::new`].
+    pub scenario: Scenario,
+    /// The traffic.
+    pub workload: Workload,
+    /// The connections' settings at both ends.
+    pub config: ConnectionConfig,
+    /// Both hosts' settings.
+    pub endpoint: EndpointConfig,
+    /// Added to the scenario's seed. Runs after the first start at a random place in each trace.
+    pub run: u32,
+    /// Whether the sender declares each object's size, as the daemon does for HTTP.
+    pub declare: bool,
+    /// With `false`, the workload and its clock start with the first SYN.
+    pub wait_for_joins: bool,
+    /// Bytes sent untimed on each connection before the workload.
+    pub warm_up_bytes: u64,
+    /// Whether to record a [`Timeline`](super::Timeline).
+    pub timeline: bool,
+    /// Where to write the client's packets.
+    pub pcap: Option<PathBuf>,
+}
+
+impl Setup {
+    /// The first run of a workload, with the scenario's congestion control and buffers.
+    pub fn new(
+        scenario: &Scenario,
+        workload: &Workload,
+        scheduler: impl Into<SchedulerFactory>,
+    ) -> Self {
+        let mut config = ConnectionConfig::default()
+            .scheduler(scheduler)
+            .congestion_control(scenario.cc.unwrap_or_default());
+        if let Some(bytes) = scenario.send_buffer {
+            config = config.send_buffer(bytes);
+        }
+        if let Some(bytes) = scenario.receive_buffer {
+            config = config.receive_buffer(bytes);
+        }
+        Self {
+            scenario: scenario.clone(),
+            workload: workload.clone(),
+            config,
+            endpoint: EndpointConfig::default(),
+            run: 0,
+            declare: true,
+            wait_for_joins: true,
+            warm_up_bytes: 0,
+            timeline: false,
+            pcap: None,
+        }
+    }
+
+    /// Plain TCP on one of the paths, with everything else the same.
+    pub fn plain_tcp(mut self, path: usize) -> Self {
+        let ip = self.network().client_ip(path);
+        self.config = self.config.multipath(false).local_ip(ip);
+        self
+    }
+
+    /// Simulates it, on this thread.
+    pub fn run(&self) -> Result<Outcome> {
+        let mut net = self.network();
+        if let Some(path) = &self.pcap {
+            let file =
+                File::create(path).with_context(|| format!("cannot write {}", path.display()))?;
+            net.start_capture(BufWriter::new(file))?;
+        }
+        let senders = self.connect(&mut net)?;
+        for event in &self.scenario.events {
+            let (path, action) = (event.path, event.action);
+            net.after(event.at, move |net| match action {
+                Action::Cut => net.cut(path),
+                Action::Mend => net.mend(path),
+                Action::Rate(mbit) => net.change_links(path, |link| link.rate(mbit)),
+            });
+        }
+        let outcome = workloads::run(self, &mut net, senders)?;
+        net.finish_capture()?;
+        Ok(outcome)
+    }
+
+    fn network(&self) -> Network {
+        let seed = self.scenario.seed.wrapping_add(self.run.into());
+        let mut rng = ChaCha8Rng::seed_from_u64(seed);
+        let paths = self.scenario.paths.iter().map(|spec| {
+            let trace = spec.trace.as_ref().or(spec.trace_up.as_ref());
+            let trace = trace.filter(|_| self.run > 0);
+            let offset = trace.map_or(Duration::ZERO, |trace| {
+                trace.duration().mul_f64(rng.random())
+            });
+            let path = Path::from_links(spec.downlink(offset), spec.uplink(offset));
+            path.backup(spec.backup).local_queue(true)
+        });
+        let builder = Network::builder()
+            .seed(seed)
+            .paths(paths)
+            .config(self.config.clone());
+        let hosts = Side::BOTH.into_iter();
+        hosts
+            .fold(builder, |builder, side| {
+                builder.endpoint(side, self.endpoint.clone())
+            })
+            .build()
+    }
+
+    /// Opens the workload's connections, and returns the ends that send its data.
+    fn connect(&self, net: &mut Network) -> Result<Vec<Socket>> {
+        let (connections, upload) = match &self.workload {
+            Workload::Objects(objects) => (1, objects.upload),
+            Workload::Bulk(bulk) => (1, bulk.upload),
+            Workload::Page(page) => (page.connections, false),
+            Workload::Dash(_) => (1, false),
+        };
+        let mut senders = Vec::new();
+        for _ in 0..connections {
+            let (client, server) = net.connect()?;
+            senders.push(if upload { client } else { server });
+        }
+        for &sender in senders.iter().filter(|_| self.wait_for_joins) {
+            let joined = net.run_for_or_until(JOIN_LIMIT, |net| net.is_joined(sender))?;
+            net.failed(sender)?;
+            if !joined {
+                bail!(
+                    "not every path joined within {JOIN_LIMIT:?}: does one lose all its packets?"
+                );
+            }
+        }
+        for &sender in senders.iter().filter(|_| self.warm_up_bytes > 0) {
+            net.transfer(sender, self.warm_up_bytes)?;
+        }
+        Ok(senders)
+    }
+}

@@ -1,0 +1,134 @@
+//! What the two applications do in each kind of workload.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use mpstack_sim::{Network, Socket};
+
+use super::{Outcome, Setup, fetch::Fetcher, meter::Meter, player::Player};
+use crate::scenario::{Bulk, Dash, Page, Workload};
+
+/// More than any bulk transfer gets through.
+const ENDLESS: u64 = 1 << 60;
+
+pub(super) fn run(setup: &Setup, net: &mut Network, senders: Vec<Socket>) -> Result<Outcome> {
+    let meter = Meter::attach(net, &senders, setup.timeline);
+    let mut fetcher = Fetcher {
+        senders,
+        request: true,
+        declare: setup.declare,
+        outstanding: 1,
+    };
+    match &setup.workload {
+        Workload::Objects(objects) => {
+            fetcher.request = objects.request;
+            let page = Page {
+                count: objects.count,
+                warm: objects.warm,
+                gap: objects.gap,
+                ..Page::new(vec![objects.size])
+            };
+            load_pages(net, &fetcher, meter, &page)
+        }
+        Workload::Page(page) => {
+            fetcher.outstanding = page.outstanding;
+            load_pages(net, &fetcher, meter, page)
+        }
+        Workload::Bulk(bulk) => stream(
+            net,
+            fetcher.senders[0],
+            meter,
+            bulk,
+            setup.scenario.ramp(bulk),
+        ),
+        Workload::Dash(dash) => play(net, &fetcher, meter, dash),
+    }
+}
+
+fn load_pages(
+    net: &mut Network,
+    fetcher: &Fetcher,
+    mut meter: Meter,
+    page: &Page,
+) -> Result<Outcome> {
+    let (document, rest) = page.sizes.split_at(1);
+    let (mut loads, mut objects) = (Vec::new(), Vec::new());
+    for round in 0..page.warm + page.count {
+        if round > 0 {
+            net.run_for(page.gap)?;
+        }
+        if round == page.warm {
+            meter.start(net);
+        }
+        let start = net.now();
+        let times = [fetcher.fetch(net, document)?, fetcher.fetch(net, rest)?];
+        if round >= page.warm {
+            meter.end_segment_timeline();
+            loads.push(net.now() - start);
+            objects.extend(times.into_iter().flatten().map(millis));
+        }
+    }
+    Ok(Outcome {
+        object_ms: objects,
+        times_ms: loads.iter().copied().map(millis).collect(),
+        ..meter.finish(net, loads.iter().sum())
+    })
+}
+
+fn stream(
+    net: &mut Network,
+    sender: Socket,
+    mut meter: Meter,
+    bulk: &Bulk,
+    ramp: Duration,
+) -> Result<Outcome> {
+    meter.start(net);
+    net.send(sender, ENDLESS);
+    let (mut last_read, mut longest_gap) = (None, Duration::ZERO);
+    let mut note_gap = |net: &Network| {
+        if let Some(last_read) = last_read {
+            longest_gap = longest_gap.max(net.now() - last_read);
+        }
+        let status = net.status(sender.peer());
+        last_read = (status.received > 0).then_some(status.received_at);
+    };
+    let mut read_during = |net: &mut Network, time| {
+        let before = net.status(sender.peer()).received;
+        net.run_for_or_until(time, |net| {
+            note_gap(net);
+            false
+        })?;
+        anyhow::Ok(net.status(sender.peer()).received - before)
+    };
+    read_during(net, ramp)?;
+    let bytes = read_during(net, bulk.duration - ramp)?;
+    note_gap(net);
+    net.failed(sender)?;
+    Ok(Outcome {
+        goodput_mbit: bytes as f64 * 8e-6 / (bulk.duration - ramp).as_secs_f64(),
+        longest_gap_ms: Some(millis(longest_gap)),
+        ..meter.finish(net, bulk.duration)
+    })
+}
+
+fn play(net: &mut Network, fetcher: &Fetcher, mut meter: Meter, dash: &Dash) -> Result<Outcome> {
+    let mut player = Player::new(dash);
+    let mut times = Vec::new();
+    meter.start(net);
+    while let Some((wait, bytes)) = player.next_chunk() {
+        net.run_for(wait)?;
+        let time = fetcher.fetch(net, &[bytes])?[0];
+        meter.end_segment_timeline();
+        player.on_chunk(time);
+        times.push(time);
+    }
+    Ok(Outcome {
+        playback: Some(player.playback()),
+        times_ms: times.iter().copied().map(millis).collect(),
+        ..meter.finish(net, times.iter().sum())
+    })
+}
+
+pub(super) fn millis(time: Duration) -> f64 {
+    time.as_secs_f64() * 1e3
+}

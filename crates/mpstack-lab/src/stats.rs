@@ -1,0 +1,88 @@
+//! Statistics over samples and over runs.
+
+use statrs::{
+    distribution::{ContinuousCDF, StudentsT},
+    statistics::{Data, OrderStatistics, Statistics},
+};
+
+/// More runs than this are left out in groups, which keeps the jackknife's cost linear.
+const MAX_GROUPS: usize = 20;
+
+/// The mean, or 0 without samples.
+pub fn mean(samples: &[f64]) -> f64 {
+    if samples.is_empty() {
+        0.0
+    } else {
+        samples.mean()
+    }
+}
+
+/// The geometric mean of positive samples.
+pub fn geometric_mean(samples: &[f64]) -> f64 {
+    samples.geometric_mean()
+}
+
+/// The median-unbiased quantile at `fraction`, or 0 without samples.
+pub fn quantile(samples: &[f64], fraction: f64) -> f64 {
+    match samples {
+        [] => 0.0,
+        _ => Data::new(samples.to_vec()).quantile(fraction),
+    }
+}
+
+/// A statistic, and how far it could be off.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Estimate {
+    /// The statistic of all samples together.
+    pub value: f64,
+    /// Half the width of its 95% confidence interval. One run gives none.
+    pub margin: Option<f64>,
+}
+
+impl Estimate {
+    /// Samples within a run depend on each other and runs do not, so the interval comes from a
+    /// jackknife that leaves out whole runs. For a mean, that is Student's interval over the runs.
+    pub fn over_runs(runs: &[&[f64]], statistic: impl Fn(&[f64]) -> f64) -> Self {
+        let groups = runs.len().min(MAX_GROUPS);
+        let without = |group: usize| {
+            let kept = runs
+                .iter()
+                .enumerate()
+                .filter(|(run, _)| run % groups != group);
+            statistic(
+                &kept
+                    .flat_map(|(_, run)| run.iter().copied())
+                    .collect::<Vec<_>>(),
+            )
+        };
+        let freedom = groups as f64 - 1.0;
+        let margin = StudentsT::new(0.0, 1.0, freedom).ok().map(|student| {
+            let variance = freedom * (0..groups).map(without).population_variance();
+            student.inverse_cdf(0.975) * variance.sqrt()
+        });
+        let value = statistic(&runs.concat());
+        Self { value, margin }
+    }
+}
+
+/// Rounds to three decimals, for output.
+pub fn rounded(value: f64) -> f64 {
+    (value * 1e3).round() / 1e3
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn interval_of_a_mean_is_students() {
+        // The runs' means are 1, 2 and 3: a deviation of 1, and t(0.975, 2) = 4.303.
+        let estimate = Estimate::over_runs(&[&[0.0, 2.0], &[2.0, 2.0], &[1.0, 5.0]], mean);
+        assert_eq!(rounded(estimate.value), 2.0);
+        assert_eq!(
+            estimate.margin.map(rounded),
+            Some(rounded(4.302_653 / 3f64.sqrt()))
+        );
+        assert_eq!(Estimate::over_runs(&[&[1.0, 2.0]], mean).margin, None);
+    }
+}

@@ -1,0 +1,148 @@
+//! `mpstack-lab sweep`: schedulers against the best single path, over many link sets.
+
+mod cases;
+mod score;
+
+use std::{fmt, io::Write, path::PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use clap::value_parser;
+use mpstack_core::CongestionControl;
+use mpstack_sched::SchedulerKind;
+
+pub use cases::{Case, Recipe};
+pub use score::{Ranking, Score, Times, Variant, WorstCase, rank};
+
+use crate::{
+    sim::parse_schedulers,
+    table::{Table, printable},
+};
+
+/// The flags of `sweep`.
+#[derive(clap::Args)]
+pub struct Args {
+    /// The schedulers to compare, or `all`
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',', default_value = SchedulerKind::default().name())]
+    scheduler: Vec<String>,
+    /// How many random link sets to run
+    #[arg(long, default_value_t = 200, value_parser = value_parser!(u32).range(..=100_000))]
+    sets: u32,
+    /// Also run every ordered pair of the Mahimahi traces in this folder
+    #[arg(long, value_name = "DIR")]
+    traces: Option<PathBuf>,
+    /// Another seed gives other link sets
+    #[arg(long, default_value_t = 1)]
+    seed: u64,
+    /// The congestion control of every scheduler, and of plain TCP
+    #[arg(long, value_name = "NAME", default_value_t)]
+    cc: CongestionControl,
+    /// Timed objects in each set; a pair of traces gets five times as many
+    #[arg(long, default_value_t = 20, value_parser = value_parser!(u32).range(1..=10_000))]
+    count: u32,
+    /// How many of each scheduler's worst cases to list
+    #[arg(long, default_value_t = 3)]
+    worst: usize,
+    /// Print one case, such as `set-17`, as a scenario file, and run nothing
+    #[arg(long, value_name = "CASE")]
+    show: Option<String>,
+    /// Print JSON in place of tables
+    #[arg(long)]
+    json: bool,
+}
+
+/// Runs `sweep`.
+pub fn run(args: Args) -> Result<()> {
+    let kinds = parse_schedulers(&args.scheduler)?.into_iter();
+    let variants: Vec<Variant> = kinds.map(|kind| (kind.to_string(), kind.into())).collect();
+    let Args {
+        seed, cc, count, ..
+    } = args;
+    let recipe = Recipe { seed, cc, count };
+    let sets: Vec<_> = (0..args.sets)
+        .map(|index| recipe.random_set(index))
+        .collect();
+    let pairs = args.traces.map(|folder| recipe.trace_pairs(&folder));
+    let pairs = pairs.transpose()?.unwrap_or_default();
+    ensure!(
+        sets.len() + pairs.len() > 0,
+        "nothing to run: --sets 0 needs --traces"
+    );
+
+    let mut out = std::io::stdout().lock();
+    if let Some(name) = args.show {
+        let case = sets.iter().chain(&pairs).find(|case| case.name == name);
+        let case = case
+            .with_context(|| format!("no case is named {name:?} with these --sets and --traces"))?;
+        return Ok(out.write_all(case.text.as_bytes())?);
+    }
+    let mut rankings = Vec::new();
+    for (group, cases) in [("random link sets", sets), ("trace pairs", pairs)] {
+        if !cases.is_empty() {
+            rankings.push(rank(group, &cases, &variants, args.worst)?);
+        }
+    }
+    if args.json {
+        let json = serde_json::json!({ "cc": cc.to_string(), "seed": seed, "groups": rankings });
+        return Ok(writeln!(out, "{json:#}")?);
+    }
+    writeln!(
+        out,
+        "{cc}, seed {seed}; times are geometric means over the cases"
+    )?;
+    Ok(rankings
+        .iter()
+        .try_for_each(|ranking| write!(out, "\n{ranking}"))?)
+}
+
+impl fmt::Display for Ranking {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let headings = [
+            "scheduler",
+            "mean ms",
+            "p95 ms",
+            "within 10% of best path",
+            "duplicates",
+        ];
+        let mut table = Table::new(1, &headings);
+        let mut row = |name: &str, times: Times, within: f64, duplicates: f64| {
+            table.row([
+                name.to_owned(),
+                format!("{:.1}", times.mean_ms),
+                format!("{:.1}", times.p95_ms),
+                format!("{:.1}%", within * 100.0),
+                format!("{:.1}%", duplicates * 100.0),
+            ]);
+        };
+        row("best path alone", self.best_single_path, 1.0, 0.0);
+        for score in &self.results {
+            row(
+                &score.scheduler,
+                score.times,
+                score.within_10_percent,
+                score.duplicate_share,
+            );
+        }
+        write!(f, "{} {}\n{table}", self.cases, self.group)?;
+        for score in self.results.iter().filter(|score| !score.worst.is_empty()) {
+            writeln!(
+                f,
+                "\nworst for {}, against the best path alone:",
+                score.scheduler
+            )?;
+            for WorstCase {
+                case,
+                summary,
+                ratio,
+                mean_ms,
+            } in &score.worst
+            {
+                writeln!(
+                    f,
+                    "  {case:8} {ratio:5.2}x {mean_ms:7.1} ms  {}",
+                    printable(summary)
+                )?;
+            }
+        }
+        Ok(())
+    }
+}

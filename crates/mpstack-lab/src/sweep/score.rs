@@ -1,0 +1,165 @@
+//! Running a sweep's cases, and ranking the schedulers.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use mpstack_sched::SchedulerFactory;
+use serde::Serialize;
+
+use super::Case;
+use crate::{
+    parallel::run_all,
+    scenario::Scenario,
+    sim::{Outcome, Setup},
+    stats::{self, geometric_mean, rounded},
+};
+
+/// How much slower than the best single path still counts as keeping up with it.
+const TOLERANCE: f64 = 1.1;
+
+/// A scheduler under a name: a built-in one, or one with other settings.
+pub type Variant = (String, SchedulerFactory);
+
+/// How the schedulers did over a group of cases.
+#[derive(Clone, Debug, Serialize)]
+pub struct Ranking {
+    /// What the cases are.
+    pub group: String,
+    /// How many there are.
+    pub cases: usize,
+    /// Plain TCP on whichever path had the lowest mean in each case.
+    pub best_single_path: Times,
+    /// In the order of the variants.
+    pub results: Vec<Score>,
+}
+
+/// Object times of one case, or their geometric means over several.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Times {
+    /// The mean.
+    pub mean_ms: f64,
+    /// The 95th percentile.
+    pub p95_ms: f64,
+}
+
+/// How one scheduler did.
+#[derive(Clone, Debug, Serialize)]
+pub struct Score {
+    /// The variant's name.
+    pub scheduler: String,
+    /// Geometric means over the cases.
+    #[serde(flatten)]
+    pub times: Times,
+    /// The share of cases in which its mean was at most 10% above the best single path's.
+    pub within_10_percent: f64,
+    /// Duplicated bytes over object bytes, as a mean over the cases.
+    pub duplicate_share: f64,
+    /// The cases in which it did worst against the best single path.
+    pub worst: Vec<WorstCase>,
+}
+
+/// One scheduler on one case.
+#[derive(Clone, Debug, Serialize)]
+pub struct WorstCase {
+    /// The case's name.
+    pub case: String,
+    /// Its links and objects.
+    pub summary: String,
+    /// The scheduler's mean over the best single path's.
+    pub ratio: f64,
+    /// The scheduler's mean.
+    pub mean_ms: f64,
+}
+
+struct CaseResult {
+    best_single_path: Times,
+    /// Each variant's times and share of duplicates.
+    variants: Vec<(Times, f64)>,
+}
+
+/// Runs every variant, and plain TCP on every path, on each case. Keeps each variant's `worst` cases.
+pub fn rank(group: &str, cases: &[Case], variants: &[Variant], worst: usize) -> Result<Ranking> {
+    let results = run_all(group, cases, |case| {
+        run_case(case, variants).with_context(|| format!("{} ({})", case.name, case.summary))
+    })?;
+    let score = |(index, (name, _)): (usize, &Variant)| {
+        let mut all: Vec<_> = (cases.iter().zip(&results))
+            .map(|(case, result)| WorstCase {
+                case: case.name.clone(),
+                summary: case.summary.clone(),
+                ratio: rounded(result.variants[index].0.mean_ms / result.best_single_path.mean_ms),
+                mean_ms: rounded(result.variants[index].0.mean_ms),
+            })
+            .collect();
+        all.sort_by(|a, b| b.ratio.total_cmp(&a.ratio));
+        let kept_up = all.iter().filter(|case| case.ratio <= TOLERANCE).count();
+        let (times, duplicates): (Vec<_>, Vec<_>) =
+            results.iter().map(|result| result.variants[index]).unzip();
+        all.truncate(worst);
+        Score {
+            scheduler: name.clone(),
+            times: Times::combined(&times),
+            within_10_percent: rounded(kept_up as f64 / cases.len() as f64),
+            duplicate_share: rounded(stats::mean(&duplicates)),
+            worst: all,
+        }
+    };
+    let singles: Vec<_> = results
+        .iter()
+        .map(|result| result.best_single_path)
+        .collect();
+    Ok(Ranking {
+        group: group.into(),
+        cases: cases.len(),
+        best_single_path: Times::combined(&singles),
+        results: variants.iter().enumerate().map(score).collect(),
+    })
+}
+
+fn run_case(case: &Case, variants: &[Variant]) -> Result<CaseResult> {
+    let scenario = Scenario::parse(&case.text, Path::new(&case.name))?;
+    let workload = &scenario.workloads()[0];
+    let mut singles = Vec::new();
+    for path in 0..scenario.paths.len() {
+        let setup = Setup::new(&scenario, workload, SchedulerFactory::default()).plain_tcp(path);
+        singles.push(Times::of(
+            &setup
+                .run()
+                .with_context(|| format!("plain TCP on path {}", path + 1))?,
+        ));
+    }
+    let variants = variants.iter().map(|(name, scheduler)| {
+        let outcome = Setup::new(&scenario, workload, scheduler.clone())
+            .run()
+            .context(name.clone())?;
+        Ok((
+            Times::of(&outcome),
+            outcome.duplicate_bytes as f64 / outcome.bytes as f64,
+        ))
+    });
+    let best = singles
+        .into_iter()
+        .min_by(|a, b| a.mean_ms.total_cmp(&b.mean_ms));
+    Ok(CaseResult {
+        best_single_path: best.context("the case has no path")?,
+        variants: variants.collect::<Result<_>>()?,
+    })
+}
+
+impl Times {
+    fn of(outcome: &Outcome) -> Self {
+        Self {
+            mean_ms: stats::mean(&outcome.times_ms),
+            p95_ms: stats::quantile(&outcome.times_ms, 0.95),
+        }
+    }
+
+    fn combined(cases: &[Self]) -> Self {
+        let (means, tails): (Vec<_>, Vec<_>) =
+            cases.iter().map(|case| (case.mean_ms, case.p95_ms)).unzip();
+        Self {
+            mean_ms: rounded(geometric_mean(&means)),
+            p95_ms: rounded(geometric_mean(&tails)),
+        }
+    }
+}
