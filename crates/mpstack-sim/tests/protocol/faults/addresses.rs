@@ -1,0 +1,67 @@
+//! Addresses that change, and NATs that forget.
+
+use mpstack_sim::{Network, Side};
+
+use crate::support::*;
+
+fn carries_data_again_after(change: fn(&mut Network, usize), paths: usize) -> Outcome {
+    for sender in Side::BOTH {
+        let mut net = Network::builder()
+            .paths(usual_paths().into_iter().take(paths))
+            .build();
+        let (client, server) = net.establish()?;
+        net.send(
+            if sender == Side::Client {
+                client
+            } else {
+                server
+            },
+            ENDLESS,
+        );
+        net.run_for(ms(500))?;
+        change(&mut net, A);
+        // What was already under way does not count.
+        net.run_for(ms(100))?;
+        wait_until_used(&mut net, A, sender.other(), ms(2900))?;
+        let reader = if sender == Side::Client {
+            server
+        } else {
+            client
+        };
+        assert!(mbit_over(&mut net, reader, ms(500))? > 10.0);
+    }
+    Ok(())
+}
+
+#[test]
+fn link_with_a_new_address_carries_data_again_within_three_seconds() -> Outcome {
+    carries_data_again_after(Network::change_address, 2)?;
+    carries_data_again_after(Network::change_address, 1)
+}
+
+#[test]
+fn link_with_a_new_nat_mapping_carries_data_again_within_three_seconds() -> Outcome {
+    carries_data_again_after(Network::forget_nat_flows, 2)?;
+    carries_data_again_after(Network::forget_nat_flows, 1)
+}
+
+#[test]
+fn b_takes_over_within_a_second_after_ten_idle_minutes_behind_nat() -> Outcome {
+    for sender in Side::BOTH {
+        let mut net = usual().build();
+        let (client, server) = net.establish()?;
+        exchange(&mut net, client)?;
+        net.run_for(secs(600))?;
+        net.cut(A);
+        let took = net.transfer(
+            if sender == Side::Client {
+                client
+            } else {
+                server
+            },
+            10_000,
+        )?;
+        assert!(took < secs(1), "the {sender:?} took {took:?}");
+    }
+    Ok(())
+}

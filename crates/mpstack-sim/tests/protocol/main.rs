@@ -1,0 +1,10 @@
+//! The real core on the simulated network. `MPSTACK_SIM_LOG=1` shows every packet of a test.
+
+mod basics;
+mod closing;
+mod fairness;
+mod faults;
+mod paths;
+mod random;
+mod simulator;
+mod support;

@@ -1,0 +1,59 @@
+//! The simulator itself: it repeats, and it notices what it is there to notice.
+
+use mpstack_sched::{Backlog, Scheduler, SchedulerFactory, View};
+use mpstack_sim::{Network, Path, Side, SimError};
+
+use crate::support::*;
+
+#[test]
+fn the_seed_decides_every_packet() -> Outcome {
+    let packets = |seed| {
+        let paths = usual_paths().map(|path| path.links(|link| link.loss(0.02).jitter(ms(3))));
+        let mut net = Network::builder().seed(seed).paths(paths).build();
+        let capture = Capture::start(&mut net);
+        let (client, _) = net.establish()?;
+        transfer_both_ways(&mut net, client, 300_000)?;
+        Ok::<_, SimError>(capture.to(Side::Client, None))
+    };
+    assert!(packets(1)? == packets(1)? && packets(1)? != packets(2)?);
+    Ok(())
+}
+
+#[test]
+fn a_wrong_byte_is_noticed() -> Outcome {
+    let mut net = Network::builder().path(Path::new(10.0, ms(20))).build();
+    let (_, server) = net.establish()?;
+    net.set_middlebox(A, boxes::rewrite_payload());
+    let result = net.transfer(server, 100);
+    assert!(
+        matches!(result, Err(SimError::WrongByte { offset: 99, .. })),
+        "{result:?}"
+    );
+    Ok(())
+}
+
+/// Always asks to be called again a nanosecond later.
+struct Restless;
+
+impl Scheduler for Restless {
+    fn name(&self) -> &str {
+        "restless"
+    }
+
+    fn schedule(&mut self, view: &View<'_>, backlog: &mut Backlog) {
+        backlog.wake_at(view.now + std::time::Duration::from_nanos(1));
+    }
+}
+
+#[test]
+fn a_timer_that_never_gets_anywhere_is_an_error_not_a_hang() -> Outcome {
+    let restless = SchedulerFactory::new(|| Box::new(Restless));
+    let mut net = usual().config(config().scheduler(restless)).build();
+    let (_, server) = net.establish()?;
+    let result = net.transfer(server, MB);
+    assert!(
+        matches!(result, Err(SimError::Livelock { .. })),
+        "{result:?}"
+    );
+    Ok(())
+}
