@@ -14,7 +14,7 @@ use super::{
 
 const MAX_PATHS: usize = 8;
 const RATE_MBIT: RangeInclusive<f64> = 0.01..=100_000.0;
-const BUFFER_BYTES: RangeInclusive<u64> = 4096..=1 << 30;
+const BUFFER_BYTES: RangeInclusive<u64> = 4096..=512 << 20;
 /// Every whole number up to here survives being read as a float.
 const MAX_SEED: u64 = (1 << 53) - 1;
 pub(super) const MAX_SECONDS: f64 = 86_400.0;

@@ -1,0 +1,33 @@
+//! The sweep's cases can be run again alone.
+
+use crate::{Folder, assert_near};
+
+#[test]
+fn a_worst_case_gives_the_same_figures_as_a_scenario_file() {
+    let folder = Folder::new();
+    folder.write("a.down", "1\n3\n");
+    folder.write("a.up", "5\n");
+    folder.write("b.trace", "2\n");
+    let flags = "--sets 4 --count 3 --seed 5 --traces . --scheduler roundrobin";
+    let sweep = folder.json(&format!("sweep {flags}"));
+
+    for (group, cases) in [(0, 4), (1, 2)] {
+        let group = &sweep["groups"][group];
+        assert_eq!(group["cases"], cases);
+        let worst = &group["results"][0]["worst"][0];
+        let name = worst["case"].as_str().unwrap();
+        folder.write(
+            "case.toml",
+            folder.run(&format!("sweep {flags} --show {name}")).unwrap(),
+        );
+
+        let alone = folder.json("sim case.toml --scheduler roundrobin --tcp");
+        let means = alone["results"].as_array().unwrap().iter();
+        let means: Vec<_> = means
+            .map(|result| result["mean_ms"].as_f64().unwrap())
+            .collect();
+        let best_path = means[1..].iter().copied().fold(f64::MAX, f64::min);
+        assert_eq!(worst["mean_ms"], means[0]);
+        assert_near(&worst["ratio"], means[0] / best_path, 0.002);
+    }
+}
