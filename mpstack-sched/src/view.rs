@@ -38,6 +38,8 @@ pub struct Flight {
     pub range: Range<u64>,
     /// When they left.
     pub sent_at: Instant,
+    /// Whether they had been sent before, on any path.
+    pub is_repeat: bool,
 }
 
 impl Flight {
@@ -48,6 +50,7 @@ impl Flight {
             path,
             range,
             sent_at,
+            is_repeat: false,
         }
     }
 }

@@ -97,7 +97,9 @@ impl Connection {
             host.addresses.local_queue(subflow.tcb.tuple.local.ip()),
         );
         if let Some(path) = subflow.path {
-            self.planning.on_sent(&Flight::new(path, range, now));
+            let mut flight = Flight::new(path, range, now);
+            flight.is_repeat = is_repeat;
+            self.planning.on_sent(&flight);
         }
         self.write_data(
             now,
