@@ -1,1 +1,31 @@
 //! An edge proxy that bonds several uplinks with Multipath TCP.
+//!
+//! This crate is a program. It is built as a library only so that fuzz targets can reach its
+//! parsers, and nothing in it is a stable interface.
+
+mod admin;
+mod cli;
+mod config;
+mod daemon;
+mod doctor;
+mod ingress;
+mod log;
+mod net;
+mod objects;
+mod relay;
+mod tunnel;
+
+#[doc(hidden)]
+pub use cli::main;
+
+/// Everything that reads untrusted bytes, free of I/O.
+#[doc(hidden)]
+pub mod parsers {
+    pub use crate::{
+        config::parse as config,
+        ingress::socks::wire as socks,
+        net::Destination,
+        objects::{Boundary, Detector},
+        tunnel::{handshake, key::Key, message, records},
+    };
+}

@@ -1,0 +1,184 @@
+//! The status as Prometheus metrics.
+
+use std::sync::atomic::AtomicU64;
+
+use prometheus_client::{
+    encoding::text::encode,
+    metrics::{counter::Counter, family::Family, gauge::Gauge},
+    registry::Registry,
+};
+
+use super::status::{PathStatus, Status};
+
+pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+type Labels = Vec<(&'static str, String)>;
+
+pub fn render(status: &Status) -> String {
+    let mut metrics = Metrics(Registry::with_prefix("mpstackd"));
+    let settings = vec![
+        ("version", status.version.clone()),
+        ("role", status.role.clone()),
+        ("carrier", status.carrier.clone()),
+        ("scheduler", status.scheduler.clone()),
+        ("cc", status.cc.clone()),
+    ];
+    metrics.gauges("settings", "The settings in effect", [(settings, 1.0)]);
+    metrics.gauge("uptime_seconds", "Time since the start", status.uptime_s);
+    metrics.paths(&status.paths);
+
+    if let Some(tunnel) = &status.tunnel {
+        let up = (
+            vec![("server", tunnel.server.clone())],
+            f64::from(tunnel.state == "up"),
+        );
+        metrics.gauges(
+            "tunnel_up",
+            "Whether the last handshake with the server succeeded",
+            [up],
+        );
+        metrics.gauge(
+            "tunnel_warm",
+            "Connections that wait for a flow",
+            tunnel.warm as f64,
+        );
+    }
+    let (connections, objects) = (&status.connections, &status.objects);
+    metrics.gauge(
+        "connections_open",
+        "Connections being relayed",
+        connections.open as f64,
+    );
+    metrics.gauge(
+        "connections_limit",
+        "The most that may be open",
+        connections.limit as f64,
+    );
+    metrics.counter("connections", "Connections relayed", connections.total);
+    metrics.counter(
+        "connections_reset",
+        "Connections that ended in a reset",
+        connections.reset,
+    );
+    metrics.counter(
+        "connections_refused",
+        "Connections refused at the limit",
+        connections.refused,
+    );
+    metrics.counter(
+        "objects_declared",
+        "Objects declared to the scheduler",
+        objects.declared,
+    );
+    metrics.counter("object_bytes", "The sum of their sizes", objects.bytes);
+    let events = status
+        .counters
+        .iter()
+        .map(|(name, &count)| (vec![("event", name.clone())], count));
+    metrics.counters(
+        "events",
+        "Protocol events, such as malformed packets and fallbacks",
+        events,
+    );
+
+    let mut text = String::new();
+    encode(&mut text, &metrics.0).map_or_else(|_| String::new(), |()| text)
+}
+
+struct Metrics(Registry);
+
+impl Metrics {
+    fn paths(&mut self, paths: &[PathStatus]) {
+        let label = |path: &PathStatus| vec![("path", path.name.clone())];
+        let states = paths.iter().map(|path| {
+            let why = [
+                ("state", path.state.clone()),
+                ("reason", path.reason.clone().unwrap_or_default()),
+            ];
+            ([label(path), why.into()].concat(), 1.0)
+        });
+        self.gauges(
+            "path_state",
+            "The uplink's state, and why it is unused",
+            states,
+        );
+        let up = paths.iter().map(|path| {
+            (
+                label(path),
+                f64::from(["up", "backup"].contains(&&*path.state)),
+            )
+        });
+        self.gauges("path_up", "Whether the uplink works", up);
+        let measured = paths.iter().filter(|path| path.rtt_ms > 0.0);
+        self.gauges(
+            "path_rtt_seconds",
+            "Round-trip time",
+            measured.map(|path| (label(path), path.rtt_ms / 1e3)),
+        );
+        self.gauges(
+            "path_subflows",
+            "Subflows",
+            paths.iter().map(|path| (label(path), path.subflows as f64)),
+        );
+        self.counters(
+            "path_sent_bytes",
+            "Payload sent",
+            paths.iter().map(|path| (label(path), path.bytes_sent)),
+        );
+        let received = paths.iter().map(|path| (label(path), path.bytes_received));
+        self.counters("path_received_bytes", "Payload received", received);
+    }
+
+    fn gauge(&mut self, name: &str, help: &str, value: f64) {
+        let gauge = Gauge::<f64, AtomicU64>::default();
+        gauge.set(value);
+        self.0.register(name, help, gauge);
+    }
+
+    fn counter(&mut self, name: &str, help: &str, value: u64) {
+        let counter = Counter::<u64>::default();
+        counter.inc_by(value);
+        self.0.register(name, help, counter);
+    }
+
+    fn gauges(&mut self, name: &str, help: &str, samples: impl IntoIterator<Item = (Labels, f64)>) {
+        let family = Family::<Labels, Gauge<f64, AtomicU64>>::default();
+        for (labels, value) in samples {
+            family.get_or_create(&labels).set(value);
+        }
+        self.0.register(name, help, family);
+    }
+
+    fn counters(
+        &mut self,
+        name: &str,
+        help: &str,
+        samples: impl IntoIterator<Item = (Labels, u64)>,
+    ) {
+        let family = Family::<Labels, Counter>::default();
+        for (labels, value) in samples {
+            family.get_or_create(&labels).inc_by(value);
+        }
+        self.0.register(name, help, family);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_cannot_break_out_of_its_label() {
+        let path = PathStatus {
+            name: "a\"} 1\n\\<b>".into(),
+            bytes_sent: 7,
+            ..PathStatus::default()
+        };
+        let text = render(&Status {
+            paths: vec![path],
+            ..Status::default()
+        });
+        let expected = r#"mpstackd_path_sent_bytes_total{path="a\"} 1\n\\<b>"} 7"#;
+        assert!(text.lines().any(|line| line == expected), "{text}");
+    }
+}

@@ -1,0 +1,167 @@
+//! One snapshot of the daemon, from which the JSON, the table, the page and the metrics all come.
+
+use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Instant};
+
+use mpstack::UplinkStatus;
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+
+use crate::{config::Settings, daemon::Shared, tunnel::Client};
+
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct Status {
+    pub version: String,
+    pub role: String,
+    pub carrier: String,
+    pub scheduler: String,
+    pub cc: String,
+    pub offload: bool,
+    pub uptime_s: f64,
+    pub draining: bool,
+    pub paths: Vec<PathStatus>,
+    pub tunnel: Option<TunnelStatus>,
+    pub connections: Connections,
+    pub objects: Objects,
+    pub counters: BTreeMap<String, u64>,
+}
+
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct PathStatus {
+    pub name: String,
+    pub state: String,
+    /// Why it is unused, in plain words.
+    pub reason: Option<String>,
+    pub backup: bool,
+    pub addresses: Vec<IpAddr>,
+    /// Zero until it has been measured.
+    pub rtt_ms: f64,
+    pub bytes_sent: u64,
+    pub bytes_received: u64,
+    pub subflows: usize,
+    pub local_queue: u32,
+}
+
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct TunnelStatus {
+    pub server: String,
+    pub state: String,
+    pub error: Option<String>,
+    pub warm: usize,
+}
+
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct Connections {
+    pub open: usize,
+    pub limit: usize,
+    pub total: u64,
+    pub reset: u64,
+    pub refused: u64,
+    /// What each worker of the stack holds, warm and closing connections included.
+    pub per_worker: Vec<usize>,
+}
+
+/// The objects whose sizes were declared to the scheduler.
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct Objects {
+    pub declared: u64,
+    pub bytes: u64,
+    pub largest: u64,
+}
+
+impl Status {
+    pub fn to_json(&self) -> String {
+        serde_json::to_string_pretty(self).unwrap_or_default() + "\n"
+    }
+}
+
+pub struct Source {
+    shared: Arc<Shared>,
+    settings: watch::Receiver<Settings>,
+    tunnel: Option<Arc<Client>>,
+    started: Instant,
+}
+
+impl Source {
+    pub fn new(
+        shared: Arc<Shared>,
+        settings: watch::Receiver<Settings>,
+        tunnel: Option<Arc<Client>>,
+    ) -> Self {
+        Self {
+            shared,
+            settings,
+            tunnel,
+            started: Instant::now(),
+        }
+    }
+
+    pub fn status(&self) -> Status {
+        let (stack, tally, settings) = (
+            &self.shared.stack,
+            &self.shared.tally,
+            self.settings.borrow(),
+        );
+        let tunnel_counters = [
+            ("tunnel_handshakes_failed", tally.handshakes_failed.get()),
+            (
+                "tunnel_destinations_refused",
+                tally.destinations_refused.get(),
+            ),
+        ];
+        let stack_counters = stack.counters();
+        let counters = stack_counters.iter().chain(tunnel_counters);
+        Status {
+            version: env!("CARGO_PKG_VERSION").into(),
+            role: settings
+                .role
+                .map(|role| role.to_string())
+                .unwrap_or_default(),
+            carrier: settings.carrier.to_string(),
+            scheduler: settings.scheduler.to_string(),
+            cc: settings.cc.to_string(),
+            offload: stack.offloads(),
+            uptime_s: self.started.elapsed().as_millis() as f64 / 1e3,
+            draining: self.shared.is_draining(),
+            paths: stack.uplinks().into_iter().map(PathStatus::from).collect(),
+            tunnel: self.tunnel.as_deref().map(Client::status),
+            connections: Connections {
+                open: self.shared.open_connections(),
+                limit: self.shared.limit,
+                total: tally.relayed.get(),
+                reset: tally.reset.get(),
+                refused: tally.refused.get(),
+                per_worker: stack.connections_per_worker(),
+            },
+            objects: Objects {
+                declared: tally.objects.get(),
+                bytes: tally.object_bytes.get(),
+                largest: tally.largest_object.get(),
+            },
+            counters: counters
+                .map(|(name, value)| (name.to_owned(), value))
+                .collect(),
+        }
+    }
+}
+
+impl From<UplinkStatus> for PathStatus {
+    fn from(uplink: UplinkStatus) -> Self {
+        Self {
+            name: uplink.name,
+            state: uplink.state.to_string(),
+            reason: uplink.state.reason().map(String::from),
+            backup: uplink.backup,
+            addresses: uplink.addresses,
+            rtt_ms: uplink.rtt.unwrap_or_default().as_micros() as f64 / 1e3,
+            bytes_sent: uplink.bytes_sent,
+            bytes_received: uplink.bytes_received,
+            subflows: uplink.subflows,
+            local_queue: uplink.local_queue,
+        }
+    }
+}

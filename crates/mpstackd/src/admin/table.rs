@@ -1,0 +1,113 @@
+//! The status for a terminal.
+
+use super::status::{PathStatus, Status};
+
+pub fn render(status: &Status) -> String {
+    let Status {
+        version,
+        role,
+        carrier,
+        scheduler,
+        cc,
+        connections,
+        ..
+    } = status;
+    let draining = if status.draining { ", draining" } else { "" };
+    let mut lines = vec![
+        format!(
+            "mpstackd {version}: {role} on {carrier}, scheduler {scheduler}, cc {cc}{draining}"
+        ),
+        format!(
+            "connections: {} open, {} in all, {} reset, {} refused",
+            connections.open, connections.total, connections.reset, connections.refused,
+        ),
+    ];
+    if let Some(tunnel) = &status.tunnel {
+        let detail = tunnel
+            .error
+            .clone()
+            .unwrap_or_else(|| format!("{} connections ready", tunnel.warm));
+        lines.push(format!(
+            "tunnel to {}: {}, {detail}",
+            tunnel.server, tunnel.state
+        ));
+    }
+    if !status.paths.is_empty() {
+        lines.push(String::new());
+        lines.extend(path_table(&status.paths));
+    } else if role == "client" {
+        lines.push("no uplink has an address and a default route; try `mpstackd doctor`".into());
+    }
+    // A name must not be able to steer the terminal.
+    lines
+        .iter()
+        .map(|line| line.replace(char::is_control, "\u{fffd}") + "\n")
+        .collect()
+}
+
+fn path_table(paths: &[PathStatus]) -> Vec<String> {
+    let mut rows =
+        vec![["PATH", "STATE", "RTT", "SENT", "RECEIVED", "SUBFLOWS", ""].map(String::from)];
+    rows.extend(paths.iter().map(|path| {
+        [
+            path.name.clone(),
+            path.state.clone(),
+            if path.rtt_ms > 0.0 {
+                format!("{:.1} ms", path.rtt_ms)
+            } else {
+                "-".into()
+            },
+            size(path.bytes_sent),
+            size(path.bytes_received),
+            path.subflows.to_string(),
+            path.reason.clone().unwrap_or_default(),
+        ]
+    }));
+    let width = |column: usize| {
+        rows.iter()
+            .map(|row| row[column].chars().count())
+            .max()
+            .unwrap_or(0)
+    };
+    let cell = |(column, text): (usize, &String)| match column {
+        2..=5 => format!("{text:>0$}  ", width(column)),
+        _ => format!("{text:<0$}  ", width(column)),
+    };
+    rows.iter()
+        .map(|row| {
+            row.iter()
+                .enumerate()
+                .map(cell)
+                .collect::<String>()
+                .trim_end()
+                .into()
+        })
+        .collect()
+}
+
+fn size(bytes: u64) -> String {
+    let units = [(1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")];
+    match units.into_iter().find(|(scale, _)| bytes as f64 >= *scale) {
+        Some((scale, unit)) => format!("{:.1} {unit}", bytes as f64 / scale),
+        None => format!("{bytes} B"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_table_says_why_a_path_is_unused() {
+        let paths = serde_json::from_str::<Vec<PathStatus>>(
+            r#"[{"name": "wan1", "state": "up", "rtt_ms": 20.44, "bytes_received": 1500000, "subflows": 8},
+                {"name": "lte", "state": "silent", "reason": "nothing comes back", "bytes_sent": 999}]"#,
+        );
+        let expected = [
+            "PATH  STATE       RTT   SENT  RECEIVED  SUBFLOWS",
+            "wan1  up      20.4 ms    0 B    1.5 MB         8",
+            "lte   silent        -  999 B       0 B         0  nothing comes back",
+        ];
+        assert_eq!(path_table(&paths.unwrap()), expected);
+    }
+}

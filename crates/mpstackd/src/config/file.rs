@@ -1,0 +1,63 @@
+//! Reading the config file.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow};
+
+use super::{Settings, text};
+
+/// Reads and checks a config file. A relative `key_file` counts from the file's folder.
+pub fn load(path: &Path) -> Result<Settings> {
+    let bytes = text::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let mut settings = parse(&bytes).with_context(|| path.display().to_string())?;
+    if let (Some(key_file), Some(folder)) = (&mut settings.key_file, path.parent()) {
+        *key_file = std::path::absolute(folder.join(&key_file))?;
+    }
+    Ok(settings)
+}
+
+/// Parses and checks the contents of a config file.
+pub fn parse(bytes: &[u8]) -> Result<Settings> {
+    let text = text::decode(bytes)?;
+    // The line itself is never quoted: the file might be a key, named by mistake.
+    let settings: Settings = toml::from_str(&text).map_err(|error| {
+        let before = error
+            .span()
+            .and_then(|span| text.get(..span.start))
+            .unwrap_or_default();
+        let line = before.matches('\n').count() + 1;
+        let message = error.message().trim_end();
+        anyhow!(
+            "line {line}: {}",
+            explain_unknown_key(message).as_deref().unwrap_or(message)
+        )
+    })?;
+    settings.validated(|key| format!("`{key}`"))
+}
+
+/// Rewords serde's "unknown field `a`, expected one of `b`, `c`" to name the likely key.
+fn explain_unknown_key(message: &str) -> Option<String> {
+    let (key, expected) = message
+        .strip_prefix("unknown field `")?
+        .rsplit_once("`, expected")?;
+    let known: Vec<&str> = expected.split('`').skip(1).step_by(2).collect();
+    let wanted = key.to_ascii_lowercase().replace('-', "_");
+    let likeness = |known: &str| strsim::jaro_winkler(&wanted, known);
+    let likely = known
+        .iter()
+        .max_by(|a, b| likeness(a).total_cmp(&likeness(b)))?;
+
+    // In TOML a key below `[[path]]` belongs to that table, which surprises many.
+    let flags = <Settings as clap::Args>::augment_args(clap::Command::new(""));
+    let is_top_level = key == "role" || flags.get_arguments().any(|flag| flag.get_id() == key);
+    Some(if is_top_level {
+        format!("`{key}` does not belong in this table; move it above the first [[table]]")
+    } else if likeness(likely) > 0.75 {
+        format!("unknown key `{key}`; did you mean `{likely}`?")
+    } else {
+        format!(
+            "unknown key `{key}`; the keys here are {}",
+            known.join(", ")
+        )
+    })
+}

@@ -1,0 +1,196 @@
+//! The daemon's settings. One struct defines both the flags and the config file's keys.
+
+mod file;
+mod spelling;
+#[cfg(test)]
+mod tests;
+pub mod text;
+mod validate;
+mod values;
+
+use std::path::PathBuf;
+
+use mpstack::{Carrier, CongestionControl, PathSpec, SchedulerKind};
+use serde::{Deserialize, Serialize};
+
+use crate::net::Destination;
+pub use file::{load, parse};
+use spelling::{as_text, list};
+pub use values::{Announced, LocalAddress, Mapping, Range, Role, Switch, Uplink};
+
+const CLIENT: &str = "Client";
+const SERVER: &str = "Server";
+const TUNING: &str = "Tuning";
+const LIMITS: &str = "Limits";
+
+#[derive(Clone, clap::Args, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+#[command(about = None, long_about = None)]
+pub struct Settings {
+    #[arg(skip)]
+    pub role: Option<Role>,
+
+    /// The tunnel's key, from `mpstackd keygen`; the same file at both ends
+    #[arg(long, value_name = "FILE")]
+    pub key_file: Option<PathBuf>,
+    /// Serve the status page, /status and /metrics here
+    #[arg(long, value_name = "[ADDR:]PORT")]
+    pub admin: Option<LocalAddress>,
+    /// tun: standard Multipath TCP. udp: the same inside UDP, without privilege; set it at both ends
+    #[arg(long, value_name = "NAME", default_value_t)]
+    #[serde(with = "as_text")]
+    pub carrier: Carrier,
+    /// error, warn, info, debug or trace
+    #[arg(long, value_name = "LEVEL", default_value = "info")]
+    #[serde(with = "as_text")]
+    pub log_level: tracing::Level,
+
+    /// An uplink, by name or by a pattern such as 'wwan*' [default: all with a default route]
+    #[arg(long, value_name = "IFACE[,backup]", help_heading = CLIENT)]
+    #[serde(deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
+    pub path: Vec<Uplink>,
+    /// Start even if a named uplink does not exist yet
+    #[arg(long, help_heading = CLIENT)]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub allow_absent_paths: bool,
+    /// Accept TCP here and carry it, unencrypted, to any server as Multipath TCP
+    #[arg(long, value_name = "[LOCAL:]PORT=REMOTE:PORT", help_heading = CLIENT)]
+    #[serde(deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
+    pub forward: Vec<Mapping>,
+    /// The far end of the encrypted tunnel
+    #[arg(long, value_name = "HOST:PORT", help_heading = CLIENT)]
+    pub server: Option<Destination>,
+    /// Offer the tunnel as a SOCKS5 proxy
+    #[arg(long, value_name = "[ADDR:]PORT", help_heading = CLIENT)]
+    pub socks: Option<LocalAddress>,
+    /// Offer the tunnel as an HTTP proxy
+    #[arg(long, value_name = "[ADDR:]PORT", help_heading = CLIENT)]
+    pub http_proxy: Option<LocalAddress>,
+    /// Send all TCP that arrives on this interface through the tunnel
+    #[arg(long, value_name = "LAN_IFACE", help_heading = CLIENT)]
+    pub transparent: Option<String>,
+    /// Destinations that --transparent leaves to the ordinary route
+    #[arg(long, value_name = "CIDR", help_heading = CLIENT)]
+    #[serde(deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
+    pub bypass: Vec<Range>,
+    /// Tunnel connections to keep ready [default: 8]
+    #[arg(long, value_name = "COUNT", help_heading = CLIENT)]
+    pub warm: Option<usize>,
+
+    /// Accept Multipath TCP or TCP here, from anyone, and carry it to a TCP backend
+    #[arg(long, value_name = "ADDR:PORT=BACKEND:PORT", help_heading = SERVER)]
+    #[serde(deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
+    pub expose: Vec<Mapping>,
+    /// Accept the encrypted tunnel here
+    #[arg(long, value_name = "ADDR:PORT", help_heading = SERVER)]
+    pub listen: Option<LocalAddress>,
+    /// Let the tunnel reach these loopback, private, link-local or own addresses
+    #[arg(long, value_name = "CIDR", help_heading = SERVER)]
+    #[serde(deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
+    pub allow: Vec<Range>,
+    /// Tell clients of another address or port that reaches this very server
+    #[arg(long, value_name = "ADDR[:PORT]", help_heading = SERVER)]
+    #[serde(deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
+    pub announce: Vec<Announced>,
+    /// Have clients join only announced addresses, as behind a load balancer
+    #[arg(long, help_heading = SERVER)]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub deny_initial_joins: bool,
+
+    /// Decides which path carries each byte that this end sends
+    #[arg(long, value_name = "NAME", default_value_t, help_heading = TUNING)]
+    #[arg(long_help = choices("Decides which path carries each byte that this end sends", SchedulerKind::ALL))]
+    #[serde(with = "as_text")]
+    pub scheduler: SchedulerKind,
+    /// Congestion control
+    #[arg(long, value_name = "NAME", default_value_t, help_heading = TUNING)]
+    #[arg(long_help = choices("Congestion control", CongestionControl::ALL))]
+    #[serde(with = "as_text")]
+    pub cc: CongestionControl,
+    /// Segmentation and checksum offloads
+    #[arg(long, value_name = "on|off", default_value_t = Self::default().offload, help_heading = TUNING)]
+    pub offload: Switch,
+    /// Ask for DSS checksums, which catch middleboxes that rewrite payload
+    #[arg(long, value_name = "on|off", default_value_t = Self::default().checksum, help_heading = TUNING)]
+    #[arg(num_args = 0..=1, default_missing_value = "on")]
+    pub checksum: Switch,
+    /// Threads that share the connections
+    #[arg(long, value_name = "COUNT", default_value_t = Self::default().workers, help_heading = TUNING)]
+    pub workers: usize,
+
+    /// Connections relayed at once; more are refused
+    #[arg(long, value_name = "COUNT", default_value_t = Self::default().max_connections, help_heading = LIMITS)]
+    pub max_connections: usize,
+    /// Memory for all send and receive buffers together, in MiB
+    #[arg(long, value_name = "MIB", default_value_t = Self::default().max_memory, help_heading = LIMITS)]
+    pub max_memory: usize,
+    /// Subflows of one connection
+    #[arg(long, value_name = "COUNT", default_value_t = Self::default().max_subflows, help_heading = LIMITS)]
+    pub max_subflows: usize,
+    /// How long a connection may go without any working path before it fails
+    #[arg(long, value_name = "SECONDS", default_value_t = Self::default().timeout, help_heading = LIMITS)]
+    pub timeout: u32,
+    /// How long open connections get to finish after SIGTERM or SIGINT
+    #[arg(long, value_name = "SECONDS", default_value_t = Self::default().drain, help_heading = LIMITS)]
+    pub drain: u32,
+}
+
+const DEFAULT_WARM: usize = 8;
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            role: None,
+            key_file: None,
+            admin: None,
+            carrier: Carrier::default(),
+            log_level: tracing::Level::INFO,
+            path: Vec::new(),
+            allow_absent_paths: false,
+            forward: Vec::new(),
+            server: None,
+            socks: None,
+            http_proxy: None,
+            transparent: None,
+            bypass: Vec::new(),
+            warm: None,
+            expose: Vec::new(),
+            listen: None,
+            allow: Vec::new(),
+            announce: Vec::new(),
+            deny_initial_joins: false,
+            scheduler: SchedulerKind::default(),
+            cc: CongestionControl::default(),
+            offload: Switch(true),
+            checksum: Switch(false),
+            workers: 1,
+            max_connections: 65_536,
+            max_memory: 1024,
+            max_subflows: mpstack::sched::MAX_PATHS,
+            timeout: 120,
+            drain: 5,
+        }
+    }
+}
+
+impl Settings {
+    pub fn paths(&self) -> Vec<PathSpec> {
+        self.path.iter().map(|uplink| uplink.0.clone()).collect()
+    }
+
+    /// The keys whose values differ between the two.
+    pub fn differences(&self, other: &Self) -> Vec<String> {
+        let table = |settings| toml::Table::try_from(settings).unwrap_or_default();
+        let (ours, theirs) = (table(self), table(other));
+        let only_theirs = theirs.keys().filter(|key| !ours.contains_key(*key));
+        let keys = ours.keys().chain(only_theirs);
+        keys.filter(|key| ours.get(*key) != theirs.get(*key))
+            .cloned()
+            .collect()
+    }
+}
+
+fn choices(help: &str, names: &[impl ToString]) -> String {
+    let names: Vec<_> = names.iter().map(ToString::to_string).collect();
+    format!("{help}: {}", names.join(", "))
+}

@@ -1,0 +1,180 @@
+//! How the config file spells values: as the flag's text, and repeated ones also as tables.
+
+use std::{
+    fmt::{self, Display},
+    marker::PhantomData,
+    str::FromStr,
+};
+
+use mpstack::PathSpec;
+use serde::{
+    Deserialize, Deserializer, Serialize, Serializer,
+    de::{self, DeserializeOwned, value::MapAccessDeserializer},
+};
+
+use super::{Announced, LocalAddress, Mapping, Range, Role, Switch, Uplink};
+use crate::net::Destination;
+
+/// A value written as its flag would take it. Ports and switches need no quotes.
+pub mod as_text {
+    use super::*;
+
+    pub fn serialize<S: Serializer>(value: &impl Display, out: S) -> Result<S::Ok, S::Error> {
+        out.collect_str(value)
+    }
+
+    pub fn deserialize<'de, T, D>(input: D) -> Result<T, D::Error>
+    where
+        T: FromStr<Err: Display>,
+        D: Deserializer<'de>,
+    {
+        input.deserialize_any(Text(PhantomData))
+    }
+}
+
+struct Text<T>(PhantomData<T>);
+
+impl<T: FromStr<Err: Display>> de::Visitor<'_> for Text<T> {
+    type Value = T;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("one value in quotes")
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
+        text.trim().parse().map_err(E::custom)
+    }
+
+    fn visit_i64<E: de::Error>(self, number: i64) -> Result<T, E> {
+        self.visit_str(&number.to_string())
+    }
+
+    fn visit_bool<E: de::Error>(self, switch: bool) -> Result<T, E> {
+        self.visit_str(&switch.to_string())
+    }
+}
+
+macro_rules! serde_as_text {
+    ($($name:ty),*) => {$(
+        impl Serialize for $name {
+            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                as_text::serialize(self, serializer)
+            }
+        }
+
+        impl<'de> Deserialize<'de> for $name {
+            fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                as_text::deserialize(deserializer)
+            }
+        }
+    )*};
+}
+serde_as_text!(Role, Switch, LocalAddress, Announced, Range, Destination);
+
+/// The value of a flag that may be repeated.
+pub trait Repeated: FromStr<Err: Display> {
+    type Table: DeserializeOwned + Into<Self>;
+}
+
+/// Reads an array of tables or of texts, or a single one of either.
+pub fn list<'de, T: Repeated, D: Deserializer<'de>>(input: D) -> Result<Vec<T>, D::Error> {
+    List::deserialize(input).map(|list| list.0)
+}
+
+struct List<T>(Vec<T>);
+
+impl<'de, T: Repeated> Deserialize<'de> for List<T> {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        input.deserialize_any(Self(Vec::new()))
+    }
+}
+
+impl<'de, T: Repeated> de::Visitor<'de> for List<T> {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("tables, or values in quotes")
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Self, E> {
+        Ok(Self(vec![Text(PhantomData).visit_str(text)?]))
+    }
+
+    fn visit_map<A: de::MapAccess<'de>>(self, table: A) -> Result<Self, A::Error> {
+        Ok(Self(vec![
+            T::Table::deserialize(MapAccessDeserializer::new(table))?.into(),
+        ]))
+    }
+
+    fn visit_seq<A: de::SeqAccess<'de>>(mut self, mut items: A) -> Result<Self, A::Error> {
+        while let Some(Self(item)) = items.next_element()? {
+            self.0.extend(item);
+        }
+        Ok(self)
+    }
+}
+
+impl Repeated for Mapping {
+    type Table = Self;
+}
+
+impl Repeated for Uplink {
+    type Table = UplinkTable;
+}
+
+impl Repeated for Range {
+    type Table = RangeTable;
+}
+
+impl Repeated for Announced {
+    type Table = AnnouncedTable;
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct UplinkTable {
+    #[serde(with = "as_text")]
+    interface: PathSpec,
+    #[serde(default)]
+    backup: bool,
+}
+
+impl From<Uplink> for UplinkTable {
+    fn from(Uplink(spec): Uplink) -> Self {
+        Self {
+            backup: spec.is_backup(),
+            interface: spec.backup(false),
+        }
+    }
+}
+
+impl From<UplinkTable> for Uplink {
+    fn from(UplinkTable { interface, backup }: UplinkTable) -> Self {
+        let backup = backup || interface.is_backup();
+        Self(interface.backup(backup))
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RangeTable {
+    cidr: Range,
+}
+
+impl From<RangeTable> for Range {
+    fn from(table: RangeTable) -> Self {
+        table.cidr
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct AnnouncedTable {
+    address: Announced,
+}
+
+impl From<AnnouncedTable> for Announced {
+    fn from(table: AnnouncedTable) -> Self {
+        table.address
+    }
+}

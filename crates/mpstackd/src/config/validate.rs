@@ -1,0 +1,179 @@
+//! The rules that hold between settings.
+
+use anyhow::{Result, bail, ensure};
+use mpstack::PathSpec;
+
+use super::{DEFAULT_WARM, Role, Settings};
+
+/// Each setting on the left is useless without one of those on the right.
+const NEEDS: &[(&str, &[&str])] = &[
+    ("socks", &["server"]),
+    ("http_proxy", &["server"]),
+    ("transparent", &["server"]),
+    ("warm", &["server"]),
+    ("server", &["key_file"]),
+    ("server", &["socks", "http_proxy", "transparent"]),
+    ("bypass", &["transparent"]),
+    ("listen", &["key_file"]),
+    ("allow", &["listen"]),
+    ("deny_initial_joins", &["announce"]),
+];
+
+impl Role {
+    /// The settings that only this role takes.
+    pub fn own_keys(self) -> &'static [&'static str] {
+        match self {
+            Self::Client => &[
+                "path",
+                "allow_absent_paths",
+                "forward",
+                "server",
+                "socks",
+                "http_proxy",
+                "transparent",
+                "bypass",
+                "warm",
+            ],
+            Self::Server => &[
+                "expose",
+                "listen",
+                "allow",
+                "announce",
+                "deny_initial_joins",
+            ],
+        }
+    }
+}
+
+impl Settings {
+    /// Completes and checks settings that came from flags.
+    pub fn with_role(self, role: Role) -> Result<Self> {
+        Self {
+            role: Some(role),
+            ..self
+        }
+        .validated(|key| format!("--{}", key.replace('_', "-")))
+    }
+
+    /// `spell` writes a key as the user would have.
+    pub(super) fn validated(mut self, spell: fn(&str) -> String) -> Result<Self> {
+        let Some(role) = self.role else {
+            bail!(
+                "{} is missing: start with role = \"client\" or role = \"server\"",
+                spell("role")
+            )
+        };
+        let given = self.differences(&Self::default());
+        let has = |key: &&str| given.iter().any(|given| given == key);
+        let either = |keys: &[&str]| {
+            keys.iter()
+                .map(|key| spell(key))
+                .collect::<Vec<_>>()
+                .join(" or ")
+        };
+
+        let (other, services) = match role {
+            Role::Client => (Role::Server, ["forward", "server"]),
+            Role::Server => (Role::Client, ["expose", "listen"]),
+        };
+        if let Some(key) = other.own_keys().iter().copied().find(has) {
+            bail!(
+                "{} is a setting of the {other}, and this is a {role}",
+                spell(key)
+            );
+        }
+        for (key, needed) in NEEDS {
+            ensure!(
+                !has(key) || needed.iter().any(has),
+                "{} needs {}",
+                spell(key),
+                either(needed)
+            );
+        }
+        ensure!(
+            services.iter().any(has),
+            "a {role} needs {}",
+            either(&services)
+        );
+        // Otherwise someone could take a forwarded port for an encrypted one.
+        ensure!(
+            self.key_file.is_none() || has(&services[1]),
+            "{} needs {}: {} is not encrypted",
+            spell("key_file"),
+            spell(services[1]),
+            spell(services[0]),
+        );
+
+        if self.server.is_some() {
+            self.warm.get_or_insert(DEFAULT_WARM);
+        }
+        for (key, value, range) in [
+            ("workers", self.workers, 1..=64),
+            ("warm", self.warm.unwrap_or(0), 0..=1024),
+            ("max_connections", self.max_connections, 1..=10_000_000),
+            ("max_memory", self.max_memory, 1..=usize::MAX >> 20),
+            (
+                "max_subflows",
+                self.max_subflows,
+                1..=mpstack::sched::MAX_PATHS,
+            ),
+            ("timeout", self.timeout as usize, 1..=86_400),
+        ] {
+            let (low, high) = (range.start(), range.end());
+            ensure!(
+                range.contains(&value),
+                "{} is {value}; use {low} to {high}",
+                spell(key)
+            );
+        }
+        self.check_interfaces(spell)?;
+        self.check_addresses()?;
+        Ok(self)
+    }
+
+    fn check_interfaces(&self, spell: fn(&str) -> String) -> Result<()> {
+        let paths = self.paths();
+        let mut names: Vec<&str> = Vec::new();
+        for name in paths.iter().map(PathSpec::interface) {
+            ensure!(
+                !names.contains(&name),
+                "{} names \"{name}\" twice",
+                spell("path")
+            );
+            names.push(name);
+        }
+        if let Some(lan) = &self.transparent {
+            let key = spell("transparent");
+            let is_name = lan.parse::<PathSpec>().is_ok_and(|spec| !spec.is_pattern());
+            ensure!(
+                is_name,
+                "{key} takes the name of one interface, not {lan:?}"
+            );
+            ensure!(
+                !names.contains(&lan.as_str()),
+                "{key} takes the LAN; \"{lan}\" is an uplink"
+            );
+        }
+        Ok(())
+    }
+
+    fn check_addresses(&self) -> Result<()> {
+        let single = [self.admin, self.socks, self.http_proxy, self.listen]
+            .into_iter()
+            .flatten();
+        let mapped = self
+            .forward
+            .iter()
+            .chain(&self.expose)
+            .map(|mapping| mapping.listen);
+        let mut seen = Vec::new();
+        for address in single.chain(mapped).filter(|address| address.0.port() != 0) {
+            ensure!(
+                !seen.contains(&address),
+                "two services would listen on {address}"
+            );
+            seen.push(address);
+        }
+        Ok(())
+    }
+}

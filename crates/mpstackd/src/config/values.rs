@@ -1,0 +1,169 @@
+//! The types of settings, and how a flag spells each.
+
+use std::{
+    fmt::{self, Display},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    str::FromStr,
+};
+
+use ipnet::IpNet;
+use mpstack::PathSpec;
+use serde::{Deserialize, Serialize};
+
+use crate::net::Destination;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    Client,
+    Server,
+}
+
+impl FromStr for Role {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.to_ascii_lowercase().as_str() {
+            "client" => Ok(Self::Client),
+            "server" => Ok(Self::Server),
+            _ => Err(format!("{text:?} is no role; use \"client\" or \"server\"")),
+        }
+    }
+}
+
+impl Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if *self == Self::Client {
+            "client"
+        } else {
+            "server"
+        })
+    }
+}
+
+/// On or off.
+#[derive(Clone, Copy)]
+pub struct Switch(pub bool);
+
+impl FromStr for Switch {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.to_ascii_lowercase().as_str() {
+            "on" | "true" | "yes" => Ok(Self(true)),
+            "off" | "false" | "no" => Ok(Self(false)),
+            _ => Err(format!("{text:?} is neither on nor off")),
+        }
+    }
+}
+
+impl Display for Switch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if self.0 { "on" } else { "off" })
+    }
+}
+
+/// An address of this host. A port alone means loopback, so nothing is public by accident.
+#[derive(Clone, Copy, PartialEq)]
+pub struct LocalAddress(pub SocketAddr);
+
+impl FromStr for LocalAddress {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let lower = text.to_ascii_lowercase();
+        match lower.strip_prefix("localhost:").unwrap_or(text).parse() {
+            Ok(port) => Ok(Self((Ipv4Addr::LOCALHOST, port).into())),
+            Err(_) => text.parse().map(Self).map_err(|_| {
+                format!("{text:?} is not a local address such as 127.0.0.1:8080 or [::1]:8080")
+            }),
+        }
+    }
+}
+
+/// An address for ADD_ADDR. Port 0 stands for the listener's own.
+#[derive(Clone, Copy)]
+pub struct Announced(pub SocketAddr);
+
+impl FromStr for Announced {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let address = text
+            .parse()
+            .or_else(|_| text.parse::<IpAddr>().map(|ip| (ip, 0).into()));
+        address
+            .ok()
+            .filter(|at: &SocketAddr| !at.ip().is_unspecified())
+            .map(Self)
+            .ok_or_else(|| {
+                format!(
+                    "{text:?} is not an address that clients can reach, such as 203.0.113.7:4501"
+                )
+            })
+    }
+}
+
+/// A CIDR range; an address alone is a range of one.
+#[derive(Clone, Copy)]
+pub struct Range(pub IpNet);
+
+impl FromStr for Range {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let range = text
+            .parse()
+            .or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
+        range
+            .map(|range| Self(range.trunc()))
+            .map_err(|_| format!("{text:?} is not a range such as 10.0.0.0/8 or fd00::/8"))
+    }
+}
+
+/// One `--forward` or `--expose`.
+#[derive(Clone, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct Mapping {
+    pub listen: LocalAddress,
+    pub to: Destination,
+}
+
+impl FromStr for Mapping {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (listen, to) = text.split_once('=').ok_or_else(|| {
+            format!("{text:?} is not two addresses such as 127.0.0.1:8080=example.com:80")
+        })?;
+        Ok(Self {
+            listen: listen.trim().parse()?,
+            to: to.trim().parse()?,
+        })
+    }
+}
+
+/// One `--path`.
+#[derive(Clone, Serialize)]
+#[serde(into = "super::spelling::UplinkTable")]
+pub struct Uplink(pub PathSpec);
+
+impl FromStr for Uplink {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        PathSpec::from_str(text)
+            .map(Self)
+            .map_err(|error| error.to_string())
+    }
+}
+
+macro_rules! display_inner {
+    ($($name:ty),*) => {$(
+        impl Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.0.fmt(f)
+            }
+        }
+    )*};
+}
+display_inner!(LocalAddress, Announced, Range);

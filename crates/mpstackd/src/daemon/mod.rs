@@ -1,0 +1,217 @@
+//! The daemon's life: start, reload and drain.
+
+mod services;
+mod shared;
+
+use std::{
+    io::Write,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow};
+use mpstack::{Options, Stack};
+use tokio::{
+    runtime,
+    signal::unix::{Signal, SignalKind, signal},
+    sync::watch,
+    time::{Instant, sleep},
+};
+use tracing::{error, info, warn};
+
+use crate::{
+    config::{self, Role, Settings},
+    log,
+    tunnel::key::Key,
+};
+use services::Services;
+pub use shared::{Admission, Shared, Tally};
+
+/// Descriptors for listeners, devices, the resolver and admin requests.
+const SPARE_DESCRIPTORS: u64 = 128;
+/// Room in the stack for connections that relay nothing: warm, in their handshake or closing.
+const SPARE_CONNECTIONS: usize = 16_384;
+
+/// Runs until a signal says to stop. `config` is the file that SIGHUP reads again.
+pub fn run(settings: Settings, config: Option<PathBuf>) -> Result<()> {
+    log::init(settings.log_level);
+    let mut runtime = match settings.workers {
+        1 => runtime::Builder::new_current_thread(),
+        _ => runtime::Builder::new_multi_thread(),
+    };
+    let runtime = runtime
+        .worker_threads(settings.workers)
+        .enable_all()
+        .build()?;
+    let outcome = runtime.block_on(start_and_serve(settings, config.as_deref()));
+    // A name lookup that hangs must not hold up the exit.
+    runtime.shutdown_timeout(Duration::from_millis(200));
+    outcome
+}
+
+async fn start_and_serve(settings: Settings, config: Option<&Path>) -> Result<()> {
+    // Caught before the host is touched, so that a signal during start-up still restores it.
+    let mut signals = Signals::new().context("cannot catch signals")?;
+    let key = settings.key_file.as_deref().map(load_key).transpose()?;
+    let limit = connection_limit(settings.max_connections);
+    let shared = Shared::new(build_stack(&settings, limit).await?, limit);
+    let settings = watch::Sender::new(settings);
+
+    let served = async {
+        let mut services = Services::start(&shared, settings.subscribe(), key).await?;
+        // Whoever started us may have closed stdout, which is no reason to stop.
+        writeln!(std::io::stdout(), "ready {}", services.describe()).ok();
+        loop {
+            tokio::select! {
+                () = signals.stop.recv() => break,
+                _ = signals.reload.recv() => match reload(&shared.stack, &settings, config).await {
+                    Ok(()) => info!("reloaded the paths and the scheduler"),
+                    Err(cause) => error!("keeping the old settings: {cause:#}"),
+                },
+                cause = shared.stack.failed() => return Err(anyhow!(cause).context("the stack failed")),
+            }
+        }
+        shared.start_draining();
+        services.stop_accepting().await;
+        let grace = Duration::from_secs(settings.borrow().drain.into());
+        Ok(drain(&shared, grace, &mut signals.stop).await)
+    };
+    let served: Result<Duration> = served.await;
+    let restored = shared
+        .stack
+        .shutdown(*served.as_ref().unwrap_or(&Duration::ZERO))
+        .await;
+    served.and(restored.context("cannot restore the host's network settings"))
+}
+
+/// Waits for the open connections, unless a second signal comes. Returns how long the stack may
+/// then take to deliver what finished connections left in its buffers.
+async fn drain(shared: &Shared, grace: Duration, stop: &mut Stop) -> Duration {
+    let deadline = Instant::now() + grace;
+    info!(
+        "stopping; {} open connections get {grace:?} to finish",
+        shared.open_connections()
+    );
+    while shared.open_connections() > 0 && Instant::now() < deadline {
+        tokio::select! {
+            () = sleep(Duration::from_millis(20)) => {}
+            () = stop.recv() => return Duration::ZERO,
+        }
+    }
+    deadline - Instant::now()
+}
+
+async fn reload(
+    stack: &Stack,
+    settings: &watch::Sender<Settings>,
+    config: Option<&Path>,
+) -> Result<()> {
+    let new = config::load(config.context("only `run --config` has a file to reload")?)?;
+    let old = settings.borrow().clone();
+    anyhow::ensure!(
+        new.role == old.role,
+        "the role cannot change without a restart"
+    );
+    if old.role == Some(Role::Client) {
+        stack.set_paths(new.paths()).await?;
+    }
+    // Setting the same scheduler again would make every connection forget what it has learnt.
+    if new.scheduler != old.scheduler {
+        stack.set_scheduler(new.scheduler);
+    }
+    let applied = Settings {
+        path: new.path.clone(),
+        scheduler: new.scheduler,
+        ..old
+    };
+    for key in applied.differences(&new) {
+        warn!("the change to `{key}` takes effect at the next start");
+    }
+    settings.send_replace(applied);
+    Ok(())
+}
+
+async fn build_stack(settings: &Settings, limit: usize) -> Result<Stack> {
+    let options = Options::default()
+        .scheduler(settings.scheduler)
+        .congestion_control(settings.cc)
+        .checksum(settings.checksum.0)
+        .max_subflows(settings.max_subflows)
+        .timeout(Duration::from_secs(settings.timeout.into()));
+    let builder = Stack::builder()
+        .carrier(settings.carrier)
+        .offload(settings.offload.0)
+        .workers(settings.workers)
+        .accept_only(settings.role == Some(Role::Server))
+        .allow_absent_paths(settings.allow_absent_paths)
+        .deny_initial_joins(settings.deny_initial_joins)
+        .max_connections(limit + SPARE_CONNECTIONS)
+        .max_memory(settings.max_memory << 20)
+        .options(options);
+    let builder = settings
+        .paths()
+        .into_iter()
+        .fold(builder, |builder, path| builder.path(path));
+    let builder = settings
+        .announce
+        .iter()
+        .fold(builder, |builder, address| builder.announce(address.0));
+    Ok(builder.build().await?)
+}
+
+fn load_key(path: &Path) -> Result<Key> {
+    let key = Key::load(path)?;
+    if path
+        .metadata()
+        .is_ok_and(|file| file.permissions().mode() & 0o004 != 0)
+    {
+        warn!(
+            "every user can read {0}; run: chmod 600 {0}",
+            path.display()
+        );
+    }
+    Ok(key)
+}
+
+/// Raises the descriptor limit as far as it goes, and keeps the connections within it: past it they
+/// would wait in the backlog instead of being refused.
+fn connection_limit(wanted: usize) -> usize {
+    let Ok(descriptors) = rlimit::increase_nofile_limit(u64::MAX) else {
+        return wanted;
+    };
+    let possible = descriptors.saturating_sub(SPARE_DESCRIPTORS).max(1);
+    if possible < wanted as u64 {
+        info!("at most {possible} connections, as the hard limit on open files is {descriptors}");
+    }
+    possible.min(wanted as u64) as usize
+}
+
+struct Signals {
+    stop: Stop,
+    reload: Signal,
+}
+
+impl Signals {
+    fn new() -> std::io::Result<Self> {
+        let stop = Stop(
+            signal(SignalKind::terminate())?,
+            signal(SignalKind::interrupt())?,
+        );
+        Ok(Self {
+            stop,
+            reload: signal(SignalKind::hangup())?,
+        })
+    }
+}
+
+struct Stop(Signal, Signal);
+
+impl Stop {
+    async fn recv(&mut self) {
+        tokio::select! {
+            _ = self.0.recv() => {}
+            _ = self.1.recv() => {}
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! The ways in: each accepts connections and hands them to the relay.
+
+pub mod http_proxy;
+pub mod plain;
+pub mod socks;
+pub mod transparent;
+
+use std::{io, sync::Arc, time::Duration};
+
+use tokio::net::{TcpListener, TcpStream};
+use tracing::debug;
+
+use crate::{
+    daemon::{Admission, Shared},
+    log::warn_throttled,
+};
+
+/// How long a proxy's client has to say where it wants to go.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Waits out errors, which come from one connection or from a passing shortage.
+pub async fn retry_accept<T, F: Future<Output = io::Result<T>>>(accept: impl Fn() -> F) -> T {
+    loop {
+        match accept().await {
+            Ok(accepted) => return accepted,
+            Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+            Err(error) => {
+                warn_throttled!("cannot accept a connection: {error}");
+                tokio::time::sleep(Duration::from_millis(50)).await;
+            }
+        }
+    }
+}
+
+/// Serves each connection in a task of its own, and resets those past the limit.
+async fn serve_each<F>(shared: Arc<Shared>, listener: TcpListener, serve: impl Fn(TcpStream) -> F)
+where
+    F: Future<Output = io::Result<()>> + Send + 'static,
+{
+    loop {
+        let (socket, _) = retry_accept(|| listener.accept()).await;
+        if let Some(admission) = shared.admit() {
+            spawn(admission, serve(socket));
+        }
+    }
+}
+
+fn spawn(admission: Admission, connection: impl Future<Output = io::Result<()>> + Send + 'static) {
+    // Unboxed, the task would hold room for the future twice: as captured and as awaited.
+    let connection = Box::pin(connection);
+    tokio::spawn(async move {
+        if let Err(error) = connection.await {
+            debug!("a connection failed: {error}");
+        }
+        drop(admission);
+    });
+}

@@ -1,0 +1,77 @@
+//! `--socks`: a SOCKS5 proxy for CONNECT, without authentication.
+
+pub mod wire;
+
+use std::{io, sync::Arc};
+
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpListener, TcpStream},
+    time::timeout,
+};
+
+use super::{REQUEST_TIMEOUT, serve_each};
+use crate::{
+    daemon::Shared,
+    net::{Destination, tcp},
+    tunnel::Client,
+};
+use wire::Parsed;
+
+pub async fn serve(shared: Arc<Shared>, listener: TcpListener, tunnel: Arc<Client>) {
+    serve_each(shared, listener, |socket| {
+        connection(socket, tunnel.clone())
+    })
+    .await;
+}
+
+async fn connection(mut socket: TcpStream, tunnel: Arc<Client>) -> io::Result<()> {
+    let mut received = Vec::with_capacity(512);
+    let opened = match timeout(REQUEST_TIMEOUT, negotiate(&mut socket, &mut received)).await?? {
+        Ok(to) => tunnel
+            .open(&to)
+            .await
+            .map_err(|refusal| wire::reply(Err(refusal))),
+        Err(rejection) => Err(rejection),
+    };
+    match opened {
+        Ok(mut flow) => {
+            socket.write_all(&wire::reply(Ok(()))).await?;
+            flow.send_copy(&std::mem::take(&mut received))?;
+            tunnel.relay(socket, flow).await
+        }
+        Err(rejection) => {
+            socket.write_all(&rejection).await?;
+            tcp::close(socket)
+        }
+    }
+}
+
+/// The destination, or the bytes that turn the client away. Leaves in `received` what it sent
+/// after its request.
+async fn negotiate(
+    socket: &mut TcpStream,
+    received: &mut Vec<u8>,
+) -> io::Result<Result<Destination, Vec<u8>>> {
+    if let Err(rejection) = read(socket, received, wire::greeting).await? {
+        return Ok(Err(rejection));
+    }
+    socket.write_all(&wire::WELCOME).await?;
+    read(socket, received, wire::request).await
+}
+
+async fn read<T>(
+    socket: &mut TcpStream,
+    received: &mut Vec<u8>,
+    parse: fn(&[u8]) -> Parsed<T>,
+) -> io::Result<Result<T, Vec<u8>>> {
+    loop {
+        if let Some((outcome, used)) = parse(received) {
+            received.drain(..used);
+            return Ok(outcome);
+        }
+        if socket.read_buf(received).await? == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+    }
+}

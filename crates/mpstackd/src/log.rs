@@ -1,0 +1,46 @@
+//! Logging to stderr.
+
+use std::{
+    sync::{
+        LazyLock,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Instant,
+};
+
+pub fn init(level: tracing::Level) {
+    tracing_subscriber::fmt()
+        .with_max_level(level)
+        .with_target(false)
+        .with_writer(std::io::stderr)
+        .log_internal_errors(false)
+        .init();
+}
+
+/// Lets one event through each second.
+pub struct Throttle(AtomicU64);
+
+impl Throttle {
+    pub const fn new() -> Self {
+        Self(AtomicU64::new(0))
+    }
+
+    pub fn allows(&self) -> bool {
+        static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+        let second = START.elapsed().as_secs() + 1;
+        self.0.swap(second, Ordering::Relaxed) != second
+    }
+}
+
+/// A warning that peers can cause at will. Repeats within a second go to the debug level.
+macro_rules! warn_throttled {
+    ($($message:tt)*) => {{
+        static THROTTLE: $crate::log::Throttle = $crate::log::Throttle::new();
+        if THROTTLE.allows() {
+            tracing::warn!($($message)*);
+        } else {
+            tracing::debug!($($message)*);
+        }
+    }};
+}
+pub(crate) use warn_throttled;

@@ -1,0 +1,5 @@
+//! The `mpstackd` command.
+
+fn main() -> std::process::ExitCode {
+    mpstackd::main()
+}

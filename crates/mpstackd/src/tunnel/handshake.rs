@@ -1,0 +1,105 @@
+//! The Noise handshake: `NNpsk0`, a fresh X25519 exchange authenticated by the shared key.
+
+use snow::{
+    Builder, HandshakeState,
+    resolvers::{DefaultResolver, FallbackResolver, RingResolver},
+};
+
+use super::{key::Key, records::Records};
+
+const VERSION: u8 = 1;
+/// An ephemeral public key and a tag.
+const NOISE_LEN: usize = 48;
+
+/// The client's first bytes: version, cipher and the first Noise message.
+pub type Hello = [u8; 2 + NOISE_LEN];
+/// The server's first bytes: the second Noise message.
+pub type Welcome = [u8; NOISE_LEN];
+
+/// Why a handshake failed.
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum Error {
+    /// The first two bytes are not ours.
+    #[error("the peer does not speak version {VERSION} of the tunnel protocol")]
+    Version,
+    /// Authentication failed.
+    #[error("the peer does not hold our key")]
+    Key,
+    /// The fault is on this side.
+    #[error("Noise failed: {0}")]
+    Noise(#[from] snow::Error),
+}
+
+/// The client chooses; a server takes either.
+#[derive(Clone, Copy)]
+pub enum Cipher {
+    /// AES-256-GCM.
+    Aes = 1,
+    /// ChaCha20-Poly1305.
+    ChaCha = 2,
+}
+
+impl Cipher {
+    /// AES where the processor has instructions for it, which small routers do not.
+    pub fn fastest() -> Self {
+        let has_aes = cfg_select! {
+            any(target_arch = "x86", target_arch = "x86_64") => { is_x86_feature_detected!("aes") }
+            target_arch = "aarch64" => { std::arch::is_aarch64_feature_detected!("aes") }
+            _ => { false }
+        };
+        if has_aes { Self::Aes } else { Self::ChaCha }
+    }
+}
+
+/// The client's side, between its hello and the server's welcome.
+pub struct Initiator(Box<HandshakeState>);
+
+impl Initiator {
+    /// Begins a handshake.
+    pub fn new(key: &Key, cipher: Cipher) -> Result<(Self, Hello), Error> {
+        let mut noise = noise(key, cipher, |builder| builder.build_initiator())?;
+        let mut hello = [0; size_of::<Hello>()];
+        hello[..2].copy_from_slice(&[VERSION, cipher as u8]);
+        noise.write_message(&[], &mut hello[2..])?;
+        Ok((Self(Box::new(noise)), hello))
+    }
+
+    /// Completes it, which proves that the server holds the key.
+    pub fn finish(mut self, welcome: &Welcome) -> Result<Records, Error> {
+        self.0
+            .read_message(welcome, &mut [])
+            .map_err(|_| Error::Key)?;
+        Ok(Records::new(self.0.into_transport_mode()?))
+    }
+}
+
+/// The server's side. A hello can be a replay: only the first record proves the client.
+pub fn respond(key: &Key, hello: &Hello) -> Result<(Records, Welcome), Error> {
+    let cipher = [Cipher::Aes, Cipher::ChaCha]
+        .into_iter()
+        .find(|&cipher| hello[..2] == [VERSION, cipher as u8])
+        .ok_or(Error::Version)?;
+    let mut noise = noise(key, cipher, |builder| builder.build_responder())?;
+    noise
+        .read_message(&hello[2..], &mut [])
+        .map_err(|_| Error::Key)?;
+    let mut welcome = [0; NOISE_LEN];
+    noise.write_message(&[], &mut welcome)?;
+    Ok((Records::new(noise.into_transport_mode()?), welcome))
+}
+
+fn noise(
+    key: &Key,
+    cipher: Cipher,
+    build: fn(Builder<'_>) -> Result<HandshakeState, snow::Error>,
+) -> Result<HandshakeState, snow::Error> {
+    let name = match cipher {
+        Cipher::Aes => "Noise_NNpsk0_25519_AESGCM_SHA256",
+        Cipher::ChaCha => "Noise_NNpsk0_25519_ChaChaPoly_SHA256",
+    };
+    // The prologue authenticates the two bytes that travel in the clear.
+    let prologue = [b"mpstack tunnel".as_slice(), &[VERSION, cipher as u8]].concat();
+    let resolver = FallbackResolver::new(Box::new(RingResolver), Box::new(DefaultResolver));
+    let builder = Builder::with_resolver(name.parse()?, Box::new(resolver));
+    build(builder.psk(0, &key.0)?.prologue(&prologue)?)
+}
