@@ -72,6 +72,7 @@ pub struct Uplinks {
     lanes: Vec<Lane>,
     /// Lanes whose link went down and took its routes along. Nobody may put them back.
     interrupted: Vec<Lane>,
+    remember_gateways: bool,
     lanes_made: usize,
 }
 
@@ -82,6 +83,16 @@ impl Uplinks {
             plan,
             specs,
             ..Self::default()
+        }
+    }
+
+    /// Keeps using the gateway of a link that went down and came back without its default route.
+    /// Only a carrier with routing tables of its own can do that.
+    #[must_use]
+    pub fn remember_gateways(self, remember_gateways: bool) -> Self {
+        Self {
+            remember_gateways,
+            ..self
         }
     }
 
@@ -103,7 +114,9 @@ impl Uplinks {
 
     /// Catches up with the state of the host.
     pub fn update(&mut self, host: &Snapshot) {
-        self.note_interruptions(host);
+        if self.remember_gateways {
+            self.note_interruptions(host);
+        }
         let mut lanes = Vec::new();
         let mut uplinks = Vec::new();
         for spec in self.candidates(host) {

@@ -99,7 +99,7 @@ fn only_a_renumbered_uplink_gets_a_new_lane() {
 #[test]
 fn a_link_that_returns_gets_its_gateway_back_but_a_deleted_route_stays_deleted() {
     let mut host = host(&[("wan1", Some(1)), ("wan2", Some(2))]);
-    let mut uplinks = select(&[], &host);
+    let mut uplinks = select(&[], &host).remember_gateways(true);
     host.routes.clear();
     for _ in 0..1000 {
         host.links[0].up = false;

@@ -85,7 +85,8 @@ impl Site {
         // It takes privilege, and without that there is no firewall table to look after.
         site.watches[1] = Monitor::firewall().and_then(Watch::new).unwrap_or_default();
         if !builder.accept_only {
-            site.selection = Some(Uplinks::new(site.plan, builder.paths.clone()));
+            let selection = Uplinks::new(site.plan, builder.paths.clone());
+            site.selection = Some(selection.remember_gateways(builder.carrier == Carrier::Tun));
         }
         for loopback in [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()] {
             let private = site.plan.host_address(loopback);

@@ -1,0 +1,9 @@
+//! The library through its public API: on in-memory links, and on real hosts in namespaces.
+
+mod host;
+mod lifecycle;
+mod ports;
+mod streams;
+mod support;
+mod uplinks;
+mod workers;
