@@ -138,7 +138,11 @@ impl Network {
     }
 
     /// Lets go of the socket like `close(2)`. Whatever the stack has not yet taken is discarded.
+    /// Closing it again does nothing.
     pub fn close(&mut self, socket: Socket) {
+        if !self.connections.contains_key(&socket.connection) {
+            return;
+        }
         let now = instant(self.now);
         let application = self.application(socket);
         application.is_released = true;
