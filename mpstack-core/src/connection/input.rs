@@ -237,6 +237,8 @@ impl Connection {
                 || !accepted.payload.is_empty()
                 || segment.flags.has(Flags::FIN);
             if is_plain || self.confirmation.bare_answers > 2 {
+                // The SYN-ACK showed that the server speaks MPTCP, so the path is to blame.
+                host.addresses.note_stripping(now, segment.tuple.local.ip());
                 self.fall_back(now, host, index, "the peer's packets carry no MPTCP option");
             }
         } else if accepted.ack.advanced && is_open {

@@ -10,7 +10,8 @@ use crate::tcp::{PeerOffer, State, Tcb};
 use crate::wire::mptcp::{Join, reason};
 use crate::wire::{FourTuple, Segment};
 
-/// Unfinished joins per connection. A new one displaces the oldest, so a flood cannot block real ones for long.
+/// Unfinished joins per connection. A new one displaces the oldest, sparing those from addresses that
+/// have completed a handshake before, so that a flood keeps out neither them nor, for long, any other.
 const MAX_PENDING: usize = MAX_PATHS;
 /// A DSS with a short DATA_ACK and a long mapping, which is also the size of MP_CAPABLE with data.
 const DATA_OPTION_LEN: u32 = 22;
@@ -71,16 +72,15 @@ impl Connection {
             }
             return;
         }
-        let is_pending = |subflow: &Subflow| subflow.stage != Stage::Ready;
-        if self
-            .subflows
-            .iter()
-            .filter(|subflow| is_pending(subflow))
-            .count()
-            >= MAX_PENDING
-            && let Some(oldest) = self.subflows.iter().position(is_pending)
+        let pending = (0..self.subflows.len()).filter(|&i| self.subflows[i].stage != Stage::Ready);
+        let has_worked_before = |&index: &usize| {
+            let FourTuple { local, remote } = self.subflows[index].tcb.tuple;
+            host.estimates.rtt(now, local.ip(), remote.ip()).is_some()
+        };
+        if pending.clone().count() >= MAX_PENDING
+            && let Some(displaced) = pending.min_by_key(has_worked_before)
         {
-            self.end_subflow(now, host, oldest, Ending::Vanished);
+            self.end_subflow(now, host, displaced, Ending::Vanished);
         }
         let tcb = Tcb::accept(
             now,

@@ -261,6 +261,10 @@ impl Connection {
         index: usize,
         segment: &Segment<'_>,
     ) {
+        for overtaken in &self.subflows[..index] {
+            host.addresses
+                .note_unanswered(overtaken.tcb.tuple.local.ip(), overtaken.created_at);
+        }
         self.subflows.swap(0, index);
         while self.subflows.len() > 1 {
             self.end_subflow(now, host, 1, Ending::Vanished);

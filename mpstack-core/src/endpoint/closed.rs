@@ -13,7 +13,8 @@ use crate::wire::FourTuple;
 /// Twice the maximum segment lifetime, as Linux reckons it.
 const LIFETIME: Duration = Duration::from_secs(60);
 /// Past this the oldest go early. Timestamps and fresh sequence numbers still protect their successors.
-const MAX_ENTRIES: usize = 8192;
+/// The table then stays under half full, which lets it clean up in place instead of doubling.
+const MAX_ENTRIES: usize = 7000;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Remains {

@@ -60,6 +60,7 @@ impl Endpoint {
     /// Ends the subflows on an address, tells their peers, and moves their data to the others.
     pub fn remove_address(&mut self, now: Instant, ip: IpAddr) {
         self.host.addresses.remove(ip);
+        self.host.estimates.forget(ip);
         self.connections
             .touch_all(|connection| connection.on_address_removed(now, &mut self.host, ip));
     }

@@ -61,6 +61,10 @@ impl Estimates {
         estimate
     }
 
+    pub fn forget(&mut self, local: IpAddr) {
+        self.by_path.retain(|(from, _), _| *from != local);
+    }
+
     pub fn rtt(&self, now: Instant, local: IpAddr, remote: IpAddr) -> Option<Duration> {
         self.get(now, (local, remote))?.rtt.filter(|_| self.enabled)
     }

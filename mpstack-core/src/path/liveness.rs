@@ -33,6 +33,8 @@ struct Probe {
 #[derive(Debug)]
 pub(crate) struct Liveness {
     silent_since: Option<Instant>,
+    /// The peer said that its address is gone, and has not been heard there since.
+    pub(super) is_withdrawn: bool,
     checked_at: Instant,
     probe: Option<Probe>,
     probed_at: Instant,
@@ -44,6 +46,7 @@ impl Liveness {
     pub fn new(now: Instant) -> Self {
         Self {
             silent_since: None,
+            is_withdrawn: false,
             checked_at: now,
             probe: None,
             probed_at: now,
@@ -162,6 +165,10 @@ impl Connection {
         else {
             return;
         };
+        let lifetime = match subflow.liveness.is_withdrawn {
+            true => 2 * subflow.tcb.sender.rtt.timeout(),
+            false => SILENT_LIFETIME,
+        };
         let pinned = subflow
             .tcb
             .sender
@@ -175,7 +182,7 @@ impl Connection {
                 index,
                 Ending::Reset(reason::TOO_MUCH_OUTSTANDING),
             );
-        } else if now.since(since) >= SILENT_LIFETIME {
+        } else if now.since(since) >= lifetime {
             self.end_subflow(now, host, index, Ending::Reset(reason::UNSPECIFIED));
         }
     }
@@ -225,7 +232,7 @@ impl Connection {
             .note_heard(now, tcb.tuple.local.ip(), tcb.sender.rtt.smoothed());
         // Hearing the peer proves only one direction, so data that is out must get through too.
         if liveness.is_silent() && (delivered || tcb.sender.scoreboard.is_empty()) {
-            liveness.silent_since = None;
+            (liveness.silent_since, liveness.is_withdrawn) = (None, false);
             self.set_reinjected(index, false);
             for other in 0..self.subflows.len() {
                 if self.subflows[other].liveness.is_silent() {

@@ -15,6 +15,8 @@ use crate::wire::mptcp::reason;
 
 /// A subflow that has been silent this long gets a successor, in case only its NAT mapping is gone.
 const REPLACE_AFTER: Duration = Duration::from_millis(500);
+/// While its probes are answered the mapping is fine, and a successor would meet the same trouble.
+const REPLACE_ANSWERING_AFTER: Duration = Duration::from_secs(3);
 /// A subflow that lived this long was a success, whatever ended it.
 const PROVEN_AFTER: Duration = Duration::from_secs(10);
 const RETRY_DELAY: Duration = Duration::from_millis(250);
@@ -93,6 +95,21 @@ impl PathManager {
     }
 }
 
+impl Subflow {
+    fn replace_at(&self) -> Option<Instant> {
+        let (since, heard_at) = (self.liveness.silent_since()?, self.tcb.last_received_at);
+        Some(match heard_at > since {
+            true => heard_at + REPLACE_ANSWERING_AFTER.max(3 * self.tcb.sender.rtt.timeout()),
+            false => since + REPLACE_AFTER,
+        })
+    }
+
+    fn is_viable(&self, now: Instant) -> bool {
+        let is_closing = self.stage == Stage::Ready && self.path.is_none();
+        !is_closing && self.replace_at().is_none_or(|at| now < at)
+    }
+}
+
 impl Connection {
     pub fn review_paths(&mut self, now: Instant, host: &mut Host) {
         match self.phase {
@@ -141,11 +158,7 @@ impl Connection {
                 self.join_soonest(now, host, locals.iter().map(|&local| (local, (id, remote))));
             }
         }
-        let replacements = self
-            .subflows
-            .iter()
-            .filter_map(|subflow| subflow.liveness.silent_since())
-            .map(|since| since + REPLACE_AFTER);
+        let replacements = self.subflows.iter().filter_map(Subflow::replace_at);
         self.paths.review_at = earliest(
             self.paths.review_at,
             replacements.filter(|&at| at > now).min(),
@@ -153,14 +166,9 @@ impl Connection {
     }
 
     fn viable(&self, now: Instant) -> impl Iterator<Item = &Subflow> {
-        self.subflows.iter().filter(move |subflow| {
-            let is_closing = subflow.stage == Stage::Ready && subflow.path.is_none();
-            !is_closing
-                && subflow
-                    .liveness
-                    .silent_since()
-                    .is_none_or(|since| now.since(since) < REPLACE_AFTER)
-        })
+        self.subflows
+            .iter()
+            .filter(move |subflow| subflow.is_viable(now))
     }
 
     /// A successor is not needed once the subflow that it was to replace has recovered.

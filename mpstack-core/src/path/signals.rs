@@ -148,6 +148,7 @@ impl Connection {
         for index in 0..self.subflows.len() {
             let subflow = &mut self.subflows[index];
             if subflow.stage == Stage::Ready && ids.contains(&subflow.remote_id) {
+                subflow.liveness.is_withdrawn = true;
                 subflow.probe(now);
                 self.fall_silent(now, host, index);
             }

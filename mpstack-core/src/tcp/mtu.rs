@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use mpstack_sched::Instant;
 
-/// What a black hole is tried with: below common tunnels, IPv6's minimum, IPv4's.
-const STEPS: [u32; 3] = [1400, 1280, 576];
+/// What a black hole is tried with: IPv6's minimum, which passes any tunnel, then IPv4's. Each further
+/// step would cost a longer stall than its larger packets could make up for.
+const STEPS: [u32; 2] = [1280, 576];
 /// RFC 1191 3.
 const RETRY_LARGER_AFTER: Duration = Duration::from_secs(600);
 

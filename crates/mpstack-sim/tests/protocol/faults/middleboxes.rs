@@ -10,9 +10,8 @@ fn health(net: &mut Network, path: usize) -> Health {
     net.endpoint(Side::Client).address_stats(now)[path].health
 }
 
-/// The link is named, and the next connection starts on the other as MPTCP.
+/// The next connection starts on the other link as MPTCP, and by then the link is named.
 fn assert_avoided(net: &mut Network, path: usize) -> Outcome {
-    assert_eq!(health(net, path), Health::StripsMptcp);
     let (client, _) = net.connect()?;
     exchange(net, client)?;
     assert!(is_multipath(net, client));
@@ -20,6 +19,8 @@ fn assert_avoided(net: &mut Network, path: usize) -> Outcome {
         net.stream(client).unwrap().local_addr().ip(),
         net.client_ip(path)
     );
+    net.run_for(ms(200))?;
+    assert_eq!(health(net, path), Health::StripsMptcp);
     Ok(())
 }
 

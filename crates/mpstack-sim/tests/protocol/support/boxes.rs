@@ -96,11 +96,11 @@ pub fn renumber(shift: u32) -> impl Middlebox {
     }
 }
 
-/// Changes a byte in every data segment.
+/// Changes a byte in data segments, always upwards: in a 16-bit sum, opposite changes would cancel.
 pub fn rewrite_payload() -> impl Middlebox {
     |mut segment: Segment, wire: &mut Wire| {
         if let Some(byte) = segment.payload.last_mut() {
-            *byte ^= 0x20;
+            *byte |= 0x7f;
         }
         wire.forward(segment);
     }
