@@ -5,9 +5,6 @@ use statrs::{
     statistics::{Data, OrderStatistics, Statistics},
 };
 
-/// More runs than this are left out in groups, which keeps the jackknife's cost linear.
-const MAX_GROUPS: usize = 20;
-
 /// The mean, or 0 without samples.
 pub fn mean(samples: &[f64]) -> f64 {
     if samples.is_empty() {
@@ -40,27 +37,18 @@ pub struct Estimate {
 }
 
 impl Estimate {
-    /// Samples within a run depend on each other and runs do not, so the interval comes from a
-    /// jackknife that leaves out whole runs. For a mean, that is Student's interval over the runs.
+    /// Samples within a run depend on each other and runs do not, so the interval is Student's, from
+    /// how far each run's own statistic lies from the pooled one ("sectioning").
     pub fn over_runs(runs: &[&[f64]], statistic: impl Fn(&[f64]) -> f64) -> Self {
-        let groups = runs.len().min(MAX_GROUPS);
-        let without = |group: usize| {
-            let kept = runs
-                .iter()
-                .enumerate()
-                .filter(|(run, _)| run % groups != group);
-            statistic(
-                &kept
-                    .flat_map(|(_, run)| run.iter().copied())
-                    .collect::<Vec<_>>(),
-            )
-        };
-        let freedom = groups as f64 - 1.0;
-        let margin = StudentsT::new(0.0, 1.0, freedom).ok().map(|student| {
-            let variance = freedom * (0..groups).map(without).population_variance();
-            student.inverse_cdf(0.975) * variance.sqrt()
-        });
         let value = statistic(&runs.concat());
+        let freedom = runs.len() as f64 - 1.0;
+        let margin = StudentsT::new(0.0, 1.0, freedom).ok().map(|student| {
+            let spread = runs
+                .iter()
+                .map(|run| statistic(run) - value)
+                .quadratic_mean();
+            student.inverse_cdf(0.975) * spread / freedom.sqrt()
+        });
         Self { value, margin }
     }
 }

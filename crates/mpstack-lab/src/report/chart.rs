@@ -121,6 +121,15 @@ impl Chart {
                     .map(|line| PathElement::new(&line[..], style)),
             )?;
 
+            // A dot, at another place on each line, shows those that lie under others.
+            if let [line] = &series.lines[..] {
+                let place = line.len() * (index + 1) / (self.series.len() + 1);
+                let dot = line
+                    .get(place)
+                    .map(|&at| Circle::new(at, 4, colour.filled()));
+                chart.draw_series(dot)?;
+            }
+
             let y = 40 + LEGEND_ROW * index as i32;
             legend.draw(&PathElement::new([(0, y), (16, y)], colour.stroke_width(3)))?;
             let name = crate::table::printable(&series.name);
