@@ -38,6 +38,9 @@ macro_rules! kinds {
 }
 
 kinds! {
+    /// [`Auto`](crate::Auto): all paths finish together.
+    #[default]
+    Auto = "auto",
     /// [`MinRtt`](crate::MinRtt): the nearest path with room.
     MinRtt = "minrtt",
     /// [`RoundRobin`](crate::RoundRobin): one segment a turn.
@@ -51,7 +54,6 @@ kinds! {
     /// [`Blest`](crate::Blest): no slow path that would block the window.
     Blest = "blest",
     /// [`Sttf`](crate::Sttf): the shortest transfer time for each segment.
-    #[default]
     Sttf = "sttf",
     /// [`Ecf`](crate::Ecf): no slow path that would finish last.
     Ecf = "ecf",

@@ -28,6 +28,7 @@
 //! assert_eq!(first.unwrap().range, 0..10_000);
 //! ```
 
+mod auto;
 mod backlog;
 mod kind;
 mod model;
@@ -37,6 +38,7 @@ mod schedulers;
 mod time;
 mod view;
 
+pub use auto::Auto;
 pub use backlog::{Backlog, Pulled, Requests};
 pub use kind::{SchedulerFactory, SchedulerKind, UnknownScheduler};
 pub use path::{MAX_PATHS, Path, PathId, Paths};

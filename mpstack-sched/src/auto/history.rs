@@ -1,0 +1,104 @@
+//! What `auto` remembers of one path.
+
+use std::ops::Range;
+
+use crate::{Ack, Flight, Instant, Path};
+
+/// The newest runs kept for copying. An object's tail is no longer than this.
+const TAIL_RUNS: usize = 4;
+/// A flight of this many segments lets the transport measure the link's rate.
+pub(super) const TRAIN_SEGMENTS: u64 = 8;
+
+pub(super) fn seconds(later: Instant, earlier: Instant) -> f64 {
+    later.as_nanos().saturating_sub(earlier.as_nanos()) as i64 as f64 * 1e-9
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct History {
+    /// The round trip of a segment that meets no queue of ours, in seconds. Zero until measured.
+    pub base_rtt: f64,
+    /// Its mean deviation.
+    pub spread: f64,
+    sampled_at: Instant,
+    /// Nothing in flight left before this.
+    pub oldest_sent_at: Instant,
+    /// When the path last had a train in flight.
+    pub measured_at: Option<Instant>,
+    /// Link rate in the last snapshot, to take a segment's own transmission time off its sample.
+    rate: f64,
+    is_idle: bool,
+    /// What it sent last and no other path has copied, newest first.
+    tail: [Range<u64>; TAIL_RUNS],
+}
+
+impl History {
+    #[inline]
+    pub fn observe(&mut self, now: Instant, path: &Path) {
+        self.rate = path.link_rate as f64;
+        self.is_idle = path.in_flight == 0;
+        if path.in_flight >= (TRAIN_SEGMENTS - 2) * path.mss {
+            self.measured_at = Some(now);
+        }
+        // A sample that came without an ACK of data is the transport's probe of an idle path.
+        if path.rtt_sampled_at > self.sampled_at.max(path.last_acked_at) {
+            self.sample(path.rtt_sampled_at, path.latest_rtt.as_secs_f64());
+        }
+    }
+
+    fn sample(&mut self, now: Instant, rtt: f64) {
+        self.sampled_at = now;
+        if self.base_rtt == 0.0 {
+            self.base_rtt = rtt;
+        }
+        // One stall must not bar a path for long.
+        let error = (rtt - self.base_rtt).min(self.base_rtt + 4.0 * self.spread);
+        self.base_rtt += error * 0.25;
+        self.spread += (error.abs() - self.spread) * 0.25;
+    }
+
+    #[inline]
+    pub fn on_ack(&mut self, ack: &Ack) {
+        self.oldest_sent_at = self.oldest_sent_at.max(ack.sent_at);
+        let led_its_flight = ack.in_flight_at_send <= ack.bytes;
+        if led_its_flight {
+            let rtt = seconds(ack.now, ack.sent_at);
+            let transmission = if self.rate > 0.0 {
+                ack.bytes as f64 / self.rate
+            } else {
+                0.0
+            };
+            self.sample(ack.now, (rtt - transmission).max(rtt / 2.0));
+        }
+    }
+
+    #[inline]
+    pub fn on_sent(&mut self, flight: &Flight, is_copy: bool) {
+        if std::mem::take(&mut self.is_idle) {
+            self.oldest_sent_at = flight.sent_at;
+            self.tail = Default::default();
+        }
+        if is_copy {
+            return;
+        }
+        if self.tail[0].end == flight.range.start {
+            self.tail[0].end = flight.range.end;
+        } else {
+            self.tail.rotate_right(1);
+            self.tail[0] = flight.range.clone();
+        }
+    }
+
+    /// The newest run that has been neither copied nor acknowledged.
+    pub fn tail(&self, acked: u64) -> Option<Range<u64>> {
+        self.tail
+            .iter()
+            .map(|run| run.start.max(acked)..run.end)
+            .find(|run| !run.is_empty())
+    }
+
+    pub fn mark_copied(&mut self, copied: &Range<u64>) {
+        if let Some(run) = self.tail.iter_mut().find(|run| run.end == copied.end) {
+            run.end = copied.start;
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! When a path would deliver new data. Times are seconds from now, at the receiver.
+
+use super::history::{History, seconds};
+use crate::time::nanos;
+use crate::{Instant, Path};
+
+fn secs(duration: std::time::Duration) -> f64 {
+    nanos(duration) as i64 as f64 * 1e-9
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Outlook {
+    /// In bytes per second.
+    pub rate: f64,
+    pub rtt: f64,
+    /// When all that is in flight will have arrived.
+    pub drained: f64,
+    /// When new data would begin to arrive, with a margin for the path's spread.
+    start: f64,
+    /// When the next segment would have arrived, after any wait for the window.
+    pub next: f64,
+    room: f64,
+    /// When the data that the next ACK lets out would begin to arrive.
+    refill: f64,
+    window: f64,
+    grows: bool,
+}
+
+impl Outlook {
+    #[inline]
+    pub fn of(now: Instant, path: &Path, history: &History, caution: f64) -> Self {
+        let min_rtt = secs(path.min_rtt).max(1e-6);
+        let rtt = history.base_rtt.max(min_rtt);
+        let forward = rtt - min_rtt / 2.0;
+        let window = path.cwnd.max(path.segment()) as f64;
+        let mut rate = match (path.link_rate, path.delivery_rate) {
+            (0, delivery_rate) => (delivery_rate as f64).max(window / rtt),
+            (link_rate, _) => link_rate as f64,
+        };
+        if path.pacing_rate > 0 {
+            rate = rate.min(path.pacing_rate as f64);
+        }
+        let per_byte = 1.0 / rate;
+
+        let (mut first_ack, mut last_ack) = (rtt, f64::NEG_INFINITY);
+        if path.in_flight > 0 {
+            let due = rtt - seconds(now, history.oldest_sent_at);
+            // A path that is late tends to stay late for as long again.
+            let lateness = (-due).min(seconds(now, path.last_acked_at)).max(0.0);
+            first_ack = due.max(lateness);
+            last_ack = (first_ack + path.in_flight as f64 * per_byte)
+                .max(rtt - seconds(now, path.last_sent_at));
+        }
+        let risk = history.spread + path.loss_rate * 10.0 * rtt;
+        let drained = last_ack - min_rtt / 2.0;
+        let start = drained.max(forward) + caution * risk;
+        let refill = first_ack + forward + caution * risk;
+        let departure = if path.can_send() {
+            start
+        } else {
+            start.max(refill)
+        };
+        Self {
+            rate,
+            rtt,
+            drained,
+            start,
+            next: departure + path.segment() as f64 * per_byte,
+            room: path.room() as f64,
+            refill,
+            window,
+            grows: path.cwnd < path.ssthresh,
+        }
+    }
+
+    /// The new bytes that would have arrived by `time`, if the path were given all it can take.
+    #[inline]
+    pub fn delivers_by(&self, time: f64) -> f64 {
+        let by_rate = ((time - self.start) * self.rate).max(0.0);
+        let (mut by_window, mut left, mut round) = (self.room, time - self.refill, self.window);
+        while by_window < by_rate && left > 0.0 {
+            if self.grows && round < self.rate * self.rtt {
+                round *= 2.0;
+                by_window += round.min(left * self.rate);
+                left -= self.rtt;
+            } else {
+                let rounds = (left / self.rtt) as i64 as f64;
+                by_window += rounds * round + round.min((left - rounds * self.rtt) * self.rate);
+                break;
+            }
+        }
+        by_rate.min(by_window)
+    }
+}
