@@ -144,7 +144,7 @@ impl Connection {
         } else if self.role == Role::Client {
             // The server no longer knows the connection.
             if ending == Ending::Refused && self.subflows.is_empty() {
-                self.fail(now, host, StreamError::Reset, false);
+                self.lose_peer(now, host, StreamError::Reset, false);
             }
         } else if stage == Stage::Ready && is_the_peers_doing {
             self.give_up = Some((
@@ -152,6 +152,22 @@ impl Connection {
                 StreamError::Reset,
             ));
         }
+    }
+
+    /// The peer is out of reach for good. That is no failure if each end has all of the other's data:
+    /// the peer has then closed, and the DATA_ACK for our DATA_FIN went down with its subflow.
+    pub(super) fn lose_peer(
+        &mut self,
+        now: Instant,
+        host: &mut Host,
+        error: StreamError,
+        tell_peer: bool,
+    ) {
+        if self.is_open() && self.is_multipath() && self.has_exchanged_everything() {
+            self.outbound.fin_acked = true;
+            return self.close_if_done(now, host);
+        }
+        self.fail(now, host, error, tell_peer);
     }
 
     /// Ends the connection with an error. With `tell_peer`, every subflow carries an MP_FASTCLOSE.
@@ -187,10 +203,11 @@ impl Connection {
 
     /// Whether only the last DATA_ACK is missing, and a subflow is there to bring it.
     pub(crate) fn is_about_to_close(&self) -> bool {
-        self.outbound.finishing
-            && self.outbound.unacknowledged() == 0
-            && self.inbound.is_complete()
-            && self.has_working_subflow()
+        self.has_exchanged_everything() && self.has_working_subflow()
+    }
+
+    fn has_exchanged_everything(&self) -> bool {
+        self.outbound.finishing && self.outbound.unacknowledged() == 0 && self.inbound.is_complete()
     }
 
     pub(super) fn close_if_done(&mut self, now: Instant, host: &mut Host) {
@@ -204,7 +221,7 @@ impl Connection {
             let subflow = &self.subflows[index];
             if subflow.stage == Stage::Ready && !(any_works && subflow.liveness.is_silent()) {
                 self.retire(now, index);
-            } else {
+            } else if subflow.stage == Stage::Ready || self.role == Role::Client {
                 self.end_subflow(now, host, index, Ending::Reset(reason::UNSPECIFIED));
             }
         }

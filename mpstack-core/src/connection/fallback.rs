@@ -30,7 +30,7 @@ impl Connection {
 
     /// Without mappings, the peer can place our data only if all that it lacks lies on this subflow,
     /// once and in order.
-    fn can_fall_back(&self, index: usize) -> bool {
+    pub(super) fn can_fall_back(&self, index: usize) -> bool {
         let (subflow, outbound) = (&self.subflows[index], &self.outbound);
         let (run, board) = (subflow.run, &subflow.tcb.sender.scoreboard);
         let is_alone = self

@@ -89,12 +89,7 @@ impl Connection {
                     } | MptcpOption::Fail { .. }
                 )
             });
-            let ending = match self.subflows[index].stage {
-                Stage::Ready => Ending::PeerReset { blames_path },
-                _ if blames_path => Ending::PeerReset { blames_path },
-                _ => Ending::Refused,
-            };
-            self.end_subflow(now, host, index, ending);
+            self.end_subflow(now, host, index, Ending::PeerReset { blames_path });
         }
     }
 
@@ -166,6 +161,7 @@ impl Connection {
             };
             match option {
                 MptcpOption::Dss(dss) => {
+                    self.confirmation.saw_dss = true;
                     if !self.confirmed {
                         self.confirm(now);
                     }
@@ -244,7 +240,14 @@ impl Connection {
         } else if accepted.ack.advanced && is_open {
             // A proxy on the path may acknowledge a few segments on the peer's behalf.
             subflow.bare_acks += 1;
-            if subflow.bare_acks >= 3 {
+            let is_persistent = subflow.bare_acks >= 3;
+            if !self.has_joined {
+                // The peer may have fallen back, and would take a second copy for new data.
+                self.outbound.reinjections.clear();
+            }
+            if !self.has_joined && !self.confirmation.saw_dss && self.can_fall_back(index) {
+                self.fall_back(now, host, index, "the peer's ACKs carry no DATA_ACK");
+            } else if is_persistent {
                 self.end_subflow(now, host, index, Ending::Reset(reason::MIDDLEBOX));
             }
         }

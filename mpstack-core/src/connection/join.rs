@@ -3,7 +3,7 @@
 use mpstack_sched::{Instant, MAX_PATHS, PathId};
 
 use super::keys::{is_same, join_hmac};
-use super::{Connection, Ending, Mode, Role, Stage, Subflow};
+use super::{Connection, Ending, Mode, Phase, Role, Stage, Subflow};
 use crate::PathChange;
 use crate::endpoint::Host;
 use crate::tcp::{PeerOffer, State, Tcb};
@@ -64,9 +64,11 @@ impl Connection {
         else {
             return;
         };
-        if !self.is_open() || self.mode != Mode::Multipath || self.role == Role::Client {
+        // After a clean close, a join may be the client's only way to get our last DATA_ACK.
+        let takes_joins = self.phase != Phase::Opening && self.error().is_none();
+        if !takes_joins || self.mode != Mode::Multipath || self.role == Role::Client {
             // A join can overtake the packet that opens the connection, and will be sent again.
-            if self.phase != super::Phase::Opening {
+            if self.phase != Phase::Opening {
                 host.counters.joins_refused += 1;
                 host.refuse(segment, Some(reason::PROHIBITED));
             }
@@ -199,6 +201,9 @@ impl Connection {
         self.subflows[index].tcb.stop_retries();
         self.subflows[index].data_fin_due = self.outbound.fin_sent && !self.outbound.fin_acked;
         self.make_ready(now, host, index);
+        if !self.is_open() {
+            self.retire(now, index);
+        }
         true
     }
 

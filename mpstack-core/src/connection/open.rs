@@ -39,6 +39,8 @@ pub(super) struct Confirmation {
     pub ask_at: Option<Instant>,
     asked: u32,
     pub bare_answers: u8,
+    /// Whether the path has ever let a DSS through to us.
+    pub saw_dss: bool,
 }
 
 impl Connection {

@@ -4,10 +4,11 @@ use std::ops::Range;
 
 use mpstack_sched::Instant;
 
-use super::{Connection, Mode};
+use super::{Connection, Ending, Mode};
 use crate::StreamError;
 use crate::endpoint::Host;
 use crate::tcp::backed_off;
+use crate::wire::mptcp::reason;
 
 /// How much a first stall sends again. Each further one doubles it.
 const STALL_RESEND: u64 = 64 << 10;
@@ -77,6 +78,13 @@ impl Connection {
         if acked == first_unsent {
             self.planning.overrule();
         } else if is_multipath && self.confirmed && !self.is_in_transit(acked) {
+            if let Some(stripped) = self
+                .subflows
+                .iter()
+                .position(|subflow| subflow.bare_acks > 0)
+            {
+                return self.end_subflow(now, host, stripped, Ending::Reset(reason::MIDDLEBOX));
+            }
             // The peer acknowledged it on a subflow and then dropped it.
             let amount = STALL_RESEND << self.outbound.stalls.min(8);
             self.reinject(acked..first_unsent.min(acked + amount));

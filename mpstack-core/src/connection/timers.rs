@@ -67,7 +67,7 @@ impl Connection {
     pub fn on_timeout(&mut self, now: Instant, host: &mut Host) {
         if let Some((_, error)) = self.end_of_life().filter(|&(at, _)| at <= now) {
             let tell_peer = self.is_open();
-            return self.fail(now, host, error, tell_peer);
+            return self.lose_peer(now, host, error, tell_peer);
         }
         let mut index = self.subflows.len();
         while let Some(lower) = index.min(self.subflows.len()).checked_sub(1) {

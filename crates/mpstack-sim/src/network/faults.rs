@@ -86,11 +86,20 @@ impl Network {
 
     /// Puts a middlebox on a path, in place of any that is there.
     pub fn set_middlebox(&mut self, path: usize, middlebox: impl Middlebox + 'static) {
+        self.observers.log(
+            self.now,
+            format_args!(
+                "path {path} gets {}",
+                std::any::type_name_of_val(&middlebox)
+            ),
+        );
         self.routes[path].middlebox = Some(Box::new(middlebox));
     }
 
     /// Takes away a path's middlebox.
     pub fn remove_middlebox(&mut self, path: usize) {
+        self.observers
+            .log(self.now, format_args!("path {path} loses its middlebox"));
         self.routes[path].middlebox = None;
     }
 

@@ -1,7 +1,7 @@
 //! Ending connections: half-close, reset and release.
 
 use mpstack_core::StreamError;
-use mpstack_sim::{MptcpOption, Side};
+use mpstack_sim::{MptcpOption, Network, Side};
 
 use crate::support::*;
 
@@ -98,6 +98,31 @@ fn data_fin_gets_through_when_its_path_has_just_died() -> Outcome {
         net.finish(server);
         net.run_until(secs(2), |net| net.status(client).ended)?;
         close_cleanly(&mut net, client)?;
+    }
+    Ok(())
+}
+
+/// The server has closed, and its last ACKs die with the client's only address.
+#[test]
+fn address_change_during_the_last_round_trip_still_ends_cleanly() -> Outcome {
+    for last_bytes in [0, 1000] {
+        let [a, _] = usual_paths();
+        let mut net = Network::builder().path(a).build();
+        let (client, server) = net.establish()?;
+        net.finish(server);
+        net.run_for(secs(1))?;
+        net.send(client, last_bytes);
+        net.finish(client);
+        net.run_until(secs(1), |net| net.status(server).closed)?;
+        if last_bytes == 0 {
+            // With all data confirmed, it does not even matter whether the server remembers.
+            net.restart(Side::Server);
+        }
+        net.change_address(A);
+        net.cut(A);
+        net.mend(A);
+        net.run_until(secs(2), |net| net.status(client).closed)?;
+        net.failed(client)?;
     }
     Ok(())
 }

@@ -65,3 +65,16 @@ fn b_takes_over_within_a_second_after_ten_idle_minutes_behind_nat() -> Outcome {
     }
     Ok(())
 }
+
+#[test]
+fn nat_that_forgets_in_the_middle_of_the_only_join_does_not_end_the_connection() -> Outcome {
+    let [a, _] = usual_paths();
+    let mut net = Network::builder().path(a).build();
+    let (client, _) = net.establish()?;
+    exchange(&mut net, client)?;
+    net.change_address(A);
+    // The SYN-ACK has passed the NAT by then, so the third packet comes from an unknown port.
+    net.after(ms(15), |net| net.forget_nat_flows(A));
+    assert!(exchange(&mut net, client)? < secs(3));
+    Ok(())
+}

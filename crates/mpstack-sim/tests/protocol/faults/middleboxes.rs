@@ -56,6 +56,22 @@ fn options_stripped_in_the_handshake_mean_fallback_and_a_clean_link_next_time() 
     Ok(())
 }
 
+/// The client falls back first. A server that did not follow would send its data a second time.
+#[test]
+fn options_stripped_from_the_servers_first_data_on_make_both_ends_fall_back() -> Outcome {
+    let [a, _] = usual_paths();
+    let mut net = Network::builder().path(a).build();
+    let (client, server) = net.connect()?;
+    net.send(server, 30);
+    net.after(ms(25), |net| {
+        net.set_middlebox(A, boxes::strip(|_, _| true))
+    });
+    net.run_for(secs(10))?;
+    assert!(net.status(client).fell_back && net.status(server).fell_back);
+    transfer_both_ways(&mut net, client, MB)?;
+    close_cleanly(&mut net, client)
+}
+
 #[test]
 fn syn_that_is_dropped_for_its_option_is_repeated_without() -> Outcome {
     let [a, _] = usual_paths();

@@ -38,7 +38,7 @@ fn random_fault_schedules_end_without_wrong_byte_hang_panic_or_leak() {
                 config
             }
         };
-        let mut net = world.network(paths, adjust).build();
+        let mut net = world.network(paths, adjust);
 
         let mut sockets = Vec::new();
         for _ in 0..world.rng.random_range(1..=3) {
@@ -171,7 +171,7 @@ fn finish_all(net: &mut Network, sockets: &[Socket], must_survive: bool) -> Outc
         if must_survive {
             net.failed(socket)?;
         }
-        if status.closed && status.error.is_none() {
+        if status.closed && status.error.is_none() && net.stats(socket).is_some() {
             assert!(
                 status.ended && status.received == net.status(socket.peer()).written,
                 "{}",

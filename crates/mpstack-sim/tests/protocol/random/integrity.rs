@@ -13,7 +13,7 @@ fn stream_is_intact_and_closes_under_every_scheduler_and_congestion_control() {
     for_seeds(COMBINATIONS * 6, |seed| {
         let mut world = World::new(seed);
         let paths = world.paths();
-        let mut net = world.network(paths, |config| config).build();
+        let mut net = world.network(paths, |config| config);
         let span = ms(world.spread(200..8000));
         let (client, server) = net.connect()?;
         world.script(&mut net, client, span);

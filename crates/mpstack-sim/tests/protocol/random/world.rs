@@ -4,7 +4,7 @@ use std::{ops::Range, time::Duration};
 
 use mpstack_core::{CongestionControl, ConnectionConfig, IdleRestart};
 use mpstack_sched::SchedulerKind;
-use mpstack_sim::{LinkConfig, Network, NetworkBuilder, Path, Side, Socket};
+use mpstack_sim::{LinkConfig, Network, Path, Side, Socket};
 use rand::{Rng, SeedableRng, seq::IndexedRandom};
 use rand_chacha::ChaCha8Rng;
 
@@ -91,14 +91,22 @@ impl World {
         &mut self,
         paths: Vec<Path>,
         adjust: impl Fn(ConnectionConfig) -> ConnectionConfig,
-    ) -> NetworkBuilder {
-        Network::builder()
+    ) -> Network {
+        let mut net = Network::builder()
             .seed(self.seed)
             .ipv6(self.rng.random())
             .second_server_address(self.rng.random_ratio(1, 8))
             .paths(paths)
             .config_at(Side::Client, adjust(self.config()))
             .config_at(Side::Server, adjust(self.config()))
+            .build();
+        for path in 0..net.path_count() {
+            // The MSS, window scale, SACK or timestamp option.
+            if let Some(&kind) = [2, 3, 4, 8].get(self.rng.random_range(0..24)) {
+                net.set_middlebox(path, boxes::strip_from_syns(kind));
+            }
+        }
+        net
     }
 
     /// Has the application write, stall its reading and perhaps finish, all within `span`.

@@ -14,6 +14,16 @@ pub fn strip(mut applies: impl FnMut(&Segment, Side) -> bool) -> impl Middlebox 
     }
 }
 
+/// Keeps the two ends from agreeing on a TCP option, such as SACK or timestamps.
+pub fn strip_from_syns(kind: u8) -> impl Middlebox {
+    move |mut segment: Segment, wire: &mut Wire| {
+        if segment.has(Segment::SYN) {
+            segment.options.retain(|option| option[0] != kind);
+        }
+        wire.forward(segment);
+    }
+}
+
 /// Drops the segments that `applies` picks.
 pub fn drop_if(mut applies: impl FnMut(&Segment, Side) -> bool) -> impl Middlebox {
     move |segment: Segment, wire: &mut Wire| {
