@@ -168,6 +168,9 @@ impl Host {
     pub fn on_subflow_ready(&mut self, now: Instant, tcb: &mut Tcb) {
         self.addresses
             .note_heard(now, tcb.tuple.local.ip(), tcb.sender.rtt.smoothed());
+        if let Some(finding) = self.estimates.mtu(&tcb.tuple) {
+            tcb.adopt_mtu(now, finding);
+        }
         self.estimates.record(now, tcb);
     }
 

@@ -26,6 +26,7 @@ struct Estimate {
     sharers: u64,
     shared_at: Instant,
     answered_without_mptcp: bool,
+    mtu: Option<(Instant, u32)>,
 }
 
 pub(crate) struct Estimates {
@@ -69,6 +70,11 @@ impl Estimates {
         self.get(now, (local, remote))?.rtt.filter(|_| self.enabled)
     }
 
+    /// The latest finding that the path takes only smaller packets, with its time (RFC 1191 6.2).
+    pub fn mtu(&self, tuple: &FourTuple) -> Option<(Instant, u32)> {
+        self.by_path.get(&path_of(tuple))?.mtu
+    }
+
     /// Either the server or this path lacks MPTCP. Another path tells which.
     pub fn answered_without_mptcp(&self, now: Instant, local: IpAddr, remote: IpAddr) -> bool {
         self.get(now, (local, remote))
@@ -82,6 +88,7 @@ impl Estimates {
     pub fn record(&mut self, now: Instant, tcb: &Tcb) {
         let sender = &tcb.sender;
         let estimate = self.entry(now, &tcb.tuple);
+        estimate.mtu = estimate.mtu.max(tcb.mtu_finding());
         estimate.rtt = Some(sender.rtt.smoothed());
         if sender.rate.delivered() >= OWN_EXPERIENCE / 8
             && sender.rate.link_rate() > 0

@@ -98,9 +98,11 @@ impl PathManager {
 impl Subflow {
     fn replace_at(&self) -> Option<Instant> {
         let (since, heard_at) = (self.liveness.silent_since()?, self.tcb.last_received_at);
+        let timeout = self.tcb.sender.rtt.timeout();
         Some(match heard_at > since {
-            true => heard_at + REPLACE_ANSWERING_AFTER.max(3 * self.tcb.sender.rtt.timeout()),
-            false => since + REPLACE_AFTER,
+            true => heard_at + REPLACE_ANSWERING_AFTER.max(3 * timeout),
+            // The probe that went out at that moment must have had time to come back.
+            false => since + REPLACE_AFTER.max(timeout),
         })
     }
 

@@ -165,6 +165,16 @@ impl Tcb {
         self.sender.set_mss(u64::from(self.mtu.get() - headers));
     }
 
+    pub fn mtu_finding(&self) -> Option<(Instant, u32)> {
+        self.mtu.finding()
+    }
+
+    pub fn adopt_mtu(&mut self, now: Instant, finding: (Instant, u32)) {
+        if self.mtu.adopt(now, finding) {
+            self.update_mss();
+        }
+    }
+
     /// Sends again what was too large, without taking it for congestion (RFC 1191 6.4).
     pub fn on_too_big(&mut self, now: Instant, error: &TooBig) {
         let board = &self.sender.scoreboard;

@@ -37,6 +37,17 @@ impl PathMtu {
         self.current
     }
 
+    /// The size, and when it was found, if it is less than the interfaces allow. A path is never
+    /// taken to be below the first step on another subflow's word.
+    pub fn finding(&self) -> Option<(Instant, u32)> {
+        (self.current < self.ceiling).then_some((self.lowered_at, self.current.max(STEPS[0])))
+    }
+
+    /// Starts from another subflow's finding. Returns whether the size changed.
+    pub fn adopt(&mut self, now: Instant, (found_at, mtu): (Instant, u32)) -> bool {
+        now.since(found_at) < RETRY_LARGER_AFTER && self.lower(found_at, mtu)
+    }
+
     /// Returns whether the size changed.
     pub fn lower(&mut self, now: Instant, mtu: u32) -> bool {
         let lowered = mtu.max(self.floor) < self.current;

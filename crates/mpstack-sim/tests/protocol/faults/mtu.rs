@@ -1,6 +1,6 @@
 //! Paths whose MTUs shrink or differ.
 
-use mpstack_sim::{Network, Side};
+use mpstack_sim::{Network, Path, Side, SimError};
 
 use crate::support::*;
 
@@ -73,6 +73,25 @@ fn mtu_shrinks_with_icmp() -> Outcome {
 #[test]
 fn mtu_shrinks_without_icmp() -> Outcome {
     shrinking_mtu_is_survived(false)
+}
+
+#[test]
+fn silent_mtu_is_found_once_even_on_a_long_path_and_later_forgotten() -> Outcome {
+    let mut net = Network::builder().path(Path::new(20.0, ms(700))).build();
+    net.set_path_mtu(A, 1300, false);
+    let upload = |net: &mut Network| {
+        let (client, _) = net.establish()?;
+        exchange(net, client)?;
+        let took = net.transfer(client, 10_000)?;
+        Ok::<_, SimError>((took, net.stats(client).unwrap().subflows[0].mss))
+    };
+    assert!(upload(&mut net)?.0 < secs(20));
+    assert!(upload(&mut net)?.0 < ms(400));
+
+    net.set_path_mtu(A, 1500, false);
+    net.run_for(secs(700))?;
+    assert!(upload(&mut net)?.1 > 1400);
+    Ok(())
 }
 
 #[test]
