@@ -47,3 +47,62 @@ impl Window {
             .saturating_add(growth)
     }
 }
+
+/// How fast a path's window has been growing in congestion avoidance. Coupled controls give a
+/// weak path far less than Reno's one segment per round, and CUBIC can give it far more.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct GrowthMeter {
+    cwnd: u64,
+    bytes_acked: u64,
+    /// Segments gained, and the rounds that it took.
+    gained: f64,
+    rounds: f64,
+}
+
+impl Default for GrowthMeter {
+    /// Reno's rate, with the weight of one round.
+    fn default() -> Self {
+        Self {
+            cwnd: u64::MAX,
+            bytes_acked: 0,
+            gained: 1.0,
+            rounds: 1.0,
+        }
+    }
+}
+
+impl GrowthMeter {
+    /// Older rounds count half.
+    const MEMORY: f64 = 32.0;
+
+    #[inline]
+    pub fn observe(&mut self, path: &Path) {
+        if path.bytes_acked == self.bytes_acked {
+            return;
+        }
+        if !path.in_recovery && (path.ssthresh.max(1)..=path.cwnd).contains(&self.cwnd) {
+            self.gained += (path.cwnd - self.cwnd) as f64 / path.segment() as f64;
+            self.rounds +=
+                path.bytes_acked.saturating_sub(self.bytes_acked) as f64 / self.cwnd as f64;
+            if self.rounds > Self::MEMORY {
+                (self.gained, self.rounds) = (self.gained / 2.0, self.rounds / 2.0);
+            }
+        }
+        self.cwnd = if path.in_recovery {
+            u64::MAX
+        } else {
+            path.cwnd
+        };
+        self.bytes_acked = path.bytes_acked;
+    }
+
+    /// The window, in segments, one round after it was `cwnd`.
+    pub fn next(&self, path: &Path, cwnd: f64) -> f64 {
+        let ssthresh = path.ssthresh as f64 / path.segment() as f64;
+        if cwnd < ssthresh.floor() {
+            ssthresh.min(2.0 * cwnd)
+        } else {
+            cwnd + self.gained / self.rounds
+        }
+    }
+}

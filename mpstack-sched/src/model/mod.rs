@@ -9,7 +9,7 @@ mod unblock;
 
 pub(crate) use copies::Copies;
 pub(crate) use delay::DelayEstimator;
-pub(crate) use growth::Window;
+pub(crate) use growth::{GrowthMeter, Window};
 pub(crate) use split::PathBound;
 pub(crate) use tagging::{MAX_RUNS, keep_tags, nearest, ranked, retag, starved};
 pub(crate) use unblock::Unblocker;

@@ -4,7 +4,7 @@
 //! The listing passes over the initial path, which suits only the authors' MPQUIC, and sets its
 //! running minimum once. We use every probed path, and seek the minimum anew in each round.
 
-use crate::model::{Copies, Window, keep_tags, nearest, starved};
+use crate::model::{Copies, GrowthMeter, keep_tags, nearest, starved};
 use crate::{Backlog, Flight, Instant, MAX_PATHS, Path, PathId, Scheduler, View};
 
 /// The least length of one cycle of the weighted round robin, in bytes.
@@ -23,6 +23,7 @@ pub struct Etc {
     planned: u8,
     /// The backlog's count of bytes sent at which the unit ends.
     unit_end: u64,
+    growth: [GrowthMeter; MAX_PATHS],
     probes: Copies,
 }
 
@@ -34,6 +35,7 @@ impl Default for Etc {
             credit: [0.0; MAX_PATHS],
             planned: 0,
             unit_end: 0,
+            growth: Default::default(),
             probes: Copies::default(),
         }
     }
@@ -47,7 +49,8 @@ impl Etc {
         self
     }
 
-    /// Algorithm 1. `Window` is a copy, so nothing needs restoring afterwards.
+    /// Algorithm 1. The paper runs the congestion control itself in line 17, and restores it
+    /// afterwards. We cannot, so each window grows as it has been seen to.
     fn simulate(&mut self, view: &View<'_>) {
         let mut paths = [None; MAX_PATHS];
         for path in view
@@ -55,16 +58,16 @@ impl Etc {
             .iter()
             .filter(|path| self.planned & bit(path) != 0)
         {
-            paths[path.id.index()] = Some((path, Window::of(path), path.rtt()));
+            paths[path.id.index()] = Some((path, path.window_segments() as f64, path.rtt()));
         }
         let (mut assigned, mut total) = ([0.0; MAX_PATHS], 0.0);
         while total < self.unit as f64
             && let Some((path, window, acked_at)) = paths.iter_mut().flatten().min_by_key(|p| p.2)
         {
-            let bytes = window.cwnd as f64 * path.segment() as f64;
+            let bytes = *window * path.segment() as f64;
             assigned[path.id.index()] += bytes;
             total += bytes;
-            window.grow();
+            *window = self.growth[path.id.index()].next(path, *window);
             *acked_at = acked_at.saturating_add(path.rtt());
         }
         self.weights = assigned.map(|bytes| bytes / total);
@@ -103,6 +106,9 @@ impl Scheduler for Etc {
 
     fn schedule(&mut self, view: &View<'_>, backlog: &mut Backlog) {
         keep_tags(view, backlog);
+        view.paths
+            .iter()
+            .for_each(|path| self.growth[path.id.index()].observe(path));
 
         // Line 7. Until data has probed some path, the nearest by its handshake stands in.
         let probed = view
@@ -147,6 +153,7 @@ impl Scheduler for Etc {
 
     fn on_path_removed(&mut self, path: PathId) {
         self.planned = 0;
+        self.growth[path.index()] = GrowthMeter::default();
         self.probes.forget(path);
     }
 }

@@ -139,6 +139,7 @@ impl Sos {
             let bound = bound(path).filter(|_| path.can_send())?;
             Some(if alone { 0 } else { bound.time(1).to_bits() })
         };
+        let (mut shares, mut count) = ([Share::NONE; MAX_PATHS], 0);
         let mut settled = true;
         for path in ranked(view.paths, first_arrival) {
             // The others deliver this much sooner, so the objects before that point leave nothing
@@ -150,22 +151,20 @@ impl Sos {
             if sooner >= size {
                 break;
             }
-            let share =
-                bound(path)?.share(all, size, path.room() / path.segment()) * path.segment();
-            // Any bytes of the object will do. Those that arrive in order need the least buffer;
-            // if they are not written yet, the path takes the last that are.
+            let room = path.room() / path.segment();
+            let bytes = bound(path)?.share(all, size, room) * path.segment();
             let unwritten = size > backlog.unsent();
-            let skip = if unwritten {
-                sooner.min(backlog.unsent().saturating_sub(share))
-            } else {
-                sooner
+            shares[count] = Share {
+                path: path.id,
+                mss: path.segment(),
+                sooner,
+                bytes,
+                unwritten,
             };
-            backlog.tag_at(path.id, skip, share);
-            settled &= size >= backlog.unsent() || share + path.segment() > path.room();
-            if backlog.untagged() == 0 {
-                break;
-            }
+            count += 1;
+            settled &= size >= backlog.unsent() || bytes >= room * path.segment();
         }
+        tag(&shares[..count], backlog);
         Some(settled)
     }
 
@@ -178,6 +177,63 @@ impl Sos {
         let late = view.now > expected + blocking.holder.rttvar.saturating_mul(4);
         if late || view.now + blocking.idle.srtt < expected {
             self.unblocker.resend(view, backlog, &blocking);
+        }
+    }
+}
+
+/// What a path can send now of its part of an object.
+#[derive(Clone, Copy)]
+struct Share {
+    path: PathId,
+    mss: u64,
+    /// The bytes that other paths deliver before its first.
+    sooner: u64,
+    bytes: u64,
+    /// Whether the object has bytes still to be written.
+    unwritten: bool,
+}
+
+impl Share {
+    const NONE: Self = Self {
+        path: PathId::new(0),
+        mss: 1,
+        sooner: 0,
+        bytes: 0,
+        unwritten: false,
+    };
+}
+
+/// The paper leaves open which bytes make up a share.
+#[inline]
+fn tag(shares: &[Share], backlog: &mut Backlog) {
+    let written = backlog.unsent();
+    let wanted = shares
+        .iter()
+        .fold(0, |sum: u64, share| sum.saturating_add(share.bytes));
+    match shares {
+        // Too little is written for all. Each gets its part of that, so that the far paths work
+        // while it costs nothing, and the nearest has no queue when the end comes.
+        [first, others @ ..] if first.unwritten && wanted > written => {
+            let mut end = written;
+            for share in others.iter().rev() {
+                let part = share.bytes as f64 * written as f64 / wanted as f64;
+                let bytes = (part / share.mss as f64 + 0.5) as u64 * share.mss;
+                end = end.saturating_sub(bytes);
+                backlog.tag_at(share.path, end, bytes);
+            }
+            backlog.tag(first.path, first.bytes);
+        }
+        // Bytes that arrive in order need the least buffer. If they are not written yet, the path
+        // takes the last that are.
+        _ => {
+            for share in shares {
+                let latest = if share.unwritten {
+                    written.saturating_sub(share.bytes)
+                } else {
+                    written
+                };
+                backlog.tag_at(share.path, share.sooner.min(latest), share.bytes);
+            }
         }
     }
 }

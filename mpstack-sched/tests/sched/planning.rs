@@ -180,3 +180,30 @@ fn sos_resends_what_blocks_the_window() {
     assert_eq!(frozen.pull(0), [1]);
     assert!(!frozen.backlog.take_requests().penalised(id(1)));
 }
+
+#[test]
+fn sos_divides_a_first_piece_in_the_ratio_of_the_whole_object() {
+    // The whole 55 segments split 35 and 20.
+    let (mut frozen, mut scheduler) = taught(11);
+    frozen.objects = vec![Object::new(0..55 * MSS, true)];
+    assert_eq!(frozen.schedule(&mut scheduler), [7, 4]);
+}
+
+/// Under a coupled control, the second path's window stays at 10 while the first gains one segment
+/// a round. By the tenth round the unit has 10 + ... + 19 = 145 segments and 100.
+#[test]
+fn etc_grows_each_window_as_its_congestion_control_does() {
+    let mut frozen = Frozen::new(&[(10, 10), (10, 10)], 0);
+    frozen.leave_slow_start();
+    let mut scheduler = Etc::default().unit(245 * MSS as u32);
+    for _ in 0..500 {
+        frozen.paths[1].bytes_acked += 10 * MSS;
+        frozen.schedule(&mut scheduler);
+    }
+    scheduler.on_loss(id(0), frozen.now);
+    frozen.write(5000);
+    assert_near(
+        second_share(&mut frozen, &mut scheduler, 2000),
+        100.0 / 245.0,
+    );
+}

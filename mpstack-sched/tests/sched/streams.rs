@@ -89,8 +89,10 @@ fn rescheduling_allocates_nothing() {
             .for_each(|path| path.ssthresh = path.cwnd);
         transport.burst = 2 * MSS;
         let mut scheduler = kind.build();
-        // The first transfer lets the vectors of runs and holes reach their size.
-        transport.send(&mut *scheduler, 20_000 * MSS);
+        // The first transfers let the vectors of runs and holes reach their size.
+        for segments in [20_000, 5000, 5000] {
+            transport.send(&mut *scheduler, segments * MSS);
+        }
         let run = transport.send(&mut *scheduler, 5000 * MSS);
         assert!(run.pulls >= 2500, "{kind}: {run:?}");
         assert_eq!(run.allocations, 0, "{kind}");
