@@ -6,5 +6,6 @@ mod fairness;
 mod faults;
 mod paths;
 mod random;
+mod schedulers;
 mod simulator;
 mod support;
