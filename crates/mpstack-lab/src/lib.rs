@@ -10,6 +10,8 @@ pub mod parallel;
 #[doc(hidden)]
 pub mod report;
 #[doc(hidden)]
+pub mod reproduce;
+#[doc(hidden)]
 pub mod scenario;
 #[doc(hidden)]
 pub mod sim;

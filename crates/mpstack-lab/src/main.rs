@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use clap::Parser;
-use mpstack_lab::{live, scenario, sim, sweep};
+use mpstack_lab::{live, reproduce, scenario, sim, sweep};
 
 /// Compare Multipath TCP schedulers in simulation and on emulated links.
 #[derive(Parser)]
@@ -19,6 +19,8 @@ enum Command {
     BenchHelper(live::BenchHelper),
     /// Simulate a scenario with the real stack on a virtual clock
     Sim(sim::Args),
+    /// Rerun the experiments of the five papers, beside their published results
+    Reproduce(reproduce::Args),
     /// Simulate many random link sets or trace pairs, beside the best single path
     Sweep(sweep::Args),
     /// List the built-in scenarios, or print one as a file to start from
@@ -35,6 +37,7 @@ fn main() -> ExitCode {
         Command::Demo => live::demo(),
         Command::Compare(args) => live::compare(&args),
         Command::Sim(args) => sim::run(args),
+        Command::Reproduce(args) => reproduce::run(&args),
         Command::Sweep(args) => sweep::run(args),
         Command::Scenarios { name } => scenario::print_built_in(name.as_deref()),
     };

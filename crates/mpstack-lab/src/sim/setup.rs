@@ -33,6 +33,8 @@ pub struct Setup {
     pub wait_for_joins: bool,
     /// Bytes sent untimed on each connection before the workload.
     pub warm_up_bytes: u64,
+    /// For the first paths, queue lengths in packets, which stay when the rate changes.
+    pub queue_packets: Vec<usize>,
     /// Whether to record a [`Timeline`](super::Timeline).
     pub timeline: bool,
     /// Where to write the client's packets.
@@ -64,6 +66,7 @@ impl Setup {
             declare: true,
             wait_for_joins: true,
             warm_up_bytes: 0,
+            queue_packets: Vec::new(),
             timeline: false,
             pcap: None,
         }
@@ -101,13 +104,16 @@ impl Setup {
     fn network(&self) -> Network {
         let seed = self.scenario.seed.wrapping_add(self.run.into());
         let mut rng = ChaCha8Rng::seed_from_u64(seed);
-        let paths = self.scenario.paths.iter().map(|spec| {
+        let paths = self.scenario.paths.iter().enumerate().map(|(index, spec)| {
             let trace = spec.trace.as_ref().or(spec.trace_up.as_ref());
             let trace = trace.filter(|_| self.run > 0);
             let offset = trace.map_or(Duration::ZERO, |trace| {
                 trace.duration().mul_f64(rng.random())
             });
-            let path = Path::from_links(spec.downlink(offset), spec.uplink(offset));
+            let mut path = Path::from_links(spec.downlink(offset), spec.uplink(offset));
+            if let Some(&packets) = self.queue_packets.get(index) {
+                path = path.links(|link| link.queue_packets(packets));
+            }
             path.backup(spec.backup).local_queue(true)
         });
         let builder = Network::builder()

@@ -1,0 +1,88 @@
+//! A published result, and what became of it.
+
+use std::fmt;
+
+/// What a paper says, and when we accept it.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Claim {
+    pub claim: &'static str,
+    pub published: &'static str,
+    /// In words, the condition that the experiment computes.
+    pub rule: &'static str,
+    /// Values that the paper does not give, beyond those of the whole study.
+    pub assumed: &'static str,
+    /// What is cut without `--full`.
+    pub shortened: &'static str,
+    /// The cause that we found for a failure. It is shown only beside one.
+    pub reason: &'static str,
+}
+
+#[derive(Debug, serde::Serialize)]
+pub(super) struct Verdict {
+    pub paper: &'static str,
+    pub claim: &'static str,
+    pub published: &'static str,
+    pub measured: String,
+    pub holds: bool,
+    pub rule: &'static str,
+    /// For the whole paper, then for this claim.
+    pub assumed: [&'static str; 2],
+    pub shortened: Option<&'static str>,
+    pub reason: Option<&'static str>,
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let verdict = if self.holds { "holds" } else { "DOES NOT HOLD" };
+        write!(f, "{}: {verdict}", self.claim)?;
+        let fields = [
+            ("published", self.published),
+            ("measured", &self.measured),
+            ("rule", self.rule),
+            ("assumed", self.assumed[1]),
+            ("shortened", self.shortened.unwrap_or_default()),
+            ("reason", self.reason.unwrap_or_default()),
+        ];
+        let mut filled = fields.iter().filter(|(_, text)| !text.is_empty());
+        filled.try_for_each(|(label, text)| write!(f, "\n{}", field(label, text)))
+    }
+}
+
+/// A label, and its text wrapped beside it.
+pub(super) fn field(label: &str, text: &str) -> String {
+    const INDENT: usize = 12;
+    const WIDTH: usize = 100;
+    let mut out = format!("{:INDENT$}", format!("  {label}"));
+    let mut column = INDENT;
+    for word in text.split_whitespace() {
+        let len = 1 + word.chars().count();
+        if column + len > WIDTH {
+            out += &format!("\n{:INDENT$}", "");
+            column = INDENT;
+        }
+        out += &format!(" {word}");
+        column += len;
+    }
+    out
+}
+
+/// How much shorter `time` is than `baseline`, in per cent.
+pub(super) fn saving(time: f64, baseline: f64) -> f64 {
+    100.0 * (1.0 - time / baseline)
+}
+
+/// The highest and the lowest of some values.
+pub(super) fn extremes(values: impl IntoIterator<Item = f64>) -> (f64, f64) {
+    let start = (f64::NEG_INFINITY, f64::INFINITY);
+    values.into_iter().fold(start, |(high, low), value| {
+        (high.max(value), low.min(value))
+    })
+}
+
+/// Values to `decimals` places, between slashes.
+pub(super) fn list(values: impl IntoIterator<Item = f64>, decimals: usize) -> String {
+    // A small negative value would print as "-0".
+    let scale = 10f64.powi(decimals as i32);
+    let text = |value: f64| format!("{:.decimals$}", (value * scale).round() / scale + 0.0);
+    values.into_iter().map(text).collect::<Vec<_>>().join(" / ")
+}
