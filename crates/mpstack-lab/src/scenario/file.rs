@@ -108,7 +108,16 @@ fn syntax_error(source: &Source<'_>, error: &toml::de::Error) -> anyhow::Error {
             "map, expected a sequence",
             "a single table; write [[path]] and [[event]] with double brackets",
         );
-    source.error(error.span().unwrap_or_default(), cause)
+    let span = error.span().unwrap_or_default();
+    // Text pasted from a web page or word processor looks right and is not.
+    let lookalike = source
+        .line(span.start)
+        .chars()
+        .find(|c| "\u{a0}“”‘’".contains(*c));
+    match lookalike {
+        Some(c) => source.error(span, format!("{cause}; retype the {c:?} on this line")),
+        None => source.error(span, cause),
+    }
 }
 
 fn paths(source: &Source<'_>, tables: &[Spanned<PathTable>]) -> Result<Vec<PathSpec>> {

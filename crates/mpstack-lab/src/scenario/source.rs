@@ -33,9 +33,18 @@ impl<'a> Source<'a> {
         Self { text, file }
     }
 
+    fn line_index(&self, position: usize) -> usize {
+        let before = self.text.bytes().take(position);
+        before.filter(|&byte| byte == b'\n').count()
+    }
+
+    pub fn line(&self, position: usize) -> &str {
+        let mut lines = self.text.lines();
+        lines.nth(self.line_index(position)).unwrap_or_default()
+    }
+
     pub fn error(&self, span: Range<usize>, cause: impl Display) -> anyhow::Error {
-        let before = self.text.bytes().take(span.start);
-        let line = before.filter(|&byte| byte == b'\n').count() + 1;
+        let line = self.line_index(span.start) + 1;
         anyhow!("{}:{line}: {cause}", self.file.display())
     }
 

@@ -97,6 +97,12 @@ fn mistakes_are_reported_with_file_line_and_cause() {
         let error = parse(&FILE.replace(right, wrong)).unwrap_err().to_string();
         assert!(error.starts_with(expected), "{error}");
     }
+    let pasted = parse(&FILE.replace("seed ", "seed\u{a0}")).unwrap_err();
+    assert!(
+        pasted
+            .to_string()
+            .ends_with("retype the '\\u{a0}' on this line")
+    );
     let nine_paths = "[[path]]\nrate_mbit = 1\nrtt_ms = 1\n".repeat(9);
     let error = parse(&nine_paths).unwrap_err().to_string();
     assert_eq!(error, "links.toml:25: a scenario has at most 8 paths");

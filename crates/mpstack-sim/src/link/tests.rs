@@ -106,7 +106,8 @@ fn trace_loops_shares_opportunities_and_forgets_unused_ones() {
 #[test]
 fn trace_text_is_read_as_people_save_it() {
     let plain: Trace = "1\n25\n".parse().unwrap();
-    assert_eq!("\u{feff}1\r\n\r\n 25.0 ".parse(), Ok(plain));
+    assert_eq!("\u{feff}1\r\n\r\n 25.0 ".parse(), Ok(plain.clone()));
+    assert_eq!("\"1\",\n2.500e+01\n".parse(), Ok(plain));
     for (text, line, cause) in [
         ("\n", 1, "empty"),
         ("5\n\n4\n", 3, "not sorted"),

@@ -103,11 +103,14 @@ impl FromStr for Trace {
     }
 }
 
-/// Spreadsheets save whole numbers as `25.0`.
+/// Spreadsheets and NumPy save whole numbers as `25.0`, `2.5e+01`, `"25"` or `25,`.
 fn parse_millis(text: &str) -> Option<u32> {
-    let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
-    let is_whole = fraction.bytes().all(|digit| digit == b'0');
-    whole.parse().ok().filter(|_| is_whole)
+    let number: f64 = text
+        .trim_end_matches([',', ';'])
+        .trim_matches('"')
+        .parse()
+        .ok()?;
+    Some(number as u32).filter(|&whole| f64::from(whole) == number)
 }
 
 impl fmt::Debug for Trace {

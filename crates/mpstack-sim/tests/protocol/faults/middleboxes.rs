@@ -181,6 +181,55 @@ fn rewritten_payload_is_caught_by_checksums_while_a_clean_subflow_lives() -> Out
     survives(boxes::rewrite_payload, &[true]).map(drop)
 }
 
+/// RFC 8684 3.6 and 3.7.
+#[test]
+fn subflow_with_a_bad_checksum_is_reset_with_mp_fail_and_a_reason() -> Outcome {
+    const MIDDLEBOX_INTERFERENCE: u8 = 6;
+    let mut net = usual().config(config().checksum(true)).build();
+    let (_, server) = net.establish()?;
+    let capture = Capture::start(&mut net);
+    net.set_middlebox(A, boxes::rewrite_payload());
+    net.transfer(server, 100_000)?;
+    let segments = capture.to(Side::Server, Some(A));
+    let reset = segments
+        .iter()
+        .find(|segment| segment.has(Segment::RST))
+        .unwrap();
+    assert!(reset.mptcp(MptcpOption::Fail).is_some());
+    assert_eq!(
+        reset.mptcp(MptcpOption::TcpRst).unwrap()[3],
+        MIDDLEBOX_INTERFERENCE
+    );
+    Ok(())
+}
+
+/// RFC 8684 3.3.2 and 3.3.6: only a DATA_ACK frees data.
+#[test]
+fn data_that_a_proxy_acknowledged_and_lost_is_sent_again() -> Outcome {
+    let mut net = usual().build();
+    let (client, server) = net.establish()?;
+    exchange(&mut net, client)?;
+    for path in [A, B] {
+        net.set_middlebox(path, |segment: Segment, wire: &mut Wire| {
+            if !segment.payload.is_empty() {
+                let mut ack = Segment::new(segment.destination, segment.source, Segment::ACK);
+                (ack.seq, ack.ack) = (
+                    segment.ack,
+                    segment.seq.wrapping_add(segment.payload.len() as u32),
+                );
+                wire.reply(ack);
+            }
+        });
+    }
+    net.send(server, 1000);
+    net.run_for(ms(5))?;
+    [A, B]
+        .into_iter()
+        .for_each(|path| net.remove_middlebox(path));
+    net.run_until(secs(3), |net| net.status(client).received == 1200)?;
+    close_cleanly(&mut net, client)
+}
+
 #[test]
 fn renumbered_segments_arrive_intact_on_both_links() -> Outcome {
     let paths = usual_paths().map(|path| path.links(|link| link.loss(0.002)));

@@ -1,7 +1,7 @@
 //! Counters that wrap. Each starts at random, so each test looks for a seed that starts it just
 //! short of wrapping.
 
-use mpstack_sim::{MptcpOption, Network, Segment, Side, SimError, Socket};
+use mpstack_sim::{MptcpOption, Network, Segment, Side, SimError, Socket, Wire};
 
 use crate::support::*;
 
@@ -45,25 +45,49 @@ fn assert_wrapped(capture: &Capture, counter: Counter) {
     assert!(last < 1 << 30, "the counter is still at {last}");
 }
 
-fn data_is_intact_across(counter: Counter) -> Outcome {
+fn data_is_intact_across(counter: Counter, prepare: fn(&mut Network)) -> Outcome {
     let (mut net, client, capture) = about_to_wrap(counter, 3_000_000)?;
+    prepare(&mut net);
     net.transfer(client.peer(), 12 * MB)?;
     assert_wrapped(&capture, counter);
+    assert!(is_multipath(&mut net, client) && net.now() < secs(10));
     close_cleanly(&mut net, client)
 }
 
 #[test]
 fn subflow_sequence_numbers_wrap() -> Outcome {
-    data_is_intact_across(|segment| Some(segment.seq))
+    data_is_intact_across(|segment| Some(segment.seq), |_| {})
+}
+
+/// Makes our stack look like one that sends only 4-byte numbers (RFC 8684 3.3).
+fn shorten_dss(mut segment: Segment, wire: &mut Wire) {
+    if let Some(mut dss) = segment.mptcp(MptcpOption::Dss).map(Vec::from) {
+        let mut field = 4;
+        for (present, long) in [(0x01, 0x02), (0x04, 0x08)] {
+            if dss[3] & long != 0 {
+                dss.drain(field..field + 4);
+                (dss[1], dss[3]) = (dss[1] - 4, dss[3] & !long);
+            }
+            field += if dss[3] & present != 0 { 4 } else { 0 };
+        }
+        segment.strip_mptcp();
+        segment.options.push(dss);
+    }
+    wire.forward(segment);
 }
 
 #[test]
-fn low_32_bits_of_the_data_sequence_number_wrap() -> Outcome {
-    data_is_intact_across(|segment| {
+fn data_sequence_numbers_of_32_bits_wrap() -> Outcome {
+    let low_word: Counter = |segment| {
         let dss = segment
             .mptcp(MptcpOption::Dss)
             .filter(|_| !segment.payload.is_empty())?;
         word(&dss[dss.len() - 10..])
+    };
+    data_is_intact_across(low_word, |net| {
+        [A, B]
+            .into_iter()
+            .for_each(|path| net.set_middlebox(path, shorten_dss));
     })
 }
 
