@@ -1,0 +1,38 @@
+//! What users write: the daemon's config and key files, `--path`, scenarios and traces.
+
+#![no_main]
+
+use std::{path::Path, time::Duration};
+
+use libfuzzer_sys::fuzz_target;
+use mpstack_lab::scenario::Scenario;
+use mpstack_sim::{Link, LinkConfig, Trace};
+use mpstackd::parsers::{self, Key};
+
+fuzz_target!(|input: &[u8]| {
+    _ = parsers::config(input);
+    _ = Key::parse(input);
+    let Ok(text) = str::from_utf8(input) else {
+        return;
+    };
+    _ = text.parse::<mpstack_tun::PathSpec>();
+    if let Ok(trace) = text.parse::<Trace>() {
+        carries_a_packet(LinkConfig::from_trace(trace, Duration::from_secs(1)));
+    }
+    // Naming a trace would make the parser open a file of the fuzzer's choice. A key can be spelt
+    // with escapes.
+    if !text.contains("trace")
+        && !text.contains('\\')
+        && let Ok(scenario) = Scenario::parse(text, Path::new("fuzz.toml"))
+    {
+        for path in &scenario.paths {
+            carries_a_packet(path.downlink(Duration::ZERO).loss(0.0));
+        }
+    }
+});
+
+fn carries_a_packet(config: LinkConfig) {
+    let mut link = Link::new(config, 0);
+    assert!(link.send(Duration::ZERO, (), 1500));
+    while link.receive(link.next_wake().unwrap()).is_none() {}
+}

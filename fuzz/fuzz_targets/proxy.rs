@@ -1,0 +1,58 @@
+//! What the daemon reads from clients and from the other end of the tunnel: SOCKS5, destinations,
+//! tunnel messages, the handshake and encrypted records.
+
+#![no_main]
+
+use libfuzzer_sys::fuzz_target;
+use mpstackd::parsers::{
+    Destination, Key,
+    handshake::{self, Cipher, Initiator},
+    message::{Request, decode_answer},
+    records::MAX_SEALED,
+    socks,
+};
+
+fuzz_target!(|input: &[u8]| {
+    match input {
+        [0, rest @ ..] => records(rest),
+        [_, rest @ ..] => messages(rest),
+        [] => {}
+    }
+});
+
+fn messages(input: &[u8]) {
+    assert!(socks::greeting(input).is_none_or(|(_, length)| length <= input.len()));
+    decode_answer(input);
+    let requests = [
+        Request::decode(input),
+        socks::request(input)
+            .and_then(|(destination, _)| destination.ok())
+            .map(Request::Open),
+        str::from_utf8(input)
+            .ok()
+            .and_then(|text| text.parse::<Destination>().ok())
+            .map(Request::Open),
+    ];
+    for request in requests.into_iter().flatten() {
+        assert_eq!(Request::decode(&request.encode()), Some(request));
+    }
+}
+
+/// Nothing that was made without the key is ever accepted.
+fn records(mut input: &[u8]) {
+    let key = Key::parse(format!("mpstack-key-v1 {}", "5a".repeat(32)).as_bytes()).unwrap();
+    if let Some(hello) = input.first_chunk() {
+        assert!(handshake::respond(&key, hello).is_err());
+    }
+    let (_, hello) = Initiator::new(&key, Cipher::ChaCha).unwrap();
+    let (mut records, _) = handshake::respond(&key, &hello).unwrap();
+    let mut plain = [0; MAX_SEALED];
+    while let Some((&length, rest)) = input.split_first() {
+        let mut piece;
+        (piece, input) = rest.split_at(rest.len().min(length.into()));
+        match records.open(&mut piece, &mut plain) {
+            Ok(record) => assert!(record.is_none() && piece.is_empty()),
+            Err(_) => return,
+        }
+    }
+}
