@@ -221,6 +221,12 @@ impl Connection {
         subflow.path = free_slot;
         subflow.tcb.reserve_options(option_len);
         host.on_subflow_ready(now, &mut subflow.tcb);
+        // So long a handshake may have lost a packet, and the path would look slow until it is used.
+        if subflow.tcb.sender.rtt.smoothed() >= std::time::Duration::from_millis(200)
+            && self.has_joined
+        {
+            subflow.probe(now);
+        }
         self.notify(host, self.subflows[index].event(PathChange::Joined));
         self.on_paths_changed(now);
     }

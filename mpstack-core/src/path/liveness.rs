@@ -24,19 +24,16 @@ const SILENT_LIFETIME: Duration = Duration::from_secs(15);
 const MAX_PINNED: u64 = 32 << 20;
 const PINNED_CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
-#[derive(Clone, Copy, Debug)]
-struct Probe {
-    timestamp: u32,
-    unanswered: u32,
-}
-
 #[derive(Debug)]
 pub(crate) struct Liveness {
     silent_since: Option<Instant>,
     /// The peer said that its address is gone, and has not been heard there since.
     pub(super) is_withdrawn: bool,
     checked_at: Instant,
-    probe: Option<Probe>,
+    /// While a probe is out: how many went unanswered before it.
+    probe: Option<u32>,
+    /// The timestamp that the answer will echo. The peer's own probe may arrive before that answer.
+    probe_timestamp: Option<u32>,
     probed_at: Instant,
     /// How long the scheduler lets data go unacknowledged, if less than the retransmission timeout.
     pub patience: Option<Duration>,
@@ -49,6 +46,7 @@ impl Liveness {
             is_withdrawn: false,
             checked_at: now,
             probe: None,
+            probe_timestamp: None,
             probed_at: now,
             patience: None,
         }
@@ -72,10 +70,8 @@ impl Subflow {
     }
 
     fn send_probe(&mut self, now: Instant, unanswered: u32) {
-        self.liveness.probe = Some(Probe {
-            timestamp: self.tcb.timestamp(now),
-            unanswered,
-        });
+        self.liveness.probe = Some(unanswered);
+        self.liveness.probe_timestamp = Some(self.tcb.timestamp(now));
         self.liveness.probed_at = now;
         self.tcb.probe();
     }
@@ -92,8 +88,8 @@ impl Connection {
         if !sender.scoreboard.is_empty() {
             return None;
         }
-        if let Some(probe) = liveness.probe {
-            return Some(liveness.probed_at + backed_off(sender.rtt.timeout(), probe.unanswered));
+        if let Some(unanswered) = liveness.probe {
+            return Some(liveness.probed_at + backed_off(sender.rtt.timeout(), unanswered));
         }
         if self.last_data_at > liveness.probed_at || liveness.is_silent() {
             let interval = if subflow.is_backup() {
@@ -138,7 +134,7 @@ impl Connection {
             let unanswered = subflow
                 .liveness
                 .probe
-                .map_or(0, |probe| probe.unanswered.saturating_add(1));
+                .map_or(0, |unanswered| unanswered.saturating_add(1));
             if unanswered >= PROBES_UNTIL_SILENT {
                 host.addresses
                     .note_unanswered(subflow.tcb.tuple.local.ip(), subflow.liveness.probed_at);
@@ -210,11 +206,17 @@ impl Connection {
         if tcb.last_received_at != now {
             return;
         }
-        if let Some(probe) = liveness.probe.take()
-            && segment
-                .options
-                .timestamp
-                .is_some_and(|peer| peer.echo == probe.timestamp)
+        liveness.probe = None;
+        let echo = segment.options.timestamp.map(|peer| peer.echo);
+        // If the answer was lost, later segments echo the same time, however late they are.
+        let is_prompt = now.since(liveness.probed_at) < tcb.sender.rtt.timeout()
+            && segment.payload.is_empty()
+            && tcb.seq_of(segment) >= tcb.receiver.next();
+        if is_prompt
+            && liveness
+                .probe_timestamp
+                .take_if(|sent| echo == Some(*sent))
+                .is_some()
         {
             let sample = now.since(liveness.probed_at);
             // Amid other traffic the echo may answer a segment from earlier in the same millisecond.

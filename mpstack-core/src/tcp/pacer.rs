@@ -6,15 +6,25 @@ use mpstack_sched::Instant;
 
 /// The most payload in one burst: with its headers it must fit the IP length field.
 pub(crate) const MAX_BURST: u64 = 65_535 - 100;
+/// A burst carries what the rate allows in this share of a second. Queues of a millisecond exist.
+const BURSTS_PER_SECOND: u64 = 2000;
+/// The credit of a sender that was not waiting for the pacer.
+const RESUME_CREDIT: Duration = Duration::from_micros(100);
+
+/// The payload of one burst at `rate`: at least two segments.
+pub(crate) fn burst_size(rate: u64, mss: u64) -> u64 {
+    (rate / BURSTS_PER_SECOND).max(2 * mss).min(MAX_BURST)
+}
 
 /// A token bucket, kept as the time at which the next burst may leave.
 #[derive(Debug)]
 pub(crate) struct Pacer {
     release_at: Instant,
-    /// The credit that may build up, to make up for timers that fire late.
+    /// The credit that may build up while data waits, to make up for timers that fire late.
     slack: Duration,
     /// The initial window leaves unpaced: its spacing on arrival shows the path's rate.
     unpaced: u64,
+    was_resting: bool,
 }
 
 impl Pacer {
@@ -23,6 +33,7 @@ impl Pacer {
             release_at: Instant::ZERO,
             slack,
             unpaced,
+            was_resting: true,
         }
     }
 
@@ -30,9 +41,13 @@ impl Pacer {
         self.release_at
     }
 
-    /// About a millisecond's worth, and at least two segments.
     pub fn burst(&self, rate: u64, mss: u64) -> u64 {
-        (rate / 1000).max(2 * mss).max(self.unpaced).min(MAX_BURST)
+        burst_size(rate, mss).max(self.unpaced).min(MAX_BURST)
+    }
+
+    /// Nothing waits for the pacer, so the time from now on is not lost to a late timer.
+    pub fn rest(&mut self) {
+        self.was_resting = true;
     }
 
     pub fn on_sent(&mut self, now: Instant, bytes: u64, rate: u64) {
@@ -41,7 +56,12 @@ impl Pacer {
             return;
         }
         self.unpaced = 0;
+        let credit = if std::mem::take(&mut self.was_resting) {
+            RESUME_CREDIT
+        } else {
+            self.slack
+        };
         let cost = Duration::from_nanos(bytes * 1_000_000_000 / rate.max(1));
-        self.release_at = self.release_at.max(now.saturating_sub(self.slack)) + cost;
+        self.release_at = self.release_at.max(now.saturating_sub(credit)) + cost;
     }
 }

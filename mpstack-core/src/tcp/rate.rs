@@ -14,7 +14,14 @@ const FILTER_ROUNDS: usize = 10;
 const TRAIN_TOLERANCE: Duration = Duration::from_micros(1200);
 const MIN_TRAIN_BYTES: u64 = 4000;
 const MIN_TRAIN_LIMIT: Duration = Duration::from_millis(10);
-/// Older trains fade over about this many bytes.
+/// A flight's head, which may be sent faster than the known rate to test it, has this many segments,
+/// or what the link carries in `1 / HEADS_PER_SECOND` if that is more.
+const HEAD_SEGMENTS: u64 = 16;
+const HEADS_PER_SECOND: u64 = 500;
+/// A train that takes this much longer to arrive than to leave was held back by the link.
+const STRETCH: f64 = 1.1;
+const MAX_SLOWDOWN: f64 = 3.0;
+/// Older trains fade over about this many bytes, and over about a second.
 const TRAIN_MEMORY: f64 = 100_000.0;
 
 /// The state of delivery when a burst left.
@@ -25,6 +32,8 @@ pub(crate) struct Stamp {
     delivered_at: Instant,
     interval_started: Instant,
     pub app_limited: bool,
+    in_head: bool,
+    pauses: u32,
 }
 
 /// Segments that queued behind one another at the bottleneck, from the ACK of the first.
@@ -35,6 +44,10 @@ struct Train {
     last_sent_at: Instant,
     last_acked_at: Instant,
     bytes: u64,
+    /// Whether every segment met a queue, so that the link set their pace.
+    always_queued: bool,
+    is_head: bool,
+    pauses: u32,
 }
 
 #[derive(Debug, Default)]
@@ -53,6 +66,11 @@ pub(crate) struct RateSampler {
     train_seconds: f64,
     link_rate: u64,
     link_was_full: bool,
+    /// What is left of the head of the current flight.
+    head: u64,
+    /// How often the sender has stopped for anything but the pacer.
+    pauses: u32,
+    train_ended_at: Instant,
 }
 
 impl RateSampler {
@@ -87,6 +105,25 @@ impl RateSampler {
         }
     }
 
+    /// Whether the first few segments after a pause are still leaving.
+    pub fn in_head(&self) -> bool {
+        self.head > 0
+    }
+
+    /// Counts new data. Returns whether a flight's head began or ended.
+    pub fn on_sent(&mut self, was_idle: bool, bytes: u64, mss: u64) -> bool {
+        let was_in_head = self.in_head();
+        if was_idle {
+            self.head = (HEAD_SEGMENTS * mss).max(self.link_rate / HEADS_PER_SECOND);
+        }
+        self.head = self.head.saturating_sub(bytes);
+        was_idle || was_in_head != self.in_head()
+    }
+
+    pub fn on_pause(&mut self) {
+        self.pauses = self.pauses.wrapping_add(1);
+    }
+
     pub fn mark_app_limited(&mut self, in_flight: u64) {
         self.app_limited_until = Some(self.delivered + in_flight);
     }
@@ -102,6 +139,8 @@ impl RateSampler {
             delivered_at: self.delivered_at,
             interval_started: self.interval_started,
             app_limited: self.is_app_limited(),
+            in_head: self.in_head(),
+            pauses: self.pauses,
         }
     }
 
@@ -145,14 +184,24 @@ impl RateSampler {
         round_started
     }
 
-    /// Takes the ACK of `bytes` whose last segment left at `sent_at`.
-    pub fn extend_train(&mut self, now: Instant, bytes: u64, sent_at: Instant, min_rtt: Duration) {
+    /// Takes the ACK of `bytes` whose last segment left with `stamp`.
+    pub fn extend_train(&mut self, now: Instant, bytes: u64, stamp: &Stamp, min_rtt: Duration) {
+        let sent_at = stamp.sent_at;
+        let met_queue = now.since(sent_at) > min_rtt + min_rtt / 4 + TRAIN_TOLERANCE;
         if let Some(train) = &mut self.train {
             let busy_for = train.last_acked_at.since(train.first_acked_at);
             // The link stayed busy if this left before the segments ahead of it had drained.
             let queued = sent_at.since(train.first_sent_at) <= busy_for + TRAIN_TOLERANCE;
-            if queued && sent_at >= train.last_sent_at && busy_for < min_rtt.max(MIN_TRAIN_LIMIT) {
+            let is_long =
+                busy_for >= min_rtt.max(MIN_TRAIN_LIMIT) || train.is_head != stamp.in_head;
+            let is_complete = is_long && train.bytes >= MIN_TRAIN_BYTES;
+            if (queued || stamp.pauses == train.pauses)
+                && sent_at >= train.last_sent_at
+                && !is_complete
+            {
+                train.always_queued &= met_queue;
                 train.bytes += bytes;
+                train.pauses = stamp.pauses;
                 train.last_sent_at = sent_at;
                 train.last_acked_at = now;
                 return;
@@ -165,6 +214,9 @@ impl RateSampler {
             last_sent_at: sent_at,
             last_acked_at: now,
             bytes: 0,
+            always_queued: met_queue && !stamp.app_limited,
+            is_head: stamp.in_head,
+            pauses: stamp.pauses,
         });
     }
 
@@ -185,18 +237,23 @@ impl RateSampler {
         if seconds <= 0.0 {
             return;
         }
-        if arriving > 1.1 * sending {
+        if arriving > STRETCH * sending || train.always_queued {
             // Summing times, not rates, keeps one compressed train from counting for much.
-            let kept = TRAIN_MEMORY / (TRAIN_MEMORY + bytes);
+            let age = train.last_acked_at.since(self.train_ended_at).as_secs_f64();
+            let kept = TRAIN_MEMORY / (TRAIN_MEMORY + bytes) / (1.0 + age);
+            // An outage in the middle of a train is not the link's rate.
+            let slowest = self.link_rate as f64 / MAX_SLOWDOWN;
+            let seconds = seconds.min(bytes / slowest);
             self.train_bytes = self.train_bytes * kept + bytes;
             self.train_seconds = self.train_seconds * kept + seconds;
             self.link_was_full = true;
         } else if bytes / seconds > self.link_rate as f64 {
-            self.link_was_full &= bytes / seconds < 1.1 * self.link_rate as f64;
+            self.link_was_full &= bytes / seconds < STRETCH * self.link_rate as f64;
             (self.train_bytes, self.train_seconds) = (bytes, seconds);
         } else {
             return;
         }
+        self.train_ended_at = train.last_acked_at;
         self.link_rate = (self.train_bytes / self.train_seconds) as u64;
     }
 }
@@ -214,7 +271,7 @@ mod tests {
         for pair in 0..5 {
             let now = at(50_000 + pair * 500);
             sampler.on_delivery(now, 2000, Some(&stamp), rtt);
-            sampler.extend_train(now, 2000, stamp.sent_at, rtt);
+            sampler.extend_train(now, 2000, &stamp, rtt);
         }
         sampler.end_train();
         assert_eq!(sampler.link_rate(), 4_000_000);

@@ -20,7 +20,7 @@ pub(crate) struct Rtt {
     minimum: [u64; 2],
     epoch_started: Instant,
     sampled_at: Instant,
-    measured: bool,
+    samples: u8,
 }
 
 impl Rtt {
@@ -34,16 +34,18 @@ impl Rtt {
             minimum: [guess; 2],
             epoch_started: Instant::ZERO,
             sampled_at: Instant::ZERO,
-            measured: false,
+            samples: 0,
         }
     }
 
     pub fn update(&mut self, now: Instant, sample: Duration) {
-        if !self.measured {
+        self.samples = self.samples.saturating_add(1);
+        // The handshake's sample includes a timeout if one of its packets was lost.
+        if self.samples == 1 || (self.samples == 2 && sample * 2 < self.smoothed()) {
             *self = Self {
                 epoch_started: now,
                 sampled_at: now,
-                measured: true,
+                samples: self.samples,
                 ..Self::guess(sample)
             };
             return;

@@ -13,8 +13,8 @@ use super::rtt::Rtt;
 use super::{Mapping, SubflowSeq, earliest};
 use crate::ConnectionConfig;
 
-/// The loss rate is averaged over about this many segments.
-const LOSS_MEMORY: f64 = 256.0;
+/// The loss rate is averaged over up to this many segments. It starts as if a tenth had arrived.
+const LOSS_MEMORY: f64 = 1000.0;
 
 /// The parts of a segment that matter to the sender.
 pub(crate) struct AckFields<'a> {
@@ -221,6 +221,10 @@ impl Sender {
 
     /// If window and pacer would have let more leave, the next rate samples understate the path.
     pub fn on_nothing_to_send(&mut self, now: Instant) {
+        if !self.paced_out {
+            self.rate.on_pause();
+            self.pacer.iter_mut().for_each(Pacer::rest);
+        }
         let is_released = self
             .pacer
             .as_ref()
@@ -239,15 +243,16 @@ impl Sender {
 
     /// Shrinks a window that has gone unused. Call it before deciding what to send.
     pub fn check_idle(&mut self, now: Instant) {
-        if self.bytes_sent > 0 && self.scoreboard.is_empty() {
+        if self.scoreboard.is_empty() {
             let (initial, timeout) = (self.initial_window(), self.rtt.timeout());
-            if self
-                .validation
-                .decay(now, &mut self.window, initial, self.last_sent_at, timeout)
+            if self.bytes_sent > 0
+                && self
+                    .validation
+                    .decay(now, &mut self.window, initial, self.last_sent_at, timeout)
             {
                 self.window_resets += 1;
-                self.update_pacing_rate();
             }
+            self.update_pacing_rate();
         }
     }
 
@@ -256,6 +261,11 @@ impl Sender {
         if was_idle {
             self.waiting_since = now;
             self.controller.on_restart(now.since(self.last_sent_at));
+        }
+        if self
+            .rate
+            .on_sent(was_idle, mapping.length.into(), self.window.mss)
+        {
             self.update_pacing_rate();
         }
         let in_flight_before = self.scoreboard.in_flight() as u32;
@@ -310,14 +320,15 @@ impl Sender {
         if let Some(sample) = rtt_sample {
             self.rtt.update(now, sample);
         }
-        let round_started = delivery.bytes > 0 && self.measure_rate(now, &delivery);
+        let round_started = delivery.bytes > 0 && self.measure_rate(now, fields, &delivery);
         let (lost, congested) = self.recover(now, fields, advanced, &delivery);
         if delivery.bytes > 0 {
             self.last_acked_at = now;
             self.waiting_since = now;
             let segments = |bytes: u64| bytes as f64 / self.window.mss as f64;
-            self.loss_rate = (self.loss_rate * LOSS_MEMORY + segments(lost))
-                / (LOSS_MEMORY + segments(delivery.bytes + lost));
+            let memory = (LOSS_MEMORY / 10.0 + segments(self.rate.delivered())).min(LOSS_MEMORY);
+            self.loss_rate = (self.loss_rate * memory + segments(lost))
+                / (memory + segments(delivery.bytes + lost));
             self.validation
                 .on_ack(round_started, self.scoreboard.in_flight());
             let info = AckInfo {
@@ -352,16 +363,24 @@ impl Sender {
         }
     }
 
-    fn measure_rate(&mut self, now: Instant, delivery: &Delivery) -> bool {
+    fn measure_rate(&mut self, now: Instant, fields: &AckFields<'_>, delivery: &Delivery) -> bool {
         let min_rtt = self.rtt.minimum();
         let drained = self.scoreboard.in_flight() == 0;
-        // The ACK of a lone last segment may have been delayed, and one that fills a hole says nothing of spacing.
+        // The ACK of a lone last segment may have been delayed, and one that a retransmission
+        // brought on says nothing of spacing.
+        let is_prompt =
+            (!drained || delivery.bytes > self.window.mss) && fields.duplicate_block.is_none();
+        let is_newest = |burst: &Burst| {
+            delivery
+                .newest
+                .is_some_and(|(stamp, _)| stamp.sent_at == burst.stamp.sent_at)
+        };
         if let Some((burst, _)) = delivery
             .unambiguous
-            .filter(|_| !drained || delivery.bytes > self.window.mss)
+            .filter(|(burst, _)| is_prompt && is_newest(burst))
         {
             self.rate
-                .extend_train(now, delivery.bytes, burst.stamp.sent_at, min_rtt);
+                .extend_train(now, delivery.bytes, &burst.stamp, min_rtt);
         }
         if drained {
             self.rate.end_train();

@@ -12,11 +12,16 @@ const MAX_CREDIT: f64 = 32_000.0;
 const RATE_LIFETIME: f64 = 2.0;
 /// Below this round trip a timeout is quick, and a second packet costs more than it saves.
 const SHORT_RTT: f64 = 0.002;
+/// Above this loss rate the tail of a burst is insured against loss.
+const LOSSY: f64 = 0.003;
+/// A path's bad luck, in multiples of its spread.
+const WORST_SPREADS: f64 = 3.0;
 
 #[derive(Clone, Debug)]
 pub(super) struct Copies {
     pub share: f64,
     pub per_burst: u64,
+    pub probes: bool,
     credit: f64,
     /// New bytes since the connection was last idle.
     burst: u64,
@@ -26,7 +31,8 @@ impl Default for Copies {
     fn default() -> Self {
         Self {
             share: 0.01,
-            per_burst: 9000,
+            per_burst: 11_000,
+            probes: true,
             credit: 0.0,
             burst: 0,
         }
@@ -90,6 +96,25 @@ impl Copies {
             return;
         }
         let helpers = || paths().filter(|(path, _)| path.id != holder.id && path.can_send());
+        let is_unmeasured = |path: &Path| {
+            histories[path.id.index()]
+                .measured_at
+                .is_none_or(|at| seconds(view.now, at) > RATE_LIFETIME)
+        };
+        let could_help = |path: &Path| path.min_rtt.as_secs_f64() / 2.0 < holder_outlook.drained;
+        if let Some((stranger, _)) =
+            helpers().find(|(path, _)| self.probes && is_unmeasured(path) && could_help(path))
+        {
+            let train = (TRAIN_SEGMENTS * stranger.segment()).saturating_sub(stranger.in_flight);
+            let recent = view.written.saturating_sub(train).max(view.acked)..view.written;
+            if let Some(copy) = self
+                .affordable(stranger, &recent, train)
+                .filter(|copy| copy.end - copy.start == train)
+            {
+                histories[stranger.id.index()].measured_at = Some(view.now);
+                return backlog.duplicate(stranger.id, copy);
+            }
+        }
         if let Some((helper, outlook)) = helpers()
             .min_by(|a, b| a.1.next.total_cmp(&b.1.next))
             .filter(|(_, outlook)| outlook.next < worst)
@@ -101,36 +126,17 @@ impl Copies {
                 return backlog.duplicate(helper.id, copy);
             }
         }
-        let is_unmeasured = |path: &Path| {
-            histories[path.id.index()]
-                .measured_at
-                .is_none_or(|at| seconds(view.now, at) > RATE_LIFETIME)
-        };
-        let could_help = |path: &Path| path.min_rtt.as_secs_f64() / 2.0 < holder_outlook.drained;
-        if let Some((stranger, _)) =
-            helpers().find(|(path, _)| is_unmeasured(path) && could_help(path))
-        {
-            let train = (TRAIN_SEGMENTS * stranger.segment()).saturating_sub(stranger.in_flight);
-            let recent = view.written.saturating_sub(train).max(view.acked)..view.written;
-            if let Some(copy) = self
-                .affordable(stranger, &recent, train)
-                .filter(|copy| copy.end - copy.start == train)
-            {
-                histories[stranger.id.index()].measured_at = Some(view.now);
-                backlog.duplicate(stranger.id, copy);
-            }
-        }
     }
 
     fn worst_case(&self, path: &Path, outlook: &Outlook, history: &History) -> f64 {
         // No later segment reveals the loss of the last one, so its repair takes about three round trips.
-        let may_be_lost = self.burst <= 2 * path.segment() || path.loss_rate > 0.003;
+        let may_be_lost = self.burst <= 2 * path.segment() || path.loss_rate > LOSSY;
         let repair = if may_be_lost && outlook.drained > 0.0 {
             3.0 * outlook.rtt
         } else {
             0.0
         };
-        outlook.drained + 3.0 * history.spread + repair
+        outlook.drained + WORST_SPREADS * history.spread + repair
     }
 
     /// The end of `range`, in whole segments unless that is all of it.

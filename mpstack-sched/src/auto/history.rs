@@ -4,6 +4,8 @@ use std::ops::Range;
 
 use crate::{Ack, Flight, Instant, Path};
 
+/// Few enough to follow a change within a few objects, and enough that one stall does not bar a path.
+const SAMPLES: usize = 5;
 /// The newest runs kept for copying. An object's tail is no longer than this.
 const TAIL_RUNS: usize = 4;
 /// A flight of this many segments lets the transport measure the link's rate.
@@ -15,10 +17,13 @@ pub(super) fn seconds(later: Instant, earlier: Instant) -> f64 {
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct History {
-    /// The round trip of a segment that meets no queue of ours, in seconds. Zero until measured.
+    /// The median round trip of a segment that meets no queue of ours, in seconds. Zero until measured.
     pub base_rtt: f64,
-    /// Its mean deviation.
+    /// How much longer it takes on average when it does take longer.
     pub spread: f64,
+    /// The newest first.
+    samples: [f64; SAMPLES],
+    sample_count: usize,
     sampled_at: Instant,
     /// Nothing in flight left before this.
     pub oldest_sent_at: Instant,
@@ -47,13 +52,19 @@ impl History {
 
     fn sample(&mut self, now: Instant, rtt: f64) {
         self.sampled_at = now;
-        if self.base_rtt == 0.0 {
-            self.base_rtt = rtt;
-        }
-        // One stall must not bar a path for long.
-        let error = (rtt - self.base_rtt).min(self.base_rtt + 4.0 * self.spread);
-        self.base_rtt += error * 0.25;
-        self.spread += (error.abs() - self.spread) * 0.25;
+        self.samples.rotate_right(1);
+        self.samples[0] = rtt;
+        self.sample_count = (self.sample_count + 1).min(SAMPLES);
+        let mut sorted = self.samples;
+        let sorted = &mut sorted[..self.sample_count];
+        sorted.sort_unstable_by(f64::total_cmp);
+        let median = sorted[(sorted.len() - 1) / 2];
+        let excess: f64 = sorted
+            .iter()
+            .map(|sample| (sample - median).clamp(0.0, median))
+            .sum();
+        self.base_rtt = median;
+        self.spread = excess / (SAMPLES / 2) as f64;
     }
 
     #[inline]
@@ -72,12 +83,12 @@ impl History {
     }
 
     #[inline]
-    pub fn on_sent(&mut self, flight: &Flight, is_copy: bool) {
+    pub fn on_sent(&mut self, flight: &Flight) {
         if std::mem::take(&mut self.is_idle) {
             self.oldest_sent_at = flight.sent_at;
             self.tail = Default::default();
         }
-        if is_copy {
+        if flight.is_repeat {
             return;
         }
         if self.tail[0].end == flight.range.start {

@@ -3,6 +3,8 @@
 mod copies;
 mod history;
 mod outlook;
+#[cfg(test)]
+mod tests;
 
 use std::time::Duration;
 
@@ -10,6 +12,7 @@ use self::copies::Copies;
 use self::history::History;
 use self::outlook::Outlook;
 use crate::model::retag;
+use crate::time::nanos;
 use crate::{Ack, Backlog, Flight, MAX_PATHS, Path, PathId, Scheduler, View};
 
 /// A busy host can delay an ACK by this much, however short the path.
@@ -26,8 +29,11 @@ const MIN_LEAD: f64 = 0.001;
 pub struct Auto {
     caution: f64,
     rescues: bool,
+    sends_ahead: bool,
     copies: Copies,
     histories: [History; MAX_PATHS],
+    /// The two lowest minimum round trips among the paths, in nanoseconds.
+    nearest_rtts: [u64; 2],
 }
 
 impl Default for Auto {
@@ -35,15 +41,17 @@ impl Default for Auto {
         Self {
             caution: 1.0,
             rescues: true,
+            sends_ahead: true,
             copies: Copies::default(),
             histories: Default::default(),
+            nearest_rtts: Default::default(),
         }
     }
 }
 
 impl Auto {
     /// How much may be sent twice: `share` of all new bytes, and as many again as the first
-    /// `per_burst` after each pause. The defaults are 0.01 and 9,000; zero for both turns copies off.
+    /// `per_burst` after each pause. The defaults are 0.01 and 11,000; zero for both turns copies off.
     #[must_use]
     pub fn duplicate_budget(mut self, share: f64, per_burst: u64) -> Self {
         self.copies.share = share.max(0.0);
@@ -51,10 +59,24 @@ impl Auto {
         self
     }
 
-    /// How much a path's varying delay and its losses count against it. The default is 1.
+    /// How much a path's varying delay, its losses and its overdue ACKs count against it. The default is 1.
     #[must_use]
     pub fn caution(mut self, caution: f64) -> Self {
         self.caution = caution.max(0.0);
+        self
+    }
+
+    /// With `false`, a far path takes the first unsent bytes, not later ones that will arrive in order.
+    #[must_use]
+    pub fn send_ahead(mut self, send_ahead: bool) -> Self {
+        self.sends_ahead = send_ahead;
+        self
+    }
+
+    /// With `false`, no copies are spent on measuring unused paths.
+    #[must_use]
+    pub fn probe(mut self, probe: bool) -> Self {
+        self.copies.probes = probe;
         self
     }
 
@@ -65,32 +87,44 @@ impl Auto {
         self
     }
 
-    fn share_out(view: &View<'_>, backlog: &mut Backlog, outlooks: &[Outlook]) {
+    /// Goes from the path that would deliver last to the one that would deliver first. Each takes part
+    /// only if those that are left would not finish without it.
+    fn share_out(&self, view: &View<'_>, backlog: &mut Backlog, outlooks: &[Outlook]) {
         let unsent = backlog.unsent() as f64;
-        let first = (0..outlooks.len())
-            .min_by(|&a, &b| outlooks[a].next.total_cmp(&outlooks[b].next))
-            .unwrap_or(0);
-        for (index, path) in view
-            .paths
-            .iter()
-            .enumerate()
-            .filter(|&(index, path)| index != first && path.can_send())
-        {
-            let own = &outlooks[index];
-            let (mut sooner, mut rate) = (0.0, own.rate);
-            for (other, outlook) in outlooks.iter().enumerate() {
-                if other != index && outlook.next <= own.next {
-                    sooner += outlook.delivers_by(own.next);
-                    rate += outlook.rate;
-                }
+        let mut order: [usize; MAX_PATHS] = std::array::from_fn(|index| index);
+        let order = &mut order[..outlooks.len()];
+        order.sort_unstable_by(|&a, &b| {
+            outlooks[a]
+                .cautious_next()
+                .total_cmp(&outlooks[b].cautious_next())
+        });
+        let first = &outlooks[order[0]];
+        // The gaps that one path leaves must fit the others' segments, or they would leave as runts.
+        let may_lead =
+            self.sends_ahead && view.paths.iter().all(|path| path.mss == view.paths[0].mss);
+        for rank in (0..order.len()).rev() {
+            let (path, own) = (&view.paths[order[rank]], &outlooks[order[rank]]);
+            if !path.can_send() {
+                continue;
             }
+            let quicker = order[..rank].iter().map(|&index| &outlooks[index]);
+            let (sooner, rate) = quicker.fold((0.0, own.rate), |(bytes, rate), other| {
+                (
+                    bytes + other.delivers_by(own.cautious_next()),
+                    rate + other.rate,
+                )
+            });
             if sooner >= unsent {
                 continue;
             }
             let mss = path.segment();
             let further = ((unsent - sooner - mss as f64) * own.rate / rate) as u64;
-            let share = (mss + further - further % mss).min(path.sendable());
-            let leads = own.next - outlooks[first].next > MIN_LEAD;
+            let share = if rank == 0 {
+                path.sendable()
+            } else {
+                path.sendable().min(mss + further - further % mss)
+            };
+            let leads = may_lead && own.next - first.next > MIN_LEAD;
             let skip = if leads {
                 (sooner as u64).min(backlog.unsent().saturating_sub(share))
             } else {
@@ -98,7 +132,6 @@ impl Auto {
             };
             backlog.tag_at(path.id, skip, share);
         }
-        backlog.tag(view.paths[first].id, view.paths[first].sendable());
     }
 }
 
@@ -111,18 +144,28 @@ impl Scheduler for Auto {
         retag(view, backlog);
         let mut outlooks = [Outlook::default(); MAX_PATHS];
         let mut is_idle = true;
+        let [mut nearest, mut second] = [u64::MAX; 2];
         for (path, outlook) in view.paths.iter().zip(&mut outlooks) {
             let history = &mut self.histories[path.id.index()];
             history.observe(view.now, path);
-            *outlook = Outlook::of(view.now, path, history, self.caution);
+            *outlook = Outlook::of(
+                view.now,
+                path,
+                history,
+                backlog.unsent() as f64,
+                self.caution,
+            );
             is_idle &= path.in_flight == 0;
+            let rtt = nanos(path.min_rtt);
+            (nearest, second) = (nearest.min(rtt), second.min(nearest.max(rtt)));
         }
+        self.nearest_rtts = [nearest, second];
         let outlooks = &outlooks[..view.paths.len().min(MAX_PATHS)];
         if is_idle {
             self.copies.on_idle();
         }
         if backlog.unsent() > 0 && !outlooks.is_empty() {
-            Self::share_out(view, backlog, outlooks);
+            self.share_out(view, backlog, outlooks);
         } else if view
             .objects
             .last()
@@ -134,15 +177,24 @@ impl Scheduler for Auto {
     }
 
     fn silence_limit(&self, path: &Path) -> Option<Duration> {
-        let limit = path.srtt + path.rttvar.mul_f64(4.0).max(path.srtt.mul_f64(0.5));
-        self.rescues.then(|| limit.max(MIN_SILENCE))
+        let limit = path
+            .rtt()
+            .saturating_add(nanos(path.rttvar).saturating_mul(4).max(path.rtt() / 2));
+        // Waiting costs little while every other path would take much longer anyway.
+        let [nearest, second] = self.nearest_rtts;
+        let detour = if nanos(path.min_rtt) <= nearest {
+            second
+        } else {
+            nearest
+        };
+        self.rescues
+            .then(|| Duration::from_nanos(limit.max(detour / 2)).max(MIN_SILENCE))
     }
 
     fn on_sent(&mut self, flight: &Flight) {
-        let bytes = flight.range.end - flight.range.start;
-        let is_copy = flight.is_repeat;
-        self.copies.on_sent(bytes, is_copy);
-        self.histories[flight.path.index()].on_sent(flight, is_copy);
+        self.copies
+            .on_sent(flight.range.end - flight.range.start, flight.is_repeat);
+        self.histories[flight.path.index()].on_sent(flight);
     }
 
     fn on_ack(&mut self, ack: &Ack) {

@@ -15,7 +15,9 @@ pub(super) struct Outlook {
     pub rtt: f64,
     /// When all that is in flight will have arrived.
     pub drained: f64,
-    /// When new data would begin to arrive, with a margin for the path's spread.
+    /// What its varying delay and its losses may add.
+    pub margin: f64,
+    /// When new data would begin to arrive.
     start: f64,
     /// When the next segment would have arrived, after any wait for the window.
     pub next: f64,
@@ -28,7 +30,7 @@ pub(super) struct Outlook {
 
 impl Outlook {
     #[inline]
-    pub fn of(now: Instant, path: &Path, history: &History, caution: f64) -> Self {
+    pub fn of(now: Instant, path: &Path, history: &History, unsent: f64, caution: f64) -> Self {
         let min_rtt = secs(path.min_rtt).max(1e-6);
         let rtt = history.base_rtt.max(min_rtt);
         let forward = rtt - min_rtt / 2.0;
@@ -47,14 +49,17 @@ impl Outlook {
             let due = rtt - seconds(now, history.oldest_sent_at);
             // A path that is late tends to stay late for as long again.
             let lateness = (-due).min(seconds(now, path.last_acked_at)).max(0.0);
-            first_ack = due.max(lateness);
+            first_ack = due.max(lateness * caution);
             last_ack = (first_ack + path.in_flight as f64 * per_byte)
                 .max(rtt - seconds(now, path.last_sent_at));
         }
-        let risk = history.spread + path.loss_rate * 10.0 * rtt;
+        // A loss within the last round trip delays the end by about another.
+        let exposed = (path.in_flight as f64 + unsent).min(rate * rtt) / path.segment() as f64;
+        let losses = path.loss_rate * exposed;
+        let risk = history.spread + rtt * losses / (1.0 + losses);
         let drained = last_ack - min_rtt / 2.0;
-        let start = drained.max(forward) + caution * risk;
-        let refill = first_ack + forward + caution * risk;
+        let start = drained.max(forward);
+        let refill = first_ack + forward;
         let departure = if path.can_send() {
             start
         } else {
@@ -64,6 +69,7 @@ impl Outlook {
             rate,
             rtt,
             drained,
+            margin: caution * risk,
             start,
             next: departure + path.segment() as f64 * per_byte,
             room: path.room() as f64,
@@ -71,6 +77,11 @@ impl Outlook {
             window,
             grows: path.cwnd < path.ssthresh,
         }
+    }
+
+    #[inline]
+    pub fn cautious_next(&self) -> f64 {
+        self.next + self.margin
     }
 
     /// The new bytes that would have arrived by `time`, if the path were given all it can take.

@@ -1,18 +1,20 @@
 //! BBR version 1 (Cardwell et al., ACM Queue 2016), which is what Linux ships.
 //!
-//! It departs from it for senders that never fill the path: while it has not found the path's rate
-//! the usual way, it takes the rate of packet trains, so that a short object leaves at link speed.
+//! It departs from it in also taking the rate of packet trains. A short object then leaves at link
+//! speed, and the start-up need not overshoot the link to find it.
 
 use std::time::Duration;
 
 use mpstack_sched::Instant;
 
 use super::{AckInfo, Controller, RateSampler, Rtt, Window};
-use crate::tcp::pacer::MAX_BURST;
+use crate::tcp::pacer::burst_size;
 
 /// 2 / ln 2, which doubles the rate in each round.
 const STARTUP_GAIN: f64 = 2.885;
 const PROBE_GAIN: f64 = 1.25;
+const HEAD_GAIN: f64 = 1.5;
+const GENTLE_GAIN: f64 = 1.03;
 const GAIN_CYCLE: [f64; 8] = [PROBE_GAIN, 0.75, 1.0, 1.0, 1.0, 1.0, 1.0, 1.0];
 const WINDOW_GAIN: f64 = 2.0;
 const MIN_SEGMENTS: u64 = 4;
@@ -50,6 +52,7 @@ pub(super) struct Bbr {
     /// In the first round of a recovery, one segment leaves for each that arrived.
     conserving_until: Option<Instant>,
     entering_recovery: bool,
+    has_lost: bool,
     /// Delivered and lost bytes in this round.
     round: (u64, u64),
     rounds: u64,
@@ -91,11 +94,7 @@ fn bytes_in(rate: u64, time: Duration) -> u64 {
 
 impl Bbr {
     fn rate(&self, sampler: &RateSampler) -> u64 {
-        if self.path_is_full && !sampler.is_app_limited() {
-            sampler.delivery_rate()
-        } else {
-            sampler.delivery_rate().max(sampler.link_rate())
-        }
+        sampler.delivery_rate().max(sampler.link_rate())
     }
 
     /// `gain` times the bandwidth-delay product, and room for bursts.
@@ -105,8 +104,7 @@ impl Bbr {
             .min_rtt
             .map_or(ack.rtt.minimum(), |(rtt, _)| rtt)
             .max(MIN_WINDOW_TIME);
-        (gain * bytes_in(rate, min_rtt) as f64) as u64
-            + 3 * (rate / 1000).max(2 * mss).min(MAX_BURST)
+        (gain * bytes_in(rate, min_rtt) as f64) as u64 + 3 * burst_size(rate, mss)
     }
 
     fn check_path_is_full(&mut self, ack: &AckInfo<'_>, mss: u64) {
@@ -192,7 +190,8 @@ impl Bbr {
     fn update_window(&mut self, window: &mut Window, ack: &AckInfo<'_>) {
         let mss = window.mss;
         let mut cwnd = window.cwnd.saturating_sub(ack.lost);
-        if std::mem::take(&mut self.entering_recovery) {
+        // What little a sender with nothing to send has in flight says nothing of what the path holds.
+        if std::mem::take(&mut self.entering_recovery) && !ack.rate.is_app_limited() {
             self.conserving_until = Some(ack.now + ack.rtt.smoothed());
             cwnd = 0;
         }
@@ -246,6 +245,7 @@ impl Controller for Bbr {
     fn on_congestion(&mut self, _now: Instant, window: &mut Window, _used: u64) {
         self.saved_cwnd = self.saved_cwnd.max(window.cwnd);
         self.entering_recovery = true;
+        self.has_lost = true;
     }
 
     fn on_timeout(&mut self, _window: &mut Window) {
@@ -266,19 +266,22 @@ impl Controller for Bbr {
 
     fn pacing_rate(&self, window: &Window, rtt: &Rtt, sampler: &RateSampler) -> u64 {
         let rate = self.rate(sampler) as f64;
+        let is_known = self.path_is_full || sampler.link_was_full();
         let paced = match self.mode {
-            Mode::Startup if sampler.link_was_full() && sampler.is_app_limited() => {
-                PROBE_GAIN * rate
-            }
-            Mode::Startup => {
-                STARTUP_GAIN
-                    * rate
-                        .max(window.cwnd.min(10 * window.mss) as f64 / rtt.minimum().as_secs_f64())
-            }
             Mode::Drain => rate / STARTUP_GAIN,
-            Mode::ProbeRate { .. } if sampler.is_app_limited() => PROBE_GAIN * rate,
-            Mode::ProbeRate { phase, .. } => GAIN_CYCLE[phase] * rate,
             Mode::ProbeRtt { .. } => rate,
+            _ if !is_known => {
+                let first_window = window.cwnd.min(10 * window.mss) as f64;
+                STARTUP_GAIN * rate.max(first_window / rtt.minimum().as_secs_f64())
+            }
+            // A flight's head tests for more. Where the queue may be shallow, the rest does not.
+            _ if sampler.is_app_limited() && sampler.in_head() => HEAD_GAIN * rate,
+            _ if sampler.is_app_limited() && sampler.link_was_full() && self.has_lost => {
+                GENTLE_GAIN * rate
+            }
+            _ if sampler.is_app_limited() => PROBE_GAIN * rate,
+            Mode::Startup => PROBE_GAIN * rate,
+            Mode::ProbeRate { phase, .. } => GAIN_CYCLE[phase] * rate,
         };
         // Even a ruined estimate must let the least window out in each round.
         paced.max((2 * window.mss) as f64 / rtt.smoothed().as_secs_f64()) as u64

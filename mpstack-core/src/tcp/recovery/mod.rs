@@ -18,7 +18,7 @@ use super::{Sender, SubflowSeq};
 
 /// RFC 5681 3.2.
 const DUPLICATE_THRESHOLD: u32 = 3;
-/// What a tail-loss probe allows for the peer's delayed ACK when one segment is out: Linux waits 40 ms.
+/// What a tail-loss probe allows for a peer that delays the ACK of a lone segment: Linux waits 40 ms.
 const PEER_ACK_DELAY: Duration = Duration::from_millis(45);
 const PROBE_MARGIN: Duration = Duration::from_millis(2);
 
@@ -50,6 +50,8 @@ pub(crate) struct Recovery {
     /// The first retransmission of a recovery leaves whatever the window says.
     resend_due: bool,
     duplicate_acks: u32,
+    /// Assumed once a probe has proved needless. Until then a lost request is repaired 45 ms sooner.
+    peer_delays_acks: bool,
 }
 
 /// What a sender's timers did.
@@ -102,7 +104,9 @@ impl Sender {
             && !probe_is_out
             && self.peer_sacks;
         self.recovery.probe_at = may_probe.then(|| {
-            let margin = if self.scoreboard.in_flight() <= self.window.mss {
+            let margin = if self.recovery.peer_delays_acks
+                && self.scoreboard.in_flight() <= self.window.mss
+            {
                 PEER_ACK_DELAY
             } else {
                 PROBE_MARGIN
@@ -137,6 +141,9 @@ impl Sender {
         // RFC 8985 7.4.2: a probe that was not reported as a duplicate repaired a loss.
         let probe_repaired = self.recovery.probed.take_if(|end| unacked > *end).is_some();
         let congested = (lost > 0 || probe_repaired) && self.begin_recovery(now);
+        if congested && self.scoreboard.is_empty() {
+            self.end_recovery();
+        }
         if advanced {
             self.restart_timers(now);
         } else if delivery.bytes > 0 {
@@ -199,13 +206,12 @@ impl Sender {
 
     fn undo_if_spurious(&mut self, now: Instant, ack: &super::AckFields<'_>, advanced: bool) {
         let recovery = &mut self.recovery;
-        if let Some(duplicate) = &ack.duplicate_block
-            && recovery
-                .probed
-                .take_if(|end| *end == duplicate.end)
-                .is_none()
-        {
-            recovery.rack.on_spurious(now, &self.rtt);
+        if let Some(duplicate) = &ack.duplicate_block {
+            match recovery.probed.take_if(|end| *end == duplicate.end) {
+                // If this ACK also delivers the data, it was the first ACK that got lost.
+                Some(_) => recovery.peer_delays_acks |= !advanced,
+                None => recovery.rack.on_spurious(now, &self.rtt),
+            }
         }
         let Some(undo) = &mut recovery.undo else {
             return;

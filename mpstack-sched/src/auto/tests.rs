@@ -1,0 +1,121 @@
+use std::ops::Range;
+
+use super::*;
+use crate::{Instant, Paths};
+
+const MSS: u64 = 1000;
+
+/// An idle path with a measured rate and a window that does not limit it.
+fn path(slot: usize, rtt_ms: u64, segments_per_ms: u64) -> Path {
+    let mut path = Path::new(PathId::new(slot));
+    (path.mss, path.cwnd, path.link_rate) = (MSS, 1000 * MSS, segments_per_ms * MSS * 1000);
+    path.srtt = Duration::from_millis(rtt_ms);
+    path.min_rtt = path.srtt;
+    path
+}
+
+/// Writes `bytes` at time zero and pulls, two segments at a time, until `auto` has no more to say.
+/// Returns each path's new bytes and its copies.
+fn send(mut auto: Auto, mut paths: [Path; 2], bytes: u64) -> ([u64; 2], [Vec<Range<u64>>; 2]) {
+    let (mut new, mut copies) = ([0; 2], [Vec::new(), Vec::new()]);
+    let mut backlog = Backlog::new();
+    backlog.push(bytes);
+    loop {
+        let mut usable = Paths::new();
+        paths.iter().for_each(|path| usable.push(*path));
+        let mut view = View::new(Instant::ZERO, &usable);
+        view.written = bytes;
+        auto.schedule(&view, &mut backlog);
+        let mut is_done = true;
+        for (slot, path) in paths.iter_mut().enumerate() {
+            let Some(pulled) = backlog.pull(path.id, 2 * MSS, 0, u64::MAX) else {
+                continue;
+            };
+            let length = pulled.range.end - pulled.range.start;
+            path.in_flight += length;
+            if pulled.duplicate {
+                copies[slot].push(pulled.range.clone())
+            } else {
+                new[slot] += length
+            }
+            let mut flight = Flight::new(path.id, pulled.range, Instant::ZERO);
+            flight.is_repeat = pulled.duplicate;
+            auto.on_sent(&flight);
+            is_done = false;
+        }
+        if is_done {
+            return (new, copies);
+        }
+    }
+}
+
+fn without_copies() -> Auto {
+    Auto::default().duplicate_budget(0.0, 0)
+}
+
+/// The far path starts 20 ms late. Both end together at 5 + a = 25 + b / 3 with a + b = 100.
+#[test]
+fn both_paths_finish_together() {
+    let ([near, far], _) = send(
+        without_copies(),
+        [path(0, 10, 1), path(1, 50, 3)],
+        100 * MSS,
+    );
+    assert!(
+        near.abs_diff(40 * MSS) <= MSS && near + far == 100 * MSS,
+        "{near} and {far}"
+    );
+}
+
+#[test]
+fn a_path_that_would_finish_last_gets_nothing() {
+    assert_eq!(
+        send(without_copies(), [path(0, 50, 3), path(1, 10, 1)], 15 * MSS).0,
+        [0, 15 * MSS]
+    );
+}
+
+#[test]
+fn a_lossy_path_is_left_out_of_a_close_call() {
+    let mut lossy = path(1, 60, 10);
+    assert!(send(without_copies(), [path(0, 50, 10), lossy], 100 * MSS).0[1] >= 20 * MSS);
+    lossy.loss_rate = 0.02;
+    assert_eq!(
+        send(without_copies(), [path(0, 50, 10), lossy], 100 * MSS).0[1],
+        0
+    );
+}
+
+#[test]
+fn a_request_is_copied_only_to_a_path_that_beats_its_repair() {
+    let copies_on_second = |rtt_ms| {
+        send(
+            Auto::default().probe(false),
+            [path(0, 20, 5), path(1, rtt_ms, 5)],
+            200,
+        )
+        .1[1]
+            .clone()
+    };
+    assert_eq!(copies_on_second(60).pop(), Some(0..200));
+    assert!(copies_on_second(600).is_empty());
+}
+
+#[test]
+fn copies_stay_within_the_budget() {
+    let mut lossy = path(0, 20, 5);
+    lossy.loss_rate = 0.01;
+    for (share, per_burst, limit) in [(0.01, 11_000, 12_500), (0.04, 0, 6000), (0.0, 0, 0)] {
+        let (_, copies) = send(
+            Auto::default().duplicate_budget(share, per_burst),
+            [lossy, path(1, 30, 5)],
+            150 * MSS,
+        );
+        let copied: u64 = copies
+            .iter()
+            .flatten()
+            .map(|copy| copy.end - copy.start)
+            .sum();
+        assert!((limit / 2..=limit).contains(&copied), "{copied} of {limit}");
+    }
+}
