@@ -102,6 +102,7 @@ impl Auto {
         // The gaps that one path leaves must fit the others' segments, or they would leave as runts.
         let may_lead =
             self.sends_ahead && view.paths.iter().all(|path| path.mss == view.paths[0].mss);
+        let mut any_leads = false;
         for rank in (0..order.len()).rev() {
             let (path, own) = (&view.paths[order[rank]], &outlooks[order[rank]]);
             if !path.can_send() {
@@ -131,6 +132,11 @@ impl Auto {
                 0
             };
             backlog.tag_at(path.id, skip, share);
+            any_leads |= leads;
+        }
+        if !any_leads {
+            // Whichever path pulls first takes the first bytes, so no gap is left at all.
+            backlog.align(u64::MAX);
         }
     }
 }

@@ -76,14 +76,11 @@ fn a_path_that_would_finish_last_gets_nothing() {
 }
 
 #[test]
-fn a_lossy_path_is_left_out_of_a_close_call() {
+fn a_lossy_path_gets_little_in_a_close_call() {
     let mut lossy = path(1, 60, 10);
     assert!(send(without_copies(), [path(0, 50, 10), lossy], 100 * MSS).0[1] >= 20 * MSS);
     lossy.loss_rate = 0.02;
-    assert_eq!(
-        send(without_copies(), [path(0, 50, 10), lossy], 100 * MSS).0[1],
-        0
-    );
+    assert!(send(without_copies(), [path(0, 50, 10), lossy], 100 * MSS).0[1] <= 5 * MSS);
 }
 
 #[test]
