@@ -8,9 +8,10 @@ package_of() {
         tc:dnf) echo iproute-tc ;;
         ip:* | ss:* | tc:*) echo iproute2 ;;
         nft:*) echo nftables ;;
-        cc:apt-get) echo build-essential ;;
-        cc:apk) echo build-base ;;
-        cc:*) echo gcc ;;
+        cc:apt-get | c++:apt-get) echo build-essential ;;
+        cc:apk | c++:apk) echo build-base ;;
+        c++:dnf | c++:zypper) echo gcc-c++ ;;
+        cc:* | c++:*) echo gcc ;;
         setpriv:apk) echo setpriv ;;
         setpriv:* | unshare:*) echo util-linux ;;
         iperf3:zypper) echo iperf ;;

@@ -3,7 +3,6 @@
 mod bench;
 mod compare;
 pub mod http;
-mod table;
 pub mod testbed;
 
 pub use bench::{BenchArgs, BenchHelper, bench};

@@ -5,7 +5,6 @@ use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use statrs::statistics::{Data, OrderStatistics};
 
 use super::chain::{Chain, Service};
 use crate::live::http::{Responder, Transfer};
@@ -101,7 +100,7 @@ pub fn resident_bytes(chain: &Chain) -> Result<f64> {
 }
 
 pub fn median(values: Vec<f64>) -> f64 {
-    Data::new(values).median()
+    crate::stats::quantile(&values, 0.5)
 }
 
 fn open(chain: &Chain) -> Result<TcpStream> {

@@ -40,7 +40,7 @@ pub struct BenchArgs {
         value_delimiter = ',',
         default_value = "sttf,sos"
     )]
-    scheduler: Vec<String>,
+    scheduler: Vec<SchedulerKind>,
     /// More flags for every daemon, such as "--workers 2"
     #[arg(
         long,
@@ -126,8 +126,7 @@ impl BenchArgs {
             }
             Part::Schedulers => {
                 let mut entries = vec![ours(None)];
-                for name in &self.scheduler {
-                    let kind: SchedulerKind = name.parse()?;
+                for kind in &self.scheduler {
                     let route = daemons(&format!("--scheduler {kind}"));
                     entries.push(Entry(format!("{OURS} {kind}"), route, Some(AtLeast(0.9))));
                 }

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::live::table::Table;
+use crate::table::Table;
 
 /// What a figure should be. A ratio's target applies to the ratio, not to the value.
 #[derive(Clone, Copy, Debug, Serialize)]

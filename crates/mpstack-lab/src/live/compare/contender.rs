@@ -1,5 +1,6 @@
 //! The stacks that a comparison runs.
 
+use mpstack_core::CongestionControl;
 use mpstack_sched::SchedulerKind;
 
 use crate::scenario::Scenario;
@@ -38,7 +39,7 @@ impl Kind {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Settings {
     pub scheduler: Option<SchedulerKind>,
-    pub cc: Option<String>,
+    pub cc: Option<CongestionControl>,
     /// More flags for both daemons.
     pub flags: String,
 }
@@ -46,7 +47,7 @@ pub struct Settings {
 impl Settings {
     pub fn arguments(&self) -> String {
         let scheduler = self.scheduler.map(|name| format!("--scheduler {name} "));
-        let cc = self.cc.as_ref().map(|name| format!("--cc {name} "));
+        let cc = self.cc.map(|name| format!("--cc {name} "));
         scheduler.unwrap_or_default() + &cc.unwrap_or_default() + &self.flags
     }
 }
@@ -68,7 +69,10 @@ impl Contender {
     pub fn label(&self, scenario: &Scenario) -> String {
         let mut daemon = String::from("mpstack");
         let scheduler = self.settings.scheduler.map(|name| name.to_string());
-        for setting in scheduler.iter().chain(&self.settings.cc) {
+        for setting in scheduler
+            .into_iter()
+            .chain(self.settings.cc.map(|name| name.to_string()))
+        {
             daemon = format!("{daemon} {setting}");
         }
         if let Some(path) = self.only_path {
@@ -98,9 +102,10 @@ impl Contender {
 }
 
 /// The kernel's name for a congestion control. It has no coupled ones, which build on Reno.
-pub fn kernel_cc(name: &str) -> &str {
-    match name {
-        "lia" | "olia" => "reno",
-        other => other,
+pub fn kernel_cc(cc: CongestionControl) -> &'static str {
+    match cc {
+        CongestionControl::Bbr => "bbr",
+        CongestionControl::Cubic => "cubic",
+        _ => "reno",
     }
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use clap::{ValueEnum, value_parser};
+use mpstack_core::CongestionControl;
 use mpstack_sched::SchedulerKind;
 
 use super::contender::{Contender, Kind, Settings, kernel_cc};
@@ -28,7 +29,7 @@ pub struct CompareArgs {
     pub(crate) scheduler: Vec<SchedulerKind>,
     /// The congestion controls for mpstackd to try [default: the scenario's, or its default]
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
-    pub(crate) cc: Vec<String>,
+    pub(crate) cc: Vec<CongestionControl>,
     /// The kernel's congestion control [default: the scenario's, or bbr if the kernel has it]
     #[arg(long, value_name = "NAME")]
     pub(crate) linux_cc: Option<String>,
@@ -208,9 +209,8 @@ impl CompareArgs {
             ([], _) => &[Kind::Tcp, Kind::Linux, Kind::Mpstack],
             (chosen, _) => chosen,
         };
-        let scenario_cc = scenario.cc.as_ref().map(ToString::to_string);
         let linux_cc = (self.linux_cc.as_deref())
-            .or(scenario_cc.as_deref().map(kernel_cc))
+            .or(scenario.cc.map(kernel_cc))
             .or_else(|| kernel_has_bbr().then_some("bbr"));
         let contender = |kind, only_path, settings| Contender {
             kind,
@@ -232,7 +232,7 @@ impl CompareArgs {
                 (Kind::Linux, _) => contenders.push(contender(kind, None, Settings::default())),
                 _ => {
                     for scheduler in each_or(&self.scheduler, None) {
-                        for cc in each_or(&self.cc, scenario.cc.map(|cc| cc.to_string())) {
+                        for cc in each_or(&self.cc, scenario.cc) {
                             let flags = self.daemon_flags.clone().unwrap_or_default();
                             contenders.push(contender(
                                 kind,

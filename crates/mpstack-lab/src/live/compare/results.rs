@@ -4,8 +4,8 @@ use serde_json::{Value, json};
 
 use super::contender::Contender;
 use super::trial::{Measurement, Trial};
-use crate::live::table::Table;
 use crate::scenario::Scenario;
+use crate::table::{Table, printable};
 
 /// Past this share of late wake-ups in the emulator, a figure is marked.
 const DISTURBED: f64 = 0.02;
@@ -136,7 +136,7 @@ pub fn to_text(cells: &[Cell]) -> String {
                 }
             }
         }
-        text += &format!("{}\n{table}\n", heading(scenario));
+        text += &format!("{}\n{table}\n", printable(&heading(scenario)));
     }
     if disturbed {
         notes.push("* The machine was too busy to keep the links' timing. Try --jobs 1.\n".into());

@@ -5,7 +5,7 @@ use serde::Serialize;
 use super::contender::{Kind, Settings};
 use super::results::{Cell, Row};
 use super::trial::{AGGREGATION_BYTES, Measurement, Trial};
-use crate::live::table::Table;
+use crate::table::Table;
 
 /// One figure against its bound.
 #[derive(Debug, Serialize)]
@@ -59,8 +59,7 @@ pub fn check(cells: &[Cell]) -> Vec<Check> {
         }
     }
     for (_, label, ratios) in limit_ratios {
-        let logs = ratios.iter().map(|ratio| ratio.ln());
-        let mean = (logs.sum::<f64>() / ratios.len() as f64).exp();
+        let mean = crate::stats::geometric_mean(&ratios);
         checks.push(Check {
             target: "near the limit: geometric mean, x limit",
             case: format!("{} clean cells, {label}", ratios.len()),

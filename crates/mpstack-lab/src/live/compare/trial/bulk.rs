@@ -33,9 +33,9 @@ pub fn run(session: &Session<'_>, bulk: &Bulk) -> Result<Measurement> {
 
 pub fn run_beside_rivals(session: &Session<'_>) -> Result<Measurement> {
     let contender = session.contender;
-    let daemon_cc = contender.settings.cc.clone().unwrap_or_else(default_cc);
+    let daemon_cc = contender.settings.cc.unwrap_or_default();
     let cc = match contender.kind.has_daemon_server() {
-        true => Some(kernel_cc(&daemon_cc)),
+        true => Some(kernel_cc(daemon_cc)),
         false => contender.linux_cc.as_deref(),
     };
     let client = session.connect()?;
@@ -65,17 +65,14 @@ pub fn run_beside_rivals(session: &Session<'_>) -> Result<Measurement> {
     })
 }
 
-fn default_cc() -> String {
-    "cubic".into()
-}
-
-/// The goodput and each path's traffic, leaving out the first fifth, in which the windows open.
+/// The goodput and each path's traffic, leaving out the time in which the windows open.
 fn watch(session: &Session<'_>, bulk: &Bulk, transfer: &Transfer) -> Result<(f64, Vec<Traffic>)> {
     let delivered = || transfer.received() + session.web.uploaded_bytes();
-    sleep(bulk.duration / 5);
+    let ramp = session.scenario.ramp(bulk);
+    sleep(ramp);
     let (started, bytes) = (Instant::now(), delivered());
     let before = session.traffic(direction(bulk.upload))?;
-    sleep(bulk.duration * 4 / 5);
+    sleep(bulk.duration - ramp);
     let mbit = (delivered() - bytes) as f64 * 8e-6 / started.elapsed().as_secs_f64();
     Ok((
         mbit,

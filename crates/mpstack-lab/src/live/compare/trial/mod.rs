@@ -8,12 +8,12 @@ use std::fmt;
 
 use anyhow::Result;
 use serde::Serialize;
-use statrs::statistics::{Data, Distribution, OrderStatistics};
 
 use super::contender::Contender;
 use super::session::Session;
 use crate::live::testbed::{Direction, Traffic};
 use crate::scenario::{Bulk, Objects, Scenario, Workload};
+use crate::stats::{mean, quantile};
 pub use failover::Interrupted;
 
 /// The size of the response in an interactive exchange.
@@ -145,11 +145,10 @@ impl fmt::Display for Interrupted {
 
 impl Measurement {
     pub fn of_times(samples_ms: Vec<f64>) -> Self {
-        let mut data = Data::new(samples_ms.clone());
         Self {
-            mean_ms: data.mean(),
-            p50_ms: Some(data.percentile(50)),
-            p95_ms: Some(data.percentile(95)),
+            mean_ms: Some(mean(&samples_ms)),
+            p50_ms: Some(quantile(&samples_ms, 0.5)),
+            p95_ms: Some(quantile(&samples_ms, 0.95)),
             samples_ms,
             ..Self::default()
         }
