@@ -27,10 +27,9 @@ pub fn parse(bytes: &[u8]) -> Result<Settings> {
             .unwrap_or_default();
         let line = before.matches('\n').count() + 1;
         let message = error.message().trim_end();
-        anyhow!(
-            "line {line}: {}",
-            explain_unknown_key(message).as_deref().unwrap_or(message)
-        )
+        let explained = explain_unknown_key(message)
+            .or_else(|| explain_typography(text.lines().nth(line - 1)?, message));
+        anyhow!("line {line}: {}", explained.as_deref().unwrap_or(message))
     })?;
     settings.validated(|key| format!("`{key}`"))
 }
@@ -60,4 +59,16 @@ fn explain_unknown_key(message: &str) -> Option<String> {
             known.join(", ")
         )
     })
+}
+
+/// Text pasted from a web page or a word processor looks right and is not.
+fn explain_typography(line: &str, message: &str) -> Option<String> {
+    let culprit = line.split('#').next()?.chars().find_map(|c| match c {
+        '\u{a0}' | '\u{200b}' | '\u{202f}' => Some("a non-breaking or invisible space"),
+        '‘' | '’' | '“' | '”' | '„' => Some("curly quotes"),
+        _ => None,
+    })?;
+    Some(format!(
+        "{message}; the line holds {culprit}, so type it anew"
+    ))
 }

@@ -153,3 +153,13 @@ fn a_key_given_as_the_config_is_not_echoed() {
     let secret = "5e".repeat(32);
     assert!(!error_of(parse(format!("mpstack-key-v1 {secret}").as_bytes())).contains("5e5e"));
 }
+
+#[test]
+fn pasted_typography_is_named() {
+    for (line, culprit) in [
+        ("role =\u{a0}'client'", "non-breaking"),
+        ("role = “client”", "curly quotes"),
+    ] {
+        assert!(error_of(parse(line.as_bytes())).contains(culprit));
+    }
+}

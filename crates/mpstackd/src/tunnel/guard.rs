@@ -68,11 +68,12 @@ fn permits(ip: IpAddr, allowed: &[IpNet], own: &[IpAddr]) -> bool {
         }
 }
 
-/// Leaves out the ranges of RFC 6890 that lead to this host or to a provider's own network.
+/// Leaves out the ranges of RFC 6890 that lead to this host or to a provider's own network. The
+/// stack's own addresses are in 198.18.0.0/15.
 fn is_public(ip: Ipv4Addr) -> bool {
     let special = matches!(
         ip.octets(),
-        [0 | 224..=255, ..] | [100, 64..=127, ..] | [192, 0, 0, _]
+        [0 | 224..=255, ..] | [100, 64..=127, ..] | [192, 0, 0, _] | [198, 18 | 19, ..]
     );
     !(special || ip.is_loopback() || ip.is_private() || ip.is_link_local())
 }
@@ -101,7 +102,7 @@ mod tests {
     #[test]
     fn inner_addresses_are_refused_in_every_spelling() {
         let inner = "127.0.0.1 127.9.9.9 0.0.0.0 0.1.2.3 10.0.0.1 172.31.255.255 192.168.1.1 169.254.1.1 \
-                     100.64.0.1 192.0.0.8 224.0.0.1 255.255.255.255 203.0.113.7 :: ::1 fe80::1 fd00::1 \
+                     100.64.0.1 192.0.0.8 198.19.64.1 224.0.0.1 255.255.255.255 203.0.113.7 :: ::1 fe80::1 fd00::1 \
                      fec0::1 ff02::1 2001:db8::7 ::ffff:127.0.0.1 ::ffff:203.0.113.7 ::10.0.0.1 \
                      64:ff9b::10.0.0.1 64:ff9b:1::1 2002:7f00:1::1 2001::1";
         for ip in inner.split(' ') {
