@@ -1,0 +1,116 @@
+//! The status as a table, as metrics and as a page.
+
+use anyhow::Result;
+use mpstack_lab::live::{
+    http::HttpClient,
+    testbed::{Process, find_tool, live_test},
+};
+
+use crate::rig::{Rig, WEB};
+
+/// Ends a quoted string and opens a tag, wherever it is not kept as text.
+const NAME: &str = "w\"<img>&'2";
+
+/// A tunnel whose second uplink has a hostile name, and whose first is down. Returns the reason.
+fn troubled(rig: &Rig) -> Result<([Process; 2], String)> {
+    let host = rig.bed.client();
+    for command in [
+        "link set wan2 down",
+        "link set wan2 name NAME",
+        "link set NAME up",
+        "route add default via 10.1.2.1 metric 200",
+    ] {
+        host.run(&format!("ip {}", command.replace("NAME", NAME)))?;
+    }
+    let daemons = [
+        rig.server("")?,
+        rig.client(&format!("--path wan1 --path {NAME}"))?,
+    ];
+    rig.warmed(8)?;
+    rig.bed.unplug(0)?;
+    HttpClient::new(rig.socks(WEB)?).get(2_000_000)?;
+    let status = rig.client_until(|status| status["paths"][0]["state"] == "down")?;
+    let working = &status["paths"][1];
+    assert!(
+        working["name"] == NAME && working["state"] == "up",
+        "{working}"
+    );
+    assert!(
+        working["rtt_ms"].as_f64() > Some(0.0)
+            && working["bytes_received"].as_u64() > Some(2_000_000)
+    );
+    Ok((
+        daemons,
+        status["paths"][0]["reason"].as_str().unwrap().to_owned(),
+    ))
+}
+
+#[test]
+fn the_table_and_the_metrics_say_why_a_link_is_unused() {
+    live_test(|| {
+        let rig = Rig::new()?;
+        let (_daemons, reason) = troubled(&rig)?;
+        let table = rig.bed.client().run("mpstackd status --admin 9100")?;
+        assert!(
+            table
+                .lines()
+                .any(|line| line.starts_with("wan1") && line.ends_with(&reason)),
+            "{table}"
+        );
+        let metrics = rig
+            .bed
+            .client()
+            .run("env -i curl -qsSf http://127.0.0.1:9100/metrics")?;
+        for line in [
+            format!("mpstackd_path_state{{path=\"wan1\",state=\"down\",reason=\"{reason}\"}} 1"),
+            "mpstackd_path_up{path=\"w\\\"<img>&'2\"} 1".into(),
+            "mpstackd_connections_total 1".into(),
+        ] {
+            assert!(metrics.contains(&line), "{line} is not in {metrics}");
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn the_page_draws_each_path_in_a_browser() {
+    let Some(browser) = ["chromium", "chromium-browser", "google-chrome"]
+        .into_iter()
+        .find(|name| find_tool(name).is_ok())
+    else {
+        assert!(std::env::var_os("CI").is_none(), "install chromium");
+        std::io::Write::write_all(
+            &mut std::io::stderr(),
+            b"cannot test the status page: install chromium\n",
+        )
+        .unwrap();
+        return;
+    };
+    live_test(|| {
+        let rig = Rig::new()?;
+        let (_daemons, reason) = troubled(&rig)?;
+        // The tests are root, if only in their namespace, and Chromium's sandbox refuses root.
+        let page = rig.bed.client().run(&format!(
+            "env HOME={0} {browser} --headless --no-sandbox --disable-gpu --no-first-run --no-proxy-server \
+             --disable-background-networking --disable-component-update --user-data-dir={0} \
+             --virtual-time-budget=4000 --dump-dom http://127.0.0.1:9100/",
+            rig.file("browser"),
+        ))?;
+        assert!(
+            page.contains("<h2>w\"&lt;img&gt;&amp;'2</h2>") && !page.contains("<img>"),
+            "{page}"
+        );
+        assert!(page.contains(&format!("Unused: {reason}")), "{page}");
+        for series in ["rtt", "received", "sent"] {
+            let start = format!("<path class=\"{series}\" d=\"M");
+            let lines = page.split(&start).skip(1);
+            assert!(
+                lines
+                    .filter_map(|rest| rest.split('"').next())
+                    .any(|line| line.contains('L')),
+                "{page}"
+            );
+        }
+        Ok(())
+    });
+}

@@ -1,0 +1,167 @@
+//! Two daemons joined by the tunnel, with a web server behind it.
+
+use std::{
+    io::{self, Read, Write},
+    net::{SocketAddr, TcpListener, TcpStream},
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, bail, ensure};
+use mpstack_lab::live::{
+    http::{HttpClient, HttpServer},
+    testbed::{Link, Namespace, Process, Testbed, Transport},
+};
+use serde_json::Value;
+use tempfile::TempDir;
+
+pub const CARRIERS: [&str; 2] = ["tun", "udp"];
+/// Generous, since the tests must pass on a loaded machine.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+/// On the server's loopback, where only the tunnel can reach it.
+pub const WEB: &str = "127.0.0.1:8000";
+pub const SERVER_FLAGS: &str = "--listen 10.9.0.2:4500 --allow 127.0.0.1 --admin 9100 --drain 0";
+pub const CLIENT_FLAGS: &str = "--server 10.9.0.2:4500 --socks 1080 --admin 9100 --drain 0";
+
+pub struct Rig {
+    pub bed: Testbed,
+    pub web: HttpServer,
+    folder: TempDir,
+}
+
+impl Rig {
+    pub fn new() -> Result<Self> {
+        Self::with_links([Link::Veth, Link::Veth])
+    }
+
+    pub fn with_links([first, second]: [Link; 2]) -> Result<Self> {
+        let bed = Testbed::builder()
+            .path(first)
+            .path(second)
+            .nat(true)
+            .lan(true)
+            .build()?;
+        let web = HttpServer::start(bed.server().listen(Transport::Tcp, "[::]:8000".parse()?)?)?;
+        let rig = Self {
+            bed,
+            web,
+            folder: TempDir::new()?,
+        };
+        rig.bed
+            .server()
+            .run(&format!("mpstackd keygen {}", rig.file("key")))?;
+        Ok(rig)
+    }
+
+    /// A path in the test's own folder.
+    pub fn file(&self, name: &str) -> String {
+        self.folder.path().join(name).display().to_string()
+    }
+
+    /// Starts a daemon that has the key.
+    pub fn daemon(&self, host: &Namespace, arguments: &str) -> Result<Process> {
+        host.mpstackd(&format!("{arguments} --key-file {}", self.file("key")))
+    }
+
+    pub fn server(&self, flags: &str) -> Result<Process> {
+        self.daemon(self.bed.server(), &format!("server {SERVER_FLAGS} {flags}"))
+    }
+
+    pub fn client(&self, flags: &str) -> Result<Process> {
+        self.daemon(self.bed.client(), &format!("client {CLIENT_FLAGS} {flags}"))
+    }
+
+    /// A listener on the server's loopback, and its address.
+    pub fn backend(&self) -> Result<(TcpListener, String)> {
+        let listener = self
+            .bed
+            .server()
+            .listen(Transport::Tcp, "127.0.0.1:0".parse()?)?;
+        let address = listener.local_addr()?.to_string();
+        Ok((listener, address))
+    }
+
+    /// A connection to a port on the client's loopback.
+    pub fn local(&self, port: u16) -> Result<TcpStream> {
+        self.bed
+            .client()
+            .connect(Transport::Tcp, ([127, 0, 0, 1], port).into())
+    }
+
+    /// The reply code to a SOCKS5 CONNECT, and the connection.
+    pub fn socks_reply(&self, to: &str) -> Result<(u8, TcpStream)> {
+        let mut stream = self.local(1080)?;
+        stream.write_all(&socks_request(to)?)?;
+        let mut replies = [0; 12];
+        stream.read_exact(&mut replies)?;
+        ensure!(replies[..3] == [5, 0, 5], "not SOCKS5: {replies:?}");
+        Ok((replies[3], stream))
+    }
+
+    pub fn socks(&self, to: &str) -> Result<TcpStream> {
+        let (code, stream) = self.socks_reply(to)?;
+        ensure!(code == 0, "SOCKS5 reply {code} for {to}");
+        Ok(stream)
+    }
+
+    /// Downloads on a new connection.
+    pub fn fetch(&self, size: u64) -> Result<()> {
+        Ok(HttpClient::new(self.socks(WEB)?).get(size)?)
+    }
+
+    /// Waits until the client's status satisfies `holds`, and returns it.
+    pub fn client_until(&self, holds: impl Fn(&Value) -> bool) -> Result<Value> {
+        status_until(self.bed.client(), holds)
+    }
+
+    /// Waits until `count` connections are ready, each joined over both uplinks.
+    pub fn warmed(&self, count: u64) -> Result<Value> {
+        self.client_until(|status| {
+            let joined = |path: usize| status["paths"][path]["subflows"].as_u64() >= Some(count);
+            status["tunnel"]["warm"].as_u64() >= Some(count) && joined(0) && joined(1)
+        })
+    }
+}
+
+/// The greeting and the request together.
+pub fn socks_request(to: &str) -> Result<Vec<u8>> {
+    let (host, port) = to.rsplit_once(':').expect("a host and a port");
+    let address = match to.parse() {
+        Ok(SocketAddr::V4(to)) => [&[1], &to.ip().octets()[..]].concat(),
+        Ok(SocketAddr::V6(to)) => [&[4], &to.ip().octets()[..]].concat(),
+        Err(_) => [&[3, host.len() as u8], host.as_bytes()].concat(),
+    };
+    Ok([
+        &[5, 1, 0, 5, 1, 0],
+        &address[..],
+        &port.parse::<u16>()?.to_be_bytes(),
+    ]
+    .concat())
+}
+
+pub fn status(host: &Namespace) -> Result<Value> {
+    Ok(serde_json::from_str(
+        &host.run("mpstackd status --admin 127.0.0.1:9100 --json")?,
+    )?)
+}
+
+pub fn status_until(host: &Namespace, holds: impl Fn(&Value) -> bool) -> Result<Value> {
+    let start = Instant::now();
+    loop {
+        let status = status(host)?;
+        if holds(&status) {
+            return Ok(status);
+        }
+        if start.elapsed() > PATIENCE {
+            bail!("the status never became as expected: {status:#}");
+        }
+        thread::sleep(Duration::from_millis(40));
+    }
+}
+
+/// Reads to the end, which must be a reset and not a clean close or silence.
+#[track_caller]
+pub fn assert_reset(mut stream: &TcpStream) {
+    let end = io::copy(&mut stream, &mut io::sink()).map_err(|error| error.kind());
+    assert_eq!(end, Err(io::ErrorKind::ConnectionReset));
+}
