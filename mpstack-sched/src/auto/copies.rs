@@ -123,7 +123,7 @@ impl Copies {
             let even = (worst - outlook.next) / (1.0 / outlook.rate + 1.0 / holder_outlook.rate);
             if let Some(copy) = self.affordable(helper, &tail, even as u64 + helper.segment()) {
                 histories[holder.id.index()].mark_copied(&copy);
-                return backlog.duplicate(helper.id, copy);
+                backlog.duplicate(helper.id, copy);
             }
         }
     }
