@@ -14,17 +14,43 @@ use crate::sys;
 /// Nothing here waits to write: what the kernel cannot take at once is dropped, as by a full queue.
 #[derive(Debug)]
 pub struct Readable<T> {
-    registration: AsyncFd<OwnedFd>,
+    registration: Option<AsyncFd<OwnedFd>>,
+    /// The registration's descriptor while there is none. A busy process may get no new one.
+    unregistered: Option<OwnedFd>,
     source: T,
 }
 
 impl<T: AsFd> Readable<T> {
     /// Registers `source` with the current runtime.
     pub fn new(source: T) -> io::Result<Self> {
-        Ok(Self {
-            registration: sys::register(source.as_fd().try_clone_to_owned()?)?,
+        let unregistered = Some(source.as_fd().try_clone_to_owned()?);
+        let mut readable = Self {
+            registration: None,
+            unregistered,
             source,
-        })
+        };
+        readable.watch()?;
+        Ok(readable)
+    }
+
+    /// Stops arrivals from waking anything, even the runtime's thread, until [`watch`](Self::watch).
+    pub fn unwatch(&mut self) {
+        if let Some(registration) = self.registration.take() {
+            self.unregistered = Some(registration.into_inner());
+        }
+    }
+
+    /// Undoes [`unwatch`](Self::unwatch).
+    pub fn watch(&mut self) -> io::Result<()> {
+        if let Some(descriptor) = self.unregistered.take() {
+            self.registration = Some(sys::register(descriptor)?);
+        }
+        Ok(())
+    }
+
+    /// Whether an arrival wakes the task that last polled.
+    pub fn is_watched(&self) -> bool {
+        self.registration.is_some()
     }
 
     /// Calls `read` unless it is known that it would block.
@@ -33,17 +59,24 @@ impl<T: AsFd> Readable<T> {
         cx: &mut Context<'_>,
         mut read: impl FnMut(&mut T) -> io::Result<R>,
     ) -> Poll<io::Result<R>> {
-        loop {
-            let mut ready = ready!(self.registration.poll_read_ready(cx))?;
+        while let Some(registration) = &self.registration {
+            let mut ready = ready!(registration.poll_read_ready(cx))?;
             if let Ok(result) = ready.try_io(|_| read(&mut self.source)) {
                 return Poll::Ready(result);
             }
+        }
+        match read(&mut self.source) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Poll::Pending,
+            result => Poll::Ready(result),
         }
     }
 
     /// Is ready if something has arrived since it was last ready, whether or not that was read.
     pub fn poll_event(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.registration
+        let Some(registration) = &self.registration else {
+            return Poll::Pending;
+        };
+        registration
             .poll_read_ready(cx)
             .map_ok(|mut ready| ready.clear_ready())
     }

@@ -80,7 +80,7 @@ pub(crate) fn force_buffer_sizes(socket: &impl AsRawFd, bytes: c_int) -> io::Res
 /// Registers a descriptor with the current tokio runtime, for reading.
 pub(crate) fn register(descriptor: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
     // SAFETY: an `OwnedFd` stays open and keeps its number for as long as it is owned, and the one
-    // caller never takes it out of the result or replaces it.
+    // caller never swaps it for another while it is registered.
     Ok(unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }?)
 }
 

@@ -90,10 +90,12 @@ impl Table {
             )
         }));
         self.forward.extend([
-            format!("iifname {device} ct state established,related,new accept"),
+            // Nearly every packet ends here. The rules below decide what can become established.
+            "ct state established accept".to_owned(),
+            format!("iifname {device} ct state related,new accept"),
             // A packet without a conntrack entry skips NAT and would leak its private address.
             format!("iifname {device} drop"),
-            format!("oifname {device} ct state established,related accept"),
+            format!("oifname {device} ct state related accept"),
             format!("oifname {device} ct status dnat accept"),
             format!("oifname {device} drop"),
         ]);

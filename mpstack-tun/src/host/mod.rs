@@ -116,6 +116,10 @@ impl Host {
             .netlink
             .bring_up(&name, MAX_MTU.into(), DEVICE_QUEUE_LENGTH);
         up.doing("bring the TUN device up")?;
+        if let Some(device) = Snapshot::take()?.link_named(&name) {
+            // The device has a queue of its own. If this fails, the qdisc only costs some time.
+            self.netlink.remove_qdisc(device.index).ok();
+        }
         self.device = Some(if ipv6 { &Family::BOTH } else { &[Family::V4] });
         for finding in diagnose::forwarding_conflicts(&nft::chains()?) {
             tracing::warn!("{finding}");

@@ -11,6 +11,7 @@ use netlink_packet_route::route::{
     RouteProtocol, RouteScope, RouteType, RouteVia,
 };
 use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
+use netlink_packet_route::tc::{TcAttribute, TcHandle, TcMessage};
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 
 use super::Netlink;
@@ -261,6 +262,18 @@ impl Netlink {
             LinkAttribute::TxQueueLen(queue_length),
         ];
         self.request(Message::SetLink(message), 0, |_| {})
+    }
+
+    /// Lets packets go straight to the link's driver.
+    pub(crate) fn remove_qdisc(&mut self, link: u32) -> io::Result<()> {
+        let mut message = TcMessage::with_index(link as i32);
+        message.header.parent = TcHandle::ROOT;
+        message.attributes = vec![TcAttribute::Kind("noqueue".to_owned())];
+        self.request(
+            Message::NewQueueDiscipline(message),
+            NLM_F_CREATE | NLM_F_REPLACE,
+            |_| {},
+        )
     }
 }
 

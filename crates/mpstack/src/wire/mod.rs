@@ -1,5 +1,6 @@
 //! What a worker sends packets to and receives them from.
 
+mod moderation;
 mod tun;
 mod udp;
 

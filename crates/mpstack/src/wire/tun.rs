@@ -7,9 +7,11 @@ use mpstack_core::{Checksum, Transmit};
 use mpstack_tun::{Burst, Queue, Readable};
 
 use super::Budget;
+use super::moderation::Moderation;
 
 pub(crate) struct TunWire {
     queue: Readable<Queue>,
+    moderation: Moderation,
     incoming: Vec<u8>,
     segment: Vec<u8>,
 }
@@ -18,6 +20,7 @@ impl TunWire {
     pub(super) fn new(queue: Queue) -> io::Result<Self> {
         Ok(Self {
             queue: Readable::new(queue)?,
+            moderation: Moderation::new()?,
             incoming: vec![0; Queue::BUFFER_SIZE],
             segment: Vec::new(),
         })
@@ -33,25 +36,32 @@ impl TunWire {
         mut deliver: impl FnMut(&[u8], Checksum),
     ) -> io::Result<bool> {
         let mut budget = Budget::default();
-        while budget.remains() {
-            let read = self
+        while budget.remains() && self.moderation.poll_resumed(cx)?.is_ready() {
+            match self
                 .queue
-                .poll_read(cx, |queue| queue.receive(&mut self.incoming));
-            let Poll::Ready(read) = read else {
-                return Ok(false);
-            };
-            let read = read.map_err(|error| {
-                io::Error::new(error.kind(), format!("cannot read the TUN device: {error}"))
-            })?;
-            budget.spend(read.packet.len());
-            let checksum = if read.checksum_trusted {
-                Checksum::Trusted
-            } else {
-                Checksum::Verify
-            };
-            deliver(&self.incoming[read.packet], checksum);
+                .poll_read(cx, |queue| queue.receive(&mut self.incoming))
+            {
+                Poll::Ready(Ok(read)) => {
+                    budget.spend(read.packet.len());
+                    self.moderation.on_packet(read.packet.len());
+                    let trusted = read.checksum_trusted;
+                    let checksum = if trusted {
+                        Checksum::Trusted
+                    } else {
+                        Checksum::Verify
+                    };
+                    deliver(&self.incoming[read.packet], checksum);
+                }
+                Poll::Ready(Err(error)) => {
+                    let message = format!("cannot read the TUN device: {error}");
+                    return Err(io::Error::new(error.kind(), message));
+                }
+                Poll::Pending if self.moderation.on_drained()? => self.queue.unwatch(),
+                Poll::Pending if self.queue.is_watched() => break,
+                Poll::Pending => self.queue.watch()?,
+            }
         }
-        Ok(true)
+        Ok(!budget.remains())
     }
 
     pub(super) fn send(&mut self, burst: &Transmit<'_>) -> io::Result<()> {
