@@ -3,6 +3,7 @@
 //! Each byte is copied straight to its final place in a page. Memory therefore depends on the window
 //! alone, however small or scattered the segments are.
 
+use std::cell::RefCell;
 use std::collections::VecDeque;
 
 use bytes::{Bytes, BytesMut};
@@ -12,6 +13,42 @@ use crate::range_set::RangeSet;
 const PAGE: u64 = 64 << 10;
 /// Data that would open more holes than this is refused.
 const MAX_HOLES: usize = 16_384;
+/// Enough for a batch of packets and what the application still holds of the last.
+const MAX_SPENT: usize = 32;
+
+thread_local! {
+    /// Pages that were handed out, to be used again once the application has let go of them. The
+    /// allocator would return them to the system and fault them in again. They belong to no
+    /// connection, so that an idle one holds none.
+    static SPENT: RefCell<VecDeque<BytesMut>> = RefCell::default();
+}
+
+fn new_page() -> BytesMut {
+    let reuse = |spent: &RefCell<VecDeque<BytesMut>>| {
+        let mut spent = spent.borrow_mut();
+        // The newest is the likeliest to be in the cache.
+        let free = spent
+            .iter_mut()
+            .rposition(|page| page.try_reclaim(PAGE as usize))?;
+        spent.remove(free)
+    };
+    SPENT
+        .try_with(reuse)
+        .ok()
+        .flatten()
+        .unwrap_or_else(|| BytesMut::with_capacity(PAGE as usize))
+}
+
+fn retire_page(page: BytesMut) {
+    let keep = |spent: &RefCell<VecDeque<BytesMut>>| {
+        let mut spent = spent.borrow_mut();
+        if spent.len() == MAX_SPENT {
+            spent.pop_front();
+        }
+        spent.push_back(page);
+    };
+    SPENT.try_with(keep).ok();
+}
 
 #[derive(Debug, Default)]
 pub(super) struct Reassembly {
@@ -85,7 +122,7 @@ impl Reassembly {
             }
             let page = &mut self.pages[index as usize];
             if page.capacity() == 0 {
-                *page = BytesMut::with_capacity((page_end - page_start) as usize);
+                *page = new_page();
             }
             let position = (offset - page_start) as usize;
             if page.len() < position {
@@ -112,7 +149,7 @@ impl Reassembly {
         self.read += length;
         // An idle connection holds no page.
         if self.read == self.base + PAGE || self.span() == 0 {
-            self.pages.pop_front();
+            self.pages.pop_front().into_iter().for_each(retire_page);
             self.base = self.read;
         }
         taken
@@ -130,6 +167,23 @@ impl Reassembly {
 mod tests {
     use super::*;
     use proptest::prelude::*;
+
+    #[test]
+    fn a_page_is_used_again_but_only_after_the_application_lets_go() {
+        let mut reassembly = Reassembly::default();
+        let mut pass = |value| {
+            reassembly.insert(reassembly.next(), &[value; PAGE as usize]);
+            reassembly.take(usize::MAX)
+        };
+        let (first, second) = (pass(1), pass(2));
+        assert!(first.iter().all(|&byte| byte == 1));
+        let address = first.as_ptr();
+        drop(first);
+        // It would take the first page's place, had that been freed.
+        let _other = std::hint::black_box(vec![1u8; PAGE as usize]);
+        assert_eq!(pass(3).as_ptr(), address);
+        assert!(second.iter().all(|&byte| byte == 2));
+    }
 
     proptest! {
         #[test]
