@@ -207,8 +207,7 @@ impl Connection {
     /// RFC 8684 3.3.4: the window counts from the DATA_ACK, and its end never moves back.
     fn on_data_ack(&mut self, now: Instant, host: &mut Host, offset: u64, window: u64) {
         if offset <= self.outbound.backlog.sent_end() + u64::from(self.outbound.fin_sent) {
-            self.planning.is_stale |= offset + window > self.outbound.window_end;
-            self.outbound.window_end = self.outbound.window_end.max(offset + window);
+            self.planning.is_stale |= self.outbound.extend_window(offset, window);
             self.on_data_acked(now, host, offset);
         }
     }

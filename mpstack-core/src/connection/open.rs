@@ -331,7 +331,7 @@ impl Connection {
     fn establish(&mut self, now: Instant, host: &mut Host, segment: &Segment<'_>) {
         self.subflows[0].tcb.establish(now, segment);
         self.subflows[0].local_backup = host.addresses.is_backup(self.tuple.local.ip());
-        self.outbound.window_end = segment.window.into();
+        self.outbound.extend_window(0, segment.window.into());
         self.outbound.progress_at = now;
         self.phase = Phase::Open;
         match self.role {

@@ -38,6 +38,16 @@ pub(crate) struct Outbound {
 }
 
 impl Outbound {
+    /// Takes the peer's window, and returns whether more may be sent. Linux's own idea of its window
+    /// can end short of what its headers said, by up to a unit of their scale, and it drops what
+    /// arrives there out of order. So the very end stays unused.
+    pub fn extend_window(&mut self, from: u64, window: u64) -> bool {
+        let end = from + window - (window / 32).min(4096);
+        let extends = end > self.window_end;
+        self.window_end = self.window_end.max(end);
+        extends
+    }
+
     pub fn unacknowledged(&self) -> u64 {
         self.queue.end() - self.acked
     }

@@ -105,7 +105,10 @@ impl Connection {
 
     /// How much new data the subflow may send now, as one burst.
     fn budget(&mut self, now: Instant, index: usize) -> u64 {
-        if !self.is_usable(index) {
+        // Until Linux has sent a DATA_ACK it drops whatever arrives out of order.
+        let could_overtake =
+            !self.confirmation.saw_dss && (0..index).any(|earlier| self.is_usable(earlier));
+        if !self.is_usable(index) || could_overtake {
             return 0;
         }
         let sender = &mut self.subflows[index].tcb.sender;
@@ -124,7 +127,7 @@ impl Connection {
         if let Some(reinjection) = self.next_reinjection(now) {
             return Some(reinjection);
         }
-        if !self.has_joined || self.mode != Mode::Multipath {
+        if !self.has_joined || !self.confirmation.saw_dss || self.mode != Mode::Multipath {
             self.planning.is_stale = false;
             return self.next_in_order(now);
         }
