@@ -20,6 +20,8 @@ pub(crate) struct Inbound {
     tunes_itself: bool,
     /// Never moves back (RFC 8684 3.3.4).
     window_end: u64,
+    /// The host is short of memory, so only the guaranteed part of the window is honoured.
+    is_squeezed: bool,
     /// Where the peer said that the stream ends.
     end: Option<u64>,
     /// When the current measurement of the reader's pace began, and at which offset.
@@ -35,6 +37,7 @@ impl Inbound {
             capacity: fixed_capacity.unwrap_or(INITIAL_CAPACITY),
             tunes_itself: fixed_capacity.is_none(),
             window_end: 0,
+            is_squeezed: false,
             end: None,
             period: (now, 0),
             echoed_rtt: Duration::ZERO,
@@ -44,6 +47,7 @@ impl Inbound {
     }
 
     fn open_window(&mut self, memory_is_short: bool) {
+        self.is_squeezed = memory_is_short;
         let capacity = if memory_is_short {
             self.capacity.min(GUARANTEED_BUFFER)
         } else {
@@ -58,8 +62,24 @@ impl Inbound {
         self.capacity
     }
 
+    fn limit(&self) -> u64 {
+        let guaranteed_end = self.reassembly.read_offset() + GUARANTEED_BUFFER;
+        match self.is_squeezed {
+            true => self
+                .window_end
+                .min(guaranteed_end.max(self.reassembly.next())),
+            false => self.window_end,
+        }
+    }
+
+    /// All that the peer was ever offered, and so may have used.
+    pub fn offered_window(&self) -> u64 {
+        self.window_end - self.reassembly.next()
+    }
+
+    /// What the peer is told now.
     pub fn window(&self) -> u64 {
-        let window = self.window_end - self.reassembly.next();
+        let window = self.limit() - self.reassembly.next();
         if window < MIN_WINDOW { 0 } else { window }
     }
 
@@ -81,12 +101,8 @@ impl Inbound {
 
     /// Returns how many of the bytes, from the first, were taken or were here already.
     pub fn place(&mut self, offset: u64, data: &[u8], memory_is_short: bool) -> usize {
-        let mut limit = self.end.unwrap_or(self.window_end);
-        if memory_is_short {
-            limit = limit
-                .min(self.reassembly.read_offset() + GUARANTEED_BUFFER)
-                .max(self.reassembly.next());
-        }
+        self.is_squeezed = memory_is_short;
+        let limit = self.limit().min(self.end.unwrap_or(u64::MAX));
         let fitting = &data[..limit.saturating_sub(offset).min(data.len() as u64) as usize];
         if fitting.is_empty() || self.reassembly.insert(offset, fitting) {
             fitting.len()

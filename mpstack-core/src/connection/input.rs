@@ -26,10 +26,12 @@ impl Connection {
             return;
         };
         let siblings = self.siblings(index);
-        match self.subflows[index]
-            .tcb
-            .on_segment(now, segment, self.inbound.window(), &siblings)
-        {
+        match self.subflows[index].tcb.on_segment(
+            now,
+            segment,
+            self.inbound.offered_window(),
+            &siblings,
+        ) {
             Arrival::Ignored => self.on_heard(now, host, index, segment, false),
             Arrival::Reset { exact } => self.on_reset(now, host, index, segment, exact),
             Arrival::Accepted(accepted) => {

@@ -74,6 +74,10 @@ impl Connection {
             }
             return;
         }
+        // The answer brings the DATA_ACK that a second subflow's data has to wait for.
+        if let Some(index) = self.best_subflow().filter(|_| !self.confirmation.saw_dss) {
+            self.subflows[index].probe(now);
+        }
         let pending = (0..self.subflows.len()).filter(|&i| self.subflows[i].stage != Stage::Ready);
         let has_worked_before = |&index: &usize| {
             let FourTuple { local, remote } = self.subflows[index].tcb.tuple;

@@ -114,7 +114,12 @@ impl Connection {
             _ => None,
         };
         if let Some(offset) = offset {
-            return self.inbound.place(offset, payload, host.memory_is_short());
+            let taken = self.inbound.place(offset, payload, host.memory_is_short());
+            // Refusing it would block the subflow that may have to bring the missing bytes. It gets no
+            // DATA_ACK, so the peer sends it again (RFC 8684 3.3.6).
+            let blocks_repair =
+                seq == tcb.receiver.next() && offset > self.inbound.reassembly.next();
+            return if blocks_repair { payload.len() } else { taken };
         }
         // What is in order must always fit, or a full buffer could never drain.
         let allowance = if host.memory_is_short() {

@@ -65,7 +65,7 @@ impl Connection {
             .filter(|subflow| subflow.is_working())
         {
             let is_blocked = subflow.tcb.sender.awaits_window();
-            window_is_closed |= is_blocked;
+            window_is_closed |= subflow.tcb.peer_is_full();
             if is_blocked || acked == first_unsent {
                 subflow.probe(now);
             }

@@ -77,7 +77,10 @@ impl Subflow {
     }
 
     fn patience_ends(&self) -> Option<Instant> {
-        let patience = self.liveness.patience.filter(|_| self.is_working())?;
+        let patience = self
+            .liveness
+            .patience
+            .filter(|_| self.is_working() && !self.tcb.peer_is_full())?;
         Some(self.tcb.sender.waiting_since()? + patience)
     }
 }
@@ -233,7 +236,9 @@ impl Connection {
         host.addresses
             .note_heard(now, tcb.tuple.local.ip(), tcb.sender.rtt.smoothed());
         // Hearing the peer proves only one direction, so data that is out must get through too.
-        if liveness.is_silent() && (delivered || tcb.sender.scoreboard.is_empty()) {
+        if liveness.is_silent()
+            && (delivered || tcb.sender.scoreboard.is_empty() || tcb.peer_is_full())
+        {
             (liveness.silent_since, liveness.is_withdrawn) = (None, false);
             self.set_reinjected(index, false);
             for other in 0..self.subflows.len() {

@@ -188,6 +188,11 @@ impl Tcb {
         }
     }
 
+    /// Whether the peer's window is closed, perhaps on data that is already out (RFC 9293 3.8.6).
+    pub fn peer_is_full(&self) -> bool {
+        self.sender.peer_window_end <= self.sender.scoreboard.unacked()
+    }
+
     pub fn deadline(&self) -> Option<Instant> {
         earliest(
             self.sender.deadline(),
@@ -201,17 +206,18 @@ impl Tcb {
             self.retry.attempts += 1;
         }
         let expiry = self.sender.on_timer(now);
-        if expiry == Expiry::Timeout {
-            // A small probe beside the retransmission tells a dead path from one that drops large packets.
-            let is_repeat = self.sender.recovery.timeouts_in_a_row() > 1;
-            if self.mtu.on_timeout(
-                now,
-                is_repeat && self.last_received_at > self.last_timeout_at,
-            ) {
-                self.update_mss();
-            }
-            self.last_timeout_at = now;
-            self.probe();
+        if expiry != Expiry::Timeout {
+            return expiry;
+        }
+        // A small probe beside the retransmission tells a dead path from one that drops large packets.
+        self.probe();
+        let answered = self.last_received_at > std::mem::replace(&mut self.last_timeout_at, now);
+        if answered && self.peer_is_full() {
+            return Expiry::Congestion;
+        }
+        let is_repeat = self.sender.recovery.timeouts_in_a_row() > 1;
+        if self.mtu.on_timeout(now, is_repeat && answered) {
+            self.update_mss();
         }
         expiry
     }

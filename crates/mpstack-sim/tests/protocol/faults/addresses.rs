@@ -35,8 +35,13 @@ fn carries_data_again_after(change: fn(&mut Network, usize), paths: usize) -> Ou
 
 #[test]
 fn link_with_a_new_address_carries_data_again_within_three_seconds() -> Outcome {
-    carries_data_again_after(Network::change_address, 2)?;
-    carries_data_again_after(Network::change_address, 1)
+    let renew_lease: fn(&mut Network, usize) = |net, path| {
+        net.set_interface_up(path, false);
+        net.change_address(path);
+        net.after(ms(200), move |net| net.set_interface_up(path, true));
+    };
+    carries_data_again_after(renew_lease, 2)?;
+    carries_data_again_after(renew_lease, 1)
 }
 
 #[test]

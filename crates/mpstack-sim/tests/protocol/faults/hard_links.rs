@@ -38,6 +38,10 @@ fn lossy_link_does_not_drag_down_a_jittery_fast_one() -> Outcome {
         Path::new(180.0, ms(60)).link_to(mpstack_sim::Side::Client, |link| link.jitter(ms(5)));
     let alone = |path: &Path| download_mbit(std::slice::from_ref(path), false, 2, 5);
     let better = alone(&lossy)?.max(alone(&fast)?);
+    assert!(
+        better > 150.0,
+        "the better link alone gives only {better:.1} Mbit/s"
+    );
     for paths in [[lossy.clone(), fast.clone()], [fast, lossy]] {
         let both = download_mbit(&paths, true, 2, 5)?;
         println!("{both:.1} Mbit/s together, {better:.1} on the better link alone");

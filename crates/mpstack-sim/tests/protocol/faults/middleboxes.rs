@@ -1,6 +1,7 @@
 //! Boxes that strip options, or split, merge, renumber or rewrite segments.
 
 use mpstack_core::Health;
+use mpstack_sched::SchedulerKind;
 use mpstack_sim::{Middlebox, MptcpOption, Network, Segment, Side, SimError, Wire};
 
 use crate::support::*;
@@ -206,7 +207,10 @@ fn subflow_with_a_bad_checksum_is_reset_with_mp_fail_and_a_reason() -> Outcome {
 /// RFC 8684 3.3.2 and 3.3.6: only a DATA_ACK frees data.
 #[test]
 fn data_that_a_proxy_acknowledged_and_lost_is_sent_again() -> Outcome {
-    let mut net = usual().build();
+    // A scheduler that sends no copies of its own.
+    let mut net = usual()
+        .config(config().scheduler(SchedulerKind::Sttf))
+        .build();
     let (client, server) = net.establish()?;
     exchange(&mut net, client)?;
     for path in [A, B] {

@@ -165,3 +165,45 @@ fn memory_limit_holds_across_connections_whose_readers_have_stopped() -> Outcome
     let (client, _) = net.establish()?;
     transfer_both_ways(&mut net, client, MB)
 }
+
+#[test]
+fn receiver_that_is_short_of_memory_holds_back_its_peers_and_loses_none() -> Outcome {
+    for config in [config(), config().checksum(true), config().multipath(false)] {
+        let limited = EndpointConfig::default().max_memory(MB as usize);
+        let mut net = usual()
+            .config(config)
+            .endpoint(Side::Client, limited)
+            .build();
+        let pairs = (0..8)
+            .map(|_| net.establish())
+            .collect::<Result<Vec<_>, _>>()?;
+        for &(client, server) in &pairs {
+            net.pause_reading(client, true);
+            net.send(server, MB);
+        }
+        net.run_for(secs(300))?;
+        assert!(net.endpoint(Side::Client).buffered_bytes() < 2 * MB);
+
+        let resumed_at = net.now();
+        pairs
+            .iter()
+            .for_each(|&(client, _)| net.pause_reading(client, false));
+        for &(_, server) in &pairs {
+            net.drain(server)?;
+            // Data that was refused is no sign of a small MTU.
+            assert!(
+                net.stats(server)
+                    .unwrap()
+                    .subflows
+                    .iter()
+                    .all(|subflow| subflow.mss > 1400)
+            );
+        }
+        assert!(
+            net.now() - resumed_at < secs(15),
+            "{:?}",
+            net.now() - resumed_at
+        );
+    }
+    Ok(())
+}

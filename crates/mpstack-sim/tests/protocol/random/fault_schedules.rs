@@ -18,7 +18,7 @@ enum Weather {
     Outages,
     /// Middleboxes too, but one path stays clean. Streams survive.
     OneCleanPath,
-    /// Middleboxes anywhere, aborts and restarts. Streams may end in an error.
+    /// Middleboxes anywhere, early closes, aborts and restarts. Streams may end in an error.
     Anything,
 }
 
@@ -130,7 +130,7 @@ fn add_fault(
 
 fn add_crash(world: &mut World, net: &mut Network, sockets: &[Socket], span: Duration) {
     let victim = *sockets.choose(&mut world.rng).unwrap();
-    let (kind, sockets) = (world.rng.random_range(0..4), sockets.to_vec());
+    let (kind, sockets) = (world.rng.random_range(0..5), sockets.to_vec());
     net.after(world.time(ms(0)..span), move |net| match kind {
         0 => _ = net.stream(victim).map(|mut stream| stream.abort()),
         1 => {
@@ -140,6 +140,7 @@ fn add_crash(world: &mut World, net: &mut Network, sockets: &[Socket], span: Dur
                 .filter(|s| s.side() == victim.side())
                 .for_each(|&s| net.close(s));
         }
+        2 => net.close(victim),
         _ => {}
     });
 }

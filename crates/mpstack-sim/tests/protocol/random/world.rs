@@ -2,7 +2,7 @@
 
 use std::{ops::Range, time::Duration};
 
-use mpstack_core::{CongestionControl, ConnectionConfig, IdleRestart};
+use mpstack_core::{CongestionControl, ConnectionConfig, EndpointConfig, IdleRestart};
 use mpstack_sched::SchedulerKind;
 use mpstack_sim::{LinkConfig, Network, Path, Side, Socket};
 use rand::{Rng, SeedableRng, seq::IndexedRandom};
@@ -87,6 +87,14 @@ impl World {
         config
     }
 
+    fn endpoint(&mut self) -> EndpointConfig {
+        let config = EndpointConfig::default().share_path_estimates(self.rng.random());
+        match self.rng.random_ratio(1, 5) {
+            true => config.max_memory(self.spread(1..500_000) as usize),
+            false => config,
+        }
+    }
+
     pub fn network(
         &mut self,
         paths: Vec<Path>,
@@ -97,6 +105,8 @@ impl World {
             .ipv6(self.rng.random())
             .second_server_address(self.rng.random_ratio(1, 8))
             .paths(paths)
+            .endpoint(Side::Client, self.endpoint())
+            .endpoint(Side::Server, self.endpoint())
             .config_at(Side::Client, adjust(self.config()))
             .config_at(Side::Server, adjust(self.config()))
             .build();

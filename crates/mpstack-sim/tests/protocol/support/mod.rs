@@ -113,7 +113,12 @@ pub fn wait_until_empty(net: &mut Network) -> Outcome {
         Side::BOTH
             .iter()
             .all(|&side| net.connection_count(side) == 0)
-    })
+    })?;
+    assert_eq!(
+        Side::BOTH.map(|side| net.endpoint(side).buffered_bytes()),
+        [0, 0]
+    );
+    Ok(())
 }
 
 /// Every segment that reaches a host from now on.
