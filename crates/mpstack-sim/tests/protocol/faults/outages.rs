@@ -34,7 +34,7 @@ fn download_survives_a_black_hole_on_either_link() -> Outcome {
         net.run_for(secs(1))?;
         net.cut(path);
         let gap = longest_gap(&mut net, client, secs(1))?;
-        assert!(gap < ms(600), "stalled for {gap:?}");
+        assert!(gap < ms(200), "stalled for {gap:?}");
         close_cleanly(&mut net, client)?;
     }
     Ok(())
