@@ -8,7 +8,7 @@ use std::{fmt, io::Write, path::PathBuf};
 use anyhow::{Context, Result, ensure};
 use clap::value_parser;
 use mpstack_core::CongestionControl;
-use mpstack_sched::SchedulerKind;
+use mpstack_sched::{Auto, SchedulerFactory, SchedulerKind};
 
 pub use cases::{Case, Recipe};
 pub use score::{Ranking, Score, Times, Variant, WorstCase, rank};
@@ -24,6 +24,9 @@ pub struct Args {
     /// The schedulers to compare, or `all`
     #[arg(long, value_name = "NAME,...", value_delimiter = ',', default_value = SchedulerKind::default().name())]
     scheduler: Vec<String>,
+    /// Also run `auto` without each of its mechanisms in turn
+    #[arg(long)]
+    ablate: bool,
     /// How many random link sets to run
     #[arg(long, default_value_t = 200, value_parser = value_parser!(u32).range(..=100_000))]
     sets: u32,
@@ -53,7 +56,10 @@ pub struct Args {
 /// Runs `sweep`.
 pub fn run(args: Args) -> Result<()> {
     let kinds = parse_schedulers(&args.scheduler)?.into_iter();
-    let variants: Vec<Variant> = kinds.map(|kind| (kind.to_string(), kind.into())).collect();
+    let mut variants: Vec<Variant> = kinds.map(|kind| (kind.to_string(), kind.into())).collect();
+    if args.ablate {
+        variants.extend(ablations());
+    }
     let Args {
         seed, cc, count, ..
     } = args;
@@ -92,6 +98,20 @@ pub fn run(args: Args) -> Result<()> {
     Ok(rankings
         .iter()
         .try_for_each(|ranking| write!(out, "\n{ranking}"))?)
+}
+
+fn ablations() -> [Variant; 5] {
+    let without = |mechanism: &str, remove: fn(Auto) -> Auto| {
+        let factory = SchedulerFactory::new(move || Box::new(remove(Auto::default())));
+        (format!("auto, no {mechanism}"), factory)
+    };
+    [
+        without("copies", |auto| auto.duplicate_budget(0.0, 0)),
+        without("probes", |auto| auto.probe(false)),
+        without("caution", |auto| auto.caution(0.0)),
+        without("rescue", |auto| auto.rescue(false)),
+        without("sending ahead", |auto| auto.send_ahead(false)),
+    ]
 }
 
 impl fmt::Display for Ranking {
