@@ -72,6 +72,7 @@ impl<Q: Queue> Rig<Q> {
             (path.min_rtt, path.latest_rtt, path.rttvar) = (path.srtt, path.srtt, path.srtt / 50);
             path.delivery_rate = MSS * 1_000_000_000 / segment_time;
             (path.link_rate, path.pacing_rate) = (path.delivery_rate, path.delivery_rate * 6 / 5);
+            path.loss_rate = 0.5 / ACKS_PER_LOSS as f64;
             paths.push(path);
             links.push(Link {
                 rtt,

@@ -108,16 +108,14 @@ impl Auto {
             if !path.can_send() {
                 continue;
             }
-            let quicker = order[..rank].iter().map(|&index| &outlooks[index]);
-            let (sooner, rate) = quicker.fold((0.0, own.rate), |(bytes, rate), other| {
-                (
-                    bytes + other.delivers_by(own.cautious_next()),
-                    rate + other.rate,
-                )
+            let mut quicker = order[..rank].iter().map(|&index| &outlooks[index]);
+            let ahead = quicker.try_fold((0.0, own.rate), |(bytes, rate), other| {
+                let bytes = bytes + other.delivers_by(own.cautious_next());
+                (bytes < unsent).then_some((bytes, rate + other.rate))
             });
-            if sooner >= unsent {
+            let Some((sooner, rate)) = ahead else {
                 continue;
-            }
+            };
             let mss = path.segment();
             let further = ((unsent - sooner - mss as f64) * own.rate / rate) as u64;
             let share = if rank == 0 {

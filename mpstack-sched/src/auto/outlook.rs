@@ -54,9 +54,9 @@ impl Outlook {
                 .max(rtt - seconds(now, path.last_sent_at));
         }
         // A loss within the last round trip delays the end by about another.
-        let exposed = (path.in_flight as f64 + unsent).min(rate * rtt) / path.segment() as f64;
-        let losses = path.loss_rate * exposed;
-        let risk = history.spread + rtt * losses / (1.0 + losses);
+        let exposed = (path.in_flight as f64 + unsent).min(rate * rtt);
+        let lost = path.loss_rate * exposed;
+        let risk = history.spread + rtt * lost / (path.segment() as f64 + lost);
         let drained = last_ack - min_rtt / 2.0;
         let start = drained.max(forward);
         let refill = first_ack + forward;

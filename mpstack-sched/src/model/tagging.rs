@@ -47,8 +47,12 @@ pub(crate) fn retag(view: &View<'_>, backlog: &mut Backlog) -> u64 {
         return 0;
     };
     // A quarter of the window at most, so that a cut never skips a path's whole turn.
-    let burst = nearest.cwnd.saturating_mul(RUN_TIME) / nearest.rtt().max(4 * RUN_TIME);
-    let burst = (burst.min(MAX_BURST) / nearest.segment()).max(1) * nearest.segment();
+    let (rtt, mss) = (nearest.rtt().max(4 * RUN_TIME), nearest.segment());
+    let bytes_by_rtt = nearest
+        .cwnd
+        .saturating_mul(RUN_TIME)
+        .min(MAX_BURST.saturating_mul(rtt));
+    let burst = (bytes_by_rtt / rtt.saturating_mul(mss)).max(1) * mss;
     backlog.align(burst);
     burst
 }
