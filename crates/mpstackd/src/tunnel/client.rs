@@ -6,6 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use mpstack::Control;
 use tokio::{
     net::TcpStream,
     sync::Notify,
@@ -28,6 +29,7 @@ use crate::{
 };
 
 const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
+const UNHEARD_AFTER: Duration = Duration::from_secs(2);
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 const LAST_RETRY: Duration = Duration::from_secs(4);
 
@@ -123,16 +125,39 @@ impl Client {
         let patience = OPEN_TIMEOUT + HANDSHAKE_TIMEOUT;
         let warm = self.state().pool.take();
         self.taken.notify_one();
+        let mut spare = None;
         if let Some(mut channel) = warm {
-            if let Ok(Ok(answer)) = timeout(patience, channel.ask(request)).await {
-                return Ok((channel, answer));
+            let control = channel.stream().control().clone();
+            tokio::select! {
+                answer = timeout(patience, channel.ask(request)) => {
+                    if let Ok(Ok(answer)) = answer {
+                        return Ok((channel, answer));
+                    }
+                }
+                dialled = self.dial_if_unheard(&control) => spare = Some(dialled),
             }
             // None of the application's bytes has left, so trying again is safe.
             self.lose(&channel);
         }
-        let mut channel = self.dial().await?;
+        let mut channel = match spare {
+            Some(dialled) => dialled?,
+            None => self.dial().await?,
+        };
         let answer = timeout(patience, channel.ask(request)).await??;
         Ok((channel, answer))
+    }
+
+    /// A slow answer is the destination's doing. A request that is not even acknowledged went to a
+    /// server that has vanished, and another may answer in its place.
+    async fn dial_if_unheard(&self, warm: &Control) -> io::Result<Channel> {
+        sleep(UNHEARD_AFTER).await;
+        if warm
+            .stats()
+            .is_ok_and(|stats| stats.bytes_acked >= stats.bytes_written)
+        {
+            std::future::pending::<()>().await;
+        }
+        self.dial().await
     }
 
     /// One dead channel most likely means that the server restarted, and has forgotten them all.

@@ -131,3 +131,24 @@ fn a_client_waits_for_a_server_that_starts_later() {
         Ok(())
     });
 }
+
+#[test]
+fn a_new_flow_gets_past_warm_connections_that_lead_nowhere() {
+    live_test(|| {
+        let rig = Rig::new()?;
+        let (_server, _client) = (rig.server("")?, rig.client("")?);
+        rig.warmed(8)?;
+        // The old connections vanish without a reset, as when a balancer's server loses power.
+        let _standby = rig.daemon(
+            rig.bed.server(),
+            "server --listen 10.9.0.2:4501 --allow 127.0.0.1",
+        )?;
+        rig.bed.router().nft(
+            "table ip standby {
+                chain turn { type nat hook prerouting priority dstnat; tcp dport 4500 dnat to 10.9.0.2:4501; }
+                chain lose { type filter hook forward priority 0; tcp dport 4500 drop; }
+            }",
+        )?;
+        rig.fetch(100_000)
+    });
+}
