@@ -224,6 +224,8 @@ impl Connection {
         accepted: &Accepted<'_>,
     ) {
         let is_open = self.is_open();
+        // A peer that fell back would take our FIN in answer for the end of the stream.
+        let may_end_stream = segment.flags.has(Flags::FIN) && !self.has_joined;
         let subflow = &mut self.subflows[index];
         if !segment.options.mptcp.is_empty() || self.mode != Mode::Multipath {
             subflow.bare_acks = 0;
@@ -238,10 +240,10 @@ impl Connection {
                 host.addresses.note_stripping(now, segment.tuple.local.ip());
                 self.fall_back(now, host, index, "the peer's packets carry no MPTCP option");
             }
-        } else if accepted.ack.advanced && is_open {
+        } else if (accepted.ack.advanced || may_end_stream) && is_open {
             // A proxy on the path may acknowledge a few segments on the peer's behalf.
             subflow.bare_acks += 1;
-            let is_persistent = subflow.bare_acks >= 3;
+            let is_persistent = subflow.bare_acks >= 3 || may_end_stream;
             if !self.has_joined {
                 // The peer may have fallen back, and would take a second copy for new data.
                 self.outbound.reinjections.clear();

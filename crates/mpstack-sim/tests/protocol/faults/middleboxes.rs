@@ -1,6 +1,6 @@
 //! Boxes that strip options, or split, merge, renumber or rewrite segments.
 
-use mpstack_core::Health;
+use mpstack_core::{Health, StreamError};
 use mpstack_sched::SchedulerKind;
 use mpstack_sim::{Middlebox, MptcpOption, Network, Segment, Side, SimError, Wire};
 
@@ -71,6 +71,24 @@ fn options_stripped_from_the_servers_first_data_on_make_both_ends_fall_back() ->
     assert!(net.status(client).fell_back && net.status(server).fell_back);
     transfer_both_ways(&mut net, client, MB)?;
     close_cleanly(&mut net, client)
+}
+
+/// The server has seen a DSS by then, so it does not follow the client into fallback.
+#[test]
+fn client_that_fell_back_alone_never_sees_a_clean_end_too_early() -> Outcome {
+    let [a, _] = usual_paths();
+    let mut net = Network::builder().path(a).build();
+    let (client, server) = net.connect()?;
+    net.send(server, MB);
+    net.after(ms(21), move |net| net.send(client, 100));
+    net.after(ms(22), move |net| net.send(client, 100));
+    net.after(ms(23), move |net| net.finish(client));
+    net.after(ms(25), |net| {
+        net.set_middlebox(A, boxes::strip(|_, _| true))
+    });
+    net.run_until(secs(1), |net| net.status(client).closed)?;
+    assert_eq!(net.status(client).error, Some(StreamError::Reset));
+    Ok(())
 }
 
 #[test]
