@@ -74,6 +74,15 @@ impl Meter {
         }
     }
 
+    /// Bytes that have arrived out of order and cannot be read yet.
+    pub fn waiting_bytes(&self) -> u64 {
+        let streams = &self.live.borrow().streams;
+        streams
+            .iter()
+            .map(|(_, stream)| stream.waiting_bytes())
+            .sum()
+    }
+
     /// Keeps the segment timeline to what has been recorded so far.
     pub fn end_segment_timeline(&self) {
         if let Some(timeline) = &mut self.live.borrow_mut().timeline {

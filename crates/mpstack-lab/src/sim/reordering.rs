@@ -79,6 +79,23 @@ impl Reassembly {
         Self { next, early }
     }
 
+    /// Bytes that have arrived and wait for earlier ones.
+    pub fn waiting_bytes(&self) -> u64 {
+        let mut ranges: Vec<_> = self
+            .early
+            .iter()
+            .map(|&Reverse((start, _, end))| (start, end))
+            .collect();
+        ranges.sort_unstable();
+        let mut counted_to = self.next;
+        let new_bytes = ranges.into_iter().map(|(start, end)| {
+            let start = start.max(counted_to);
+            counted_to = counted_to.max(end);
+            end.saturating_sub(start)
+        });
+        new_bytes.sum()
+    }
+
     pub fn on_segment(&mut self, now: Duration, range: Range<u64>, delays: &mut Delays) {
         self.early.push(Reverse((range.start, now, range.end)));
         while let Some(&Reverse((start, arrived_at, end))) = self.early.peek()

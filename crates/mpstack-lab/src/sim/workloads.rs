@@ -101,7 +101,9 @@ fn stream(
         anyhow::Ok(net.status(sender.peer()).received - before)
     };
     read_during(net, ramp)?;
-    let bytes = read_during(net, bulk.duration - ramp)?;
+    // What arrived during the ramp and is read later would make the links seem faster than they are.
+    let arrived_early = meter.waiting_bytes();
+    let bytes = read_during(net, bulk.duration - ramp)?.saturating_sub(arrived_early);
     note_gap(net);
     net.failed(sender)?;
     Ok(Outcome {

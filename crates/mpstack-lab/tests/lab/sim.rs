@@ -42,6 +42,25 @@ fn bulk_fills_the_paths_in_proportion() {
 }
 
 #[test]
+fn goodput_never_exceeds_what_the_links_carry() {
+    let folder = Folder::new();
+    let paths = folder.run("scenarios near-far").unwrap();
+    folder.write(
+        "s.toml",
+        format!("{paths}[workload]\nkind = 'bulk'\nseconds = 4"),
+    );
+    for result in folder.json("sim s.toml --scheduler minrtt,sttf")["results"]
+        .as_array()
+        .unwrap()
+    {
+        assert!(
+            (170.0..190.0).contains(&result["goodput_mbit"].as_f64().unwrap()),
+            "{result}"
+        );
+    }
+}
+
+#[test]
 fn events_and_traces_change_the_rate() {
     let folder = Folder::new();
     let bulk = "[workload]\nkind = 'bulk'\nseconds = 10\n";
