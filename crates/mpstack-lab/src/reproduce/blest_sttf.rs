@@ -132,7 +132,6 @@ fn bulk(lab: &mut Lab) -> Result<()> {
         reason: "STTF leads, and BLEST beats LRF at 200 ms. At 400 ms BLEST's estimate exceeds \
             the window, so it never uses the far path, while LRF still gains from it by resending \
             what blocks.",
-        ..Claim::default()
     };
     let rtts = [10.0, 50.0, 100.0, 200.0, 400.0];
     let duration = Duration::from_secs(lab.length(20, 180));
@@ -261,7 +260,6 @@ fn maps(lab: &mut Lab) -> Result<()> {
         shortened: "10 runs in place of 30",
         reason: "Our receive window is large from the start, so BLEST sees no blocking and \
             acts as LRF.",
-        ..Claim::default()
     };
     let sizes = [2, 5, 10, 20, 50, 100];
     let grid = lab.grid(&sizes, THREE, lab.length(10, 30), |&kb, kind, run| {

@@ -106,7 +106,6 @@ fn bulk_upload(lab: &mut Lab) -> Result<()> {
         shortened: "20 s in place of 60 s",
         reason: "Our minSRTT already runs both links at their rate, so nothing is left to \
             gain.",
-        ..Claim::default()
     };
     let bulk = Bulk {
         duration: Duration::from_secs(lab.length(20, 60)),

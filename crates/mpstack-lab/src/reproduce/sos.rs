@@ -28,6 +28,9 @@ pub(super) const STUDY: Study = Study {
 
 const DEVIATIONS: [f64; 5] = [0.0, 10.0, 50.0, 100.0, 200.0];
 
+/// One connection can settle on a path for good, so a single seed says little.
+const RUNS: u32 = 8;
+
 /// Packets in an object, then how many objects: shortened, and about five minutes' worth.
 const SIZES: [(u64, u32, u32); 4] = [
     (1, 500, 5000),
@@ -38,7 +41,7 @@ const SIZES: [(u64, u32, u32); 4] = [
 
 /// Figure 6.
 fn objects(lab: &mut Lab) -> Result<()> {
-    let shortened = "20 to 500 objects of each size in place of five minutes";
+    let shortened = "20 to 500 objects of each size per run in place of five minutes";
     let best = Claim {
         claim: "Objects of 1 to 3,000 packets while WiFi's delay varies by 0 to 200 ms",
         published: "mean and 95th percentile improve by up to 150%",
@@ -70,7 +73,7 @@ fn objects(lab: &mut Lab) -> Result<()> {
     let grid = lab.grid(
         &cases,
         [MinRtt, Sos],
-        1,
+        RUNS,
         |&((packets, short, full), jitter_ms), kind, _| {
             let paths = vec![
                 PathSpec {
