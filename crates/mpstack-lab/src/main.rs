@@ -10,7 +10,11 @@ use mpstack_lab::{live, reproduce, scenario, sim, sweep};
 #[command(name = "mpstack-lab", version)]
 enum Command {
     /// Fetch over two emulated links through two real daemons, beside each link alone
-    Demo,
+    Demo {
+        /// Run on loopback with the UDP carrier, as it does by itself without namespaces
+        #[arg(long)]
+        loopback: bool,
+    },
     /// Run scenarios on real packets, beside Linux's TCP and MPTCP
     Compare(live::CompareArgs),
     /// Measure two daemons on bare links, beside Linux's MPTCP behind plain proxies
@@ -34,7 +38,7 @@ fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Bench(args) => live::bench(&args),
         Command::BenchHelper(helper) => helper.run(),
-        Command::Demo => live::demo(),
+        Command::Demo { loopback } => live::demo(loopback),
         Command::Compare(args) => live::compare(&args),
         Command::Sim(args) => sim::run(args),
         Command::Reproduce(args) => reproduce::run(&args),

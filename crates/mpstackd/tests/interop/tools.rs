@@ -97,3 +97,8 @@ fn five_gibibytes_arrive_intact() {
         })
     });
 }
+
+#[test]
+fn the_demo_runs_in_namespaces_and_on_loopback() {
+    live_test(|| for_each([false, true], mpstack_lab::live::demo));
+}

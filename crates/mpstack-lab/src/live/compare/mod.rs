@@ -7,6 +7,8 @@ mod pool;
 mod results;
 mod session;
 mod targets;
+#[cfg(test)]
+mod tests;
 mod trial;
 
 use std::io::Write;

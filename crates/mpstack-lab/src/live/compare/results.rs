@@ -139,7 +139,7 @@ pub fn to_text(cells: &[Cell]) -> String {
         text += &format!("{}\n{table}\n", printable(&heading(scenario)));
     }
     if disturbed {
-        notes.push("* The machine was too busy to keep the links' timing. Try --jobs 1.\n".into());
+        notes.push("* The machine was too busy to keep the links' timing.\n".into());
     }
     text + &notes.concat()
 }

@@ -5,7 +5,7 @@ mod udp_links;
 
 use std::io::Write;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 
 use super::contender::{Contender, Kind};
 use super::results::{self, Cell};
@@ -15,9 +15,12 @@ use crate::live::testbed::{Namespace, acquire_privilege};
 use crate::scenario::{PathSpec, Scenario};
 
 /// Fetches objects and a long download over two emulated links, and prints the times.
-pub fn demo() -> Result<()> {
-    let privilege = acquire_privilege();
-    let mut out = std::io::stdout().lock();
+pub fn demo(on_loopback: bool) -> Result<()> {
+    let privilege = match on_loopback {
+        true => Err(anyhow!("--loopback was given")),
+        false => acquire_privilege(),
+    };
+    let mut out = std::io::stdout();
     let paths = vec![
         PathSpec::new("dsl", 20.0, 20.0),
         PathSpec::new("lte", 30.0, 60.0),
@@ -45,8 +48,8 @@ pub fn demo() -> Result<()> {
     if let Err(missing) = privilege {
         writeln!(
             out,
-            "The daemons use the UDP carrier on loopback, and Linux's TCP and MPTCP stay out of it,\n\
-             because the demo lacks what it needs for private network namespaces:\n  {missing:#}\n"
+            "The daemons use the UDP carrier on loopback, without network namespaces, so Linux's TCP\n\
+             and MPTCP are left out: {missing:#}.\n"
         )?;
         cells = cells.into_iter().map(without_the_kernel).collect();
         measure(&mut cells, usize::MAX, loopback::run)?;

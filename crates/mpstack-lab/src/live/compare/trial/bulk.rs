@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::super::contender::kernel_cc;
+use super::super::contender::{Kind, kernel_cc};
 use super::{Measurement, Session, direction};
 use crate::live::http::Transfer;
 use crate::live::testbed::Traffic;
@@ -73,9 +73,13 @@ fn watch(session: &Session<'_>, bulk: &Bulk, transfer: &Transfer) -> Result<(f64
     let (started, bytes) = (Instant::now(), delivered());
     let before = session.traffic(direction(bulk.upload))?;
     sleep(bulk.duration - ramp);
-    let mbit = (delivered() - bytes) as f64 * 8e-6 / started.elapsed().as_secs_f64();
-    Ok((
-        mbit,
-        session.traffic_since(direction(bulk.upload), &before)?,
-    ))
+    let (read, elapsed) = (delivered() - bytes, started.elapsed());
+    let traffic = session.traffic_since(direction(bulk.upload), &before)?;
+    // What arrived out of order during the ramp is read after it, but was not sent after it.
+    let sent = traffic.iter().map(|path| match session.contender.kind {
+        Kind::Tcp => path.plain,
+        _ => path.multipath - path.duplicate,
+    });
+    let mbit = read.min(sent.sum()) as f64 * 8e-6 / elapsed.as_secs_f64();
+    Ok((mbit, traffic))
 }
