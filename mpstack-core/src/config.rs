@@ -16,7 +16,6 @@ pub struct EndpointConfig {
     pub(crate) announced: Vec<SocketAddr>,
     pub(crate) deny_initial_joins: bool,
     pub(crate) share_path_estimates: bool,
-    pub(crate) timer_slack: Duration,
     pub(crate) shard: u32,
     pub(crate) shards: u32,
 }
@@ -29,7 +28,6 @@ impl Default for EndpointConfig {
             announced: Vec::new(),
             deny_initial_joins: false,
             share_path_estimates: true,
-            timer_slack: Duration::from_millis(2),
             shard: 0,
             shards: 1,
         }
@@ -69,12 +67,6 @@ impl EndpointConfig {
     /// Starts new subflows from what recent ones learned of the same path (RFC 9040). On by default.
     pub fn share_path_estimates(mut self, share: bool) -> Self {
         self.share_path_estimates = share;
-        self
-    }
-
-    /// How late the caller's timers may fire. Pacing makes up for that much. The default is 2 ms.
-    pub fn timer_slack(mut self, slack: Duration) -> Self {
-        self.timer_slack = slack;
         self
     }
 

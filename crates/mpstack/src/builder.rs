@@ -225,8 +225,7 @@ impl Builder {
         let config = EndpointConfig::default()
             .deny_initial_joins(self.deny_initial_joins)
             .max_connections(self.max_connections.div_ceil(count))
-            .max_memory(self.max_memory / count)
-            .timer_slack(clock.slack());
+            .max_memory(self.max_memory / count);
         let config = self
             .announced
             .iter()

@@ -120,7 +120,6 @@ impl Host {
             isn: isn.unwrap_or((hash as u32).wrapping_add((now.as_nanos() / 4000) as u32)),
             timestamp_offset: (hash >> 32) as u32,
             mtu: self.addresses.mtu(tuple.local.ip()),
-            timer_slack: self.config.timer_slack,
             known_rtt: self.estimates.rtt(now, tuple.local.ip(), tuple.remote.ip()),
         }
     }

@@ -26,7 +26,6 @@ pub(crate) struct Opening {
     pub isn: u32,
     pub timestamp_offset: u32,
     pub mtu: u16,
-    pub timer_slack: Duration,
     /// From earlier subflows on the same path.
     pub known_rtt: Option<Duration>,
 }
@@ -66,11 +65,7 @@ impl Tcb {
             .map(|rtt| (rtt * 3).max(Duration::from_millis(200)));
         Self {
             tuple: opening.tuple,
-            sender: Sender::new(
-                config,
-                opening.timer_slack,
-                opening.known_rtt.unwrap_or(RTT_GUESS),
-            ),
+            sender: Sender::new(config, opening.known_rtt.unwrap_or(RTT_GUESS)),
             receiver: Receiver::new(),
             last_received_at: now,
             state: State::SynSent,

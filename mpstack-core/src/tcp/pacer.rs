@@ -11,6 +11,10 @@ const BURSTS_PER_SECOND: u64 = 2000;
 /// The credit of a sender that was not waiting for the pacer.
 const RESUME_CREDIT: Duration = Duration::from_micros(100);
 
+/// Time that waiting data lost to a late timer is made up for, up to this much. A busy host wakes us
+/// many milliseconds late, and what was not sent meanwhile would pass for the path's rate.
+const MAX_CATCH_UP: Duration = Duration::from_millis(50);
+
 /// The payload of one burst at `rate`: at least two segments.
 pub(crate) fn burst_size(rate: u64, mss: u64) -> u64 {
     (rate / BURSTS_PER_SECOND).max(2 * mss).min(MAX_BURST)
@@ -20,18 +24,15 @@ pub(crate) fn burst_size(rate: u64, mss: u64) -> u64 {
 #[derive(Debug)]
 pub(crate) struct Pacer {
     release_at: Instant,
-    /// The credit that may build up while data waits, to make up for timers that fire late.
-    slack: Duration,
     /// The initial window leaves unpaced: its spacing on arrival shows the path's rate.
     unpaced: u64,
     was_resting: bool,
 }
 
 impl Pacer {
-    pub fn new(slack: Duration, unpaced: u64) -> Self {
+    pub fn new(unpaced: u64) -> Self {
         Self {
             release_at: Instant::ZERO,
-            slack,
             unpaced,
             was_resting: true,
         }
@@ -50,6 +51,11 @@ impl Pacer {
         self.was_resting = true;
     }
 
+    /// Whether data has waited for longer than can be made up for.
+    pub fn is_too_late(&self, now: Instant) -> bool {
+        !self.was_resting && self.unpaced == 0 && now.since(self.release_at) > MAX_CATCH_UP
+    }
+
     pub fn on_sent(&mut self, now: Instant, bytes: u64, rate: u64) {
         if self.unpaced >= bytes {
             self.unpaced -= bytes;
@@ -59,9 +65,37 @@ impl Pacer {
         let credit = if std::mem::take(&mut self.was_resting) {
             RESUME_CREDIT
         } else {
-            self.slack
+            MAX_CATCH_UP
         };
         let cost = Duration::from_nanos(bytes * 1_000_000_000 / rate.max(1));
         self.release_at = self.release_at.max(now.saturating_sub(credit)) + cost;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Sends 1,000-byte bursts at 1 MB/s for a second, waking only every `tick`.
+    fn bytes_sent(tick: Duration, rests: bool) -> u64 {
+        let (mut pacer, mut now, mut sent) = (Pacer::new(0), Instant::ZERO, 0);
+        while now <= Instant::ZERO + Duration::from_secs(1) {
+            while pacer.release_at() <= now {
+                pacer.on_sent(now, 1000, 1_000_000);
+                sent += 1000;
+            }
+            if rests {
+                pacer.rest();
+            }
+            now += tick;
+        }
+        sent
+    }
+
+    #[test]
+    fn late_timers_cost_no_rate_and_idle_time_earns_no_burst() {
+        assert_eq!(bytes_sent(Duration::from_millis(1), false), 1_001_000);
+        assert_eq!(bytes_sent(Duration::from_millis(20), false), 1_001_000);
+        assert_eq!(bytes_sent(Duration::from_millis(20), true), 51_000);
     }
 }

@@ -3,7 +3,6 @@
 use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
 
 use mpstack_core::Instant;
 use mpstack_tun::{Readable, Timer};
@@ -32,14 +31,6 @@ impl Clock {
             Self::Runtime(origin) => origin.elapsed(),
         };
         Instant::ZERO + elapsed
-    }
-
-    /// How late a timer usually is at worst, waking the thread included.
-    pub(crate) fn slack(self) -> Duration {
-        match self {
-            Self::Precise(_) => Duration::from_micros(500),
-            Self::Runtime(_) => Duration::from_millis(2),
-        }
     }
 }
 

@@ -119,7 +119,11 @@ impl Bbr {
                 self.flat_rounds += 1;
             }
         }
-        self.path_is_full = overflowed || self.flat_rounds >= FLAT_ROUNDS;
+        // A flat round needs no confirming when trains and a standing queue both say that the link is full.
+        let is_queueing =
+            ack.rate.link_was_full() && ack.rtt.smoothed() > ack.rtt.minimum().mul_f64(PROBE_GAIN);
+        self.path_is_full =
+            overflowed || self.flat_rounds >= if is_queueing { 1 } else { FLAT_ROUNDS };
     }
 
     fn cruise(&self, now: Instant) -> Mode {

@@ -44,11 +44,7 @@ pub(crate) struct Sender {
 }
 
 impl Sender {
-    pub(super) fn new(
-        config: &ConnectionConfig,
-        timer_slack: Duration,
-        rtt_guess: Duration,
-    ) -> Self {
+    pub(super) fn new(config: &ConnectionConfig, rtt_guess: Duration) -> Self {
         let initial_segments = u64::from(config.initial_window);
         Self {
             scoreboard: Scoreboard::new(),
@@ -65,9 +61,7 @@ impl Sender {
             peer_window_end: SubflowSeq::FIRST_DATA,
             validation: Validation::new(config.idle_restart),
             initial_segments,
-            pacer: config
-                .pacing
-                .then(|| Pacer::new(timer_slack, initial_segments * 1460)),
+            pacer: config.pacing.then(|| Pacer::new(initial_segments * 1460)),
             pacing_rate: 0,
             paced_out: false,
             loss_rate: 0.0,
@@ -252,6 +246,13 @@ impl Sender {
     pub(super) fn account_sent(&mut self, now: Instant, bytes: u64) -> Stamp {
         self.bytes_sent += bytes;
         self.last_sent_at = now;
+        if self
+            .pacer
+            .as_ref()
+            .is_some_and(|pacer| pacer.is_too_late(now))
+        {
+            self.on_app_limited();
+        }
         if let Some(pacer) = &mut self.pacer {
             pacer.on_sent(now, bytes, self.pacing_rate);
         }
