@@ -91,7 +91,8 @@ impl Receiver {
         self.bytes_received += length;
         if range.start == self.next && self.ahead.is_empty() {
             self.next = range.end;
-            self.largest_segment = self.largest_segment.max(length).min(mss);
+            // Without the floor, every second small message would get an ACK of its own.
+            self.largest_segment = self.largest_segment.max(length).clamp(mss * 3 / 4, mss);
             return self.delay_ack(now, pushed, rtt);
         }
         // RFC 5681 4.2: anything out of order, and anything that fills a hole, is acknowledged at once.
@@ -181,6 +182,11 @@ mod tests {
         receiver.on_data(Instant::ZERO, bytes(0..1000), false, RTT, 1000);
         assert_eq!(receiver.ack_at(), Some(Instant::ZERO + RTT / 4));
         assert!(after(&[0..1000, 1000..2000]).ack_is_due(Instant::ZERO));
+    }
+
+    #[test]
+    fn small_messages_wait_for_an_answer_to_carry_their_ack() {
+        assert!(!after(&[0..200, 200..400, 400..600]).ack_is_due(Instant::ZERO));
     }
 
     #[test]
