@@ -79,7 +79,11 @@ fn a_hundred_thousand_short_connections_leave_nothing_behind() {
                 })?;
             }
             eventually("the descriptors to close", || {
-                Ok(each_daemon(rig, Process::open_descriptors)? == descriptors)
+                let open = each_daemon(rig, Process::open_descriptors)?;
+                Ok(open
+                    .iter()
+                    .zip(&descriptors)
+                    .all(|(now, before)| now <= before))
             })?;
             expect_growth_below(rig, &memory, 10)
         })

@@ -3,6 +3,7 @@
 mod contender;
 mod demo;
 mod plan;
+mod plot;
 mod pool;
 mod results;
 mod session;
@@ -13,7 +14,7 @@ mod trial;
 
 use std::io::Write;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
 use super::testbed::{acquire_privilege, find_tool, raise_priority};
@@ -50,6 +51,10 @@ pub fn compare(args: &CompareArgs) -> Result<()> {
         if args.targets {
             write!(out, "{}", targets::to_text(&checks))?;
         }
+    }
+    if let Some(file) = &args.svg {
+        let written = std::fs::write(file, plot::to_svg(&cells)?);
+        written.with_context(|| format!("cannot write {}", file.display()))?;
     }
     ensure_all_ran(&cells)?;
     let missed = checks.iter().filter(|check| !check.met).count();

@@ -24,6 +24,9 @@ pub struct CompareArgs {
     /// Print JSON in place of tables
     #[arg(long)]
     pub(crate) json: bool,
+    /// Also draw the mean object times as a bar chart
+    #[arg(long, value_name = "FILE")]
+    pub(crate) svg: Option<PathBuf>,
     /// The schedulers for mpstackd to try [default: its default]
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     pub(crate) scheduler: Vec<SchedulerKind>,

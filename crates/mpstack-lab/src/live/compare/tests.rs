@@ -60,6 +60,7 @@ fn nothing_is_measured_faster_than_the_links_allow() {
         measure(&mut cells, usize::MAX, Trial::run)?;
         let rows = results::to_json(&cells);
         assert_eq!(rows.len(), 6);
+        assert_eq!(plot::to_svg(&cells)?.matches(" ms\n").count(), 3);
         for row in &rows {
             let figure = |name: &str| row[name].as_f64();
             let is_plausible = match figure("limit_ms") {
