@@ -142,11 +142,13 @@ impl Setup {
             senders.push(if upload { client } else { server });
         }
         for &sender in senders.iter().filter(|_| self.wait_for_joins) {
-            let joined = net.run_for_or_until(JOIN_LIMIT, |net| net.is_joined(sender))?;
+            let is_decided =
+                |net: &mut Network| net.is_joined(sender) || net.failed(sender).is_err();
+            let joined = net.run_for_or_until(JOIN_LIMIT, is_decided)?;
             net.failed(sender)?;
             if !joined {
                 bail!(
-                    "not every path joined within {JOIN_LIMIT:?}: does one lose all its packets?"
+                    "not every path joined within {JOIN_LIMIT:?}: one loses too much, or its round trip is over 6 s"
                 );
             }
         }

@@ -26,7 +26,11 @@ impl Socket {
 
     /// The other end.
     pub fn peer(self) -> Self {
-        let side = self.side.other();
+        self.at(self.side.other())
+    }
+
+    /// The end of the same connection that is on `side`.
+    pub fn at(self, side: Side) -> Self {
         Self { side, ..self }
     }
 }

@@ -93,12 +93,8 @@ fn every_scheduler_and_congestion_control_fills_equal_paths() -> Outcome {
 fn either_side_can_speak_first_before_the_handshake_ends() -> Outcome {
     for first in Side::BOTH {
         let mut net = usual().build();
-        let (client, server) = net.connect()?;
-        let speaker = if first == Side::Client {
-            client
-        } else {
-            server
-        };
+        let (client, _) = net.connect()?;
+        let speaker = client.at(first);
         let one_way_trips = if first == Side::Client { 3 } else { 4 };
         assert!(net.transfer(speaker, 1000)? < ms(10 * one_way_trips + 1));
         net.run_until(secs(1), |net| net.is_joined(client))?;

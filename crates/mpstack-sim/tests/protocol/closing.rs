@@ -50,7 +50,7 @@ fn abort_reaches_the_peer_as_a_reset_never_as_a_clean_end() -> Outcome {
     {
         let mut net = usual().config(config().multipath(multipath)).build();
         let (client, server) = net.establish()?;
-        let aborter = if side == Side::Client { client } else { server };
+        let aborter = client.at(side);
         net.send(server, ENDLESS);
         net.run_for(ms(300))?;
         let capture = Capture::start(&mut net);

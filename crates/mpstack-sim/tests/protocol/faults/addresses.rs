@@ -9,25 +9,14 @@ fn carries_data_again_after(change: fn(&mut Network, usize), paths: usize) -> Ou
         let mut net = Network::builder()
             .paths(usual_paths().into_iter().take(paths))
             .build();
-        let (client, server) = net.establish()?;
-        net.send(
-            if sender == Side::Client {
-                client
-            } else {
-                server
-            },
-            ENDLESS,
-        );
+        let (client, _) = net.establish()?;
+        net.send(client.at(sender), ENDLESS);
         net.run_for(ms(500))?;
         change(&mut net, A);
         // What was already under way does not count.
         net.run_for(ms(100))?;
         wait_until_used(&mut net, A, sender.other(), ms(2900))?;
-        let reader = if sender == Side::Client {
-            server
-        } else {
-            client
-        };
+        let reader = client.at(sender.other());
         assert!(mbit_over(&mut net, reader, ms(500))? > 10.0);
     }
     Ok(())
@@ -54,18 +43,11 @@ fn link_with_a_new_nat_mapping_carries_data_again_within_three_seconds() -> Outc
 fn b_takes_over_within_a_second_after_ten_idle_minutes_behind_nat() -> Outcome {
     for sender in Side::BOTH {
         let mut net = usual().build();
-        let (client, server) = net.establish()?;
+        let (client, _) = net.establish()?;
         exchange(&mut net, client)?;
         net.run_for(secs(600))?;
         net.cut(A);
-        let took = net.transfer(
-            if sender == Side::Client {
-                client
-            } else {
-                server
-            },
-            10_000,
-        )?;
+        let took = net.transfer(client.at(sender), 10_000)?;
         assert!(took < secs(1), "the {sender:?} took {took:?}");
     }
     Ok(())

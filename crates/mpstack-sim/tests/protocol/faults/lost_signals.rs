@@ -42,16 +42,7 @@ fn for_each_packet(life: impl Fn(&mut Network) -> Outcome) {
 /// The connection must recover all the way: no fallback, and a subflow on each link.
 fn open(net: &mut Network, first: Side) -> Result<(Socket, Socket), SimError> {
     let (client, server) = net.connect()?;
-    assert!(
-        net.transfer(
-            if first == Side::Client {
-                client
-            } else {
-                server
-            },
-            100
-        )? < secs(2)
-    );
+    assert!(net.transfer(client.at(first), 100)? < secs(2));
     exchange(net, client)?;
     net.run_until(secs(5), |net| {
         paths_in_use(net, server) == [true, true] && net.is_joined(client)
@@ -73,12 +64,8 @@ fn paths_in_use(net: &mut Network, server: Socket) -> [bool; 2] {
 fn handshakes_and_closing_recover() {
     for first in Side::BOTH {
         for_each_packet(|net| {
-            let (client, server) = open(net, first)?;
-            let closer = if first == Side::Client {
-                client
-            } else {
-                server
-            };
+            let (client, _) = open(net, first)?;
+            let closer = client.at(first);
             net.finish(closer);
             net.run_until(secs(2), |net| net.status(closer.peer()).ended)?;
             net.finish(closer.peer());
@@ -120,7 +107,7 @@ fn fast_close_gets_through() {
     for side in Side::BOTH {
         for_each_packet(|net| {
             let (client, server) = open(net, Side::Client)?;
-            let aborter = if side == Side::Client { client } else { server };
+            let aborter = client.at(side);
             net.stream(aborter).unwrap().abort();
             net.run_until(secs(2), |net| net.status(aborter.peer()).closed)?;
             assert_eq!(net.status(aborter.peer()).error, Some(StreamError::Reset));

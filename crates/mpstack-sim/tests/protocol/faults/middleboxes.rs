@@ -40,15 +40,8 @@ fn options_stripped_in_the_handshake_mean_fallback_and_a_clean_link_next_time() 
             println!("stripper {index}, and the {first:?} speaks first");
             let mut net = usual().build();
             net.set_middlebox(A, boxes::strip(stripper));
-            let (client, server) = net.connect()?;
-            net.transfer(
-                if first == Side::Client {
-                    client
-                } else {
-                    server
-                },
-                1000,
-            )?;
+            let (client, _) = net.connect()?;
+            net.transfer(client.at(first), 1000)?;
             transfer_both_ways(&mut net, client, MB)?;
             close_cleanly(&mut net, client)?;
             assert_avoided(&mut net, A)?;
@@ -136,12 +129,8 @@ fn options_stripped_mid_stream_cost_only_that_subflow() -> Outcome {
         .flat_map(|path| Side::BOTH.map(|side| (path, side)))
     {
         let mut net = usual().build();
-        let (client, server) = net.establish()?;
-        let sender = if sender == Side::Client {
-            client
-        } else {
-            server
-        };
+        let (client, _) = net.establish()?;
+        let sender = client.at(sender);
         net.send(sender, 8 * MB);
         net.run_for(ms(400))?;
         net.set_middlebox(path, boxes::strip(|_, _| true));

@@ -40,12 +40,8 @@ fn shrinking_mtu_is_survived(icmp: bool) -> Outcome {
             .ipv6(ipv6)
             .paths(slow.into_iter().take(paths))
             .build();
-        let (client, server) = net.establish()?;
-        let sender = if sender == Side::Client {
-            client
-        } else {
-            server
-        };
+        let (client, _) = net.establish()?;
+        let sender = client.at(sender);
         net.send(sender, ENDLESS);
         net.run_for(ms(500))?;
         net.set_path_mtu(A, 1300, icmp);
@@ -99,15 +95,8 @@ fn paths_with_different_mtus_each_get_full_segments() -> Outcome {
     for sender in Side::BOTH {
         let [a, b] = usual_paths();
         let mut net = Network::builder().paths([a, b.mtu(1000)]).build();
-        let (client, server) = net.establish()?;
-        net.send(
-            if sender == Side::Client {
-                client
-            } else {
-                server
-            },
-            ENDLESS,
-        );
+        let (client, _) = net.establish()?;
+        net.send(client.at(sender), ENDLESS);
         net.run_for(ms(500))?;
         for (path, mtu) in [(A, 1500), (B, 1000)] {
             let (runts, largest) = runts_and_largest(&mut net, path, sender.other(), mtu);

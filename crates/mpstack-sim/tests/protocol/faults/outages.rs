@@ -47,12 +47,8 @@ fn silent_link_is_used_again_within_five_seconds_of_its_return() -> Outcome {
         .flat_map(|s| Side::BOTH.map(|side| (s, side)))
     {
         let mut net = usual().build();
-        let (client, server) = net.establish()?;
-        let sender = if sender == Side::Client {
-            client
-        } else {
-            server
-        };
+        let (client, _) = net.establish()?;
+        let sender = client.at(sender);
         net.transfer(sender, MB)?;
         net.cut(B);
         let returns_at = net.now() + secs(silence);
@@ -147,16 +143,9 @@ fn backup_carries_payload_only_while_the_other_link_is_down() -> Outcome {
         let mut net = Network::builder()
             .paths([a.links(|link| link.rate(10.0)), b.backup(true)])
             .build();
-        let (client, server) = net.establish()?;
+        let (client, _) = net.establish()?;
         let on_backup = |net: &Network| net.traffic(B, sender.other()).payload_sent;
-        net.send(
-            if sender == Side::Client {
-                client
-            } else {
-                server
-            },
-            ENDLESS,
-        );
+        net.send(client.at(sender), ENDLESS);
         net.run_for(secs(5))?;
         assert_eq!(on_backup(&net), 0);
 
@@ -180,8 +169,8 @@ fn after_a_restart_old_flows_fail_promptly_and_new_ones_work() -> Outcome {
         .flat_map(|side| [(side, true), (side, false)])
     {
         let mut net = usual().build();
-        let (client, server) = net.establish()?;
-        let survivor = if side == Side::Client { server } else { client };
+        let (client, _) = net.establish()?;
+        let survivor = client.at(side.other());
         net.send(survivor, if is_busy { ENDLESS } else { 1000 });
         net.run_for(ms(500))?;
         net.restart(side);
