@@ -22,11 +22,8 @@ fn curl_downloads_over_both_links() {
     live_test(|| {
         let rig = Setup::new(DAEMONS).start()?;
         let _web = rig.serve()?;
-        let file = format!(
-            "{}/curl-{}",
-            env!("CARGO_TARGET_TMPDIR"),
-            std::process::id()
-        );
+        let download = tempfile::NamedTempFile::new()?;
+        let file = download.path().display().to_string();
         let url = format!("http://{FORWARD}/bytes/6000000");
         let mut curl = rig
             .bed
@@ -34,7 +31,6 @@ fn curl_downloads_over_both_links() {
             .spawn("curl", &["-qfsS", "--noproxy", "*", "-o", &file, &url])?;
         ensure!(curl.wait(PATIENCE)?.success(), "{}", curl.stderr());
         let body = std::fs::read(&file)?;
-        std::fs::remove_file(file)?;
         ensure!(body.len() == 6_000_000, "{} bytes", body.len());
         check_pattern(0, &body)?;
         expect_both_links(&rig, Direction::Down)
