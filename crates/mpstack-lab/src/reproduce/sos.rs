@@ -63,6 +63,8 @@ fn objects(lab: &mut Lab) -> Result<()> {
         published: "shrinks as the deviation grows",
         rule: "the mean improves less at 200 ms than at 0, for both sizes",
         shortened,
+        reason: "At 1,000 packets it shrinks up to 50 ms. Beyond that SOS leaves WiFi, while minRTT \
+            still spills onto it whenever LTE's window is full, so the gain returns.",
         ..Claim::default()
     };
 
