@@ -21,10 +21,13 @@ const WORST_SPREADS: f64 = 3.0;
 pub(super) struct Copies {
     pub share: f64,
     pub per_burst: u64,
+    pub small_burst: u64,
     pub probes: bool,
     credit: f64,
     /// New bytes since the connection was last idle.
     burst: u64,
+    /// What has been copied of this burst without charge, as a small one.
+    copied_freely: u64,
 }
 
 impl Default for Copies {
@@ -32,9 +35,11 @@ impl Default for Copies {
         Self {
             share: 0.01,
             per_burst: 11_000,
+            small_burst: 100_000,
             probes: true,
             credit: 0.0,
             burst: 0,
+            copied_freely: 0,
         }
     }
 }
@@ -42,19 +47,35 @@ impl Default for Copies {
 impl Copies {
     #[inline]
     pub fn on_idle(&mut self) {
-        self.burst = 0;
+        (self.burst, self.copied_freely) = (0, 0);
     }
 
     #[inline]
     pub fn on_sent(&mut self, bytes: u64, is_copy: bool) {
         if is_copy {
-            self.credit = (self.credit - bytes as f64).max(-MAX_CREDIT);
+            let free = bytes.min(self.free());
+            self.copied_freely += free;
+            self.credit = (self.credit - (bytes - free) as f64).max(-MAX_CREDIT);
         } else {
             let allowance = bytes.min(self.per_burst.saturating_sub(self.burst));
             self.credit =
                 (self.credit + allowance as f64 + self.share * bytes as f64).min(MAX_CREDIT);
             self.burst += bytes;
         }
+    }
+
+    /// A small burst may be sent twice: luck decides its time, and a copy of it costs little.
+    #[inline]
+    fn free(&self) -> u64 {
+        if self.burst <= self.small_burst {
+            self.burst.saturating_sub(self.copied_freely)
+        } else {
+            0
+        }
+    }
+
+    fn available(&self) -> u64 {
+        self.free() + self.credit as u64
     }
 
     /// Call when everything written has been sent. Queues at most one range.
@@ -65,7 +86,7 @@ impl Copies {
         outlooks: &[Outlook],
         histories: &mut [History; MAX_PATHS],
     ) {
-        if self.credit < 1.0
+        if self.available() == 0
             || view
                 .paths
                 .iter()
@@ -141,7 +162,7 @@ impl Copies {
 
     /// The end of `range`, in whole segments unless that is all of it.
     fn affordable(&self, path: &Path, range: &Range<u64>, wanted: u64) -> Option<Range<u64>> {
-        let limit = wanted.min(path.sendable()).min(self.credit as u64);
+        let limit = wanted.min(path.sendable()).min(self.available());
         let length = range.end - range.start;
         let length = if length <= limit {
             length

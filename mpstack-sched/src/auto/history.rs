@@ -7,7 +7,7 @@ use crate::{Ack, Flight, Instant, Path};
 /// Few enough to follow a change within a few objects, and enough that one stall does not bar a path.
 const SAMPLES: usize = 5;
 /// The newest runs kept for copying. An object's tail is no longer than this.
-const TAIL_RUNS: usize = 4;
+const TAIL_RUNS: usize = 12;
 /// A flight of this many segments lets the transport measure the link's rate.
 pub(super) const TRAIN_SEGMENTS: u64 = 8;
 

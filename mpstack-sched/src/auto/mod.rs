@@ -56,6 +56,15 @@ impl Auto {
     pub fn duplicate_budget(mut self, share: f64, per_burst: u64) -> Self {
         self.copies.share = share.max(0.0);
         self.copies.per_burst = per_burst;
+        self.copies.small_burst = 0;
+        self
+    }
+
+    /// A burst of up to `bytes` may be sent twice outside the budget, if a path's delay varies or it
+    /// loses data. The default is 100,000, and zero after [`duplicate_budget`](Self::duplicate_budget).
+    #[must_use]
+    pub fn small_burst(mut self, bytes: u64) -> Self {
+        self.copies.small_burst = bytes;
         self
     }
 

@@ -116,3 +116,19 @@ fn copies_stay_within_the_budget() {
         assert!((limit / 2..=limit).contains(&copied), "{copied} of {limit}");
     }
 }
+
+#[test]
+fn only_a_small_burst_is_copied_beyond_the_budget() {
+    let mut lossy = path(0, 20, 5);
+    lossy.loss_rate = 0.01;
+    let copied = |segments| {
+        let (_, copies) = send(Auto::default(), [lossy, path(1, 30, 5)], segments * MSS);
+        copies
+            .iter()
+            .flatten()
+            .map(|copy| copy.end - copy.start)
+            .sum::<u64>()
+    };
+    assert!(copied(60) > 20 * MSS, "{}", copied(60));
+    assert!(copied(150) <= 12_500, "{}", copied(150));
+}

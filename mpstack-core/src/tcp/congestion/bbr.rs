@@ -120,8 +120,9 @@ impl Bbr {
             }
         }
         // A flat round needs no confirming when trains and a standing queue both say that the link is full.
-        let is_queueing =
-            ack.rate.link_was_full() && ack.rtt.smoothed() > ack.rtt.minimum().mul_f64(PROBE_GAIN);
+        // A rise far beyond what our pace could have caused is jitter.
+        let rise = ack.rtt.smoothed().div_duration_f64(ack.rtt.minimum());
+        let is_queueing = ack.rate.link_was_full() && (PROBE_GAIN..2.0).contains(&rise);
         self.path_is_full =
             overflowed || self.flat_rounds >= if is_queueing { 1 } else { FLAT_ROUNDS };
     }
