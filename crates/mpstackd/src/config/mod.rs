@@ -10,7 +10,7 @@ mod values;
 
 use std::path::PathBuf;
 
-use mpstack::{Carrier, CongestionControl, PathSpec, SchedulerKind};
+use mpstack::{Carrier, CongestionControl, PathSpec, SchedulerFactory, SchedulerKind, sched::Auto};
 use serde::{Deserialize, Serialize};
 
 use crate::net::Destination;
@@ -102,6 +102,10 @@ pub struct Settings {
     #[arg(long_help = choices("Decides which path carries each byte that this end sends", SchedulerKind::ALL))]
     #[serde(with = "as_text")]
     pub scheduler: SchedulerKind,
+    /// The most that `auto` sends twice to save time, in percent of what this end sends
+    /// [default: 1, and more for small objects]
+    #[arg(long, value_name = "PERCENT", help_heading = TUNING)]
+    pub duplicates: Option<u8>,
     /// Congestion control
     #[arg(long, value_name = "NAME", default_value_t, help_heading = TUNING)]
     #[arg(long_help = choices("Congestion control", CongestionControl::ALL))]
@@ -160,6 +164,7 @@ impl Default for Settings {
             announce: Vec::new(),
             deny_initial_joins: false,
             scheduler: SchedulerKind::default(),
+            duplicates: None,
             cc: CongestionControl::default(),
             offload: Switch(true),
             checksum: Switch(false),
@@ -176,6 +181,15 @@ impl Default for Settings {
 impl Settings {
     pub fn paths(&self) -> Vec<PathSpec> {
         self.path.iter().map(|uplink| uplink.0.clone()).collect()
+    }
+
+    pub fn scheduler_factory(&self) -> SchedulerFactory {
+        match (self.scheduler, self.duplicates) {
+            (SchedulerKind::Auto, Some(percent)) => SchedulerFactory::new(move || {
+                Box::new(Auto::default().duplicate_budget(f64::from(percent) / 100.0, 0))
+            }),
+            (kind, _) => kind.into(),
+        }
     }
 
     /// The keys whose values differ between the two.

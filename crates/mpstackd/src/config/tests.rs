@@ -36,10 +36,10 @@ fn error_of(result: anyhow::Result<Settings>) -> String {
 fn a_file_equals_its_flags_and_its_own_printout() {
     let client = "--scheduler minrtt --path wan1 --path wan2,backup --forward 8002=10.9.0.2:8000";
     let server = "--listen [::]:4500 --key-file k --allow 10.1.2.3/8 --allow ::1 --offload off \
-                  --announce 192.0.2.1:4501 --deny-initial-joins --admin 9100 --checksum";
+                  --announce 192.0.2.1:4501 --deny-initial-joins --admin 9100 --duplicates 2 --checksum";
     let server_file = "role = 'server'\nlisten = '[::]:4500'\nkey_file = 'k'\noffload = false\n\
                        allow = ['10.0.0.0/8', { cidr = '::1/128' }]\ndeny_initial_joins = true\n\
-                       admin = 9100\nchecksum = 'on'\n[[announce]]\naddress = '192.0.2.1:4501'";
+                       admin = 9100\nduplicates = 2\nchecksum = 'on'\n[[announce]]\naddress = '192.0.2.1:4501'";
     for (role, flags, file) in [
         (Role::Client, client, CLIENT),
         (Role::Server, server, server_file),

@@ -117,12 +117,13 @@ async fn reload(
         stack.set_paths(new.paths()).await?;
     }
     // Setting the same scheduler again would make every connection forget what it has learnt.
-    if new.scheduler != old.scheduler {
-        stack.set_scheduler(new.scheduler);
+    if (new.scheduler, new.duplicates) != (old.scheduler, old.duplicates) {
+        stack.set_scheduler(new.scheduler_factory());
     }
     let applied = Settings {
         path: new.path.clone(),
         scheduler: new.scheduler,
+        duplicates: new.duplicates,
         ..old
     };
     for key in applied.differences(&new) {
@@ -134,7 +135,7 @@ async fn reload(
 
 async fn build_stack(settings: &Settings, limit: usize) -> Result<Stack> {
     let options = Options::default()
-        .scheduler(settings.scheduler)
+        .scheduler(settings.scheduler_factory())
         .congestion_control(settings.cc)
         .checksum(settings.checksum.0)
         .max_subflows(settings.max_subflows)
