@@ -86,9 +86,13 @@ impl<'a> Player<'a> {
 mod tests {
     use super::*;
 
+    /// With the buffer of Huang et al., large enough for their promise: the link's rate, and no stall.
     fn play_at(link_mbit: f64) -> Playback {
         let dash = Dash {
-            duration: Duration::from_secs(2000),
+            duration: Duration::from_secs(100_000),
+            buffer: Duration::from_secs(240),
+            reservoir: Duration::from_secs(90),
+            cushion: Duration::from_secs(126),
             ..Dash::default()
         };
         let mut player = Player::new(&dash);
@@ -108,7 +112,7 @@ mod tests {
             );
             assert_eq!(playback.stalled_s, 0.0);
         }
-        // Each of the 399 later chunks takes 10 s, and the buffer covers 5 of them.
-        assert_eq!(play_at(0.13).stalled_s.round(), 1995.0);
+        // Each of the 19,999 later chunks takes 10 s, and the buffer covers 5 of them.
+        assert_eq!(play_at(0.13).stalled_s.round(), 99_995.0);
     }
 }
