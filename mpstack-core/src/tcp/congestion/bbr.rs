@@ -16,6 +16,8 @@ const PROBE_GAIN: f64 = 1.25;
 const HEAD_GAIN: f64 = 1.5;
 const GENTLE_GAIN: f64 = 1.03;
 const GAIN_CYCLE: [f64; 8] = [PROBE_GAIN, 0.75, 1.0, 1.0, 1.0, 1.0, 1.0, 1.0];
+/// The rate is a maximum, and so a little high. Without this a standing queue creeps up.
+const PACING_MARGIN: f64 = 0.99;
 const WINDOW_GAIN: f64 = 2.0;
 const MIN_SEGMENTS: u64 = 4;
 const FLAT_ROUNDS: u32 = 3;
@@ -286,7 +288,7 @@ impl Controller for Bbr {
             }
             _ if sampler.is_app_limited() => PROBE_GAIN * rate,
             Mode::Startup => PROBE_GAIN * rate,
-            Mode::ProbeRate { phase, .. } => GAIN_CYCLE[phase] * rate,
+            Mode::ProbeRate { phase, .. } => GAIN_CYCLE[phase] * PACING_MARGIN * rate,
         };
         // Even a ruined estimate must let the least window out in each round.
         paced.max((2 * window.mss) as f64 / rtt.smoothed().as_secs_f64()) as u64
