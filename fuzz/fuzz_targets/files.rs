@@ -1,4 +1,5 @@
-//! What users write: the daemon's config and key files, `--path`, scenarios and traces.
+//! What users write: the daemon's config and key files, `--path`, scenarios and traces. And what the
+//! host answers: netlink replies and `nft` listings.
 
 #![no_main]
 
@@ -12,9 +13,11 @@ use mpstackd::parsers::{self, Key};
 fuzz_target!(|input: &[u8]| {
     _ = parsers::config(input);
     _ = Key::parse(input);
+    mpstack_tun::parsers::netlink(input);
     let Ok(text) = str::from_utf8(input) else {
         return;
     };
+    mpstack_tun::parsers::nft_chains(text);
     _ = text.parse::<mpstack_tun::PathSpec>();
     if let Ok(trace) = text.parse::<Trace>() {
         carries_a_packet(LinkConfig::from_trace(trace, Duration::from_secs(1)));

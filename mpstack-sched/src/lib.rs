@@ -43,6 +43,8 @@ pub use backlog::{Backlog, Pulled, Requests};
 pub use kind::{SchedulerFactory, SchedulerKind, UnknownScheduler};
 pub use path::{MAX_PATHS, Path, PathId, Paths};
 pub use scheduler::Scheduler;
-pub use schedulers::*;
+pub use schedulers::{
+    Blest, Daps, Ecf, Etc, MinRtt, Otias, QAware, Redundant, RoundRobin, Sos, Sttf,
+};
 pub use time::Instant;
 pub use view::{Ack, Flight, Object, View};

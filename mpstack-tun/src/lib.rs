@@ -17,6 +17,8 @@ mod diagnose;
 mod error;
 mod host;
 mod netlink;
+#[doc(hidden)]
+pub mod parsers;
 mod readable;
 mod sys;
 pub mod udp;

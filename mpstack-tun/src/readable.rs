@@ -1,10 +1,11 @@
 //! Waiting for a descriptor on a tokio runtime.
 
 use std::io;
-use std::ops::Deref;
+use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, OwnedFd};
 use std::task::{Context, Poll, ready};
 
+use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use crate::sys;
@@ -43,7 +44,7 @@ impl<T: AsFd> Readable<T> {
     /// Undoes [`unwatch`](Self::unwatch).
     pub fn watch(&mut self) -> io::Result<()> {
         if let Some(descriptor) = self.unregistered.take() {
-            self.registration = Some(sys::register(descriptor)?);
+            self.registration = Some(sys::register(descriptor, Interest::READABLE)?);
         }
         Ok(())
     }
@@ -87,5 +88,11 @@ impl<T> Deref for Readable<T> {
 
     fn deref(&self) -> &T {
         &self.source
+    }
+}
+
+impl<T> DerefMut for Readable<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.source
     }
 }

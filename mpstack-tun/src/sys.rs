@@ -77,11 +77,11 @@ pub(crate) fn force_buffer_sizes(socket: &impl AsRawFd, bytes: c_int) -> io::Res
     Ok(())
 }
 
-/// Registers a descriptor with the current tokio runtime, for reading.
-pub(crate) fn register(descriptor: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
-    // SAFETY: an `OwnedFd` stays open and keeps its number for as long as it is owned, and the one
-    // caller never swaps it for another while it is registered.
-    Ok(unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }?)
+/// Registers a descriptor with the current tokio runtime.
+pub(crate) fn register(descriptor: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: an `OwnedFd` stays open and keeps its number for as long as it is owned, and no
+    // caller swaps it for another while it is registered.
+    Ok(unsafe { AsyncFd::register_with_interest(descriptor, interest) }?)
 }
 
 /// A one-shot timer that is accurate to microseconds, where tokio's own are a millisecond late.

@@ -1,6 +1,6 @@
 //! Choosing what a stack runs on, and starting it.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 use std::{fmt, io};
 
@@ -13,6 +13,7 @@ use crate::worker::{Clock, Workers};
 use crate::{Options, Stack, memory};
 
 const MAX_WORKERS: usize = 256;
+const MAX_ANNOUNCED: usize = mpstack_sched::MAX_PATHS;
 
 /// How packets reach the network.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -48,6 +49,18 @@ impl FromStr for Carrier {
 }
 
 /// Configures a [`Stack`]. Made by [`Stack::builder`].
+///
+/// ```no_run
+/// use mpstack::{PathSpec, Stack};
+///
+/// # async fn start() -> std::io::Result<()> {
+/// let stack = Stack::builder()
+///     .path("eth0")
+///     .path(PathSpec::new("wwan*").backup(true))
+///     .build()
+///     .await?;
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Builder {
@@ -129,7 +142,7 @@ impl Builder {
     }
 
     /// Invites clients to open subflows to `address` as well (ADD_ADDR), and accepts them there.
-    /// Port 0 stands for the listener's.
+    /// Port 0 stands for the listener's. Up to eight can be given.
     pub fn announce(mut self, address: SocketAddr) -> Self {
         self.announced.push(address);
         self
@@ -166,13 +179,27 @@ impl Builder {
     /// # Errors
     ///
     /// The message gives the cause and the fix, and the host is left as it was. The kind is
-    /// `PermissionDenied` without privilege, and `NotFound` for a missing interface or program.
+    /// `PermissionDenied` without privilege, `NotFound` for a missing interface or program, and
+    /// `InvalidInput` for settings that cannot work.
     pub async fn build(self) -> io::Result<Stack> {
-        if !(1..=MAX_WORKERS).contains(&self.workers) {
-            let message = format!("the number of workers must be from 1 to {MAX_WORKERS}");
-            return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
-        }
+        self.check()?;
         tokio::task::spawn_blocking(move || self.build_on_host()).await?
+    }
+
+    fn check(&self) -> io::Result<()> {
+        let is_no_host = |ip: IpAddr| ip.is_unspecified() || ip.is_multicast();
+        let message = if !(1..=MAX_WORKERS).contains(&self.workers) {
+            format!("the number of workers must be from 1 to {MAX_WORKERS}")
+        } else if self.announced.len() > MAX_ANNOUNCED {
+            format!("at most {MAX_ANNOUNCED} addresses can be announced")
+        } else if let Some(address) = self.announced.iter().find(|at| is_no_host(at.ip())) {
+            format!("cannot announce {address}: no client can connect to it")
+        } else if self.deny_initial_joins && self.announced.is_empty() {
+            "with initial joins denied and no address announced, no subflow could join".into()
+        } else {
+            return Ok(());
+        };
+        Err(io::Error::new(io::ErrorKind::InvalidInput, message))
     }
 
     fn build_on_host(self) -> io::Result<Stack> {
@@ -208,10 +235,15 @@ impl Builder {
     /// Starts a stack on `links`, the first of which opens connections. The carrier, offload and
     /// workers do not apply, and a [`path`](Self::path) only marks the link of that name as a backup.
     ///
+    /// # Errors
+    ///
+    /// `AddrInUse` if another stack has one of the links.
+    ///
     /// # Panics
     ///
     /// Outside a tokio runtime.
     pub fn build_in_memory(self, links: &[memory::Link]) -> io::Result<Stack> {
+        self.check()?;
         let wire = Wire::Memory(memory::Attachment::new(links)?);
         let workers = self.start_workers(vec![wire], Clock::of_runtime())?;
         Ok(Stack::start(

@@ -27,7 +27,7 @@
 //! [RFC 8684]: https://www.rfc-editor.org/rfc/rfc8684
 
 mod builder;
-mod inspect;
+pub mod host;
 mod intercept;
 mod listener;
 pub mod memory;
@@ -43,21 +43,20 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use builder::{Builder, Carrier};
 pub use bytes::Bytes;
-pub use inspect::{absent_paths, diagnose, host_addresses};
 pub use intercept::Interceptor;
-pub use ipnet::IpNet;
 pub use listener::Listener;
 pub use mpstack_core::{
-    CongestionControl, ConnectionStats, Counters, IdleRestart, ObjectReport, PathChange, PathEvent,
+    CongestionControl, ConnectionStats, Counters, ObjectReport, PathChange, PathEvent,
     SubflowState, SubflowStats, UnknownCongestionControl,
 };
+#[doc(no_inline)]
 pub use mpstack_sched as sched;
 pub use mpstack_sched::{SchedulerFactory, SchedulerKind};
-pub use mpstack_tun::{Finding, PathSpec, Severity};
+pub use mpstack_tun::PathSpec;
 pub use options::Options;
 pub use stack::Stack;
 pub use status::{UplinkState, UplinkStatus};
-pub use stream::{Control, Event, Events, ReadHalf, Stream, WriteHalf};
+pub use stream::{Control, Event, Events, OwnedReadHalf, OwnedWriteHalf, Stream};
 
 /// Locks even after a panic elsewhere, because the host must still be restored.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -20,6 +20,17 @@ const BACKLOG: usize = 16_384;
 /// Accepts Multipath TCP and plain TCP connections. Made by [`Stack::listen`].
 ///
 /// Dropping it refuses new connections. Accepted ones live on, and can still gain subflows.
+///
+/// ```no_run
+/// # async fn serve() -> std::io::Result<()> {
+/// let stack = mpstack::Stack::builder().accept_only(true).build().await?;
+/// let listener = stack.listen("[::]:7").await?;
+/// loop {
+///     let (mut reader, mut writer) = listener.accept().await?.0.into_split();
+///     tokio::spawn(async move { tokio::io::copy(&mut reader, &mut writer).await });
+/// }
+/// # }
+/// ```
 pub struct Listener {
     stack: Stack,
     listening: Listening,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use mpstack_core::{CongestionControl, ConnectionConfig, IdleRestart};
+use mpstack_core::{CongestionControl, ConnectionConfig};
 use mpstack_sched::SchedulerFactory;
 
 /// The settings of one connection, or of all that a listener accepts.
@@ -61,12 +61,12 @@ impl Options {
         self.with(|config| config.checksum(checksum))
     }
 
-    /// Fixes the size of the send buffer, which otherwise tunes itself.
+    /// Fixes the send buffer, between 4 KiB and 512 MiB. By default it tunes itself, up to 64 MiB.
     pub fn send_buffer(self, bytes: usize) -> Self {
         self.with(|config| config.send_buffer(bytes))
     }
 
-    /// Fixes the size of the receive buffer, which otherwise tunes itself.
+    /// Fixes the receive buffer, between 4 KiB and 512 MiB. By default it tunes itself, up to 64 MiB.
     pub fn receive_buffer(self, bytes: usize) -> Self {
         self.with(|config| config.receive_buffer(bytes))
     }
@@ -74,11 +74,6 @@ impl Options {
     /// The most subflows at a time, from 1 to the default of 8.
     pub fn max_subflows(self, count: usize) -> Self {
         self.with(|config| config.max_subflows(count))
-    }
-
-    /// What becomes of a congestion window that goes unused.
-    pub fn idle_restart(self, rule: IdleRestart) -> Self {
-        self.with(|config| config.idle_restart(rule))
     }
 
     /// How long a connection outlives the loss of all its paths. The default is two minutes.

@@ -1,7 +1,7 @@
 //! The handle from which connections are opened and the stack is watched and steered.
 
 use std::future::poll_fn;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -123,9 +123,15 @@ impl Stack {
     /// Takes over the TCP connections that arrive on `interface` on their way through this host,
     /// for a transparent proxy. Needs `CAP_NET_ADMIN` and `nft` on either carrier.
     ///
-    /// Connections to this host, to its local networks and to `bypass` are left alone.
-    pub async fn intercept(&self, interface: &str, bypass: &[IpNet]) -> io::Result<Interceptor> {
-        let (stack, interface, bypass) = (self.clone(), interface.to_owned(), bypass.to_vec());
+    /// Connections to this host, to its local networks and to `bypass` are left alone. Each of
+    /// those is an address and the length of its prefix.
+    pub async fn intercept(
+        &self,
+        interface: &str,
+        bypass: &[(IpAddr, u8)],
+    ) -> io::Result<Interceptor> {
+        let bypass = bypass.iter().map(network).collect::<io::Result<Vec<_>>>()?;
+        let (stack, interface) = (self.clone(), interface.to_owned());
         self.0
             .site
             .run(move |site| Interceptor::new(stack, site.intercept(&interface, &bypass)?))
@@ -152,7 +158,8 @@ impl Stack {
 
     /// Replaces the choice of uplinks, as given to [`Builder::path`], without closing a connection.
     /// After an error the old choice stands.
-    pub async fn set_paths(&self, paths: Vec<PathSpec>) -> io::Result<()> {
+    pub async fn set_paths(&self, paths: impl IntoIterator<Item = PathSpec>) -> io::Result<()> {
+        let paths = paths.into_iter().collect();
         self.0.site.run(move |site| site.set_paths(paths)).await
     }
 
@@ -221,6 +228,13 @@ async fn resolve(address: impl ToSocketAddrs) -> io::Result<Vec<SocketAddr>> {
     let canonical =
         |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
     Ok(lookup_host(address).await?.map(canonical).collect())
+}
+
+fn network(&(ip, prefix): &(IpAddr, u8)) -> io::Result<IpNet> {
+    IpNet::new(ip, prefix).map(|net| net.trunc()).map_err(|_| {
+        let message = format!("{ip}/{prefix} is no network: its prefix is too long");
+        io::Error::new(io::ErrorKind::InvalidInput, message)
+    })
 }
 
 fn no_address() -> io::Error {

@@ -14,6 +14,7 @@ use crate::{
     admin,
     config::{self, LocalAddress, Role, Settings},
     daemon, doctor,
+    log::printable,
     tunnel::key::{self, Key},
 };
 
@@ -85,7 +86,7 @@ pub fn main() -> ExitCode {
     match command.unwrap_or_else(|error| error.exit()).run() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("error: {error:#}");
+            eprintln!("error: {}", printable(&format!("{error:#}")));
             ExitCode::FAILURE
         }
     }
@@ -141,11 +142,8 @@ fn check(file: &Path) -> Result<()> {
     }
     let mut interfaces = settings.paths();
     interfaces.extend(settings.transparent.as_deref().map(PathSpec::new));
-    for absent in mpstack::absent_paths(&interfaces).context("cannot list the interfaces")? {
-        eprintln!(
-            "warning: no interface matches \"{}\" now",
-            absent.interface()
-        );
+    for absent in mpstack::host::absent_paths(&interfaces).context("cannot list the interfaces")? {
+        eprintln!("warning: no interface matches {:?} now", absent.interface());
     }
     print(&toml::to_string(&settings)?)
 }

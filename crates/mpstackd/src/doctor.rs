@@ -1,11 +1,16 @@
 //! `mpstackd doctor`: what stands between this host and a working daemon.
 
 use anyhow::{Result, anyhow};
-use mpstack::{Carrier, PathSpec, Severity};
+use mpstack::{
+    Carrier, PathSpec,
+    host::{Severity, diagnose},
+};
+
+use crate::log::printable;
 
 /// The report, and an error if the daemon could not run.
 pub fn examine(carrier: Carrier, paths: &[PathSpec]) -> (String, Result<()>) {
-    let findings = mpstack::diagnose(carrier, paths);
+    let findings = diagnose(carrier, paths);
     let width = findings
         .iter()
         .map(|finding| finding.subject.len())
@@ -31,5 +36,5 @@ pub fn examine(carrier: Carrier, paths: &[PathSpec]) -> (String, Result<()>) {
         0 => Ok(()),
         _ => Err(anyhow!("{errors} of {} checks failed", findings.len())),
     };
-    (report, verdict)
+    (printable(&report), verdict)
 }

@@ -23,7 +23,10 @@ pub use cli::main;
 pub mod parsers {
     pub use crate::{
         config::parse as config,
-        ingress::socks::wire as socks,
+        ingress::{
+            http_proxy::{address_to_origin, destination},
+            socks::wire as socks,
+        },
         net::Destination,
         objects::{Boundary, Detector},
         tunnel::{handshake, key::Key, message, records},

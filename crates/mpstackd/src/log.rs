@@ -17,6 +17,11 @@ pub fn init(level: tracing::Level) {
         .init();
 }
 
+/// Keeps a name in `text` from steering the terminal.
+pub fn printable(text: &str) -> String {
+    text.replace(|c: char| c.is_control() && c != '\n', "\u{fffd}")
+}
+
 /// Lets one event through each second.
 pub struct Throttle(AtomicU64);
 

@@ -120,6 +120,7 @@ impl Host {
             isn: isn.unwrap_or((hash as u32).wrapping_add((now.as_nanos() / 4000) as u32)),
             timestamp_offset: (hash >> 32) as u32,
             mtu: self.addresses.mtu(tuple.local.ip()),
+            overhead: self.addresses.overhead(tuple.local.ip()),
             known_rtt: self.estimates.rtt(now, tuple.local.ip(), tuple.remote.ip()),
         }
     }

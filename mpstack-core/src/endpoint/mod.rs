@@ -5,6 +5,7 @@ mod connections;
 mod cookies;
 mod demux;
 mod host;
+mod peer_gone;
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -33,6 +34,7 @@ pub struct Endpoint {
     listeners: Vec<(SocketAddr, Arc<ConnectionConfig>)>,
     outgoing: Outgoing,
     cookies_until: Instant,
+    next_sweep: Instant,
 }
 
 impl Endpoint {
@@ -45,6 +47,7 @@ impl Endpoint {
             listeners: Vec::new(),
             outgoing: Outgoing::default(),
             cookies_until: Instant::ZERO,
+            next_sweep: Instant::ZERO,
         }
     }
 

@@ -19,6 +19,7 @@ const STRIPPING_DISTRUST: Duration = Duration::from_secs(60);
 pub struct LocalAddress {
     pub(crate) ip: IpAddr,
     mtu: u16,
+    overhead: u16,
     pub(crate) backup: bool,
     uplink: bool,
 }
@@ -29,6 +30,7 @@ impl LocalAddress {
         Self {
             ip,
             mtu: DEFAULT_MTU,
+            overhead: 0,
             backup: false,
             uplink: true,
         }
@@ -37,6 +39,13 @@ impl LocalAddress {
     /// The largest IP packet that the uplink carries.
     pub fn mtu(mut self, bytes: u16) -> Self {
         self.mtu = bytes;
+        self
+    }
+
+    /// The bytes that a carrier wraps around each packet, after [`mtu`](Self::mtu) is applied. A
+    /// path may then leave less than IPv6's minimum for the packet itself.
+    pub fn overhead(mut self, bytes: u16) -> Self {
+        self.overhead = bytes;
         self
     }
 
@@ -146,6 +155,10 @@ impl Addresses {
 
     pub fn id(&self, ip: IpAddr) -> Option<u8> {
         self.get(ip).map(|entry| entry.id)
+    }
+
+    pub fn overhead(&self, ip: IpAddr) -> u16 {
+        self.get(ip).map_or(0, |entry| entry.address.overhead)
     }
 
     pub fn mtu(&self, ip: IpAddr) -> u16 {

@@ -26,6 +26,8 @@ pub(crate) struct Opening {
     pub isn: u32,
     pub timestamp_offset: u32,
     pub mtu: u16,
+    /// What a carrier adds to each packet.
+    pub overhead: u16,
     /// From earlier subflows on the same path.
     pub known_rtt: Option<Duration>,
 }
@@ -79,6 +81,7 @@ impl Tcb {
             mtu: PathMtu::new(
                 u32::from(opening.mtu).max(MIN_MTU),
                 opening.tuple.local.is_ipv4(),
+                opening.overhead.into(),
             ),
             reserved_options: 0,
             retry: Retry {
@@ -118,10 +121,7 @@ impl Tcb {
         self.sender.peer_sacks = offer.sack;
         self.timestamps.negotiate(now, offer.timestamp);
         let peer_mtu = u32::from(offer.mss) + self.header_len();
-        self.mtu = PathMtu::new(
-            self.mtu.get().min(peer_mtu).max(MIN_MTU),
-            self.tuple.local.is_ipv4(),
-        );
+        self.mtu.limit(peer_mtu.max(MIN_MTU));
         self.update_mss();
     }
 

@@ -16,21 +16,33 @@ pub(crate) struct PathMtu {
     /// What the interface and the peer's MSS allow.
     ceiling: u32,
     floor: u32,
+    /// [`STEPS`], less what a carrier adds.
+    steps: [u32; 2],
     lowered_at: Instant,
     /// Timeouts in a row during which small packets still got through.
     suspicion: u8,
 }
 
 impl PathMtu {
-    pub fn new(ceiling: u32, is_ipv4: bool) -> Self {
-        let floor = if is_ipv4 { 576 } else { 1280 }.min(ceiling);
+    pub fn new(ceiling: u32, is_ipv4: bool, overhead: u32) -> Self {
+        let steps = STEPS.map(|step| step - overhead.min(STEPS[1] / 2));
+        // An IPv6 packet inside a carrier may be crossing IPv4.
+        let floor = steps[usize::from(is_ipv4 || overhead > 0)].min(ceiling);
         Self {
             current: ceiling,
             ceiling,
             floor,
+            steps,
             lowered_at: Instant::ZERO,
             suspicion: 0,
         }
+    }
+
+    /// Takes in the peer's MSS, during the handshake.
+    pub fn limit(&mut self, ceiling: u32) {
+        self.ceiling = self.ceiling.min(ceiling);
+        self.current = self.ceiling;
+        self.floor = self.floor.min(ceiling);
     }
 
     pub fn get(&self) -> u32 {
@@ -40,7 +52,7 @@ impl PathMtu {
     /// The size, and when it was found, if it is less than the interfaces allow. A path is never
     /// taken to be below the first step on another subflow's word.
     pub fn finding(&self) -> Option<(Instant, u32)> {
-        (self.current < self.ceiling).then_some((self.lowered_at, self.current.max(STEPS[0])))
+        (self.current < self.ceiling).then_some((self.lowered_at, self.current.max(self.steps[0])))
     }
 
     /// Starts from another subflow's finding. Returns whether the size changed.
@@ -66,7 +78,7 @@ impl PathMtu {
         } else {
             0
         };
-        let step = STEPS.into_iter().find(|&step| step < self.current);
+        let step = self.steps.into_iter().find(|&step| step < self.current);
         self.suspicion >= 2 && step.is_some_and(|step| self.lower(now, step))
     }
 

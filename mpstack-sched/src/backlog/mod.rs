@@ -19,6 +19,7 @@ use unsent::{Cut, Unsent};
 
 /// A range that a path is to send.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Pulled {
     /// The stream offsets, never empty.
     pub range: Range<u64>,

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use mpstack_sched::{Backlog, Instant, Pulled};
+use mpstack_sched::{Backlog, Instant};
 use proptest::prelude::*;
 
 use crate::frozen::id;
@@ -52,7 +52,13 @@ impl Model {
         (len > 0).then(|| start..start + len as u64)
     }
 
-    fn pull(&mut self, path: usize, max: u64, acked: u64, window_end: u64) -> Option<Pulled> {
+    fn pull(
+        &mut self,
+        path: usize,
+        max: u64,
+        acked: u64,
+        window_end: u64,
+    ) -> Option<(Range<u64>, bool)> {
         let copies = &mut self.duplicates[path];
         while copies.pop_front_if(|offset| *offset < acked).is_some() {}
         if let Some(&start) = copies.front() {
@@ -62,10 +68,7 @@ impl Model {
                 end += 1;
             }
             if end > start {
-                return Some(Pulled {
-                    range: start..end,
-                    duplicate: true,
-                });
+                return Some((start..end, true));
             }
         }
         let rank = self.tags.iter().position(|&tag| tag == Some(path))?;
@@ -79,10 +82,7 @@ impl Model {
             .take_while(|w| w[0] + 1 == w[1]);
         let from = rank - adjacent.count() % self.alignment.max(1);
         let range = self.take(from, rank, max.min(run), window_end)?;
-        Some(Pulled {
-            range,
-            duplicate: false,
-        })
+        Some((range, false))
     }
 
     fn tagged(&self, tag: Option<usize>) -> u64 {
@@ -157,7 +157,9 @@ fn apply(step: Step, backlog: &mut Backlog, model: &mut Model) {
             acked,
             window,
         } => assert_eq!(
-            backlog.pull(id(path), max, acked, first + window),
+            backlog
+                .pull(id(path), max, acked, first + window)
+                .map(|pulled| (pulled.range, pulled.duplicate)),
             model.pull(path, max, acked, first + window)
         ),
         Step::PullFirst { max, window } => {

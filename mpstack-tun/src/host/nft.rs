@@ -70,7 +70,7 @@ fn run(arguments: &[&str], input: &str) -> io::Result<String> {
     Err(error).doing("use the firewall")
 }
 
-fn parse_chains(listing: &str) -> Vec<Chain> {
+pub(crate) fn parse_chains(listing: &str) -> Vec<Chain> {
     let mut chains = Vec::new();
     let mut current = ("", "");
     for line in listing.lines() {

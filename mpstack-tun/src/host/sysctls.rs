@@ -47,9 +47,9 @@ pub(super) struct Setting {
 
 /// A setting as it was before any stack touched it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Original {
-    pub setting: Setting,
-    pub value: u32,
+pub(crate) struct Original {
+    pub(super) setting: Setting,
+    pub(super) value: u32,
 }
 
 impl Setting {
@@ -131,7 +131,7 @@ impl Original {
         format!("was_{kind}_{}_{}", self.setting.link, self.value)
     }
 
-    pub(super) fn from_chain_name(name: &str) -> Option<Self> {
+    pub(crate) fn from_chain_name(name: &str) -> Option<Self> {
         let ["was", kind, link, value] = name.split('_').collect::<Vec<_>>()[..] else {
             return None;
         };

@@ -113,6 +113,21 @@ impl Netlink {
     }
 }
 
+/// Reads each message of `datagram` as every kind of reply, and returns how many readings worked.
+pub fn parse_as_every_reply(datagram: &[u8]) -> usize {
+    let readings = messages(datagram).flat_map(|message| {
+        let payload = message.payload();
+        [
+            Link::parse(payload).is_some(),
+            snapshot::parse_address(payload).is_some(),
+            Route::parse(payload).is_some(),
+            Rule::parse(payload).is_some(),
+            queue_probe::parse_backlog(payload).is_some(),
+        ]
+    });
+    readings.filter(|&worked| worked).count()
+}
+
 fn messages(mut datagram: &[u8]) -> impl Iterator<Item = NetlinkBuffer<&[u8]>> {
     std::iter::from_fn(move || {
         let message = NetlinkBuffer::new_checked(datagram).ok()?;

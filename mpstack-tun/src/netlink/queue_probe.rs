@@ -52,7 +52,7 @@ impl QueueProbe {
     }
 }
 
-fn parse_backlog(reply: &[u8]) -> Option<(u32, u32)> {
+pub(super) fn parse_backlog(reply: &[u8]) -> Option<(u32, u32)> {
     let attributes = reply.get(TcHeader::default().buffer_len()..)?;
     let queue = attribute(attribute(attributes, libc::TCA_STATS2)?, TCA_STATS_QUEUE)?;
     Some((word(queue, 0)?, word(queue, 1)?))

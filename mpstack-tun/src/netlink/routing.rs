@@ -67,7 +67,7 @@ impl Route {
     }
 
     /// One route for each next hop.
-    fn parse(payload: &[u8]) -> Option<Vec<Self>> {
+    pub(super) fn parse(payload: &[u8]) -> Option<Vec<Self>> {
         let message = RouteMessage::parse(payload).ok()?;
         let header = &message.header;
         let family = match header.address_family {
@@ -169,7 +169,7 @@ impl Route {
 }
 
 impl Rule {
-    fn parse(payload: &[u8]) -> Option<Self> {
+    pub(super) fn parse(payload: &[u8]) -> Option<Self> {
         let RuleMessage {
             header, attributes, ..
         } = RuleMessage::parse(payload).ok()?;

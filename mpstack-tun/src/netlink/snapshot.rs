@@ -111,7 +111,7 @@ impl Snapshot {
 }
 
 impl Link {
-    fn parse(payload: &[u8]) -> Option<Self> {
+    pub(super) fn parse(payload: &[u8]) -> Option<Self> {
         let header = LinkHeader::parse(payload).ok()?;
         let attributes = payload.get(header.buffer_len()..)?;
         let name = attribute(attributes, libc::IFLA_IFNAME)?
@@ -130,7 +130,7 @@ impl Link {
     }
 }
 
-fn parse_address(payload: &[u8]) -> Option<(u32, IpNet)> {
+pub(super) fn parse_address(payload: &[u8]) -> Option<(u32, IpNet)> {
     let AddressMessage {
         header, attributes, ..
     } = AddressMessage::parse(payload).ok()?;

@@ -3,28 +3,32 @@
 //! Each [`Port`] serves one of the stack's private addresses. It takes and gives whole IP packets,
 //! so the stack cannot tell it from a TUN device.
 
-mod frame;
+mod errors;
+pub(crate) mod frame;
 mod peers;
 
+use std::collections::VecDeque;
 use std::io::{self, IoSliceMut};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 
 use quinn_udp::{RecvMeta, Transmit, UdpSocketState};
-use smoltcp::wire::{IPV4_HEADER_LEN, IPV6_HEADER_LEN, TcpPacket, UDP_HEADER_LEN};
 use socket2::{Domain, Socket, Type};
 
 use crate::addresses::Family;
 use crate::error::{Context, bind_failed};
 use crate::{AddressPlan, Lane, sys};
+use errors::Entry;
+pub use errors::ErrorWatch;
+pub use frame::OVERHEAD;
+use frame::{Cause, Ends, Quote, Server};
 use peers::{Peer, Peers};
-
-/// The bytes that the carrier adds to each packet.
-pub const OVERHEAD: u16 = (UDP_HEADER_LEN + frame::HEADER.len()) as u16;
 
 const SOCKET_BUFFER: usize = 4 << 20;
 /// What one system call may carry, as many datagrams of equal size.
 const MAX_BATCH_BYTES: usize = 65_000;
+/// Past this the oldest is forgotten. Its subflow learns the MTU when it sends again.
+const MAX_UNSENT: usize = 256;
 
 /// One non-blocking UDP socket.
 #[derive(Debug)]
@@ -35,6 +39,17 @@ pub struct Port {
     bound: SocketAddr,
     /// Present if the socket listens.
     peers: Option<Peers>,
+    /// Datagrams too large for our own interface, until the error queue gives its MTU.
+    unsent: VecDeque<(Peer, Quote)>,
+}
+
+/// An IP packet that tells the stack why a datagram did not arrive.
+#[derive(Debug)]
+pub enum Report<'a> {
+    /// An ICMP error with the path's MTU.
+    TooBig(&'a [u8]),
+    /// A TCP reset. The peer's socket is gone, and with it every subflow that it carried.
+    PeerGone(&'a [u8]),
 }
 
 /// Working space that all ports of a thread can share.
@@ -95,6 +110,7 @@ impl Port {
             socket.set_send_buffer_size(SOCKET_BUFFER)?;
         }
         let state = UdpSocketState::new((&socket).into())?;
+        state.enable_transport_errors((&socket).into())?;
         let bound = socket.local_addr()?.as_socket().unwrap_or(address);
         Ok(Self {
             socket,
@@ -102,6 +118,7 @@ impl Port {
             private,
             bound,
             peers: None,
+            unsent: VecDeque::new(),
         })
     }
 
@@ -150,23 +167,54 @@ impl Port {
     }
 
     fn unwrap(&mut self, peer: Peer, datagram: &[u8], packet: &mut Vec<u8>) -> Option<()> {
-        let segment = frame::segment_of(datagram)?;
-        let source = self
-            .peers
-            .as_mut()
-            .map_or(peer.remote.ip(), |peers| peers.stand_in(peer));
-        let segment = frame::rebuild(source, self.private, segment, packet)?;
-        let mut tcp = TcpPacket::new_unchecked(segment);
-        match self.peers {
-            Some(_) => tcp.set_dst_port(self.bound.port()),
-            None => tcp.set_src_port(peer.remote.port()),
+        frame::segment_of(datagram)?;
+        let stand_in = self.peers.as_mut().map(|peers| peers.admit(peer));
+        self.ends(peer, stand_in).unwrap(datagram, packet)
+    }
+
+    fn ends(&self, peer: Peer, stand_in: Option<IpAddr>) -> Ends {
+        Ends {
+            local: self.private,
+            remote: stand_in.unwrap_or(peer.remote.ip()),
+            server: match stand_in {
+                Some(_) => Server::Local(self.bound.port()),
+                None => Server::Remote(peer.remote.port()),
+            },
         }
-        Some(())
+    }
+
+    /// Reads one error, once an [`ErrorWatch`] is ready, and calls `deliver` with what it means.
+    pub fn receive_error(
+        &mut self,
+        buffers: &mut Buffers,
+        mut deliver: impl FnMut(Report<'_>),
+    ) -> io::Result<()> {
+        let mut report = |port: &Self, peer: Peer, cause, quote: &Quote| {
+            let stand_in = port.peers.as_ref().map(|peers| peers.stand_in(peer));
+            let (ends, packet) = (port.ends(peer, stand_in), &mut buffers.packet);
+            match ends.explain(cause, quote, peer.remote.ip(), packet) {
+                Some(()) if cause == Cause::PortClosed => deliver(Report::PeerGone(packet)),
+                Some(()) => deliver(Report::TooBig(packet)),
+                None => {}
+            }
+        };
+        match errors::read(&self.socket)? {
+            Entry::Returned(peer, cause, quote) => report(self, peer, cause, &quote),
+            Entry::Unsent { remote, mtu } => {
+                let is_meant = |peer: &Peer| peer.remote.ip() == remote.ip();
+                for (peer, quote) in self.unsent.iter().filter(|(peer, _)| is_meant(peer)) {
+                    report(self, *peer, Cause::TooBig { mtu }, quote);
+                }
+                self.unsent.retain(|(peer, _)| !is_meant(peer));
+            }
+            Entry::Other => {}
+        }
+        Ok(())
     }
 
     /// Sends `count` packets to `destination`. `write` appends each in turn to a buffer.
     pub fn send(
-        &self,
+        &mut self,
         buffers: &mut Buffers,
         destination: SocketAddr,
         count: usize,
@@ -181,11 +229,7 @@ impl Port {
                 local: None,
             },
         };
-        let ip_header = if self.private.is_ipv4() {
-            IPV4_HEADER_LEN
-        } else {
-            IPV6_HEADER_LEN
-        };
+        let ip_header = frame::ip_header_len(self.private);
         let Buffers {
             outgoing, packet, ..
         } = buffers;
@@ -211,19 +255,38 @@ impl Port {
         self.flush(peer, outgoing, stride)
     }
 
-    fn flush(&self, peer: Peer, batch: &mut Vec<u8>, stride: usize) -> io::Result<()> {
-        if !batch.is_empty() {
+    fn flush(&mut self, peer: Peer, batch: &mut Vec<u8>, stride: usize) -> io::Result<()> {
+        if batch.is_empty() {
+            return Ok(());
+        }
+        let send = |contents| {
             let transmit = Transmit {
                 destination: peer.remote,
                 ecn: None,
-                contents: batch,
+                contents,
                 segment_size: Some(stride),
                 src_ip: peer.local,
             };
-            self.state.try_send((&self.socket).into(), &transmit)?;
-            batch.clear();
+            self.state.try_send((&self.socket).into(), &transmit)
+        };
+        let result = send(batch).or_else(|error| match error.raw_os_error() {
+            Some(libc::EAGAIN | libc::ENOBUFS) => Err(error),
+            // An ICMP error fails the socket's next call, whatever that is about.
+            _ => send(batch),
+        });
+        let errno = result.as_ref().err().and_then(io::Error::raw_os_error);
+        if let (Some(libc::EMSGSIZE | libc::EINVAL), Some(&quote)) = (errno, batch.first_chunk()) {
+            if batch.len() > stride {
+                // The kernel queues the MTU only for a datagram that it refuses singly.
+                send(&batch[..stride]).ok();
+            }
+            if self.unsent.len() == MAX_UNSENT {
+                self.unsent.pop_front();
+            }
+            self.unsent.push_back((peer, quote));
         }
-        Ok(())
+        batch.clear();
+        result
     }
 }
 

@@ -13,7 +13,7 @@ const GENERATION: usize = 50_000;
 
 const PREFIX: u128 = 0xfd6d_7073_746c_0000 << 64;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Peer {
     pub remote: SocketAddr,
     /// The address that it sent to, from which we must answer.
@@ -28,8 +28,18 @@ pub(super) struct Peers {
 }
 
 impl Peers {
-    pub(super) fn stand_in(&mut self, peer: Peer) -> IpAddr {
-        let address = Ipv6Addr::from_bits(PREFIX | u128::from(self.key.hash_one(peer))).into();
+    pub(super) fn stand_in(&self, peer: Peer) -> IpAddr {
+        // An error gives the same addresses as a datagram, but not always in the same form.
+        let local = peer.local.map(|ip| ip.to_canonical());
+        let hash = self
+            .key
+            .hash_one((peer.remote.ip(), peer.remote.port(), local));
+        Ipv6Addr::from_bits(PREFIX | u128::from(hash)).into()
+    }
+
+    /// Remembers `peer`, and returns its stand-in.
+    pub(super) fn admit(&mut self, peer: Peer) -> IpAddr {
+        let address = self.stand_in(peer);
         if self.recent.insert(address, peer).is_none() && self.recent.len() >= GENERATION {
             self.older = std::mem::take(&mut self.recent);
         }
@@ -58,7 +68,7 @@ mod tests {
     #[test]
     fn clients_behind_one_nat_stay_apart() {
         let mut peers = Peers::default();
-        let (first, second) = (peers.stand_in(peer(1, 1000)), peers.stand_in(peer(1, 1001)));
+        let (first, second) = (peers.admit(peer(1, 1000)), peers.admit(peer(1, 1001)));
         assert_eq!(peers.get(first), Some(peer(1, 1000)));
         assert_eq!(peers.get(second), Some(peer(1, 1001)));
     }
@@ -66,12 +76,12 @@ mod tests {
     #[test]
     fn a_flood_bounds_the_table_and_changes_no_stand_in() {
         let mut peers = Peers::default();
-        let before = peers.stand_in(peer(1, 1000));
+        let before = peers.admit(peer(1, 1000));
         for host in 2..3 * GENERATION as u32 {
-            peers.stand_in(peer(host, 1));
+            peers.admit(peer(host, 1));
         }
         assert!(peers.recent.len() + peers.older.len() <= 2 * GENERATION);
         assert_eq!(peers.get(before), None);
-        assert_eq!(peers.stand_in(peer(1, 1000)), before);
+        assert_eq!(peers.admit(peer(1, 1000)), before);
     }
 }

@@ -21,6 +21,7 @@ pub(super) enum QueueLimit {
 ///
 /// A new link has no delay, a 50 ms drop-tail queue and no faults. Probabilities run from 0 to 1.
 #[derive(Clone, Debug)]
+#[must_use]
 pub struct LinkConfig {
     pub(super) capacity: Capacity,
     pub(super) queue: QueueLimit,

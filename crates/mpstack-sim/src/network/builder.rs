@@ -11,6 +11,7 @@ const MAX_PATHS: usize = 8;
 
 /// One way from the client to the server: an address of the client and a link in each direction.
 #[derive(Clone, Debug)]
+#[must_use]
 pub struct Path {
     /// Indexed by the side that the link leads to.
     pub(super) links: [LinkConfig; 2],
@@ -76,7 +77,7 @@ impl Path {
 }
 
 /// Describes a [`Network`].
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct NetworkBuilder {
     pub(super) seed: u64,

@@ -67,7 +67,7 @@ impl Network {
     /// Does `action` after `delay`, during whichever run is then in progress.
     pub fn after(&mut self, delay: Duration, action: impl FnOnce(&mut Self) + 'static) {
         self.actions_added += 1;
-        let key = (self.now + delay, self.actions_added);
+        let key = (self.now.saturating_add(delay), self.actions_added);
         self.agenda.insert(key, Box::new(action));
     }
 

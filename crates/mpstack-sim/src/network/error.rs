@@ -12,6 +12,7 @@ use super::Socket;
 pub enum SimError {
     /// What was waited for did not happen in time.
     #[error("still waiting after {waited:?} of simulated time\n{state}")]
+    #[non_exhaustive]
     TimedOut {
         /// The limit that ran out.
         waited: Duration,
@@ -20,6 +21,7 @@ pub enum SimError {
     },
     /// A host keeps working without letting time pass.
     #[error("livelock at {at:?}: {cause}\n{state}")]
+    #[non_exhaustive]
     Livelock {
         /// The network's time.
         at: Duration,
@@ -30,6 +32,7 @@ pub enum SimError {
     },
     /// An application read something other than what its peer wrote.
     #[error("{socket} read a wrong byte at offset {offset}")]
+    #[non_exhaustive]
     WrongByte {
         /// The reader.
         socket: Socket,
@@ -38,6 +41,7 @@ pub enum SimError {
     },
     /// An application saw a clean end before all that its peer wrote, or read more than that.
     #[error("{socket} read {received} bytes, but its peer wrote {written}")]
+    #[non_exhaustive]
     WrongLength {
         /// The reader.
         socket: Socket,
@@ -48,6 +52,7 @@ pub enum SimError {
     },
     /// A connection that was needed failed.
     #[error("{socket} failed at {at:?}: {error}")]
+    #[non_exhaustive]
     Failed {
         /// The end that saw it.
         socket: Socket,

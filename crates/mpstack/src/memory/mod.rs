@@ -45,6 +45,7 @@ use attachment::Inbox;
 
 /// A link with a rate drops what would wait longer than this.
 const QUEUE_TIME: Duration = Duration::from_millis(50);
+const MAX_DELAY: Duration = Duration::from_secs(86_400);
 
 /// Joins [`Link`]s: each reaches every other.
 #[derive(Clone, Debug, Default)]
@@ -103,9 +104,9 @@ impl Network {
 }
 
 impl Link {
-    /// Delays each packet by this much, in each direction.
+    /// Delays each packet by this much, in each direction, but by a day at most.
     pub fn delay(self, one_way: Duration) -> Self {
-        self.change(|link| link.delay = one_way);
+        self.change(|link| link.delay = one_way.min(MAX_DELAY));
         self
     }
 

@@ -1,6 +1,6 @@
 //! Socket options, statistics and events of a connection.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::{fmt, io};
 
 use mpstack_core::{ConnectionId, ConnectionStats, ObjectReport, PathEvent};
@@ -12,11 +12,32 @@ use crate::worker::Worker;
 /// Everything of a [`Stream`](crate::Stream) but its bytes.
 ///
 /// A clone works while TLS or an HTTP library owns the stream. It does not keep the connection
-/// open: once the stream is dropped, its methods fail with `NotConnected`.
+/// open: once the stream is dropped, it remembers only how the connection ended, and its other
+/// methods fail with `NotConnected`.
+///
+/// ```
+/// use mpstack::{Event, Stream};
+/// use tokio::io::AsyncWriteExt;
+///
+/// async fn send_frame(stream: &mut Stream, frame: &[u8]) -> std::io::Result<()> {
+///     let mut events = stream.control().events();
+///     let id = stream.control().declare_object(frame.len() as u64)?;
+///     stream.write_all(frame).await?;
+///     while let Some(event) = events.next().await {
+///         if let Event::ObjectDelivered(object) = event && object.id == id {
+///             println!("delivered after {:?}", object.elapsed);
+///             return Ok(());
+///         }
+///     }
+///     stream.control().closed().await
+/// }
+/// ```
 #[derive(Clone)]
 pub struct Control {
     pub(super) worker: Arc<Worker>,
     pub(super) id: ConnectionId,
+    /// Set when the stream is dropped, after which the worker knows nothing of it.
+    outcome: Arc<OnceLock<io::Result<()>>>,
 }
 
 /// Something that happened on a connection.
@@ -36,6 +57,33 @@ pub enum Event {
 pub struct Events(Option<broadcast::Receiver<Event>>);
 
 impl Control {
+    pub(super) fn new(worker: Arc<Worker>, id: ConnectionId) -> Self {
+        let outcome = Arc::default();
+        Self {
+            worker,
+            id,
+            outcome,
+        }
+    }
+
+    /// Lets the connection finish by itself, and leaves its clones word of how it stood.
+    pub(super) fn release(&self) {
+        self.worker.update(|state, now| {
+            if Arc::strong_count(&self.outcome) > 1 {
+                let is_open = state
+                    .slot(self.id)
+                    .and_then(|slot| slot.closing())
+                    .is_some();
+                let error = state.error(now, self.id).or_else(|| {
+                    let message = "the stream was dropped before its connection had ended";
+                    is_open.then(|| io::Error::new(io::ErrorKind::NotConnected, message))
+                });
+                self.outcome.set(error.map_or(Ok(()), Err)).ok();
+            }
+            state.release(now, self.id);
+        });
+    }
+
     /// Says that the next `size` bytes form one object, such as a response or a video frame, so
     /// that the scheduler can plan for its last byte to arrive early.
     ///
@@ -68,13 +116,22 @@ impl Control {
         self.act(|stream| stream.abort()).ok();
     }
 
-    /// Why the connection failed, if it has.
+    /// The error that [`closed`](Self::closed) would return now, if there is one.
     pub fn error(&self) -> Option<io::Error> {
-        self.worker.lock().error(self.worker.now(), self.id)
+        let mut state = self.worker.lock();
+        match self.outcome.get() {
+            Some(outcome) => (outcome.as_ref().err())
+                .map(|error| io::Error::new(error.kind(), error.to_string())),
+            None => state.error(self.worker.now(), self.id),
+        }
     }
 
-    /// Waits until the connection is over: with an error as soon as it is reset or times out, and
-    /// without one when both directions have ended or the stream is dropped.
+    /// Waits until the connection is over. Success means that both directions ended cleanly.
+    ///
+    /// # Errors
+    ///
+    /// As soon as it is reset or times out. `NotConnected` if the stream is dropped first, since
+    /// nobody then learns whether its last bytes arrive.
     pub async fn closed(&self) -> io::Result<()> {
         let signal = self
             .worker
@@ -83,19 +140,8 @@ impl Control {
             .and_then(|slot| slot.closing());
         if let Some(mut signal) = signal {
             signal.changed().await.ok();
-            if let Some(error) = *signal.borrow() {
-                return Err(error.into());
-            }
         }
         self.error().map_or(Ok(()), Err)
-    }
-
-    /// Like [`closed`](Self::closed), but never returns after a clean end. For use in `select!`.
-    pub async fn failed(&self) -> io::Error {
-        match self.closed().await {
-            Err(error) => error,
-            Ok(()) => std::future::pending().await,
-        }
     }
 
     /// Subscribes to what happens from now on.

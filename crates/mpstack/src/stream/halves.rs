@@ -2,31 +2,28 @@
 
 use std::future::poll_fn;
 use std::io;
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use tokio::io::{AsyncRead, ReadBuf};
 
 use super::{Control, Stream};
 
 /// The receiving direction of a [`Stream`]. The rest of the stream is behind `as_ref`.
 #[derive(Debug)]
-pub struct ReadHalf(Arc<Stream>);
+pub struct OwnedReadHalf(pub(super) Arc<Stream>);
 
 /// The sending direction of a [`Stream`]. The rest of the stream is behind `as_ref`.
 ///
 /// Dropping it ends that direction cleanly. To pass a failure on, [abort](Control::abort) first.
 #[derive(Debug)]
-pub struct WriteHalf(Arc<Stream>);
+pub struct OwnedWriteHalf(pub(super) Arc<Stream>);
 
-pub(super) fn split(stream: Stream) -> (ReadHalf, WriteHalf) {
+pub(super) fn split(stream: Stream) -> (OwnedReadHalf, OwnedWriteHalf) {
     let stream = Arc::new(stream);
-    (ReadHalf(stream.clone()), WriteHalf(stream))
+    (OwnedReadHalf(stream.clone()), OwnedWriteHalf(stream))
 }
 
-impl ReadHalf {
+impl OwnedReadHalf {
     /// See [`Stream::read_bytes`].
     pub async fn read_bytes(&mut self, max: usize) -> io::Result<Option<Bytes>> {
         poll_fn(|cx| self.0.poll_read_bytes(cx, max)).await
@@ -43,7 +40,7 @@ impl ReadHalf {
     }
 }
 
-impl WriteHalf {
+impl OwnedWriteHalf {
     /// See [`Stream::write_bytes`].
     pub async fn write_bytes(&mut self, data: &mut Bytes) -> io::Result<()> {
         self.0.write_all_bytes(data).await
@@ -54,35 +51,30 @@ impl WriteHalf {
         poll_fn(|cx| self.0.poll_send_capacity(cx)).await
     }
 
+    /// See [`Stream::acknowledged`].
+    pub async fn acknowledged(&mut self) -> io::Result<()> {
+        poll_fn(|cx| self.0.poll_acknowledged(cx)).await
+    }
+
     /// See [`Stream::control`].
     pub fn control(&self) -> &Control {
         self.0.control()
     }
 }
 
-impl AsyncRead for ReadHalf {
-    fn poll_read(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        self.0.poll_read_into(cx, buffer)
-    }
-}
-
-impl Drop for WriteHalf {
+impl Drop for OwnedWriteHalf {
     fn drop(&mut self) {
         self.0.finish();
     }
 }
 
-impl AsRef<Stream> for ReadHalf {
+impl AsRef<Stream> for OwnedReadHalf {
     fn as_ref(&self) -> &Stream {
         &self.0
     }
 }
 
-impl AsRef<Stream> for WriteHalf {
+impl AsRef<Stream> for OwnedWriteHalf {
     fn as_ref(&self) -> &Stream {
         &self.0
     }

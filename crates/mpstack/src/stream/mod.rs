@@ -1,23 +1,22 @@
 //! A connection as the application sees it.
 
+mod async_io;
 mod control;
 mod halves;
 
 use std::future::poll_fn;
-use std::io::{self, IoSlice};
+use std::io;
 use std::net::SocketAddr;
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use mpstack_core::{ConnectionId, ConnectionStats, StreamError};
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use crate::Stack;
 use crate::worker::{Wait, Worker};
 pub use control::{Control, Event, Events};
-pub use halves::{ReadHalf, WriteHalf};
+pub use halves::{OwnedReadHalf, OwnedWriteHalf};
 
 /// The most pieces that [`Stream::read_chunks`] returns at once.
 const MAX_CHUNKS: usize = 64;
@@ -31,6 +30,18 @@ const MAX_CHUNKS: usize = 64;
 ///
 /// Every method is cancel-safe. Each `poll_` method wakes only the task that last polled in its
 /// direction.
+///
+/// ```
+/// use mpstack::Stream;
+///
+/// /// Sends back what arrives, without copying it.
+/// async fn echo(mut stream: Stream) -> std::io::Result<()> {
+///     while let Some(mut data) = stream.read_bytes(usize::MAX).await? {
+///         stream.write_bytes(&mut data).await?;
+///     }
+///     stream.acknowledged().await
+/// }
+/// ```
 #[derive(Debug)]
 pub struct Stream {
     control: Control,
@@ -44,7 +55,7 @@ impl Stream {
     pub(crate) fn new(stack: Stack, worker: Arc<Worker>, id: ConnectionId) -> Self {
         let (local, peer) = worker.addresses(id);
         Self {
-            control: Control { worker, id },
+            control: Control::new(worker, id),
             local,
             peer,
             _stack: stack,
@@ -52,14 +63,15 @@ impl Stream {
     }
 
     pub(crate) fn poll_connected(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let Control { worker, id } = &self.control;
-        std::task::ready!(worker.poll_connected(cx, *id))?;
+        let Control { worker, id, .. } = &self.control;
+        ready!(worker.poll_connected(cx, *id))?;
         // Another uplink may have won the handshake.
         (self.local, self.peer) = worker.addresses(*id);
         Poll::Ready(Ok(()))
     }
 
-    /// This host's end of the first subflow.
+    /// This host's end of the first subflow. Behind a listener on a wildcard address of the host,
+    /// it is that wildcard.
     pub fn local_addr(&self) -> SocketAddr {
         self.local
     }
@@ -95,7 +107,7 @@ impl Stream {
     }
 
     /// Splits it into halves that different tasks can own.
-    pub fn into_split(self) -> (ReadHalf, WriteHalf) {
+    pub fn into_split(self) -> (OwnedReadHalf, OwnedWriteHalf) {
         halves::split(self)
     }
 
@@ -105,7 +117,8 @@ impl Stream {
     }
 
     /// Appends what has arrived to `chunks`, up to `max` bytes in at most 64 pieces, for one
-    /// vectored write elsewhere. Returns the number of bytes, which is 0 at the end of the stream.
+    /// vectored write elsewhere. Returns the number of bytes, which is 0 at the end of the stream
+    /// or if `max` is.
     pub async fn read_chunks(&mut self, chunks: &mut Vec<Bytes>, max: usize) -> io::Result<usize> {
         poll_fn(|cx| self.poll_read_chunks(cx, chunks, max)).await
     }
@@ -126,6 +139,11 @@ impl Stream {
     /// that reads no more than this from its source needs no buffer of its own.
     pub async fn send_capacity(&mut self) -> io::Result<usize> {
         poll_fn(|cx| self.poll_send_capacity(cx)).await
+    }
+
+    /// Waits until the peer has acknowledged all that was written.
+    pub async fn acknowledged(&mut self) -> io::Result<()> {
+        poll_fn(|cx| self.poll_acknowledged(cx)).await
     }
 
     /// The poll form of [`read_bytes`](Self::read_bytes).
@@ -175,7 +193,7 @@ impl Stream {
         self.poll(cx, Wait::Writable, |stream| stream.send_capacity())
     }
 
-    /// Polls until the peer has acknowledged all that was written.
+    /// The poll form of [`acknowledged`](Self::acknowledged).
     pub fn poll_acknowledged(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.poll(cx, Wait::Acknowledged, |stream| {
             match stream.unacknowledged() {
@@ -204,103 +222,10 @@ impl Stream {
             .worker
             .poll_stream(cx, self.control.id, wait, attempt)
     }
-
-    fn poll_read_into(
-        &self,
-        cx: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        self.poll(cx, Wait::Readable, |stream| {
-            let length = stream.read(buffer.initialize_unfilled())?;
-            buffer.advance(length);
-            Ok(())
-        })
-    }
-
-    fn poll_write_from(
-        &self,
-        cx: &mut Context<'_>,
-        slices: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        self.poll(cx, Wait::Writable, |stream| {
-            let mut parts = slices.iter().filter(|slice| !slice.is_empty());
-            match (parts.next(), parts.next()) {
-                (None, _) => return Ok(0),
-                (Some(only), None) => return stream.write(only),
-                _ => {}
-            }
-            // One write, so that the scheduler sees a head and its body as one object.
-            let wanted = slices.iter().map(|slice| slice.len()).sum::<usize>();
-            let length = wanted.min(stream.send_capacity()?);
-            let mut joined = Vec::with_capacity(length);
-            for slice in slices {
-                joined.extend_from_slice(&slice[..slice.len().min(length - joined.len())]);
-            }
-            stream.write_bytes(&mut joined.into())
-        })
-    }
 }
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        self.control
-            .worker
-            .update(|state, now| state.release(now, self.control.id));
-    }
-}
-
-impl AsyncRead for Stream {
-    fn poll_read(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        self.poll_read_into(cx, buffer)
-    }
-}
-
-/// Implements `AsyncWrite` for a type that is or holds a stream.
-macro_rules! async_write {
-    ($type:ty) => {
-        impl AsyncWrite for $type {
-            fn poll_write(
-                self: Pin<&mut Self>,
-                cx: &mut Context<'_>,
-                data: &[u8],
-            ) -> Poll<io::Result<usize>> {
-                self.poll_write_vectored(cx, &[IoSlice::new(data)])
-            }
-
-            fn poll_write_vectored(
-                self: Pin<&mut Self>,
-                cx: &mut Context<'_>,
-                slices: &[IoSlice<'_>],
-            ) -> Poll<io::Result<usize>> {
-                AsRef::<Stream>::as_ref(&*self).poll_write_from(cx, slices)
-            }
-
-            fn is_write_vectored(&self) -> bool {
-                true
-            }
-
-            fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-                Poll::Ready(Ok(()))
-            }
-
-            fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-                let stream = AsRef::<Stream>::as_ref(&*self);
-                stream.finish();
-                Poll::Ready(stream.control.error().map_or(Ok(()), Err))
-            }
-        }
-    };
-}
-
-async_write!(Stream);
-async_write!(WriteHalf);
-
-impl AsRef<Stream> for Stream {
-    fn as_ref(&self) -> &Self {
-        self
+        self.control.release();
     }
 }

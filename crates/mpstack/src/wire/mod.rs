@@ -10,7 +10,7 @@ use std::task::Context;
 
 use mpstack_core::{Checksum, Transmit};
 use mpstack_tun::Queue;
-use mpstack_tun::udp::Port;
+use mpstack_tun::udp::{OVERHEAD, Port, Report};
 
 use crate::memory::Attachment;
 use tun::TunWire;
@@ -72,6 +72,18 @@ impl Wire {
         }
     }
 
+    /// As [`receive`](Self::receive), for errors that do not come as packets.
+    pub(crate) fn receive_errors(
+        &mut self,
+        cx: &mut Context<'_>,
+        deliver: impl FnMut(Report<'_>),
+    ) -> bool {
+        match self {
+            Self::Udp(udp) => udp.receive_errors(cx, deliver),
+            _ => false,
+        }
+    }
+
     /// A burst that cannot be sent is lost like any other, and TCP sends it again.
     pub(crate) fn send(&mut self, burst: &Transmit<'_>) {
         let result = match self {
@@ -87,6 +99,14 @@ impl Wire {
 
     pub(crate) fn offloads(&self) -> bool {
         matches!(self, Self::Tun(tun) if tun.offloads())
+    }
+
+    /// The bytes that it adds to each packet.
+    pub(crate) fn overhead(&self) -> u16 {
+        match self {
+            Self::Udp(_) => OVERHEAD,
+            _ => 0,
+        }
     }
 
     /// Gives the UDP carrier a socket.

@@ -6,28 +6,40 @@ use std::task::{Context, Poll};
 
 use mpstack_core::{Checksum, Transmit};
 use mpstack_tun::Readable;
-use mpstack_tun::udp::{Buffers, Port};
+use mpstack_tun::udp::{Buffers, ErrorWatch, Port, Report};
 
 use super::Budget;
 
 #[derive(Default)]
 pub(crate) struct UdpWire {
-    ports: Vec<Readable<Port>>,
+    sockets: Vec<Socket>,
     buffers: Buffers,
+}
+
+struct Socket {
+    port: Readable<Port>,
+    errors: ErrorWatch,
+    /// Its error queue has not been read to the end.
+    has_errors: bool,
 }
 
 impl UdpWire {
     pub(super) fn add(&mut self, port: Port) -> io::Result<()> {
-        self.ports.push(Readable::new(port)?);
+        self.sockets.push(Socket {
+            errors: ErrorWatch::new(&port)?,
+            port: Readable::new(port)?,
+            has_errors: false,
+        });
         Ok(())
     }
 
     pub(super) fn remove(&mut self, private: IpAddr) {
-        self.ports.retain(|port| port.private_address() != private);
+        self.sockets.retain(|socket| !socket.serves(private));
     }
 
     pub(super) fn real_peer(&self, local: IpAddr, stand_in: IpAddr) -> Option<SocketAddr> {
-        find(&self.ports, local)?.real_address(stand_in)
+        let socket = self.sockets.iter().find(|socket| socket.serves(local))?;
+        socket.port.real_address(stand_in)
     }
 
     pub(super) fn receive(
@@ -36,7 +48,7 @@ impl UdpWire {
         mut deliver: impl FnMut(&[u8], Checksum),
     ) -> bool {
         let mut more = false;
-        for port in &mut self.ports {
+        for Socket { port, .. } in &mut self.sockets {
             // Each has its own, so that a busy uplink cannot starve another.
             let mut budget = Budget::default();
             while budget.remains() {
@@ -60,8 +72,29 @@ impl UdpWire {
         more
     }
 
+    pub(super) fn receive_errors(
+        &mut self,
+        cx: &mut Context<'_>,
+        mut deliver: impl FnMut(Report<'_>),
+    ) -> bool {
+        for socket in &mut self.sockets {
+            while socket.errors.poll_event(cx).is_ready() {
+                socket.has_errors = true;
+            }
+            let mut budget = Budget::default();
+            while socket.has_errors && budget.remains() {
+                let read = socket.port.receive_error(&mut self.buffers, &mut deliver);
+                socket.has_errors = read.is_ok();
+                budget.spend(0);
+            }
+        }
+        self.sockets.iter().any(|socket| socket.has_errors)
+    }
+
     pub(super) fn send(&mut self, burst: &Transmit<'_>) -> io::Result<()> {
-        let port = find(&self.ports, burst.source().ip()).ok_or(io::ErrorKind::NetworkDown)?;
+        let source = burst.source().ip();
+        let socket = self.sockets.iter_mut().find(|socket| socket.serves(source));
+        let port = &mut socket.ok_or(io::ErrorKind::NetworkDown)?.port;
         let write = |index, packet: &mut Vec<u8>| burst.write_segment(index, packet);
         port.send(
             &mut self.buffers,
@@ -72,9 +105,8 @@ impl UdpWire {
     }
 }
 
-fn find(ports: &[Readable<Port>], private: IpAddr) -> Option<&Port> {
-    ports
-        .iter()
-        .find(|port| port.private_address() == private)
-        .map(|port| &**port)
+impl Socket {
+    fn serves(&self, private: IpAddr) -> bool {
+        self.port.private_address() == private
+    }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use mpstack_core::Checksum;
+use mpstack_tun::udp::Report;
 
 use super::clock::Alarm;
 use super::state::{Phase, State};
@@ -74,6 +75,14 @@ impl Driver {
                 endpoint.handle_packet(worker.now(), packet, checksum);
             }
         })?;
+        unfinished |= wire.receive_errors(cx, |report| {
+            received = true;
+            let now = worker.now();
+            match report {
+                Report::TooBig(error) => endpoint.handle_packet(now, error, Checksum::Trusted),
+                Report::PeerGone(reset) => endpoint.handle_peer_gone(now, reset),
+            }
+        });
         let now = worker.now();
         let due = state
             .endpoint

@@ -5,7 +5,8 @@ use std::net::UdpSocket;
 use std::time::Duration;
 
 use anyhow::Result;
-use mpstack::{Carrier, Severity, Stack};
+use mpstack::host::{Severity, diagnose};
+use mpstack::{Carrier, Stack};
 use mpstack_lab::live::testbed::{Namespace, live_test};
 
 use crate::support::{Machine, SERVER, echo, joined, two_veths, until};
@@ -184,9 +185,7 @@ fn diagnosis_finds_a_firewall_that_drops_and_its_fix_works() {
     live_test(|| {
         let bed = two_veths().build()?;
         let problems = || {
-            let mut findings = bed
-                .client()
-                .enter(|| mpstack::diagnose(Carrier::Tun, &[]))?;
+            let mut findings = bed.client().enter(|| diagnose(Carrier::Tun, &[]))?;
             findings.retain(|finding| finding.severity != Severity::Ok);
             anyhow::Ok(findings)
         };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use mpstack::{PathSpec, Stack, UplinkState};
+use mpstack::{Builder, PathSpec, Stack, UplinkState};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -130,4 +130,23 @@ async fn status_says_why_a_link_is_unused() -> Result<()> {
         states() == [UplinkState::Silent, UplinkState::Up]
     })
     .await
+}
+
+#[tokio::test(start_paused = true)]
+async fn settings_that_cannot_work_are_refused() -> Result<()> {
+    let announce = |builder: Builder, host| builder.announce(([192, 0, 2, host], 0).into());
+    for (builder, cause) in [
+        (Stack::builder().workers(0), "workers"),
+        ((1..=9).fold(Stack::builder(), announce), "at most 8"),
+        (Stack::builder().announce("[::]:80".parse()?), "[::]:80"),
+        (Stack::builder().deny_initial_joins(true), "no address"),
+    ] {
+        let error = builder.build_in_memory(&[]).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::InvalidInput);
+        assert!(error.to_string().contains(cause), "{error}");
+    }
+    let bypass = [("192.0.2.0".parse()?, 33)];
+    let refused = Pair::new().await?.client.intercept("lan0", &bypass).await;
+    assert_eq!(refused.unwrap_err().kind(), ErrorKind::InvalidInput);
+    Ok(())
 }

@@ -209,7 +209,7 @@ fn interception_takes_passing_tcp_but_not_the_bypassed() {
             Machine::new(bed.lan().unwrap())?,
         );
         let stack = client.stack(Stack::builder().carrier(Carrier::Udp))?;
-        let bypass = ["192.0.2.0/24".parse()?];
+        let bypass = [("192.0.2.7".parse()?, 24)];
         let interceptor = client.run(async { Ok(stack.intercept(odd_name, &bypass).await?) })?;
         lan.run(async {
             let bypassed = tokio::spawn(TcpStream::connect("192.0.2.1:80"));

@@ -5,7 +5,7 @@ use std::io::{ErrorKind, IoSlice};
 use std::time::Duration;
 
 use anyhow::Result;
-use mpstack::{Bytes, Event, Options, PathChange, Stack};
+use mpstack::{Bytes, Event, Options, PathChange, Stack, Stream};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{sleep, timeout};
 
@@ -91,9 +91,9 @@ async fn an_abort_is_an_error_for_reader_writer_and_watcher() -> Result<()> {
     let pair = Pair::new().await?;
     let (mut near, mut far) = pair.connect().await?;
     let control = far.control().clone();
-    let watcher = tokio::spawn(async move { control.failed().await });
+    let watcher = tokio::spawn(async move { control.closed().await.unwrap_err() });
     near.write_all(b"last words").await?;
-    poll_fn(|cx| near.poll_acknowledged(cx)).await?;
+    near.acknowledged().await?;
     near.abort();
 
     assert_eq!(
@@ -116,7 +116,7 @@ async fn dropping_a_stream_with_unread_data_resets_it() -> Result<()> {
     let pair = Pair::new().await?;
     let (mut near, far) = pair.connect().await?;
     near.write_all(b"unread").await?;
-    poll_fn(|cx| near.poll_acknowledged(cx)).await?;
+    near.acknowledged().await?;
     let control = far.control().clone();
     drop(far);
     assert_eq!(
@@ -174,5 +174,56 @@ async fn events_report_objects_and_paths() -> Result<()> {
         Some("10.1.1.2")
     );
     assert_eq!(delivered, [(id, 100_000)]);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_control_remembers_how_its_dropped_stream_ended() -> Result<()> {
+    let pair = Pair::new().await?;
+    let end_of = async |stream: Stream| {
+        let control = stream.control().clone();
+        drop(stream);
+        control.closed().await.map_err(|error| error.kind())
+    };
+
+    let (mut near, far) = pair.connect().await?;
+    far.abort();
+    assert!(near.read_u8().await.is_err());
+    assert_eq!(end_of(near).await, Err(ErrorKind::ConnectionReset));
+
+    let (mut near, _far) = pair.connect().await?;
+    near.write_all(b"under way").await?;
+    assert_eq!(end_of(near).await, Err(ErrorKind::NotConnected));
+
+    let (near, far) = pair.connect().await?;
+    near.finish();
+    far.finish();
+    near.control().closed().await?;
+    assert_eq!(end_of(near).await, Ok(()));
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn data_lost_to_an_abort_is_not_acknowledged() -> Result<()> {
+    let pair = Pair::new().await?;
+    let (mut near, _far) = pair.connect().await?;
+    near.write_all(b"never sent").await?;
+    near.abort();
+    let error = near.acknowledged().await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::ConnectionAborted);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stream_that_is_always_ready_lets_other_tasks_run() -> Result<()> {
+    let pair = Pair::new().await?;
+    let (mut near, far) = pair.connect().await?;
+    drop(far);
+    assert_eq!(near.read(&mut [0]).await?, 0);
+    let other = tokio::spawn(async {});
+    for _ in 0..1000 {
+        assert_eq!(near.read(&mut [0]).await?, 0);
+    }
+    assert!(other.is_finished());
     Ok(())
 }

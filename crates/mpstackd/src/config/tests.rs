@@ -140,6 +140,18 @@ fn flags_that_cannot_work_together_say_why() {
             "--max-subflows is 9; use 1 to 8",
         ),
         (
+            "--forward 1=a:1 --workers 18446744073709551615",
+            "--workers is 18446744073709551615; use 1 to 64",
+        ),
+        (
+            "--forward 1=a:1 --duplicates 101",
+            "--duplicates is 101; use 0 to 100",
+        ),
+        (
+            "--server a:1 --key-file k --transparent lan0,backup",
+            "--transparent takes the name of one interface, not \"lan0,backup\"",
+        ),
+        (
             "--expose 1=a:1",
             "--expose is a setting of the server, and this is a client",
         ),

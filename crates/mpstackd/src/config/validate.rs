@@ -1,7 +1,7 @@
 //! The rules that hold between settings.
 
 use anyhow::{Result, bail, ensure};
-use mpstack::PathSpec;
+use mpstack::{PathSpec, sched::MAX_PATHS};
 
 use super::{DEFAULT_WARM, Role, Settings};
 
@@ -63,6 +63,7 @@ impl Settings {
                 spell("role")
             )
         };
+        self.check_values(spell)?;
         let given = self.differences(&Self::default());
         let has = |key: &&str| given.iter().any(|given| given == key);
         let either = |keys: &[&str]| {
@@ -107,16 +108,21 @@ impl Settings {
         if self.server.is_some() {
             self.warm.get_or_insert(DEFAULT_WARM);
         }
+        self.check_interfaces(spell)?;
+        self.check_addresses()?;
+        Ok(self)
+    }
+
+    /// Comes first, since settings are compared as TOML, which has neither numbers past 2^63 nor
+    /// file names outside UTF-8.
+    fn check_values(&self, spell: fn(&str) -> String) -> Result<()> {
         for (key, value, range) in [
             ("workers", self.workers, 1..=64),
             ("warm", self.warm.unwrap_or(0), 0..=1024),
+            ("duplicates", self.duplicates.unwrap_or(0).into(), 0..=100),
             ("max_connections", self.max_connections, 1..=10_000_000),
             ("max_memory", self.max_memory, 1..=usize::MAX >> 20),
-            (
-                "max_subflows",
-                self.max_subflows,
-                1..=mpstack::sched::MAX_PATHS,
-            ),
+            ("max_subflows", self.max_subflows, 1..=MAX_PATHS),
             ("timeout", self.timeout as usize, 1..=86_400),
         ] {
             let (low, high) = (range.start(), range.end());
@@ -126,9 +132,17 @@ impl Settings {
                 spell(key)
             );
         }
-        self.check_interfaces(spell)?;
-        self.check_addresses()?;
-        Ok(self)
+        ensure!(
+            self.announce.len() <= MAX_PATHS,
+            "{} takes at most {MAX_PATHS} addresses",
+            spell("announce")
+        );
+        ensure!(
+            self.key_file.iter().all(|file| file.to_str().is_some()),
+            "{} must be a name in UTF-8",
+            spell("key_file")
+        );
+        Ok(())
     }
 
     fn check_interfaces(&self, spell: fn(&str) -> String) -> Result<()> {
@@ -144,7 +158,9 @@ impl Settings {
         }
         if let Some(lan) = &self.transparent {
             let key = spell("transparent");
-            let is_name = lan.parse::<PathSpec>().is_ok_and(|spec| !spec.is_pattern());
+            let is_name = lan
+                .parse::<PathSpec>()
+                .is_ok_and(|spec| !spec.is_pattern() && spec.interface() == lan);
             ensure!(
                 is_name,
                 "{key} takes the name of one interface, not {lan:?}"

@@ -78,10 +78,11 @@ async fn start_and_serve(settings: Settings, config: Option<&Path>) -> Result<()
         Ok(drain(&shared, grace, &mut signals.stop).await)
     };
     let served: Result<Duration> = served.await;
-    let restored = shared
-        .stack
-        .shutdown(*served.as_ref().unwrap_or(&Duration::ZERO))
-        .await;
+    let grace = *served.as_ref().unwrap_or(&Duration::ZERO);
+    let restored = tokio::select! {
+        restored = shared.stack.shutdown(grace) => restored,
+        () = signals.stop.recv() => shared.stack.shutdown(Duration::ZERO).await,
+    };
     served.and(restored.context("cannot restore the host's network settings"))
 }
 

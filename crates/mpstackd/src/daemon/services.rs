@@ -56,7 +56,8 @@ impl Services {
                 .iter()
                 .map(|address| address.0.ip())
                 .collect();
-            let guard = Guard::new(networks(&settings.allow), announced);
+            let allowed = settings.allow.iter().map(|range| range.0).collect();
+            let guard = Guard::new(allowed, announced);
             services
                 .accepting
                 .spawn(Server::new(shared.clone(), key, guard).run(listener));
@@ -106,11 +107,11 @@ impl Services {
             ));
         }
         if let Some(lan) = &settings.transparent {
-            let interceptor = self
-                .shared
-                .stack
-                .intercept(lan, &networks(&settings.bypass))
-                .await;
+            let bypass = settings.bypass.iter();
+            let bypass: Vec<_> = bypass
+                .map(|Range(net)| (net.addr(), net.prefix_len()))
+                .collect();
+            let interceptor = self.shared.stack.intercept(lan, &bypass).await;
             let interceptor =
                 interceptor.with_context(|| format!("cannot take over TCP from {lan:?}"))?;
             self.listening.push(format!("transparent={lan}"));
@@ -146,8 +147,4 @@ impl Services {
 
 fn cannot_listen(name: &str, address: LocalAddress) -> String {
     format!("cannot listen on {address} for --{name}")
-}
-
-fn networks(ranges: &[Range]) -> Vec<ipnet::IpNet> {
-    ranges.iter().map(|range| range.0).collect()
 }

@@ -23,13 +23,12 @@ use super::{REQUEST_TIMEOUT, serve_each};
 use crate::{
     daemon::Shared,
     net::{Destination, tcp},
-    relay::{CHUNK, Flow, FlowIo},
+    relay::{Flow, FlowIo},
     tunnel::{Channel, Client, message::Refusal},
 };
 
 const MAX_HEADERS: usize = 256;
-/// Bounds a head, and what can have been read behind a CONNECT request.
-const MAX_BUFFER: usize = CHUNK / 2;
+const MAX_HEAD: usize = 128 * 1024;
 
 type Body = Either<Incoming, Full<Bytes>>;
 
@@ -69,7 +68,7 @@ async fn serve_requests(
         .timer(TokioTimer::new())
         .header_read_timeout(REQUEST_TIMEOUT)
         .max_headers(MAX_HEADERS)
-        .max_buf_size(MAX_BUFFER)
+        .max_buf_size(MAX_HEAD)
         .preserve_header_case(true)
         .auto_date_header(false)
         .serve_connection(TokioIo::new(socket), service);
@@ -91,7 +90,7 @@ async fn serve_requests(
     let Upstream::Connected(mut flow) = std::mem::take(&mut *upstream.lock().await) else {
         return Ok((io.into_inner(), None));
     };
-    flow.send_copy(&read_buf)?;
+    flow.send_early(&read_buf).await?;
     Ok((io.into_inner(), Some(*flow)))
 }
 
@@ -163,7 +162,8 @@ async fn speak_http(
     Ok(sender)
 }
 
-fn destination(request: &Request<Incoming>) -> Option<Destination> {
+/// Where a proxy request leads, if it is one.
+pub fn destination<B>(request: &Request<B>) -> Option<Destination> {
     let uri = request.uri();
     let authority = host_and_port(uri)?;
     let has_port = !authority.ends_with(']') && authority.contains(':');
@@ -179,7 +179,7 @@ fn host_and_port(uri: &Uri) -> Option<&str> {
 }
 
 /// RFC 9112 3.2.2: the URL's host replaces any `Host` header, and only the path goes on.
-fn address_to_origin(request: &mut Request<Incoming>) {
+pub fn address_to_origin<B>(request: &mut Request<B>) {
     let uri = std::mem::take(request.uri_mut());
     let query = uri
         .query()

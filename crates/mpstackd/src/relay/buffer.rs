@@ -3,7 +3,10 @@
 use std::{
     mem,
     ops::{Deref, DerefMut},
-    sync::Mutex,
+    sync::{
+        Mutex,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
 };
 
 use bytes::Bytes;
@@ -15,9 +18,13 @@ const CAPACITY: usize = CHUNK + 1024;
 /// Less than this is copied out, lest a few unacknowledged bytes pin a whole buffer.
 const SMALL: usize = CHUNK / 8;
 const MAX_SPARE: usize = 24;
+/// The stack's limit on memory counts bytes, not the buffers that they pin. So once lent buffers
+/// have this much unused room in all, data is copied out of them.
+const MAX_UNUSED: usize = 32 << 20;
 
 /// Reuse spares each read the page faults of fresh memory.
 static SPARE: Mutex<Vec<Box<[u8]>>> = Mutex::new(Vec::new());
+static UNUSED: AtomicUsize = AtomicUsize::new(0);
 
 /// Scratch space with arbitrary contents.
 pub struct Buffer(Box<[u8]>);
@@ -30,12 +37,29 @@ impl Buffer {
 
     /// Its first `len` bytes. The buffer becomes spare again when they are dropped.
     pub fn into_bytes(self, len: usize) -> Bytes {
-        if len < SMALL {
+        if len < SMALL || UNUSED.load(Relaxed) > MAX_UNUSED {
             return Bytes::copy_from_slice(&self[..len]);
         }
-        let mut bytes = Bytes::from_owner(self);
-        bytes.truncate(len);
-        bytes
+        UNUSED.fetch_add(CAPACITY - len, Relaxed);
+        Bytes::from_owner(Lent { buffer: self, len })
+    }
+}
+
+/// A buffer whose first `len` bytes wait in a stream.
+struct Lent {
+    buffer: Buffer,
+    len: usize,
+}
+
+impl AsRef<[u8]> for Lent {
+    fn as_ref(&self) -> &[u8] {
+        &self.buffer[..self.len]
+    }
+}
+
+impl Drop for Lent {
+    fn drop(&mut self) {
+        UNUSED.fetch_sub(CAPACITY - self.len, Relaxed);
     }
 }
 
@@ -63,8 +87,22 @@ impl DerefMut for Buffer {
     }
 }
 
-impl AsRef<[u8]> for Buffer {
-    fn as_ref(&self) -> &[u8] {
-        self
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn short_reads_pin_a_bounded_number_of_buffers() {
+        let lend = || {
+            let buffer = Buffer::take();
+            let start = buffer.as_ptr();
+            let bytes = buffer.into_bytes(SMALL);
+            (bytes.as_ptr() == start).then_some(bytes)
+        };
+        let pinned: Vec<_> = (0..1000).filter_map(|_| lend()).collect();
+        let most = MAX_UNUSED / (CAPACITY - SMALL) + 1;
+        assert!((1..=most).contains(&pinned.len()), "{}", pinned.len());
+        drop(pinned);
+        assert!(lend().is_some());
     }
 }

@@ -1,6 +1,7 @@
 //! The multipath side of one relayed connection.
 
 use std::{
+    future::poll_fn,
     io,
     sync::Arc,
     task::{Context, Poll, ready},
@@ -82,8 +83,17 @@ impl<L: Link> Flow<L> {
         Ok(())
     }
 
-    /// Like [`Self::send`] for bytes that lie elsewhere, such as behind a proxy request.
-    pub fn send_copy(&mut self, data: &[u8]) -> io::Result<()> {
+    /// Queues what a proxy's client sent behind its request, however much of it was read.
+    pub async fn send_early(&mut self, data: &[u8]) -> io::Result<()> {
+        for chunk in data.chunks(CHUNK) {
+            poll_fn(|cx| self.poll_flush(cx)).await?;
+            self.send_copy(chunk)?;
+        }
+        Ok(())
+    }
+
+    /// Like [`Self::send`] for bytes that lie elsewhere.
+    pub(super) fn send_copy(&mut self, data: &[u8]) -> io::Result<()> {
         if data.is_empty() {
             return Ok(());
         }
@@ -128,5 +138,31 @@ impl<L: Link> Flow<L> {
     pub fn into_link(mut self) -> L {
         self.guard.stream = None;
         self.link
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use mpstack::{Stack, memory::Network};
+    use tokio::io::AsyncReadExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn early_data_may_be_longer_than_a_buffer() -> io::Result<()> {
+        let network = Network::new();
+        let host = |n| Stack::builder().build_in_memory(&[network.link("eth0", [10, 0, 0, n])]);
+        let listener = host(1)?.listen("10.0.0.1:80").await?;
+        let mut flow = Flow::new(host(2)?.connect("10.0.0.1:80").await?, &Arc::default());
+        let (mut peer, _) = listener.accept().await?;
+
+        let (data, mut received) = (b"abc".repeat(CHUNK), Vec::new());
+        let send = async {
+            flow.send_early(&data).await?;
+            poll_fn(|cx| flow.poll_end(cx)).await
+        };
+        tokio::try_join!(send, peer.read_to_end(&mut received))?;
+        assert!(received == data);
+        Ok(())
     }
 }

@@ -34,7 +34,7 @@ impl Guard {
         let (_, own) = match &mut *cache {
             Some(listing) if listing.0.elapsed() < REFRESH => listing,
             stale => {
-                let own = [mpstack::host_addresses()?, self.announced.clone()].concat();
+                let own = [mpstack::host::addresses()?, self.announced.clone()].concat();
                 stale.insert((Instant::now(), own))
             }
         };

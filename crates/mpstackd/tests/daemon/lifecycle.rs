@@ -3,11 +3,12 @@
 use std::{
     fs,
     io::{ErrorKind, Read, Write},
+    net::Shutdown,
 };
 
 use mpstack_lab::live::{
     http::HttpClient,
-    testbed::{Signal, live_test},
+    testbed::{Signal, Transport, live_test},
 };
 
 use crate::rig::{PATIENCE, Rig, WEB, assert_reset, status};
@@ -150,5 +151,32 @@ fn a_new_flow_gets_past_warm_connections_that_lead_nowhere() {
             }",
         )?;
         rig.fetch(100_000)
+    });
+}
+
+#[test]
+fn a_second_signal_ends_the_wait_for_a_close_that_nobody_answers() {
+    live_test(|| {
+        let rig = Rig::new()?;
+        let backend = rig
+            .bed
+            .server()
+            .listen(Transport::Mptcp, "10.9.0.2:81".parse()?)?;
+        let flags = "client --forward 8002=10.9.0.2:81 --admin 9100 --drain 600 --timeout 600";
+        let mut client = rig.bed.client().mpstackd(flags)?;
+        let (mut near, (far, _)) = (rig.local(8002)?, backend.accept()?);
+        far.shutdown(Shutdown::Write)?;
+        assert_eq!(near.read(&mut [0])?, 0);
+        rig.bed.cut(0)?;
+        rig.bed.cut(1)?;
+        near.write_all(b"never acknowledged")?;
+        drop(near);
+        rig.client_until(|status| status["connections"]["open"] == 0)?;
+
+        client.signal(Signal::SIGTERM)?;
+        rig.client_until(|status| status["draining"] == true)?;
+        client.signal(Signal::SIGTERM)?;
+        assert!(client.wait(PATIENCE)?.success());
+        Ok(())
     });
 }

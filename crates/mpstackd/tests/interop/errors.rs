@@ -1,34 +1,20 @@
 //! Failures that must be seen as failures, and a host left as it was found.
 
-use std::io::{ErrorKind, Read, Write};
-use std::net::{IpAddr, SocketAddr, TcpStream};
-use std::time::Duration;
+use std::io::{Read, Write};
+use std::net::TcpStream;
 
-use anyhow::{Result, bail, ensure};
-use mpstack_lab::live::testbed::{
-    Family, Link, Namespace, Signal, Testbed, client_ip, find_tool, live_test, server_ip,
-};
-use smoltcp::wire::TcpPacket;
-use socket2::{Domain, Protocol, SockRef, Socket, Type};
+use anyhow::{Result, ensure};
+use mpstack_lab::live::testbed::{Family, Link, Namespace, Signal, Testbed, find_tool, live_test};
 
-use crate::rig::*;
-
-pub fn reset(stream: TcpStream) -> Result<()> {
-    Ok(SockRef::from(&stream).set_linger(Some(Duration::ZERO))?)
-}
-
-pub fn expect_reset(mut stream: &TcpStream) -> Result<()> {
-    match stream.read_to_end(&mut Vec::new()) {
-        Err(error) if error.kind() == ErrorKind::ConnectionReset => Ok(()),
-        other => bail!("expected a reset, got {other:?}"),
-    }
-}
+use crate::support::*;
 
 #[test]
 fn a_reset_at_one_end_is_a_reset_at_the_other() {
-    let pairings = MULTIPATH
-        .into_iter()
-        .chain([(End::Daemon, End::PlainTcp), (End::PlainTcp, End::Daemon)]);
+    let pairings = MULTIPATH.into_iter().chain([
+        OVER_UDP,
+        (End::Daemon, End::PlainTcp),
+        (End::PlainTcp, End::Daemon),
+    ]);
     live_test(|| {
         for_each(
             product(pairings, ["backend", "client"]),
@@ -55,51 +41,24 @@ fn a_reset_at_one_end_is_a_reset_at_the_other() {
 #[test]
 fn a_refusal_behind_the_proxies_is_a_reset() {
     live_test(|| {
-        // Nothing listens on the backend's port 1, nor on the server's port 82.
-        let setup = Setup {
-            client_flags: "--forward 127.0.0.1:81=10.9.0.2:81 --forward 127.0.0.1:82=10.9.0.2:82"
-                .into(),
-            server_flags: "--expose 10.9.0.2:81=127.0.0.1:1".into(),
-            ..Setup::new(DAEMONS)
-        };
-        let rig = setup.start()?;
-        for port in [81, 82] {
-            let connect = || TcpStream::connect(("127.0.0.1", port));
-            let stream = rig.bed.client().enter(connect)??;
-            stream.set_read_timeout(Some(PATIENCE))?;
-            expect_reset(&stream)?;
-        }
-        Ok(())
+        for_each(CARRIERS, |pairing| {
+            // Nothing listens on the backend's port 1, nor on the server's port 82.
+            let setup = Setup {
+                client_flags:
+                    "--forward 127.0.0.1:81=10.9.0.2:81 --forward 127.0.0.1:82=10.9.0.2:82".into(),
+                server_flags: "--expose 10.9.0.2:81=127.0.0.1:1".into(),
+                ..Setup::new(pairing)
+            };
+            let rig = setup.start()?;
+            for port in [81, 82] {
+                let connect = || TcpStream::connect(("127.0.0.1", port));
+                let stream = rig.bed.client().enter(connect)??;
+                stream.set_read_timeout(Some(PATIENCE))?;
+                expect_reset(&stream)?;
+            }
+            Ok(())
+        })
     });
-}
-
-/// Sends TCP segments of our own making from the testbed's client to its server's port 80.
-pub struct RawSender(Socket);
-
-impl RawSender {
-    pub fn new(bed: &Testbed) -> Result<Self> {
-        let open = || Socket::new(Domain::IPV4, Type::RAW, Some(Protocol::TCP));
-        Ok(Self(bed.client().enter(open)??))
-    }
-
-    pub fn send_syn(&self, port: u16, options: &[u8]) -> Result<()> {
-        let (IpAddr::V4(from), IpAddr::V4(to)) = (client_ip(0, Family::V4), server_ip(Family::V4))
-        else {
-            bail!("not IPv4");
-        };
-        let mut bytes = [&[0; 20], options].concat();
-        bytes.resize(bytes.len().next_multiple_of(4), 0);
-        let length = bytes.len() as u8;
-        let mut tcp = TcpPacket::new_unchecked(&mut bytes);
-        tcp.set_src_port(port);
-        tcp.set_dst_port(80);
-        tcp.set_header_len(length);
-        tcp.set_syn(true);
-        tcp.set_window_len(1000);
-        tcp.fill_checksum(&from.into(), &to.into());
-        self.0.send_to(&bytes, &SocketAddr::from((to, 0)).into())?;
-        Ok(())
-    }
 }
 
 #[test]
@@ -112,18 +71,20 @@ fn malformed_options_are_counted_and_harm_nobody() {
         &[30, 6, 0x20, 0x0f, 1, 2], // a DSS without the fields that its flags promise
     ];
     live_test(|| {
-        Setup::new(FROM_LINUX).start()?.check(|rig| {
-            let (_web, mut http) = (rig.serve()?, rig.http()?);
-            let sender = RawSender::new(&rig.bed)?;
-            for (sent, options) in (1..).zip(MALFORMED) {
-                sender.send_syn(1000 + sent, options)?;
-                eventually(&format!("{options:?} to be counted"), || {
-                    let counters = &status(rig.bed.server())?["counters"];
-                    let count = |name: &str| counters[name].as_u64().unwrap_or(0);
-                    Ok(count("malformed_packets") + count("malformed_options") >= sent.into())
-                })?;
-            }
-            rig.transfer_on_all(&mut http)
+        for_each([FROM_LINUX, OVER_UDP], |pairing| {
+            Setup::new(pairing).start()?.check(|rig| {
+                let (_web, mut http) = (rig.serve()?, rig.http()?);
+                let sender = RawSender::new(rig)?;
+                for (sent, options) in (1..).zip(MALFORMED) {
+                    sender.send_syn(1000 + sent, options)?;
+                    eventually(&format!("{options:?} to be counted"), || {
+                        let counters = &status(rig.bed.server())?["counters"];
+                        let count = |name: &str| counters[name].as_u64().unwrap_or(0);
+                        Ok(count("malformed_packets") + count("malformed_options") >= sent.into())
+                    })?;
+                }
+                rig.transfer_on_all(&mut http)
+            })
         })
     });
 }
@@ -176,57 +137,6 @@ fn a_daemon_that_cannot_start_says_why_and_what_to_do() {
         );
         Ok(())
     });
-}
-
-/// A host's devices, addresses, routes, rules, firewall and IP sysctls, one fact a line.
-pub fn network_state(host: &Namespace) -> Result<Vec<String>> {
-    let mut state = String::new();
-    for command in [
-        "ip -brief address",
-        "ip -4 route show table all",
-        "ip -6 route show table all",
-        "ip -4 rule",
-        "ip -6 rule",
-        "nft list ruleset",
-        "grep -rs . /proc/sys/net/ipv4/ip_forward /proc/sys/net/ipv4/conf /proc/sys/net/ipv6/conf --exclude=stable_secret",
-    ] {
-        state += &host.run(command)?;
-    }
-    // The kernel adds link-local addresses and routes in its own time.
-    let settled = |line: &str| {
-        let words = line
-            .split_whitespace()
-            .filter(|word| !word.starts_with("fe80:"));
-        words.collect::<Vec<_>>().join(" ")
-    };
-    let is_automatic = |line: &&str| {
-        line.contains("proto kernel") && (line.contains("fe80:") || line.contains("ff00:"))
-    };
-    let mut lines: Vec<_> = state
-        .lines()
-        .filter(|line| !is_automatic(line))
-        .map(settled)
-        .collect();
-    lines.sort();
-    Ok(lines)
-}
-
-pub fn expect_state(host: &Namespace, before: &[String]) -> Result<()> {
-    let after = network_state(host)?;
-    let gone: Vec<_> = before.iter().filter(|line| !after.contains(line)).collect();
-    let new: Vec<_> = after.iter().filter(|line| !before.contains(line)).collect();
-    ensure!(after == before, "the host lost {gone:?} and gained {new:?}");
-    Ok(())
-}
-
-/// The state of a testbed's client and server, once their links have come up.
-pub fn settled_states(bed: &Testbed) -> Result<[Vec<String>; 2]> {
-    for host in [bed.client(), bed.server()] {
-        eventually("the links", || {
-            Ok(!host.run("ip -brief address")?.contains("DOWN"))
-        })?;
-    }
-    Ok([network_state(bed.client())?, network_state(bed.server())?])
 }
 
 #[test]

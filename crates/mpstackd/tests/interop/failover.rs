@@ -4,38 +4,36 @@ use anyhow::ensure;
 use mpstack_lab::live::http::Transfer;
 use mpstack_lab::live::testbed::{Direction, live_test};
 
-use crate::rig::*;
+use crate::support::*;
 
 #[test]
 fn a_download_survives_a_black_hole_on_either_link() {
     live_test(|| {
-        for_each(product(MULTIPATH, 0..2), |(pairing, cut)| {
-            Setup::new(pairing).start()?.check(|rig| {
-                let (_web, mut http) = (rig.serve()?, rig.http()?);
-                rig.transfer_on(&mut http, Direction::Down, &[0, 1])?;
-                let mut is_cut = false;
-                http.get_while(4_000_000, |received| {
-                    is_cut = is_cut || (received > 1_000_000 && rig.bed.cut(cut).is_ok());
-                    true
-                })?;
-                ensure!(is_cut, "the link was never cut");
-                http.post(500_000)?;
-                rig.expect_no_protocol_errors()
-            })
-        })
+        for_each(
+            product(MULTIPATH.into_iter().chain([OVER_UDP]), 0..2),
+            |(pairing, cut)| {
+                Setup::new(pairing).start()?.check(|rig| {
+                    let (_web, mut http) = (rig.serve()?, rig.http()?);
+                    rig.transfer_on(&mut http, Direction::Down, &[0, 1])?;
+                    let mut is_cut = false;
+                    http.get_while(4_000_000, |received| {
+                        is_cut = is_cut || (received > 1_000_000 && rig.bed.cut(cut).is_ok());
+                        true
+                    })?;
+                    ensure!(is_cut, "the link was never cut");
+                    http.post(500_000)?;
+                    rig.expect_no_protocol_errors()
+                })
+            },
+        )
     });
 }
 
 #[test]
 fn a_mended_link_is_used_again() {
     live_test(|| {
-        for_each(product([TO_LINUX, DAEMONS], 0..2), |(pairing, cut)| {
-            Setup {
-                nat: true,
-                ..Setup::new(pairing)
-            }
-            .start()?
-            .check(|rig| {
+        for_each(product(OUR_CLIENT, 0..2), |(pairing, cut)| {
+            Setup::behind_nat(pairing).start()?.check(|rig| {
                 let (_web, mut http) = (rig.serve()?, rig.http()?);
                 rig.transfer_on(&mut http, Direction::Down, &[0, 1])?;
                 rig.bed.cut(cut)?;
@@ -52,14 +50,9 @@ fn a_mended_link_is_used_again() {
 fn connections_open_while_the_first_link_is_a_black_hole() {
     live_test(|| {
         for_each(
-            [TO_LINUX, DAEMONS, (End::Daemon, End::PlainTcp)],
+            [TO_LINUX, DAEMONS, OVER_UDP, (End::Daemon, End::PlainTcp)],
             |pairing| {
-                Setup {
-                    nat: true,
-                    ..Setup::new(pairing)
-                }
-                .start()?
-                .check(|rig| {
+                Setup::behind_nat(pairing).start()?.check(|rig| {
                     let _web = rig.serve()?;
                     rig.bed.cut(0)?;
                     (0..3).try_for_each(|_| Ok(rig.http()?.get(100_000)?))
@@ -72,11 +65,8 @@ fn connections_open_while_the_first_link_is_a_black_hole() {
 #[test]
 fn a_download_resumes_when_one_link_appears_after_the_other_has_gone() {
     live_test(|| {
-        for_each([TO_LINUX, DAEMONS], |pairing| {
-            let setup = Setup {
-                nat: true,
-                ..Setup::new(pairing)
-            };
+        for_each(OUR_CLIENT, |pairing| {
+            let setup = Setup::behind_nat(pairing);
             setup.start_after(|bed| bed.unplug(1))?.check(|rig| {
                 let _web = rig.serve()?;
                 let download = Transfer::download(rig.http()?)?;
@@ -95,21 +85,23 @@ fn a_download_resumes_when_one_link_appears_after_the_other_has_gone() {
 #[test]
 fn a_stream_without_links_ends_in_an_error() {
     live_test(|| {
-        let setup = Setup {
-            flags: "--timeout 2".into(),
-            ..Setup::new(DAEMONS)
-        };
-        setup.start()?.check(|rig| {
-            let (_web, mut http) = (rig.serve()?, rig.http()?);
-            http.get(100_000)?;
-            rig.bed.cut(0)?;
-            rig.bed.cut(1)?;
-            let kind = http.get(1).err().map(|error| error.kind());
-            ensure!(
-                kind == Some(std::io::ErrorKind::ConnectionReset),
-                "it ended with {kind:?}"
-            );
-            Ok(())
+        for_each(CARRIERS, |pairing| {
+            let setup = Setup {
+                flags: "--timeout 2".into(),
+                ..Setup::new(pairing)
+            };
+            setup.start()?.check(|rig| {
+                let (_web, mut http) = (rig.serve()?, rig.http()?);
+                http.get(100_000)?;
+                rig.bed.cut(0)?;
+                rig.bed.cut(1)?;
+                let kind = http.get(1).err().map(|error| error.kind());
+                ensure!(
+                    kind == Some(std::io::ErrorKind::ConnectionReset),
+                    "it ended with {kind:?}"
+                );
+                Ok(())
+            })
         })
     });
 }

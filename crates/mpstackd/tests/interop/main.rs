@@ -3,9 +3,10 @@
 mod errors;
 mod failover;
 mod host_faults;
+mod mtu;
 mod resources;
-mod rig;
 mod schedulers;
 mod signalling;
+mod support;
 mod tools;
 mod transfers;

@@ -7,8 +7,7 @@ use anyhow::{Context, Result, ensure};
 use mpstack_lab::live::http::{Responder, pattern};
 use mpstack_lab::live::testbed::{Link, Process, live_test};
 
-use crate::errors::{RawSender, reset};
-use crate::rig::*;
+use crate::support::*;
 
 fn bare(pairing: Pairing) -> Setup {
     Setup {
@@ -56,44 +55,50 @@ fn short_connections(rig: &Rig, count: usize) -> Result<()> {
     })
 }
 
+fn short_connections_leave_nothing(pairing: Pairing, count: usize) -> Result<()> {
+    let mut rig = bare(pairing).start_after(|bed| {
+        [bed.client(), bed.server()].iter().try_for_each(|host| {
+            // The kernel's own state for closed connections would otherwise use up the ports.
+            host.set_sysctl("net.ipv4.tcp_max_tw_buckets", "0")
+        })
+    })?;
+    rig.check(|rig| {
+        let _responder = Responder::start(rig.listener()?)?;
+        let descriptors = each_daemon(rig, Process::open_descriptors)?;
+        short_connections(rig, 10_000)?;
+        let memory = each_daemon(rig, Process::resident_bytes)?;
+        short_connections(rig, count - 10_000)?;
+        for host in [rig.bed.client(), rig.bed.server()] {
+            eventually("every connection to end", || {
+                let connections = &status(host)?["connections"];
+                Ok(connections["open"] == 0 && connections["per_worker"] == serde_json::json!([0]))
+            })?;
+        }
+        eventually("the descriptors to close", || {
+            let open = each_daemon(rig, Process::open_descriptors)?;
+            Ok(open
+                .iter()
+                .zip(&descriptors)
+                .all(|(now, before)| now <= before))
+        })?;
+        expect_growth_below(rig, &memory, 10)
+    })
+}
+
 #[test]
 fn a_hundred_thousand_short_connections_leave_nothing_behind() {
-    live_test(|| {
-        let mut rig = bare(DAEMONS).start_after(|bed| {
-            [bed.client(), bed.server()].iter().try_for_each(|host| {
-                // The kernel's own state for closed connections would otherwise use up the ports.
-                host.set_sysctl("net.ipv4.tcp_max_tw_buckets", "0")
-            })
-        })?;
-        rig.check(|rig| {
-            let _responder = Responder::start(rig.listener()?)?;
-            let descriptors = each_daemon(rig, Process::open_descriptors)?;
-            short_connections(rig, 10_000)?;
-            let memory = each_daemon(rig, Process::resident_bytes)?;
-            short_connections(rig, 90_000)?;
-            for host in [rig.bed.client(), rig.bed.server()] {
-                eventually("every connection to end", || {
-                    let connections = &status(host)?["connections"];
-                    Ok(connections["open"] == 0
-                        && connections["per_worker"] == serde_json::json!([0]))
-                })?;
-            }
-            eventually("the descriptors to close", || {
-                let open = each_daemon(rig, Process::open_descriptors)?;
-                Ok(open
-                    .iter()
-                    .zip(&descriptors)
-                    .all(|(now, before)| now <= before))
-            })?;
-            expect_growth_below(rig, &memory, 10)
-        })
-    });
+    live_test(|| short_connections_leave_nothing(DAEMONS, 100_000));
+}
+
+#[test]
+fn short_connections_over_udp_leave_nothing_behind() {
+    live_test(|| short_connections_leave_nothing(OVER_UDP, 100_000));
 }
 
 #[test]
 fn a_reader_that_stops_holds_back_the_writer_and_then_gets_everything() {
     live_test(|| {
-        for_each(MULTIPATH, |pairing| {
+        for_each(MULTIPATH.into_iter().chain([OVER_UDP]), |pairing| {
             bare(pairing).start()?.check(|rig| {
                 let memory = each_daemon(rig, Process::resident_bytes)?;
                 let (mut reader, mut writer) = rig.socket_pair()?;
@@ -125,18 +130,20 @@ fn clients_are_served_among_many_handshakes_that_never_finish() {
     live_test(|| {
         // Without this rule the client's kernel would reset each of them, which frees the server.
         let ignore = "add rule inet router black_holes tcp dport 1000-29999 drop";
-        bare(FROM_LINUX)
-            .start_after(|bed| bed.router().nft(ignore))?
-            .check(|rig| {
-                let (_web, sender) = (rig.serve()?, RawSender::new(&rig.bed)?);
-                let memory = each_daemon(rig, Process::resident_bytes)?;
-                for port in 1000..30_000 {
-                    sender.send_syn(port, if port % 4 == 0 { MP_JOIN } else { MP_CAPABLE })?;
-                    if port % 500 == 0 {
-                        rig.http()?.get(20_000)?;
+        for_each([FROM_LINUX, OVER_UDP], |pairing| {
+            bare(pairing)
+                .start_after(|bed| bed.router().nft(ignore))?
+                .check(|rig| {
+                    let (_web, sender) = (rig.serve()?, RawSender::new(rig)?);
+                    let memory = each_daemon(rig, Process::resident_bytes)?;
+                    for port in 1000..30_000 {
+                        sender.send_syn(port, if port % 4 == 0 { MP_JOIN } else { MP_CAPABLE })?;
+                        if port % 500 == 0 {
+                            rig.http()?.get(20_000)?;
+                        }
                     }
-                }
-                expect_growth_below(rig, &memory, 30)
-            })
+                    expect_growth_below(rig, &memory, 30)
+                })
+        })
     });
 }

@@ -9,7 +9,7 @@ use mpstack_lab::live::http::Transfer;
 use mpstack_lab::live::testbed::{Link, live_test};
 use serde_json::Value;
 
-use crate::rig::*;
+use crate::support::*;
 
 fn moves_data_with_linux(flags: impl Iterator<Item = String>) -> Result<()> {
     for_each(product(flags, WITH_LINUX), |(flags, pairing)| {

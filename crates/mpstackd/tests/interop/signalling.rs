@@ -5,8 +5,7 @@ use std::io::{Read, Write};
 use anyhow::{Context, Result, ensure};
 use mpstack_lab::live::testbed::{Direction, Family, Link, client_ip, live_test};
 
-use crate::errors::{expect_reset, reset};
-use crate::rig::*;
+use crate::support::*;
 
 /// The kernel's counter of completed joins, which differs with its role.
 fn joins(rig: &Rig) -> Result<u64> {
@@ -23,8 +22,7 @@ fn every_uplink_joins_once() {
         for_each(product(WITH_LINUX, [3, 8]), |(pairing, paths)| {
             let setup = Setup {
                 links: vec![Link::emulated(8.0, 10); paths],
-                nat: true,
-                ..Setup::new(pairing)
+                ..Setup::behind_nat(pairing)
             };
             setup.start()?.check(|rig| {
                 let _web = rig.serve()?;

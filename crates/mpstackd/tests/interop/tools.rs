@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use mpstack_lab::live::http::check_pattern;
 use mpstack_lab::live::testbed::{Direction, Link, live_test};
 
-use crate::rig::*;
+use crate::support::*;
 
 fn expect_both_links(rig: &Rig, direction: Direction) -> Result<()> {
     let bytes = [rig.payload(0, direction)?, rig.payload(1, direction)?];

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use mpstack_lab::live::http::{check_pattern, pattern};
 use mpstack_lab::live::testbed::{Direction, Family, Link, live_test, router_port, uplink};
 
-use crate::rig::*;
+use crate::support::*;
 
 const OFFLOADS: [&str; 2] = ["--offload on", "--offload off"];
 

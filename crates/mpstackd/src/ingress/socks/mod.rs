@@ -37,7 +37,7 @@ async fn connection(mut socket: TcpStream, tunnel: Arc<Client>) -> io::Result<()
     match opened {
         Ok(mut flow) => {
             socket.write_all(&wire::reply(Ok(()))).await?;
-            flow.send_copy(&std::mem::take(&mut received))?;
+            flow.send_early(&std::mem::take(&mut received)).await?;
             tunnel.relay(socket, flow).await
         }
         Err(rejection) => {

@@ -1,9 +1,20 @@
 //! Questions about the host that need no stack. They change nothing, and block briefly.
+//!
+//! ```
+//! use mpstack::{Carrier, host};
+//!
+//! for finding in host::diagnose(Carrier::Tun, &[]) {
+//!     if let Some(fix) = &finding.fix {
+//!         println!("{}: {}; {fix}", finding.subject, finding.detail);
+//!     }
+//! }
+//! ```
 
 use std::io;
 use std::net::IpAddr;
 
-use mpstack_tun::{Finding, PathSpec, Snapshot};
+pub use mpstack_tun::{Finding, Severity};
+use mpstack_tun::{PathSpec, Snapshot};
 
 use crate::Carrier;
 
@@ -29,6 +40,6 @@ pub fn absent_paths(paths: &[PathSpec]) -> io::Result<Vec<PathSpec>> {
 }
 
 /// The host's addresses, other than loopback and link-local ones.
-pub fn host_addresses() -> io::Result<Vec<IpAddr>> {
+pub fn addresses() -> io::Result<Vec<IpAddr>> {
     Ok(Snapshot::take()?.addresses().collect())
 }

@@ -1,20 +1,16 @@
 //! A web server and a client on a testbed, with the daemon or the kernel at each end.
 
-use std::fmt::Debug;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
-use std::sync::Mutex;
-use std::thread::{self, sleep};
-use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use mpstack_lab::live::http::{HttpClient, HttpServer};
 use mpstack_lab::live::testbed::{
     Direction, Family, Link, Namespace, Process, Testbed, Transport, server_ip,
 };
 use serde_json::Value;
 
-/// How long a test waits for something that should take a moment. Generous, for busy machines.
-pub const PATIENCE: Duration = Duration::from_secs(20);
+use super::{PATIENCE, eventually};
+
 pub const FORWARD: &str = "127.0.0.1:8002";
 const BACKEND: &str = "127.0.0.1:8000";
 const ADMIN: &str = "127.0.0.1:9000";
@@ -22,8 +18,16 @@ const ADMIN: &str = "127.0.0.1:9000";
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum End {
     Daemon,
+    /// With `--carrier udp`.
+    UdpDaemon,
     Linux,
     PlainTcp,
+}
+
+impl End {
+    fn is_daemon(self) -> bool {
+        matches!(self, Self::Daemon | Self::UdpDaemon)
+    }
 }
 
 /// A client and a server.
@@ -31,6 +35,10 @@ pub type Pairing = (End, End);
 pub const TO_LINUX: Pairing = (End::Daemon, End::Linux);
 pub const FROM_LINUX: Pairing = (End::Linux, End::Daemon);
 pub const DAEMONS: Pairing = (End::Daemon, End::Daemon);
+pub const OVER_UDP: Pairing = (End::UdpDaemon, End::UdpDaemon);
+pub const CARRIERS: [Pairing; 2] = [DAEMONS, OVER_UDP];
+/// Those in which a daemon decides which subflows to open.
+pub const OUR_CLIENT: [Pairing; 3] = [TO_LINUX, DAEMONS, OVER_UDP];
 pub const WITH_LINUX: [Pairing; 2] = [TO_LINUX, FROM_LINUX];
 pub const MULTIPATH: [Pairing; 3] = [TO_LINUX, FROM_LINUX, DAEMONS];
 
@@ -60,6 +68,14 @@ impl Setup {
         }
     }
 
+    /// The same, with each link behind a NAT of its own.
+    pub fn behind_nat(pairing: Pairing) -> Self {
+        Self {
+            nat: true,
+            ..Self::new(pairing)
+        }
+    }
+
     pub fn start(self) -> Result<Rig> {
         self.start_after(|_| Ok(()))
     }
@@ -82,7 +98,9 @@ impl Setup {
             Family::V6 => SocketAddr::from((Ipv6Addr::UNSPECIFIED, 80)),
         };
         let listener = match self.pairing.1 {
-            End::Daemon => bed.server().listen(Transport::Tcp, BACKEND.parse()?)?,
+            End::Daemon | End::UdpDaemon => {
+                bed.server().listen(Transport::Tcp, BACKEND.parse()?)?
+            }
             End::Linux => bed.server().listen(Transport::Mptcp, anywhere)?,
             End::PlainTcp => bed.server().listen(Transport::Tcp, anywhere)?,
         };
@@ -116,15 +134,14 @@ impl Rig {
             server_flags,
             ..
         } = &self.setup;
-        let (public, both) = (
-            self.public_address(),
-            format!("--admin {ADMIN} --drain 0 {flags}"),
-        );
-        if pairing.1 == End::Daemon && self.server.is_none() {
+        let carrier = if *pairing == OVER_UDP { "udp" } else { "tun" };
+        let both = format!("--admin {ADMIN} --drain 0 --carrier {carrier} {flags}");
+        let public = self.public_address();
+        if pairing.1.is_daemon() && self.server.is_none() {
             let arguments = format!("server --expose {public}={BACKEND} {both} {server_flags}");
             self.server = Some(self.bed.server().mpstackd(&arguments)?);
         }
-        if pairing.0 == End::Daemon && self.client.is_none() {
+        if pairing.0.is_daemon() && self.client.is_none() {
             let arguments = format!("client --forward {FORWARD}={public} {both} {client_flags}");
             self.client = Some(self.bed.client().mpstackd(&arguments)?);
         }
@@ -146,7 +163,9 @@ impl Rig {
 
     pub fn connect(&self) -> Result<TcpStream> {
         match self.setup.pairing.0 {
-            End::Daemon => self.bed.client().connect(Transport::Tcp, FORWARD.parse()?),
+            End::Daemon | End::UdpDaemon => {
+                self.bed.client().connect(Transport::Tcp, FORWARD.parse()?)
+            }
             End::Linux => self
                 .bed
                 .client()
@@ -183,7 +202,7 @@ impl Rig {
     }
 
     /// The bytes, headers included, that an uplink of any kind has carried.
-    fn frames(&self, path: usize, direction: Direction) -> Result<u64> {
+    pub fn frames(&self, path: usize, direction: Direction) -> Result<u64> {
         let bytes = self.bed.uplink_bytes(path)?;
         Ok(if direction == Direction::Up {
             bytes.sent
@@ -304,55 +323,6 @@ pub fn status(host: &Namespace) -> Result<Value> {
     Ok(serde_json::from_str(&host.run(&format!(
         "mpstackd status --admin {ADMIN} --json"
     ))?)?)
-}
-
-/// Polls until `condition` holds.
-pub fn eventually(what: &str, mut condition: impl FnMut() -> Result<bool>) -> Result<()> {
-    let started = Instant::now();
-    while !condition()? {
-        if started.elapsed() > PATIENCE {
-            bail!("gave up waiting for {what}");
-        }
-        sleep(Duration::from_millis(10));
-    }
-    Ok(())
-}
-
-/// Runs every case, a few at a time because they mostly wait, and reports all that fail.
-pub fn for_each<C: Debug + Clone + Send>(
-    cases: impl IntoIterator<Item = C>,
-    test: impl Fn(C) -> Result<()> + Sync,
-) -> Result<()> {
-    let waiting = Mutex::new(cases.into_iter().collect::<Vec<_>>());
-    let failures = Mutex::new(Vec::new());
-    let next = || waiting.lock().unwrap().pop();
-    thread::scope(|scope| {
-        for _ in 0..6 {
-            scope.spawn(|| {
-                while let Some(case) = next() {
-                    if let Err(error) = test(case.clone()) {
-                        let causes: Vec<_> = error.chain().rev().map(ToString::to_string).collect();
-                        failures
-                            .lock()
-                            .unwrap()
-                            .push(format!("{case:?}: {}", causes.join(" <- ")));
-                    }
-                }
-            });
-        }
-    });
-    let failures = failures.into_inner()?;
-    ensure!(failures.is_empty(), "{}", failures.join("\n\n"));
-    Ok(())
-}
-
-/// Every pair of an `a` and a `b`.
-pub fn product<A: Clone, B: Clone>(
-    a: impl IntoIterator<Item = A>,
-    b: impl IntoIterator<Item = B> + Clone,
-) -> Vec<(A, B)> {
-    let pairs = |a: A| b.clone().into_iter().map(move |b| (a.clone(), b));
-    a.into_iter().flat_map(pairs).collect()
 }
 
 /// Has the kernels of a testbed ask for DSS checksums.

@@ -1,0 +1,60 @@
+//! Ending all subflows that a tunnel carried, when its far end closes.
+
+use std::time::Duration;
+
+use mpstack_sched::Instant;
+
+use super::Endpoint;
+use crate::Checksum;
+use crate::connection::{Ending, Role, Stage};
+use crate::wire::{self, FourTuple, Packet};
+
+/// A sweep visits every subflow, so peers may not ask for them at will.
+const SWEEP_INTERVAL: Duration = Duration::from_millis(10);
+/// But a peer that dies asks for one on each of its paths at once.
+const SWEEP_BURST: u32 = 32;
+
+impl Endpoint {
+    /// Takes a reset that speaks for the peer's whole socket, on a carrier that gives each such
+    /// socket an address of its own. If it ends an established subflow, the others to that socket
+    /// end too: ICMP errors, from which such resets are made, come only about once a second.
+    pub fn handle_peer_gone(&mut self, now: Instant, reset: &[u8]) {
+        let Ok(Packet::Tcp(segment)) = wire::parse(reset, Checksum::Trusted) else {
+            return;
+        };
+        let gone = segment.tuple;
+        let Some(&index) = self.host.flows.get(&gone) else {
+            return;
+        };
+        let connection = self.connections.touch(index);
+        // Anyone can begin a handshake from another's address, and then knows how to reset it.
+        let was_established = (connection.subflows.iter())
+            .any(|subflow| subflow.tcb.tuple == gone && subflow.stage == Stage::Ready);
+        let role = connection.role;
+        connection.on_segment(now, &mut self.host, &segment);
+        let may_sweep = self.next_sweep < now + SWEEP_INTERVAL * SWEEP_BURST;
+        if !was_established || self.host.flows.contains_key(&gone) || !may_sweep {
+            return;
+        }
+        self.next_sweep = self.next_sweep.max(now) + SWEEP_INTERVAL;
+        let shared = |tuple: &FourTuple| match role {
+            Role::Client => (tuple.local.ip(), tuple.remote),
+            Role::Server { .. } => (tuple.remote.ip(), tuple.local),
+        };
+        let mut others: Vec<_> = (self.host.flows.iter())
+            .filter(|(tuple, _)| shared(tuple) == shared(&gone))
+            .map(|(&tuple, &index)| (index, tuple))
+            .collect();
+        // Events must not come in the order of a hash table.
+        others.sort_unstable_by_key(|&(index, tuple)| (index, tuple.local, tuple.remote));
+        for (index, tuple) in others {
+            let connection = self.connections.touch(index);
+            let found = (connection.subflows.iter())
+                .position(|subflow| subflow.tcb.tuple == tuple && subflow.stage == Stage::Ready);
+            if let Some(subflow) = found {
+                let ending = Ending::PeerReset { blames_path: false };
+                connection.end_subflow(now, &mut self.host, subflow, ending);
+            }
+        }
+    }
+}
