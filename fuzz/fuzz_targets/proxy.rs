@@ -1,11 +1,11 @@
-//! What the daemon reads from clients and from the other end of the tunnel: SOCKS5, destinations,
-//! tunnel messages, the handshake and encrypted records.
+//! What the daemon reads from clients and from the other end of the tunnel: SOCKS5, proxied URLs,
+//! destinations, tunnel messages, the handshake and encrypted records.
 
 #![no_main]
 
 use libfuzzer_sys::fuzz_target;
 use mpstackd::parsers::{
-    Destination, Key,
+    Destination, Key, address_to_origin, destination,
     handshake::{self, Cipher, Initiator},
     message::{Request, decode_answer},
     records::MAX_SEALED,
@@ -15,10 +15,25 @@ use mpstackd::parsers::{
 fuzz_target!(|input: &[u8]| {
     match input {
         [0, rest @ ..] => records(rest),
+        [b'h', ..] => url(input),
         [_, rest @ ..] => messages(rest),
         [] => {}
     }
 });
+
+/// Only the path of a URL goes on to its origin.
+fn url(input: &[u8]) {
+    for method in ["GET", "CONNECT"] {
+        let Ok(mut request) = http::Request::builder().method(method).uri(input).body(()) else {
+            return;
+        };
+        if destination(&request).is_some() && method == "GET" {
+            address_to_origin(&mut request);
+            assert!(request.uri().authority().is_none());
+            assert!(request.headers().contains_key("host"));
+        }
+    }
+}
 
 fn messages(input: &[u8]) {
     assert!(socks::greeting(input).is_none_or(|(_, length)| length <= input.len()));

@@ -75,3 +75,21 @@ fn unknown_names_list_the_known_ones() {
             .contains("cubic")
     );
 }
+
+/// The files in `tests/stored` are as a release took them. Add to them, and never edit one.
+#[test]
+fn a_stored_scenario_opens_whole() {
+    let folder = Folder::new();
+    folder.write("s.toml", include_str!("../stored/scenario.toml"));
+    folder.write("link.trace", include_str!("../stored/link.trace"));
+    let json = folder.json("sim s.toml");
+    assert!(json["seed"] == 7 && json["cc"] == "cubic", "{json}");
+    let result = &json["results"][0];
+    assert!(
+        result["samples"] == 40 && result["bytes"] == 440_000,
+        "{result}"
+    );
+    // The backup takes over during the cut, and gives way after it.
+    let share = |path: usize| result["path_bytes"][path].as_f64().unwrap() / 440_000.0;
+    assert!(share(0) > 0.3 && share(1) > 0.2, "{result}");
+}

@@ -84,6 +84,25 @@ fn the_packaged_configs_are_valid() {
     }
 }
 
+/// The files in `tests/stored` are as a release took them. Add to them, and never edit one.
+#[test]
+fn stored_configs_and_keys_open_whole() {
+    let folder = TempDir::new().unwrap();
+    let write = |name, text| fs::write(folder.path().join(name), text).unwrap();
+    write("tunnel.key", include_str!("../stored/tunnel.key"));
+    for stored in [
+        include_str!("../stored/client.toml"),
+        include_str!("../stored/server.toml"),
+    ] {
+        write("config", stored);
+        let (succeeded, printed, error) = mpstackd(&folder, "check --config config");
+        assert!(succeeded, "{error}");
+        for line in stored.lines() {
+            assert!(printed.contains(line), "{line} is missing from {printed}");
+        }
+    }
+}
+
 #[test]
 fn doctor_passes_a_good_host_and_gives_the_fix_for_a_bad_one() {
     live_test(|| {
