@@ -10,8 +10,10 @@ use crate::tcp::State;
 use crate::wire::mptcp::{MptcpOption, reason};
 use crate::{Event, PathChange, StreamError};
 
-/// How long a server waits for a new subflow after the client's side reset or closed the last one.
+/// How long a connection waits for a new subflow after the peer's side ended the last one.
 const REJOIN_GRACE: Duration = Duration::from_secs(5);
+/// Time enough for the probes of a slow path to go unanswered.
+const DOUBT: Duration = Duration::from_secs(10);
 
 /// Why a subflow ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -147,11 +149,39 @@ impl Connection {
                 self.lose_peer(now, host, StreamError::Reset, false);
             }
         } else if stage == Stage::Ready && is_the_peers_doing {
-            self.give_up = Some((
-                now + REJOIN_GRACE.min(self.config.timeout),
-                StreamError::Reset,
-            ));
+            self.give_up = Some(self.end_of_grace(now));
         }
+    }
+
+    fn end_of_grace(&self, now: Instant) -> (Instant, StreamError) {
+        let grace = REJOIN_GRACE.min(self.config.timeout);
+        (now + grace, StreamError::Reset)
+    }
+
+    /// When and how the connection fails if its last working subflow is lost now.
+    pub(super) fn patience_without_paths(&self, now: Instant) -> (Instant, StreamError) {
+        match now < self.peer_in_doubt_until {
+            true => self.end_of_grace(now),
+            false => (now + self.config.timeout, StreamError::TimedOut),
+        }
+    }
+
+    /// One of the peer's sockets has closed. If its process died, the other paths may never say so:
+    /// a host sends ICMP errors by its default route, whichever uplink provoked them.
+    pub(crate) fn doubt_peer(&mut self, now: Instant) {
+        if !self.is_open() {
+            return;
+        }
+        self.peer_in_doubt_until = now + DOUBT;
+        let working = self
+            .subflows
+            .iter_mut()
+            .filter(|subflow| subflow.is_working());
+        working.for_each(|subflow| subflow.probe(now));
+        let end = self.end_of_grace(now);
+        self.give_up = self
+            .give_up
+            .map(|set| if set.0 < end.0 { set } else { end });
     }
 
     /// The peer is out of reach for good. That is no failure if each end has all of the other's data:

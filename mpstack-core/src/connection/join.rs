@@ -231,6 +231,7 @@ impl Connection {
         {
             subflow.probe(now);
         }
+        self.peer_in_doubt_until = Instant::ZERO;
         self.notify(host, self.subflows[index].event(PathChange::Joined));
         self.on_paths_changed(now);
     }

@@ -106,6 +106,8 @@ pub(crate) struct Connection {
     confirmation: open::Confirmation,
     /// When the connection fails, and how, unless a subflow works by then.
     pub give_up: Option<(Instant, StreamError)>,
+    /// Until then the peer is presumed dead once no subflow works, because one of its sockets closed.
+    peer_in_doubt_until: Instant,
     pub last_data_at: Instant,
     reader_waits: bool,
     /// Whether the application is done with it, or has not been told of it yet.

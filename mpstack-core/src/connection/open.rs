@@ -82,6 +82,7 @@ impl Connection {
                 now + config.timeout.min(OPEN_TIMEOUT),
                 StreamError::TimedOut,
             )),
+            peer_in_doubt_until: Instant::ZERO,
             last_data_at: now,
             reader_waits: true,
             released: role != Role::Client,

@@ -94,7 +94,7 @@ impl Connection {
         if self.has_working_subflow() {
             self.give_up = None;
         } else if self.give_up.is_none() {
-            self.give_up = Some((now + self.config.timeout, crate::StreamError::TimedOut));
+            self.give_up = Some(self.patience_without_paths(now));
         }
     }
 

@@ -32,8 +32,11 @@ impl Endpoint {
             .any(|subflow| subflow.tcb.tuple == gone && subflow.stage == Stage::Ready);
         let role = connection.role;
         connection.on_segment(now, &mut self.host, &segment);
-        let may_sweep = self.next_sweep < now + SWEEP_INTERVAL * SWEEP_BURST;
-        if !was_established || self.host.flows.contains_key(&gone) || !may_sweep {
+        if !was_established || self.host.flows.contains_key(&gone) {
+            return;
+        }
+        connection.doubt_peer(now);
+        if self.next_sweep >= now + SWEEP_INTERVAL * SWEEP_BURST {
             return;
         }
         self.next_sweep = self.next_sweep.max(now) + SWEEP_INTERVAL;
@@ -54,6 +57,7 @@ impl Endpoint {
             if let Some(subflow) = found {
                 let ending = Ending::PeerReset { blames_path: false };
                 connection.end_subflow(now, &mut self.host, subflow, ending);
+                connection.doubt_peer(now);
             }
         }
     }

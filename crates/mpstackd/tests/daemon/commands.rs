@@ -97,8 +97,10 @@ fn stored_configs_and_keys_open_whole() {
         write("config", stored);
         let (succeeded, printed, error) = mpstackd(&folder, "check --config config");
         assert!(succeeded, "{error}");
-        for line in stored.lines() {
-            assert!(printed.contains(line), "{line} is missing from {printed}");
+        // Lists are printed in their short form and paths in full, so only values can be compared.
+        for (key, value) in stored.lines().filter_map(|line| line.split_once(" = ")) {
+            let value = value.trim_matches('"');
+            assert!(printed.contains(value), "{key} is missing from {printed}");
         }
     }
 }
