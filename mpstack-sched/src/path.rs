@@ -67,7 +67,7 @@ pub struct Path {
     pub link_rate: u64,
     /// The rate at which the transport releases segments, or 0 if unknown.
     pub pacing_rate: u64,
-    /// The recent share of segments lost, from 0 to 1.
+    /// The recent share of segments lost, from 0 to 1. On a new path it starts from a guess.
     pub loss_rate: f64,
     /// Whether the path is repairing a loss.
     pub in_recovery: bool,

@@ -58,9 +58,11 @@ pub trait Scheduler: Send {
         None
     }
 
-    /// New data, a duplicate or a reinjection has left. A path's own retransmissions are not
-    /// reported.
+    /// New data, a duplicate or a reinjection has left.
     fn on_sent(&mut self, _flight: &Flight) {}
+
+    /// A path has retransmitted data of its own, which it had lost or feared lost.
+    fn on_resent(&mut self, _flight: &Flight) {}
 
     /// A path has delivered new data.
     fn on_ack(&mut self, _ack: &Ack) {}

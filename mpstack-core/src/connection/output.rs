@@ -25,6 +25,11 @@ impl Connection {
             let timestamp = tcb.timestamp(now);
             if let Some((mapping, range)) = tcb.sender.retransmission(now, timestamp) {
                 host.counters.retransmitted_bytes += range.end - range.start;
+                if let Some(path) = self.subflows[index].path {
+                    let mut flight = Flight::new(path, mapping.offsets(&range), now);
+                    flight.is_repeat = true;
+                    self.planning.on_resent(&flight);
+                }
                 self.write_data(now, host, index, mapping, range, true, out);
                 return true;
             }

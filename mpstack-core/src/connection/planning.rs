@@ -58,6 +58,11 @@ impl Planning {
         self.pulled_since_run = true;
     }
 
+    pub(super) fn on_resent(&mut self, flight: &Flight) {
+        self.scheduler.on_resent(flight);
+        self.is_stale = true;
+    }
+
     pub(super) fn forget(&mut self, path: PathId, backlog: &mut Backlog) {
         backlog.untag_path(path);
         self.scheduler.on_path_removed(path);

@@ -6,7 +6,7 @@ use std::time::Duration;
 use mpstack_sched::Instant;
 
 use crate::endpoint::Table;
-use crate::tcp::Tcb;
+use crate::tcp::{LossRate, Tcb};
 use crate::wire::FourTuple;
 
 const MAX_ENTRIES: usize = 16_384;
@@ -22,6 +22,7 @@ struct Estimate {
     measured_at: Instant,
     link_rate: u64,
     cwnd: u64,
+    loss: LossRate,
     /// Subflows that start together must share the window.
     sharers: u64,
     shared_at: Instant,
@@ -90,6 +91,7 @@ impl Estimates {
         let estimate = self.entry(now, &tcb.tuple);
         estimate.mtu = estimate.mtu.max(tcb.mtu_finding());
         estimate.rtt = Some(sender.rtt.smoothed());
+        estimate.loss.adopt(sender.loss);
         if sender.rate.delivered() >= OWN_EXPERIENCE / 8
             && sender.rate.link_rate() > 0
             && sender.shares_window()
@@ -114,6 +116,7 @@ impl Estimates {
         let Some(estimate) = self.by_path.get_mut(&path_of(&tcb.tuple)) else {
             return;
         };
+        tcb.sender.loss.adopt(estimate.loss);
         if estimate.link_rate == 0 || now.since(estimate.measured_at) >= LIFETIME {
             return;
         }

@@ -4,6 +4,7 @@
 pub(crate) mod congestion;
 mod handshake;
 mod input;
+mod loss;
 mod mtu;
 mod output;
 mod pacer;
@@ -21,6 +22,7 @@ use mpstack_sched::Instant;
 
 pub(crate) use handshake::{Opening, PeerOffer};
 pub(crate) use input::{Accepted, Arrival};
+pub(crate) use loss::LossRate;
 pub(crate) use output::TimeWait;
 pub(crate) use receiver::Receiver;
 pub(crate) use recovery::Expiry;

@@ -1,15 +1,15 @@
 //! What `auto` remembers of one path.
 
-use std::ops::Range;
-
 use crate::{Ack, Flight, Instant, Path};
 
 /// Few enough to follow a change within a few objects, and enough that one stall does not bar a path.
 const SAMPLES: usize = 5;
-/// The newest runs kept for copying. An object's tail is no longer than this.
-const TAIL_RUNS: usize = 12;
 /// A flight of this many segments lets the transport measure the link's rate.
 pub(super) const TRAIN_SEGMENTS: u64 = 8;
+/// What is left of a stall's memory after each further flight.
+const STALL_FADE: f64 = 0.98;
+/// A delayed ACK covers this many bytes, whose time on the link is no stall.
+const BYTES_PER_ACK: u64 = 3000;
 
 pub(super) fn seconds(later: Instant, earlier: Instant) -> f64 {
     later.as_nanos().saturating_sub(earlier.as_nanos()) as i64 as f64 * 1e-9
@@ -32,8 +32,9 @@ pub(super) struct History {
     /// Link rate in the last snapshot, to take a segment's own transmission time off its sample.
     rate: f64,
     is_idle: bool,
-    /// What it sent last and no other path has copied, newest first.
-    tail: [Range<u64>; TAIL_RUNS],
+    last_ack_at: Instant,
+    /// The longest that an ACK has lately been overdue, in seconds.
+    pub stall: f64,
 }
 
 impl History {
@@ -70,6 +71,14 @@ impl History {
     #[inline]
     pub fn on_ack(&mut self, ack: &Ack) {
         self.oldest_sent_at = self.oldest_sent_at.max(ack.sent_at);
+        let overdue =
+            (seconds(ack.now, ack.sent_at) - self.base_rtt).min(seconds(ack.now, self.last_ack_at));
+        self.last_ack_at = ack.now;
+        if overdue > self.stall && self.rate > 0.0 && self.base_rtt > 0.0 {
+            self.stall = self
+                .stall
+                .max(overdue - ack.bytes.min(BYTES_PER_ACK) as f64 / self.rate);
+        }
         let led_its_flight = ack.in_flight_at_send <= ack.bytes;
         if led_its_flight {
             let rtt = seconds(ack.now, ack.sent_at);
@@ -86,30 +95,7 @@ impl History {
     pub fn on_sent(&mut self, flight: &Flight) {
         if std::mem::take(&mut self.is_idle) {
             self.oldest_sent_at = flight.sent_at;
-            self.tail = Default::default();
-        }
-        if flight.is_repeat {
-            return;
-        }
-        if self.tail[0].end == flight.range.start {
-            self.tail[0].end = flight.range.end;
-        } else {
-            self.tail.rotate_right(1);
-            self.tail[0] = flight.range.clone();
-        }
-    }
-
-    /// The newest run that has been neither copied nor acknowledged.
-    pub fn tail(&self, acked: u64) -> Option<Range<u64>> {
-        self.tail
-            .iter()
-            .map(|run| run.start.max(acked)..run.end)
-            .find(|run| !run.is_empty())
-    }
-
-    pub fn mark_copied(&mut self, copied: &Range<u64>) {
-        if let Some(run) = self.tail.iter_mut().find(|run| run.end == copied.end) {
-            run.end = copied.start;
+            self.stall *= STALL_FADE;
         }
     }
 }

@@ -1,6 +1,8 @@
 //! The default scheduler: every path is given what it can deliver before the others would finish.
 
+mod budget;
 mod copies;
+mod exposure;
 mod history;
 mod outlook;
 #[cfg(test)]
@@ -8,6 +10,7 @@ mod tests;
 
 use std::time::Duration;
 
+use self::budget::Budget;
 use self::copies::Copies;
 use self::history::History;
 use self::outlook::Outlook;
@@ -23,11 +26,12 @@ const MIN_LEAD: f64 = 0.001;
 /// Predicts when each path would deliver, from its rate, delay, queue, window and spread, and has all
 /// of them finish together.
 ///
-/// It also copies the end of a burst onto a second path when the first may be late, measures unused
+/// It also sends the end of a burst twice when that may be lost or late, measures unused
 /// paths with copies, and has the transport take data back from a path that falls silent.
 #[derive(Clone, Debug)]
 pub struct Auto {
     caution: f64,
+    probes: bool,
     rescues: bool,
     sends_ahead: bool,
     copies: Copies,
@@ -40,6 +44,7 @@ impl Default for Auto {
     fn default() -> Self {
         Self {
             caution: 1.0,
+            probes: true,
             rescues: true,
             sends_ahead: true,
             copies: Copies::default(),
@@ -50,50 +55,32 @@ impl Default for Auto {
 }
 
 impl Auto {
-    /// How much may be sent twice: `share` of all new bytes, and as many again as the first
-    /// `per_burst` after each pause. The defaults are 0.01 and 11,000; zero for both turns copies off.
+    /// Sends at most `share` of all new bytes twice, and none at 0.
+    ///
+    /// Without this the share is 0.01, and each burst has an allowance besides: all of itself up to
+    /// 100 kB, and 7% of the first megabyte of a larger one. Data taken back from a silent path is
+    /// sent whatever the budget says.
     #[must_use]
-    pub fn duplicate_budget(mut self, share: f64, per_burst: u64) -> Self {
-        self.copies.share = share.max(0.0);
-        self.copies.per_burst = per_burst;
-        self.copies.small_burst = 0;
+    pub fn duplicate_budget(mut self, share: f64) -> Self {
+        self.copies.budget = Budget::strictly(share);
         self
     }
 
-    /// A burst of up to `bytes` may be sent twice outside the budget, if a path's delay varies or it
-    /// loses data. The default is 100,000, and zero after [`duplicate_budget`](Self::duplicate_budget).
-    #[must_use]
-    pub fn small_burst(mut self, bytes: u64) -> Self {
-        self.copies.small_burst = bytes;
-        self
-    }
-
-    /// How much a path's varying delay, its losses and its overdue ACKs count against it. The default is 1.
-    #[must_use]
-    pub fn caution(mut self, caution: f64) -> Self {
-        self.caution = caution.max(0.0);
-        self
-    }
-
-    /// With `false`, a far path takes the first unsent bytes, not later ones that will arrive in order.
-    #[must_use]
-    pub fn send_ahead(mut self, send_ahead: bool) -> Self {
-        self.sends_ahead = send_ahead;
-        self
-    }
-
-    /// With `false`, no copies are spent on measuring unused paths.
-    #[must_use]
-    pub fn probe(mut self, probe: bool) -> Self {
-        self.copies.probes = probe;
-        self
-    }
-
-    /// With `false`, data on a silent path waits for the retransmission timeout.
-    #[must_use]
-    pub fn rescue(mut self, rescue: bool) -> Self {
-        self.rescues = rescue;
-        self
+    /// The default without each of its mechanisms in turn, for the lab. The list may change.
+    #[doc(hidden)]
+    pub fn ablations() -> Vec<(&'static str, Self)> {
+        let without = |remove: fn(&mut Self)| {
+            let mut auto = Self::default();
+            remove(&mut auto);
+            auto
+        };
+        vec![
+            ("copies", Self::default().duplicate_budget(0.0)),
+            ("probes", without(|auto| auto.probes = false)),
+            ("caution", without(|auto| auto.caution = 0.0)),
+            ("rescue", without(|auto| auto.rescues = false)),
+            ("sending ahead", without(|auto| auto.sends_ahead = false)),
+        ]
     }
 
     /// Goes from the path that would deliver last to the one that would deliver first. Each takes part
@@ -156,7 +143,7 @@ impl Scheduler for Auto {
     fn schedule(&mut self, view: &View<'_>, backlog: &mut Backlog) {
         retag(view, backlog);
         let mut outlooks = [Outlook::default(); MAX_PATHS];
-        let mut is_idle = true;
+        self.copies.observe(view, backlog);
         let [mut nearest, mut second] = [u64::MAX; 2];
         for (path, outlook) in view.paths.iter().zip(&mut outlooks) {
             let history = &mut self.histories[path.id.index()];
@@ -168,15 +155,13 @@ impl Scheduler for Auto {
                 backlog.unsent() as f64,
                 self.caution,
             );
-            is_idle &= path.in_flight == 0;
+
             let rtt = nanos(path.min_rtt);
             (nearest, second) = (nearest.min(rtt), second.min(nearest.max(rtt)));
         }
         self.nearest_rtts = [nearest, second];
         let outlooks = &outlooks[..view.paths.len().min(MAX_PATHS)];
-        if is_idle {
-            self.copies.on_idle();
-        }
+
         if backlog.unsent() > 0 && !outlooks.is_empty() {
             self.share_out(view, backlog, outlooks);
         } else if view
@@ -184,8 +169,8 @@ impl Scheduler for Auto {
             .last()
             .is_none_or(|object| object.end <= view.written)
         {
-            self.copies
-                .spend(view, backlog, outlooks, &mut self.histories);
+            let histories = self.probes.then_some(&mut self.histories);
+            self.copies.plan(view, backlog, outlooks, histories);
         }
     }
 
@@ -205,9 +190,12 @@ impl Scheduler for Auto {
     }
 
     fn on_sent(&mut self, flight: &Flight) {
-        self.copies
-            .on_sent(flight.range.end - flight.range.start, flight.is_repeat);
+        self.copies.on_sent(flight);
         self.histories[flight.path.index()].on_sent(flight);
+    }
+
+    fn on_resent(&mut self, flight: &Flight) {
+        self.copies.on_resent(flight);
     }
 
     fn on_ack(&mut self, ack: &Ack) {
@@ -216,5 +204,6 @@ impl Scheduler for Auto {
 
     fn on_path_removed(&mut self, path: PathId) {
         self.histories[path.index()] = History::default();
+        self.copies.forget(path);
     }
 }

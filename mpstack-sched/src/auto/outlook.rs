@@ -17,6 +17,8 @@ pub(super) struct Outlook {
     pub drained: f64,
     /// What its varying delay and its losses may add.
     pub margin: f64,
+    /// How late it has lately been at its worst.
+    pub bad_luck: f64,
     /// When new data would begin to arrive.
     start: f64,
     /// When the next segment would have arrived, after any wait for the window.
@@ -70,6 +72,7 @@ impl Outlook {
             rtt,
             drained,
             margin: caution * risk,
+            bad_luck: (3.0 * history.spread).max(history.stall),
             start,
             next: departure + path.segment() as f64 * per_byte,
             room: path.room() as f64,

@@ -50,7 +50,7 @@ fn send(mut auto: Auto, mut paths: [Path; 2], bytes: u64) -> ([u64; 2], [Vec<Ran
 }
 
 fn without_copies() -> Auto {
-    Auto::default().duplicate_budget(0.0, 0)
+    Auto::default().duplicate_budget(0.0)
 }
 
 /// The far path starts 20 ms late. Both end together at 5 + a = 25 + b / 3 with a + b = 100.
@@ -87,7 +87,10 @@ fn a_lossy_path_gets_little_in_a_close_call() {
 fn a_request_is_copied_only_to_a_path_that_beats_its_repair() {
     let copies_on_second = |rtt_ms| {
         send(
-            Auto::default().probe(false),
+            Auto {
+                probes: false,
+                ..Auto::default()
+            },
             [path(0, 20, 5), path(1, rtt_ms, 5)],
             200,
         )
@@ -98,37 +101,43 @@ fn a_request_is_copied_only_to_a_path_that_beats_its_repair() {
     assert!(copies_on_second(600).is_empty());
 }
 
+fn total(copies: &[Range<u64>]) -> u64 {
+    copies.iter().map(|copy| copy.end - copy.start).sum()
+}
+
+fn lossy(mut path: Path) -> Path {
+    path.loss_rate = 0.01;
+    path
+}
+
 #[test]
 fn copies_stay_within_the_budget() {
-    let mut lossy = path(0, 20, 5);
-    lossy.loss_rate = 0.01;
-    for (share, per_burst, limit) in [(0.01, 11_000, 12_500), (0.04, 0, 6000), (0.0, 0, 0)] {
-        let (_, copies) = send(
-            Auto::default().duplicate_budget(share, per_burst),
-            [lossy, path(1, 30, 5)],
-            150 * MSS,
-        );
-        let copied: u64 = copies
-            .iter()
-            .flatten()
-            .map(|copy| copy.end - copy.start)
-            .sum();
-        assert!((limit / 2..=limit).contains(&copied), "{copied} of {limit}");
+    let strictly = |share| Auto::default().duplicate_budget(share);
+    for (auto, segments, limit) in [
+        (Auto::default(), 60, 60_600),
+        (Auto::default(), 150, 12_000),
+        (strictly(0.04), 150, 6000),
+        (strictly(0.04), 60, 2400),
+        (strictly(0.0), 60, 0),
+    ] {
+        let paths = [lossy(path(0, 20, 5)), path(1, 30, 5)];
+        let copied = total(&send(auto, paths, segments * MSS).1.concat());
+        assert!((limit / 3..=limit).contains(&copied), "{copied} of {limit}");
     }
 }
 
 #[test]
-fn only_a_small_burst_is_copied_beyond_the_budget() {
-    let mut lossy = path(0, 20, 5);
-    lossy.loss_rate = 0.01;
-    let copied = |segments| {
-        let (_, copies) = send(Auto::default(), [lossy, path(1, 30, 5)], segments * MSS);
-        copies
-            .iter()
-            .flatten()
-            .map(|copy| copy.end - copy.start)
-            .sum::<u64>()
-    };
-    assert!(copied(60) > 20 * MSS, "{}", copied(60));
-    assert!(copied(150) <= 12_500, "{}", copied(150));
+fn a_lossy_path_repeats_its_own_tail_when_no_other_is_near() {
+    let copies = |near| send(Auto::default(), [near, path(1, 600, 5)], 20 * MSS).1;
+    assert_eq!(copies(path(0, 20, 5)).map(|copies| total(&copies)), [0, 0]);
+    let [here, far] = copies(lossy(path(0, 20, 5)));
+    assert_eq!((total(&here), total(&far)), (20 * MSS, 0));
+    assert!(here[0].start >= 15 * MSS, "the end goes first: {here:?}");
+}
+
+#[test]
+fn a_request_on_a_lossy_path_is_copied_to_another() {
+    let paths = [lossy(path(0, 20, 5)), path(1, 60, 5)];
+    let copies = send(Auto::default(), paths, 200).1;
+    assert_eq!(copies.map(|copies| total(&copies)), [0, 200]);
 }

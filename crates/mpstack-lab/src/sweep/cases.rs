@@ -18,11 +18,35 @@ const MIN_QUEUE_FRAMES: f64 = 10.0;
 const TRACE_OBJECT_BYTES: u64 = 60_000;
 /// Every ordered pair is a case, so this makes 2,450.
 const MAX_TRACES: usize = 50;
+const PAGE_OBJECTS: usize = 20;
+const CHANGING_SECONDS: u32 = 20;
+
+/// What happens on a random link set.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Group {
+    /// Objects, one after another
+    Steady,
+    /// The same while links are cut and change their rates
+    Changing,
+    /// The objects of a multiplexed page
+    Pages,
+}
+
+impl Group {
+    /// Its heading in the results.
+    pub fn title(self) -> &'static str {
+        match self {
+            Self::Steady => "random link sets",
+            Self::Changing => "changing link sets",
+            Self::Pages => "pages on random link sets",
+        }
+    }
+}
 
 /// One link set with its workload.
 #[derive(Clone, Debug)]
 pub struct Case {
-    /// `set-N` for a random set, `pair-N` for two traces.
+    /// `set-N`, `changing-N` or `page-N` for a random set, `pair-N` for two traces.
     pub name: String,
     /// Its links and objects in one line.
     pub summary: String,
@@ -50,7 +74,7 @@ struct RandomPath {
 
 impl Recipe {
     /// Two to four paths of 1-500 Mbit/s and 5-700 ms, and objects of 10 kB to 1 MB.
-    pub fn random_set(&self, index: u32) -> Case {
+    pub fn random_set(&self, group: Group, index: u32) -> Case {
         let mut rng = self.rng(index.into());
         let size = log_uniform(&mut rng, 10.0..1000.0).round() * 1e3;
         let mut paths: Vec<_> = (0..rng.random_range(2..=4))
@@ -64,27 +88,28 @@ impl Recipe {
         }
         paths[1..].shuffle(&mut rng);
 
-        let (mut links, mut summary) = (String::new(), format!("{} kB", size / 1e3));
-        for RandomPath {
-            mbit,
-            rtt_ms,
-            queue_ms,
-            loss,
-        } in paths
-        {
-            _ = writeln!(
-                links,
-                "[[path]]\nrate_mbit = {mbit}\nrtt_ms = {rtt_ms}\nqueue_ms = {queue_ms}\nloss = {loss}\n"
-            );
-            _ = write!(summary, " | {mbit}M {rtt_ms}ms q{queue_ms}");
-            if loss > 0.0 {
-                _ = write!(summary, " {:.1}%", loss * 100.0);
-            }
+        let mut text = self.header(&mut rng);
+        let mut summary = format!("{} kB", size / 1e3);
+        for path in &paths {
+            path.describe(&mut text, &mut summary);
         }
-        let text = self.file(&mut rng, &links, size as u64, self.count);
-        let name = format!("set-{index}");
+        let prefix = match group {
+            Group::Steady => {
+                text += &objects(size as u64, self.count);
+                "set"
+            }
+            Group::Changing => {
+                text += &changes(&mut rng, &paths);
+                text += &objects(size as u64, self.count * 2);
+                "changing"
+            }
+            Group::Pages => {
+                text += &page(&mut rng, size, self.count.div_ceil(2));
+                "page"
+            }
+        };
         Case {
-            name,
+            name: format!("{prefix}-{index}"),
             summary,
             text,
         }
@@ -122,7 +147,8 @@ impl Recipe {
                         trace.file_name().unwrap_or_default().display()
                     );
                 }
-                let text = self.file(&mut rng, &links, TRACE_OBJECT_BYTES, self.count * 5);
+                let text =
+                    self.header(&mut rng) + &links + &objects(TRACE_OBJECT_BYTES, self.count * 5);
                 let name = format!("pair-{index}");
                 Case {
                     name,
@@ -139,13 +165,50 @@ impl Recipe {
         rng
     }
 
-    fn file(&self, rng: &mut ChaCha8Rng, links: &str, size: u64, count: u32) -> String {
+    fn header(&self, rng: &mut ChaCha8Rng) -> String {
         let (seed, cc) = (rng.random::<u32>(), self.cc);
-        format!(
-            "seed = {seed}\nruns = 1\ncc = \"{cc}\"\n\n{links}\
-             [workload]\nkind = \"objects\"\nsize = {size}\ncount = {count}\nwarm = 3\ngap_ms = 150\n"
-        )
+        format!("seed = {seed}\nruns = 1\ncc = \"{cc}\"\n\n")
     }
+}
+
+fn objects(size: u64, count: u32) -> String {
+    format!(
+        "[workload]\nkind = \"objects\"\nsize = {size}\ncount = {count}\nwarm = 3\ngap_ms = 150\n"
+    )
+}
+
+/// A page of about `size` bytes in all.
+fn page(rng: &mut ChaCha8Rng, size: f64, count: u32) -> String {
+    let weights = [(); PAGE_OBJECTS].map(|()| log_uniform(rng, 1.0..100.0));
+    let total: f64 = weights.iter().sum();
+    let sizes = weights.map(|weight| (size * weight / total).ceil() as u64);
+    format!(
+        "[workload]\nkind = \"page\"\nsizes = {sizes:?}\ncount = {count}\nwarm = 3\ngap_ms = 150\n"
+    )
+}
+
+/// In each second one path is cut for a while, or takes a rate within ten times of its first.
+fn changes(rng: &mut ChaCha8Rng, paths: &[RandomPath]) -> String {
+    let mut events = String::new();
+    for second in 1..=CHANGING_SECONDS {
+        let index = rng.random_range(0..paths.len());
+        let mut event = |at_s: f64, action: &str| {
+            let path = index + 1;
+            _ = writeln!(
+                events,
+                "[[event]]\nat_s = {at_s:.3}\npath = \"path{path}\"\n{action}\n"
+            );
+        };
+        let at_s = f64::from(second);
+        if rng.random_bool(0.5) {
+            event(at_s, "action = \"cut\"");
+            event(at_s + rng.random_range(0.1..0.9), "action = \"mend\"");
+        } else {
+            let mbit = (paths[index].mbit * log_uniform(rng, 0.1..10.0)).clamp(1.0, 500.0);
+            event(at_s, &format!("action = \"rate\"\nrate_mbit = {mbit:.1}"));
+        }
+    }
+    events
 }
 
 impl RandomPath {
@@ -167,6 +230,23 @@ impl RandomPath {
             } else {
                 0.0
             },
+        }
+    }
+
+    fn describe(&self, text: &mut String, summary: &mut String) {
+        let Self {
+            mbit,
+            rtt_ms,
+            queue_ms,
+            loss,
+        } = self;
+        _ = writeln!(
+            text,
+            "[[path]]\nrate_mbit = {mbit}\nrtt_ms = {rtt_ms}\nqueue_ms = {queue_ms}\nloss = {loss}\n"
+        );
+        _ = write!(summary, " | {mbit}M {rtt_ms}ms q{queue_ms}");
+        if *loss > 0.0 {
+            _ = write!(summary, " {:.1}%", loss * 100.0);
         }
     }
 }

@@ -10,7 +10,7 @@ use clap::value_parser;
 use mpstack_core::CongestionControl;
 use mpstack_sched::{Auto, SchedulerFactory, SchedulerKind};
 
-pub use cases::{Case, Recipe};
+pub use cases::{Case, Group, Recipe};
 pub use score::{Ranking, Score, Times, Variant, WorstCase, rank};
 
 use crate::{
@@ -30,6 +30,15 @@ pub struct Args {
     /// How many random link sets to run
     #[arg(long, default_value_t = 200, value_parser = value_parser!(u32).range(..=100_000))]
     sets: u32,
+    /// What happens on the random link sets
+    #[arg(
+        long,
+        value_name = "NAME,...",
+        value_delimiter = ',',
+        default_value = "steady",
+        ignore_case = true
+    )]
+    group: Vec<Group>,
     /// Also run every ordered pair of the Mahimahi traces in this folder
     #[arg(long, value_name = "DIR")]
     traces: Option<PathBuf>,
@@ -64,29 +73,30 @@ pub fn run(args: Args) -> Result<()> {
         seed, cc, count, ..
     } = args;
     let recipe = Recipe { seed, cc, count };
-    let sets: Vec<_> = (0..args.sets)
-        .map(|index| recipe.random_set(index))
-        .collect();
-    let pairs = args.traces.map(|folder| recipe.trace_pairs(&folder));
-    let pairs = pairs.transpose()?.unwrap_or_default();
+    let mut groups = Vec::new();
+    for &group in args.group.iter().filter(|_| args.sets > 0) {
+        let sets = (0..args.sets).map(|index| recipe.random_set(group, index));
+        groups.push((group.title(), sets.collect()));
+    }
+    if let Some(folder) = &args.traces {
+        groups.push(("trace pairs", recipe.trace_pairs(folder)?));
+    }
     ensure!(
-        sets.len() + pairs.len() > 0,
+        !groups.is_empty(),
         "nothing to run: --sets 0 needs --traces"
     );
 
     let mut out = std::io::stdout().lock();
     if let Some(name) = args.show {
-        let case = sets.iter().chain(&pairs).find(|case| case.name == name);
-        let case = case
-            .with_context(|| format!("no case is named {name:?} with these --sets and --traces"))?;
+        let mut cases = groups.iter().flat_map(|(_, cases)| cases);
+        let case = cases.find(|case| case.name == name).with_context(|| {
+            format!("no case is named {name:?} with these --sets, --group and --traces")
+        })?;
         return Ok(out.write_all(case.text.as_bytes())?);
     }
-    let mut rankings = Vec::new();
-    for (group, cases) in [("random link sets", sets), ("trace pairs", pairs)] {
-        if !cases.is_empty() {
-            rankings.push(rank(group, &cases, &variants, args.worst)?);
-        }
-    }
+    let rankings = (groups.iter())
+        .map(|(title, cases)| rank(title, cases, &variants, args.worst))
+        .collect::<Result<Vec<_>>>()?;
     if args.json {
         let json = serde_json::json!({ "cc": cc.to_string(), "seed": seed, "groups": rankings });
         return Ok(writeln!(out, "{json:#}")?);
@@ -100,18 +110,11 @@ pub fn run(args: Args) -> Result<()> {
         .try_for_each(|ranking| write!(out, "\n{ranking}"))?)
 }
 
-fn ablations() -> [Variant; 5] {
-    let without = |mechanism: &str, remove: fn(Auto) -> Auto| {
-        let factory = SchedulerFactory::new(move || Box::new(remove(Auto::default())));
+fn ablations() -> impl Iterator<Item = Variant> {
+    Auto::ablations().into_iter().map(|(mechanism, auto)| {
+        let factory = SchedulerFactory::new(move || Box::new(auto.clone()));
         (format!("auto, no {mechanism}"), factory)
-    };
-    [
-        without("copies", |auto| auto.duplicate_budget(0.0, 0)),
-        without("probes", |auto| auto.probe(false)),
-        without("caution", |auto| auto.caution(0.0)),
-        without("rescue", |auto| auto.rescue(false)),
-        without("sending ahead", |auto| auto.send_ahead(false)),
-    ]
+    })
 }
 
 impl fmt::Display for Ranking {

@@ -148,9 +148,14 @@ fn run_case(case: &Case, variants: &[Variant]) -> Result<CaseResult> {
 
 impl Times {
     fn of(outcome: &Outcome) -> Self {
+        let times = if outcome.object_ms.is_empty() {
+            &outcome.times_ms
+        } else {
+            &outcome.object_ms
+        };
         Self {
-            mean_ms: stats::mean(&outcome.times_ms),
-            p95_ms: stats::quantile(&outcome.times_ms, 0.95),
+            mean_ms: stats::mean(times),
+            p95_ms: stats::quantile(times, 0.95),
         }
     }
 

@@ -3,6 +3,22 @@
 use crate::{Folder, assert_near};
 
 #[test]
+fn each_mechanism_of_auto_changes_the_times_of_some_group() {
+    let sweep = "sweep --sets 6 --count 6 --ablate --group steady,changing,pages";
+    let sweep = Folder::new().json(sweep);
+    let groups = sweep["groups"].as_array().unwrap();
+    let means = |variant: usize| -> Vec<_> {
+        let mean = |group: &serde_json::Value| group["results"][variant]["mean_ms"].as_f64();
+        groups.iter().map(|group| mean(group).unwrap()).collect()
+    };
+    assert_eq!(groups.len(), 3);
+    for variant in 1..=5 {
+        let name = &groups[0]["results"][variant]["scheduler"];
+        assert_ne!(means(variant), means(0), "{name}");
+    }
+}
+
+#[test]
 fn a_worst_case_gives_the_same_figures_as_a_scenario_file() {
     let folder = Folder::new();
     folder.write("a.down", "1\n3\n");

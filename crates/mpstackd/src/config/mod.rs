@@ -186,7 +186,7 @@ impl Settings {
     pub fn scheduler_factory(&self) -> SchedulerFactory {
         match (self.scheduler, self.duplicates) {
             (SchedulerKind::Auto, Some(percent)) => SchedulerFactory::new(move || {
-                Box::new(Auto::default().duplicate_budget(f64::from(percent) / 100.0, 0))
+                Box::new(Auto::default().duplicate_budget(f64::from(percent) / 100.0))
             }),
             (kind, _) => kind.into(),
         }

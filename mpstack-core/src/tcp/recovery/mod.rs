@@ -140,6 +140,9 @@ impl Sender {
         }
         // RFC 8985 7.4.2: a probe that was not reported as a duplicate repaired a loss.
         let probe_repaired = self.recovery.probed.take_if(|end| unacked > *end).is_some();
+        if probe_repaired {
+            self.loss.update(0.0, 1.0);
+        }
         let congested = (lost > 0 || probe_repaired) && self.begin_recovery(now);
         if congested && self.scoreboard.is_empty() {
             self.end_recovery();
@@ -254,11 +257,12 @@ impl Sender {
         if self.recovery.probe_at.take_if(is_due).is_some() {
             self.recovery.probe_due = true;
         }
-        if self.recovery.reorder_at.take_if(is_due).is_some()
-            && self.detect_losses(now) > 0
-            && self.begin_recovery(now)
-        {
-            return Expiry::Congestion;
+        if self.recovery.reorder_at.take_if(is_due).is_some() {
+            let lost = self.detect_losses(now);
+            self.loss.update(0.0, lost as f64 / self.window.mss as f64);
+            if lost > 0 && self.begin_recovery(now) {
+                return Expiry::Congestion;
+            }
         }
         Expiry::Nothing
     }

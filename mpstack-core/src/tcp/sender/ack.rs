@@ -10,9 +10,6 @@ use crate::tcp::SubflowSeq;
 use crate::tcp::congestion::{AckInfo, Sibling};
 use crate::tcp::recovery::{Burst, Delivery};
 
-/// The loss rate is averaged over up to this many segments. It starts as if a tenth had arrived.
-const LOSS_MEMORY: f64 = 1000.0;
-
 /// The parts of a segment that matter to the sender.
 pub(crate) struct AckFields<'a> {
     pub ack: SubflowSeq,
@@ -81,9 +78,7 @@ impl Sender {
             self.last_acked_at = now;
             self.waiting_since = now;
             let segments = |bytes: u64| bytes as f64 / self.window.mss as f64;
-            let memory = (LOSS_MEMORY / 10.0 + segments(self.rate.delivered())).min(LOSS_MEMORY);
-            self.loss_rate = (self.loss_rate * memory + segments(lost))
-                / (memory + segments(delivery.bytes + lost));
+            self.loss.update(segments(delivery.bytes), segments(lost));
             self.validation
                 .on_ack(round_started, self.scoreboard.in_flight());
             let info = AckInfo {

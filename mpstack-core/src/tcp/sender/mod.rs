@@ -12,7 +12,7 @@ use super::pacer::{MAX_BURST, Pacer};
 use super::rate::{RateSampler, Stamp};
 use super::recovery::{Burst, Recovery, Scoreboard};
 use super::rtt::Rtt;
-use super::{Mapping, SubflowSeq, earliest};
+use super::{LossRate, Mapping, SubflowSeq, earliest};
 use crate::ConnectionConfig;
 
 pub(crate) struct Sender {
@@ -31,7 +31,7 @@ pub(crate) struct Sender {
     pacing_rate: u64,
     /// Whether something is waiting for the pacer alone.
     paced_out: bool,
-    loss_rate: f64,
+    pub loss: LossRate,
     /// Bytes delivered at the last two losses, for OLIA.
     delivered_at_loss: [u64; 2],
     last_sent_at: Instant,
@@ -64,7 +64,7 @@ impl Sender {
             pacer: config.pacing.then(|| Pacer::new(initial_segments * 1460)),
             pacing_rate: 0,
             paced_out: false,
-            loss_rate: 0.0,
+            loss: LossRate::default(),
             delivered_at_loss: [0; 2],
             last_sent_at: Instant::ZERO,
             last_acked_at: Instant::ZERO,
@@ -311,7 +311,7 @@ impl Sender {
         } else {
             0
         };
-        path.loss_rate = self.loss_rate;
+        path.loss_rate = self.loss.share();
         path.in_recovery = self.recovery.is_active();
         path.bytes_acked = self.rate.delivered();
     }
