@@ -90,7 +90,6 @@ pub struct ConnectionConfig {
     pub(crate) send_buffer: Option<u64>,
     pub(crate) receive_buffer: Option<u64>,
     pub(crate) max_subflows: usize,
-    pub(crate) initial_window: u32,
     pub(crate) idle_restart: IdleRestart,
     pub(crate) pacing: bool,
     pub(crate) timeout: Duration,
@@ -108,7 +107,6 @@ impl Default for ConnectionConfig {
             send_buffer: None,
             receive_buffer: None,
             max_subflows: MAX_PATHS,
-            initial_window: 10,
             idle_restart: IdleRestart::default(),
             pacing: true,
             timeout: Duration::from_secs(120),
@@ -168,12 +166,6 @@ impl ConnectionConfig {
     /// The most subflows at a time, from 1 to the default of 8.
     pub fn max_subflows(mut self, count: usize) -> Self {
         self.max_subflows = count.clamp(1, MAX_PATHS);
-        self
-    }
-
-    /// A subflow's first congestion window, in segments. The default is 10 (RFC 6928).
-    pub fn initial_window(mut self, segments: u32) -> Self {
-        self.initial_window = segments.max(1);
         self
     }
 

@@ -47,9 +47,18 @@ fn main() -> ExitCode {
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,
+        Err(error) if is_closed_output(&error) => ExitCode::FAILURE,
         Err(error) => {
             eprintln!("error: {error:#}");
             ExitCode::FAILURE
         }
     }
+}
+
+/// As in `mpstack-lab sim | head`, which needs no message. Other failures come with a context.
+fn is_closed_output(error: &anyhow::Error) -> bool {
+    let only = error
+        .downcast_ref::<std::io::Error>()
+        .filter(|_| error.chain().count() == 1);
+    only.is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe)
 }

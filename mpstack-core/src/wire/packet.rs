@@ -8,6 +8,7 @@ use super::{Flags, FourTuple, Options, TooBig, icmp};
 
 /// Whether a received packet's TCP checksum still has to be checked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Checksum {
     /// Check it, and drop the packet if it is wrong.
     Verify,

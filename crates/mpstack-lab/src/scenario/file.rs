@@ -158,7 +158,7 @@ fn path(source: &Source<'_>, spanned: &Spanned<PathTable>, index: usize) -> Resu
         .or(trace.as_ref().map(|trace| trace.mean_mbit()))
         .ok_or_else(|| source.error(spanned.span(), "a path needs rate_mbit or trace"))?;
 
-    let name = table.name.clone();
+    let name = table.name.clone().filter(|name| !name.trim().is_empty());
     let name = name.unwrap_or_else(|| format!("path{}", index + 1));
     let defaults = PathSpec::new(name, rate_mbit, rtt_ms);
     Ok(PathSpec {

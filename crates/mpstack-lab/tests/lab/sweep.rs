@@ -12,9 +12,10 @@ fn each_mechanism_of_auto_changes_the_times_of_some_group() {
         groups.iter().map(|group| mean(group).unwrap()).collect()
     };
     assert_eq!(groups.len(), 3);
-    for variant in 1..=5 {
-        let name = &groups[0]["results"][variant]["scheduler"];
-        assert_ne!(means(variant), means(0), "{name}");
+    let variants = groups[0]["results"].as_array().unwrap();
+    assert_eq!(variants.len(), 6);
+    for (variant, result) in variants.iter().enumerate().skip(1) {
+        assert_ne!(means(variant), means(0), "{}", result["scheduler"]);
     }
 }
 

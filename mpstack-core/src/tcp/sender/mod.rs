@@ -15,6 +15,9 @@ use super::rtt::Rtt;
 use super::{LossRate, Mapping, SubflowSeq, earliest};
 use crate::ConnectionConfig;
 
+/// The first congestion window (RFC 6928).
+const INITIAL_SEGMENTS: u64 = 10;
+
 pub(crate) struct Sender {
     pub scoreboard: Scoreboard,
     pub recovery: Recovery,
@@ -26,7 +29,6 @@ pub(crate) struct Sender {
     /// The end of the peer's window on this subflow. Stateful firewalls drop what lies past it.
     pub(super) peer_window_end: SubflowSeq,
     validation: Validation,
-    initial_segments: u64,
     pacer: Option<Pacer>,
     pacing_rate: u64,
     /// Whether something is waiting for the pacer alone.
@@ -45,7 +47,6 @@ pub(crate) struct Sender {
 
 impl Sender {
     pub(super) fn new(config: &ConnectionConfig, rtt_guess: Duration) -> Self {
-        let initial_segments = u64::from(config.initial_window);
         Self {
             scoreboard: Scoreboard::new(),
             recovery: Recovery::default(),
@@ -60,8 +61,7 @@ impl Sender {
             peer_sacks: false,
             peer_window_end: SubflowSeq::FIRST_DATA,
             validation: Validation::new(config.idle_restart),
-            initial_segments,
-            pacer: config.pacing.then(|| Pacer::new(initial_segments * 1460)),
+            pacer: config.pacing.then(|| Pacer::new(INITIAL_SEGMENTS * 1460)),
             pacing_rate: 0,
             paced_out: false,
             loss: LossRate::default(),
@@ -86,7 +86,7 @@ impl Sender {
     }
 
     fn initial_window(&self) -> u64 {
-        self.initial_segments * self.window.mss
+        INITIAL_SEGMENTS * self.window.mss
     }
 
     fn update_pacing_rate(&mut self) {

@@ -11,7 +11,7 @@ use tun_tap::{Iface, Mode};
 
 use super::helper;
 use crate::live::http::{HttpClient, HttpServer};
-use crate::live::testbed::{Family, Link, Process, Testbed, Transport, server_ip};
+use crate::live::testbed::{Family, Link, Process, Testbed, Transport, server_ip, uplink};
 
 /// The two servers at the far end. Each value is its port there.
 #[derive(Clone, Copy)]
@@ -35,6 +35,8 @@ pub enum Route {
     Peer,
     /// Two `mpstackd` with these flags, by `--forward` and `--expose`.
     Daemons(String),
+    /// The same, over interfaces that have no offloads and so carry single packets.
+    DaemonsOnPlainCards(String),
     /// Two `mpstackd` with these flags, by SOCKS5 and the encrypted tunnel.
     Tunnel(String),
 }
@@ -73,6 +75,10 @@ impl Chain {
             Route::CopyLoop => start_copy_loop(&bed).map(|()| Vec::new())?,
             Route::Peer => start_relays(&bed)?,
             Route::Daemons(flags) => start_daemons(&bed, flags)?,
+            Route::DaemonsOnPlainCards(flags) => {
+                remove_offloads(&bed)?;
+                start_daemons(&bed, flags)?
+            }
             Route::Tunnel(flags) => start_tunnel(&bed, flags)?,
         };
         Ok(Self {
@@ -89,7 +95,7 @@ impl Chain {
         let first_hop = match self.route {
             Route::Direct => SocketAddr::new(server_ip(Family::V4), port),
             Route::CopyLoop => (LOOP_SERVER, port).into(),
-            Route::Peer | Route::Daemons(_) => local(service),
+            Route::Peer | Route::Daemons(_) | Route::DaemonsOnPlainCards(_) => local(service),
             Route::Tunnel(_) => (Ipv4Addr::LOCALHOST, SOCKS_PORT).into(),
         };
         let mut stream = self.bed.client().connect(Transport::Tcp, first_hop)?;
@@ -142,6 +148,20 @@ fn start_daemons(bed: &Testbed, flags: &str) -> Result<Vec<Process>> {
         bed.client()
             .mpstackd(&format!("client {forward} {flags}"))?,
     ])
+}
+
+fn remove_offloads(bed: &Testbed) -> Result<()> {
+    let (client, server) = (bed.client(), bed.server());
+    for (host, card) in [
+        (client, uplink(0)),
+        (client, uplink(1)),
+        (server, "eth0".into()),
+    ] {
+        host.run(&format!(
+            "ethtool -K {card} rx off tx off sg off tso off gso off gro off"
+        ))?;
+    }
+    Ok(())
 }
 
 fn start_tunnel(bed: &Testbed, flags: &str) -> Result<Vec<Process>> {

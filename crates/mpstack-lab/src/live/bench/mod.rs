@@ -134,8 +134,17 @@ impl BenchArgs {
             }
             Part::NoOffload => {
                 let copy_loop = Entry("copy loop".into(), Route::CopyLoop, None);
-                let plain = Entry(OURS.into(), daemons("--offload off"), Some(AtLeast(0.7)));
-                self.take_turns(["no offloads, Gbit/s"], &[copy_loop, plain], download)
+                let entry = |how, route| Entry(format!("{OURS}, {how}"), route, Some(AtLeast(0.7)));
+                let cards = entry(
+                    "plain cards",
+                    Route::DaemonsOnPlainCards(self.daemon_flags.clone()),
+                );
+                let device = entry("plain TUN", daemons("--offload off"));
+                self.take_turns(
+                    ["no offloads, Gbit/s"],
+                    &[copy_loop, cards, device],
+                    download,
+                )
             }
             Part::Tunnel => {
                 let route = Route::Tunnel(self.daemon_flags.clone());
