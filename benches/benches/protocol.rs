@@ -206,12 +206,11 @@ fn segments(criterion: &mut Criterion) {
         .sample_size(20)
         .warm_up_time(Duration::from_millis(500));
     group.measurement_time(Duration::from_secs(3));
-    // The two paths hold 33,000 packets in 100 ms. Loss holds the sender back, so it needs
-    // longer paths to keep as many in flight. The number is printed.
+    // The two paths hold 33,000 packets in 100 ms. How many the sender keeps there is printed.
     for (name, rtt_ms, loss) in [
         ("clean", 1, 0.0),
         ("long", 100, 0.0),
-        ("long-lossy", 150, 0.01),
+        ("long-lossy", 100, 0.01),
     ] {
         let (mut rig, mut in_flight) = (None, Vec::new());
         group.bench_function(name, |bencher| {

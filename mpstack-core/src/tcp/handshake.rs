@@ -11,7 +11,7 @@ use crate::ConnectionConfig;
 use crate::wire::{Flags, FourTuple, Header, Segment, TCP_HEADER_LEN};
 
 /// Lets us offer 128 MiB, in steps of 2 KiB.
-pub(crate) const WINDOW_SHIFT: u8 = 11;
+const USUAL_WINDOW_SHIFT: u8 = 11;
 /// RFC 7323 2.3.
 const MAX_WINDOW_SHIFT: u8 = 14;
 /// A peer cannot make us send packets smaller than this.
@@ -59,6 +59,12 @@ impl PeerOffer {
     }
 }
 
+/// Enough to offer all of a fixed buffer (RFC 7323 2.1).
+fn window_shift_for(receive_buffer: Option<u64>) -> u8 {
+    let bits = receive_buffer.map_or(0, |bytes| bytes.next_power_of_two().ilog2());
+    (bits.saturating_sub(u16::BITS) as u8).clamp(USUAL_WINDOW_SHIFT, MAX_WINDOW_SHIFT)
+}
+
 impl Tcb {
     /// An active open.
     pub fn connect(now: Instant, opening: Opening, config: &ConnectionConfig) -> Self {
@@ -74,6 +80,7 @@ impl Tcb {
             local_isn: opening.isn,
             remote_isn: 0,
             timestamps: Timestamps::new(opening.timestamp_offset),
+            window_shift: window_shift_for(config.receive_buffer),
             peer_window_shift: Some(0),
             window_seq: SubflowSeq::SYN,
             largest_peer_window: 0,
@@ -189,9 +196,26 @@ impl Tcb {
         header.window = window.min(u16::MAX.into()) as u16;
         self.offered_end = SubflowSeq::FIRST_DATA + u64::from(header.window);
         header.options.mss = Some((self.mtu.get() - self.header_len()) as u16);
-        header.options.window_scale = self.peer_window_shift.map(|_| WINDOW_SHIFT);
+        header.options.window_scale = self.peer_window_shift.map(|_| self.window_shift);
         header.options.sack_permitted = !is_answer || self.sender.peer_sacks;
         header.options.timestamp = self.timestamps.option(now);
         header
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::window_shift_for;
+
+    #[test]
+    fn the_window_scale_covers_a_large_fixed_buffer() {
+        let buffers = [
+            None,
+            Some(4096),
+            Some(128 << 20),
+            Some(200 << 20),
+            Some(512 << 20),
+        ];
+        assert_eq!(buffers.map(window_shift_for), [11, 11, 11, 12, 13]);
     }
 }

@@ -31,7 +31,6 @@ pub(crate) use sender::Sender;
 pub(crate) use seq::{Mapping, SubflowSeq};
 pub(crate) use timestamps::Timestamps;
 
-use self::handshake::WINDOW_SHIFT;
 use self::mtu::PathMtu;
 use self::rtt::INITIAL_TIMEOUT;
 use self::sender::AckFields;
@@ -78,6 +77,7 @@ pub(crate) struct Tcb {
     local_isn: u32,
     remote_isn: u32,
     timestamps: Timestamps,
+    window_shift: u8,
     /// `None` if the peer does not scale windows, and then neither do we.
     peer_window_shift: Option<u8>,
     /// The segment that last set the peer's window (SND.WL1).

@@ -2,7 +2,7 @@
 
 use mpstack_sched::Instant;
 
-use super::{State, SubflowSeq, Tcb, Timestamps, WINDOW_SHIFT, backed_off};
+use super::{State, SubflowSeq, Tcb, Timestamps, backed_off};
 use crate::wire::{Flags, Header};
 
 /// What is left of a subflow in TIME-WAIT: enough to repeat its last ACK.
@@ -33,11 +33,7 @@ impl Tcb {
 
     /// `window` as the header can say it, in bytes.
     fn offerable(&self, window: u64) -> (u16, u64) {
-        let shift = if self.peer_window_shift.is_some() {
-            WINDOW_SHIFT
-        } else {
-            0
-        };
+        let shift = self.peer_window_shift.map_or(0, |_| self.window_shift);
         let field = (window >> shift).min(u16::MAX.into());
         (field as u16, field << shift)
     }
