@@ -218,12 +218,17 @@ fn data_that_a_proxy_acknowledged_and_lost_is_sent_again() -> Outcome {
     let mut net = usual()
         .config(config().scheduler(SchedulerKind::Sttf))
         .build();
+    let capture = Capture::start(&mut net);
     let (client, server) = net.establish()?;
     exchange(&mut net, client)?;
+    net.run_for(ms(200))?;
+    // With the client's own timestamp and DATA_ACK, the forged ACK is believed and blames no path.
     for path in [A, B] {
-        net.set_middlebox(path, |segment: Segment, wire: &mut Wire| {
+        let options = capture.to(Side::Server, Some(path)).pop().unwrap().options;
+        net.set_middlebox(path, move |segment: Segment, wire: &mut Wire| {
             if !segment.payload.is_empty() {
                 let mut ack = Segment::new(segment.destination, segment.source, Segment::ACK);
+                (ack.options, ack.window) = (options.clone(), 1000);
                 (ack.seq, ack.ack) = (
                     segment.ack,
                     segment.seq.wrapping_add(segment.payload.len() as u32),
