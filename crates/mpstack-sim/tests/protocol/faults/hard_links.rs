@@ -45,7 +45,8 @@ fn lossy_link_does_not_drag_down_a_jittery_fast_one() -> Outcome {
     for paths in [[lossy.clone(), fast.clone()], [fast, lossy]] {
         let both = download_mbit(&paths, true, 2, 5)?;
         println!("{both:.1} Mbit/s together, {better:.1} on the better link alone");
-        assert!(both >= 0.95 * better);
+        // Not only no worse: the lossy link must add half of its rate.
+        assert!(both >= better + 35.0);
     }
     Ok(())
 }
