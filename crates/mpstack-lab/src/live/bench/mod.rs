@@ -222,9 +222,11 @@ impl BenchArgs {
             let (label, missing) = (format!("{count} open"), count - open.len());
             let cpu = crowded.cpu_time()?;
             open.extend(measure::open_many(crowded, missing)?);
+            // A connection probes its paths a second after its last data. A long batch would
+            // include most of that cost and a short one none, so both wait for it.
+            sleep(Duration::from_secs(2));
             let micros = (crowded.cpu_time()? - cpu).as_secs_f64() * 1e6 / missing as f64;
             opening.push(Figure::new("opening one more, CPU us", &label, micros));
-            sleep(time);
             let each = (measure::resident_bytes(crowded)? - empty) / 1e3 / count as f64;
             memory
                 .push(Figure::new("idle connection, kB", &label, each).target(Some(AtMost(16.0))));
