@@ -8,6 +8,7 @@ use std::thread::{self, sleep};
 use std::time::Instant;
 
 use anyhow::{Result, bail};
+use nix::errno::Errno;
 
 use super::super::contender::Contender;
 use super::super::trial::{Measurement, Trial, millis};
@@ -18,7 +19,18 @@ use crate::scenario::Scenario;
 
 const ANY_PORT: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 0);
 
+/// The daemons' ports are free when we choose them, but another trial may take one before they start.
 pub fn run(trial: &Trial, scenario: &Scenario, contender: &Contender) -> Result<Measurement> {
+    let lost_port = |error: &anyhow::Error| {
+        format!("{error:#}").contains(&format!("(os error {})", Errno::EADDRINUSE as i32))
+    };
+    match attempt(trial, scenario, contender) {
+        Err(error) if lost_port(&error) => attempt(trial, scenario, contender),
+        result => result,
+    }
+}
+
+fn attempt(trial: &Trial, scenario: &Scenario, contender: &Contender) -> Result<Measurement> {
     let machine = Namespace::of_this_machine()?;
     let web = HttpServer::start(TcpListener::bind(ANY_PORT)?)?;
     let server = UdpSocket::bind(ANY_PORT)?.local_addr()?;
