@@ -27,6 +27,8 @@ pub struct Boundary {
 pub struct Detector {
     /// Outbound bytes seen so far.
     offset: u64,
+    /// The last boundary reported.
+    reported: u64,
     protocol: Protocol,
 }
 
@@ -43,6 +45,14 @@ impl Detector {
     /// Takes the next outbound bytes and reports, in order, each boundary that they reveal.
     pub fn outbound(&mut self, mut data: &[u8], found: &mut impl FnMut(Boundary)) {
         let end = self.offset + data.len() as u64;
+        // The peer may switch protocols before a body that we have already reported is over.
+        let mut reported = self.reported;
+        let found = &mut |boundary: Boundary| {
+            if boundary.end >= reported {
+                reported = boundary.end;
+                found(boundary);
+            }
+        };
         while let Some(&first) = data.first() {
             let offset = end - data.len() as u64;
             match &mut self.protocol {
@@ -63,7 +73,7 @@ impl Detector {
                 Protocol::Unknown => break,
             }
         }
-        self.offset = end;
+        (self.offset, self.reported) = (end, reported);
     }
 
     /// Takes the next inbound bytes.

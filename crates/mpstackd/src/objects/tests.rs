@@ -70,6 +70,15 @@ fn check(parts: &[Part]) {
 }
 
 #[test]
+fn a_switch_in_the_middle_of_a_body_reports_no_earlier_boundary() {
+    let connect = b"CONNECT a:443 HTTP/1.1\r\nContent-Length: 100\r\n\r\n";
+    let granted = In(b"HTTP/1.1 200 OK\r\n\r\n");
+    let found = run(&[Out(connect), granted, Out(CLIENT_HELLO)], |_| false);
+    let ends: Vec<_> = found.iter().map(|boundary| boundary.end).collect();
+    assert_eq!(ends, [connect.len() as u64 + 100]);
+}
+
+#[test]
 fn content_length_is_known_before_the_body() {
     let head = b"HTTP/1.1 200 OK\r\ncontent-LENGTH: 150000\r\n\r\n";
     let end = head.len() as u64 + 150_000;
