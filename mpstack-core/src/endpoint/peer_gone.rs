@@ -6,7 +6,7 @@ use mpstack_sched::Instant;
 
 use super::Endpoint;
 use crate::Checksum;
-use crate::connection::{Ending, Role, Stage};
+use crate::connection::{Connection, Ending, Role, Stage};
 use crate::wire::{self, FourTuple, Packet};
 
 /// A sweep visits every subflow, so peers may not ask for them at will.
@@ -28,8 +28,7 @@ impl Endpoint {
         };
         let connection = self.connections.touch(index);
         // Anyone can begin a handshake from another's address, and then knows how to reset it.
-        let was_established = (connection.subflows.iter())
-            .any(|subflow| subflow.tcb.tuple == gone && subflow.stage == Stage::Ready);
+        let was_established = established(connection, &gone).is_some();
         let role = connection.role;
         connection.on_segment(now, &mut self.host, &segment);
         if !was_established || self.host.flows.contains_key(&gone) {
@@ -52,13 +51,16 @@ impl Endpoint {
         others.sort_unstable_by_key(|&(index, tuple)| (index, tuple.local, tuple.remote));
         for (index, tuple) in others {
             let connection = self.connections.touch(index);
-            let found = (connection.subflows.iter())
-                .position(|subflow| subflow.tcb.tuple == tuple && subflow.stage == Stage::Ready);
-            if let Some(subflow) = found {
+            if let Some(subflow) = established(connection, &tuple) {
                 let ending = Ending::PeerReset { blames_path: false };
                 connection.end_subflow(now, &mut self.host, subflow, ending);
                 connection.doubt_peer(now);
             }
         }
     }
+}
+
+fn established(connection: &Connection, tuple: &FourTuple) -> Option<usize> {
+    let index = connection.find(tuple)?;
+    (connection.subflows[index].stage == Stage::Ready).then_some(index)
 }

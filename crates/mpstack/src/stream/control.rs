@@ -70,10 +70,7 @@ impl Control {
     pub(super) fn release(&self) {
         self.worker.update(|state, now| {
             if Arc::strong_count(&self.outcome) > 1 {
-                let is_open = state
-                    .slot(self.id)
-                    .and_then(|slot| slot.closing())
-                    .is_some();
+                let is_open = state.slot(self.id).is_some_and(|slot| !slot.closed);
                 let error = state.error(now, self.id).or_else(|| {
                     let message = "the stream was dropped before its connection had ended";
                     is_open.then(|| io::Error::new(io::ErrorKind::NotConnected, message))

@@ -2,7 +2,7 @@
 
 use std::task::Waker;
 
-use mpstack_core::{ConnectionId, StreamError};
+use mpstack_core::ConnectionId;
 use tokio::sync::{broadcast, watch};
 
 use crate::Event;
@@ -21,10 +21,10 @@ pub(crate) enum Wait {
 pub(crate) struct Slot {
     pub(super) id: ConnectionId,
     pub(super) connected: bool,
-    pub(super) closed: bool,
+    pub(crate) closed: bool,
     wakers: [Option<Waker>; 4],
     /// Made on demand, as most connections have no watcher.
-    closing: Option<watch::Sender<Option<StreamError>>>,
+    closing: Option<watch::Sender<()>>,
     events: Option<broadcast::Sender<Event>>,
 }
 
@@ -55,8 +55,8 @@ impl Slot {
         self.wakers[wait as usize].take().map(Waker::wake).is_some()
     }
 
-    /// A channel that closes with the connection and holds its error. `None` if it has closed.
-    pub(crate) fn closing(&mut self) -> Option<watch::Receiver<Option<StreamError>>> {
+    /// A channel that closes with the connection. `None` if it has closed.
+    pub(crate) fn closing(&mut self) -> Option<watch::Receiver<()>> {
         (!self.closed).then(|| self.closing.get_or_insert_default().subscribe())
     }
 
@@ -75,12 +75,10 @@ impl Slot {
         }
     }
 
-    pub(super) fn close(&mut self, error: Option<StreamError>) {
+    pub(super) fn close(&mut self) {
         self.closed = true;
         self.events = None;
-        if let Some(closing) = self.closing.take() {
-            closing.send_replace(error);
-        }
+        self.closing = None;
         self.wakers
             .iter_mut()
             .filter_map(Option::take)

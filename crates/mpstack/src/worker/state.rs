@@ -170,7 +170,7 @@ impl State {
     /// Lets the connection finish by itself.
     pub(crate) fn release(&mut self, now: Instant, id: ConnectionId) {
         if self.slot(id).is_some() {
-            self.close_slot(now, id);
+            self.close_slot(id);
             self.slots[id.index()] = None;
         }
         if self.phase != Phase::Broken {
@@ -186,12 +186,9 @@ impl State {
         self.release(now, id);
     }
 
-    fn close_slot(&mut self, now: Instant, id: ConnectionId) {
-        let error = self
-            .stream(now, id)
-            .map_or(Some(StreamError::Aborted), |stream| stream.error());
+    fn close_slot(&mut self, id: ConnectionId) {
         if let Some(slot) = self.slot(id) {
-            slot.close(error);
+            slot.close();
         }
     }
 
@@ -231,7 +228,7 @@ impl State {
                 }
                 return true;
             }
-            core::Event::Closed => self.close_slot(now, id),
+            core::Event::Closed => self.close_slot(id),
             core::Event::ObjectDelivered(report) => {
                 self.publish(id, Event::ObjectDelivered(report))
             }
@@ -316,7 +313,7 @@ impl State {
             if let Ok(mut stream) = self.stream(now, id) {
                 stream.abort();
             }
-            self.close_slot(now, id);
+            self.close_slot(id);
         }
         if self.phase < Phase::Stopped {
             while let Some(burst) = self.endpoint.poll_transmit(now) {

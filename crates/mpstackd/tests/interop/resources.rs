@@ -55,7 +55,7 @@ fn short_connections(rig: &Rig, count: usize) -> Result<()> {
     })
 }
 
-fn short_connections_leave_nothing(pairing: Pairing, count: usize) -> Result<()> {
+fn short_connections_leave_nothing(pairing: Pairing) -> Result<()> {
     let mut rig = bare(pairing).start_after(|bed| {
         [bed.client(), bed.server()].iter().try_for_each(|host| {
             // The kernel's own state for closed connections would otherwise use up the ports.
@@ -67,7 +67,7 @@ fn short_connections_leave_nothing(pairing: Pairing, count: usize) -> Result<()>
         let descriptors = each_daemon(rig, Process::open_descriptors)?;
         short_connections(rig, 10_000)?;
         let memory = each_daemon(rig, Process::resident_bytes)?;
-        short_connections(rig, count - 10_000)?;
+        short_connections(rig, 90_000)?;
         for host in [rig.bed.client(), rig.bed.server()] {
             eventually("every connection to end", || {
                 let connections = &status(host)?["connections"];
@@ -87,12 +87,12 @@ fn short_connections_leave_nothing(pairing: Pairing, count: usize) -> Result<()>
 
 #[test]
 fn a_hundred_thousand_short_connections_leave_nothing_behind() {
-    live_test(|| short_connections_leave_nothing(DAEMONS, 100_000));
+    live_test(|| short_connections_leave_nothing(DAEMONS));
 }
 
 #[test]
 fn short_connections_over_udp_leave_nothing_behind() {
-    live_test(|| short_connections_leave_nothing(OVER_UDP, 100_000));
+    live_test(|| short_connections_leave_nothing(OVER_UDP));
 }
 
 #[test]
