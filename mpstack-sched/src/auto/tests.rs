@@ -113,16 +113,19 @@ fn lossy(mut path: Path) -> Path {
 #[test]
 fn copies_stay_within_the_budget() {
     let strictly = |share| Auto::default().duplicate_budget(share);
-    for (auto, segments, limit) in [
-        (Auto::default(), 60, 60_600),
-        (Auto::default(), 150, 12_000),
-        (strictly(0.04), 150, 6000),
-        (strictly(0.04), 60, 2400),
-        (strictly(0.0), 60, 0),
+    for (auto, segments, expected) in [
+        (Auto::default(), 60, 20 * MSS + 1..=60_600),
+        (Auto::default(), 150, 6250..=12_000),
+        (strictly(0.04), 150, 3000..=6000),
+        (strictly(0.04), 60, 1200..=2400),
+        (strictly(0.0), 60, 0..=0),
     ] {
         let paths = [lossy(path(0, 20, 5)), path(1, 30, 5)];
         let copied = total(&send(auto, paths, segments * MSS).1.concat());
-        assert!((limit / 3..=limit).contains(&copied), "{copied} of {limit}");
+        assert!(
+            expected.contains(&copied),
+            "{copied} is not in {expected:?}"
+        );
     }
 }
 

@@ -97,10 +97,22 @@ fn stored_configs_and_keys_open_whole() {
         write("config", stored);
         let (succeeded, printed, error) = mpstackd(&folder, "check --config config");
         assert!(succeeded, "{error}");
-        // Lists are printed in their short form and paths in full, so only values can be compared.
-        for (key, value) in stored.lines().filter_map(|line| line.split_once(" = ")) {
-            let value = value.trim_matches('"');
-            assert!(printed.contains(value), "{key} is missing from {printed}");
+        // Lists are printed in their short form, and the key file's path in full.
+        let key_file = folder.path().join("tunnel.key");
+        let mut expected = stored.replace("tunnel.key", key_file.to_str().unwrap());
+        for (list, key) in [
+            ("bypass", "cidr"),
+            ("allow", "cidr"),
+            ("announce", "address"),
+        ] {
+            if let Some((before, rest)) = expected.split_once(&format!("[[{list}]]\n{key} = ")) {
+                let (value, after) = rest.split_once('\n').unwrap();
+                expected = format!("{before}{list} = [{value}]\n{after}");
+            }
+        }
+        for line in expected.lines() {
+            let is_printed = printed.lines().any(|printed| printed == line);
+            assert!(is_printed, "{line} is missing from {printed}");
         }
     }
 }
