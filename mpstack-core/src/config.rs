@@ -95,6 +95,8 @@ pub struct ConnectionConfig {
     pub(crate) timeout: Duration,
     pub(crate) keepalive: Duration,
     pub(crate) local_ip: Option<IpAddr>,
+    pub(crate) peer_speaks_mptcp: bool,
+    peer_addresses: Vec<SocketAddr>,
 }
 
 impl Default for ConnectionConfig {
@@ -112,6 +114,8 @@ impl Default for ConnectionConfig {
             timeout: Duration::from_secs(120),
             keepalive: Duration::from_secs(45),
             local_ip: None,
+            peer_speaks_mptcp: false,
+            peer_addresses: Vec::new(),
         }
     }
 }
@@ -120,6 +124,12 @@ impl Default for ConnectionConfig {
 pub(crate) const MAX_TUNED_BUFFER: u64 = 64 << 20;
 /// What a connection may still buffer each way when the endpoint is short of memory.
 pub(crate) const GUARANTEED_BUFFER: u64 = 64 << 10;
+
+/// The address as packets carry it, without flow label or scope, if it names one port of one host.
+pub(crate) fn destination(address: SocketAddr) -> Option<SocketAddr> {
+    let (ip, port) = (address.ip(), address.port());
+    (port != 0 && !ip.is_unspecified() && !ip.is_multicast()).then(|| SocketAddr::new(ip, port))
+}
 
 fn fixed_buffer(bytes: usize) -> Option<u64> {
     Some((bytes as u64).clamp(4 << 10, 512 << 20))
@@ -198,6 +208,39 @@ impl ConnectionConfig {
     /// Connects from this local address only.
     pub fn local_ip(mut self, ip: IpAddr) -> Self {
         self.local_ip = Some(ip);
+        self
+    }
+
+    /// Says that the peer speaks MPTCP, so an answer without it is the path's fault. The connection
+    /// then becomes plain TCP only once every path has had several chances to do better.
+    pub fn peer_speaks_mptcp(mut self, known: bool) -> Self {
+        self.peer_speaks_mptcp = known;
+        self
+    }
+
+    /// Further addresses of the same peer, such as its A and AAAA records. Each link opens or joins
+    /// by whichever of them it can reach. The first 8 that TCP can use count.
+    pub fn peer_addresses(mut self, addresses: impl IntoIterator<Item = SocketAddr>) -> Self {
+        self.peer_addresses.clear();
+        for address in addresses.into_iter().filter_map(destination) {
+            if self.peer_addresses.len() < MAX_PATHS && !self.peer_addresses.contains(&address) {
+                self.peer_addresses.push(address);
+            }
+        }
+        self
+    }
+
+    /// All of the peer's addresses, starting with `first`.
+    pub(crate) fn peer(&self, first: SocketAddr) -> impl Iterator<Item = SocketAddr> {
+        let others = self.peer_addresses.iter().copied();
+        std::iter::once(first).chain(others.filter(move |&other| other != first))
+    }
+
+    /// Keeps the address that the application asked for, in case another wins the handshake.
+    pub(crate) fn towards(mut self, remote: SocketAddr) -> Self {
+        if !self.peer_addresses.is_empty() {
+            self.peer_addresses = self.peer(remote).collect();
+        }
         self
     }
 }

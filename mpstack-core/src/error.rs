@@ -62,6 +62,12 @@ pub enum StreamError {
     /// 4,096 declared objects are waiting already.
     #[error("too many declared objects are waiting")]
     TooManyObjects,
+    /// A router said that it has no route to the destination's network.
+    #[error("network is unreachable")]
+    NetworkUnreachable,
+    /// A router said that it cannot reach the destination, or may not.
+    #[error("no route to host")]
+    HostUnreachable,
 }
 
 impl From<StreamError> for io::Error {
@@ -72,6 +78,8 @@ impl From<StreamError> for io::Error {
             StreamError::Reset => io::ErrorKind::ConnectionReset,
             StreamError::TimedOut => io::ErrorKind::TimedOut,
             StreamError::Aborted => io::ErrorKind::ConnectionAborted,
+            StreamError::NetworkUnreachable => io::ErrorKind::NetworkUnreachable,
+            StreamError::HostUnreachable => io::ErrorKind::HostUnreachable,
             StreamError::Finished => io::ErrorKind::BrokenPipe,
             StreamError::TooManyObjects => io::ErrorKind::QuotaExceeded,
         };

@@ -101,6 +101,14 @@ pub enum Health {
     Silent,
     /// Something on its path removes or damages MPTCP's options.
     StripsMptcp,
+    /// Its SYNs are reset, while those of another address are accepted.
+    Refused,
+    /// Its SYNs draw ICMP errors, while those of another address are accepted.
+    Unreachable,
+    /// The limit on subflows, here or at the peer, keeps it out of every connection.
+    OverLimit,
+    /// No connection's peer has an address of its family.
+    WrongFamily,
 }
 
 macro_rules! counters {

@@ -1,5 +1,6 @@
 //! The socket options of a connection.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use mpstack_core::{CongestionControl, ConnectionConfig};
@@ -84,6 +85,20 @@ impl Options {
     /// How often a client probes idle subflows, so that NATs remember them. The default is 45 s.
     pub fn keepalive(self, interval: Duration) -> Self {
         self.with(|config| config.keepalive(interval))
+    }
+
+    /// Says that the peer speaks MPTCP, so an answer without it is the link's fault. The connection
+    /// then becomes plain TCP only once every link has had several chances to do better.
+    pub fn peer_speaks_mptcp(self, known: bool) -> Self {
+        self.with(|config| config.peer_speaks_mptcp(known))
+    }
+
+    /// Further addresses of the same peer, such as its A and AAAA records. Each link opens or joins
+    /// by whichever of them it can reach. The first 8 count.
+    pub fn peer_addresses(self, addresses: impl IntoIterator<Item = SocketAddr>) -> Self {
+        let canonical =
+            |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
+        self.with(|config| config.peer_addresses(addresses.into_iter().map(canonical)))
     }
 
     fn with(self, change: impl FnOnce(ConnectionConfig) -> ConnectionConfig) -> Self {

@@ -4,9 +4,11 @@ use std::time::Duration;
 
 use mpstack_sched::Instant;
 
-use super::{Connection, Mode, Phase, Role, Stage};
+use super::{Connection, Mode, Phase, Role, Stage, Subflow};
 use crate::endpoint::{Host, Remains};
+use crate::path::Finding;
 use crate::tcp::State;
+use crate::wire::Segment;
 use crate::wire::mptcp::{MptcpOption, reason};
 use crate::{Event, PathChange, StreamError};
 
@@ -20,10 +22,14 @@ const DOUBT: Duration = Duration::from_secs(10);
 pub(crate) enum Ending {
     /// Both FINs are acknowledged.
     Finished,
-    /// The peer turned its handshake down.
-    Refused,
+    /// Its handshake was reset, perhaps with an MP_TCPRST reason.
+    Refused {
+        reason: Option<u8>,
+    },
+    /// Its SYN drew an ICMP error.
+    Unreachable(StreamError),
     PeerReset {
-        blames_path: bool,
+        reason: Option<u8>,
     },
     /// We reset it, with this MP_TCPRST reason.
     Reset(u8),
@@ -40,9 +46,38 @@ impl Ending {
             self,
             Self::Reset(reason::MIDDLEBOX)
                 | Self::BadChecksum { .. }
-                | Self::PeerReset { blames_path: true }
+                | Self::PeerReset {
+                    reason: Some(reason::MIDDLEBOX)
+                }
         )
     }
+
+    /// What it shows of a client's path. While no other path works, the peer may be the cause.
+    fn finding(self, others_work: bool) -> Option<Finding> {
+        match self {
+            _ if self.blames_path() => Some(Finding::Stripped),
+            Self::Refused { reason: None } | Self::Unreachable(StreamError::Refused)
+                if others_work =>
+            {
+                Some(Finding::Refused)
+            }
+            Self::Unreachable(_) if others_work => Some(Finding::Unreachable),
+            _ => None,
+        }
+    }
+}
+
+/// RFC 8684 3.6. An MP_FAIL says the same as the reason for a middlebox.
+pub(super) fn reset_reason(segment: &Segment<'_>) -> Option<u8> {
+    segment
+        .options
+        .mptcp
+        .iter()
+        .find_map(|option| match option {
+            MptcpOption::Fail { .. } => Some(reason::MIDDLEBOX),
+            MptcpOption::Reset { reason, .. } => Some(*reason),
+            _ => None,
+        })
 }
 
 impl Connection {
@@ -76,14 +111,14 @@ impl Connection {
                 last_ack
                     .options
                     .mptcp
-                    .extend(self.is_multipath().then(|| self.data_ack(true)));
+                    .extend(self.is_multipath().then(|| self.data_ack()));
                 host.send(last_ack);
                 host.closed
                     .insert(now, tuple, Remains::TimeWait(subflow.tcb.time_wait()));
             }
             Ending::Reset(reason) => host.send_reset(
                 subflow.tcb.reset(now),
-                self.is_multipath().then(|| reset_with(reason)),
+                (self.is_multipath() && subflow.stage != Stage::Held).then(|| reset_with(reason)),
             ),
             Ending::BadChecksum { offset } => {
                 let fail = MptcpOption::Fail {
@@ -100,23 +135,37 @@ impl Connection {
             self.planning.forget(path, &mut self.outbound.backlog);
         }
         match self.phase {
+            Phase::Opening if self.race.is_some() => {
+                let error = match ending {
+                    Ending::Vanished => None,
+                    Ending::Unreachable(error) => Some(error),
+                    _ => Some(StreamError::Refused),
+                };
+                if let Some(race) = &mut self.race {
+                    race.on_ended(now, tuple, error);
+                }
+                self.paths.review_at = Some(now);
+            }
             Phase::Opening if self.subflows.is_empty() && ending != Ending::Vanished => {
                 self.fail(now, host, StreamError::Refused, false)
             }
             Phase::Open => {
                 if ending.blames_path() {
                     host.counters.middlebox_resets += 1;
-                    host.addresses.note_stripping(now, tuple.local.ip());
                 }
                 if subflow.stage == Stage::Ready {
                     self.notify(host, subflow.event(PathChange::Closed));
                 }
                 subflow.carried().for_each(|range| self.reinject(range));
                 if self.role == Role::Client {
-                    self.paths.on_subflow_ended(now, &subflow, ending);
+                    let working = self.working_subflows();
+                    self.paths.on_subflow_ended(now, &subflow, ending, working);
+                    if let Some(finding) = ending.finding(working > 0) {
+                        host.note(now, tuple.into(), finding);
+                    }
                 }
                 self.on_paths_changed(now);
-                self.check_last_subflow(now, host, subflow.stage, ending);
+                self.check_last_subflow(now, host, &subflow, ending);
             }
             _ => {}
         }
@@ -124,7 +173,13 @@ impl Connection {
     }
 
     /// A connection outlives its subflows, so that a new one can take over (RFC 8684 3.3.3).
-    fn check_last_subflow(&mut self, now: Instant, host: &mut Host, stage: Stage, ending: Ending) {
+    fn check_last_subflow(
+        &mut self,
+        now: Instant,
+        host: &mut Host,
+        ended: &Subflow,
+        ending: Ending,
+    ) {
         if self
             .subflows
             .iter()
@@ -136,7 +191,7 @@ impl Connection {
             self.mode = Mode::Multipath;
         }
         let is_the_peers_doing = matches!(ending, Ending::Finished | Ending::PeerReset { .. });
-        if !self.is_multipath() || !self.confirmed {
+        if !self.is_multipath() || (self.role == Role::Client && !self.may_join()) {
             let error = if ending == Ending::Vanished {
                 StreamError::TimedOut
             } else {
@@ -145,10 +200,12 @@ impl Connection {
             self.fail(now, host, error, false);
         } else if self.role == Role::Client {
             // The server no longer knows the connection.
-            if ending == Ending::Refused && self.subflows.is_empty() {
+            let is_refused = matches!(ending, Ending::Refused { .. })
+                && self.paths.believes_refusal(ended.tcb.tuple.into());
+            if is_refused && self.subflows.is_empty() {
                 self.lose_peer(now, host, StreamError::Reset, false);
             }
-        } else if stage == Stage::Ready && is_the_peers_doing {
+        } else if ended.stage == Stage::Ready && is_the_peers_doing {
             self.give_up = Some(self.end_of_grace(now));
         }
     }
@@ -260,6 +317,7 @@ impl Connection {
     fn enter_closed(&mut self, now: Instant, host: &mut Host, error: Option<StreamError>) {
         self.phase = Phase::Closed { at: now, error };
         self.signals = Default::default();
+        self.race = None;
         if std::mem::take(&mut self.reader_waits) {
             self.notify(host, Event::Readable);
         }
@@ -284,6 +342,7 @@ impl Connection {
     pub fn release_by_application(&mut self, now: Instant, host: &mut Host) {
         self.released = true;
         self.outbound.progress_at = now;
+        self.outbound.taken_at = now;
         let drops_data = self.is_open() && self.inbound.reassembly.span() > 0;
         if drops_data || (self.phase == Phase::Opening && self.outbound.queue.end() == 0) {
             self.fail(now, host, StreamError::Aborted, true);

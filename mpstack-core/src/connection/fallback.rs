@@ -2,8 +2,9 @@
 
 use mpstack_sched::Instant;
 
-use super::{Anchor, Connection, Ending, Mode, Stage};
+use super::{Anchor, Connection, Ending, Mode, Role, Stage};
 use crate::endpoint::Host;
+use crate::path::Finding;
 use crate::tcp::{Mapping, backed_off};
 use crate::wire::mptcp::reason;
 use crate::{Event, StreamError};
@@ -51,6 +52,10 @@ impl Connection {
     pub(super) fn fall_back(&mut self, now: Instant, host: &mut Host, index: usize, cause: &str) {
         let tuple = self.subflows[index].tcb.tuple;
         tracing::info!(local = %tuple.local, remote = %tuple.remote, "falling back to plain TCP: {cause}");
+        // The handshake showed that the server speaks MPTCP, so the path is to blame.
+        if self.role == Role::Client {
+            host.note(now, tuple.into(), Finding::Stripped);
+        }
         self.subflows.swap(0, index);
         while self.subflows.len() > 1 {
             self.end_subflow(now, host, 1, Ending::Reset(reason::MPTCP_ERROR));

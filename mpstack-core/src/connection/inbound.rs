@@ -83,6 +83,11 @@ impl Inbound {
         if window < MIN_WINDOW { 0 } else { window }
     }
 
+    /// Whether the peer has said where the stream ends.
+    pub fn has_end(&self) -> bool {
+        self.end.is_some()
+    }
+
     pub fn is_complete(&self) -> bool {
         self.end == Some(self.reassembly.next())
     }

@@ -3,19 +3,32 @@
 use arrayvec::ArrayVec;
 use mpstack_sched::{Instant, MAX_PATHS};
 
+use super::close::reset_reason;
 use super::{Connection, Ending, Mode, Stage};
 use crate::endpoint::Host;
 use crate::tcp::congestion::Sibling;
 use crate::tcp::{Accepted, Arrival};
 use crate::wire::mptcp::{Join, MptcpOption, reason};
-use crate::wire::{Flags, Segment, TooBig};
+use crate::wire::{Flags, IcmpCause, IcmpError, Segment};
 use crate::{Event, StreamError};
 
 impl Connection {
     pub fn on_segment(&mut self, now: Instant, host: &mut Host, segment: &Segment<'_>) {
+        self.take_segment(now, host, segment);
+        self.run_race(now, host);
+    }
+
+    fn take_segment(&mut self, now: Instant, host: &mut Host, segment: &Segment<'_>) {
         let Some(index) = self.find(&segment.tuple) else {
             return;
         };
+        if self.subflows[index].stage == Stage::Held {
+            let tcb = &self.subflows[index].tcb;
+            if segment.flags.has(Flags::RST) && tcb.seq_of(segment) == tcb.receiver.next() {
+                self.end_subflow(now, host, index, Ending::Refused { reason: None });
+            }
+            return;
+        }
         if self.subflows[index].tcb.is_opening()
             && !self.on_handshake_segment(now, host, index, segment)
         {
@@ -41,9 +54,19 @@ impl Connection {
         }
     }
 
-    pub fn on_too_big(&mut self, now: Instant, error: &TooBig) {
-        if let Some(index) = self.find(&error.tuple) {
-            self.subflows[index].tcb.on_too_big(now, error);
+    pub fn on_icmp(&mut self, now: Instant, host: &mut Host, error: &IcmpError) {
+        let Some(index) = self.find(&error.tuple) else {
+            return;
+        };
+        let tcb = &mut self.subflows[index].tcb;
+        match error.cause {
+            IcmpCause::TooBig { mtu } => tcb.on_too_big(now, error.seq, mtu),
+            // RFC 5927 4.1 and 5.2: it must quote our SYN, and it ends no established subflow.
+            IcmpCause::Unreachable(cause) if tcb.awaits_answer_to(error.seq) => {
+                self.end_subflow(now, host, index, Ending::Unreachable(cause));
+                self.run_race(now, host);
+            }
+            IcmpCause::Unreachable(_) => {}
         }
     }
 
@@ -82,16 +105,8 @@ impl Connection {
         if options.iter().any(|option| self.is_fast_close(option)) {
             self.fail(now, host, StreamError::Reset, false);
         } else if exact {
-            let blames_path = options.iter().any(|option| {
-                matches!(
-                    option,
-                    MptcpOption::Reset {
-                        reason: reason::MIDDLEBOX,
-                        ..
-                    } | MptcpOption::Fail { .. }
-                )
-            });
-            self.end_subflow(now, host, index, Ending::PeerReset { blames_path });
+            let reason = reset_reason(segment);
+            self.end_subflow(now, host, index, Ending::PeerReset { reason });
         }
     }
 
@@ -122,6 +137,10 @@ impl Connection {
             host.share_estimates(now, subflow);
         }
         if self.is_multipath() {
+            if !self.has_checksum_as_agreed(segment) {
+                self.end_subflow(now, host, index, Ending::Reset(reason::MPTCP_ERROR));
+                return None;
+            }
             self.on_options(now, host, segment, accepted);
             index = self.find(&segment.tuple)?;
             self.check_options_arrive(now, host, index, segment, accepted);
@@ -139,8 +158,7 @@ impl Connection {
         index = self.find(&segment.tuple)?;
         if let Mode::Plain { .. } = self.mode {
             self.follow_plain_subflow(now, host, index);
-        } else if self.subflows[index].tcb.peer_closed() {
-            // RFC 8684 3.3.3: a FIN ends only its subflow.
+        } else if self.subflows[index].tcb.peer_closed() && !self.needs_half_closed(index) {
             self.retire(now, index);
         }
         if self.subflows[index].tcb.is_finished() {
@@ -148,6 +166,28 @@ impl Connection {
             self.end_subflow(now, host, self.find(&segment.tuple)?, Ending::Finished);
         }
         Some(())
+    }
+
+    /// RFC 8684 3.3.3: a FIN ends only its subflow. But after a DATA_FIN it may be the peer's way to
+    /// half-close, and the peer then awaits our data on it.
+    fn needs_half_closed(&self, index: usize) -> bool {
+        let takes_over = |other: &super::Subflow| other.is_working() && !other.tcb.peer_closed();
+        self.is_open()
+            && self.inbound.has_end()
+            && self.subflows[index].path.is_some()
+            && !self.subflows.iter().any(takes_over)
+    }
+
+    /// RFC 8684 3.3: a mapping has a checksum exactly if the handshake asked for them.
+    fn has_checksum_as_agreed(&self, segment: &Segment<'_>) -> bool {
+        let checksum = match (segment.options.dss(), segment.options.capable()) {
+            (Some(dss), _) => (dss.mapping)
+                .filter(|mapping| mapping.length > 0)
+                .map(|mapping| mapping.checksum),
+            (None, Some(capable)) => capable.data_length.map(|_| capable.checksum),
+            (None, None) => None,
+        };
+        checksum.is_none_or(|checksum| checksum.is_some() == self.checksum)
     }
 
     fn on_options(
@@ -163,9 +203,8 @@ impl Connection {
             };
             match option {
                 MptcpOption::Dss(dss) => {
-                    self.confirmation.saw_dss = true;
-                    if !self.confirmed {
-                        self.confirm(now);
+                    if !self.confirmation.saw_dss {
+                        self.on_first_dss(now);
                     }
                     if let Some(offset) = dss
                         .data_ack
@@ -236,8 +275,6 @@ impl Connection {
                 || !accepted.payload.is_empty()
                 || segment.flags.has(Flags::FIN);
             if is_plain || self.confirmation.bare_answers > 2 {
-                // The SYN-ACK showed that the server speaks MPTCP, so the path is to blame.
-                host.addresses.note_stripping(now, segment.tuple.local.ip());
                 self.fall_back(now, host, index, "the peer's packets carry no MPTCP option");
             }
         } else if (accepted.ack.advanced || may_end_stream) && is_open {

@@ -6,6 +6,7 @@ use super::keys::{is_same, join_hmac};
 use super::{Connection, Ending, Mode, Phase, Role, Stage, Subflow};
 use crate::PathChange;
 use crate::endpoint::Host;
+use crate::path::Finding;
 use crate::tcp::{PeerOffer, State, Tcb};
 use crate::wire::mptcp::{Join, reason};
 use crate::wire::{FourTuple, Segment};
@@ -13,8 +14,8 @@ use crate::wire::{FourTuple, Segment};
 /// Unfinished joins per connection. A new one displaces the oldest, sparing those from addresses that
 /// have completed a handshake before, so that a flood keeps out neither them nor, for long, any other.
 const MAX_PENDING: usize = MAX_PATHS;
-/// A DSS with a short DATA_ACK and a long mapping, which is also the size of MP_CAPABLE with data.
-const DATA_OPTION_LEN: u32 = 22;
+/// A DSS with a long DATA_ACK and a long mapping. MP_CAPABLE with data is smaller.
+const DATA_OPTION_LEN: u32 = 26;
 
 impl Connection {
     pub(crate) fn start_join(
@@ -77,6 +78,11 @@ impl Connection {
         // The answer brings the DATA_ACK that a second subflow's data has to wait for.
         if let Some(index) = self.best_subflow().filter(|_| !self.confirmation.saw_dss) {
             self.subflows[index].probe(now);
+        }
+        // The client may be replacing a subflow that we have not yet found silent.
+        if self.working_subflows() >= self.config.max_subflows {
+            let working = self.subflows.iter_mut().filter(|old| old.is_working());
+            working.for_each(|old| old.probe(now));
         }
         let pending = (0..self.subflows.len()).filter(|&i| self.subflows[i].stage != Stage::Ready);
         let has_worked_before = |&index: &usize| {
@@ -188,7 +194,12 @@ impl Connection {
             .subflows
             .iter()
             .position(|old| is_spent(old) && (old.local_id, old.remote_id) == ids);
-        match replaced.or_else(|| self.subflows.iter().position(is_spent).filter(|_| is_full)) {
+        let is_backup = self.subflows[index].is_backup();
+        let is_outranked =
+            |old: &Subflow| old.stage == Stage::Ready && old.is_backup() && !is_backup;
+        let displaced = (self.subflows.iter().position(is_spent))
+            .or_else(|| self.subflows.iter().position(is_outranked));
+        match replaced.or(displaced.filter(|_| is_full)) {
             Some(old) => self.end_subflow(now, host, old, Ending::Reset(reason::UNSPECIFIED)),
             None if is_full => {
                 host.counters.joins_refused += 1;
@@ -200,7 +211,9 @@ impl Connection {
             return false;
         };
         host.counters.joins += 1;
-        host.addresses.note_joined(now, tuple.local.ip());
+        if self.role == Role::Client {
+            host.note(now, tuple.into(), Finding::Multipath);
+        }
         self.has_joined = true;
         self.subflows[index].tcb.stop_retries();
         self.subflows[index].data_fin_due = self.outbound.fin_sent && !self.outbound.fin_acked;

@@ -42,6 +42,7 @@ use self::outbound::Outbound;
 use self::planning::Planning;
 use self::subflow::Anchor;
 use crate::endpoint::Host;
+use crate::path::race::Race;
 use crate::path::{PathManager, Signals};
 use crate::tcp::SubflowSeq;
 use crate::wire::FourTuple;
@@ -101,6 +102,8 @@ pub(crate) struct Connection {
     pub outbound: Outbound,
     inbound: Inbound,
     pub planning: Planning,
+    /// While a client is opening.
+    race: Option<Box<Race>>,
     pub paths: PathManager,
     pub signals: Signals,
     confirmation: open::Confirmation,
@@ -145,6 +148,15 @@ impl Connection {
         self.subflows
             .iter()
             .position(|subflow| subflow.tcb.tuple == *tuple)
+    }
+
+    /// RFC 8684 3.1: a client may join only once a DSS has shown that the peer has not fallen back.
+    pub fn may_join(&self) -> bool {
+        self.mode == Mode::Multipath && self.confirmation.saw_dss
+    }
+
+    pub fn working_subflows(&self) -> usize {
+        self.subflows.iter().filter(|s| s.is_working()).count()
     }
 
     pub fn has_working_subflow(&self) -> bool {

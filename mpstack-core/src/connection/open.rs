@@ -1,14 +1,16 @@
 //! Opening a connection: the first subflow's handshake with MP_CAPABLE (RFC 8684 3.1).
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use mpstack_sched::Instant;
 
+use super::close::reset_reason;
 use super::keys::Key;
 use super::{Connection, Ending, Inbound, Mode, Outbound, Phase, Planning, Role, Stage, Subflow};
 use crate::endpoint::Host;
+use crate::path::race::{self, Race, Step};
 use crate::path::{PathManager, Signals};
 use crate::tcp::{PeerOffer, State, SubflowSeq, Tcb, backed_off};
 use crate::wire::mptcp::{Capable, reason};
@@ -16,10 +18,8 @@ use crate::wire::{Flags, FourTuple, Segment};
 use crate::{ConnectionConfig, ConnectionId, Event, StreamError};
 
 const OPEN_TIMEOUT: Duration = Duration::from_secs(30);
-/// The next address is tried when the last has not answered for this long, as in RFC 8305.
-const RACE_DELAY: Duration = Duration::from_millis(250);
-/// Some firewalls drop SYNs with unknown options. From this attempt on, every second SYN has none.
-const FIRST_PLAIN_SYN: u32 = 3;
+/// How often a server that has the keys is asked for a DSS.
+const MAX_ASKS: u32 = 8;
 
 /// A peer's request for a connection, from its SYN or from our cookie.
 #[derive(Clone, Copy)]
@@ -75,6 +75,7 @@ impl Connection {
             outbound: Outbound::default(),
             inbound: Inbound::new(now, config.receive_buffer, host.memory_is_short()),
             planning: Planning::new(config.scheduler.build()),
+            race: None,
             paths: PathManager::default(),
             signals: Signals::default(),
             confirmation: Confirmation::default(),
@@ -90,18 +91,21 @@ impl Connection {
         }
     }
 
+    /// `tuple` lies on the best path to `remote`, or to another of that peer's addresses.
     pub fn connect(
         now: Instant,
         host: &mut Host,
         id: ConnectionId,
+        remote: SocketAddr,
         tuple: FourTuple,
         config: Arc<ConnectionConfig>,
     ) -> Self {
-        // The best address strips options only if all do, and then MPTCP would fail after the handshake.
-        let multipath = config.multipath && !host.addresses.lately_stripped(now, tuple.local.ip());
-        let key = multipath.then(|| host.new_key());
+        let key = config.multipath.then(|| host.new_key());
+        let offers_mptcp = race::offers_mptcp(now, host, &config, tuple.into());
         let mut connection = Self::new(now, host, id, Role::Client, tuple, key, config);
-        connection.send_syn(now, host, tuple);
+        connection.race = Some(Box::new(Race::new(remote)));
+        connection.send_syn(now, host, tuple, offers_mptcp);
+        connection.paths.review_at = Some(now);
         connection
     }
 
@@ -133,56 +137,74 @@ impl Connection {
         connection
     }
 
-    fn send_syn(&mut self, now: Instant, host: &mut Host, tuple: FourTuple) {
-        let opening = host.opening(now, tuple, None);
-        let expected = opening
-            .known_rtt
-            .map_or(RACE_DELAY, |rtt| (rtt * 3).max(Duration::from_millis(50)));
-        // A backup link is usually metered, so a slow answer alone is no reason to open through it.
-        let next = self.untried_address(now, host, Some(tuple.local.ip()));
-        let next_is_backup = next.is_some_and(|ip| host.addresses.is_backup(ip));
-        let delay = if next_is_backup {
-            expected.max(2 * RACE_DELAY)
-        } else {
-            expected.min(RACE_DELAY)
-        };
-        self.paths.review_at = next.map(|_| now + delay);
-        self.add_subflow(
-            host,
-            Subflow::new(now, Tcb::connect(now, opening, &self.config), Stage::First),
-        );
-    }
-
-    fn untried_address(
-        &self,
-        now: Instant,
-        host: &Host,
-        besides: Option<IpAddr>,
-    ) -> Option<IpAddr> {
-        let is_tried = |ip| {
-            besides == Some(ip)
-                || self
-                    .subflows
-                    .iter()
-                    .any(|subflow| subflow.tcb.tuple.local.ip() == ip)
-        };
-        host.best_address(now, self.tuple.remote, &self.config, |ip| !is_tried(ip))
-    }
-
-    /// No link is the master: SYNs race from one address after another, and the first answer wins.
-    pub(crate) fn race_next_address(&mut self, now: Instant, host: &mut Host) {
-        if let Some(tuple) = self
-            .untried_address(now, host, None)
-            .and_then(|ip| host.free_tuple(ip, self.tuple.remote))
-        {
-            self.send_syn(now, host, tuple);
+    fn send_syn(&mut self, now: Instant, host: &mut Host, tuple: FourTuple, offers_mptcp: bool) {
+        if let Some(race) = &mut self.race {
+            race.on_sent(now, host, &self.config, tuple, offers_mptcp);
         }
+        let tcb = Tcb::connect(now, host.opening(now, tuple, None), &self.config);
+        self.add_subflow(host, Subflow::new(now, tcb, Stage::First));
+    }
+
+    /// Does what the race asks for.
+    pub(crate) fn run_race(&mut self, now: Instant, host: &mut Host) {
+        while let Some(race) = self.race.as_mut().filter(|_| self.phase == Phase::Opening) {
+            match race.review(now, host, &self.config) {
+                Step::Send {
+                    route,
+                    offers_mptcp,
+                } => {
+                    let Some(tuple) = host.free_tuple(route.local, route.remote) else {
+                        self.paths.review_at = Some(now + Duration::from_secs(1));
+                        return;
+                    };
+                    self.send_syn(now, host, tuple, offers_mptcp);
+                }
+                Step::Repeat(tuples) => (self.subflows.iter_mut())
+                    .filter(|subflow| tuples.contains(&subflow.tcb.tuple))
+                    .for_each(|subflow| subflow.tcb.repeat_syn()),
+                Step::Settle(tuple) => {
+                    self.stay_plain(host);
+                    self.end_race(now, host, tuple);
+                    self.subflows[0].tcb.receiver.ack_now();
+                    self.establish(now, host);
+                }
+                Step::Fail(error) => self.fail(now, host, error, false),
+                Step::Wait(until) => {
+                    self.paths.review_at = until;
+                    return;
+                }
+            }
+        }
+    }
+
+    /// Leaves only the subflow that won.
+    fn end_race(&mut self, now: Instant, host: &mut Host, winner: FourTuple) {
+        if let Some(race) = self.race.take() {
+            let failed = race.finish(now, host, &self.config, winner, self.is_multipath());
+            self.paths.on_race_won(now, failed);
+        }
+        while let Some(loser) = (self.subflows.iter()).position(|s| s.tcb.tuple != winner) {
+            self.end_subflow(now, host, loser, Ending::Reset(reason::UNSPECIFIED));
+        }
+        self.tuple = winner;
+    }
+
+    /// Whether a new connection to the same peer would probably be MPTCP, although this one is not.
+    pub(super) fn could_bond(&self, now: Instant, host: &Host) -> bool {
+        let may_do_better = |route| race::may_do_better(now, host, self.tuple.into(), route);
+        self.role == Role::Client
+            && self.is_open()
+            && self.config.multipath
+            && !self.is_multipath()
+            && race::ranked_routes(now, host, &self.config, self.tuple.remote)
+                .into_iter()
+                .any(may_do_better)
     }
 
     /// MP_CAPABLE for a SYN or SYN-ACK.
     pub(super) fn capable_for_syn(&self, host: &Host, tcb: &Tcb) -> Option<Capable> {
         let is_answer = tcb.state() == State::SynReceived;
-        let omits = !is_answer && tcb.retries() >= FIRST_PLAIN_SYN && tcb.retries() % 2 == 1;
+        let omits = (self.race.as_ref()).is_some_and(|race| !race.offers_mptcp(tcb.tuple));
         (self.is_multipath() && !omits).then(|| Capable {
             wants_checksum: self.checksum,
             denies_joins: is_answer && host.config.deny_initial_joins,
@@ -220,17 +242,19 @@ impl Connection {
                 tcb.seq_of(segment) == SubflowSeq::FIRST_DATA
             };
             if is_valid {
-                self.end_subflow(now, host, index, Ending::Refused);
+                let reason = reset_reason(segment);
+                self.end_subflow(now, host, index, Ending::Refused { reason });
             }
             return false;
         }
         if segment.is_bare_syn() {
             if tcb.repeats_syn(segment) {
-                tcb.repeat_syn_ack();
+                tcb.repeat_syn();
             } else if is_active && stage == Stage::First && self.subflows.len() == 1 {
                 // RFC 9293 3.5: a simultaneous open.
                 self.subflows[index].tcb.on_syn(now, PeerOffer::of(segment));
                 self.stay_plain(host);
+                self.race = None;
             }
             return false;
         }
@@ -264,38 +288,31 @@ impl Connection {
         index: usize,
         segment: &Segment<'_>,
     ) {
-        for overtaken in &self.subflows[..index] {
-            host.addresses
-                .note_unanswered(overtaken.tcb.tuple.local.ip(), overtaken.created_at);
-        }
-        self.subflows.swap(0, index);
-        while self.subflows.len() > 1 {
-            self.end_subflow(now, host, 1, Ending::Vanished);
-        }
-        self.tuple = segment.tuple;
-        let answer = segment.options.capable().filter(|_| self.is_multipath());
-        if self.is_multipath() {
-            host.estimates
-                .note_mptcp(now, &segment.tuple, answer.is_some());
-        }
-        match answer {
-            Some(Capable {
-                sender_key: Some(key),
-                wants_checksum,
-                denies_joins,
-                ..
-            }) => {
-                self.remote_key = Key::new(key);
-                self.checksum |= wants_checksum;
-                self.paths.first_address_takes_joins = !denies_joins;
-            }
-            _ => self.stay_plain(host),
-        }
-        self.establish(now, host, segment);
-        if self.is_multipath() {
-            // The application's first data usually brings the answer, so it gets a moment.
-            self.confirmation.ask_at = Some(now + Duration::from_millis(1));
-        }
+        let tuple = segment.tuple;
+        let Some(race) = &mut self.race else { return };
+        let subflow = &mut self.subflows[index];
+        subflow.tcb.establish(now, segment);
+        let answer = segment.options.capable();
+        let Some(Capable {
+            sender_key: Some(key),
+            wants_checksum,
+            denies_joins,
+            ..
+        }) = answer.filter(|_| race.offers_mptcp(tuple))
+        else {
+            subflow.stage = Stage::Held;
+            subflow.tcb.receiver.on_ack_sent();
+            race.on_plain_answer(now, tuple, subflow.tcb.sender.rtt.smoothed());
+            return;
+        };
+        self.remote_key = Key::new(key);
+        self.checksum |= wants_checksum;
+        self.paths.first_address_takes_joins = !denies_joins;
+        self.end_race(now, host, tuple);
+        self.outbound.extend_window(0, segment.window.into());
+        self.establish(now, host);
+        // The application's first data usually brings the answer, so it gets a moment.
+        self.confirmation.ask_at = Some(now + Duration::from_millis(1));
     }
 
     fn on_first_ack(&mut self, now: Instant, host: &mut Host, segment: &Segment<'_>) -> bool {
@@ -319,20 +336,20 @@ impl Connection {
                 && segment.options.dss().is_some()
                 && self.subflows[0].tcb.seq_of(segment) > SubflowSeq::FIRST_DATA =>
             {
-                self.subflows[0].tcb.repeat_syn_ack();
+                self.subflows[0].tcb.repeat_syn();
                 return false;
             }
             None => self.stay_plain(host),
         }
-        self.establish(now, host, segment);
+        self.subflows[0].tcb.establish(now, segment);
+        self.outbound.extend_window(0, segment.window.into());
+        self.establish(now, host);
         self.announce_addresses(now, host);
         true
     }
 
-    fn establish(&mut self, now: Instant, host: &mut Host, segment: &Segment<'_>) {
-        self.subflows[0].tcb.establish(now, segment);
+    fn establish(&mut self, now: Instant, host: &mut Host) {
         self.subflows[0].local_backup = host.addresses.is_backup(self.tuple.local.ip());
-        self.outbound.extend_window(0, segment.window.into());
         self.outbound.progress_at = now;
         self.phase = Phase::Open;
         match self.role {
@@ -351,10 +368,19 @@ impl Connection {
 
     pub(super) fn confirm(&mut self, now: Instant) {
         self.confirmed = true;
-        self.confirmation.ask_at = None;
-        self.paths.review_at = Some(now);
         if self.subflows[0].local_backup {
             self.signals.send_priority(now, self.tuple);
+        }
+    }
+
+    pub(super) fn on_first_dss(&mut self, now: Instant) {
+        self.confirmation.saw_dss = true;
+        self.confirmation.ask_at = None;
+        if self.role == Role::Client {
+            self.paths.review_at = Some(now);
+        }
+        if !self.confirmed {
+            self.confirm(now);
         }
     }
 
@@ -363,7 +389,8 @@ impl Connection {
         let Some(Subflow { tcb, .. }) = self.subflows.first_mut() else {
             return;
         };
-        if tcb.sender.scoreboard.next() == SubflowSeq::FIRST_DATA {
+        let is_hopeless = self.confirmed && self.confirmation.asked >= MAX_ASKS;
+        if tcb.sender.scoreboard.next() == SubflowSeq::FIRST_DATA && !is_hopeless {
             if self.confirmation.asked > 0 {
                 tcb.receiver.ack_now();
             }

@@ -32,6 +32,8 @@ pub(crate) struct Outbound {
     pub writer_waits: bool,
     /// When the DATA_ACK last moved, or data began to wait for it.
     pub progress_at: Instant,
+    /// When the peer last took data, or the application let go.
+    pub taken_at: Instant,
     /// When to act on a DATA_ACK that does not move, and how often we have.
     pub stall_at: Option<Instant>,
     pub stalls: u32,
@@ -96,7 +98,7 @@ impl Connection {
         if offset <= outbound.acked {
             return;
         }
-        outbound.acked = offset;
+        (outbound.acked, outbound.taken_at) = (offset, now);
         outbound.reinjections.remove_below(offset);
         (outbound.progress_at, outbound.stall_at, outbound.stalls) = (now, None, 0);
         self.subflows

@@ -178,46 +178,36 @@ impl Connection {
             }));
         }
         let data_seq = DataSeq::Long(self.local_key.data_seq(offset));
-        Some(self.dss(
-            true,
-            Some(DssMapping {
-                data_seq,
-                subflow_seq: seq.relative(),
-                length,
-                checksum,
-                data_fin: false,
-            }),
-        ))
+        Some(self.dss(Some(DssMapping {
+            data_seq,
+            subflow_seq: seq.relative(),
+            length,
+            checksum,
+            data_fin: false,
+        })))
     }
 
-    fn dss(&self, short_ack: bool, mapping: Option<DssMapping>) -> MptcpOption {
+    /// RFC 8684 3.3.2: data that came with a 64-bit number must get a 64-bit DATA_ACK. Any other may.
+    fn dss(&self, mapping: Option<DssMapping>) -> MptcpOption {
         let ack = self.remote_key.data_seq(self.inbound.ack_offset());
-        let data_ack = Some(if short_ack {
-            DataSeq::Short(ack as u32)
-        } else {
-            DataSeq::Long(ack)
-        });
+        let data_ack = Some(DataSeq::Long(ack));
         MptcpOption::Dss(Dss { data_ack, mapping })
     }
 
-    /// The short form leaves room for a second SACK block.
-    pub(crate) fn data_ack(&self, short: bool) -> MptcpOption {
-        self.dss(short, None)
+    pub(crate) fn data_ack(&self) -> MptcpOption {
+        self.dss(None)
     }
 
     fn data_fin(&self) -> MptcpOption {
         let data_seq = self.local_key.data_seq(self.outbound.queue.end());
         let checksum = self.checksum.then(|| dss_checksum(data_seq, 0, 1, []));
-        self.dss(
-            true,
-            Some(DssMapping {
-                data_seq: DataSeq::Long(data_seq),
-                subflow_seq: 0,
-                length: 1,
-                checksum,
-                data_fin: true,
-            }),
-        )
+        self.dss(Some(DssMapping {
+            data_seq: DataSeq::Long(data_seq),
+            subflow_seq: 0,
+            length: 1,
+            checksum,
+            data_fin: true,
+        }))
     }
 
     fn infinite_mapping(&self, index: usize) -> Option<MptcpOption> {
@@ -255,6 +245,9 @@ impl Connection {
             data_fin_due,
             ..
         } = &mut self.subflows[index];
+        if *stage == Stage::Held {
+            return None;
+        }
         let retry_is_due = tcb.take_retry(now);
         if tcb.is_opening() {
             let mut syn = retry_is_due.then(|| tcb.syn(now, window))?;
@@ -309,9 +302,9 @@ impl Connection {
                 options.push(MptcpOption::Capable(self.capable_with_keys()))
             }
             Mode::Multipath if sends_data_fin => options.push(self.data_fin()),
-            Mode::Multipath => options.push(self.data_ack(has_blocks)),
+            Mode::Multipath => options.push(self.data_ack()),
             Mode::Failing { offset, .. } => options.extend([
-                self.data_ack(true),
+                self.data_ack(),
                 MptcpOption::Fail {
                     data_seq: self.remote_key.data_seq(offset),
                 },

@@ -70,7 +70,7 @@ impl Connection {
                 subflow.probe(now);
             }
         }
-        if window_is_closed && !self.released {
+        if window_is_closed {
             outbound.progress_at = now;
         } else if now.since(outbound.progress_at) > self.config.timeout {
             return self.fail(now, host, StreamError::TimedOut, true);

@@ -102,7 +102,8 @@ impl Stream<'_> {
     }
 
     /// Takes up to `limit` bytes. `None` means that the peer finished the stream and all of it was
-    /// read; a stream that failed ends in an error instead.
+    /// read, even if the connection has failed since. A stream that was cut short yields what had
+    /// arrived, and then an error.
     pub fn read_bytes(&mut self, limit: usize) -> Result<Option<Bytes>, StreamError> {
         let connection = &mut *self.connection;
         if connection.inbound.reassembly.readable() > 0 {
@@ -163,6 +164,19 @@ impl Stream<'_> {
     /// The bytes written that the peer has not acknowledged.
     pub fn unacknowledged(&self) -> u64 {
         self.connection.outbound.unacknowledged()
+    }
+
+    /// Whether the peer has acknowledged all that was written and, after [`finish`](Self::finish),
+    /// the end too, unless the connection has ended first.
+    pub fn is_acknowledged(&self) -> bool {
+        let Connection { outbound, .. } = &*self.connection;
+        let awaits_end = outbound.finishing && !outbound.fin_acked && self.error().is_none();
+        outbound.unacknowledged() == 0 && !awaits_end
+    }
+
+    /// Whether it is plain TCP, although a new connection to the same peer would probably be MPTCP.
+    pub fn could_bond(&self) -> bool {
+        self.connection.could_bond(self.now, self.host)
     }
 
     /// This host's end of the first subflow.

@@ -15,6 +15,8 @@ use crate::{PathChange, PathEvent, SubflowState, SubflowStats};
 pub(crate) enum Stage {
     /// It is opening the connection.
     First,
+    /// Its SYN got a plain answer, which we leave unacknowledged while other paths are asked.
+    Held,
     Joining {
         local_nonce: u32,
         remote_nonce: u32,

@@ -12,6 +12,9 @@ use crate::wire::mptcp::reason;
 
 /// How long the subflows of a closed connection may take to close too.
 const LINGER: Duration = Duration::from_secs(30);
+/// A released connection whose peer answers, but neither reads nor closes, lasts this many of its
+/// timeouts: an hour by default. People pause downloads, and a reset would cut them short.
+const ORPHAN_TIMEOUTS: u32 = 30;
 /// A join that has been repeated this often is given up, and the path manager starts afresh.
 const MAX_JOIN_RETRIES: u32 = 3;
 
@@ -24,7 +27,7 @@ impl Connection {
             }
             // Nobody is left to abort a connection whose peer neither reads nor closes.
             Phase::Open if self.released && self.give_up.is_none() => Some((
-                self.outbound.progress_at + self.config.timeout,
+                self.outbound.taken_at + self.config.timeout.saturating_mul(ORPHAN_TIMEOUTS),
                 StreamError::TimedOut,
             )),
             _ => self.give_up,
@@ -74,6 +77,7 @@ impl Connection {
             index = lower;
             self.on_subflow_timers(now, host, index);
         }
+        self.run_race(now, host);
         if !self.is_open() {
             return;
         }
@@ -97,6 +101,8 @@ impl Connection {
             if subflow.tcb.retries() > 0 {
                 host.addresses
                     .note_unanswered(subflow.tcb.tuple.local.ip(), subflow.created_at);
+                // Another path may take the place of a join that stalls.
+                self.paths.review_at = Some(now);
             }
             if subflow.stage != Stage::First && subflow.tcb.retries() > MAX_JOIN_RETRIES {
                 let ending = if subflow.tcb.is_opening() {

@@ -32,9 +32,11 @@ impl Endpoint {
                 }
                 None => self.on_stranger(now, segment),
             },
-            Ok(Packet::TooBig(error)) => {
+            Ok(Packet::Icmp(error)) => {
                 if let Some(&index) = self.host.flows.get(&error.tuple) {
-                    self.connections.touch(index).on_too_big(now, error);
+                    self.connections
+                        .touch(index)
+                        .on_icmp(now, &mut self.host, error);
                 }
             }
             Ok(Packet::Other) => {}
@@ -54,7 +56,7 @@ impl Endpoint {
                 Some(Join::Syn { token, .. }) => host.tokens.contains_key(&token),
                 _ => !segment.is_bare_syn() && host.closed.contains(&segment.tuple),
             },
-            Ok(Packet::TooBig(error)) => host.flows.contains_key(&error.tuple),
+            Ok(Packet::Icmp(error)) => host.flows.contains_key(&error.tuple),
             _ => false,
         }
     }

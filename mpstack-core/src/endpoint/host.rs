@@ -13,11 +13,11 @@ use rand_chacha::ChaCha12Rng;
 use super::closed::Closed;
 use crate::connection::Subflow;
 use crate::connection::keys::{Key, hmac_sha256};
-use crate::path::{Addresses, Estimates};
+use crate::path::{Addresses, Estimates, Finding, History, Route};
 use crate::tcp::{Opening, Tcb};
 use crate::wire::mptcp::MptcpOption;
 use crate::wire::{Flags, FourTuple, Header, Segment};
-use crate::{ConnectionConfig, ConnectionId, Counters, EndpointConfig, Event};
+use crate::{ConnectionId, Counters, EndpointConfig, Event, Health};
 
 /// Hashed with a key from the endpoint's seed, so peers cannot aim for collisions.
 pub(crate) type Table<K, V> = HashMap<K, V, FixedState>;
@@ -35,6 +35,7 @@ pub(crate) struct Host {
     pub closed: Closed,
     pub addresses: Addresses,
     pub estimates: Estimates,
+    pub history: History,
     pub events: VecDeque<(ConnectionId, Event)>,
     pub counters: Counters,
     /// Packets that belong to no subflow any more, or never did.
@@ -62,6 +63,7 @@ impl Host {
             tokens: Table::with_hasher(hasher.clone()),
             closed: Closed::new(hasher.clone()),
             addresses: Addresses::default(),
+            history: History::new(hasher.clone()),
             estimates: Estimates::new(config.share_path_estimates, hasher),
             events: VecDeque::new(),
             counters: Counters::default(),
@@ -125,27 +127,18 @@ impl Host {
         }
     }
 
-    /// The address to open a connection from: one that works, keeps options and is no backup.
-    pub fn best_address(
-        &self,
-        now: Instant,
-        remote: SocketAddr,
-        config: &ConnectionConfig,
-        is_wanted: impl Fn(IpAddr) -> bool,
-    ) -> Option<IpAddr> {
-        let candidates = self
-            .addresses
-            .usable(config.local_ip)
-            .filter(|&ip| ip.is_ipv4() == remote.is_ipv4() && is_wanted(ip));
-        candidates.min_by_key(|&ip| {
-            let may_strip = self.addresses.strips(ip)
-                || self.estimates.answered_without_mptcp(now, ip, remote.ip());
-            (
-                self.addresses.is_silent(ip),
-                self.addresses.is_backup(ip),
-                may_strip,
-            )
-        })
+    /// Records how one of a client's paths fared, and what that says of its link.
+    pub fn note(&mut self, now: Instant, route: Route, finding: Finding) {
+        if !self.history.note(now, route, finding) {
+            return;
+        }
+        match finding {
+            Finding::Multipath => self.addresses.note_bonded(now, route),
+            Finding::Stripped => self.addresses.blame(now, route, Health::StripsMptcp),
+            Finding::Refused => self.addresses.blame(now, route, Health::Refused),
+            Finding::Unreachable => self.addresses.blame(now, route, Health::Unreachable),
+            Finding::Plain | Finding::Unanswered => {}
+        }
     }
 
     /// Goes round the ports in small random steps (RFC 6056 3.3.5), so each rests as long as possible.

@@ -16,11 +16,13 @@ pub(crate) use closed::Remains;
 pub(crate) use host::{Host, Table};
 
 use self::connections::Connections;
+use crate::config::destination;
 use crate::connection::Connection;
+use crate::path::race::ranked_routes;
 use crate::transmit::Outgoing;
 use crate::{
-    AddressStats, ConnectionConfig, ConnectionId, Counters, EndpointConfig, Event, LocalAddress,
-    OpenError, Stream, Transmit,
+    AddressStats, ConnectionConfig, ConnectionId, Counters, EndpointConfig, Event, Health,
+    LocalAddress, OpenError, Stream, Transmit,
 };
 
 /// All of one host's TCP and MPTCP state.
@@ -64,6 +66,7 @@ impl Endpoint {
     pub fn remove_address(&mut self, now: Instant, ip: IpAddr) {
         self.host.addresses.remove(ip);
         self.host.estimates.forget(ip);
+        self.host.history.forget(ip);
         self.connections
             .touch_all(|connection| connection.on_address_removed(now, &mut self.host, ip));
     }
@@ -101,27 +104,22 @@ impl Endpoint {
         remote: SocketAddr,
         config: ConnectionConfig,
     ) -> Result<ConnectionId, OpenError> {
-        // Packets carry no flow label or scope, so the address must compare equal without them.
-        let remote = SocketAddr::new(remote.ip(), remote.port());
-        if remote.port() == 0 || remote.ip().is_unspecified() || remote.ip().is_multicast() {
-            return Err(OpenError::InvalidAddress(remote));
-        }
+        let remote = destination(remote).ok_or(OpenError::InvalidAddress(remote))?;
         if self.is_full() {
             self.host.counters.connections_refused += 1;
             return Err(OpenError::TooManyConnections(
                 self.host.config.max_connections,
             ));
         }
-        let local = self
-            .host
-            .best_address(now, remote, &config, |_| true)
-            .ok_or(OpenError::NoPath(remote))?;
+        let config = Arc::new(config.towards(remote));
+        let routes = ranked_routes(now, &self.host, &config, remote);
+        let best = routes.first().ok_or(OpenError::NoPath(remote))?;
         let tuple = self
             .host
-            .free_tuple(local, remote)
+            .free_tuple(best.local, best.remote)
             .ok_or(OpenError::NoPort(remote))?;
         Ok(self.connections.insert(false, |id| {
-            Connection::connect(now, &mut self.host, id, tuple, Arc::new(config))
+            Connection::connect(now, &mut self.host, id, remote, tuple, config)
         }))
     }
 
@@ -221,17 +219,28 @@ impl Endpoint {
     /// Every local address, in the order in which they were added. It visits every connection.
     pub fn address_stats(&self, _now: Instant) -> Vec<AddressStats> {
         let mut stats = self.host.addresses.stats();
-        for subflow in self
-            .connections
-            .iter()
-            .flat_map(|connection| &connection.subflows)
-            .filter(|subflow| subflow.path.is_some())
-        {
-            if let Some(address) = stats
-                .iter_mut()
-                .find(|address| address.ip == subflow.tcb.tuple.local.ip())
+        for address in &mut stats {
+            let blamed_for = self.host.addresses.blamed_for(address.ip);
+            let mut works_elsewhere = false;
+            for connection in self.connections.iter() {
+                let own = (connection.subflows.iter())
+                    .filter(|subflow| subflow.tcb.tuple.local.ip() == address.ip);
+                for subflow in own.filter(|subflow| subflow.path.is_some()) {
+                    address.subflows += 1;
+                    works_elsewhere |= connection.is_multipath()
+                        && subflow.is_working()
+                        && blamed_for.is_some_and(|remote| remote != subflow.tcb.tuple.remote);
+                }
+            }
+            if works_elsewhere {
+                address.health = Health::Up;
+            } else if address.subflows == 0
+                && matches!(address.health, Health::Up | Health::Unknown)
             {
-                address.subflows += 1;
+                let mut reasons = self.connections.iter();
+                let reason =
+                    reasons.find_map(|connection| connection.why_unused(&self.host, address.ip));
+                address.health = reason.unwrap_or(address.health);
             }
         }
         stats

@@ -52,7 +52,7 @@ impl Endpoint {
         for (index, tuple) in others {
             let connection = self.connections.touch(index);
             if let Some(subflow) = established(connection, &tuple) {
-                let ending = Ending::PeerReset { blames_path: false };
+                let ending = Ending::PeerReset { reason: None };
                 connection.end_subflow(now, &mut self.host, subflow, ending);
                 connection.doubt_peer(now);
             }

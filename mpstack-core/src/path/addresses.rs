@@ -1,17 +1,18 @@
 //! The host's own addresses, and what all connections together have seen of each.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use mpstack_sched::{Instant, MAX_PATHS};
 
+use super::Route;
 use crate::{AddressStats, Health};
 
 const DEFAULT_MTU: u16 = 1500;
 /// IDs below this belong to the first subflow and to announced addresses.
 const FIRST_ID: u8 = 1 + MAX_PATHS as u8;
-/// For this long after it stripped options, an address is not trusted with them.
-const STRIPPING_DISTRUST: Duration = Duration::from_secs(60);
+/// For this long after it bonded with one peer, a link is not blamed for trouble with another.
+const GOOD_STANDING: Duration = Duration::from_secs(60);
 
 /// One of the host's addresses, usually one per uplink and family.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,6 +23,7 @@ pub struct LocalAddress {
     overhead: u16,
     pub(crate) backup: bool,
     uplink: bool,
+    link: Option<u32>,
 }
 
 impl LocalAddress {
@@ -33,6 +35,7 @@ impl LocalAddress {
             overhead: 0,
             backup: false,
             uplink: true,
+            link: None,
         }
     }
 
@@ -60,6 +63,13 @@ impl LocalAddress {
         self.uplink = uplink;
         self
     }
+
+    /// Addresses with the same `id` leave by the same link, which then needs only one subflow to a
+    /// peer with [several addresses](crate::ConnectionConfig::peer_addresses).
+    pub fn link(mut self, id: u32) -> Self {
+        self.link = Some(id);
+        self
+    }
 }
 
 #[derive(Debug)]
@@ -69,7 +79,10 @@ struct Entry {
     local_queue: u32,
     heard_at: Option<Instant>,
     is_silent: bool,
-    stripped_at: Option<Instant>,
+    /// What went wrong, and towards which peer.
+    blame: Option<(Health, SocketAddr)>,
+    /// The last MPTCP handshake that it completed.
+    bonded: Option<(Instant, SocketAddr)>,
     rtt: Option<Duration>,
     bytes_sent: u64,
     bytes_received: u64,
@@ -77,18 +90,12 @@ struct Entry {
 
 impl Entry {
     fn health(&self) -> Health {
-        match self {
-            Self {
-                is_silent: true, ..
-            } => Health::Silent,
-            Self {
-                stripped_at: Some(_),
-                ..
-            } => Health::StripsMptcp,
-            Self {
-                heard_at: Some(_), ..
-            } => Health::Up,
-            _ => Health::Unknown,
+        match self.blame {
+            Some((Health::Unreachable, _)) => Health::Unreachable,
+            _ if self.is_silent => Health::Silent,
+            Some((health, _)) => health,
+            None if self.heard_at.is_some() => Health::Up,
+            None => Health::Unknown,
         }
     }
 }
@@ -130,7 +137,8 @@ impl Addresses {
             local_queue: 0,
             heard_at: None,
             is_silent: false,
-            stripped_at: None,
+            blame: None,
+            bonded: None,
             rtt: None,
             bytes_sent: 0,
             bytes_received: 0,
@@ -173,15 +181,14 @@ impl Addresses {
         self.get(ip).is_some_and(|entry| entry.is_silent)
     }
 
-    pub fn strips(&self, ip: IpAddr) -> bool {
-        self.get(ip)
-            .is_some_and(|entry| entry.stripped_at.is_some())
+    pub fn share_link(&self, one: IpAddr, other: IpAddr) -> bool {
+        let link = |ip| self.get(ip).and_then(|entry| entry.address.link);
+        one == other || (link(one).is_some() && link(one) == link(other))
     }
 
-    pub fn lately_stripped(&self, now: Instant, ip: IpAddr) -> bool {
-        self.get(ip)
-            .and_then(|entry| entry.stripped_at)
-            .is_some_and(|at| now.since(at) < STRIPPING_DISTRUST)
+    /// The peer towards which the address has the trouble that its health names.
+    pub fn blamed_for(&self, ip: IpAddr) -> Option<SocketAddr> {
+        Some(self.get(ip)?.blame?.1)
     }
 
     pub fn local_queue(&self, ip: IpAddr) -> u32 {
@@ -194,7 +201,10 @@ impl Addresses {
 
     pub fn note_heard(&mut self, now: Instant, ip: IpAddr, rtt: Duration) {
         self.update(ip, |entry| {
-            (entry.heard_at, entry.is_silent, entry.rtt) = (Some(now), false, Some(rtt))
+            (entry.heard_at, entry.is_silent, entry.rtt) = (Some(now), false, Some(rtt));
+            entry
+                .blame
+                .take_if(|(health, _)| *health == Health::Unreachable);
         });
     }
 
@@ -205,17 +215,32 @@ impl Addresses {
         });
     }
 
-    pub fn note_stripping(&mut self, now: Instant, ip: IpAddr) {
-        self.update(ip, |entry| {
-            (entry.stripped_at, entry.is_silent) = (Some(now), false)
+    pub fn blame(&mut self, now: Instant, route: Route, health: Health) {
+        self.update(route.local, |entry| {
+            // Only an ICMP error may come from this side of an outage.
+            entry.is_silent &= health == Health::Unreachable;
+            let is_sound = entry.bonded.is_some_and(|(at, remote)| {
+                remote != route.remote && now.since(at) < GOOD_STANDING
+            });
+            if !is_sound {
+                entry.blame = Some((health, route.remote));
+            }
         });
     }
 
-    /// A path that passes handshakes may still strip data segments, so one join does not clear it at once.
-    pub fn note_joined(&mut self, now: Instant, ip: IpAddr) {
-        if !self.lately_stripped(now, ip) {
-            self.update(ip, |entry| entry.stripped_at = None);
-        }
+    pub fn note_bonded(&mut self, now: Instant, route: Route) {
+        self.update(route.local, |entry| {
+            (entry.blame, entry.bonded) = (None, Some((now, route.remote)))
+        });
+    }
+
+    /// A peer accepted a SYN from the address, which says nothing of MPTCP.
+    pub fn note_accepted(&mut self, ip: IpAddr) {
+        self.update(ip, |entry| {
+            entry
+                .blame
+                .take_if(|(health, _)| *health != Health::StripsMptcp);
+        });
     }
 
     pub fn count_sent(&mut self, ip: IpAddr, bytes: u64) {

@@ -3,13 +3,16 @@
 
 mod addresses;
 mod estimates;
+mod history;
 mod liveness;
 mod manager;
+pub(crate) mod race;
 mod signals;
 
 pub(crate) use addresses::Addresses;
 pub use addresses::LocalAddress;
 pub(crate) use estimates::Estimates;
+pub(crate) use history::{Finding, History, Route};
 pub(crate) use liveness::Liveness;
 pub(crate) use manager::PathManager;
 pub(crate) use signals::Signals;

@@ -204,7 +204,7 @@ impl Connection {
         let mut header = self.bare_ack(now, index);
         // An IPv6 address with port and HMAC leaves no room for a DATA_ACK, which then goes by itself.
         if !matches!(option, MptcpOption::AddAddress(_)) {
-            header.options.mptcp.push(self.data_ack(true));
+            header.options.mptcp.push(self.data_ack());
         } else if owed_ack {
             self.subflows[index].tcb.receiver.ack_now();
         }

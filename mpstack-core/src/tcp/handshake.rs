@@ -147,8 +147,13 @@ impl Tcb {
             && segment.seq == self.remote_isn
     }
 
-    /// Sends our SYN-ACK again, because the peer has evidently not seen it.
-    pub fn repeat_syn_ack(&mut self) {
+    /// Whether our SYN is unanswered and has this sequence number.
+    pub fn awaits_answer_to(&self, seq: u32) -> bool {
+        self.state == State::SynSent && seq == self.local_isn
+    }
+
+    /// Sends our SYN or SYN-ACK again without waiting for its timer.
+    pub fn repeat_syn(&mut self) {
         self.retry.due = true;
         self.retry.attempts += 1;
     }

@@ -34,7 +34,7 @@ pub(crate) use timestamps::Timestamps;
 use self::mtu::PathMtu;
 use self::rtt::INITIAL_TIMEOUT;
 use self::sender::AckFields;
-use crate::wire::{FourTuple, TCP_HEADER_LEN, TooBig};
+use crate::wire::{FourTuple, TCP_HEADER_LEN};
 
 pub(crate) fn earliest(one: Option<Instant>, other: Option<Instant>) -> Option<Instant> {
     match (one, other) {
@@ -178,13 +178,11 @@ impl Tcb {
     }
 
     /// Sends again what was too large, without taking it for congestion (RFC 1191 6.4).
-    pub fn on_too_big(&mut self, now: Instant, error: &TooBig) {
+    pub fn on_too_big(&mut self, now: Instant, seq: u32, mtu: u32) {
         let board = &self.sender.scoreboard;
         // RFC 5927 4.1: believe only errors that quote data in flight.
-        let quoted = board
-            .unacked()
-            .nearest(error.seq.wrapping_sub(self.local_isn));
-        if (board.unacked()..board.next()).contains(&quoted) && self.mtu.lower(now, error.mtu) {
+        let quoted = board.unacked().nearest(seq.wrapping_sub(self.local_isn));
+        if (board.unacked()..board.next()).contains(&quoted) && self.mtu.lower(now, mtu) {
             self.update_mss();
             self.sender.scoreboard.mark_lost(u64::MAX);
         }

@@ -139,13 +139,14 @@ impl Receiver {
 
     pub fn take_blocks(&mut self) -> ArrayVec<Range<SubflowSeq>, 4> {
         let mut blocks: ArrayVec<_, 4> = self.duplicate.take().into_iter().collect();
-        for block in self
-            .recent
-            .iter()
+        let duplicates = blocks.len();
+        // RFC 2883 4: the block that encloses a duplicate comes second, even if the two are equal.
+        let enclosed = blocks.first().map(|duplicate| duplicate.start);
+        for block in (enclosed.iter().chain(&self.recent))
             .filter_map(|&seq| self.ahead.containing(seq))
             .chain(self.ahead.first())
         {
-            if !blocks.contains(&block) && !blocks.is_full() {
+            if !blocks[duplicates..].contains(&block) && !blocks.is_full() {
                 blocks.push(block);
             }
         }
@@ -190,11 +191,20 @@ mod tests {
     }
 
     #[test]
-    fn the_newest_block_comes_first_and_a_duplicate_before_it() {
-        let mut receiver = after(&[5000..6000, 1000..2000, 3000..4000, 5000..5500]);
-        let expected = [5000..5500, 3000..4000, 1000..2000, 5000..6000].map(bytes);
+    fn the_newest_block_comes_first() {
+        let mut receiver = after(&[5000..6000, 1000..2000, 3000..4000]);
+        let expected = [3000..4000, 1000..2000, 5000..6000].map(bytes);
         assert_eq!(receiver.take_blocks().as_slice(), expected);
-        assert_eq!(receiver.take_blocks().as_slice(), &expected[1..]);
+    }
+
+    #[test]
+    fn a_duplicate_comes_first_and_the_block_that_encloses_it_second() {
+        for duplicate in [5000..5500, 5000..6000] {
+            let mut receiver = after(&[5000..6000, 1000..2000, 3000..4000, duplicate.clone()]);
+            let expected = [duplicate, 5000..6000, 3000..4000, 1000..2000].map(bytes);
+            assert_eq!(receiver.take_blocks().as_slice(), expected);
+            assert_eq!(receiver.take_blocks().len(), 3);
+        }
     }
 
     #[test]

@@ -12,7 +12,7 @@ use std::ops::BitOr;
 
 pub(crate) use checksum::{PayloadSum, dss_checksum};
 pub(crate) use header::{Header, HeaderBytes, finish_segment};
-pub(crate) use icmp::TooBig;
+pub(crate) use icmp::{IcmpCause, IcmpError};
 pub(crate) use options::{Options, Timestamp};
 pub use packet::Checksum;
 pub(crate) use packet::{Packet, ParseError, Segment, parse};

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use smoltcp::wire::{IpProtocol, Ipv4Packet, Ipv6Packet, TcpPacket};
 
-use super::{Flags, FourTuple, Options, TooBig, icmp};
+use super::{Flags, FourTuple, IcmpError, Options, icmp};
 
 /// Whether a received packet's TCP checksum still has to be checked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,7 +47,7 @@ impl Segment<'_> {
 )]
 pub(crate) enum Packet<'a> {
     Tcp(Segment<'a>),
-    TooBig(TooBig),
+    Icmp(IcmpError),
     /// Well formed, and of no use to us.
     Other,
 }

@@ -117,7 +117,14 @@ fn either_side_falls_back_when_the_other_speaks_only_tcp() -> Outcome {
                 .iter()
                 .all(|&side| capture.options(side, MptcpOption::Dss).is_empty())
         );
-        assert_eq!(net.traffic(B, Side::Server).packets_sent, 0);
+        // The other link is asked once whether the server or the first link lacks MPTCP.
+        let asked = net.traffic(B, Side::Server).packets_sent;
+        assert_eq!(asked, if plain == Side::Server { 2 } else { 0 });
+        let (next, _) = net.establish()?;
+        assert_eq!(net.traffic(B, Side::Server).packets_sent, asked);
+        assert!(!net.stream(next).unwrap().could_bond());
+        net.close(next);
+        net.close(next.peer());
         close_cleanly(&mut net, client)?;
     }
     Ok(())

@@ -108,6 +108,13 @@ impl Control {
         Ok(stats)
     }
 
+    /// Whether the connection is plain TCP, although a new one to the same peer would probably be
+    /// MPTCP. A pool should replace such a connection.
+    pub fn could_bond(&self) -> bool {
+        let mut state = self.worker.lock();
+        (state.stream(self.worker.now(), self.id)).is_ok_and(|stream| stream.could_bond())
+    }
+
     /// Resets the connection, and discards what was not yet delivered.
     pub fn abort(&self) {
         self.act(|stream| stream.abort()).ok();

@@ -25,8 +25,8 @@ const MAX_CHUNKS: usize = 64;
 ///
 /// It behaves like `tokio::net::TcpStream` with `TCP_NODELAY` set. `shutdown` closes the sending
 /// direction, and `flush` does nothing. Dropping it delivers what was written and then closes, or
-/// resets the connection if received data is unread. A connection that failed yields an error,
-/// never the end of the stream.
+/// resets the connection if received data is unread. After a reset or timeout, what had arrived
+/// can still be read. It ends in an error, unless the peer had finished and all of it is there.
 ///
 /// Every method is cancel-safe. Each `poll_` method wakes only the task that last polled in its
 /// direction.
@@ -141,7 +141,8 @@ impl Stream {
         poll_fn(|cx| self.poll_send_capacity(cx)).await
     }
 
-    /// Waits until the peer has acknowledged all that was written.
+    /// Waits until the peer has acknowledged all that was written and, once the sending direction
+    /// is closed, its end.
     pub async fn acknowledged(&mut self) -> io::Result<()> {
         poll_fn(|cx| self.poll_acknowledged(cx)).await
     }
@@ -196,9 +197,9 @@ impl Stream {
     /// The poll form of [`acknowledged`](Self::acknowledged).
     pub fn poll_acknowledged(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.poll(cx, Wait::Acknowledged, |stream| {
-            match stream.unacknowledged() {
-                0 => Ok(()),
-                _ => Err(stream.error().unwrap_or(StreamError::WouldBlock)),
+            match stream.is_acknowledged() {
+                true => Ok(()),
+                false => Err(stream.error().unwrap_or(StreamError::WouldBlock)),
             }
         })
     }

@@ -95,6 +95,11 @@ impl State {
         options: Options,
     ) -> io::Result<ConnectionId> {
         self.admit(&options)?;
+        // Only this stack speaks the UDP carrier.
+        let options = match self.wire {
+            Wire::Udp(_) => options.peer_speaks_mptcp(true),
+            _ => options,
+        };
         let id = self.endpoint.connect(now, remote, options.config)?;
         self.insert(Slot::new(id, false));
         Ok(id)
@@ -202,7 +207,7 @@ impl State {
         flushing.retain(|&id| {
             let waiting = self
                 .stream(now, id)
-                .is_ok_and(|stream| stream.unacknowledged() > 0);
+                .is_ok_and(|stream| !stream.is_acknowledged());
             woke |= !waiting && self.wake(id, Wait::Acknowledged);
             waiting
         });
