@@ -59,12 +59,18 @@ fn paths_table(scenario: &Scenario) -> Table {
         "loss",
         "jitter ms",
         "events",
+        "policer Mbit/s",
+        "grant ms",
     ];
     let mut table = Table::new(1, &headings);
     for (index, path) in scenario.paths.iter().enumerate() {
         let rate = match &path.trace {
             Some(trace) => format!("{:.1} (trace)", trace.mean_mbit()),
             None => path.rate_mbit.to_string(),
+        };
+        let rate = match path.up_mbit {
+            Some(up) => format!("{rate} down, {up} up"),
+            None => rate,
         };
         let events = scenario.events.iter().filter(|event| event.path == index);
         let role = if path.backup { " (backup)" } else { "" };
@@ -76,6 +82,10 @@ fn paths_table(scenario: &Scenario) -> Table {
             format!("{}%", crate::stats::rounded(path.loss * 100.0)),
             path.jitter_ms.to_string(),
             events.count().to_string(),
+            (path.policer.map(|policer| policer.down_mbit.to_string())).unwrap_or_default(),
+            (path.grant_ms > 0.0)
+                .then(|| path.grant_ms.to_string())
+                .unwrap_or_default(),
         ]);
     }
     table

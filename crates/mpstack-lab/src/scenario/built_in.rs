@@ -11,13 +11,15 @@ macro_rules! scenario_files {
 }
 
 /// Each built-in scenario's name and file.
-pub const BUILT_IN: [(&str, &str); 6] = scenario_files!(
+pub const BUILT_IN: [(&str, &str); 8] = scenario_files!(
     "equal",
     "near-far",
     "wifi-3g",
     "dsl-bloated-lte",
     "lossy-wifi-lte",
-    "jittery-wifi-lte"
+    "jittery-wifi-lte",
+    "home",
+    "policed"
 );
 
 pub(super) fn find(name: &str) -> Option<(&'static str, &'static str)> {

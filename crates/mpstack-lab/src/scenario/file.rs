@@ -7,7 +7,8 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::{
-    Action, Event, PathSpec, Scenario,
+    Action, Event, PathSpec, Policer, Scenario,
+    neighbours::{self, ClientTable, RivalTable},
     source::{Field, Number, Source},
     workload_file::WorkloadTable,
 };
@@ -15,6 +16,8 @@ use super::{
 const MAX_PATHS: usize = 8;
 const RATE_MBIT: RangeInclusive<f64> = 0.01..=100_000.0;
 const BUFFER_BYTES: RangeInclusive<u64> = 4096..=512 << 20;
+/// A bucket that holds less than one frame would pass none.
+const BUCKET_BYTES: RangeInclusive<u64> = 1514..=1_000_000_000;
 /// Every whole number up to here survives being read as a float.
 const MAX_SEED: u64 = (1 << 53) - 1;
 pub(super) const MAX_SECONDS: f64 = 86_400.0;
@@ -31,6 +34,10 @@ struct ScenarioTable {
     path: Vec<Spanned<PathTable>>,
     #[serde(default)]
     event: Vec<Spanned<EventTable>>,
+    #[serde(default)]
+    rival: Vec<Spanned<RivalTable>>,
+    #[serde(default)]
+    client: Vec<Spanned<ClientTable>>,
     workload: Field<WorkloadTable>,
 }
 
@@ -39,9 +46,15 @@ struct ScenarioTable {
 struct PathTable {
     name: Option<String>,
     rate_mbit: Number,
+    up_mbit: Number,
     rtt_ms: Spanned<f64>,
     queue_ms: Number,
     loss: Number,
+    loss_burst_ms: Number,
+    policer_mbit: Number,
+    policer_up_mbit: Number,
+    policer_bytes: Number,
+    grant_ms: Number,
     jitter_ms: Number,
     trace: Field<String>,
     trace_up: Field<String>,
@@ -56,6 +69,9 @@ struct EventTable {
     path: Spanned<String>,
     action: Spanned<String>,
     rate_mbit: Number,
+    up_mbit: Number,
+    keep_queue: Option<bool>,
+    loss: Number,
 }
 
 pub(super) fn parse(source: &Source<'_>) -> Result<Scenario> {
@@ -87,6 +103,8 @@ pub(super) fn parse(source: &Source<'_>) -> Result<Scenario> {
             .whole("runs", &table.runs, 1..=1000)?
             .map(|n| n as u32),
         cc: cc.transpose()?,
+        rivals: neighbours::rivals(source, &table.rival, &paths)?,
+        clients: neighbours::clients(source, &table.client)?,
         paths,
         events,
         workload: workload.transpose()?,
@@ -106,7 +124,7 @@ fn syntax_error(source: &Source<'_>, error: &toml::de::Error) -> anyhow::Error {
         .replace("expected f64", "expected a number")
         .replace(
             "map, expected a sequence",
-            "a single table; write [[path]] and [[event]] with double brackets",
+            "a single table; write [[path]], [[event]], [[rival]] and [[client]] with double brackets",
         );
     let span = error.span().unwrap_or_default();
     // Text pasted from a web page or word processor looks right and is not.
@@ -150,9 +168,12 @@ fn path(source: &Source<'_>, spanned: &Spanned<PathTable>, index: usize) -> Resu
     let rtt_ms = source.in_range("rtt_ms", &table.rtt_ms, 0.0..=10_000.0)?;
     let queue_ms = source.number("queue_ms", &table.queue_ms, 0.0..=60_000.0)?;
     let jitter_ms = source.number("jitter_ms", &table.jitter_ms, 0.0..=10_000.0)?;
-    let loss = source
-        .number("loss", &table.loss, 0.0..=1.0)
-        .map_err(|error| anyhow::anyhow!("{error} (it is a probability: write 0.05 for 5%)"))?;
+    let loss = loss(source, &table.loss)?;
+    let burst_ms = source.number("loss_burst_ms", &table.loss_burst_ms, 0.0..=60_000.0)?;
+    let grant_ms = source.number("grant_ms", &table.grant_ms, 0.0..=1000.0)?;
+    if let (Some(up), Some(_)) = (&table.up_mbit, &table.trace_up) {
+        return Err(source.error(up.span(), "a path takes up_mbit or trace_up, not both"));
+    }
     let trace = source.trace(&table.trace)?;
     let rate_mbit = rate
         .or(trace.as_ref().map(|trace| trace.mean_mbit()))
@@ -164,6 +185,10 @@ fn path(source: &Source<'_>, spanned: &Spanned<PathTable>, index: usize) -> Resu
     Ok(PathSpec {
         queue_ms: queue_ms.unwrap_or(defaults.queue_ms),
         loss: loss.unwrap_or(defaults.loss),
+        up_mbit: source.number("up_mbit", &table.up_mbit, RATE_MBIT)?,
+        loss_burst_ms: burst_ms.unwrap_or(defaults.loss_burst_ms),
+        policer: policer(source, spanned)?,
+        grant_ms: grant_ms.unwrap_or(defaults.grant_ms),
         jitter_ms: jitter_ms.unwrap_or(defaults.jitter_ms),
         trace,
         trace_up: source.trace(&table.trace_up)?,
@@ -172,25 +197,78 @@ fn path(source: &Source<'_>, spanned: &Spanned<PathTable>, index: usize) -> Resu
     })
 }
 
+fn loss(source: &Source<'_>, field: &Number) -> Result<Option<f64>> {
+    (source.number("loss", field, 0.0..=1.0))
+        .map_err(|error| anyhow::anyhow!("{error} (it is a probability: write 0.05 for 5%)"))
+}
+
+fn policer(source: &Source<'_>, spanned: &Spanned<PathTable>) -> Result<Option<Policer>> {
+    let table = spanned.get_ref();
+    let down = source.number("policer_mbit", &table.policer_mbit, RATE_MBIT)?;
+    let up = source.number("policer_up_mbit", &table.policer_up_mbit, RATE_MBIT)?;
+    let bytes = source.whole("policer_bytes", &table.policer_bytes, BUCKET_BYTES)?;
+    match (down, up, bytes) {
+        (None, None, None) => Ok(None),
+        (Some(down_mbit), _, Some(bytes)) => Ok(Some(Policer {
+            down_mbit,
+            up_mbit: up.unwrap_or(down_mbit),
+            bytes: bytes as usize,
+        })),
+        _ => {
+            let cause = "a policer needs both policer_mbit and policer_bytes";
+            Err(source.error(spanned.span(), cause))
+        }
+    }
+}
+
+pub(super) fn path_named(
+    source: &Source<'_>,
+    spanned: &Spanned<String>,
+    paths: &[PathSpec],
+) -> Result<usize> {
+    let name = spanned.get_ref();
+    let index = paths.iter().position(|path| path.name == *name);
+    index.ok_or_else(|| {
+        let names: Vec<_> = paths.iter().map(|path| &path.name).collect();
+        let cause = format!("no path is named {name:?}; the paths are {names:?}");
+        source.error(spanned.span(), cause)
+    })
+}
+
 fn event(source: &Source<'_>, spanned: &Spanned<EventTable>, paths: &[PathSpec]) -> Result<Event> {
     let table = spanned.get_ref();
     let at = Duration::from_secs_f64(source.in_range("at_s", &table.at_s, 0.0..=MAX_SECONDS)?);
-    let name = table.path.get_ref();
-    let Some(path) = paths.iter().position(|path| path.name == *name) else {
-        let names: Vec<_> = paths.iter().map(|path| &path.name).collect();
-        let cause = format!("no path is named {name:?}; the paths are {names:?}");
-        return Err(source.error(table.path.span(), cause));
-    };
-    let rate = source.number("rate_mbit", &table.rate_mbit, RATE_MBIT)?;
-    let word = source.choice("action", &table.action, &["cut", "mend", "rate"])?;
-    let action = match (word, rate) {
+    let path = path_named(source, &table.path, paths)?;
+    let down_mbit = source.number("rate_mbit", &table.rate_mbit, RATE_MBIT)?;
+    let up_mbit = source.number("up_mbit", &table.up_mbit, RATE_MBIT)?;
+    let loss = loss(source, &table.loss)?;
+    let word = source.choice("action", &table.action, &["cut", "mend", "rate", "loss"])?;
+    let fail = |cause| Err(source.error(table.action.span(), cause));
+    let has_rate = down_mbit.or(up_mbit).is_some();
+    if has_rate != (word == "rate") || (table.keep_queue.is_some() && !has_rate) {
+        return fail(
+            "action = \"rate\" needs rate_mbit or up_mbit, and no other action takes them or keep_queue",
+        );
+    }
+    let action = match (word, loss) {
         ("cut", None) => Action::Cut,
         ("mend", None) => Action::Mend,
-        ("rate", Some(mbit)) => Action::Rate(mbit),
-        _ => {
-            let cause = "action = \"rate\" needs rate_mbit, and no other action takes it";
-            return Err(source.error(table.action.span(), cause));
-        }
+        ("rate", None) => Action::Rates {
+            down_mbit,
+            // As in the path's own table, rate_mbit is for both ways unless there is an up_mbit.
+            up_mbit: up_mbit.or(down_mbit.filter(|_| paths[path].up_mbit.is_none())),
+            keep_queue: table.keep_queue.unwrap_or(false),
+        },
+        ("loss", Some(share)) => Action::Loss(share),
+        _ => return fail("action = \"loss\" needs loss, and no other action takes it"),
+    };
+    let action = match action {
+        Action::Rates {
+            down_mbit: Some(mbit),
+            up_mbit,
+            keep_queue: false,
+        } if up_mbit == Some(mbit) => Action::Rate(mbit),
+        other => other,
     };
     Ok(Event { at, path, action })
 }

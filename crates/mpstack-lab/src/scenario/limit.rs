@@ -2,21 +2,82 @@
 
 use std::time::Duration;
 
-use super::{Objects, PathSpec, Scenario};
+use super::{Action, Household, Objects, PathSpec, Scenario};
 
 /// A 1,514-byte frame carries 1,420 bytes after the IPv4, TCP, timestamp and DSS headers.
 const PAYLOAD_SHARE: f64 = 1420.0 / 1514.0;
+/// What acknowledgements take of the opposite link: a 78-byte frame for every two full ones.
+const ACK_SHARE: f64 = 78.0 / (2.0 * 1514.0);
+/// Beside rivals, the clients are due this much of an equal share of the link. With one rival that
+/// is 35%, of which 85% is the 30% that they must hold against CUBIC.
+const DUE_BESIDE_RIVALS: f64 = 0.7;
 
 impl Scenario {
-    /// Whether the limit and the capacity bind: they ignore loss, jitter, traces and events.
+    /// Whether the limit and the capacity bind: they ignore loss, jitter, traces, events, other
+    /// people's traffic and what a policer's bucket holds.
     pub fn is_clean(&self) -> bool {
-        !self.changes_over_time() && !self.paths.iter().any(PathSpec::is_random)
+        let is_plain = |path: &PathSpec| !path.is_random() && path.policer.is_none();
+        let is_alone = self.rivals.is_empty() && self.clients.is_empty();
+        is_alone && !self.changes_over_time() && self.paths.iter().all(is_plain)
     }
 
     /// The payload rate of all regular paths together, in Mbit/s.
     pub fn capacity_mbit(&self, upload: bool) -> f64 {
         let paths = self.paths.iter().filter(|path| !path.backup);
         paths.map(|path| payload_mbit(path, upload)).sum()
+    }
+
+    /// Whether any client has an endless transfer in this direction.
+    pub fn is_loaded(&self, household: &Household, upload: bool) -> bool {
+        let mut loads = self.clients.iter().chain([&household.load]);
+        loads.any(|load| load.flows(upload) > 0)
+    }
+
+    /// Each path's payload rate in Mbit/s, less its random loss, as a mean over the household's
+    /// timed part with its events. A trace counts with its mean, and a backup not at all.
+    pub fn mean_capacities(&self, household: &Household, upload: bool) -> Vec<f64> {
+        let (start, end) = (household.settle, household.settle + household.duration);
+        let mean = |(index, path): (usize, &PathSpec)| {
+            let (mut link, mut is_cut) = (path.link(upload, Duration::ZERO), false);
+            let (mut since, mut megabits) = (start, 0.0);
+            let events = self.events.iter().filter(|event| event.path == index);
+            let events = events.map(|event| (event.at.clamp(start, end), event.action));
+            for (at, action) in events.chain([(end, Action::Mend)]) {
+                if !is_cut && !path.backup {
+                    let mbit = link.sustained_mbit() * (1.0 - link.loss_share());
+                    megabits += mbit * (at - since).as_secs_f64();
+                }
+                is_cut = action == Action::Cut || (is_cut && action != Action::Mend);
+                (link, since) = (action.change(upload, link), at);
+            }
+            megabits * PAYLOAD_SHARE / household.duration.as_secs_f64()
+        };
+        self.paths.iter().enumerate().map(mean).collect()
+    }
+
+    /// The goodput that the links allow all clients, summed over the directions that they load:
+    /// the mean capacity, less the opposite direction's acknowledgements, and less what the rivals
+    /// took, given in Mbit/s, as far as that leaves the clients their due.
+    pub fn allowed_mbit(&self, household: &Household, rival_mbit: &[f64]) -> f64 {
+        let capacities = [false, true].map(|upload| self.mean_capacities(household, upload));
+        let allowed = |path: usize, upload: bool| {
+            let rivals = |upload| {
+                let all = self.rivals.iter().zip(rival_mbit);
+                let here = all.filter(move |(r, _)| (r.path, r.upload) == (path, upload));
+                here.map(|(_, mbit)| *mbit)
+            };
+            let opposite = match self.is_loaded(household, !upload) {
+                true => capacities[usize::from(!upload)][path],
+                false => rivals(!upload).sum(),
+            };
+            let room = (capacities[usize::from(upload)][path] - opposite * ACK_SHARE).max(0.0);
+            let due = room * DUE_BESIDE_RIVALS / (rivals(upload).count() + 1) as f64;
+            due.max(room - rivals(upload).sum::<f64>())
+        };
+        let loaded = [false, true].into_iter();
+        let loaded = loaded.filter(|&upload| self.is_loaded(household, upload));
+        let links = loaded.flat_map(|upload| (0..self.paths.len()).map(move |path| (path, upload)));
+        links.map(|(path, upload)| allowed(path, upload)).sum()
     }
 
     /// The limit for one object, in milliseconds: the request's trip on the nearest path, plus the
@@ -40,9 +101,5 @@ impl Scenario {
 }
 
 fn payload_mbit(path: &PathSpec, upload: bool) -> f64 {
-    let link = match upload {
-        true => path.uplink(Duration::ZERO),
-        false => path.downlink(Duration::ZERO),
-    };
-    link.mean_mbit() * PAYLOAD_SHARE
+    path.link(upload, Duration::ZERO).sustained_mbit() * PAYLOAD_SHARE
 }

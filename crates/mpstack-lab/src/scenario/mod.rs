@@ -3,6 +3,7 @@
 mod built_in;
 mod file;
 mod limit;
+mod neighbours;
 mod source;
 #[cfg(test)]
 mod tests;
@@ -16,8 +17,9 @@ use mpstack_core::CongestionControl;
 use mpstack_sim::{LinkConfig, Trace};
 
 pub use built_in::{BUILT_IN, print_built_in};
+pub use neighbours::{Load, Rival};
 pub use source::read_trace;
-pub use workload::{Bulk, Dash, Objects, Page, Workload};
+pub use workload::{Bulk, Burst, Dash, Household, Objects, Page, Workload};
 
 /// One experiment.
 #[derive(Clone, Debug, PartialEq)]
@@ -34,6 +36,10 @@ pub struct Scenario {
     pub paths: Vec<PathSpec>,
     /// Changes to the paths, in order of time.
     pub events: Vec<Event>,
+    /// Other people's transfers on the paths.
+    pub rivals: Vec<Rival>,
+    /// Clients beside the first, which share its links and its server.
+    pub clients: Vec<Load>,
     /// The traffic; see [`Scenario::workloads`].
     pub workload: Option<Workload>,
     /// A fixed send buffer in bytes, in place of a self-tuning one.
@@ -49,12 +55,20 @@ pub struct PathSpec {
     pub name: String,
     /// The rate in each direction that has no trace. Without one in the file, the trace's mean.
     pub rate_mbit: f64,
+    /// The rate towards the server, where that differs.
+    pub up_mbit: Option<f64>,
     /// The round trip's propagation delay.
     pub rtt_ms: f64,
     /// The length of the drop-tail queue in each direction.
     pub queue_ms: f64,
     /// The probability of losing a packet, each way.
     pub loss: f64,
+    /// The mean length of a burst of loss. With 0, packets are lost independently.
+    pub loss_burst_ms: f64,
+    /// A token bucket in front of each queue.
+    pub policer: Option<Policer>,
+    /// The time between the moments at which frames may leave, each way. With 0, they always may.
+    pub grant_ms: f64,
     /// The deviation of the delay towards the client.
     pub jitter_ms: f64,
     /// Recorded capacity towards the client.
@@ -65,6 +79,17 @@ pub struct PathSpec {
     pub backup: bool,
 }
 
+/// A path's token buckets.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Policer {
+    /// The rate towards the client.
+    pub down_mbit: f64,
+    /// The rate towards the server.
+    pub up_mbit: f64,
+    /// The size of each bucket.
+    pub bytes: usize,
+}
+
 /// A change to one path.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Event {
@@ -72,7 +97,7 @@ pub struct Event {
     pub at: Duration,
     /// An index into [`Scenario::paths`].
     pub path: usize,
-    /// What happens, in both directions.
+    /// What happens.
     pub action: Action,
 }
 
@@ -85,15 +110,44 @@ pub enum Action {
     Mend,
     /// The path runs at this many Mbit/s from now on.
     Rate(f64),
+    /// Each direction that has a rate here takes it.
+    Rates {
+        /// Towards the client.
+        down_mbit: Option<f64>,
+        /// Towards the server.
+        up_mbit: Option<f64>,
+        /// Whether the queues keep their size in bytes, and not in time.
+        keep_queue: bool,
+    },
+    /// The path loses this share of its packets from now on, each way.
+    Loss(f64),
 }
 
 impl Action {
-    /// Does this to one direction of a path.
+    /// Does this to a link, taken as the one towards the client.
     pub fn apply<P: Clone>(self, now: Duration, link: &mut mpstack_sim::Link<P>) {
         match self {
             Self::Cut => link.cut(),
             Self::Mend => link.mend(),
-            Self::Rate(mbit) => link.reconfigure(now, |link| link.rate(mbit)),
+            _ => link.reconfigure(now, |link| self.change(false, link)),
+        }
+    }
+
+    /// The settings of one direction after this. A cut is not among a link's settings.
+    pub fn change(self, upload: bool, link: LinkConfig) -> LinkConfig {
+        match self {
+            Self::Cut | Self::Mend => link,
+            Self::Rate(mbit) => link.rate(mbit),
+            Self::Rates {
+                down_mbit,
+                up_mbit,
+                keep_queue,
+            } => match if upload { up_mbit } else { down_mbit } {
+                Some(mbit) if keep_queue => link.fixed_queue().rate(mbit),
+                Some(mbit) => link.rate(mbit),
+                None => link,
+            },
+            Self::Loss(share) => link.loss(share),
         }
     }
 }
@@ -108,6 +162,8 @@ impl Scenario {
             cc: None,
             paths,
             events: Vec::new(),
+            rivals: Vec::new(),
+            clients: Vec::new(),
             workload: None,
             send_buffer: None,
             receive_buffer: None,
@@ -157,7 +213,8 @@ impl Scenario {
 
     /// How many seeds to simulate. By default five if a path has random loss or jitter, else one.
     pub fn run_count(&self) -> u32 {
-        let is_random = self.paths.iter().any(PathSpec::is_random);
+        let loses = |event: &Event| matches!(event.action, Action::Loss(_));
+        let is_random = self.paths.iter().any(PathSpec::is_random) || self.events.iter().any(loses);
         self.runs.unwrap_or(if is_random { 5 } else { 1 })
     }
 
@@ -175,7 +232,7 @@ impl Scenario {
         !self.events.is_empty() || self.paths.iter().any(has_trace)
     }
 
-    /// Refuses what is too large only when the workload, the links and the runs are taken together.
+    /// Refuses what is too large, or unfit, only when the workload, the links and the runs are taken together.
     pub fn check_size(&self) -> anyhow::Result<()> {
         for workload in self.workloads() {
             let (bytes, samples) = match &workload {
@@ -186,7 +243,16 @@ impl Scenario {
                 Workload::Objects(objects) => (0.0, objects.count.into()),
                 Workload::Page(page) => (0.0, f64::from(page.count) * page.sizes.len() as f64),
                 Workload::Dash(dash) => (0.0, dash.duration.div_duration_f64(dash.chunk)),
+                Workload::Household(household) => {
+                    let seconds = (household.settle + household.duration).as_secs_f64();
+                    let mbit = self.capacity_mbit(false) + self.capacity_mbit(true);
+                    (mbit * seconds * 1e6 / 8.0, household.exchanges())
+                }
+                Workload::Burst(burst) => (0.0, f64::from(burst.count) * burst.connections as f64),
             };
+            if !self.clients.is_empty() && !workload.has_many_flows() {
+                bail!("[[client]] needs a workload of kind \"household\" or \"burst\"");
+            }
             if bytes > workload_file::MAX_TOTAL_BYTES {
                 bail!("at these rates, a {workload} moves more than the limit of 100 GB");
             }
@@ -204,9 +270,13 @@ impl PathSpec {
         Self {
             name: name.into(),
             rate_mbit,
+            up_mbit: None,
             rtt_ms,
             queue_ms: 50.0,
             loss: 0.0,
+            loss_burst_ms: 0.0,
+            policer: None,
+            grant_ms: 0.0,
             jitter_ms: 0.0,
             trace: None,
             trace_up: None,
@@ -216,23 +286,37 @@ impl PathSpec {
 
     /// The link towards the client, starting `trace_offset` into its trace if it has one.
     pub fn downlink(&self, trace_offset: Duration) -> LinkConfig {
-        self.link(&self.trace, trace_offset)
+        self.link(false, trace_offset)
             .jitter(millis(self.jitter_ms))
     }
 
     /// The link towards the server, starting `trace_offset` into its trace if it has one.
     pub fn uplink(&self, trace_offset: Duration) -> LinkConfig {
-        self.link(&self.trace_up, trace_offset)
+        self.link(true, trace_offset)
     }
 
-    fn link(&self, trace: &Option<Trace>, trace_offset: Duration) -> LinkConfig {
-        let link = match trace {
-            Some(trace) => LinkConfig::from_trace(trace.clone(), trace_offset),
-            None => LinkConfig::new(self.rate_mbit),
+    fn link(&self, upload: bool, trace_offset: Duration) -> LinkConfig {
+        let (trace, mbit) = match upload {
+            true => (&self.trace_up, self.up_mbit.unwrap_or(self.rate_mbit)),
+            false => (&self.trace, self.rate_mbit),
         };
+        let mut link = match trace {
+            Some(trace) => LinkConfig::from_trace(trace.clone(), trace_offset),
+            None => LinkConfig::new(mbit),
+        };
+        if let Some(policer) = self.policer {
+            let mbit = if upload {
+                policer.up_mbit
+            } else {
+                policer.down_mbit
+            };
+            link = link.policer(mbit, policer.bytes);
+        }
         link.delay(millis(self.rtt_ms / 2.0))
             .queue(millis(self.queue_ms))
             .loss(self.loss)
+            .loss_bursts(millis(self.loss_burst_ms))
+            .grants(millis(self.grant_ms))
     }
 
     fn is_random(&self) -> bool {

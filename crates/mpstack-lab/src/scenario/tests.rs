@@ -117,6 +117,8 @@ fn built_in_scenarios_have_the_expected_limits() {
         [41, 63, 214, 45],
         [23, 51, 212, 42],
         [25, 41, 132, 75],
+        [26, 47, 150, 66],
+        [38, 74, 316, 28],
     ];
     let figures = |scenario: &Scenario| {
         let limit = |size| scenario.limit_ms(&Objects::new(size));

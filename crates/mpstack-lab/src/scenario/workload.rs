@@ -1,6 +1,8 @@
 //! The kinds of traffic that a scenario can carry.
 
-use std::{fmt, time::Duration};
+use std::{fmt, str::FromStr, time::Duration};
+
+use super::{Load, workload_file::MAX_FLOWS};
 
 /// The traffic of a scenario. It starts once every subflow has joined.
 #[derive(Clone, Debug, PartialEq)]
@@ -13,6 +15,44 @@ pub enum Workload {
     Page(Page),
     /// Adaptive video.
     Dash(Dash),
+    /// Endless transfers, chats and fetches together.
+    Household(Household),
+    /// Many new connections at once.
+    Burst(Burst),
+}
+
+/// Endless transfers with chats and fetches beside them, each on its own connection.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Household {
+    /// The endless transfers.
+    pub load: Load,
+    /// How many connections exchange small messages. There is at least one.
+    pub chats: usize,
+    /// How many objects are fetched together, each as a new flow.
+    pub fetches: usize,
+    /// Bytes in each of them.
+    pub fetch_size: u64,
+    /// The time from the start of those fetches to the start of the next.
+    pub fetch_interval: Duration,
+    /// The untimed start.
+    pub settle: Duration,
+    /// The timed part.
+    pub duration: Duration,
+}
+
+/// Rounds in which many new connections each fetch one object, all at once.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Burst {
+    /// How many connections a round opens.
+    pub connections: usize,
+    /// Bytes in each object.
+    pub size: u64,
+    /// How many rounds are timed.
+    pub count: u32,
+    /// How many untimed rounds come first.
+    pub warm: u32,
+    /// The time from the end of one round to the start of the next.
+    pub gap: Duration,
 }
 
 /// Objects of one size, one after another on one connection.
@@ -81,6 +121,79 @@ impl Workload {
         let objects = [22_000, 150_000, 1_000_000].map(|size| Self::Objects(Objects::new(size)));
         let bulk = Self::Bulk(Bulk::default());
         objects.into_iter().chain([bulk]).collect()
+    }
+
+    /// Whether it opens connections as it goes, through a tunnel.
+    pub fn has_many_flows(&self) -> bool {
+        matches!(self, Self::Household(_) | Self::Burst(_))
+    }
+}
+
+impl Household {
+    /// The size of a chat's message, and of its answer.
+    pub const CHAT_BYTES: u64 = 200;
+    /// A chat sends this often, or as soon as it has its answer if that takes longer.
+    pub const CHAT_INTERVAL: Duration = Duration::from_millis(40);
+    /// So many exchanges on idle links come before everything else.
+    pub const IDLE_EXCHANGES: usize = 15;
+    /// No fetch starts while this many are under way, so that links too slow for them do not
+    /// gather connections without end.
+    pub const MAX_OPEN_FETCHES: usize = 256;
+
+    /// These transfers beside one chat and a fetch of 60 kB every 300 ms, timed for 7 s after 5.
+    pub fn new(downloads: usize, uploads: usize) -> Self {
+        Self {
+            load: Load { downloads, uploads },
+            chats: 1,
+            fetches: 1,
+            fetch_size: 60_000,
+            fetch_interval: Duration::from_millis(300),
+            settle: Duration::from_secs(5),
+            duration: Duration::from_secs(7),
+        }
+    }
+
+    /// How many chat messages and fetches a run has at most.
+    pub(super) fn exchanges(&self) -> f64 {
+        let time = self.settle + self.duration;
+        self.chats as f64 * time.div_duration_f64(Self::CHAT_INTERVAL)
+            + self.fetches as f64 * time.div_duration_f64(self.fetch_interval)
+    }
+}
+
+/// `8` is eight downloads, and `8+4` adds four uploads.
+impl FromStr for Household {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (down, up) = text.split_once('+').unwrap_or((text, "0"));
+        let count = |text: &str| {
+            let count = text.trim().parse().ok();
+            let count = count.filter(|&count| count as u64 <= MAX_FLOWS);
+            count.ok_or_else(|| {
+                format!("write DOWNLOADS or DOWNLOADS+UPLOADS, each from 0 to {MAX_FLOWS}")
+            })
+        };
+        Ok(Self::new(count(down)?, count(up)?))
+    }
+}
+
+impl Burst {
+    /// All of a round's bytes as one object, which has the same limit.
+    pub fn as_one_object(&self) -> Objects {
+        Objects::new(self.size * self.connections as u64)
+    }
+}
+
+impl Default for Burst {
+    fn default() -> Self {
+        Self {
+            connections: 40,
+            size: 30_000,
+            count: 5,
+            warm: 1,
+            gap: Duration::from_secs(1),
+        }
     }
 }
 
@@ -155,6 +268,17 @@ impl fmt::Display for Workload {
                 }
             }
             Self::Dash(dash) => write!(f, "{} s video", dash.duration.as_secs_f64()),
+            Self::Household(Household { load, .. }) => {
+                write!(
+                    f,
+                    "household of {} down, {} up",
+                    load.downloads, load.uploads
+                )
+            }
+            Self::Burst(burst) => {
+                let size = size_text(burst.size);
+                write!(f, "burst of {} connections of {size}", burst.connections)
+            }
         }
     }
 }

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::{
-    Bulk, Dash, Objects, Page, Workload,
+    Bulk, Burst, Dash, Household, Load, Objects, Page, Workload,
     file::MAX_SECONDS,
     source::{Field, Number, Source},
 };
@@ -19,7 +19,17 @@ const OBJECT_BYTES: RangeInclusive<u64> = 1..=10_000_000_000;
 pub(super) const MAX_OBJECTS: u64 = 1_000_000;
 const MAX_PAGE_OBJECTS: usize = 1000;
 pub(super) const MAX_TOTAL_BYTES: f64 = 1e11;
-const KINDS: [&str; 6] = ["objects", "bulk", "upload", "page", "parallel", "dash"];
+pub(super) const MAX_FLOWS: u64 = 1000;
+const KINDS: [&str; 8] = [
+    "objects",
+    "bulk",
+    "upload",
+    "page",
+    "parallel",
+    "dash",
+    "household",
+    "burst",
+];
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -39,6 +49,13 @@ pub(super) struct WorkloadTable {
     buffer_s: Number,
     reservoir_s: Number,
     cushion_s: Number,
+    downloads: Number,
+    uploads: Number,
+    chats: Number,
+    fetches: Number,
+    fetch_size: Number,
+    fetch_every_ms: Number,
+    settle_s: Number,
 }
 
 /// The table, with what is needed to report on it.
@@ -60,6 +77,7 @@ impl WorkloadTable {
         };
         let kind = match &table.kind {
             Some(word) => source.choice("kind", word, &KINDS)?,
+            None if table.downloads.is_some() || table.uploads.is_some() => "household",
             None if table.seconds.is_some() && table.size.is_none() => "bulk",
             None => "objects",
         };
@@ -69,6 +87,8 @@ impl WorkloadTable {
             "upload" if table.size.is_none() => Workload::Bulk(checker.bulk(upload)?),
             "objects" | "upload" => Workload::Objects(checker.objects(upload)?),
             "page" | "parallel" => Workload::Page(checker.page(kind == "page")?),
+            "household" => Workload::Household(checker.household()?),
+            "burst" => Workload::Burst(checker.burst()?),
             _ => Workload::Dash(checker.dash()?),
         })
     }
@@ -152,6 +172,36 @@ impl Checker<'_> {
         page.outstanding = outstanding.map_or(page.outstanding, |n| n as usize);
         self.repeats(&page.sizes, &mut page.count, &mut page.warm, &mut page.gap)?;
         Ok(page)
+    }
+
+    fn household(&self) -> Result<Household> {
+        let Self { source, table, .. } = self;
+        let usual = Household::new(0, 0);
+        let chats = source.whole("chats", &table.chats, 1..=MAX_FLOWS)?;
+        let most_fetches = Household::MAX_OPEN_FETCHES as u64;
+        let fetches = source.whole("fetches", &table.fetches, 0..=most_fetches)?;
+        let size = source.whole("fetch_size", &table.fetch_size, OBJECT_BYTES)?;
+        let every_ms = source.number("fetch_every_ms", &table.fetch_every_ms, 1.0..=3_600_000.0)?;
+        Ok(Household {
+            load: Load::check(source, &table.downloads, &table.uploads)?,
+            chats: chats.map_or(usual.chats, |n| n as usize),
+            fetches: fetches.map_or(usual.fetches, |n| n as usize),
+            fetch_size: size.unwrap_or(usual.fetch_size),
+            fetch_interval: every_ms.map_or(usual.fetch_interval, super::millis),
+            settle: (self.seconds("settle_s", &table.settle_s, 0.0)?).unwrap_or(usual.settle),
+            duration: (self.seconds("seconds", &table.seconds, 0.1)?).unwrap_or(usual.duration),
+        })
+    }
+
+    fn burst(&self) -> Result<Burst> {
+        let Self { source, table, .. } = self;
+        let mut burst = Burst::default();
+        let connections = source.whole("connections", &table.connections, 1..=MAX_FLOWS)?;
+        burst.connections = connections.map_or(burst.connections, |n| n as usize);
+        burst.size = (source.whole("size", &table.size, OBJECT_BYTES)?).unwrap_or(burst.size);
+        let sizes = [burst.as_one_object().size];
+        self.repeats(&sizes, &mut burst.count, &mut burst.warm, &mut burst.gap)?;
+        Ok(burst)
     }
 
     fn dash(&self) -> Result<Dash> {

@@ -13,7 +13,7 @@ use super::{Comparison, Contender, Setup, Summary};
 use crate::{
     parallel::run_all,
     report,
-    scenario::{Scenario, Workload},
+    scenario::{Burst, Household, Scenario, Workload},
     table::printable,
 };
 
@@ -28,6 +28,19 @@ pub struct Args {
     /// Also run plain TCP on each path alone
     #[arg(long)]
     tcp: bool,
+    /// Run households in place of the file's workload: `8` is eight downloads, and `8+4` adds four
+    /// uploads
+    #[arg(long, value_name = "DOWN[+UP],...", value_delimiter = ',')]
+    household: Vec<Household>,
+    /// Run bursts of this many new connections of 30 kB in place of the file's workload
+    #[arg(long, value_name = "CONNECTIONS", value_parser = clap::value_parser!(u16).range(1..=1000))]
+    burst: Option<u16>,
+    /// Give each connection of a household or burst its own congestion control
+    #[arg(long)]
+    independent: bool,
+    /// Print each link's rate, queue and drops for every 100 ms of the first run
+    #[arg(long, conflicts_with = "json")]
+    links: bool,
     /// The congestion control, in place of the file's
     #[arg(long, value_name = "NAME")]
     cc: Option<CongestionControl>,
@@ -76,9 +89,11 @@ pub fn run(args: Args) -> Result<()> {
     scenario.cc = args.cc.or(scenario.cc);
     scenario.seed = args.seed.unwrap_or(scenario.seed);
     scenario.runs = args.runs.or(scenario.runs);
-    scenario
-        .check_size()
-        .with_context(|| args.file.display().to_string())?;
+    let workloads = workloads(&args, &scenario);
+    for workload in &workloads {
+        scenario.workload = Some(workload.clone());
+        (scenario.check_size()).with_context(|| args.file.display().to_string())?;
+    }
     let cannot_write = |path: &Path| format!("cannot write {}", path.display());
     let html = args.html.as_deref().map(|path| {
         let file = std::fs::File::create(path).with_context(|| cannot_write(path))?;
@@ -86,7 +101,7 @@ pub fn run(args: Args) -> Result<()> {
     });
     let html = html.transpose()?;
 
-    let comparisons = simulate(&args, &scenario, &schedulers)?;
+    let comparisons = simulate(&args, &scenario, workloads, &schedulers)?;
     if let Some((path, mut file)) = html {
         let page = report::html(&scenario, &comparisons)?;
         file.write_all(page.as_bytes())
@@ -105,16 +120,38 @@ pub fn run(args: Args) -> Result<()> {
     writeln!(out, "{}", printable(&report::caption(&scenario)))?;
     for comparison in &comparisons {
         write!(out, "\n{}\n{}", comparison.title(), comparison.table())?;
+        for Contender { name, runs } in comparison.contenders.iter().filter(|_| args.links) {
+            write!(
+                out,
+                "\nlinks under {}\n{}",
+                printable(name),
+                runs[0].link_log
+            )?;
+        }
     }
     Ok(())
+}
+
+/// Those that the flags name, or else the scenario's.
+fn workloads(args: &Args, scenario: &Scenario) -> Vec<Workload> {
+    let households = args.household.iter().cloned().map(Workload::Household);
+    let burst = args.burst.map(|connections| Burst {
+        connections: connections.into(),
+        ..Burst::default()
+    });
+    let named: Vec<_> = households.chain(burst.map(Workload::Burst)).collect();
+    match named.is_empty() {
+        true => scenario.workloads(),
+        false => named,
+    }
 }
 
 fn simulate<'a>(
     args: &Args,
     scenario: &'a Scenario,
+    workloads: Vec<Workload>,
     schedulers: &[SchedulerKind],
 ) -> Result<Vec<Comparison<'a>>> {
-    let workloads = scenario.workloads();
     let entries = |workload: &Workload| {
         let mut entries: Vec<_> = (schedulers.iter())
             .map(|&kind| (kind.to_string(), Setup::new(scenario, workload, kind)))
@@ -143,6 +180,8 @@ fn simulate<'a>(
         let setup = Setup {
             run,
             timeline: run == 0 && args.html.is_some(),
+            independent: args.independent,
+            link_log: run == 0 && args.links,
             pcap: pcap.map(|path| labelled(path, label)),
             ..setup.clone()
         };

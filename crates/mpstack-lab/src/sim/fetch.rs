@@ -6,8 +6,8 @@ use anyhow::{Result, bail};
 use mpstack_sim::{Network, Socket};
 
 /// About the size of a bare HTTP request.
-const REQUEST_BYTES: u64 = 100;
-const STALL_LIMIT: Duration = Duration::from_secs(600);
+pub(super) const REQUEST_BYTES: u64 = 100;
+pub(super) const STALL_LIMIT: Duration = Duration::from_secs(600);
 
 /// Moves objects from the senders to their peers, and times them.
 pub(super) struct Fetcher {

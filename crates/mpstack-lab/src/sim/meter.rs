@@ -5,6 +5,7 @@ use std::{cell::RefCell, rc::Rc, time::Duration};
 use mpstack_sim::{Delivery, Network, Side, Socket};
 
 use super::{Delays, Playback, Timeline, reordering::Reassembly, timeline};
+use crate::household::Record;
 
 /// What the timed part of one run measured. Lists by path are in the scenario's order.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -33,6 +34,10 @@ pub struct Outcome {
     pub playback: Option<Playback>,
     /// If the setup asked for it.
     pub timeline: Option<Timeline>,
+    /// For a household.
+    pub household: Option<Record>,
+    /// The links over time, as text, if the setup asked for it.
+    pub link_log: String,
 }
 
 /// What the network's callbacks fill in.

@@ -2,12 +2,16 @@
 
 mod command;
 mod fetch;
+mod flows;
+mod household;
 mod meter;
 mod player;
 mod reordering;
 mod setup;
 mod summary;
+mod surroundings;
 mod timeline;
+mod tunnel;
 mod workloads;
 
 pub use command::{Args, parse_schedulers, run};

@@ -10,9 +10,11 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::{Outcome, workloads};
-use crate::scenario::{Action, Scenario, Workload};
+use crate::scenario::{Scenario, Workload};
 
 const JOIN_LIMIT: Duration = Duration::from_secs(120);
+/// More than any bulk transfer gets through.
+pub(super) const ENDLESS: u64 = 1 << 60;
 
 /// Everything that decides a run. The same setup gives the same outcome.
 #[derive(Clone, Debug)]
@@ -39,6 +41,12 @@ pub struct Setup {
     pub timeline: bool,
     /// Where to write the client's packets.
     pub pcap: Option<PathBuf>,
+    /// Whether each connection of a household or burst controls its paths alone, outside a group.
+    pub independent: bool,
+    /// Whether to record [`Outcome::link_log`].
+    pub link_log: bool,
+    /// The path of [`Setup::plain_tcp`].
+    pub only_path: Option<usize>,
 }
 
 impl Setup {
@@ -69,6 +77,9 @@ impl Setup {
             queue_packets: Vec::new(),
             timeline: false,
             pcap: None,
+            independent: false,
+            link_log: false,
+            only_path: None,
         }
     }
 
@@ -76,6 +87,7 @@ impl Setup {
     pub fn plain_tcp(mut self, path: usize) -> Self {
         let ip = self.network().client_ip(path);
         self.config = self.config.multipath(false).local_ip(ip);
+        self.only_path = Some(path);
         self
     }
 
@@ -87,16 +99,7 @@ impl Setup {
                 File::create(path).with_context(|| format!("cannot write {}", path.display()))?;
             net.start_capture(BufWriter::new(file))?;
         }
-        let senders = self.connect(&mut net)?;
-        for event in &self.scenario.events {
-            let (path, action) = (event.path, event.action);
-            net.after(event.at, move |net| match action {
-                Action::Cut => net.cut(path),
-                Action::Mend => net.mend(path),
-                Action::Rate(mbit) => net.change_links(path, |link| link.rate(mbit)),
-            });
-        }
-        let outcome = workloads::run(self, &mut net, senders)?;
+        let outcome = workloads::run(self, &mut net)?;
         net.finish_capture()?;
         Ok(outcome)
     }
@@ -114,11 +117,13 @@ impl Setup {
             if let Some(&packets) = self.queue_packets.get(index) {
                 path = path.links(|link| link.queue_packets(packets));
             }
-            path.backup(spec.backup).local_queue(true)
+            // A household's queue is in its modem, where the client cannot see it.
+            (path.backup(spec.backup)).local_queue(!self.workload.has_many_flows())
         });
         let builder = Network::builder()
             .seed(seed)
             .paths(paths)
+            .neighbours((self.scenario.clients.len() + self.scenario.rivals.len()) as u8)
             .config(self.config.clone());
         let hosts = Side::BOTH.into_iter();
         hosts
@@ -128,33 +133,44 @@ impl Setup {
             .build()
     }
 
+    /// The settings of one client's connections. Plain TCP keeps to its path on every client.
+    pub(super) fn config_of(&self, net: &Network, client: u8) -> ConnectionConfig {
+        match self.only_path {
+            Some(path) => self.config.clone().local_ip(net.ip_of(client, path)),
+            None => self.config.clone(),
+        }
+    }
+
     /// Opens the workload's connections, and returns the ends that send its data.
-    fn connect(&self, net: &mut Network) -> Result<Vec<Socket>> {
-        let (connections, upload) = match &self.workload {
-            Workload::Objects(objects) => (1, objects.upload),
-            Workload::Bulk(bulk) => (1, bulk.upload),
-            Workload::Page(page) => (page.connections, false),
-            Workload::Dash(_) => (1, false),
-        };
+    pub(super) fn connect(
+        &self,
+        net: &mut Network,
+        connections: usize,
+        upload: bool,
+    ) -> Result<Vec<Socket>> {
         let mut senders = Vec::new();
         for _ in 0..connections {
             let (client, server) = net.connect()?;
             senders.push(if upload { client } else { server });
         }
         for &sender in senders.iter().filter(|_| self.wait_for_joins) {
-            let is_decided =
-                |net: &mut Network| net.is_joined(sender) || net.failed(sender).is_err();
-            let joined = net.run_for_or_until(JOIN_LIMIT, is_decided)?;
-            net.failed(sender)?;
-            if !joined {
-                bail!(
-                    "not every path joined within {JOIN_LIMIT:?}: one loses too much, or its round trip is over 6 s"
-                );
-            }
+            wait_for_joins(net, sender)?;
         }
         for &sender in senders.iter().filter(|_| self.warm_up_bytes > 0) {
             net.transfer(sender, self.warm_up_bytes)?;
         }
         Ok(senders)
     }
+}
+
+pub(super) fn wait_for_joins(net: &mut Network, socket: Socket) -> Result<()> {
+    let is_decided = |net: &mut Network| net.is_joined(socket) || net.failed(socket).is_err();
+    let joined = net.run_for_or_until(JOIN_LIMIT, is_decided)?;
+    net.failed(socket)?;
+    if !joined {
+        bail!(
+            "not every path joined within {JOIN_LIMIT:?}: one loses too much, or its round trip is over 6 s"
+        );
+    }
+    Ok(())
 }

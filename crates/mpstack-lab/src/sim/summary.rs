@@ -4,6 +4,7 @@ use serde::Serialize;
 
 use super::{Delays, Outcome};
 use crate::{
+    household::Figures,
     scenario::{Scenario, Workload},
     stats::{self, Estimate, rounded},
     table::Table,
@@ -75,6 +76,8 @@ pub struct Summary {
     bitrate_mbit: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     stalled_s: Option<f64>,
+    #[serde(flatten)]
+    household: Option<Figures>,
 }
 
 impl Comparison<'_> {
@@ -101,6 +104,14 @@ impl Comparison<'_> {
 
     /// A row for each contender.
     pub fn table(&self) -> Table {
+        if let Workload::Household(_) = self.workload {
+            let mut table = Figures::table("scheduler", &[]);
+            for summary in self.summaries() {
+                let figures = summary.household.iter().flat_map(Figures::cells);
+                table.row([summary.scheduler].into_iter().chain(figures));
+            }
+            return table;
+        }
         let paths = self.scenario.paths.iter().map(|path| &path.name[..]);
         let mut table = Table::new(1, &HEADINGS.into_iter().chain(paths).collect::<Vec<_>>());
         for summary in self.summaries() {
@@ -113,6 +124,9 @@ impl Comparison<'_> {
         match &self.workload {
             Workload::Objects(objects) if self.scenario.is_clean() => {
                 Some(self.scenario.limit_ms(objects))
+            }
+            Workload::Burst(burst) if self.scenario.is_clean() => {
+                Some(self.scenario.limit_ms(&burst.as_one_object()))
             }
             _ => None,
         }
@@ -135,7 +149,8 @@ impl Comparison<'_> {
             let values: Option<Vec<_>> = runs.iter().map(of).collect();
             values.map(|values| rounded(stats::mean(&values)))
         };
-        let is_page = matches!(self.workload, Workload::Page(_));
+        let is_page = matches!(self.workload, Workload::Page(_) | Workload::Burst(_));
+        let records: Vec<_> = runs.iter().flat_map(|run| &run.household).collect();
         let mut out_of_order = Delays::default();
         runs.iter()
             .for_each(|run| out_of_order.merge(&run.out_of_order));
@@ -166,6 +181,12 @@ impl Comparison<'_> {
             longest_gap_ms: average(&|run| run.longest_gap_ms),
             bitrate_mbit: average(&|run| run.playback.map(|video| video.bitrate_mbit)),
             stalled_s: average(&|run| run.playback.map(|video| video.stalled_s)),
+            household: match &self.workload {
+                Workload::Household(household) => {
+                    Some(Figures::new(self.scenario, household, &records))
+                }
+                _ => None,
+            },
         }
     }
 }

@@ -5,44 +5,77 @@ use std::time::Duration;
 use anyhow::Result;
 use mpstack_sim::{Network, Socket};
 
-use super::{Outcome, Setup, fetch::Fetcher, meter::Meter, player::Player};
+use super::{
+    Outcome, Setup, fetch::Fetcher, household, meter::Meter, player::Player, setup::ENDLESS,
+    surroundings::Surroundings,
+};
 use crate::scenario::{Bulk, Dash, Page, Workload};
 
-/// More than any bulk transfer gets through.
-const ENDLESS: u64 = 1 << 60;
+pub(super) fn run(setup: &Setup, net: &mut Network) -> Result<Outcome> {
+    match &setup.workload {
+        Workload::Objects(objects) => {
+            on_connections(setup, net, 1, objects.upload, |net, mut fetcher, meter| {
+                fetcher.request = objects.request;
+                let page = Page {
+                    count: objects.count,
+                    warm: objects.warm,
+                    gap: objects.gap,
+                    ..Page::new(vec![objects.size])
+                };
+                load_pages(net, &fetcher, meter, &page)
+            })
+        }
+        Workload::Page(page) => on_connections(
+            setup,
+            net,
+            page.connections,
+            false,
+            |net, mut fetcher, meter| {
+                fetcher.outstanding = page.outstanding;
+                load_pages(net, &fetcher, meter, page)
+            },
+        ),
+        Workload::Bulk(bulk) => {
+            on_connections(setup, net, 1, bulk.upload, |net, fetcher, meter| {
+                stream(
+                    net,
+                    fetcher.senders[0],
+                    meter,
+                    bulk,
+                    setup.scenario.ramp(bulk),
+                )
+            })
+        }
+        Workload::Dash(dash) => on_connections(setup, net, 1, false, |net, fetcher, meter| {
+            play(net, &fetcher, meter, dash)
+        }),
+        Workload::Household(household) => household::run(setup, net, household),
+        Workload::Burst(burst) => household::burst(setup, net, burst),
+    }
+}
 
-pub(super) fn run(setup: &Setup, net: &mut Network, senders: Vec<Socket>) -> Result<Outcome> {
+/// Runs a workload that keeps to the connections that it starts with.
+fn on_connections(
+    setup: &Setup,
+    net: &mut Network,
+    connections: usize,
+    upload: bool,
+    workload: impl FnOnce(&mut Network, Fetcher, Meter) -> Result<Outcome>,
+) -> Result<Outcome> {
+    let senders = setup.connect(net, connections, upload)?;
+    let surroundings = Surroundings::start(setup, net)?;
     let meter = Meter::attach(net, &senders, setup.timeline);
-    let mut fetcher = Fetcher {
+    let fetcher = Fetcher {
         senders,
         request: true,
         declare: setup.declare,
         outstanding: 1,
     };
-    match &setup.workload {
-        Workload::Objects(objects) => {
-            fetcher.request = objects.request;
-            let page = Page {
-                count: objects.count,
-                warm: objects.warm,
-                gap: objects.gap,
-                ..Page::new(vec![objects.size])
-            };
-            load_pages(net, &fetcher, meter, &page)
-        }
-        Workload::Page(page) => {
-            fetcher.outstanding = page.outstanding;
-            load_pages(net, &fetcher, meter, page)
-        }
-        Workload::Bulk(bulk) => stream(
-            net,
-            fetcher.senders[0],
-            meter,
-            bulk,
-            setup.scenario.ramp(bulk),
-        ),
-        Workload::Dash(dash) => play(net, &fetcher, meter, dash),
-    }
+    let outcome = workload(net, fetcher, meter)?;
+    Ok(Outcome {
+        link_log: surroundings.link_log(),
+        ..outcome
+    })
 }
 
 fn load_pages(

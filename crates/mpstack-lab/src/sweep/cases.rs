@@ -14,7 +14,7 @@ use rand_chacha::ChaCha8Rng;
 use crate::scenario::read_trace;
 
 /// A queue of fewer frames than this is no network that anybody builds.
-const MIN_QUEUE_FRAMES: f64 = 10.0;
+pub(super) const MIN_QUEUE_FRAMES: f64 = 10.0;
 const TRACE_OBJECT_BYTES: u64 = 60_000;
 /// Every ordered pair is a case, so this makes 2,450.
 const MAX_TRACES: usize = 50;
@@ -30,6 +30,8 @@ pub enum Group {
     Changing,
     /// The objects of a multiplexed page
     Pages,
+    /// Many flows of mixed kinds, on links with every feature
+    Households,
 }
 
 impl Group {
@@ -39,6 +41,7 @@ impl Group {
             Self::Steady => "random link sets",
             Self::Changing => "changing link sets",
             Self::Pages => "pages on random link sets",
+            Self::Households => "random households",
         }
     }
 }
@@ -46,7 +49,7 @@ impl Group {
 /// One link set with its workload.
 #[derive(Clone, Debug)]
 pub struct Case {
-    /// `set-N`, `changing-N` or `page-N` for a random set, `pair-N` for two traces.
+    /// `set-N`, `changing-N`, `page-N` or `household-N` for a random set, `pair-N` for two traces.
     pub name: String,
     /// Its links and objects in one line.
     pub summary: String,
@@ -107,6 +110,7 @@ impl Recipe {
                 text += &page(&mut rng, size, self.count.div_ceil(2));
                 "page"
             }
+            Group::Households => return self.household(index),
         };
         Case {
             name: format!("{prefix}-{index}"),
@@ -159,13 +163,13 @@ impl Recipe {
         Ok(cases.collect())
     }
 
-    fn rng(&self, stream: u64) -> ChaCha8Rng {
+    pub(super) fn rng(&self, stream: u64) -> ChaCha8Rng {
         let mut rng = ChaCha8Rng::seed_from_u64(self.seed);
         rng.set_stream(stream);
         rng
     }
 
-    fn header(&self, rng: &mut ChaCha8Rng) -> String {
+    pub(super) fn header(&self, rng: &mut ChaCha8Rng) -> String {
         let (seed, cc) = (rng.random::<u32>(), self.cc);
         format!("seed = {seed}\nruns = 1\ncc = \"{cc}\"\n\n")
     }
@@ -251,7 +255,7 @@ impl RandomPath {
     }
 }
 
-fn log_uniform(rng: &mut ChaCha8Rng, range: Range<f64>) -> f64 {
+pub(super) fn log_uniform(rng: &mut ChaCha8Rng, range: Range<f64>) -> f64 {
     rng.random_range(range.start.ln()..range.end.ln()).exp()
 }
 

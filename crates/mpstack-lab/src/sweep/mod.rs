@@ -1,7 +1,9 @@
 //! `mpstack-lab sweep`: schedulers against the best single path, over many link sets.
 
 mod cases;
+mod households;
 mod score;
+mod verdicts;
 
 use std::{fmt, io::Write, path::PathBuf};
 
@@ -27,9 +29,15 @@ pub struct Args {
     /// Also run `auto` without each of its mechanisms in turn
     #[arg(long)]
     ablate: bool,
-    /// How many random link sets to run
-    #[arg(long, default_value_t = 200, value_parser = value_parser!(u32).range(..=100_000))]
-    sets: u32,
+    /// How many random link sets to run [default: 200, or 300 households]
+    #[arg(long, value_parser = value_parser!(u32).range(..=100_000))]
+    sets: Option<u32>,
+    /// Do not run each household again with independent connections, and so do not judge its chat
+    #[arg(long)]
+    no_baseline: bool,
+    /// Give each connection of a household its own congestion control
+    #[arg(long)]
+    independent: bool,
     /// What happens on the random link sets
     #[arg(
         long,
@@ -73,22 +81,28 @@ pub fn run(args: Args) -> Result<()> {
         seed, cc, count, ..
     } = args;
     let recipe = Recipe { seed, cc, count };
-    let mut groups = Vec::new();
-    for &group in args.group.iter().filter(|_| args.sets > 0) {
-        let sets = (0..args.sets).map(|index| recipe.random_set(group, index));
-        groups.push((group.title(), sets.collect()));
+    let (mut groups, mut households) = (Vec::new(), Vec::new());
+    for &group in args.group.iter().filter(|_| args.sets != Some(0)) {
+        let sets = |usual| (0..args.sets.unwrap_or(usual)).map(|i| recipe.random_set(group, i));
+        match group {
+            Group::Households => households = sets(300).collect(),
+            _ => groups.push((group.title(), sets(200).collect())),
+        }
     }
     if let Some(folder) = &args.traces {
         groups.push(("trace pairs", recipe.trace_pairs(folder)?));
     }
     ensure!(
-        !groups.is_empty(),
+        !groups.is_empty() || !households.is_empty(),
         "nothing to run: --sets 0 needs --traces"
     );
 
     let mut out = std::io::stdout().lock();
     if let Some(name) = args.show {
-        let mut cases = groups.iter().flat_map(|(_, cases)| cases);
+        let mut cases = groups
+            .iter()
+            .flat_map(|(_, cases)| cases)
+            .chain(&households);
         let case = cases.find(|case| case.name == name).with_context(|| {
             format!("no case is named {name:?} with these --sets, --group and --traces")
         })?;
@@ -97,17 +111,29 @@ pub fn run(args: Args) -> Result<()> {
     let rankings = (groups.iter())
         .map(|(title, cases)| rank(title, cases, &variants, args.worst))
         .collect::<Result<Vec<_>>>()?;
+    let rules = verdicts::Rules {
+        baseline: !args.no_baseline,
+        independent: args.independent,
+        worst: args.worst,
+    };
+    let verdicts = (variants.iter().filter(|_| !households.is_empty()))
+        .map(|variant| verdicts::judge(&households, variant, rules))
+        .collect::<Result<Vec<_>>>()?;
     if args.json {
-        let json = serde_json::json!({ "cc": cc.to_string(), "seed": seed, "groups": rankings });
+        let mut json =
+            serde_json::json!({ "cc": cc.to_string(), "seed": seed, "groups": rankings });
+        if !verdicts.is_empty() {
+            json["households"] = serde_json::to_value(verdicts)?;
+        }
         return Ok(writeln!(out, "{json:#}")?);
     }
-    writeln!(
-        out,
-        "{cc}, seed {seed}; times are geometric means over the cases"
-    )?;
-    Ok(rankings
-        .iter()
-        .try_for_each(|ranking| write!(out, "\n{ranking}"))?)
+    let note = match rankings.is_empty() {
+        true => "",
+        false => "; times are geometric means over the cases",
+    };
+    writeln!(out, "{cc}, seed {seed}{note}")?;
+    (rankings.iter()).try_for_each(|ranking| write!(out, "\n{ranking}"))?;
+    Ok((verdicts.iter()).try_for_each(|verdicts| write!(out, "\n{verdicts}"))?)
 }
 
 fn ablations() -> impl Iterator<Item = Variant> {

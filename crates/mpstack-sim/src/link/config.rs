@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::Trace;
+use super::{Trace, policer::Policer};
 
 /// What limits a link's speed.
 #[derive(Clone, Debug)]
@@ -15,6 +15,7 @@ pub(super) enum Capacity {
 pub(super) enum QueueLimit {
     Time(Duration),
     Packets(usize),
+    Bytes(usize),
 }
 
 /// The settings of one direction of a link.
@@ -28,6 +29,9 @@ pub struct LinkConfig {
     pub(super) delay: Duration,
     pub(super) jitter: Duration,
     pub(super) loss: f64,
+    pub(super) loss_burst: Duration,
+    pub(super) policer: Option<Policer>,
+    pub(super) grant_interval: Duration,
     pub(super) duplicate: f64,
     pub(super) reorder: f64,
     pub(super) reorder_by: Duration,
@@ -45,6 +49,9 @@ impl LinkConfig {
             delay: Duration::ZERO,
             jitter: Duration::ZERO,
             loss: 0.0,
+            loss_burst: Duration::ZERO,
+            policer: None,
+            grant_interval: Duration::ZERO,
             duplicate: 0.0,
             reorder: 0.0,
             reorder_by: Duration::ZERO,
@@ -86,6 +93,35 @@ impl LinkConfig {
         self
     }
 
+    /// Keeps the queue at its present size in bytes when the rate changes, as a modem's memory does.
+    pub fn fixed_queue(mut self) -> Self {
+        if let QueueLimit::Time(_) = self.queue {
+            self.queue = QueueLimit::Bytes(self.queue_limits().0);
+        }
+        self
+    }
+
+    /// Puts a token bucket in front of the queue. It starts full, fills at `mbit` Mbit/s, and drops
+    /// each frame that it has no tokens for.
+    ///
+    /// # Panics
+    /// If the rate is not positive.
+    pub fn policer(mut self, mbit: f64, bucket_bytes: usize) -> Self {
+        assert!(mbit > 0.0, "a policer's rate must be positive, not {mbit}");
+        self.policer = Some(Policer {
+            bits_per_second: mbit * 1e6,
+            bucket_bytes,
+        });
+        self
+    }
+
+    /// Lets frames leave only once in each `interval`, together, as WiFi, LTE and cable do. The
+    /// mean rate stays the same.
+    pub fn grants(mut self, interval: Duration) -> Self {
+        self.grant_interval = interval;
+        self
+    }
+
     /// Adds Gaussian noise of this deviation to each packet's delay. The delay is cut at zero,
     /// and packets keep their order.
     pub fn jitter(mut self, deviation: Duration) -> Self {
@@ -96,6 +132,13 @@ impl LinkConfig {
     /// Loses each packet with this probability.
     pub fn loss(mut self, probability: f64) -> Self {
         self.loss = probability;
+        self
+    }
+
+    /// Makes the [`loss`](Self::loss) come in bursts of this mean length, in which every packet is
+    /// lost. They take up that share of the time.
+    pub fn loss_bursts(mut self, mean: Duration) -> Self {
+        self.loss_burst = mean;
         self
     }
 
@@ -120,6 +163,17 @@ impl LinkConfig {
         }
     }
 
+    /// The rate that the link can keep up: its mean rate or its policer's, whichever is lower.
+    pub fn sustained_mbit(&self) -> f64 {
+        let policed = self.policer.map(|policer| policer.bits_per_second / 1e6);
+        self.mean_mbit().min(policed.unwrap_or(f64::INFINITY))
+    }
+
+    /// The share of packets that are lost at random.
+    pub fn loss_share(&self) -> f64 {
+        self.loss
+    }
+
     /// How many bytes and packets may be ahead of a packet that joins the queue.
     pub(super) fn queue_limits(&self) -> (usize, usize) {
         match self.queue {
@@ -128,6 +182,7 @@ impl LinkConfig {
                 (bytes as usize, usize::MAX)
             }
             QueueLimit::Packets(packets) => (usize::MAX, packets),
+            QueueLimit::Bytes(bytes) => (bytes, usize::MAX),
         }
     }
 }

@@ -1,6 +1,8 @@
-//! One direction of a link: random loss, then a drop-tail queue, a transmitter and a wire.
+//! One direction of a link: random loss, then a policer, a drop-tail queue, a transmitter and a wire.
 
 mod config;
+mod fading;
+mod policer;
 #[cfg(test)]
 mod tests;
 mod trace;
@@ -29,6 +31,19 @@ pub struct LinkStats {
     pub overflowed: u64,
     /// Packets swallowed by a cut.
     pub black_holed: u64,
+    /// Packets that the policer had no tokens for.
+    pub policed: u64,
+    /// Packets given to the link, whatever became of them.
+    pub offered: u64,
+    /// Bytes that have left the queue, in whole frames.
+    pub transmitted_bytes: u64,
+}
+
+impl LinkStats {
+    /// Packets that the queue or the policer turned away.
+    pub fn refused(&self) -> u64 {
+        self.overflowed + self.policed
+    }
 }
 
 /// One direction of a link that carries packets of type `P`.
@@ -42,6 +57,10 @@ pub struct Link<P> {
     max_queued_packets: usize,
     rng: ChaCha8Rng,
     is_cut: bool,
+    fading: fading::Fading,
+    bucket: policer::Bucket,
+    /// Shifts the grants, so that those of different links do not coincide.
+    grant_phase: u64,
     /// Packets with their IP lengths. The first is being transmitted, until `transmitted_at`.
     queue: VecDeque<(P, usize)>,
     queued_bytes: usize,
@@ -63,6 +82,9 @@ impl<P: Clone> Link<P> {
             max_queued_packets,
             rng: ChaCha8Rng::seed_from_u64(seed),
             is_cut: false,
+            fading: fading::Fading::default(),
+            bucket: policer::Bucket::default(),
+            grant_phase: ChaCha8Rng::seed_from_u64(!seed).random::<u32>().into(),
             queue: VecDeque::new(),
             queued_bytes: 0,
             transmitted_at: 0,
@@ -78,12 +100,19 @@ impl<P: Clone> Link<P> {
     pub fn send(&mut self, now: Duration, packet: P, ip_len: usize) -> bool {
         let now = nanos(now);
         self.transmit_until(now);
+        self.stats.offered += 1;
         if self.is_cut {
             self.stats.black_holed += 1;
             return false;
         }
-        if self.happens(self.config.loss) {
+        if self.loses(now) {
             self.stats.lost += 1;
+            return false;
+        }
+        if let Some(policer) = self.config.policer
+            && !self.bucket.admits(policer, now, ip_len + ETHERNET_HEADER)
+        {
+            self.stats.policed += 1;
             return false;
         }
         if self.queued_bytes > self.max_queued_bytes || self.queue.len() > self.max_queued_packets {
@@ -113,7 +142,7 @@ impl<P: Clone> Link<P> {
         let on_wire = self.wire.front().map(|(arrival, _)| *arrival);
         let queued = self.queue.front().map(|_| {
             let steady = self.config.jitter.is_zero();
-            self.transmitted_at + if steady { nanos(self.config.delay) } else { 0 }
+            self.leaves_at() + if steady { nanos(self.config.delay) } else { 0 }
         });
         let earliest = on_wire.into_iter().chain(queued).min();
         earliest.map(Duration::from_nanos)
@@ -123,6 +152,12 @@ impl<P: Clone> Link<P> {
     pub fn queue_len(&mut self, now: Duration) -> usize {
         self.transmit_until(nanos(now));
         self.queue.len()
+    }
+
+    /// How long the link needs, at its mean rate, to send what is in its queue.
+    pub fn queue_delay(&mut self, now: Duration) -> Duration {
+        self.transmit_until(nanos(now));
+        Duration::from_secs_f64(self.queued_bytes as f64 * 8e-6 / self.config.mean_mbit())
     }
 
     /// Turns the link into a silent black hole. The packets on it are lost too.
@@ -158,6 +193,25 @@ impl<P: Clone> Link<P> {
         probability > 0.0 && self.rng.random::<f64>() < probability
     }
 
+    fn loses(&mut self, now: u64) -> bool {
+        let (share, burst) = (self.config.loss, nanos(self.config.loss_burst));
+        match burst > 0 && 0.0 < share && share < 1.0 {
+            true => self.fading.is_bad(&mut self.rng, now, share, burst),
+            false => self.happens(share),
+        }
+    }
+
+    /// When the frame that is being transmitted goes on the wire.
+    fn leaves_at(&self) -> u64 {
+        match nanos(self.config.grant_interval) {
+            0 => self.transmitted_at,
+            interval => {
+                let shifted = self.transmitted_at + self.grant_phase;
+                shifted.next_multiple_of(interval) - self.grant_phase
+            }
+        }
+    }
+
     fn start_transmitting(&mut self, at: u64, ip_len: usize) {
         self.transmitted_at = match &self.config.capacity {
             Capacity::BitsPerSecond(rate) => {
@@ -175,6 +229,7 @@ impl<P: Clone> Link<P> {
             && let Some((packet, ip_len)) = self.queue.pop_front()
         {
             self.queued_bytes -= ip_len + ETHERNET_HEADER;
+            self.stats.transmitted_bytes += (ip_len + ETHERNET_HEADER) as u64;
             self.propagate(packet);
             if let Some(&(_, next_len)) = self.queue.front() {
                 self.start_transmitting(self.transmitted_at, next_len);
@@ -188,7 +243,7 @@ impl<P: Clone> Link<P> {
             let noise: f64 = self.rng.sample(StandardNormal);
             delay = (delay as f64 + noise * nanos(self.config.jitter) as f64).max(0.0) as u64;
         }
-        self.last_arrival = self.last_arrival.max(self.transmitted_at + delay);
+        self.last_arrival = self.last_arrival.max(self.leaves_at() + delay);
         let mut arrival = self.last_arrival;
         if self.happens(self.config.reorder) {
             arrival += self.rng.random_range(0..=nanos(self.config.reorder_by));

@@ -119,3 +119,46 @@ fn trace_text_is_read_as_people_save_it() {
         assert!(error.line == line && error.cause.contains(cause), "{error}");
     }
 }
+
+#[test]
+fn policer_passes_its_bucket_and_then_its_rate() {
+    let config = roomy().rate(1000.0).policer(FRAME_PER_MS / 4.0, 100 * 1514);
+    assert_eq!(config.sustained_mbit(), FRAME_PER_MS / 4.0);
+    let mut link = burst(config, 150);
+    assert_eq!((link.stats().policed, link.stats().offered), (50, 150));
+    let passed = (1..=1001).filter(|&at| link.send(ms(at), 0, 1500)).count();
+    assert_eq!(passed, 250);
+    // However long the pause, the bucket holds no more than its size.
+    let passed = (0..500).filter(|_| link.send(ms(60_000), 0, 1500)).count();
+    assert_eq!(passed, 100);
+}
+
+#[test]
+fn grants_bunch_frames_and_keep_the_rate() {
+    let arrivals = drain(&mut burst(roomy().grants(ms(5)), 1000));
+    let bunches: Vec<_> = arrivals.chunk_by(|a, b| a.1 == b.1).collect();
+    let inner = &bunches[1..bunches.len() - 1];
+    assert!(inner.iter().all(|bunch| bunch.len() == 5));
+    assert!(arrivals.is_sorted() && (1000..=1005).contains(&arrivals[999].1));
+}
+
+#[test]
+fn bursty_loss_has_the_stated_share_and_length() {
+    let mut link = Link::new(roomy().loss(0.1).loss_bursts(ms(20)), 1);
+    let passed: Vec<_> = (0..200_000).map(|at| link.send(ms(at), 0, 100)).collect();
+    let bursts = passed.chunk_by(|a, b| a == b).filter(|run| !run[0]).count();
+    let lost = link.stats().lost as usize;
+    assert!((18_000..22_000).contains(&lost), "{lost}");
+    assert!((18..=22).contains(&(lost / bursts)), "{lost} in {bursts}");
+}
+
+#[test]
+fn fixed_queue_keeps_its_bytes_when_the_rate_falls() {
+    let config = LinkConfig::new(FRAME_PER_MS).queue(Duration::from_micros(99_500));
+    let delay = |config: LinkConfig| {
+        let mut link = burst(config.rate(FRAME_PER_MS / 10.0), 1000);
+        (link.queue_delay(Duration::ZERO).as_secs_f64() * 1e3).round()
+    };
+    assert_eq!(delay(config.clone()), 100.0);
+    assert_eq!(delay(config.fixed_queue()), 1000.0);
+}

@@ -19,6 +19,15 @@ pub(super) fn client(ipv6: bool, path: usize, changes: u16) -> IpAddr {
     }
 }
 
+/// The address on a path of a client other than the first.
+pub(super) fn neighbour(ipv6: bool, path: usize, client: u8) -> IpAddr {
+    let subnet = path as u8 + 1;
+    match ipv6 {
+        true => Ipv6Addr::new(0x2001, 0xdb8, subnet.into(), 1, 0, 0, 0, client.into()).into(),
+        false => Ipv4Addr::new(172, 16, subnet, client).into(),
+    }
+}
+
 /// The outer address of a path's NAT.
 pub(super) fn public(ipv6: bool, path: usize) -> IpAddr {
     match ipv6 {

@@ -41,7 +41,7 @@ struct Write {
 }
 
 pub(super) struct Application {
-    socket: Socket,
+    pub socket: Socket,
     /// None until the server accepts, and again once the socket is closed or its host restarted.
     pub id: Option<ConnectionId>,
     pub status: SocketStatus,
@@ -49,6 +49,9 @@ pub(super) struct Application {
     pub finish_after_writes: bool,
     pub is_paused: bool,
     pub is_released: bool,
+    pub is_watched: bool,
+    /// Whether the network has yet to tell of a change in the status.
+    pub has_news: bool,
 }
 
 impl Application {
@@ -61,6 +64,8 @@ impl Application {
             finish_after_writes: false,
             is_paused: false,
             is_released: false,
+            is_watched: false,
+            has_news: false,
         }
     }
 

@@ -87,6 +87,7 @@ pub struct NetworkBuilder {
     pub(super) endpoints: [EndpointConfig; 2],
     pub(super) connections: [ConnectionConfig; 2],
     pub(super) second_server_address: bool,
+    pub(super) neighbours: u8,
 }
 
 impl NetworkBuilder {
@@ -142,6 +143,14 @@ impl NetworkBuilder {
     /// ADD_ADDR.
     pub fn second_server_address(mut self, enabled: bool) -> Self {
         self.second_server_address = enabled;
+        self
+    }
+
+    /// Adds this many clients beside the first, numbered from 1, for
+    /// [`connect_from`](Network::connect_from). Each has its own stack and its own address on
+    /// every path. They share the links, but not the first client's NAT, middlebox or interface.
+    pub fn neighbours(mut self, count: u8) -> Self {
+        self.neighbours = count;
         self
     }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Network, Side, SimError, host::instant};
+use super::{HostId, Network, SimError, host::instant};
 
 /// How often the hosts may wake within [`LIVELOCK_SPAN`] without a packet arriving.
 const LIVELOCK_WAKES: u32 = 20_000;
@@ -56,7 +56,7 @@ impl Network {
             if delivered || self.now - counted_since > LIVELOCK_SPAN {
                 (wakes, counted_since) = (0, self.now);
             } else if wakes > LIVELOCK_WAKES {
-                let [client, server] = self.hosts.each_ref().map(|host| host.timer);
+                let [client, server] = [0, 1].map(|host| self.hosts[host].timer);
                 return Err(self.livelock(format!(
                     "a timer does not advance (the client's is {client:?}, the server's {server:?})"
                 )));
@@ -88,28 +88,28 @@ impl Network {
     }
 
     fn serve_hosts(&mut self) -> Result<(), SimError> {
-        for side in Side::BOTH {
-            if self.hosts[side as usize].has_work {
-                self.serve(side)?;
+        for id in HostId::all(self.hosts.len()) {
+            if self.hosts[id.index()].has_work {
+                self.serve(id)?;
             }
         }
         self.failure.take().map_or(Ok(()), Err)
     }
 
     /// Lets a host's applications work and sends its packets, until it has nothing more to do.
-    fn serve(&mut self, side: Side) -> Result<(), SimError> {
-        self.handle_events(side, None);
+    fn serve(&mut self, id: HostId) -> Result<(), SimError> {
+        self.handle_events(id, None);
         for _ in 0..LIVELOCK_WAKES {
-            self.transmit(side)?;
-            if !self.handle_events(side, None) {
-                let host = &mut self.hosts[side as usize];
+            self.transmit(id)?;
+            if !self.handle_events(id, None) {
+                let host = &mut self.hosts[id.index()];
                 let timer = host.endpoint().poll_timeout();
                 host.timer = timer.map(|at| Duration::from_nanos(at.as_nanos()));
                 host.has_work = false;
                 return Ok(());
             }
         }
-        Err(self.livelock(format!("the {side:?} keeps reporting events")))
+        Err(self.livelock(format!("the {:?} keeps reporting events", id.side())))
     }
 
     fn next_wake(&self) -> Option<Duration> {

@@ -2,7 +2,7 @@
 
 use rand::Rng;
 
-use super::{Host, Middlebox, Network, Side, address, host::instant};
+use super::{Host, HostId, Middlebox, Network, Side, address, host::instant};
 use crate::{Link, LinkConfig};
 
 impl Network {
@@ -36,6 +36,16 @@ impl Network {
         }
     }
 
+    /// Changes the link of a path towards one side.
+    pub fn change_link_to(
+        &mut self,
+        path: usize,
+        side: Side,
+        change: impl FnOnce(LinkConfig) -> LinkConfig,
+    ) {
+        self.routes[path].links[side as usize].reconfigure(self.now, change);
+    }
+
     /// Takes the client's interface down or up. Unlike a cut, the client is told at once.
     pub fn set_interface_up(&mut self, path: usize, up: bool) {
         self.observers
@@ -44,7 +54,7 @@ impl Network {
         let client = self.hosts[Side::Client as usize].endpoint();
         route.is_up = up;
         match up {
-            true => client.add_address(now, route.local_address()),
+            true => client.add_address(now, route.local_address_of(0)),
             false => client.remove_address(now, route.client_ip),
         }
     }
@@ -111,7 +121,10 @@ impl Network {
         let config = self.settings.endpoints[side as usize].clone();
         self.hosts[side as usize] = Host::new(config, self.rng.random());
         for ends in self.connections.values_mut() {
-            ends[side as usize].id = None;
+            let application = &mut ends[side as usize];
+            if application.socket.host() == HostId::first(side) {
+                application.id = None;
+            }
         }
         self.boot(side);
     }

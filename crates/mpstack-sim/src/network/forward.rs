@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use mpstack_core::Checksum;
 
-use super::{Network, Side, SimError, host::instant};
+use super::{HostId, Network, Side, SimError, host::instant};
 use crate::packet::{Label, Packet, Shown};
 
 /// No window that a host could sensibly open holds this many packets.
@@ -17,17 +17,18 @@ impl Network {
         let now = instant(self.now);
         self.endpoint(side)
             .handle_packet(now, packet, Checksum::Verify);
-        self.handle_events(side, None);
+        self.handle_events(HostId::first(side), None);
     }
 
     /// Puts everything that a host has to send on its paths.
-    pub(super) fn transmit(&mut self, side: Side) -> Result<(), SimError> {
-        if side == Side::Client {
+    pub(super) fn transmit(&mut self, host: HostId) -> Result<(), SimError> {
+        let side = host.side();
+        if host == HostId::first(Side::Client) {
             self.report_local_queues();
         }
         let mut outgoing = std::mem::take(&mut self.outgoing);
         let mut packets = 0;
-        while self.next_burst(side, &mut outgoing) {
+        while self.next_burst(host, &mut outgoing) {
             packets += outgoing.len();
             if packets > MAX_PACKETS_AT_ONCE {
                 let last = Shown(&outgoing[0].1.bytes);
@@ -55,12 +56,12 @@ impl Network {
     }
 
     /// Cuts the host's next burst into packets, each with the client's address in it.
-    fn next_burst(&mut self, side: Side, packets: &mut Vec<(IpAddr, Packet)>) -> bool {
-        let (endpoint, socket_of) = self.hosts[side as usize].split();
+    fn next_burst(&mut self, host: HostId, packets: &mut Vec<(IpAddr, Packet)>) -> bool {
+        let (endpoint, socket_of) = self.hosts[host.index()].split();
         let Some(burst) = endpoint.poll_transmit(instant(self.now)) else {
             return false;
         };
-        let client = match side {
+        let client = match host.side() {
             Side::Client => burst.source(),
             Side::Server => burst.destination(),
         };
@@ -71,6 +72,7 @@ impl Network {
             let skipped = index * burst.segment_size();
             let label = Label {
                 path: 0,
+                client: 0,
                 sender: burst.connection().and_then(&socket_of),
                 sent_at: self.now,
                 data_offset: burst.data_offset().map(|offset| offset + skipped as u64),
@@ -90,13 +92,14 @@ impl Network {
             .err()
             .or(self.failure.take());
         let mut routes = self.routes.iter_mut().enumerate();
-        let Some((path, route)) = routes.find(|(_, r)| r.address_at(from) == client_ip) else {
+        let found = routes.find_map(|(path, r)| Some((path, r.client_at(from, client_ip)?, r)));
+        let Some((path, client, route)) = found else {
             return self
                 .observers
                 .log(now, "  dropped: no path has that address");
         };
-        packet.label.path = path;
-        let traffic = &mut route.traffic[towards as usize];
+        (packet.label.path, packet.label.client) = (path, client);
+        let traffic = &mut route.traffic[usize::from(client)][towards as usize];
         traffic.packets_sent += 1;
         traffic.payload_sent += packet.label.payload_len as u64;
 
@@ -142,16 +145,20 @@ impl Network {
 
     fn deliver(&mut self, side: Side, packet: Packet) {
         let (now, label) = (self.now, packet.label);
-        self.routes[label.path].traffic[side as usize].payload_delivered +=
-            label.payload_len as u64;
+        let host = HostId::new(side, label.client);
+        let traffic = &mut self.routes[label.path].traffic[usize::from(label.client)];
+        traffic[side as usize].payload_delivered += label.payload_len as u64;
         self.failure = self
             .observers
             .delivered(now, side, &packet)
             .err()
             .or(self.failure.take());
-        self.endpoint(side)
-            .handle_packet(instant(now), &packet.bytes, Checksum::Verify);
-        self.handle_events(side, label.sender);
+        (self.hosts[host.index()].endpoint()).handle_packet(
+            instant(now),
+            &packet.bytes,
+            Checksum::Verify,
+        );
+        self.handle_events(host, label.sender);
         if self.spare_buffers.len() < MAX_SPARE_BUFFERS {
             self.spare_buffers.push(packet.bytes);
         }

@@ -1,10 +1,45 @@
-//! One of the two hosts.
+//! One of the hosts.
 
 use std::time::Duration;
 
 use mpstack_core::{ConnectionId, Endpoint, EndpointConfig, Instant};
 
-use super::Socket;
+use super::{Side, Socket};
+
+/// The server, or one of the clients.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct HostId(usize);
+
+impl HostId {
+    /// The server, or the first client.
+    pub fn first(side: Side) -> Self {
+        Self(side as usize)
+    }
+
+    /// The host on `side` of a client's connections.
+    pub fn new(side: Side, client: u8) -> Self {
+        match (side, client) {
+            (Side::Client, 1..) => Self(usize::from(client) + 1),
+            _ => Self::first(side),
+        }
+    }
+
+    pub fn all(count: usize) -> impl Iterator<Item = Self> {
+        (0..count).map(Self)
+    }
+
+    /// The first client, the server, then the neighbours.
+    pub fn index(self) -> usize {
+        self.0
+    }
+
+    pub fn side(self) -> Side {
+        match self == Self::first(Side::Server) {
+            true => Side::Server,
+            false => Side::Client,
+        }
+    }
+}
 
 pub(super) struct Host {
     endpoint: Endpoint,

@@ -16,7 +16,7 @@ mod route;
 mod socket;
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, VecDeque},
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     time::Duration,
 };
@@ -30,7 +30,7 @@ use application::Application;
 pub use application::SocketStatus;
 pub use builder::{NetworkBuilder, Path};
 pub use error::SimError;
-use host::{Host, instant};
+use host::{Host, HostId, instant};
 pub use middlebox::{Middlebox, Wire};
 pub use observe::Delivery;
 use route::Route;
@@ -71,12 +71,15 @@ pub struct Network {
     settings: NetworkBuilder,
     rng: ChaCha8Rng,
     now: Duration,
-    hosts: [Host; 2],
+    /// Indexed by [`HostId::index`].
+    hosts: Vec<Host>,
     routes: Vec<Route>,
     /// Indexed by the side that the packets go to.
     bottleneck: Option<[Link<Packet>; 2]>,
     connections: BTreeMap<u32, [Application; 2]>,
     connections_opened: u32,
+    /// Watched sockets whose status has changed.
+    changed: VecDeque<Socket>,
     last_port: u16,
     /// Keyed by time, then by the order in which they were added.
     agenda: BTreeMap<(Duration, u64), Action>,
@@ -98,8 +101,7 @@ impl Network {
     fn new(settings: NetworkBuilder) -> Self {
         let mut rng = ChaCha8Rng::seed_from_u64(settings.seed);
         let hosts = (settings.endpoints.clone()).map(|config| Host::new(config, rng.random()));
-        let paths = settings.paths.iter().cloned().enumerate();
-        let routes = paths.map(|(i, path)| Route::new(i, path, settings.ipv6, || rng.random()));
+        let routes = (0..settings.paths.len()).map(|i| Route::new(i, &settings, || rng.random()));
         let routes = routes.collect();
         let both_ways =
             |link: &crate::LinkConfig| Side::BOTH.map(|_| Link::new(link.clone(), rng.random()));
@@ -108,10 +110,11 @@ impl Network {
             settings,
             rng,
             now: Duration::ZERO,
-            hosts,
+            hosts: hosts.into(),
             routes,
             connections: BTreeMap::new(),
             connections_opened: 0,
+            changed: VecDeque::new(),
             last_port: SERVER_PORT,
             agenda: BTreeMap::new(),
             actions_added: 0,
@@ -121,7 +124,17 @@ impl Network {
             spare_buffers: Vec::new(),
         };
         Side::BOTH.into_iter().for_each(|side| network.boot(side));
+        (1..=network.settings.neighbours).for_each(|client| network.add_neighbour(client));
         network
+    }
+
+    fn add_neighbour(&mut self, client: u8) {
+        let config = self.settings.endpoints[Side::Client as usize].clone();
+        let mut host = Host::new(config, self.rng.random());
+        for route in &self.routes {
+            (host.endpoint()).add_address(instant(self.now), route.local_address_of(client));
+        }
+        self.hosts.push(host);
     }
 
     /// Gives a fresh host its addresses and, if it is the server, its listener.
@@ -130,7 +143,7 @@ impl Network {
         let endpoint = self.hosts[side as usize].endpoint();
         if side == Side::Client {
             for route in self.routes.iter().filter(|route| route.is_up) {
-                endpoint.add_address(now, route.local_address());
+                endpoint.add_address(now, route.local_address_of(0));
             }
             return;
         }
@@ -185,12 +198,16 @@ impl Network {
         self.routes[path].client_ip
     }
 
+    /// The address on a path of the first client, 0, or of a
+    /// [neighbour](NetworkBuilder::neighbours).
+    pub fn ip_of(&self, client: u8, path: usize) -> IpAddr {
+        self.routes[path].ip_of(client)
+    }
+
     /// The path of a subflow, from the client's address as either side knows it.
     pub fn path_of(&self, client_ip: IpAddr) -> Option<usize> {
         let has = |route: &Route| {
-            Side::BOTH
-                .map(|side| route.address_at(side))
-                .contains(&client_ip)
+            (Side::BOTH.iter()).any(|&side| route.client_at(side, client_ip).is_some())
         };
         self.routes.iter().position(has)
     }

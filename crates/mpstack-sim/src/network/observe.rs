@@ -107,18 +107,28 @@ fn capture_error(error: impl std::error::Error) -> SimError {
 }
 
 impl Network {
-    /// What a path has carried towards one side so far.
+    /// What a path has carried towards one side so far, for the first client.
     pub fn traffic(&self, path: usize, towards: Side) -> Traffic {
+        self.traffic_of(0, path, towards)
+    }
+
+    /// The same for any client: the first, 0, or a neighbour.
+    pub fn traffic_of(&self, client: u8, path: usize, towards: Side) -> Traffic {
         let route = &self.routes[path];
         Traffic {
             link: route.links[towards as usize].stats(),
-            ..route.traffic[towards as usize]
+            ..route.traffic[usize::from(client)][towards as usize]
         }
     }
 
     /// How many packets are in the queue of a path's link towards one side.
     pub fn queue_len(&mut self, path: usize, towards: Side) -> usize {
         self.routes[path].links[towards as usize].queue_len(self.now)
+    }
+
+    /// How long a packet would wait in that queue.
+    pub fn queue_delay(&mut self, path: usize, towards: Side) -> Duration {
+        self.routes[path].links[towards as usize].queue_delay(self.now)
     }
 
     /// Calls `callback` for every packet that reaches a host from now on.
@@ -148,9 +158,9 @@ impl Network {
     /// The state of the first few connections, for a person to read.
     pub fn describe(&mut self) -> String {
         let mut text = format!("at {:?} with seed {}", self.now, self.settings.seed);
-        let connections = self.connections.keys().take(DESCRIBED_CONNECTIONS);
-        for connection in connections.copied().collect::<Vec<_>>() {
-            for socket in Side::BOTH.map(|side| Socket { connection, side }) {
+        let connections = self.connections.values().take(DESCRIBED_CONNECTIONS);
+        for client in connections.map(|ends| ends[0].socket).collect::<Vec<_>>() {
+            for socket in [client, client.peer()] {
                 _ = write!(text, "\n{socket}: {:?}", self.status(socket));
                 let Some(mut stats) = self.stats(socket) else {
                     continue;

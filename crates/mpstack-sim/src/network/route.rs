@@ -4,7 +4,7 @@ use std::{net::IpAddr, time::Duration};
 
 use mpstack_core::LocalAddress;
 
-use super::{Middlebox, Path, Side, Wire, address, nat::Nat};
+use super::{Middlebox, NetworkBuilder, Path, Side, Wire, address, nat::Nat};
 use crate::{
     Link, LinkStats, Segment,
     packet::{self, Label, Packet},
@@ -20,7 +20,9 @@ pub struct Traffic {
     pub payload_sent: u64,
     /// TCP payload bytes that reached the other host, repeats included.
     pub payload_delivered: u64,
-    /// The link's own counts.
+    /// Packets of the host's that the queue or the policer turned away.
+    pub packets_refused: u64,
+    /// The link's own counts, over all clients.
     pub link: LinkStats,
 }
 
@@ -36,13 +38,18 @@ pub(super) struct Route {
     pub sends_icmp: bool,
     pub middlebox: Option<Box<dyn Middlebox>>,
     pub nat: Option<Nat>,
-    /// Both indexed by the side that the packets go to.
+    /// The addresses of the clients after the first.
+    neighbour_ips: Vec<IpAddr>,
+    /// Indexed by the side that the packets go to.
     pub links: [Link<Packet>; 2],
-    pub traffic: [Traffic; 2],
+    /// Indexed by the client, then by that side.
+    pub traffic: Vec<[Traffic; 2]>,
 }
 
 impl Route {
-    pub fn new(index: usize, settings: Path, ipv6: bool, mut seed: impl FnMut() -> u64) -> Self {
+    pub fn new(index: usize, network: &NetworkBuilder, mut seed: impl FnMut() -> u64) -> Self {
+        let (settings, ipv6) = (network.paths[index].clone(), network.ipv6);
+        let neighbour_ip = |client| address::neighbour(ipv6, index, client);
         let nat = |timeout| Nat::new(address::public(ipv6, index), timeout);
         Self {
             index,
@@ -55,22 +62,32 @@ impl Route {
             middlebox: None,
             nat: settings.nat_timeout.map(nat),
             links: settings.links.clone().map(|link| Link::new(link, seed())),
-            traffic: Default::default(),
+            neighbour_ips: (1..=network.neighbours).map(neighbour_ip).collect(),
+            traffic: vec![Default::default(); usize::from(network.neighbours) + 1],
             settings,
         }
     }
 
-    pub fn local_address(&self) -> LocalAddress {
-        let address = LocalAddress::new(self.client_ip);
+    pub fn ip_of(&self, client: u8) -> IpAddr {
+        match client {
+            0 => self.client_ip,
+            _ => self.neighbour_ips[usize::from(client) - 1],
+        }
+    }
+
+    pub fn local_address_of(&self, client: u8) -> LocalAddress {
+        let address = LocalAddress::new(self.ip_of(client));
         address.mtu(self.settings.mtu).backup(self.settings.backup)
     }
 
-    /// The client's address as one side knows it.
-    pub fn address_at(&self, side: Side) -> IpAddr {
-        match &self.nat {
+    /// The client that one side knows by this address.
+    pub fn client_at(&self, side: Side, ip: IpAddr) -> Option<u8> {
+        let first = match &self.nat {
             Some(nat) if side == Side::Server => nat.public_ip,
             _ => self.client_ip,
-        }
+        };
+        let mut all = std::iter::once(&first).chain(&self.neighbour_ips);
+        all.position(|known| *known == ip).map(|at| at as u8)
     }
 
     /// Takes a packet for one side. Returns false if the link dropped it at once.
@@ -79,7 +96,7 @@ impl Route {
             self.refuse_too_big(now, towards.other(), &packet);
             return false;
         }
-        if self.middlebox.is_none() && self.nat.is_none() {
+        if packet.label.client > 0 || (self.middlebox.is_none() && self.nat.is_none()) {
             return self.enqueue(now, towards, packet);
         }
         let segment = Segment::from_packet(&packet);
@@ -120,6 +137,7 @@ impl Route {
         if let Some(bytes) = packet::too_big(&packet.bytes, self.mtu).filter(|_| self.sends_icmp) {
             let label = Label {
                 path: self.index,
+                client: packet.label.client,
                 sent_at: now,
                 ..Label::default()
             };
@@ -128,7 +146,11 @@ impl Route {
     }
 
     fn enqueue(&mut self, now: Duration, towards: Side, packet: Packet) -> bool {
-        let length = packet.bytes.len();
-        self.is_up && self.links[towards as usize].send(now, packet, length)
+        let (length, client) = (packet.bytes.len(), usize::from(packet.label.client));
+        let link = &mut self.links[towards as usize];
+        let before = link.stats().refused();
+        let accepted = (self.is_up || client > 0) && link.send(now, packet, length);
+        self.traffic[client][towards as usize].packets_refused += link.stats().refused() - before;
+        accepted
     }
 }

@@ -4,7 +4,7 @@ use std::{fmt, net::SocketAddr, time::Duration};
 
 use mpstack_core::{ConnectionConfig, ConnectionId, ConnectionStats, Event, Stream, SubflowState};
 
-use super::{Application, Network, Side, SimError, SocketStatus, host::instant};
+use super::{Application, Host, HostId, Network, Side, SimError, SocketStatus, host::instant};
 
 const JOIN_LIMIT: Duration = Duration::from_secs(60);
 /// How long [`Network::transfer`] waits without a byte arriving.
@@ -16,6 +16,7 @@ const STALL_LIMIT: Duration = Duration::from_secs(600);
 pub struct Socket {
     pub(super) connection: u32,
     pub(super) side: Side,
+    client: u8,
 }
 
 impl Socket {
@@ -33,6 +34,10 @@ impl Socket {
     pub fn at(self, side: Side) -> Self {
         Self { side, ..self }
     }
+
+    pub(super) fn host(self) -> HostId {
+        HostId::new(self.side, self.client)
+    }
 }
 
 impl fmt::Display for Socket {
@@ -46,7 +51,7 @@ impl Network {
     /// Starts a connection, and returns its client's end and its server's.
     pub fn connect(&mut self) -> Result<(Socket, Socket), SimError> {
         let config = self.settings.connections[Side::Client as usize].clone();
-        self.open(self.server_address(), config)
+        self.connect_from(0, self.server_address(), config)
     }
 
     /// Starts a connection with its own settings at both ends, to a port of its own. With
@@ -56,9 +61,32 @@ impl Network {
         client: ConnectionConfig,
         server: ConnectionConfig,
     ) -> Result<(Socket, Socket), SimError> {
+        let remote = self.open_port(server)?;
+        self.connect_from(0, remote, client)
+    }
+
+    /// Makes the server listen on one more port, with these settings, and returns its address.
+    pub fn open_port(&mut self, config: ConnectionConfig) -> Result<SocketAddr, SimError> {
         self.last_port = self.last_port.wrapping_add(1);
-        self.listen(self.last_port, server)?;
-        self.open((self.server_address().ip(), self.last_port).into(), client)
+        self.listen(self.last_port, config)?;
+        Ok((self.server_address().ip(), self.last_port).into())
+    }
+
+    /// Has [`next_changed`](Self::next_changed) report on this socket.
+    pub fn watch(&mut self, socket: Socket) {
+        self.application(socket).is_watched = true;
+    }
+
+    /// A watched socket whose [`status`](Self::status) may have changed since this last returned
+    /// it. With many connections, this spares a look at each after every packet.
+    pub fn next_changed(&mut self) -> Option<Socket> {
+        while let Some(socket) = self.changed.pop_front() {
+            if let Some(ends) = self.connections.get_mut(&socket.connection) {
+                ends[socket.side as usize].has_news = false;
+                return Some(socket);
+            }
+        }
+        None
     }
 
     /// Connects, and runs until every path has a subflow at both ends or the connection has turned
@@ -151,7 +179,7 @@ impl Network {
         let application = self.application(socket);
         application.is_released = true;
         if let Some(id) = application.id.take() {
-            self.endpoint(socket.side).release(now, id);
+            self.host_of(socket).endpoint().release(now, id);
         }
         if self.application(socket.peer()).is_released {
             self.connections.remove(&socket.connection);
@@ -180,7 +208,7 @@ impl Network {
     /// The stack's view of the connection, unless it is not yet accepted or already closed.
     pub fn stats(&mut self, socket: Socket) -> Option<ConnectionStats> {
         let id = self.application(socket).id?;
-        let (endpoint, _) = self.hosts[socket.side as usize].split();
+        let (endpoint, _) = self.hosts[socket.host().index()].split();
         Some(endpoint.stream(instant(self.now), id)?.stats())
     }
 
@@ -188,19 +216,27 @@ impl Network {
     /// through it would upset the check of the data.
     pub fn stream(&mut self, socket: Socket) -> Option<Stream<'_>> {
         let (now, id) = (instant(self.now), self.application(socket).id?);
-        self.endpoint(socket.side).stream(now, id)
+        self.host_of(socket).endpoint().stream(now, id)
     }
 
-    fn open(
+    /// Starts a connection from the first client, 0, or from a
+    /// [neighbour](super::NetworkBuilder::neighbours).
+    pub fn connect_from(
         &mut self,
+        client: u8,
         remote: SocketAddr,
         config: ConnectionConfig,
     ) -> Result<(Socket, Socket), SimError> {
         let now = instant(self.now);
-        let id = self.endpoint(Side::Client).connect(now, remote, config)?;
+        let host = &mut self.hosts[HostId::new(Side::Client, client).index()];
+        let id = host.endpoint().connect(now, remote, config)?;
         let connection = self.connections_opened;
         self.connections_opened += 1;
-        let sockets = Side::BOTH.map(|side| Socket { connection, side });
+        let sockets = Side::BOTH.map(|side| Socket {
+            connection,
+            side,
+            client,
+        });
         self.connections
             .insert(connection, sockets.map(Application::new));
         self.bind(sockets[0], id);
@@ -209,7 +245,11 @@ impl Network {
 
     fn bind(&mut self, socket: Socket, id: ConnectionId) {
         self.application(socket).id = Some(id);
-        self.hosts[socket.side as usize].bind(id, Some(socket));
+        self.host_of(socket).bind(id, Some(socket));
+    }
+
+    fn host_of(&mut self, socket: Socket) -> &mut Host {
+        &mut self.hosts[socket.host().index()]
     }
 
     fn application(&mut self, socket: Socket) -> &mut Application {
@@ -219,18 +259,22 @@ impl Network {
 
     /// Passes a host's events to its applications. `sender` made the packet that it has just
     /// handled, which tells whose connection an accepted one is. Returns whether there were any.
-    pub(super) fn handle_events(&mut self, side: Side, sender: Option<Socket>) -> bool {
-        let mut any = false;
-        while let Some((id, event)) = self.endpoint(side).poll_event() {
+    pub(super) fn handle_events(&mut self, host: HostId, sender: Option<Socket>) -> bool {
+        let (side, mut any) = (host.side(), false);
+        while let Some((id, event)) = self.hosts[host.index()].endpoint().poll_event() {
             any = true;
             self.observers
                 .log(self.now, format_args!("{side:?} {id:?} {event:?}"));
             if matches!(event, Event::Accepted { .. }) {
                 self.accept(id, sender.map(Socket::peer));
             }
-            let socket = self.hosts[side as usize].split().1(id);
+            let socket = self.hosts[host.index()].split().1(id);
             if let Some(socket) = socket.filter(|s| self.connections.contains_key(&s.connection)) {
-                self.application(socket).on_event(event);
+                let application = self.application(socket);
+                application.on_event(event);
+                if application.is_watched && !std::mem::replace(&mut application.has_news, true) {
+                    self.changed.push_back(socket);
+                }
                 self.work(socket);
             }
         }
@@ -266,7 +310,7 @@ impl Network {
         };
         let written = ends[socket.side.other() as usize].status.written;
         let application = &mut ends[socket.side as usize];
-        let endpoint = self.hosts[socket.side as usize].endpoint();
+        let endpoint = self.hosts[socket.host().index()].endpoint();
         let stream = application
             .id
             .and_then(|id| endpoint.stream(instant(self.now), id));

@@ -23,6 +23,8 @@ pub(crate) struct Packet {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Label {
     pub path: usize,
+    /// The client that it comes from or goes to.
+    pub client: u8,
     pub sender: Option<Socket>,
     pub sent_at: Duration,
     pub data_offset: Option<u64>,

@@ -274,7 +274,10 @@ fn is_standard(trial: &Trial, scenario: &str) -> bool {
         Trial::UnderLoad => scenario == "dsl-bloated-lte",
         Trial::Fairness => scenario == "equal",
         Trial::Aggregation => scenario.starts_with("aggregation"),
-        Trial::Objects(_) | Trial::Bulk(_) => BUILT_IN.iter().any(|&(name, _)| name == scenario),
+        Trial::Objects(_) | Trial::Bulk(_) => {
+            let is_for_households = ["home", "policed"].contains(&scenario);
+            !is_for_households && BUILT_IN.iter().any(|&(name, _)| name == scenario)
+        }
     }
 }
 

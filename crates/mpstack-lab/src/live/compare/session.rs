@@ -7,7 +7,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use mpstack_sim::{LinkConfig, Trace};
+use mpstack_sim::Trace;
 use socket2::{SockRef, Socket};
 
 use super::contender::{Contender, Kind};
@@ -177,9 +177,9 @@ impl<'a> Session<'a> {
                     match event.action {
                         Action::Cut => bed.cut(event.path),
                         Action::Mend => bed.mend(event.path),
-                        Action::Rate(mbit) => {
-                            bed.reconfigure(event.path, |_, link| link.rate(mbit))
-                        }
+                        action => bed.reconfigure(event.path, |direction, link| {
+                            action.change(direction == Direction::Up, link)
+                        }),
                     }?;
                 }
                 anyhow::Ok(())
@@ -222,10 +222,10 @@ impl<'a> Session<'a> {
 
 /// A path at its mean rate, so that an outage in a trace cannot delay the set-up.
 fn steady_link(spec: &PathSpec) -> Link {
-    let steady = |link: LinkConfig| link.rate(spec.rate_mbit);
     Link::from_configs(
-        steady(spec.uplink(Duration::ZERO)),
-        steady(spec.downlink(Duration::ZERO)),
+        spec.uplink(Duration::ZERO)
+            .rate(spec.up_mbit.unwrap_or(spec.rate_mbit)),
+        spec.downlink(Duration::ZERO).rate(spec.rate_mbit),
     )
 }
 

@@ -1,0 +1,71 @@
+//! One client's connections, as the daemon's tunnel holds them: in one group at each end, with a
+//! pool of warm ones for new flows. The exchange of keys is left out.
+
+use std::{collections::VecDeque, net::SocketAddr};
+
+use anyhow::Result;
+use mpstack_core::ConnectionConfig;
+use mpstack_sim::{Network, Socket};
+
+use super::Setup;
+
+/// The daemon's default for `--warm`.
+const WARM: usize = 8;
+
+/// Connections are named by their client's end.
+pub(super) struct Tunnel {
+    client: u8,
+    config: ConnectionConfig,
+    server: SocketAddr,
+    /// The one that was last used comes first, and those still in their handshake last.
+    pool: VecDeque<Socket>,
+}
+
+impl Tunnel {
+    /// Starts to fill the pool.
+    pub fn open(net: &mut Network, setup: &Setup, client: u8) -> Result<Self> {
+        let mut tunnel = Self {
+            client,
+            config: setup.config_of(net, client),
+            server: net.open_port(setup.config.clone())?,
+            pool: VecDeque::new(),
+        };
+        tunnel.refill(net)?;
+        Ok(tunnel)
+    }
+
+    /// The connections that wait for a flow.
+    pub fn pooled(&self) -> impl Iterator<Item = Socket> {
+        self.pool.iter().copied()
+    }
+
+    /// A connection for a new flow, which may still be in its handshake.
+    pub fn take(&mut self, net: &mut Network) -> Result<Socket> {
+        let socket = self.pool.pop_front().expect("the pool is kept full");
+        self.refill(net)?;
+        Ok(socket)
+    }
+
+    /// Takes back a connection whose flow is over.
+    pub fn put_back(&mut self, net: &mut Network, socket: Socket) {
+        self.pool.push_front(socket);
+        // One to spare, so that a flow at a time needs no new connection.
+        if self.pool.len() > WARM + 1
+            && let Some(extra) = self.pool.pop_back()
+        {
+            net.close(extra);
+            net.close(extra.peer());
+        }
+    }
+
+    fn refill(&mut self, net: &mut Network) -> Result<()> {
+        while self.pool.len() < WARM {
+            let (client, server) =
+                net.connect_from(self.client, self.server, self.config.clone())?;
+            net.watch(client);
+            net.watch(server);
+            self.pool.push_back(client);
+        }
+        Ok(())
+    }
+}

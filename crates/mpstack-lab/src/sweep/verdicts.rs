@@ -1,0 +1,167 @@
+//! Random households: running them, and judging each by goodput, drops and the chat.
+
+use std::{fmt, path::Path};
+
+use anyhow::{Context, Result, bail};
+use mpstack_core::CongestionControl;
+use serde::Serialize;
+
+use super::{Case, Variant};
+use crate::{
+    household::Figures,
+    parallel::run_all,
+    scenario::{Scenario, Workload},
+    sim::Setup,
+    stats::{quantile, rounded},
+    table::Table,
+};
+
+/// A household passes with this much of what its links allow,
+const MIN_GOODPUT: f64 = 0.85;
+/// fewer frames refused than this, and a chat no slower than with independent connections.
+const MAX_DROPPED: f64 = 0.03;
+
+/// How one scheduler did over the households.
+#[derive(Clone, Debug, Serialize)]
+pub struct Verdicts {
+    scheduler: String,
+    /// The share of the households that meet every criterion.
+    passed: f64,
+    criteria: Vec<Criterion>,
+    households: Vec<Verdict>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+struct Criterion {
+    name: &'static str,
+    passed: f64,
+    median: f64,
+    /// Indexes into the households, the worst first.
+    worst: Vec<usize>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+struct Verdict {
+    case: String,
+    summary: String,
+    #[serde(flatten)]
+    figures: Figures,
+    /// The chat's p95 with independent connections and BBR.
+    independent_p95_ms: Option<f64>,
+}
+
+/// How a sweep of households is run.
+#[derive(Clone, Copy, Debug)]
+pub struct Rules {
+    /// Whether to run each household with independent connections too, to judge the chat by.
+    pub baseline: bool,
+    /// Whether the judged connections are independent as well.
+    pub independent: bool,
+    /// How many of the worst cases to list for each criterion.
+    pub worst: usize,
+}
+
+/// Runs every household with one scheduler.
+pub fn judge(cases: &[Case], variant: &Variant, rules: Rules) -> Result<Verdicts> {
+    let households = run_all("households", cases, |case| {
+        run_case(case, variant, rules).with_context(|| format!("{} ({})", case.name, case.summary))
+    })?;
+    let mut passes = vec![true; cases.len()];
+    let mut criterion = |name, value: fn(&Verdict) -> f64, sign: f64, holds: fn(f64) -> bool| {
+        let values: Vec<_> = households.iter().map(value).collect();
+        let mut worst: Vec<_> = (0..values.len()).filter(|&i| !holds(values[i])).collect();
+        worst.iter().for_each(|&index| passes[index] = false);
+        let passed = rounded(1.0 - worst.len() as f64 / values.len() as f64);
+        worst.sort_by(|&a, &b| (sign * values[b]).total_cmp(&(sign * values[a])));
+        worst.truncate(rules.worst);
+        Criterion {
+            name,
+            passed,
+            median: rounded(quantile(&values, 0.5)),
+            worst,
+        }
+    };
+    let mut criteria = vec![
+        criterion(
+            "goodput at least 85% of what the links allow",
+            |verdict| verdict.figures.allowed_share.unwrap_or_default(),
+            -1.0,
+            |share| share >= MIN_GOODPUT,
+        ),
+        criterion(
+            "under 3% dropped",
+            |verdict| verdict.figures.dropped,
+            1.0,
+            |share| share < MAX_DROPPED,
+        ),
+    ];
+    if rules.baseline {
+        criteria.push(criterion(
+            "chat p95 at most 100% of independent connections'",
+            |verdict| verdict.figures.chat_p95_ms / verdict.independent_p95_ms.unwrap_or_default(),
+            1.0,
+            |ratio| ratio <= 1.0,
+        ));
+    }
+    let passed = passes.iter().filter(|&&passes| passes).count();
+    Ok(Verdicts {
+        scheduler: variant.0.clone(),
+        passed: rounded(passed as f64 / cases.len() as f64),
+        criteria,
+        households,
+    })
+}
+
+fn run_case(case: &Case, (_, scheduler): &Variant, rules: Rules) -> Result<Verdict> {
+    let mut scenario = Scenario::parse(&case.text, Path::new(&case.name))?;
+    let run = |scenario: &Scenario, independent| {
+        let Some(workload @ Workload::Household(household)) = &scenario.workload else {
+            bail!("its workload is no household");
+        };
+        let setup = Setup {
+            independent,
+            ..Setup::new(scenario, workload, scheduler.clone())
+        };
+        let record = setup.run()?.household.unwrap_or_default();
+        Ok(Figures::new(scenario, household, &[&record]))
+    };
+    let figures = run(&scenario, rules.independent)?;
+    scenario.cc = Some(CongestionControl::Bbr);
+    let baseline = rules.baseline.then(|| run(&scenario, true));
+    let baseline = baseline.transpose().context("independent connections")?;
+    Ok(Verdict {
+        case: case.name.clone(),
+        summary: case.summary.clone(),
+        figures,
+        independent_p95_ms: baseline.map(|figures| figures.chat_p95_ms),
+    })
+}
+
+impl fmt::Display for Verdicts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let percent = |share: f64| format!("{:.1}%", share * 100.0);
+        let mut table = Table::new(1, &["criterion", "households", "median"]);
+        for criterion in &self.criteria {
+            let figures = [criterion.passed, criterion.median].map(percent);
+            table.row([criterion.name.into()].into_iter().chain(figures));
+        }
+        table.row(["all of these".into(), percent(self.passed)]);
+        let count = self.households.len();
+        write!(f, "{count} random households, {}\n{table}", self.scheduler)?;
+
+        for criterion in self.criteria.iter().filter(|each| !each.worst.is_empty()) {
+            let worst = criterion.worst.iter().map(|&index| &self.households[index]);
+            let mut table = Figures::table("case", &["independent p95"]);
+            for verdict in worst.clone() {
+                let baseline = verdict.independent_p95_ms.map(|ms| format!("{ms:.0}"));
+                let name = [verdict.case.clone()].into_iter();
+                table.row(name.chain(verdict.figures.cells()).chain(baseline));
+            }
+            write!(f, "\nfarthest from {}:\n{table}", criterion.name)?;
+            for Verdict { case, summary, .. } in worst {
+                writeln!(f, "  {case}: {summary}")?;
+            }
+        }
+        Ok(())
+    }
+}
