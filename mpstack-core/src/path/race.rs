@@ -20,9 +20,12 @@ const MIN_RACE_DELAY: Duration = Duration::from_millis(50);
 /// RFC 8684 3.1: some firewalls drop SYNs with unknown options. After this long a plain SYN goes
 /// beside the others, from a port of its own, to tell such a firewall from an outage.
 const PLAIN_TRIAL_AFTER: Duration = Duration::from_secs(3);
-/// How many more SYNs with MP_CAPABLE must be lost before a plain answer is taken, if there is
-/// reason to expect better. Where half of all packets are lost, one in 64 still falls back.
+/// How often the other paths are asked before a plain answer is taken, if there is reason to
+/// expect better.
 const PATIENT_ROUNDS: u32 = 6;
+/// The same after a plain trial, which may merely have been lucky. Where half of all handshakes
+/// fail, one such trial in 4,096 ends in a needless fallback.
+const ROUNDS_AFTER_TRIAL: u32 = 12;
 /// After a refusal, the other paths get the time to repeat one SYN (RFC 6298 2.1) and hear back.
 const PATIENCE_AFTER_REFUSAL: Duration = Duration::from_millis(1500);
 /// An ICMP error says less about the other paths, so they get the time to repeat two.
@@ -235,7 +238,12 @@ impl Race {
             |rival: &Attempt| host.history.get(now, rival.route()) == Some(Finding::Multipath);
         let expects_better =
             config.peer_speaks_mptcp || !held.offers_mptcp || rivals.iter().any(has_spoken_mptcp);
-        let rounds = if expects_better { PATIENT_ROUNDS } else { 1 };
+        let was_trial = rivals.iter().any(|rival| rival.route() == held.route());
+        let rounds = match (was_trial, expects_better) {
+            (true, _) => ROUNDS_AFTER_TRIAL,
+            (false, true) => PATIENT_ROUNDS,
+            (false, false) => 1,
+        };
         let round = RACE_DELAY.max(2 * rtt);
         let next_round_at = at + round * self.rounds;
         if rivals.is_empty() || (now >= next_round_at && self.rounds >= rounds) {

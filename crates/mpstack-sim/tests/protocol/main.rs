@@ -3,7 +3,9 @@
 mod basics;
 mod closing;
 mod fairness;
+mod families;
 mod faults;
+mod options;
 mod paths;
 mod random;
 mod schedulers;

@@ -6,11 +6,6 @@ use mpstack_sim::{Middlebox, MptcpOption, Network, Segment, Side, SimError, Wire
 
 use crate::support::*;
 
-fn health(net: &mut Network, path: usize) -> Health {
-    let now = net.instant();
-    net.endpoint(Side::Client).address_stats(now)[path].health
-}
-
 /// The next connection starts on the other link as MPTCP, and by then the link is named.
 fn assert_avoided(net: &mut Network, path: usize) -> Outcome {
     let (client, _) = net.connect()?;

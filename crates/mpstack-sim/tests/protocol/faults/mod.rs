@@ -6,6 +6,7 @@ mod hard_links;
 mod lost_signals;
 mod middleboxes;
 mod mtu;
+mod opening;
 mod outages;
 mod resources;
 mod wrapping;

@@ -92,7 +92,7 @@ fn add_fault(
     let mtu = world.rng.random_range(1280..1500);
     let kind = world
         .rng
-        .random_range(0..if weather == Weather::Outages { 9 } else { 15 });
+        .random_range(0..if weather == Weather::Outages { 9 } else { 16 });
 
     net.after(start, move |net| match kind {
         0 => net.cut(path),
@@ -115,6 +115,7 @@ fn add_fault(
             boxes::strip(move |segment, _| segment.has(Segment::SYN) == flag),
         ),
         13 if checksums => net.set_middlebox(path, boxes::rewrite_payload()),
+        15 => net.set_middlebox(path, boxes::reset_syns()),
         _ => net.set_middlebox(
             path,
             boxes::drop_if(|segment, _| segment.has(Segment::RST) || segment.has(Segment::FIN)),

@@ -115,3 +115,16 @@ pub fn rewrite_payload() -> impl Middlebox {
         wire.forward(segment);
     }
 }
+
+/// Answers every SYN with a reset, as some firewalls and captive portals do.
+pub fn reset_syns() -> impl Middlebox {
+    |segment: Segment, wire: &mut Wire| {
+        if !segment.has(Segment::SYN) {
+            return wire.forward(segment);
+        }
+        let flags = Segment::RST | Segment::ACK;
+        let mut reset = Segment::new(segment.destination, segment.source, flags);
+        reset.ack = segment.seq.wrapping_add(1);
+        wire.reply(reset);
+    }
+}

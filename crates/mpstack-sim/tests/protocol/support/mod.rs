@@ -4,8 +4,10 @@ pub mod boxes;
 
 use std::{cell::RefCell, rc::Rc, time::Duration};
 
-use mpstack_core::{ConnectionConfig, SubflowState};
+use mpstack_core::{ConnectionConfig, Health, SubflowState};
 use mpstack_sim::{MptcpOption, Network, NetworkBuilder, Path, Segment, Side, SimError, Socket};
+use smoltcp::phy::ChecksumCapabilities;
+use smoltcp::wire::{IpProtocol, IpRepr};
 
 pub type Outcome = Result<(), SimError>;
 
@@ -85,6 +87,28 @@ pub fn active_subflows(net: &mut Network, socket: Socket) -> usize {
     subflows
         .filter(|subflow| subflow.state == SubflowState::Active)
         .count()
+}
+
+pub fn health(net: &mut Network, path: usize) -> Health {
+    let (now, ip) = (net.instant(), net.client_ip(path));
+    let all = net.endpoint(Side::Client).address_stats(now);
+    all.iter().find(|stats| stats.ip == ip).unwrap().health
+}
+
+/// An ICMP error of this type and code about `segment`.
+pub fn icmp_error(kind: [u8; 2], segment: &Segment) -> Vec<u8> {
+    let message = [&kind[..], &[0; 6], &segment.to_bytes()].concat();
+    let (from, to) = (segment.destination.ip(), segment.source.ip());
+    let protocol = if to.is_ipv4() {
+        IpProtocol::Icmp
+    } else {
+        IpProtocol::Icmpv6
+    };
+    let header = IpRepr::new(from.into(), to.into(), protocol, message.len(), 64);
+    let mut packet = vec![0; header.buffer_len()];
+    header.emit(&mut packet[..], &ChecksumCapabilities::default());
+    packet[header.header_len()..].copy_from_slice(&message);
+    packet
 }
 
 pub fn is_multipath(net: &mut Network, socket: Socket) -> bool {
