@@ -38,6 +38,11 @@ impl Family {
         }
     }
 
+    /// How nft names its header.
+    pub(crate) fn keyword(self) -> &'static str {
+        if self == Self::V4 { "ip" } else { "ip6" }
+    }
+
     pub(crate) fn everything(self) -> IpNet {
         IpNet::new_assert(self.unspecified(), 0)
     }

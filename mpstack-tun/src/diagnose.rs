@@ -168,22 +168,16 @@ fn check_uplink(uplink: &Uplink, host: &Snapshot) -> Finding {
     if let Err(error) = host.require(name) {
         return Finding::error(&subject, error);
     }
-    let (detail, fix) = match uplink.problem {
-        None => {
-            let addresses: Vec<_> = uplink.addresses.iter().map(ToString::to_string).collect();
-            return Finding::ok(&subject, format!("up, with {}", addresses.join(", ")));
-        }
-        Some(LinkProblem::Absent | LinkProblem::Down) => (
-            "is down",
-            "check its cable or radio, and switch it on with `ip link set`",
-        ),
-        Some(LinkProblem::NoAddress) => ("has no address", "run a DHCP client on it"),
-        Some(LinkProblem::NoRoute) => (
-            "has no default route",
-            "add one with `ip route add default via GATEWAY metric N`",
-        ),
+    let Some(problem) = uplink.problem else {
+        let addresses: Vec<_> = uplink.addresses.iter().map(ToString::to_string).collect();
+        return Finding::ok(&subject, format!("up, with {}", addresses.join(", ")));
     };
-    Finding::warning(&subject, detail, fix)
+    let detail = match problem {
+        LinkProblem::Absent | LinkProblem::Down => "is down",
+        LinkProblem::NoAddress => "has no address",
+        LinkProblem::NoRoute => "has no default route",
+    };
+    Finding::warning(&subject, detail, problem.fix())
 }
 
 /// A packet must pass every table, so our accept cannot override another's drop (Docker's, ufw's).

@@ -27,7 +27,7 @@ mod uplinks;
 pub use addresses::AddressPlan;
 pub use device::{Burst, Queue, Received};
 pub use diagnose::{Finding, Severity, diagnose_tun, diagnose_uplinks};
-pub use host::Host;
+pub use host::{Host, InterceptRules, Verdict};
 pub use netlink::{Monitor, QueueProbe, Snapshot};
 pub use readable::Readable;
 pub use sys::Timer;

@@ -7,7 +7,7 @@ use std::{fmt, io};
 use mpstack_core::{Endpoint, EndpointConfig};
 use mpstack_tun::{Host, PathSpec};
 
-use crate::site::{self, Site};
+use crate::site::{self, Backend, Site};
 use crate::wire::Wire;
 use crate::worker::{Clock, Workers};
 use crate::{Options, Stack, memory};
@@ -206,12 +206,12 @@ impl Builder {
         if !self.allow_absent_paths {
             site::require_interfaces(&self.paths)?;
         }
-        let (host, wires) = match self.carrier {
+        let (backend, wires) = match self.carrier {
             Carrier::Tun => {
                 let mut host = Host::claim()?;
                 let queues = host.open_device(self.offload, self.workers)?;
                 (
-                    Some(host),
+                    Backend::Tun(host),
                     queues
                         .into_iter()
                         .map(Wire::tun)
@@ -222,12 +222,12 @@ impl Builder {
                 if self.workers > 1 {
                     tracing::warn!("the UDP carrier runs one worker, not {}", self.workers);
                 }
-                (None, vec![Wire::Udp(Default::default())])
+                (Backend::Udp(None), vec![Wire::Udp(Default::default())])
             }
         };
         let workers = self.start_workers(wires, Clock::precise())?;
         Ok(Stack::start(
-            Site::on_host(&self, host, workers)?,
+            Site::on_host(&self, backend, workers)?,
             self.options,
         ))
     }

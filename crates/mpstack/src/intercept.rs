@@ -6,8 +6,8 @@ use std::net::SocketAddr;
 use socket2::SockRef;
 use tokio::net::{TcpListener, TcpStream};
 
-use crate::Stack;
 use crate::site::Chore;
+use crate::{InterceptRules, Stack};
 
 /// Accepts the connections that [`Stack::intercept`] redirects. Dropping it ends the redirection.
 #[derive(Debug)]
@@ -27,6 +27,14 @@ impl Interceptor {
             socket,
             port,
         })
+    }
+
+    /// Replaces the rules, in one step. Connections that exist keep their way. After an error the
+    /// old rules stand.
+    pub async fn set_rules(&self, rules: InterceptRules) -> io::Result<()> {
+        let (site, port) = (self.stack.site(), self.port);
+        site.run(move |site| site.firewall()?.set_intercept_rules(port, rules))
+            .await
     }
 
     /// Returns the next connection and the address that it was meant for. Cancel-safe.

@@ -36,6 +36,7 @@ mod site;
 mod stack;
 mod status;
 mod stream;
+mod watch;
 mod wire;
 mod worker;
 
@@ -52,11 +53,12 @@ pub use mpstack_core::{
 #[doc(no_inline)]
 pub use mpstack_sched as sched;
 pub use mpstack_sched::{SchedulerFactory, SchedulerKind};
-pub use mpstack_tun::PathSpec;
+pub use mpstack_tun::{InterceptRules, PathSpec, Verdict};
 pub use options::Options;
 pub use stack::Stack;
 pub use status::{UplinkState, UplinkStatus};
 pub use stream::{Control, Event, Events, OwnedReadHalf, OwnedWriteHalf, Stream};
+pub use watch::UplinkWatch;
 
 /// Locks even after a panic elsewhere, because the host must still be restored.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

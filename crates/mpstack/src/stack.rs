@@ -7,15 +7,18 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{fmt, io};
 
-use ipnet::IpNet;
 use mpstack_core::Counters;
 use mpstack_sched::SchedulerFactory;
 use mpstack_tun::PathSpec;
-use tokio::net::{ToSocketAddrs, lookup_host};
+use socket2::Type;
+use tokio::net::{TcpSocket, TcpStream, ToSocketAddrs, UdpSocket, lookup_host};
 use tokio::sync::mpsc;
 
 use crate::site::{Chore, SharedSite, Site};
-use crate::{Builder, Interceptor, Listener, Options, Stream, UplinkStatus, lock, status};
+use crate::{
+    Builder, InterceptRules, Interceptor, Listener, Options, Stream, UplinkStatus, UplinkWatch,
+    Verdict, lock,
+};
 
 /// A Multipath TCP stack: the place of the kernel for the sockets that it makes.
 ///
@@ -130,11 +133,50 @@ impl Stack {
         interface: &str,
         bypass: &[(IpAddr, u8)],
     ) -> io::Result<Interceptor> {
-        let bypass = bypass.iter().map(network).collect::<io::Result<Vec<_>>>()?;
-        let (stack, interface) = (self.clone(), interface.to_owned());
-        self.0
-            .site
-            .run(move |site| Interceptor::new(stack, site.intercept(&interface, &bypass)?))
+        let leave = |rules: InterceptRules, &network| rules.destination(network, Verdict::Leave);
+        let rules = InterceptRules::new().interface(interface);
+        self.intercept_with(bypass.iter().fold(rules, leave)).await
+    }
+
+    /// Like [`intercept`](Self::intercept), by rules that [can change](Interceptor::set_rules).
+    ///
+    /// ```no_run
+    /// use mpstack::{InterceptRules, Verdict};
+    ///
+    /// # async fn start(stack: mpstack::Stack) -> std::io::Result<()> {
+    /// let rules = InterceptRules::new()
+    ///     .interface("lan0")
+    ///     .destination(([192, 168, 0, 0].into(), 16), Verdict::Leave)
+    ///     .destination((std::net::Ipv6Addr::UNSPECIFIED.into(), 0), Verdict::Refuse);
+    /// let (stream, destination) = stack.intercept_with(rules).await?.accept().await?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn intercept_with(&self, rules: InterceptRules) -> io::Result<Interceptor> {
+        rules.validate()?;
+        let stack = self.clone();
+        let intercept =
+            move |site: &mut Site| Interceptor::new(stack, site.firewall()?.intercept_with(rules)?);
+        self.0.site.run(intercept).await
+    }
+
+    /// Connects a UDP socket of the kernel to `remote` through the [uplink](UplinkStatus::name)
+    /// that is named, whichever the host's routes prefer.
+    ///
+    /// # Errors
+    ///
+    /// `NetworkUnreachable` if that uplink is unusable or lacks the family of `remote`, and
+    /// `Unsupported` on in-memory links.
+    pub async fn udp_through(&self, uplink: &str, remote: SocketAddr) -> io::Result<UdpSocket> {
+        let socket = self.0.site.view().socket(uplink, remote, Type::DGRAM)?;
+        socket.connect(&remote.into())?;
+        UdpSocket::from_std(socket.into())
+    }
+
+    /// Like [`udp_through`](Self::udp_through), for the kernel's plain TCP.
+    pub async fn tcp_through(&self, uplink: &str, remote: SocketAddr) -> io::Result<TcpStream> {
+        let socket = self.0.site.view().socket(uplink, remote, Type::STREAM)?;
+        TcpSocket::from_std_stream(socket.into())
+            .connect(remote)
             .await
     }
 
@@ -165,9 +207,12 @@ impl Stack {
 
     /// How each uplink is doing.
     pub fn uplinks(&self) -> Vec<UplinkStatus> {
-        // Held throughout, so that no byte is missed or counted twice while an uplink is renumbered.
-        let view = self.0.site.view();
-        status::report(&view.uplinks, &self.0.site.workers.address_stats())
+        self.0.site.uplinks()
+    }
+
+    /// Follows the uplinks' changes. While a watch exists the stack does not log them itself.
+    pub fn watch_uplinks(&self) -> UplinkWatch {
+        UplinkWatch::new(self.0.site.clone())
     }
 
     /// Counts of notable events, such as fallbacks and malformed packets.
@@ -212,6 +257,10 @@ impl Stack {
         self.0.site.shutdown(grace).await
     }
 
+    pub(crate) fn site(&self) -> &SharedSite {
+        &self.0.site
+    }
+
     pub(crate) fn assign(&self, chore: Chore) {
         // If the site has already closed, there is nothing left to tidy.
         self.0.chores.send(chore).ok();
@@ -228,13 +277,6 @@ async fn resolve(address: impl ToSocketAddrs) -> io::Result<Vec<SocketAddr>> {
     let canonical =
         |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
     Ok(lookup_host(address).await?.map(canonical).collect())
-}
-
-fn network(&(ip, prefix): &(IpAddr, u8)) -> io::Result<IpNet> {
-    IpNet::new(ip, prefix).map(|net| net.trunc()).map_err(|_| {
-        let message = format!("{ip}/{prefix} is no network: its prefix is too long");
-        io::Error::new(io::ErrorKind::InvalidInput, message)
-    })
 }
 
 fn no_address() -> io::Error {

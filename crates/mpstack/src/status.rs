@@ -15,6 +15,10 @@ pub struct UplinkStatus {
     pub name: String,
     /// Whether it carries data, and if not, why.
     pub state: UplinkState,
+    /// Why it is unused or carries nothing, in plain words. `None` if it is up.
+    pub cause: Option<String>,
+    /// What to do about that, where something can be done on this host.
+    pub fix: Option<String>,
     /// Whether it is configured as a backup.
     pub backup: bool,
     /// The host's addresses on it.
@@ -29,6 +33,26 @@ pub struct UplinkStatus {
     pub subflows: usize,
     /// Packets in its qdisc and driver when last read, which happens only for schedulers that ask.
     pub local_queue: u32,
+}
+
+impl UplinkStatus {
+    fn set_state(&mut self, state: UplinkState) {
+        self.state = state;
+        self.cause = state.reason().map(str::to_owned);
+        self.fix = state.fix().map(str::to_owned);
+    }
+}
+
+/// A line for a log.
+impl fmt::Display for UplinkStatus {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "uplink {:?} is {}", self.name, self.state)?;
+        match &self.cause {
+            None => write!(f, ", at {:?}", self.addresses)?,
+            Some(cause) => write!(f, ": {cause}")?,
+        }
+        self.fix.iter().try_for_each(|fix| write!(f, "; {fix}"))
+    }
 }
 
 /// Whether an uplink carries data, and if not, why.
@@ -51,6 +75,8 @@ pub enum UplinkState {
     NoRoute,
     /// No interface has its name.
     Absent,
+    /// This host's own routing, filtering or firewall keeps it from being used.
+    Blocked,
 }
 
 impl UplinkState {
@@ -65,6 +91,7 @@ impl UplinkState {
             Self::NoAddress => "no-address",
             Self::NoRoute => "no-route",
             Self::Absent => "absent",
+            Self::Blocked => "blocked",
         }
     }
 
@@ -79,7 +106,19 @@ impl UplinkState {
             Self::NoAddress => "the interface has no address",
             Self::NoRoute => "the interface has no default route",
             Self::Absent => "no interface has this name",
+            Self::Blocked => "this host's own settings keep it from being used",
         })
+    }
+
+    fn fix(self) -> Option<&'static str> {
+        let problem = match self {
+            Self::Down => LinkProblem::Down,
+            Self::NoAddress => LinkProblem::NoAddress,
+            Self::NoRoute => LinkProblem::NoRoute,
+            Self::Absent => LinkProblem::Absent,
+            _ => return None,
+        };
+        Some(problem.fix())
     }
 }
 
@@ -125,7 +164,9 @@ impl UplinkRecord {
             None if any(Health::Silent) => UplinkState::Silent,
             problem => state_of(problem),
         };
-        UplinkStatus {
+        let mut status = UplinkStatus {
+            cause: None,
+            fix: None,
             name: self.link.name.clone(),
             state,
             backup: self.link.backup,
@@ -135,7 +176,9 @@ impl UplinkRecord {
             bytes_received: self.earlier.1 + stats().map(|stats| stats.bytes_received).sum::<u64>(),
             subflows,
             local_queue: own().map(|&(_, packets)| packets).max().unwrap_or(0),
-        }
+        };
+        status.set_state(state);
+        status
     }
 }
 
@@ -150,7 +193,7 @@ pub(crate) fn report(records: &[UplinkRecord], all: &[(AddressStats, u32)]) -> V
             .iter_mut()
             .filter(|u| u.state == UplinkState::Up && u.backup)
         {
-            uplink.state = UplinkState::Backup;
+            uplink.set_state(UplinkState::Backup);
         }
     }
     uplinks

@@ -2,10 +2,6 @@
 //!
 //! Interfaces appear in it only by index, so no name can be taken for nft syntax.
 
-use std::net::IpAddr;
-
-use ipnet::IpNet;
-
 use super::sysctls::{self, Kind};
 use super::{Exposure, Host, Interception, NAME_PREFIX, name_of};
 use crate::Snapshot;
@@ -62,6 +58,13 @@ pub(super) fn script(host: &Host, snapshot: &Snapshot) -> String {
         &table.forward,
     );
     chain("input", "type filter hook input priority 0;", &table.input);
+    for interception in &host.interceptions {
+        chain(
+            &interception.chain_name(),
+            "",
+            &interception.chain(snapshot),
+        );
+    }
     host.record
         .iter()
         .for_each(|original| chain(&original.chain_name(), "", &[]));
@@ -85,7 +88,7 @@ impl Table {
         self.postrouting.extend(Family::BOTH.map(|family| {
             format!(
                 "{} saddr {} masquerade",
-                keyword(family),
+                family.keyword(),
                 host.plan.network(family)
             )
         }));
@@ -124,7 +127,7 @@ impl Table {
         let (public, port) = (exposure.public.ip(), exposure.public.port());
         for private in host.private_addresses(exposure) {
             let family = Family::of(private);
-            let ip = keyword(family);
+            let ip = family.keyword();
             let destination = match public.is_unspecified() {
                 true => format!("{} tcp dport {port} fib daddr type local", protocol(family)),
                 false => format!("{ip} daddr {public} tcp dport {port}"),
@@ -151,42 +154,8 @@ impl Table {
         self.input.push(format!(
             "tcp dport {port} ct direction original ct status & dnat == 0 drop"
         ));
-        let Some(lan) = snapshot.link_named(&interception.interface) else {
-            return;
-        };
-        let inner = |link: &&crate::netlink::Link| {
-            link.index == lan.index || !snapshot.has_default_route(link)
-        };
-        let neighbours = snapshot
-            .outer_links()
-            .filter(inner)
-            .flat_map(|link| &link.addresses);
-        let bypass = IpNet::aggregate(&neighbours.chain(&interception.bypass).copied().collect());
-        for family in Family::BOTH {
-            let in_family = |network: &&IpNet| is_in(family, network.addr());
-            let networks: Vec<_> = bypass
-                .iter()
-                .filter(in_family)
-                .map(IpNet::to_string)
-                .collect();
-            let destination = match networks[..] {
-                [] => protocol(family).to_owned(),
-                _ => format!("{} daddr != {{ {} }}", keyword(family), networks.join(", ")),
-            };
-            self.intercepted.push(format!(
-                "iif {} {destination} meta l4proto tcp fib daddr type != local redirect to :{port}",
-                lan.index
-            ));
-        }
+        self.intercepted.extend(interception.entry(snapshot));
     }
-}
-
-fn is_in(family: Family, address: IpAddr) -> bool {
-    Family::of(address) == family
-}
-
-fn keyword(family: Family) -> &'static str {
-    if family == Family::V4 { "ip" } else { "ip6" }
 }
 
 fn protocol(family: Family) -> &'static str {

@@ -5,6 +5,7 @@
 
 mod cleanup;
 mod firewall;
+mod interception;
 mod locks;
 pub(crate) mod nft;
 mod ports;
@@ -20,8 +21,10 @@ use crate::netlink::Netlink;
 use crate::uplinks::MAX_MTU;
 use crate::{AddressPlan, Lane, Queue, Snapshot, diagnose};
 pub(crate) use cleanup::abandoned_slots;
+use interception::Interception;
+pub use interception::{InterceptRules, Verdict};
 use locks::Lock;
-use ports::{Exposure, Interception};
+use ports::Exposure;
 use routing::Routing;
 use sysctls::{Original, Setting};
 

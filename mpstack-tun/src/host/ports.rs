@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr, TcpListener};
 use ipnet::IpNet;
 use socket2::{Domain, Socket, Type};
 
-use super::Host;
+use super::{Host, InterceptRules, Interception, Verdict};
 use crate::Snapshot;
 use crate::addresses::Family;
 use crate::error::{Context, bind_failed};
@@ -18,14 +18,6 @@ pub(super) struct Exposure {
     number: u16,
     /// Never receives anything. It keeps other programs off the port and shows it in `ss`.
     reservation: Socket,
-}
-
-/// An interface whose passing TCP is redirected to a socket of the host.
-#[derive(Debug)]
-pub(super) struct Interception {
-    pub interface: String,
-    pub bypass: Vec<IpNet>,
-    pub port: u16,
 }
 
 impl Host {
@@ -81,23 +73,51 @@ impl Host {
     /// Redirects TCP that arrives on `interface` to a new non-blocking socket, unless it is for
     /// this host, for a subnet of an interface without a default route, or for `bypass`.
     pub fn intercept(&mut self, interface: &str, bypass: &[IpNet]) -> io::Result<TcpListener> {
-        Snapshot::take()?.require(interface)?;
+        let leave = |rules: InterceptRules, network: &IpNet| {
+            rules.destination((network.addr(), network.prefix_len()), Verdict::Leave)
+        };
+        let rules = InterceptRules::new().interface(interface);
+        self.intercept_with(bypass.iter().fold(rules, leave))
+    }
+
+    /// Redirects the TCP that `rules` take to a new non-blocking socket.
+    pub fn intercept_with(&mut self, rules: InterceptRules) -> io::Result<TcpListener> {
+        rules.check(&InterceptRules::new(), &Snapshot::take()?)?;
         let any = |family: Family| bind(SocketAddr::new(family.unspecified(), 0));
-        let (socket, address) = any(Family::V6)
-            .or_else(|_| any(Family::V4))
-            .doing("open the transparent port")?;
+        let open = || {
+            let bound = any(Family::V6).or_else(|_| any(Family::V4));
+            let (socket, address) = bound.doing("open the transparent port")?;
+            io::Result::Ok((socket, address.port()))
+        };
+        let ((socket, port), (closed, closed_port)) = (open()?, open()?);
         socket.set_nonblocking(true)?;
-        let (interface, bypass, port) = (interface.to_owned(), bypass.to_vec(), address.port());
+        // Otherwise another program could share the port, and listen on it.
+        closed.set_reuse_address(false)?;
         self.interceptions.push(Interception {
-            interface,
-            bypass,
+            rules,
             port,
+            closed_port,
+            _closed: closed,
         });
         if let Err(error) = self.reinstall().and_then(|()| socket.listen(4096)) {
             self.stop_intercepting(port).ok();
             return Err(error);
         }
         Ok(socket.into())
+    }
+
+    /// Replaces the rules of the interception whose socket has `port`, in one transaction.
+    /// Connections that exist keep their way. After an error the old rules stand.
+    pub fn set_intercept_rules(&mut self, port: u16, rules: InterceptRules) -> io::Result<()> {
+        let index = self.interceptions.iter().position(|old| old.port == port);
+        let index = index.ok_or(io::ErrorKind::NotFound)?;
+        let snapshot = Snapshot::take()?;
+        rules.check(&self.interceptions[index].rules, &snapshot)?;
+        let before = std::mem::replace(&mut self.interceptions[index].rules, rules);
+        self.install(&snapshot).inspect_err(|_| {
+            self.interceptions[index].rules = before;
+            self.install(&snapshot).ok();
+        })
     }
 
     /// Undoes the [`intercept`](Self::intercept) whose socket has `port`.

@@ -40,6 +40,8 @@ impl Snapshot {
     pub fn take() -> io::Result<Self> {
         let read = || {
             let mut netlink = Netlink::open()?;
+            // Routes first: a link that goes down meanwhile must not look up and without them.
+            let routes = netlink.routes()?;
             let mut links = netlink.dump(Message::GetLink(LinkMessage::default()), Link::parse)?;
             let request = Message::GetAddress(AddressMessage::default());
             for (index, address) in netlink.dump(request, parse_address)? {
@@ -47,10 +49,7 @@ impl Snapshot {
                     link.addresses.push(address);
                 }
             }
-            Ok(Self {
-                links,
-                routes: netlink.routes()?,
-            })
+            Ok(Self { links, routes })
         };
         read().doing("read the host's interfaces and routes")
     }

@@ -63,11 +63,8 @@ pub struct Buffers {
 impl Port {
     /// Opens a socket whose datagrams leave by the uplink of `lane`.
     pub fn on_lane(lane: &Lane) -> io::Result<Self> {
-        let port = Self::open(
-            SocketAddr::new(lane.public, 0),
-            Some(lane.link),
-            lane.private,
-        );
+        let socket = lane.socket(Type::DGRAM);
+        let port = socket.and_then(|socket| Self::new(socket, lane.private));
         port.doing(format_args!("open a UDP socket on {}", lane.name))
     }
 
@@ -77,7 +74,7 @@ impl Port {
             Family::V4 => IpAddr::from(Ipv4Addr::LOCALHOST),
             Family::V6 => IpAddr::from(Ipv6Addr::LOCALHOST),
         };
-        Self::open(SocketAddr::new(loopback, 0), None, private)
+        Self::open(SocketAddr::new(loopback, 0), private)
     }
 
     /// Opens a socket for clients, at a private address for which `taken` is false.
@@ -87,7 +84,7 @@ impl Port {
         taken: impl Fn(IpAddr) -> bool,
     ) -> io::Result<Self> {
         let number = plan.free_port_number(|number| taken(plan.address(Family::V6, number)))?;
-        let port = Self::open(address, None, plan.address(Family::V6, number));
+        let port = Self::open(address, plan.address(Family::V6, number));
         let port = port.map_err(|error| bind_failed(address, error))?;
         Ok(Self {
             peers: Some(Peers::default()),
@@ -95,23 +92,26 @@ impl Port {
         })
     }
 
-    fn open(address: SocketAddr, link: Option<u32>, private: IpAddr) -> io::Result<Self> {
+    fn open(address: SocketAddr, private: IpAddr) -> io::Result<Self> {
         let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
         if address.is_ipv6() {
             socket.set_only_v6(false)?;
         }
-        if let Some(link) = link {
-            // The option is the same for both families.
-            socket.bind_device_by_index_v4(std::num::NonZeroU32::new(link))?;
-        }
         socket.bind(&address.into())?;
+        Self::new(socket, private)
+    }
+
+    fn new(socket: Socket, private: IpAddr) -> io::Result<Self> {
         if sys::force_buffer_sizes(&socket, SOCKET_BUFFER as i32).is_err() {
             socket.set_recv_buffer_size(SOCKET_BUFFER)?;
             socket.set_send_buffer_size(SOCKET_BUFFER)?;
         }
         let state = UdpSocketState::new((&socket).into())?;
         state.enable_transport_errors((&socket).into())?;
-        let bound = socket.local_addr()?.as_socket().unwrap_or(address);
+        let bound = socket
+            .local_addr()?
+            .as_socket()
+            .ok_or(io::ErrorKind::InvalidInput)?;
         Ok(Self {
             socket,
             state,

@@ -4,9 +4,12 @@ mod spec;
 #[cfg(test)]
 mod tests;
 
-use std::net::IpAddr;
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::num::NonZeroU32;
 
 use ipnet::IpNet;
+use socket2::{Domain, Socket, Type};
 
 use crate::addresses::{Family, LANE_NUMBERS};
 use crate::netlink::{Link, Route};
@@ -43,6 +46,18 @@ pub enum LinkProblem {
     NoAddress,
     /// It has no default route.
     NoRoute,
+}
+
+impl LinkProblem {
+    /// What to do about it.
+    pub fn fix(self) -> &'static str {
+        match self {
+            Self::Absent => "plug it in, or correct its name (`ip link` lists them)",
+            Self::Down => "check its cable or radio, and switch it on with `ip link set`",
+            Self::NoAddress => "run a DHCP client on it",
+            Self::NoRoute => "add one with `ip route add default via GATEWAY metric N`",
+        }
+    }
 }
 
 /// One way out of the host: an uplink in one address family, for as long as it keeps its address.
@@ -272,6 +287,16 @@ impl Uplinks {
 }
 
 impl Lane {
+    /// Opens a non-blocking kernel socket whose packets leave by this uplink, from its address.
+    pub fn socket(&self, kind: Type) -> io::Result<Socket> {
+        let address = SocketAddr::new(self.public, 0);
+        let socket = Socket::new(Domain::for_address(address), kind.nonblocking(), None)?;
+        // The option is the same for both families.
+        socket.bind_device_by_index_v4(NonZeroU32::new(self.link))?;
+        socket.bind(&address.into())?;
+        Ok(socket)
+    }
+
     pub(crate) fn family(&self) -> Family {
         Family::of(self.private)
     }

@@ -4,14 +4,14 @@ use std::io;
 
 use mpstack_tun::{Lane, PathSpec, QueueProbe, Snapshot, Uplink, Uplinks, udp};
 
-use super::{Site, in_memory, require_interfaces};
+use super::{Backend, Site, in_memory, require_interfaces};
+use crate::lock;
 use crate::status::{UplinkRecord, state_of};
 use crate::worker::Source;
-use crate::{Carrier, lock};
 
 impl Site {
     pub(crate) fn set_paths(&mut self, paths: Vec<PathSpec>) -> io::Result<()> {
-        if self.carrier.is_none() {
+        if self.backend.is_memory() {
             return Err(in_memory("change its paths"));
         }
         if !self.allow_absent_paths {
@@ -33,8 +33,8 @@ impl Site {
     pub(super) fn refresh(&mut self) -> io::Result<()> {
         let snapshot = Snapshot::take()?;
         if self
-            .host
-            .as_ref()
+            .backend
+            .host()
             .is_some_and(|host| host.lost_device(&snapshot))
         {
             self.workers
@@ -55,15 +55,11 @@ impl Site {
         for lane in self.lanes.extract_if(.., is_gone).collect::<Vec<_>>() {
             self.remove_lane(&lane);
         }
-        let routed = if self.carrier == Some(Carrier::Tun) {
-            &wanted[..]
-        } else {
-            &[]
+        let mut result = match &mut self.backend {
+            Backend::Tun(host) => host.update(&snapshot, &wanted),
+            Backend::Udp(Some(host)) => host.update(&snapshot, &[]),
+            Backend::Udp(None) | Backend::Memory => Ok(()),
         };
-        let mut result = self
-            .host
-            .as_mut()
-            .map_or(Ok(()), |host| host.update(&snapshot, routed));
         if result.is_ok() {
             for lane in &wanted {
                 result = result.and(self.add_lane(lane));
@@ -82,7 +78,7 @@ impl Site {
             Some(old) if old == lane => return Ok(()),
             Some(old) => *old = lane.clone(),
             None => {
-                if self.carrier == Some(Carrier::Udp) {
+                if let Backend::Udp(_) = self.backend {
                     self.add_port(udp::Port::on_lane(lane))?;
                 }
                 self.lanes.push(lane.clone());
@@ -133,7 +129,7 @@ impl Site {
                 .uplinks
                 .iter()
                 .find(|record| record.link.name == link.name);
-            if before.is_none_or(|before| before.link != *link) {
+            if view.changes.is_closed() && before.is_none_or(|before| before.link != *link) {
                 log(link);
             }
             let lanes = self.lanes.iter().filter(|lane| lane.name == link.name);
@@ -150,6 +146,8 @@ impl Site {
             .map(record)
             .collect();
         view.own_addresses = snapshot.addresses().collect();
+        view.lanes.clone_from(&self.lanes);
+        view.changes.send_replace(());
     }
 }
 

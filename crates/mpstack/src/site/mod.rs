@@ -3,31 +3,31 @@
 //! Changing the host blocks, so a [`Site`] is used from tokio's blocking threads. A change runs to
 //! its end there even if the future that asked for it is dropped.
 
+mod backend;
 mod lanes;
 mod ports;
 mod supervisor;
+mod view;
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::{Arc, Mutex};
 
-use ipnet::IpNet;
 use mpstack_tun::{AddressPlan, Host, Lane, Monitor, PathSpec, Snapshot, Uplink, Uplinks, udp};
 
 use crate::status::UplinkRecord;
 use crate::worker::{Source, Workers};
 use crate::{Builder, Carrier, lock, memory};
+pub(crate) use backend::Backend;
 use ports::Binding;
 use supervisor::Watch;
 pub(crate) use supervisor::{Chore, SharedSite};
+use view::View;
 
 const ETHERNET_MTU: u16 = 1500;
 
 pub(crate) struct Site {
-    /// `None` on in-memory links.
-    carrier: Option<Carrier>,
-    /// Present on the TUN carrier, and on the UDP carrier once it intercepts.
-    host: Option<Host>,
+    backend: Backend,
     plan: AddressPlan,
     workers: Workers,
     /// `None` if the stack only accepts.
@@ -43,26 +43,11 @@ pub(crate) struct Site {
     closed: bool,
 }
 
-/// What the rest of the stack reads of a site without waiting for it.
-#[derive(Default)]
-pub(crate) struct View {
-    pub uplinks: Vec<UplinkRecord>,
-    own_addresses: Vec<IpAddr>,
-    /// The carrier and addresses by which the stack reaches its own host.
-    loopback: Option<(Carrier, AddressPlan)>,
-}
-
 impl Site {
-    fn new(
-        builder: &Builder,
-        carrier: Option<Carrier>,
-        host: Option<Host>,
-        workers: Workers,
-    ) -> Self {
+    fn new(builder: &Builder, mut backend: Backend, workers: Workers) -> Self {
         Self {
-            carrier,
-            plan: host.as_ref().map(Host::plan).unwrap_or_default(),
-            host,
+            plan: backend.host().map(|host| host.plan()).unwrap_or_default(),
+            backend,
             workers,
             selection: None,
             allow_absent_paths: builder.allow_absent_paths,
@@ -77,10 +62,10 @@ impl Site {
 
     pub(crate) fn on_host(
         builder: &Builder,
-        host: Option<Host>,
+        backend: Backend,
         workers: Workers,
     ) -> io::Result<Self> {
-        let mut site = Self::new(builder, Some(builder.carrier), host, workers);
+        let mut site = Self::new(builder, backend, workers);
         site.watches[0] = Watch::new(Monitor::routing()?)?;
         // It takes privilege, and without that there is no firewall table to look after.
         site.watches[1] = Monitor::firewall().and_then(Watch::new).unwrap_or_default();
@@ -105,7 +90,7 @@ impl Site {
     }
 
     pub(crate) fn in_memory(builder: &Builder, links: &[memory::Link], workers: Workers) -> Self {
-        let site = Self::new(builder, None, None, workers);
+        let site = Self::new(builder, Backend::Memory, workers);
         for link in links {
             let (ip, name, uplink) = (link.address, link.name.clone(), !builder.accept_only);
             let backup = builder
@@ -137,17 +122,13 @@ impl Site {
         site
     }
 
-    pub(crate) fn intercept(
-        &mut self,
-        interface: &str,
-        bypass: &[IpNet],
-    ) -> io::Result<TcpListener> {
-        let host = match &mut self.host {
-            Some(host) => host,
-            None if self.carrier.is_none() => return Err(in_memory("intercept traffic")),
-            None => self.host.insert(Host::claim()?),
-        };
-        host.intercept(interface, bypass)
+    /// The host, for rules in its firewall.
+    pub(crate) fn firewall(&mut self) -> io::Result<&mut Host> {
+        match &mut self.backend {
+            Backend::Tun(host) | Backend::Udp(Some(host)) => Ok(host),
+            Backend::Udp(none) => Ok(none.insert(Host::claim()?)),
+            Backend::Memory => Err(in_memory("intercept traffic")),
+        }
     }
 
     fn add_port(&self, port: io::Result<udp::Port>) -> io::Result<()> {
@@ -167,18 +148,17 @@ impl Site {
     }
 
     fn inner_mtu(&self, mtu: u16) -> u16 {
-        mtu.saturating_sub(if self.carrier == Some(Carrier::Udp) {
-            udp::OVERHEAD
-        } else {
-            0
-        })
+        match self.backend {
+            Backend::Udp(_) => mtu.saturating_sub(udp::OVERHEAD),
+            Backend::Tun(_) | Backend::Memory => mtu,
+        }
     }
 
     /// Resets what is still open, and restores the host.
     fn close(&mut self) -> io::Result<()> {
         self.closed = true;
         self.workers.stop();
-        self.host.take().map_or(Ok(()), |mut host| host.restore())
+        self.backend.host().map_or(Ok(()), Host::restore)
     }
 }
 
@@ -187,21 +167,6 @@ impl Drop for Site {
         if let Err(error) = self.close() {
             tracing::error!("{error}");
         }
-    }
-}
-
-impl View {
-    /// The address to connect from if `remote` is this host, to which no uplink leads.
-    pub(crate) fn source_for_own_host(&self, remote: IpAddr) -> io::Result<Option<IpAddr>> {
-        let Some((carrier, plan)) = self.loopback else {
-            return Ok(None);
-        };
-        if carrier == Carrier::Tun && remote == Ipv6Addr::LOCALHOST {
-            let message = "Linux lets nothing from a TUN device reach ::1; use 127.0.0.1";
-            return Err(io::Error::new(io::ErrorKind::NetworkUnreachable, message));
-        }
-        let own = remote.is_loopback() || self.own_addresses.contains(&remote);
-        Ok(own.then(|| plan.host_address(remote)))
     }
 }
 

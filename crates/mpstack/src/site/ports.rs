@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use mpstack_tun::{Snapshot, udp};
 
-use super::Site;
+use super::{Backend, Site};
 use crate::listener::{AcceptQueue, Listening};
-use crate::{Carrier, Options, lock};
+use crate::{Options, lock};
 
 /// A port of the host. It outlives its listeners until their connections have ended, because those
 /// may still gain subflows.
@@ -79,7 +79,7 @@ impl Site {
 
     /// Nothing listens behind these ports, so they take joins and refuse new connections.
     fn bind_announced(&mut self, listening: &Listening) -> io::Result<()> {
-        if self.carrier.is_none() || listening.public.ip().is_loopback() {
+        if self.backend.is_memory() || listening.public.ip().is_loopback() {
             return Ok(());
         }
         for mut address in self.announced.clone() {
@@ -106,10 +106,10 @@ impl Site {
 
     /// Returns the index of the new binding.
     fn bind(&mut self, address: SocketAddr) -> io::Result<usize> {
-        let (public, private) = match (self.carrier, &mut self.host) {
-            (None, _) => self.bind_in_memory(address)?,
-            (Some(Carrier::Tun), Some(host)) => host.expose(address)?,
-            _ => {
+        let (public, private) = match &mut self.backend {
+            Backend::Memory => self.bind_in_memory(address)?,
+            Backend::Tun(host) => host.expose(address)?,
+            Backend::Udp(_) => {
                 let taken = |ip| {
                     self.bindings
                         .iter()
@@ -121,7 +121,7 @@ impl Site {
                 bound
             }
         };
-        if self.carrier.is_some() {
+        if !self.backend.is_memory() {
             let mtu = Snapshot::take().unwrap_or_default().listener_mtu();
             private
                 .iter()
@@ -175,7 +175,7 @@ impl Site {
         self.bindings
             .iter_mut()
             .for_each(|binding| binding.users.retain(|queue| !queue.is_closed()));
-        if self.carrier.is_none() {
+        if self.backend.is_memory() {
             self.bindings.retain(Binding::is_used);
         }
         if self.bindings.iter().all(Binding::is_used) {
@@ -194,7 +194,7 @@ impl Site {
                 .private
                 .iter()
                 .for_each(|&ip| self.workers.remove_source(ip));
-            if let Some(host) = &mut self.host {
+            if let Backend::Tun(host) = &mut self.backend {
                 host.withdraw(binding.public)?;
             }
         }

@@ -11,7 +11,7 @@ use tokio::time::sleep;
 
 use super::{Site, View};
 use crate::worker::Workers;
-use crate::{lock, shut_down};
+use crate::{UplinkStatus, lock, shut_down, status};
 
 /// One change of a link comes as a volley of events.
 const SETTLING_TIME: Duration = Duration::from_millis(5);
@@ -56,13 +56,14 @@ impl Site {
 
     /// Returns whether to look again in a while.
     fn perform(&mut self, chore: Chore) -> io::Result<bool> {
-        match (chore, &mut self.host) {
+        let on_host = !self.backend.is_memory();
+        match (chore, self.backend.host()) {
             (Chore::StopIntercepting { port }, Some(host)) => host.stop_intercepting(port)?,
             (Chore::CheckFirewall, Some(host)) => {
                 host.check_firewall()?;
                 self.refresh()?;
             }
-            (Chore::Refresh, _) if self.carrier.is_some() => self.refresh()?,
+            (Chore::Refresh, _) if on_host => self.refresh()?,
             _ => {}
         }
         self.release_ports()
@@ -72,6 +73,12 @@ impl Site {
 impl SharedSite {
     pub(crate) fn view(&self) -> MutexGuard<'_, View> {
         lock(&self.view)
+    }
+
+    pub(crate) fn uplinks(&self) -> Vec<UplinkStatus> {
+        // Held throughout, so that no byte is missed or counted twice while an uplink is renumbered.
+        let view = self.view();
+        status::report(&view.uplinks, &self.workers.address_stats())
     }
 
     /// Runs `change` where it may block.

@@ -1,0 +1,56 @@
+//! What the rest of the stack reads of a site without waiting for it.
+
+use std::io;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+
+use mpstack_tun::{AddressPlan, Lane};
+use socket2::{Socket, Type};
+use tokio::sync::watch;
+
+use super::in_memory;
+use crate::Carrier;
+use crate::status::UplinkRecord;
+
+#[derive(Default)]
+pub(crate) struct View {
+    pub uplinks: Vec<UplinkRecord>,
+    /// Tells watches that `uplinks` was written.
+    pub changes: watch::Sender<()>,
+    pub(super) lanes: Vec<Lane>,
+    pub(super) own_addresses: Vec<IpAddr>,
+    /// The carrier and addresses by which the stack reaches its own host.
+    pub(super) loopback: Option<(Carrier, AddressPlan)>,
+}
+
+impl View {
+    /// The address to connect from if `remote` is this host, to which no uplink leads.
+    pub(crate) fn source_for_own_host(&self, remote: IpAddr) -> io::Result<Option<IpAddr>> {
+        let Some((carrier, plan)) = self.loopback else {
+            return Ok(None);
+        };
+        if carrier == Carrier::Tun && remote == Ipv6Addr::LOCALHOST {
+            let message = "Linux lets nothing from a TUN device reach ::1; use 127.0.0.1";
+            return Err(io::Error::new(io::ErrorKind::NetworkUnreachable, message));
+        }
+        let own = remote.is_loopback() || self.own_addresses.contains(&remote);
+        Ok(own.then(|| plan.host_address(remote)))
+    }
+
+    /// A kernel socket on `uplink`, in the family of `remote`.
+    pub(crate) fn socket(
+        &self,
+        uplink: &str,
+        remote: SocketAddr,
+        kind: Type,
+    ) -> io::Result<Socket> {
+        if self.loopback.is_none() {
+            return Err(in_memory("open a socket of the kernel"));
+        }
+        let fits = |lane: &&Lane| lane.name == uplink && lane.public.is_ipv4() == remote.is_ipv4();
+        let lane = self.lanes.iter().find(fits).ok_or_else(|| {
+            let message = format!("uplink {uplink:?} does not lead to {}", remote.ip());
+            io::Error::new(io::ErrorKind::NetworkUnreachable, message)
+        })?;
+        lane.socket(kind)
+    }
+}
