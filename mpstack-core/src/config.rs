@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use mpstack_sched::{MAX_PATHS, SchedulerFactory};
 
-use crate::tcp::congestion::{CongestionControl, IdleRestart};
+use crate::congestion::{CongestionControl, Group, IdleRestart, Priority};
 
 /// Settings that hold for a whole [`Endpoint`](crate::Endpoint).
 #[derive(Clone, Debug)]
@@ -41,8 +41,8 @@ impl EndpointConfig {
         self
     }
 
-    /// Once all connections together buffer this many bytes, each is held to 64 KiB each way.
-    /// The default is 1 GiB.
+    /// The most that all connections together buffer or offer as windows, beyond the 32 KiB each way
+    /// that each is guaranteed. The default is 1 GiB.
     pub fn max_memory(mut self, bytes: usize) -> Self {
         self.max_memory = bytes;
         self
@@ -85,6 +85,8 @@ impl EndpointConfig {
 pub struct ConnectionConfig {
     pub(crate) scheduler: SchedulerFactory,
     pub(crate) congestion_control: CongestionControl,
+    pub(crate) group: Option<Group>,
+    pub(crate) priority: Priority,
     pub(crate) multipath: bool,
     pub(crate) checksum: bool,
     pub(crate) send_buffer: Option<u64>,
@@ -104,6 +106,8 @@ impl Default for ConnectionConfig {
         Self {
             scheduler: SchedulerFactory::default(),
             congestion_control: CongestionControl::default(),
+            group: None,
+            priority: Priority::default(),
             multipath: true,
             checksum: false,
             send_buffer: None,
@@ -122,8 +126,6 @@ impl Default for ConnectionConfig {
 
 /// The most that a self-tuning buffer grows to.
 pub(crate) const MAX_TUNED_BUFFER: u64 = 64 << 20;
-/// What a connection may still buffer each way when the endpoint is short of memory.
-pub(crate) const GUARANTEED_BUFFER: u64 = 64 << 10;
 
 /// The address as packets carry it, without flow label or scope, if it names one port of one host.
 pub(crate) fn destination(address: SocketAddr) -> Option<SocketAddr> {
@@ -131,7 +133,7 @@ pub(crate) fn destination(address: SocketAddr) -> Option<SocketAddr> {
     (port != 0 && !ip.is_unspecified() && !ip.is_multicast()).then(|| SocketAddr::new(ip, port))
 }
 
-fn fixed_buffer(bytes: usize) -> Option<u64> {
+pub(crate) fn fixed_buffer(bytes: usize) -> Option<u64> {
     Some((bytes as u64).clamp(4 << 10, 512 << 20))
 }
 
@@ -145,6 +147,19 @@ impl ConnectionConfig {
     /// The congestion control of every subflow.
     pub fn congestion_control(mut self, algorithm: CongestionControl) -> Self {
         self.congestion_control = algorithm;
+        self
+    }
+
+    /// Shares each path with the other connections of `group`. By default a connection has a
+    /// controller of its own on each.
+    pub fn group(mut self, group: Group) -> Self {
+        self.group = Some(group);
+        self
+    }
+
+    /// Its claim on the paths that it shares with its [`group`](Self::group).
+    pub fn priority(mut self, priority: Priority) -> Self {
+        self.priority = priority;
         self
     }
 

@@ -42,10 +42,12 @@
 //! ```
 
 mod config;
+mod congestion;
 mod connection;
 mod endpoint;
 mod error;
 mod event;
+mod memory;
 mod path;
 mod range_set;
 mod stats;
@@ -54,6 +56,7 @@ mod transmit;
 mod wire;
 
 pub use config::{ConnectionConfig, EndpointConfig};
+pub use congestion::{CongestionControl, Group, IdleRestart, Priority, UnknownCongestionControl};
 pub use connection::Stream;
 pub use endpoint::Endpoint;
 pub use error::{OpenError, StreamError};
@@ -61,6 +64,5 @@ pub use event::{ConnectionId, Event, ObjectReport, PathChange, PathEvent};
 pub use mpstack_sched::Instant;
 pub use path::LocalAddress;
 pub use stats::{AddressStats, ConnectionStats, Counters, Health, SubflowState, SubflowStats};
-pub use tcp::congestion::{CongestionControl, IdleRestart, UnknownCongestionControl};
 pub use transmit::Transmit;
 pub use wire::Checksum;

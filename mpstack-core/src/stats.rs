@@ -39,7 +39,7 @@ pub struct SubflowStats {
     pub srtt: Duration,
     /// The lowest recent round-trip time.
     pub min_rtt: Duration,
-    /// The congestion window in bytes.
+    /// The congestion window in bytes, of the whole path if that is shared.
     pub cwnd: u64,
     /// Bytes that are neither acknowledged nor taken for lost.
     pub in_flight: u64,
@@ -51,7 +51,7 @@ pub struct SubflowStats {
     pub bytes_retransmitted: u64,
     /// Payload received.
     pub bytes_received: u64,
-    /// How often an idle period or a timeout shrank the congestion window.
+    /// How often an idle period or a timeout took the congestion window back to its start.
     pub window_resets: u64,
 }
 

@@ -47,8 +47,8 @@ pub use bytes::Bytes;
 pub use intercept::Interceptor;
 pub use listener::Listener;
 pub use mpstack_core::{
-    CongestionControl, ConnectionStats, Counters, ObjectReport, PathChange, PathEvent,
-    SubflowState, SubflowStats, UnknownCongestionControl,
+    CongestionControl, ConnectionStats, Counters, Group, ObjectReport, PathChange, PathEvent,
+    Priority, SubflowState, SubflowStats, UnknownCongestionControl,
 };
 #[doc(no_inline)]
 pub use mpstack_sched as sched;

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use mpstack_core::{CongestionControl, ConnectionConfig};
+use mpstack_core::{CongestionControl, ConnectionConfig, Group, Priority};
 use mpstack_sched::SchedulerFactory;
 
 /// The settings of one connection, or of all that a listener accepts.
@@ -49,6 +49,17 @@ impl Options {
     /// The congestion control of every subflow.
     pub fn congestion_control(self, algorithm: CongestionControl) -> Self {
         self.with(|config| config.congestion_control(algorithm))
+    }
+
+    /// Shares each path with the other connections of `group`, so that many load a link no more
+    /// than one does. By default a connection has a controller of its own on each path.
+    pub fn group(self, group: Group) -> Self {
+        self.with(|config| config.group(group))
+    }
+
+    /// Its claim on the paths that it shares with its [`group`](Self::group).
+    pub fn priority(self, priority: Priority) -> Self {
+        self.with(|config| config.priority(priority))
     }
 
     /// With `false`, speaks plain TCP on one path.

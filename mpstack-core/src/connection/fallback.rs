@@ -3,9 +3,10 @@
 use mpstack_sched::Instant;
 
 use super::{Anchor, Connection, Ending, Mode, Role, Stage};
+use crate::congestion::backed_off;
 use crate::endpoint::Host;
 use crate::path::Finding;
-use crate::tcp::{Mapping, backed_off};
+use crate::tcp::Mapping;
 use crate::wire::mptcp::reason;
 use crate::{Event, StreamError};
 
@@ -82,7 +83,7 @@ impl Connection {
         subflow.mappings.release(
             first_undelivered..first_undelivered + u64::from(u32::MAX),
             |seq, piece| {
-                all_fit &= self.inbound.place(incoming.offset_of(seq), piece, false) == piece.len();
+                all_fit &= self.inbound.place(incoming.offset_of(seq), piece) == piece.len();
             },
         );
         subflow.data_fin_due = false;

@@ -6,7 +6,8 @@ use bytes::Bytes;
 use mpstack_sched::Instant;
 
 use super::reassembly::Reassembly;
-use crate::config::{GUARANTEED_BUFFER, MAX_TUNED_BUFFER};
+use crate::config::MAX_TUNED_BUFFER;
+use crate::memory::Claim;
 
 /// Memory is taken only as data arrives, so the first window can be generous enough for a whole object.
 const INITIAL_CAPACITY: u64 = 2 << 20;
@@ -17,59 +18,57 @@ const MIN_WINDOW: u64 = 1460;
 pub(crate) struct Inbound {
     pub(super) reassembly: Reassembly,
     capacity: u64,
+    /// The part of it that the reader's latest pace calls for.
+    needed: u64,
     tunes_itself: bool,
     /// Never moves back (RFC 8684 3.3.4).
     window_end: u64,
-    /// The host is short of memory, so only the guaranteed part of the window is honoured.
-    is_squeezed: bool,
     /// Where the peer said that the stream ends.
     end: Option<u64>,
     /// When the current measurement of the reader's pace began, and at which offset.
     period: (Instant, u64),
     /// The round trip as echoed timestamps show it, queues included.
     echoed_rtt: Duration,
+    /// The furthest that data has arrived ahead of a missing byte in this measurement: what all paths
+    /// deliver while the slowest is awaited, by which Fahmi et al. size the window (SOS, III-B1).
+    most_held_back: u64,
 }
 
 impl Inbound {
-    pub fn new(now: Instant, fixed_capacity: Option<u64>, memory_is_short: bool) -> Self {
-        let mut inbound = Self {
+    pub fn new(now: Instant, fixed_capacity: Option<u64>) -> Self {
+        let capacity = fixed_capacity.unwrap_or(INITIAL_CAPACITY);
+        Self {
             reassembly: Reassembly::default(),
-            capacity: fixed_capacity.unwrap_or(INITIAL_CAPACITY),
+            capacity,
+            needed: fixed_capacity.unwrap_or(0),
             tunes_itself: fixed_capacity.is_none(),
             window_end: 0,
-            is_squeezed: false,
             end: None,
             period: (now, 0),
             echoed_rtt: Duration::ZERO,
-        };
-        inbound.open_window(memory_is_short);
-        inbound
-    }
-
-    fn open_window(&mut self, memory_is_short: bool) {
-        self.is_squeezed = memory_is_short;
-        let capacity = if memory_is_short {
-            self.capacity.min(GUARANTEED_BUFFER)
-        } else {
-            self.capacity
-        };
-        self.window_end = self
-            .window_end
-            .max(self.reassembly.read_offset() + capacity);
-    }
-
-    pub fn capacity(&self) -> u64 {
-        self.capacity
-    }
-
-    fn limit(&self) -> u64 {
-        let guaranteed_end = self.reassembly.read_offset() + GUARANTEED_BUFFER;
-        match self.is_squeezed {
-            true => self
-                .window_end
-                .min(guaranteed_end.max(self.reassembly.next())),
-            false => self.window_end,
+            most_held_back: 0,
         }
+    }
+
+    pub fn claim(&self) -> Claim {
+        Claim {
+            needed: self.needed,
+            wanted: self.capacity,
+        }
+    }
+
+    /// Lets the peer send up to `size` bytes past what was read.
+    pub fn open_window(&mut self, size: u64) {
+        self.window_end = self.window_end.max(self.reassembly.read_offset() + size);
+    }
+
+    pub fn fix_capacity(&mut self, bytes: u64) {
+        (self.capacity, self.needed, self.tunes_itself) = (bytes, bytes, false);
+    }
+
+    /// The most that it may come to hold without offering more.
+    pub fn promised(&self) -> u64 {
+        self.end.unwrap_or(self.window_end) - self.reassembly.read_offset()
     }
 
     /// All that the peer was ever offered, and so may have used.
@@ -79,7 +78,7 @@ impl Inbound {
 
     /// What the peer is told now.
     pub fn window(&self) -> u64 {
-        let window = self.limit() - self.reassembly.next();
+        let window = self.offered_window();
         if window < MIN_WINDOW { 0 } else { window }
     }
 
@@ -105,11 +104,12 @@ impl Inbound {
     }
 
     /// Returns how many of the bytes, from the first, were taken or were here already.
-    pub fn place(&mut self, offset: u64, data: &[u8], memory_is_short: bool) -> usize {
-        self.is_squeezed = memory_is_short;
-        let limit = self.limit().min(self.end.unwrap_or(u64::MAX));
+    pub fn place(&mut self, offset: u64, data: &[u8]) -> usize {
+        let limit = self.window_end.min(self.end.unwrap_or(u64::MAX));
         let fitting = &data[..limit.saturating_sub(offset).min(data.len() as u64) as usize];
         if fitting.is_empty() || self.reassembly.insert(offset, fitting) {
+            let held_back = self.reassembly.span() - self.reassembly.readable();
+            self.most_held_back = self.most_held_back.max(held_back);
             fitting.len()
         } else {
             0
@@ -123,26 +123,24 @@ impl Inbound {
     }
 
     /// `rtt` is that of the slowest subflow: the buffer must hold what all deliver meanwhile (RFC 8684 3.3.4).
-    pub fn take(
-        &mut self,
-        now: Instant,
-        limit: usize,
-        rtt: Duration,
-        memory_is_short: bool,
-    ) -> Bytes {
+    pub fn take(&mut self, now: Instant, limit: usize, rtt: Duration) -> Bytes {
         let taken = self.reassembly.take(limit);
         let (read, (since, read_then)) = (self.reassembly.read_offset(), self.period);
         let (elapsed, rtt) = (
             now.since(since),
             rtt.max(self.echoed_rtt).max(Duration::from_millis(1)),
         );
+        let held_back = self.most_held_back;
         if self.tunes_itself && elapsed >= rtt {
             // Twice for a sender that is still doubling, and twice again for a round of loss recovery.
             let wanted = 4.0 * (read - read_then) as f64 * rtt.div_duration_f64(elapsed);
-            self.capacity = self.capacity.max(wanted as u64).min(MAX_TUNED_BUFFER);
-            self.period = (now, read);
+            self.needed = (wanted as u64).max(self.needed - self.needed / 4);
+            (self.period, self.most_held_back) = ((now, read), 0);
         }
-        self.open_window(memory_is_short);
+        if self.tunes_itself {
+            self.needed = self.needed.max(2 * held_back).min(MAX_TUNED_BUFFER);
+            self.capacity = self.capacity.max(self.needed);
+        }
         taken
     }
 }

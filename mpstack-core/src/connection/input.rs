@@ -5,8 +5,8 @@ use mpstack_sched::{Instant, MAX_PATHS};
 
 use super::close::reset_reason;
 use super::{Connection, Ending, Mode, Stage};
+use crate::congestion::Sibling;
 use crate::endpoint::Host;
-use crate::tcp::congestion::Sibling;
 use crate::tcp::{Accepted, Arrival};
 use crate::wire::mptcp::{Join, MptcpOption, reason};
 use crate::wire::{Flags, IcmpCause, IcmpError, Segment};
@@ -80,7 +80,7 @@ impl Connection {
         };
         (0..self.subflows.len())
             .filter(|&other| other != index && in_use(other))
-            .map(|other| self.subflows[other].tcb.sender.as_sibling())
+            .map(|other| self.subflows[other].tcb.sender.share.as_sibling())
             .collect()
     }
 

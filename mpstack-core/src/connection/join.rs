@@ -237,6 +237,8 @@ impl Connection {
         subflow.stage = Stage::Ready;
         subflow.path = free_slot;
         subflow.tcb.reserve_options(option_len);
+        self.share_paths(now, host);
+        let subflow = &mut self.subflows[index];
         host.on_subflow_ready(now, &mut subflow.tcb);
         // So long a handshake may have lost a packet, and the path would look slow until it is used.
         if subflow.tcb.sender.rtt.smoothed() >= std::time::Duration::from_millis(200)

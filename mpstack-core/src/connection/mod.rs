@@ -41,7 +41,9 @@ use self::keys::Key;
 use self::outbound::Outbound;
 use self::planning::Planning;
 use self::subflow::Anchor;
+use crate::congestion::{Flow, PathKey};
 use crate::endpoint::Host;
+use crate::memory::{Buffer, Loan, Memory};
 use crate::path::race::Race;
 use crate::path::{PathManager, Signals};
 use crate::tcp::SubflowSeq;
@@ -101,6 +103,8 @@ pub(crate) struct Connection {
     pub subflows: Vec<Subflow>,
     pub outbound: Outbound,
     inbound: Inbound,
+    pub loan: Loan,
+    flow: Flow,
     pub planning: Planning,
     /// While a client is opening.
     race: Option<Box<Race>>,
@@ -185,12 +189,61 @@ impl Connection {
 
     /// The payload that it buffers, in bytes.
     pub fn memory(&self) -> u64 {
-        let held: u64 = self
-            .subflows
-            .iter()
-            .map(|subflow| subflow.mappings.memory())
-            .sum();
-        self.outbound.queue.held() + self.inbound.reassembly.span() + held
+        self.outbound.queue.held() + self.inbound.reassembly.span() + self.held_on_subflows()
+    }
+
+    fn held_on_subflows(&self) -> u64 {
+        let held = self.subflows.iter().map(|s| s.mappings.memory());
+        held.sum()
+    }
+
+    pub fn record_memory(&mut self, memory: &mut Memory) {
+        let promised = match self.phase {
+            Phase::Closed { .. } => self.inbound.reassembly.span(),
+            _ => self.inbound.promised().max(self.held_on_subflows()),
+        };
+        memory.record(&mut self.loan, Buffer::Receive, promised);
+        memory.record(&mut self.loan, Buffer::Send, self.outbound.queue.held());
+    }
+
+    /// Offers the peer as much window as the reader's pace and the endpoint's memory allow.
+    fn open_window(&mut self, memory: &mut Memory) {
+        let claim = self.inbound.claim();
+        let mut size = memory.allow(&self.loan, Buffer::Receive, claim);
+        if self.phase == Phase::Opening {
+            // A SYN can offer no more (RFC 7323 2.2), and a flood of them should borrow little.
+            size = size.min(u16::MAX.into());
+        }
+        self.inbound.open_window(size);
+        self.record_memory(memory);
+    }
+
+    /// Puts each established subflow on its group's path. A join can show where the first one belongs.
+    fn share_paths(&mut self, now: Instant, host: &Host) {
+        let Some(group) = &self.config.group else {
+            return;
+        };
+        let is_client = self.role == Role::Client;
+        let place = |subflow: &Subflow| {
+            let FourTuple { local, remote } = subflow.tcb.tuple;
+            let id = if is_client { 0 } else { subflow.remote_id };
+            (subflow.stage == Stage::Ready).then_some(((local.ip(), remote.ip()), id))
+        };
+        let places: Vec<_> = self.subflows.iter().map(place).collect();
+        for (subflow, own) in self.subflows.iter_mut().zip(&places) {
+            let Some((addresses, address_id)) = *own else {
+                continue;
+            };
+            let neighbours = (places.iter().flatten())
+                .filter(|&&(others, id)| others == addresses && id != address_id);
+            let key = PathKey {
+                addresses,
+                address_id,
+                neighbours: &neighbours.map(|&(_, id)| id).collect::<Vec<_>>(),
+            };
+            let wakeup = host.wakeups.of(self.id.index);
+            subflow.tcb.sender.share.join(now, group, &key, wakeup);
+        }
     }
 
     fn add_subflow(&mut self, host: &mut Host, subflow: Subflow) {

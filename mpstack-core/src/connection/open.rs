@@ -9,10 +9,12 @@ use mpstack_sched::Instant;
 use super::close::reset_reason;
 use super::keys::Key;
 use super::{Connection, Ending, Inbound, Mode, Outbound, Phase, Planning, Role, Stage, Subflow};
+use crate::congestion::{Flow, backed_off};
 use crate::endpoint::Host;
+use crate::memory::Loan;
 use crate::path::race::{self, Race, Step};
 use crate::path::{PathManager, Signals};
-use crate::tcp::{PeerOffer, State, SubflowSeq, Tcb, backed_off};
+use crate::tcp::{PeerOffer, State, SubflowSeq, Tcb};
 use crate::wire::mptcp::{Capable, reason};
 use crate::wire::{Flags, FourTuple, Segment};
 use crate::{ConnectionConfig, ConnectionId, Event, StreamError};
@@ -56,7 +58,11 @@ impl Connection {
         if let Some(key) = key {
             host.tokens.insert(key.token, id.index);
         }
-        Self {
+        let mut loan = Loan::default();
+        if let Some(group) = &config.group {
+            host.memory.transfer(&mut loan, group);
+        }
+        let mut connection = Self {
             id,
             role,
             phase: Phase::Opening,
@@ -73,7 +79,9 @@ impl Connection {
             has_joined: false,
             subflows: Vec::new(),
             outbound: Outbound::default(),
-            inbound: Inbound::new(now, config.receive_buffer, host.memory_is_short()),
+            inbound: Inbound::new(now, config.receive_buffer),
+            loan,
+            flow: Flow::new(config.priority),
             planning: Planning::new(config.scheduler.build()),
             race: None,
             paths: PathManager::default(),
@@ -88,7 +96,9 @@ impl Connection {
             reader_waits: true,
             released: role != Role::Client,
             config,
-        }
+        };
+        connection.open_window(&mut host.memory);
+        connection
     }
 
     /// `tuple` lies on the best path to `remote`, or to another of that peer's addresses.
@@ -352,6 +362,7 @@ impl Connection {
         self.subflows[0].local_backup = host.addresses.is_backup(self.tuple.local.ip());
         self.outbound.progress_at = now;
         self.phase = Phase::Open;
+        self.open_window(&mut host.memory);
         match self.role {
             Role::Client => {
                 host.counters.connections_opened += 1;

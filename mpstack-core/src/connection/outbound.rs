@@ -5,12 +5,19 @@ use mpstack_sched::{Backlog, Instant};
 use super::objects::Objects;
 use super::{Connection, Mode, SendQueue};
 use crate::Event;
-use crate::config::{GUARANTEED_BUFFER, MAX_TUNED_BUFFER};
+use crate::config::MAX_TUNED_BUFFER;
+use crate::congestion::Class;
 use crate::endpoint::Host;
+use crate::memory::{Buffer, Claim, GUARANTEED_BUFFER};
 use crate::range_set::RangeSet;
 
 /// A scheduler plans best when it sees a whole object.
-const MIN_TUNED_BUFFER: u64 = 1280 << 10;
+const OBJECT_BUFFER: u64 = 1280 << 10;
+/// The connections of a group together get no more for that than their paths carry in a second
+/// divided by this, so that a writer on slow links is not far ahead of the peer.
+const GROUP_BUFFERS_PER_SECOND: u64 = 2;
+/// Stands in for a rate that is not known yet: 2 Mbit/s.
+const UNKNOWN_RATE: u64 = 250_000;
 
 #[derive(Default)]
 pub(crate) struct Outbound {
@@ -61,30 +68,51 @@ impl Outbound {
 }
 
 impl Connection {
-    /// Twice what the paths deliver in the slowest one's round trip, since acknowledgement waits for that.
+    /// Three times what its share of the paths delivers in the slowest one's round trip, since
+    /// acknowledgement waits for that and a loss takes two more to repair.
     pub(crate) fn send_buffer(&self, host: &Host) -> u64 {
-        let size = self.config.send_buffer.unwrap_or_else(|| {
-            let slowest = self.slowest_rtt().as_secs_f64();
-            let senders = self
-                .subflows
-                .iter()
-                .filter(|subflow| subflow.is_working())
-                .map(|subflow| &subflow.tcb.sender);
-            let needed: u64 = senders
-                .map(|sender| {
-                    sender
-                        .window
-                        .cwnd
-                        .max((sender.rate.delivery_rate() as f64 * slowest) as u64)
-                })
-                .sum();
-            (3 * needed).clamp(MIN_TUNED_BUFFER, MAX_TUNED_BUFFER)
-        });
-        if host.memory_is_short() {
-            size.min(GUARANTEED_BUFFER)
-        } else {
-            size
+        let claim = match self.config.send_buffer {
+            Some(fixed) => Claim {
+                needed: fixed,
+                wanted: fixed,
+            },
+            None => self.tuned_send_buffer(host),
+        };
+        host.memory.allow(&self.loan, Buffer::Send, claim)
+    }
+
+    fn tuned_send_buffer(&self, host: &Host) -> Claim {
+        let slowest = self.slowest_rtt();
+        let (mut flight, mut rate) = (0, 0);
+        for subflow in self.subflows.iter().filter(|subflow| subflow.is_working()) {
+            let demand = subflow.tcb.sender.share.demand(Class::Bulk, slowest);
+            flight += demand.0;
+            rate += if demand.1 == 0 {
+                UNKNOWN_RATE
+            } else {
+                demand.1
+            };
         }
+        let tuned = (3 * flight).min(MAX_TUNED_BUFFER);
+        // What lies past the peer's window only waits, for ever if the peer has stopped reading.
+        let window = self.outbound.window_end.saturating_sub(self.outbound.acked);
+        let needed = tuned.min(window + window / 2 + GUARANTEED_BUFFER);
+        let wanted = match self.config.group {
+            None => tuned.max(OBJECT_BUFFER),
+            Some(_) => {
+                let for_objects = (rate / GROUP_BUFFERS_PER_SECOND).min(OBJECT_BUFFER);
+                let part = for_objects / host.memory.senders(&self.loan);
+                needed.max(part).max(GUARANTEED_BUFFER)
+            }
+        };
+        Claim { needed, wanted }
+    }
+
+    /// The class in which data that the peer needs waits for a shared path.
+    pub(super) fn class(&self) -> Class {
+        let outbound = &self.outbound;
+        self.flow
+            .class(outbound.backlog.unsent(), outbound.unacknowledged())
     }
 
     /// Takes the peer's word that it has everything below `offset`.

@@ -19,11 +19,12 @@ impl Connection {
         if self.paths.review_at.take_if(|at| *at <= now).is_some() {
             self.review_paths(now, host);
         }
+        let class = self.class();
         for index in 0..self.subflows.len() {
             let tcb = &mut self.subflows[index].tcb;
-            self.planning.is_stale |= tcb.sender.take_release(now);
+            self.planning.is_stale |= tcb.sender.share.begin_poll(now);
             let timestamp = tcb.timestamp(now);
-            if let Some((mapping, range)) = tcb.sender.retransmission(now, timestamp) {
+            if let Some((mapping, range)) = tcb.sender.retransmission(now, timestamp, class) {
                 host.counters.retransmitted_bytes += range.end - range.start;
                 if let Some(path) = self.subflows[index].path {
                     let mut flight = Flight::new(path, mapping.offsets(&range), now);
@@ -88,6 +89,8 @@ impl Connection {
             self.outbound.repeated_end = self.outbound.repeated_end.max(range.end);
             self.outbound.duplicate_bytes += u64::from(length);
             host.counters.duplicate_bytes += u64::from(length);
+        } else {
+            self.flow.on_sent(now, length.into());
         }
         let mapping = Mapping {
             seq,
@@ -137,17 +140,15 @@ impl Connection {
         let more_is_tagged = subflow.path.is_some_and(|path| {
             backlog.tagged(path) > 0 || (!self.has_joined && backlog.unsent() > 0)
         });
-        let mut header = subflow.tcb.data_header(
-            now,
-            part.start,
-            is_repeat || !more_is_tagged,
-            self.inbound.window(),
-        );
+        // The peer must not delay its ACK for a segment that waits for another turn.
+        let push = is_repeat || !more_is_tagged || subflow.tcb.sender.share.is_contended();
+        let window = self.inbound.window();
+        let mut header = subflow.tcb.data_header(now, part.start, push, window);
         header.options.mptcp.extend(option);
         out.set_data(
             &header,
             mapping.offsets(&part),
-            subflow.tcb.sender.window.mss,
+            subflow.tcb.sender.mss(),
             is_repeat,
         );
         host.addresses

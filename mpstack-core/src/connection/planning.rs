@@ -7,7 +7,8 @@ use std::ops::Range;
 
 use mpstack_sched::{Ack, Backlog, Flight, Instant, Path, PathId, Paths, Scheduler, View};
 
-use super::{Connection, Mode};
+use super::{Connection, Mode, Subflow};
+use crate::congestion::Class;
 use crate::endpoint::Host;
 
 pub(crate) struct Planning {
@@ -108,16 +109,45 @@ impl Connection {
         subflow.is_working() && subflow.is_backup() == self.planning.uses_backups
     }
 
+    /// Takes in what other connections have found of the shared paths.
+    fn review_shared_paths(&mut self, now: Instant) {
+        for subflow in &mut self.subflows {
+            subflow.is_shunned = subflow.tcb.sender.review_path(now);
+        }
+        let is_left = |index| self.is_usable(index) && !self.subflows[index].is_shunned;
+        let has_choice = (0..self.subflows.len()).any(is_left);
+        for subflow in self
+            .subflows
+            .iter_mut()
+            .filter(|subflow| subflow.is_shunned)
+        {
+            subflow.is_shunned = has_choice;
+            if let Some(path) = subflow.path.filter(|_| has_choice) {
+                self.outbound.backlog.untag_path(path);
+            }
+        }
+    }
+
+    /// With nothing left but copies, it takes only what the other connections leave.
+    fn class_of_assignments(&self) -> Class {
+        let outbound = &self.outbound;
+        let only_copies = outbound.backlog.unsent() == 0 && outbound.reinjections.is_empty();
+        match self.class() {
+            Class::Fresh | Class::Bulk if only_copies => Class::Spare,
+            class => class,
+        }
+    }
+
     /// How much new data the subflow may send now, as one burst.
     fn budget(&mut self, now: Instant, index: usize) -> u64 {
         // Until Linux has sent a DATA_ACK it drops whatever arrives out of order.
         let could_overtake =
             !self.confirmation.saw_dss && (0..index).any(|earlier| self.is_usable(earlier));
-        if !self.is_usable(index) || could_overtake {
+        if !self.is_usable(index) || could_overtake || self.subflows[index].is_shunned {
             return 0;
         }
-        let sender = &mut self.subflows[index].tcb.sender;
-        sender.paced(now, sender.room())
+        let class = self.class_of_assignments();
+        self.subflows[index].tcb.sender.budget(now, class)
     }
 
     pub(super) fn next_assignment(&mut self, now: Instant, host: &Host) -> Option<Assignment> {
@@ -125,9 +155,7 @@ impl Connection {
             return None;
         }
         if self.planning.is_stale {
-            self.subflows
-                .iter_mut()
-                .for_each(|subflow| subflow.tcb.sender.check_idle(now));
+            self.review_shared_paths(now);
         }
         if let Some(reinjection) = self.next_reinjection(now) {
             return Some(reinjection);
@@ -197,7 +225,7 @@ impl Connection {
         let (index, mut budget) = self.quickest_with_room(now)?;
         // The keys ride on the first data, in place of a mapping that would cover more.
         if self.is_multipath() && !self.confirmed && self.outbound.backlog.sent_end() == 0 {
-            budget = budget.min(self.subflows[index].tcb.sender.window.mss);
+            budget = budget.min(self.subflows[index].tcb.sender.mss());
         }
         let window_end = if self.is_multipath() {
             self.outbound.window_end
@@ -246,11 +274,13 @@ impl Connection {
     fn run_scheduler(&mut self, now: Instant, host: &Host) {
         (self.planning.is_stale, self.planning.pulled_since_run) = (false, false);
         let mut paths = Paths::new();
-        for subflow in self.subflows.iter().filter(|subflow| subflow.is_working()) {
+        let class = self.class();
+        let is_offered = |subflow: &&Subflow| subflow.is_working() && !subflow.is_shunned;
+        for subflow in self.subflows.iter().filter(is_offered) {
             let Some(mut path) = subflow.path.map(Path::new) else {
                 continue;
             };
-            subflow.tcb.sender.describe(&mut path);
+            subflow.tcb.sender.describe(class, &mut path);
             path.backup = subflow.is_backup();
             path.local_queue = host.addresses.local_queue(subflow.tcb.tuple.local.ip());
             paths.push(path);
@@ -283,10 +313,10 @@ impl Connection {
                 .and_then(|path| self.planning.scheduler.silence_limit(path));
             let Some(path) = path else { continue };
             if requests.penalised(path.id) {
-                subflow.tcb.sender.penalise();
+                subflow.tcb.sender.penalise(now);
             }
             if requests.rtt_reset(path.id) {
-                subflow.tcb.sender.rtt.reset_to_minimum();
+                subflow.tcb.sender.reset_rtt();
             }
         }
     }

@@ -26,7 +26,7 @@ impl Connection {
         let taken = if accepted.payload.is_empty() {
             0
         } else {
-            self.take_payload(host, index, accepted)
+            self.take_payload(index, accepted)
         };
         let tcb = &mut self.subflows[index].tcb;
         tcb.commit(now, accepted, taken, segment.flags);
@@ -98,7 +98,7 @@ impl Connection {
     }
 
     /// Returns how many bytes the subflow may acknowledge.
-    fn take_payload(&mut self, host: &Host, index: usize, accepted: &Accepted<'_>) -> usize {
+    fn take_payload(&mut self, index: usize, accepted: &Accepted<'_>) -> usize {
         let Subflow { tcb, mappings, .. } = &mut self.subflows[index];
         let Accepted { seq, payload, .. } = *accepted;
         let end = seq + payload.len() as u64;
@@ -114,7 +114,7 @@ impl Connection {
             _ => None,
         };
         if let Some(offset) = offset {
-            let taken = self.inbound.place(offset, payload, host.memory_is_short());
+            let taken = self.inbound.place(offset, payload);
             // Refusing it would block the subflow that may have to bring the missing bytes. It gets no
             // DATA_ACK, so the peer sends it again (RFC 8684 3.3.6).
             let blocks_repair =
@@ -122,11 +122,7 @@ impl Connection {
             return if blocks_repair { payload.len() } else { taken };
         }
         // What is in order must always fit, or a full buffer could never drain.
-        let allowance = if host.memory_is_short() {
-            0
-        } else {
-            self.inbound.capacity()
-        };
+        let allowance = self.inbound.promised();
         let completes_a_mapping = seq == tcb.receiver.next() && self.mode == Mode::Multipath;
         if mappings.memory() > allowance && !completes_a_mapping {
             return 0;
@@ -146,7 +142,7 @@ impl Connection {
         if let Some(mapping) = learned
             .filter(|_| !self.checksum && self.subflows[index].mappings.first_held().is_some())
         {
-            self.release(host, index, mapping);
+            self.release(index, mapping);
         }
         loop {
             let Subflow { tcb, mappings, .. } = &mut self.subflows[index];
@@ -177,17 +173,16 @@ impl Connection {
                     return self.on_bad_checksum(now, host, index, mapping);
                 }
             }
-            self.release(host, index, mapping);
+            self.release(index, mapping);
         }
     }
 
     /// Bytes that no longer fit are dropped. They have no DATA_ACK, so the peer sends them again.
-    fn release(&mut self, host: &Host, index: usize, mapping: Mapping) {
+    fn release(&mut self, index: usize, mapping: Mapping) {
         self.subflows[index].mappings.release(
             mapping.seq..mapping.end(),
             |seq: SubflowSeq, piece| {
-                self.inbound
-                    .place(mapping.offset_of(seq), piece, host.memory_is_short());
+                self.inbound.place(mapping.offset_of(seq), piece);
             },
         );
     }

@@ -6,8 +6,8 @@ use mpstack_sched::Instant;
 
 use super::{Connection, Ending, Mode};
 use crate::StreamError;
+use crate::congestion::backed_off;
 use crate::endpoint::Host;
-use crate::tcp::backed_off;
 use crate::wire::mptcp::reason;
 
 /// How much a first stall sends again. Each further one doubles it.

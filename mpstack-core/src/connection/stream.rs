@@ -1,13 +1,16 @@
 //! The application's side of a connection.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use mpstack_sched::{Instant, Scheduler};
 
 use super::{Connection, Subflow};
+use crate::config::fixed_buffer;
+use crate::congestion::Flow;
 use crate::endpoint::Host;
-use crate::{ConnectionStats, StreamError};
+use crate::{ConnectionStats, Event, Group, Priority, StreamError};
 
 /// Reads and writes one connection. Get it from [`Endpoint::stream`](crate::Endpoint::stream), and
 /// call [`Endpoint::poll_transmit`](crate::Endpoint::poll_transmit) afterwards.
@@ -67,6 +70,7 @@ impl Stream<'_> {
             subflows,
             planning,
             paths,
+            flow,
             ..
         } = &mut *self.connection;
         if outbound.unacknowledged() == 0 {
@@ -76,6 +80,9 @@ impl Stream<'_> {
                 self.host.estimates.seed(self.now, &mut subflow.tcb);
             }
         }
+        if outbound.backlog.unsent() == 0 {
+            flow.on_resume(self.now);
+        }
         let start = outbound.queue.end();
         push(&mut outbound.queue, length);
         outbound.backlog.push(length as u64);
@@ -83,6 +90,7 @@ impl Stream<'_> {
             .objects
             .on_write(self.now, start..start + length as u64, length < offered);
         planning.is_stale = true;
+        self.connection.record_memory(&mut self.host.memory);
         Ok(length)
     }
 
@@ -109,12 +117,9 @@ impl Stream<'_> {
         if connection.inbound.reassembly.readable() > 0 {
             let rtt = connection.slowest_rtt();
             connection.paths.on_activity(self.now);
-            return Ok(Some(connection.inbound.take(
-                self.now,
-                limit,
-                rtt,
-                self.host.memory_is_short(),
-            )));
+            let bytes = connection.inbound.take(self.now, limit, rtt);
+            connection.open_window(&mut self.host.memory);
+            return Ok(Some(bytes));
         }
         if connection.inbound.is_complete() {
             return Ok(None);
@@ -154,6 +159,48 @@ impl Stream<'_> {
     /// Replaces this connection's scheduler.
     pub fn set_scheduler(&mut self, scheduler: Box<dyn Scheduler>) {
         self.connection.set_scheduler(scheduler);
+    }
+
+    /// Moves the connection into `group`, as a server does once it knows who the client is.
+    pub fn set_group(&mut self, group: &Group) {
+        let connection = &mut *self.connection;
+        Arc::make_mut(&mut connection.config).group = Some(group.clone());
+        self.host.memory.transfer(&mut connection.loan, group);
+        connection.share_paths(self.now, self.host);
+        connection.planning.is_stale = true;
+    }
+
+    /// Changes its claim on the paths that it shares with its group.
+    pub fn set_priority(&mut self, priority: Priority) {
+        self.connection.flow.priority = priority;
+    }
+
+    /// Says that what is written from now on is a new flow, whose first 100 kB go ahead of the
+    /// group's bulk flows. Call it when a pool reuses the connection.
+    pub fn start_flow(&mut self) {
+        self.connection.flow = Flow::new(self.connection.flow.priority);
+    }
+
+    /// The present size of the send buffer. In a group it follows the connection's share of the paths.
+    pub fn send_buffer_size(&self) -> u64 {
+        self.connection.send_buffer(self.host)
+    }
+
+    /// Fixes the send buffer from now on, as `SO_SNDBUF` does, between 4 KiB and 512 MiB.
+    pub fn set_send_buffer(&mut self, bytes: usize) {
+        Arc::make_mut(&mut self.connection.config).send_buffer = fixed_buffer(bytes);
+        if std::mem::take(&mut self.connection.outbound.writer_waits) {
+            self.connection.notify(self.host, Event::Writable);
+        }
+    }
+
+    /// Fixes the receive buffer from now on, as `SO_RCVBUF` does. A window that was offered stays
+    /// open, and none is offered past the scale that the handshake agreed.
+    pub fn set_receive_buffer(&mut self, bytes: usize) {
+        if let Some(bytes) = fixed_buffer(bytes) {
+            self.connection.inbound.fix_capacity(bytes);
+            self.connection.open_window(&mut self.host.memory);
+        }
     }
 
     /// Why the connection failed, if it did.

@@ -85,6 +85,13 @@ impl Connections {
         &mut slot.connection
     }
 
+    /// The connection may have gone since its turn was announced.
+    pub fn wake(&mut self, index: u32) {
+        if self.slots.contains(index as usize) {
+            self.touch(index);
+        }
+    }
+
     pub fn touch_all(&mut self, mut change: impl FnMut(&mut Connection)) {
         for (index, slot) in &mut self.slots {
             change(&mut slot.connection);
@@ -117,7 +124,12 @@ impl Connections {
         }
         let is_gone = slot.connection.is_gone();
         let memory = if is_gone { 0 } else { slot.connection.memory() };
-        host.memory = host.memory + memory - std::mem::replace(&mut slot.memory, memory);
+        host.memory.buffered += memory;
+        host.memory.buffered -= std::mem::replace(&mut slot.memory, memory);
+        match is_gone {
+            true => host.memory.repay(&mut slot.connection.loan),
+            false => slot.connection.record_memory(&mut host.memory),
+        }
 
         // Most deadlines move back with every ACK. Waking early is cheaper than moving the entry each time.
         let deadline = slot.connection.deadline();

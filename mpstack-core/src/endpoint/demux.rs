@@ -8,6 +8,7 @@ use mpstack_sched::Instant;
 
 use super::{Endpoint, Remains};
 use crate::connection::{Connection, Invitation};
+use crate::memory::GUARANTEED_BUFFER;
 use crate::tcp::{PeerOffer, Tcb};
 use crate::wire::mptcp::{Capable, Join, MptcpOption, reason};
 use crate::wire::{self, Flags, Header, Packet, ParseError, Segment};
@@ -143,8 +144,13 @@ impl Endpoint {
         }
         invitation.isn = host.cookie(now, &invitation);
         let opening = host.opening(now, segment.tuple, Some(invitation.isn));
-        let mut syn_ack = Tcb::accept(now, opening, &config, invitation.offer)
-            .syn(now, config.receive_buffer.unwrap_or(u64::MAX));
+        let mut syn_ack = Tcb::accept(now, opening, &config, invitation.offer).syn(
+            now,
+            config
+                .receive_buffer
+                .unwrap_or(u64::MAX)
+                .min(GUARANTEED_BUFFER),
+        );
         syn_ack.options.mptcp.extend(invitation.key.map(|key| {
             MptcpOption::Capable(Capable {
                 wants_checksum: invitation.checksum,

@@ -3,6 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::fast::FixedState;
@@ -11,8 +12,10 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha12Rng;
 
 use super::closed::Closed;
+use crate::congestion::Wakeups;
 use crate::connection::Subflow;
 use crate::connection::keys::{Key, hmac_sha256};
+use crate::memory::Memory;
 use crate::path::{Addresses, Estimates, Finding, History, Route};
 use crate::tcp::{Opening, Tcb};
 use crate::wire::mptcp::MptcpOption;
@@ -40,8 +43,9 @@ pub(crate) struct Host {
     pub counters: Counters,
     /// Packets that belong to no subflow any more, or never did.
     pub(super) answers: VecDeque<Header>,
-    /// The payload that all connections buffer.
-    pub(super) memory: u64,
+    pub memory: Memory,
+    /// The connections whose turn has come on a shared path.
+    pub wakeups: Arc<Wakeups>,
     random: ChaCha12Rng,
     secret: [u8; 32],
     last_port: u16,
@@ -68,16 +72,13 @@ impl Host {
             events: VecDeque::new(),
             counters: Counters::default(),
             answers: VecDeque::new(),
-            memory: 0,
+            memory: Memory::new(config.max_memory),
+            wakeups: Arc::default(),
             secret: random.random(),
             last_port: random.random_range(LOCAL_PORTS),
             random,
             config,
         }
-    }
-
-    pub fn memory_is_short(&self) -> bool {
-        self.memory > self.config.max_memory as u64
     }
 
     pub fn nonce(&mut self) -> u32 {

@@ -9,6 +9,7 @@ mod peer_gone;
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::task::Waker;
 
 use mpstack_sched::{Instant, SchedulerFactory};
 
@@ -157,6 +158,7 @@ impl Endpoint {
                     owner: None,
                 });
             }
+            (self.host.wakeups).drain(|index| self.connections.wake(index));
             if self.connections.first_ready()?.poll_transmit(
                 now,
                 &mut self.host,
@@ -171,6 +173,12 @@ impl Endpoint {
             }
             self.connections.settle(&mut self.host);
         }
+    }
+
+    /// For an endpoint that shares a [`Group`](crate::Group) with others: has `waker` woken, once,
+    /// when one of them gives it its turn on a path. Call [`poll_transmit`](Self::poll_transmit) then.
+    pub fn set_waker(&self, waker: Option<&Waker>) {
+        self.host.wakeups.set_waker(waker);
     }
 
     /// The next event of a connection that is not released.
@@ -208,7 +216,7 @@ impl Endpoint {
 
     /// The payload that all connections buffer, in bytes.
     pub fn buffered_bytes(&self) -> u64 {
-        self.host.memory
+        self.host.memory.buffered
     }
 
     /// Counts of notable events.

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use mpstack_sched::Instant;
 
+use crate::congestion::LossRate;
 use crate::endpoint::Table;
-use crate::tcp::{LossRate, Tcb};
+use crate::tcp::Tcb;
 use crate::wire::FourTuple;
 
 const MAX_ENTRIES: usize = 16_384;
@@ -26,7 +27,6 @@ struct Estimate {
     /// Subflows that start together must share the window.
     sharers: u64,
     shared_at: Instant,
-    answered_without_mptcp: bool,
     mtu: Option<(Instant, u32)>,
 }
 
@@ -76,55 +76,39 @@ impl Estimates {
         self.by_path.get(&path_of(tuple))?.mtu
     }
 
-    /// Either the server or this path lacks MPTCP. Another path tells which.
-    pub fn answered_without_mptcp(&self, now: Instant, local: IpAddr, remote: IpAddr) -> bool {
-        self.get(now, (local, remote))
-            .is_some_and(|estimate| estimate.answered_without_mptcp)
-    }
-
-    pub fn note_mptcp(&mut self, now: Instant, tuple: &FourTuple, answered_with_it: bool) {
-        self.entry(now, tuple).answered_without_mptcp = !answered_with_it;
-    }
-
     pub fn record(&mut self, now: Instant, tcb: &Tcb) {
-        let sender = &tcb.sender;
+        let path = tcb.sender.share.experience();
         let estimate = self.entry(now, &tcb.tuple);
         estimate.mtu = estimate.mtu.max(tcb.mtu_finding());
-        estimate.rtt = Some(sender.rtt.smoothed());
-        estimate.loss.adopt(sender.loss);
-        if sender.rate.delivered() >= OWN_EXPERIENCE / 8
-            && sender.rate.link_rate() > 0
-            && sender.shares_window()
-        {
+        estimate.rtt = Some(tcb.sender.rtt.smoothed());
+        estimate.loss.adopt(path.loss);
+        if path.delivered >= OWN_EXPERIENCE / 8 && path.link_rate > 0 && path.has_window {
             estimate.measured_at = now;
-            estimate.link_rate = sender.rate.link_rate();
+            estimate.link_rate = path.link_rate;
             // No more than was ever tried, and no more than the path holds without a queue.
-            let path_holds =
-                (estimate.link_rate as f64 * sender.rtt.minimum().as_secs_f64()) as u64;
-            estimate.cwnd = estimate.cwnd.max(sender.window.cwnd).min(path_holds);
+            let path_holds = (path.link_rate as f64 * path.min_rtt.as_secs_f64()) as u64;
+            estimate.cwnd = estimate.cwnd.max(path.cwnd).min(path_holds);
         }
     }
 
-    /// Lets a subflow that has sent little start from what others measured.
+    /// Lets a path that has carried little start from what others measured.
     pub fn seed(&mut self, now: Instant, tcb: &mut Tcb) {
-        if !self.enabled
-            || tcb.sender.rate.delivered() >= OWN_EXPERIENCE
-            || !tcb.sender.shares_window()
-        {
+        let path = tcb.sender.share.experience();
+        if !self.enabled || path.delivered >= OWN_EXPERIENCE || !path.has_window {
             return;
         }
         let Some(estimate) = self.by_path.get_mut(&path_of(&tcb.tuple)) else {
             return;
         };
-        tcb.sender.loss.adopt(estimate.loss);
+        tcb.sender.share.adopt_loss(estimate.loss);
         if estimate.link_rate == 0 || now.since(estimate.measured_at) >= LIFETIME {
             return;
         }
-        if now.since(estimate.shared_at) > tcb.sender.rtt.minimum() {
+        if now.since(estimate.shared_at) > path.min_rtt {
             (estimate.sharers, estimate.shared_at) = (0, now);
         }
         estimate.sharers += 1;
-        tcb.sender
-            .seed(estimate.cwnd / estimate.sharers, estimate.link_rate);
+        let cwnd = estimate.cwnd / estimate.sharers;
+        tcb.sender.share.seed(cwnd, estimate.link_rate);
     }
 }

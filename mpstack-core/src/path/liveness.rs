@@ -8,9 +8,10 @@ use std::time::Duration;
 use mpstack_sched::Instant;
 
 use crate::PathChange;
+use crate::congestion::backed_off;
 use crate::connection::{Connection, Ending, Role, Stage, Subflow};
 use crate::endpoint::Host;
-use crate::tcp::{backed_off, earliest};
+use crate::tcp::earliest;
 use crate::wire::Segment;
 use crate::wire::mptcp::reason;
 
@@ -149,6 +150,10 @@ impl Connection {
             }
         }
         if is_silent {
+            let sender = &mut self.subflows[index].tcb.sender;
+            let since = sender.waiting_since();
+            let since = since.unwrap_or(now.saturating_sub(sender.rtt.timeout()));
+            sender.share.report_silence(now, since);
             self.fall_silent(now, host, index);
         }
         self.drop_if_hopeless(now, host, index);
@@ -174,7 +179,7 @@ impl Connection {
             .scoreboard
             .lowest_offset()
             .map_or(0, |lowest| self.outbound.acked.saturating_sub(lowest));
-        if pinned > MAX_PINNED || (pinned > 0 && host.memory_is_short()) {
+        if pinned > MAX_PINNED || (pinned > 0 && host.memory.is_short()) {
             self.end_subflow(
                 now,
                 host,
@@ -224,7 +229,7 @@ impl Connection {
             let sample = now.since(liveness.probed_at);
             // Amid other traffic the echo may answer a segment from earlier in the same millisecond.
             let floor = tcb.sender.rtt.minimum();
-            tcb.sender.rtt.update(
+            tcb.sender.on_rtt_sample(
                 now,
                 if sample + Duration::from_millis(1) > floor {
                     sample.max(floor)

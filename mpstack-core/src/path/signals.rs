@@ -6,10 +6,10 @@ use std::net::SocketAddr;
 
 use mpstack_sched::{Instant, MAX_PATHS};
 
+use crate::congestion::backed_off;
 use crate::connection::keys::{address_hmac, is_same};
 use crate::connection::{Connection, Mode, Role, Stage};
 use crate::endpoint::Host;
-use crate::tcp::backed_off;
 use crate::wire::mptcp::{AddAddress, MptcpOption};
 use crate::wire::{FourTuple, Header};
 

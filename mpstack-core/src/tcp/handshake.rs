@@ -4,10 +4,9 @@ use std::time::Duration;
 
 use mpstack_sched::Instant;
 
-use super::{
-    INITIAL_TIMEOUT, PathMtu, Receiver, Retry, Sender, State, SubflowSeq, Tcb, Timestamps,
-};
+use super::{PathMtu, Receiver, Retry, Sender, State, SubflowSeq, Tcb, Timestamps};
 use crate::ConnectionConfig;
+use crate::congestion::INITIAL_TIMEOUT;
 use crate::wire::{Flags, FourTuple, Header, Segment, TCP_HEADER_LEN};
 
 /// Lets us offer 128 MiB, in steps of 2 KiB.
@@ -125,7 +124,7 @@ impl Tcb {
     fn negotiate(&mut self, now: Instant, offer: PeerOffer) {
         self.remote_isn = offer.isn;
         self.peer_window_shift = offer.window_shift;
-        self.sender.peer_sacks = offer.sack;
+        self.sender.recovery.peer_sacks = offer.sack;
         self.timestamps.negotiate(now, offer.timestamp);
         let peer_mtu = u32::from(offer.mss) + self.header_len();
         self.mtu.limit(peer_mtu.max(MIN_MTU));
@@ -179,7 +178,7 @@ impl Tcb {
             echo_age.map(|age| age + Duration::from_millis(1))
         };
         if let Some(sample) = sample {
-            self.sender.rtt.update(now, sample);
+            self.sender.on_rtt_sample(now, sample);
         }
         self.state = State::Established;
         self.last_received_at = now;
@@ -202,7 +201,7 @@ impl Tcb {
         self.offered_end = SubflowSeq::FIRST_DATA + u64::from(header.window);
         header.options.mss = Some((self.mtu.get() - self.header_len()) as u16);
         header.options.window_scale = self.peer_window_shift.map(|_| self.window_shift);
-        header.options.sack_permitted = !is_answer || self.sender.peer_sacks;
+        header.options.sack_permitted = !is_answer || self.sender.recovery.peer_sacks;
         header.options.timestamp = self.timestamps.option(now);
         header
     }

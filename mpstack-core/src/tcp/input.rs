@@ -6,9 +6,10 @@ use std::time::Duration;
 use arrayvec::ArrayVec;
 use mpstack_sched::Instant;
 
-use super::congestion::Sibling;
+use super::recovery::AckFields;
 use super::sender::AckOutcome;
-use super::{AckFields, State, SubflowSeq, Tcb};
+use super::{State, SubflowSeq, Tcb};
+use crate::congestion::Sibling;
 use crate::wire::{Flags, Segment};
 
 /// RFC 5961 7: answers to unacceptable empty segments are throttled, which also ends any ACK loop.
@@ -96,6 +97,9 @@ impl Tcb {
             self.timestamps.remember(now, peer);
         }
         self.last_received_at = now;
+        if let Some(peer) = timestamp {
+            self.sender.reverse_queue.on_timestamp(now, peer.value);
+        }
 
         let window = u64::from(segment.window) << self.peer_window_shift.unwrap_or(0);
         let echo_age = timestamp.and_then(|peer| self.timestamps.echo_age(now, peer));
@@ -217,7 +221,7 @@ impl Tcb {
     pub fn commit(&mut self, now: Instant, accepted: &Accepted<'_>, taken: usize, flags: Flags) {
         let end = accepted.seq + taken as u64;
         if taken > 0 {
-            let (rtt, mss) = (self.sender.rtt.smoothed(), self.sender.window.mss);
+            let (rtt, mss) = (self.sender.rtt.smoothed(), self.sender.mss());
             self.receiver
                 .on_data(now, accepted.seq..end, flags.has(Flags::PSH), rtt, mss);
         }

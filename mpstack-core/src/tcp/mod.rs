@@ -1,17 +1,13 @@
 //! One TCP connection (RFC 9293), as a subflow uses it. It carries mappings, not bytes, and knows no
 //! MPTCP option.
 
-pub(crate) mod congestion;
 mod handshake;
 mod input;
-mod loss;
 mod mtu;
 mod output;
-mod pacer;
-mod rate;
 mod receiver;
 mod recovery;
-mod rtt;
+mod reverse_queue;
 mod sender;
 mod seq;
 mod timestamps;
@@ -22,18 +18,14 @@ use mpstack_sched::Instant;
 
 pub(crate) use handshake::{Opening, PeerOffer};
 pub(crate) use input::{Accepted, Arrival};
-pub(crate) use loss::LossRate;
 pub(crate) use output::TimeWait;
 pub(crate) use receiver::Receiver;
 pub(crate) use recovery::Expiry;
-pub(crate) use rtt::backed_off;
 pub(crate) use sender::Sender;
 pub(crate) use seq::{Mapping, SubflowSeq};
 pub(crate) use timestamps::Timestamps;
 
 use self::mtu::PathMtu;
-use self::rtt::INITIAL_TIMEOUT;
-use self::sender::AckFields;
 use crate::wire::{FourTuple, TCP_HEADER_LEN};
 
 pub(crate) fn earliest(one: Option<Instant>, other: Option<Instant>) -> Option<Instant> {
@@ -164,7 +156,9 @@ impl Tcb {
     fn update_mss(&mut self) {
         let options = (self.reserved_options + self.timestamps.option_len()).next_multiple_of(4);
         let headers = (self.tuple.ip_header_len() + TCP_HEADER_LEN) as u32 + options;
-        self.sender.set_mss(u64::from(self.mtu.get() - headers));
+        self.sender
+            .share
+            .set_mss(u64::from(self.mtu.get() - headers));
     }
 
     pub fn mtu_finding(&self) -> Option<(Instant, u32)> {
@@ -184,7 +178,7 @@ impl Tcb {
         let quoted = board.unacked().nearest(seq.wrapping_sub(self.local_isn));
         if (board.unacked()..board.next()).contains(&quoted) && self.mtu.lower(now, mtu) {
             self.update_mss();
-            self.sender.scoreboard.mark_lost(u64::MAX);
+            self.sender.resend_all();
         }
     }
 

@@ -2,7 +2,8 @@
 
 use mpstack_sched::Instant;
 
-use super::{State, SubflowSeq, Tcb, Timestamps, backed_off};
+use super::{State, SubflowSeq, Tcb, Timestamps};
+use crate::congestion::backed_off;
 use crate::wire::{Flags, Header};
 
 /// What is left of a subflow in TIME-WAIT: enough to repeat its last ACK.
@@ -78,7 +79,7 @@ impl Tcb {
     pub fn ack(&mut self, now: Instant, window: u64) -> Header {
         let mut header = self.header(now, self.send_next(), Flags::ACK, window);
         let blocks = self.receiver.take_blocks();
-        if self.sender.peer_sacks {
+        if self.sender.recovery.peer_sacks {
             header.options.sack = blocks
                 .iter()
                 .map(|block| (self.wire_ack(block.start), self.wire_ack(block.end)))

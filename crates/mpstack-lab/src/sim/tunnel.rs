@@ -4,7 +4,7 @@
 use std::{collections::VecDeque, net::SocketAddr};
 
 use anyhow::Result;
-use mpstack_core::ConnectionConfig;
+use mpstack_core::{ConnectionConfig, Group};
 use mpstack_sim::{Network, Socket};
 
 use super::Setup;
@@ -24,10 +24,14 @@ pub(super) struct Tunnel {
 impl Tunnel {
     /// Starts to fill the pool.
     pub fn open(net: &mut Network, setup: &Setup, client: u8) -> Result<Self> {
+        let grouped = |config: ConnectionConfig| match setup.independent {
+            true => config,
+            false => config.group(Group::new()),
+        };
         let mut tunnel = Self {
             client,
-            config: setup.config_of(net, client),
-            server: net.open_port(setup.config.clone())?,
+            config: grouped(setup.config_of(net, client)),
+            server: net.open_port(grouped(setup.config.clone()))?,
             pool: VecDeque::new(),
         };
         tunnel.refill(net)?;
@@ -42,6 +46,11 @@ impl Tunnel {
     /// A connection for a new flow, which may still be in its handshake.
     pub fn take(&mut self, net: &mut Network) -> Result<Socket> {
         let socket = self.pool.pop_front().expect("the pool is kept full");
+        for end in [socket, socket.peer()] {
+            if let Some(mut stream) = net.stream(end) {
+                stream.start_flow();
+            }
+        }
         self.refill(net)?;
         Ok(socket)
     }

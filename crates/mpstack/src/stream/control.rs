@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 use std::{fmt, io};
 
-use mpstack_core::{ConnectionId, ConnectionStats, ObjectReport, PathEvent};
+use mpstack_core::{ConnectionId, ConnectionStats, Group, ObjectReport, PathEvent, Priority};
 use mpstack_sched::SchedulerFactory;
 use tokio::sync::broadcast;
 
@@ -96,6 +96,28 @@ impl Control {
         let scheduler = scheduler.into().build();
         self.worker.lock().local_queues.wanted |= scheduler.reads_local_queue();
         self.act(|stream| stream.set_scheduler(scheduler))
+    }
+
+    /// Moves the connection into `group`, as a server does once it knows who the client is.
+    pub fn set_group(&self, group: &Group) -> io::Result<()> {
+        self.act(|stream| stream.set_group(group))
+    }
+
+    /// Changes its claim on the paths that it shares with its group.
+    pub fn set_priority(&self, priority: Priority) -> io::Result<()> {
+        self.act(|stream| stream.set_priority(priority))
+    }
+
+    /// Says that what is written from now on is a new flow, whose first 100 kB go ahead of the
+    /// group's bulk flows. Call it when a pool reuses the connection.
+    pub fn start_flow(&self) -> io::Result<()> {
+        self.act(|stream| stream.start_flow())
+    }
+
+    /// The present size of the send buffer. In a group it follows the connection's share of the paths.
+    pub fn send_buffer_size(&self) -> io::Result<usize> {
+        let mut state = self.worker.lock();
+        Ok(state.stream(self.worker.now(), self.id)?.send_buffer_size() as usize)
     }
 
     /// The state of the connection and of each subflow.

@@ -62,9 +62,12 @@ impl Driver {
         if state.driver.is_none() {
             state.driver = Some(cx.waker().clone());
         }
+        let shared = self.all.len() > 1;
+        if shared {
+            state.endpoint.set_waker(None);
+        }
         let mut unfinished = transmit(worker, state);
 
-        let shared = self.all.len() > 1;
         let mut received = false;
         let State { endpoint, wire, .. } = state;
         unfinished |= wire.receive(cx, |packet, checksum| {
@@ -99,6 +102,10 @@ impl Driver {
         }
         if (received || due) && (transmit(worker, state) | state.dispatch(now)) {
             return Poll::Ready(Ok(Next::Again));
+        }
+        if shared {
+            // Another worker may hand a shared path over to one of our connections.
+            state.endpoint.set_waker(Some(cx.waker()));
         }
         let Some(deadline) = state.endpoint.poll_timeout() else {
             return Poll::Pending;

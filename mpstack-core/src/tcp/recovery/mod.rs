@@ -9,12 +9,11 @@ use std::time::Duration;
 
 use mpstack_sched::Instant;
 
-pub(crate) use rack::Rack;
+use rack::Rack;
 pub(crate) use scoreboard::{Burst, Delivery, Scoreboard};
 
-use super::congestion::Window;
-use super::rtt::backed_off;
-use super::{Sender, SubflowSeq};
+use super::{Mapping, SubflowSeq, earliest};
+use crate::congestion::{Class, Rtt, Share, backed_off};
 
 /// RFC 5681 3.2.
 const DUPLICATE_THRESHOLD: u32 = 3;
@@ -22,10 +21,29 @@ const DUPLICATE_THRESHOLD: u32 = 3;
 const PEER_ACK_DELAY: Duration = Duration::from_millis(45);
 const PROBE_MARGIN: Duration = Duration::from_millis(2);
 
-/// What it takes to undo a response to loss.
-#[derive(Debug)]
+/// The parts of a segment that matter to the sender.
+pub(super) struct AckFields<'a> {
+    pub ack: SubflowSeq,
+    pub blocks: &'a [Range<SubflowSeq>],
+    /// A D-SACK (RFC 2883).
+    pub duplicate_block: Option<Range<SubflowSeq>>,
+    pub echo: Option<u32>,
+    /// How old the echoed timestamp is.
+    pub echo_age: Option<Duration>,
+    /// A duplicate ACK as RFC 5681 defines it.
+    pub is_duplicate: bool,
+}
+
+/// The data that recovery looks after, and the path that it is on.
+pub(super) struct Flight<'a> {
+    pub scoreboard: &'a mut Scoreboard,
+    pub rtt: &'a Rtt,
+    pub share: &'a mut Share,
+}
+
+/// What it takes to tell that a response to loss was needless.
+#[derive(Debug, Default)]
 struct Undo {
-    window: Window,
     /// The timestamp of the first retransmission.
     resent_at: Option<u32>,
     /// Retransmitted bytes that the peer has not reported as duplicates.
@@ -34,6 +52,7 @@ struct Undo {
 
 #[derive(Debug, Default)]
 pub(crate) struct Recovery {
+    pub(super) peer_sacks: bool,
     rack: Rack,
     /// The current response to loss ends when this is acknowledged.
     until: Option<SubflowSeq>,
@@ -47,6 +66,8 @@ pub(crate) struct Recovery {
     probe_due: bool,
     /// The end of the last tail-loss probe, until we learn whether it repaired a loss.
     probed: Option<SubflowSeq>,
+    /// When the oldest data left that was out at that probe.
+    probed_sent_at: Instant,
     /// The first retransmission of a recovery leaves whatever the window says.
     resend_due: bool,
     duplicate_acks: u32,
@@ -67,156 +88,163 @@ impl Recovery {
         self.until.is_some()
     }
 
-    /// After a timeout the window grows again at once; in fast recovery it does not.
-    pub fn is_fast(&self) -> bool {
-        self.is_active() && !self.after_timeout
-    }
-
     pub fn timeouts_in_a_row(&self) -> u32 {
         self.backoff
     }
 
-    pub fn deadline(&self) -> Option<Instant> {
-        super::earliest(
-            self.timeout_at,
-            super::earliest(self.reorder_at, self.probe_at),
-        )
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        earliest(self.timeout_at, earliest(self.reorder_at, self.probe_at))
     }
-}
 
-impl Sender {
+    /// Without SACK, each duplicate ACK stands for a segment that has left the path, so another may
+    /// follow it: Limited Transmit (RFC 3042), then RFC 5681 3.2 step 4.
+    pub(super) fn arrived_unnamed(&self, mss: u64) -> u64 {
+        u64::from(self.duplicate_acks) * mss
+    }
+
+    pub(super) fn on_sent(&mut self, now: Instant, flight: &Flight<'_>, was_idle: bool) {
+        if was_idle {
+            self.restart_timers(now, flight)
+        } else {
+            self.restart_probe_timer(now, flight)
+        }
+    }
+
     /// Restarts the timers after progress, or starts them with the first data.
-    pub(super) fn restart_timers(&mut self, now: Instant) {
-        let outstanding = !self.scoreboard.is_empty();
-        self.recovery.timeout_at =
-            outstanding.then(|| now + backed_off(self.rtt.timeout(), self.recovery.backoff));
-        self.restart_probe_timer(now);
+    fn restart_timers(&mut self, now: Instant, flight: &Flight<'_>) {
+        let outstanding = !flight.scoreboard.is_empty();
+        self.timeout_at = outstanding.then(|| now + backed_off(flight.rtt.timeout(), self.backoff));
+        self.restart_probe_timer(now, flight);
     }
 
     /// RFC 8985 7.2.
-    pub(super) fn restart_probe_timer(&mut self, now: Instant) {
-        let probe_is_out = self
-            .recovery
-            .probed
-            .is_some_and(|end| self.scoreboard.unacked() < end);
-        let may_probe = !self.scoreboard.is_empty()
-            && self.recovery.backoff == 0
-            && !probe_is_out
-            && self.peer_sacks;
-        self.recovery.probe_at = may_probe.then(|| {
-            let margin = if self.recovery.peer_delays_acks
-                && self.scoreboard.in_flight() <= self.window.mss
-            {
+    fn restart_probe_timer(&mut self, now: Instant, flight: &Flight<'_>) {
+        let board = &*flight.scoreboard;
+        let probe_is_out = self.probed.is_some_and(|end| board.unacked() < end);
+        let may_probe = !board.is_empty() && self.backoff == 0 && !probe_is_out && self.peer_sacks;
+        self.probe_at = may_probe.then(|| {
+            let margin = if self.peer_delays_acks && board.in_flight() <= flight.share.mss() {
                 PEER_ACK_DELAY
             } else {
                 PROBE_MARGIN
             };
-            now + self.rtt.smoothed() * 2 + margin
+            now + flight.rtt.smoothed() * 2 + margin
         });
     }
 
-    /// Updates recovery for one ACK. Returns the bytes newly lost, and whether that began a recovery.
-    pub(super) fn recover(
+    /// Returns the bytes newly lost, and whether that began a recovery.
+    pub(super) fn on_ack(
         &mut self,
         now: Instant,
-        ack: &super::AckFields<'_>,
+        flight: &mut Flight<'_>,
+        ack: &AckFields<'_>,
         advanced: bool,
         delivery: &Delivery,
     ) -> (u64, bool) {
-        self.recovery.rack.on_delivery(now, delivery);
-        self.undo_if_spurious(now, ack, advanced);
-        let unacked = self.scoreboard.unacked();
+        self.rack.on_delivery(now, delivery);
+        self.undo_if_spurious(now, flight, ack, advanced);
+        let unacked = flight.scoreboard.unacked();
         if advanced {
-            self.recovery.backoff = 0;
-            self.recovery.duplicate_acks = 0;
-            self.recovery.probe_due = false;
+            self.backoff = 0;
+            self.duplicate_acks = 0;
+            self.probe_due = false;
         }
-        if self.recovery.until.is_some_and(|until| unacked >= until) {
-            self.end_recovery();
+        if self.until.is_some_and(|until| unacked >= until) {
+            self.end(flight);
         }
-        let mut lost = self.detect_losses(now);
+        let mut lost = self.detect_losses(now, flight);
         if !self.peer_sacks {
-            lost += self.count_duplicate_acks(ack.is_duplicate, advanced);
+            lost += self.count_duplicate_acks(flight, ack.is_duplicate, advanced);
+        }
+        let mut sent_at = flight.scoreboard.lost_sent_at();
+        if lost > 0 {
+            flight.share.on_lost(lost, sent_at, false);
         }
         // RFC 8985 7.4.2: a probe that was not reported as a duplicate repaired a loss.
-        let probe_repaired = self.recovery.probed.take_if(|end| unacked > *end).is_some();
+        let probe_repaired = self.probed.take_if(|end| unacked > *end).is_some();
         if probe_repaired {
-            self.loss.update(0.0, 1.0);
+            let mss = flight.share.mss();
+            flight.share.on_lost(mss, self.probed_sent_at, true);
+            sent_at = sent_at.max(self.probed_sent_at);
         }
-        let congested = (lost > 0 || probe_repaired) && self.begin_recovery(now);
-        if congested && self.scoreboard.is_empty() {
-            self.end_recovery();
+        let congested = (lost > 0 || probe_repaired) && self.begin(now, flight, sent_at);
+        if congested && flight.scoreboard.is_empty() {
+            self.end(flight);
         }
         if advanced {
-            self.restart_timers(now);
+            self.restart_timers(now, flight);
         } else if delivery.bytes > 0 {
-            self.restart_probe_timer(now);
+            self.restart_probe_timer(now, flight);
         }
         (lost, congested)
     }
 
-    fn detect_losses(&mut self, now: Instant) -> u64 {
-        let Some(newest) = self.recovery.rack.newest() else {
+    fn detect_losses(&mut self, now: Instant, flight: &mut Flight<'_>) -> u64 {
+        let Some(newest) = self.rack.newest() else {
             return 0;
         };
         let many_sacked =
-            self.scoreboard.sacked_bytes() >= u64::from(DUPLICATE_THRESHOLD) * self.window.mss;
+            flight.scoreboard.sacked_bytes() >= u64::from(DUPLICATE_THRESHOLD) * flight.share.mss();
         let patience = self
-            .recovery
             .rack
-            .patience(&self.rtt, many_sacked || self.recovery.is_active());
-        let (lost, next_check) = self.scoreboard.detect_losses(now, newest, patience);
-        self.recovery.reorder_at = next_check;
+            .patience(flight.rtt, many_sacked || self.is_active());
+        let (lost, next_check) = flight.scoreboard.detect_losses(now, newest, patience);
+        self.reorder_at = next_check;
         lost
     }
 
     /// NewReno (RFC 6582), for peers without SACK.
-    fn count_duplicate_acks(&mut self, is_duplicate: bool, advanced: bool) -> u64 {
-        self.recovery.duplicate_acks = self
-            .recovery
-            .duplicate_acks
-            .saturating_add(is_duplicate.into());
-        let third = is_duplicate && self.recovery.duplicate_acks == DUPLICATE_THRESHOLD;
-        if (third && !self.recovery.is_active()) || (advanced && self.recovery.is_fast()) {
-            self.scoreboard.mark_lost(self.window.mss);
-            self.recovery.resend_due = true;
-            return self.window.mss;
+    fn count_duplicate_acks(
+        &mut self,
+        flight: &mut Flight<'_>,
+        is_duplicate: bool,
+        advanced: bool,
+    ) -> u64 {
+        self.duplicate_acks = self.duplicate_acks.saturating_add(is_duplicate.into());
+        let third = is_duplicate && self.duplicate_acks == DUPLICATE_THRESHOLD;
+        let is_partial = advanced && self.is_active() && !self.after_timeout;
+        if (third && !self.is_active()) || is_partial {
+            flight.scoreboard.mark_lost(flight.share.mss());
+            self.resend_due = true;
+            return flight.share.mss();
         }
         0
     }
 
-    fn begin_recovery(&mut self, now: Instant) -> bool {
-        if self.recovery.is_active() {
+    /// Begins to repair what left at `sent_at`, unless a repair is under way.
+    fn begin(&mut self, now: Instant, flight: &mut Flight<'_>, sent_at: Instant) -> bool {
+        if self.is_active() {
             return false;
         }
-        self.recovery.undo = Some(Undo {
-            window: self.window,
-            resent_at: None,
-            unexplained: 0,
-        });
-        self.recovery.until = Some(self.scoreboard.next());
-        self.recovery.after_timeout = false;
-        self.recovery.resend_due = self.scoreboard.has_lost();
-        self.respond_to_congestion(now);
+        self.undo = Some(Undo::default());
+        self.until = Some(flight.scoreboard.next());
+        self.after_timeout = false;
+        self.resend_due = flight.scoreboard.has_lost();
+        flight.share.begin_recovery(now, sent_at);
         true
     }
 
-    fn end_recovery(&mut self) {
-        self.recovery.until = None;
-        self.recovery.rack.on_recovery_end();
-        self.controller.on_recovery_end(&mut self.window);
+    fn end(&mut self, flight: &mut Flight<'_>) {
+        self.until = None;
+        self.rack.on_recovery_end();
+        flight.share.end_recovery();
     }
 
-    fn undo_if_spurious(&mut self, now: Instant, ack: &super::AckFields<'_>, advanced: bool) {
-        let recovery = &mut self.recovery;
+    fn undo_if_spurious(
+        &mut self,
+        now: Instant,
+        flight: &mut Flight<'_>,
+        ack: &AckFields<'_>,
+        advanced: bool,
+    ) {
         if let Some(duplicate) = &ack.duplicate_block {
-            match recovery.probed.take_if(|end| *end == duplicate.end) {
+            match self.probed.take_if(|end| *end == duplicate.end) {
                 // If this ACK also delivers the data, it was the first ACK that got lost.
-                Some(_) => recovery.peer_delays_acks |= !advanced,
-                None => recovery.rack.on_spurious(now, &self.rtt),
+                Some(_) => self.peer_delays_acks |= !advanced,
+                None => self.rack.on_spurious(now, flight.rtt),
             }
         }
-        let Some(undo) = &mut recovery.undo else {
+        let Some(undo) = &mut self.undo else {
             return;
         };
         let mut spurious = false;
@@ -235,92 +263,77 @@ impl Sender {
             spurious |= (echo.wrapping_sub(resent_at) as i32) < 0;
         }
         if spurious {
-            self.window.cwnd = self.window.cwnd.max(undo.window.cwnd);
-            self.window.ssthresh = self.window.ssthresh.max(undo.window.ssthresh);
-            recovery.undo = None;
-            self.controller.on_undo();
-            if self.recovery.after_timeout {
-                self.scoreboard.unmark_lost();
+            self.undo = None;
+            flight.share.undo_recovery();
+            if self.after_timeout {
+                flight.scoreboard.unmark_lost();
             }
-            if self.recovery.is_active() {
-                self.end_recovery();
+            if self.is_active() {
+                self.end(flight);
             }
         }
     }
 
-    pub fn on_timer(&mut self, now: Instant) -> Expiry {
+    pub(super) fn on_timer(&mut self, now: Instant, flight: &mut Flight<'_>) -> Expiry {
         let is_due = |deadline: &mut Instant| *deadline <= now;
-        if self.recovery.timeout_at.take_if(is_due).is_some() {
-            self.on_retransmission_timeout(now);
+        if self.timeout_at.take_if(is_due).is_some() {
+            self.on_retransmission_timeout(now, flight);
             return Expiry::Timeout;
         }
-        if self.recovery.probe_at.take_if(is_due).is_some() {
-            self.recovery.probe_due = true;
+        if self.probe_at.take_if(is_due).is_some() {
+            self.probe_due = true;
         }
-        if self.recovery.reorder_at.take_if(is_due).is_some() {
-            let lost = self.detect_losses(now);
-            self.loss.update(0.0, lost as f64 / self.window.mss as f64);
-            if lost > 0 && self.begin_recovery(now) {
+        if self.reorder_at.take_if(is_due).is_some() {
+            let lost = self.detect_losses(now, flight);
+            let sent_at = flight.scoreboard.lost_sent_at();
+            flight.share.on_lost(lost, sent_at, true);
+            if lost > 0 && self.begin(now, flight, sent_at) {
                 return Expiry::Congestion;
             }
         }
         Expiry::Nothing
     }
 
-    fn on_retransmission_timeout(&mut self, now: Instant) {
-        if self.recovery.backoff == 0 {
-            self.begin_recovery(now);
-            self.controller.on_timeout(&mut self.window);
-            self.window_resets += 1;
+    fn on_retransmission_timeout(&mut self, now: Instant, flight: &mut Flight<'_>) {
+        if self.backoff == 0 {
+            self.begin(now, flight, flight.scoreboard.oldest_sent_at());
         }
-        self.window.cwnd = self.window.mss;
-        self.scoreboard.mark_lost(u64::MAX);
-        let recovery = &mut self.recovery;
-        recovery.until = Some(self.scoreboard.next());
-        recovery.after_timeout = true;
-        recovery.backoff = recovery.backoff.saturating_add(1);
-        recovery.resend_due = true;
-        (recovery.probe_due, recovery.probed, recovery.reorder_at) = (false, None, None);
-        self.restart_timers(now);
+        flight.scoreboard.mark_lost(u64::MAX);
+        self.until = Some(flight.scoreboard.next());
+        self.after_timeout = true;
+        self.backoff = self.backoff.saturating_add(1);
+        self.resend_due = true;
+        self.duplicate_acks = 0;
+        (self.probe_due, self.probed, self.reorder_at) = (false, None, None);
+        self.restart_timers(now, flight);
     }
 
-    /// The next bytes to send again, if the windows allow any now.
-    pub fn retransmission(
+    /// The next bytes to send again, if the path allows any now.
+    pub(super) fn next_resend(
         &mut self,
         now: Instant,
+        flight: &mut Flight<'_>,
         timestamp: u32,
-    ) -> Option<(super::Mapping, Range<SubflowSeq>)> {
-        if !self.scoreboard.has_lost() && !self.recovery.probe_due {
-            return None;
+        class: Class,
+    ) -> Option<(Mapping, Range<SubflowSeq>)> {
+        let (probe_due, mss) = (std::mem::take(&mut self.probe_due), flight.share.mss());
+        if !flight.scoreboard.has_lost() {
+            let segment = probe_due.then(|| flight.scoreboard.last_segment(mss))??;
+            self.probed = Some(segment.1.end);
+            self.probed_sent_at = flight.scoreboard.oldest_sent_at();
+            self.restart_timers(now, flight);
+            self.probe_at = None;
+            return Some(segment);
         }
-        let mss = self.window.mss;
-        let is_probe = std::mem::take(&mut self.recovery.probe_due) && !self.scoreboard.has_lost();
-        let (mapping, range) = if is_probe {
-            let segment = self.scoreboard.last_segment(mss)?;
-            self.recovery.probed = Some(segment.1.end);
-            self.restart_timers(now);
-            self.recovery.probe_at = None;
-            segment
-        } else {
-            let forced = if std::mem::take(&mut self.recovery.resend_due) {
-                mss
-            } else {
-                0
-            };
-            let limit = self.paced(now, self.congestion_room()).max(forced);
-            let lost = self.scoreboard.first_lost(limit).filter(|_| limit > 0)?;
-            if let Some(undo) = &mut self.recovery.undo {
-                if undo.unexplained == 0 {
-                    undo.resent_at = Some(timestamp);
-                }
-                undo.unexplained += lost.1.end - lost.1.start;
+        let forced = u64::from(std::mem::take(&mut self.resend_due)) * mss;
+        let limit = flight.share.grant(now, class).max(forced);
+        let lost = flight.scoreboard.first_lost(limit).filter(|_| limit > 0)?;
+        if let Some(undo) = &mut self.undo {
+            if undo.unexplained == 0 {
+                undo.resent_at = Some(timestamp);
             }
-            lost
-        };
-        let bytes = range.end - range.start;
-        let stamp = self.account_sent(now, bytes);
-        self.bytes_retransmitted += bytes;
-        self.scoreboard.on_resent(range.clone(), stamp);
-        Some((mapping, range))
+            undo.unexplained += lost.1.end - lost.1.start;
+        }
+        Some(lost)
     }
 }

@@ -5,8 +5,8 @@ use std::time::Duration;
 use mpstack_sched::Instant;
 
 use super::Delivery;
+use crate::congestion::Rtt;
 use crate::tcp::SubflowSeq;
-use crate::tcp::rtt::Rtt;
 
 /// A widened reordering window lasts for this many recoveries.
 const WIDENING_LASTS: u8 = 16;

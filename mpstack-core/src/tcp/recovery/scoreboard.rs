@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use mpstack_sched::Instant;
 
+use crate::congestion::Stamp;
 use crate::range_set::RangeSet;
-use crate::tcp::rate::Stamp;
 use crate::tcp::{Mapping, SubflowSeq};
 
 /// SACK blocks that would split the scoreboard further than this are ignored.
@@ -57,6 +57,7 @@ pub(crate) struct Scoreboard {
     /// Retransmissions in flight, oldest first.
     resends: VecDeque<Resend>,
     highest_delivered: SubflowSeq,
+    lost_sent_at: Instant,
 }
 
 impl Scoreboard {
@@ -72,6 +73,7 @@ impl Scoreboard {
             frontier: start,
             resends: VecDeque::new(),
             highest_delivered: start,
+            lost_sent_at: Instant::ZERO,
         }
     }
 
@@ -99,6 +101,17 @@ impl Scoreboard {
 
     pub fn has_lost(&self) -> bool {
         !self.lost.is_empty()
+    }
+
+    /// When the last of what was judged lost had left.
+    pub fn lost_sent_at(&self) -> Instant {
+        self.lost_sent_at
+    }
+
+    /// When the oldest outstanding data first left.
+    pub fn oldest_sent_at(&self) -> Instant {
+        let oldest = self.bursts.front();
+        oldest.map_or(Instant::ZERO, |burst| burst.stamp.sent_at)
     }
 
     /// The "pipe" of RFC 6675.
@@ -262,6 +275,7 @@ impl Scoreboard {
             }
             self.frontier = gap.end.min(mapping.end());
             self.lost.insert(gap.start..self.frontier);
+            self.lost_sent_at = self.lost_sent_at.max(stamp.sent_at);
         }
         while let Some(Resend { range, stamp }) = self.resends.front() {
             let range = range.start.max(self.unacked)..range.end;
@@ -277,6 +291,7 @@ impl Scoreboard {
                 self.sacked
                     .gaps(range)
                     .for_each(|gap| self.lost.insert(gap));
+                self.lost_sent_at = self.lost_sent_at.max(stamp.sent_at);
             }
             self.resends.pop_front();
         }
@@ -294,6 +309,7 @@ impl Scoreboard {
             .gaps(self.unacked..end)
             .for_each(|gap| self.lost.insert(gap));
         self.frontier = self.frontier.max(end);
+        self.lost_sent_at = self.lost_sent_at.max(self.oldest_sent_at());
         self.resends.clear();
     }
 
@@ -346,7 +362,7 @@ impl Scoreboard {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::tcp::rate::RateSampler;
+    use crate::congestion::RateSampler;
 
     const RTT: Duration = Duration::from_millis(10);
 
@@ -368,7 +384,7 @@ mod tests {
                 length: 1000,
                 checksum: None,
             };
-            let stamp = RateSampler::default().stamp(at(index), false);
+            let stamp = RateSampler::default().stamp(at(index), false, 0);
             board.push(Burst {
                 mapping,
                 stamp,
@@ -399,7 +415,7 @@ mod tests {
             (mapping.offset, range.clone()),
             (1000, seq(1000)..seq(2000))
         );
-        board.on_resent(range, RateSampler::default().stamp(at(13), false));
+        board.on_resent(range, RateSampler::default().stamp(at(13), false, 0));
         assert_eq!(board.in_flight(), 2000);
         assert_eq!(
             board.detect_losses(at(30), (at(14), seq(4000)), patience),

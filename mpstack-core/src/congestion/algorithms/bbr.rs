@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use mpstack_sched::Instant;
 
-use super::{AckInfo, Controller, RateSampler, Rtt, Window};
-use crate::tcp::pacer::burst_size;
+use super::ack_aggregation::AckAggregation;
+use super::{AckInfo, Controller, RateSampler, Rtt, Window, bytes_in};
+use crate::congestion::pacer::burst_size;
 
 /// 2 / ln 2, which doubles the rate in each round.
 const STARTUP_GAIN: f64 = 2.885;
@@ -25,8 +26,6 @@ const MIN_RTT_LIFETIME: Duration = Duration::from_secs(10);
 const PROBE_RTT_TIME: Duration = Duration::from_millis(200);
 /// A process cannot answer ACKs faster than it is scheduled, however short the path.
 const MIN_WINDOW_TIME: Duration = Duration::from_millis(1);
-/// The most ACK bunching that the window makes up for.
-const MAX_BUNCHING: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 enum Mode {
@@ -57,41 +56,7 @@ pub(super) struct Bbr {
     has_lost: bool,
     /// Delivered and lost bytes in this round.
     round: (u64, u64),
-    rounds: u64,
-    bunching: Bunching,
-}
-
-/// How far ACKs have lately run ahead of the rate, as they do on WiFi and cellular links.
-#[derive(Debug, Default)]
-struct Bunching {
-    since: Instant,
-    acked: u64,
-    /// The maxima of two periods of five rounds.
-    excess: [u64; 2],
-}
-
-impl Bunching {
-    fn update(&mut self, ack: &AckInfo<'_>, rate: u64, cwnd: u64, new_period: bool) {
-        if new_period {
-            self.excess = [0, self.excess[0]];
-        }
-        let mut expected = bytes_in(rate, ack.now.since(self.since));
-        if self.acked <= expected {
-            (self.since, self.acked, expected) = (ack.now, 0, 0);
-        }
-        self.acked += ack.bytes;
-        self.excess[0] = self.excess[0].max((self.acked - expected).min(cwnd));
-    }
-
-    fn allowance(&self, rate: u64) -> u64 {
-        self.excess[0]
-            .max(self.excess[1])
-            .min(bytes_in(rate, MAX_BUNCHING))
-    }
-}
-
-fn bytes_in(rate: u64, time: Duration) -> u64 {
-    (rate as f64 * time.as_secs_f64()) as u64
+    aggregation: AckAggregation,
 }
 
 impl Bbr {
@@ -206,8 +171,8 @@ impl Bbr {
         if self.conserving_until.is_some() {
             cwnd = cwnd.max(ack.in_flight + ack.bytes);
         } else if self.path_is_full {
-            let target =
-                self.flight(ack, WINDOW_GAIN, mss) + self.bunching.allowance(self.rate(ack.rate));
+            let target = self.flight(ack, WINDOW_GAIN, mss)
+                + self.aggregation.allowance(self.rate(ack.rate));
             cwnd = (cwnd + ack.bytes).min(target);
         } else if ack.rate.link_was_full() && cwnd < self.flight(ack, 1.0, mss) {
             // The path is known to hold this much, and pacing spreads it out.
@@ -233,17 +198,11 @@ impl Bbr {
 impl Controller for Bbr {
     fn on_ack(&mut self, window: &mut Window, ack: &AckInfo<'_>) {
         self.round = (self.round.0 + ack.bytes, self.round.1 + ack.lost);
-        self.rounds += u64::from(ack.round_started);
         if ack.round_started && !self.path_is_full {
             self.check_path_is_full(ack, window.mss);
         }
         let rate = self.rate(ack.rate);
-        self.bunching.update(
-            ack,
-            rate,
-            window.cwnd,
-            ack.round_started && self.rounds.is_multiple_of(5),
-        );
+        self.aggregation.update(ack, rate, window.cwnd);
         self.advance_mode(window, ack);
         self.update_min_rtt(window, ack);
         self.update_window(window, ack);
@@ -281,7 +240,8 @@ impl Controller for Bbr {
                 let first_window = window.cwnd.min(10 * window.mss) as f64;
                 STARTUP_GAIN * rate.max(first_window / rtt.minimum().as_secs_f64())
             }
-            // A flight's head tests for more. Where the queue may be shallow, the rest does not.
+            // After idle, send the first segments faster than the estimate, to detect a rate
+            // increase. Where the queue may be shallow, the rest stay close to the estimate.
             _ if sampler.is_app_limited() && sampler.in_head() => HEAD_GAIN * rate,
             _ if sampler.is_app_limited() && sampler.link_was_full() && self.has_lost => {
                 GENTLE_GAIN * rate

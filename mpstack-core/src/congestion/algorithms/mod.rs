@@ -1,20 +1,18 @@
-//! Congestion control: one controller per subflow, behind one trait.
+//! The congestion control algorithms, behind one trait. Each path has one controller.
 
+mod ack_aggregation;
 mod bbr;
 mod coupled;
 mod cubic;
 mod hystart;
+mod low_queue;
 mod reno;
-mod validation;
 
 use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
 use mpstack_sched::Instant;
-
-pub use validation::IdleRestart;
-pub(crate) use validation::Validation;
 
 use super::rate::RateSampler;
 use super::rtt::Rtt;
@@ -28,22 +26,32 @@ pub enum CongestionControl {
     /// RFC 9438 with HyStart++ (RFC 9406), on each subflow by itself.
     Cubic,
     /// Sends at the measured rate and keeps queues short. Random loss does not slow it.
-    #[default]
     Bbr,
     /// Linked increases (RFC 6356): all subflows together take one Reno flow's share.
     Lia,
     /// Like [`Lia`](Self::Lia), and moves traffic to the best paths faster.
     Olia,
+    /// Fills the path and holds its queue at a few milliseconds. It is not misled by random loss or
+    /// policers, and takes about half of a link that a loss-based flow keeps full.
+    #[default]
+    LowQueue,
 }
 
 /// A name that is not one of [`CongestionControl::ALL`].
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("unknown congestion control {0:?}: use reno, cubic, bbr, lia or olia")]
+#[error("unknown congestion control {0:?}: use lowq, reno, cubic, bbr, lia or olia")]
 pub struct UnknownCongestionControl(String);
 
 impl CongestionControl {
     /// Every algorithm.
-    pub const ALL: &[Self] = &[Self::Reno, Self::Cubic, Self::Bbr, Self::Lia, Self::Olia];
+    pub const ALL: &[Self] = &[
+        Self::Reno,
+        Self::Cubic,
+        Self::Bbr,
+        Self::Lia,
+        Self::Olia,
+        Self::LowQueue,
+    ];
 
     /// The name that flags and files use.
     pub fn name(self) -> &'static str {
@@ -53,6 +61,7 @@ impl CongestionControl {
             Self::Bbr => "bbr",
             Self::Lia => "lia",
             Self::Olia => "olia",
+            Self::LowQueue => "lowq",
         }
     }
 
@@ -67,6 +76,7 @@ impl CongestionControl {
             Self::Bbr => Box::new(bbr::Bbr::default()),
             Self::Lia => Box::new(reno::Aimd::new(coupled::linked_increase)),
             Self::Olia => Box::new(reno::Aimd::new(coupled::opportunistic_increase)),
+            Self::LowQueue => Box::new(low_queue::LowQueue::default()),
         }
     }
 }
@@ -88,6 +98,10 @@ impl FromStr for CongestionControl {
             .copied()
             .ok_or_else(|| UnknownCongestionControl(name.to_owned()))
     }
+}
+
+fn bytes_in(rate: u64, time: Duration) -> u64 {
+    (rate as f64 * time.as_secs_f64()) as u64
 }
 
 /// Sizes in bytes.
@@ -128,6 +142,8 @@ pub(crate) struct AckInfo<'a> {
     pub in_flight: u64,
     pub rtt: &'a Rtt,
     pub rtt_sample: Option<Duration>,
+    /// The part of that sample that the ACK spent queueing on its way back.
+    pub reverse_queue: Duration,
     /// Whether that sample met no queue of our own making.
     pub sent_into_empty_path: bool,
     pub rate: &'a RateSampler,
@@ -145,6 +161,9 @@ pub(crate) trait Controller: Send {
     /// Called once per window with loss. `used` is how much of the window was really in use.
     fn on_congestion(&mut self, now: Instant, window: &mut Window, used: u64);
 
+    /// Called for every loss but those of a timeout. The last of the bytes left at `sent_at`.
+    fn on_lost(&mut self, _bytes: u64, _sent_at: Instant) {}
+
     /// Follows [`Self::on_congestion`]; the sender then drops the window to one segment.
     fn on_timeout(&mut self, _window: &mut Window) {}
 
@@ -159,6 +178,11 @@ pub(crate) trait Controller: Send {
     /// Whether it sends little on purpose, so that rate samples say nothing of the path.
     fn holds_back(&self) -> bool {
         false
+    }
+
+    /// The bottleneck's rate in bytes per second, or 0 if unknown.
+    fn link_rate(&self, rate: &RateSampler) -> u64 {
+        rate.link_rate()
     }
 
     /// In bytes per second. The gains leave room for the window to grow, as Linux's do.
@@ -214,6 +238,7 @@ pub(crate) mod test_path {
                     in_flight: self.window.cwnd,
                     rtt: &rtt,
                     rtt_sample: Some(sample),
+                    reverse_queue: Duration::ZERO,
                     sent_into_empty_path: false,
                     rate: &rate,
                     round_started: segment == 0,

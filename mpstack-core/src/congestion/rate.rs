@@ -32,6 +32,8 @@ pub(crate) struct Stamp {
     delivered_at: Instant,
     interval_started: Instant,
     pub app_limited: bool,
+    /// Whether nothing else was in flight.
+    pub into_empty_path: bool,
     in_head: bool,
     pauses: u32,
 }
@@ -93,6 +95,11 @@ impl RateSampler {
         self.link_was_full
     }
 
+    /// When the last train that counted towards [`Self::link_rate`] had arrived.
+    pub fn train_ended_at(&self) -> Instant {
+        self.train_ended_at
+    }
+
     pub fn is_app_limited(&self) -> bool {
         self.app_limited_until.is_some()
     }
@@ -128,7 +135,7 @@ impl RateSampler {
         self.app_limited_until = Some(self.delivered + in_flight);
     }
 
-    pub fn stamp(&mut self, now: Instant, was_idle: bool) -> Stamp {
+    pub fn stamp(&mut self, now: Instant, was_idle: bool, in_flight: u64) -> Stamp {
         if was_idle {
             self.delivered_at = now;
             self.interval_started = now;
@@ -139,6 +146,7 @@ impl RateSampler {
             delivered_at: self.delivered_at,
             interval_started: self.interval_started,
             app_limited: self.is_app_limited(),
+            into_empty_path: in_flight == 0,
             in_head: self.in_head(),
             pauses: self.pauses,
         }
@@ -267,7 +275,7 @@ mod tests {
         let at = |micros| Instant::ZERO + Duration::from_micros(micros);
         let rtt = Duration::from_millis(50);
         let mut sampler = RateSampler::default();
-        let stamp = sampler.stamp(at(0), true);
+        let stamp = sampler.stamp(at(0), true, 0);
         for pair in 0..5 {
             let now = at(50_000 + pair * 500);
             sampler.on_delivery(now, 2000, Some(&stamp), rtt);

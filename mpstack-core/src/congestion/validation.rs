@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use mpstack_sched::Instant;
 
-use super::Window;
+use super::algorithms::Window;
 
 /// RFC 7661 4.4.3.
 const NON_VALIDATED_PERIOD: Duration = Duration::from_secs(300);
@@ -40,10 +40,6 @@ impl Validation {
             validated_at: Instant::ZERO,
             decayed_at: Instant::ZERO,
         }
-    }
-
-    pub fn rule(&self) -> IdleRestart {
-        self.rule
     }
 
     fn peak(&self) -> u64 {

@@ -1,0 +1,188 @@
+//! The round trip without any queue of ours, and whether a rival keeps the bottleneck full.
+//!
+//! A sender that yields to delay starves beside one that does not, and on a link whose delay rises
+//! by itself. So it empties its own part of the queue now and then, and sees what remains. All times
+//! are seconds.
+
+use std::time::Duration;
+
+use mpstack_sched::Instant;
+
+use super::interval::Interval;
+
+/// The lowest round trip covers one to two of these.
+const LOWEST_EPOCH: Duration = Duration::from_secs(60);
+/// Checks begin on multiples of these, so that one host's senders empty a common queue together.
+const CHECK_PERIOD: Duration = Duration::from_secs(4);
+const CONTESTED_CHECK_PERIOD: Duration = Duration::from_secs(2);
+const URGENT_CHECK_PERIOD: Duration = Duration::from_millis(125);
+/// A check costs about half a round trip of sending, so far paths have fewer.
+const MIN_ROUNDS_BETWEEN_CHECKS: f64 = 12.0;
+/// A queue that outlasts a fall of the rate to this share is suspect.
+const SQUEEZED: f64 = 0.75;
+/// Our own queue is gone after this many round trips.
+const SQUEEZE_ROUNDS: f64 = 3.0;
+/// The floor rising twice within this time means that somebody pushes it.
+const PUSH_MEMORY: Duration = Duration::from_secs(10);
+/// One interval counts towards the noise as this much above twice the noise at most, so that a
+/// queue which builds or drains hardly does.
+const NOISE_STEP: f64 = 0.001;
+
+#[derive(Clone, Copy, Debug)]
+struct Check {
+    /// Since when the flight has been small enough.
+    drained_at: Option<Instant>,
+    /// The rate before the queue began to squeeze it, if that is the reason for the check.
+    squeezed_from: Option<f64>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Floor {
+    lowest: [f64; 2],
+    epoch_started: Instant,
+    /// What the last check found, or anything lower since.
+    measured: f64,
+    /// How far an interval's mean usually lies above its minimum.
+    spread: f64,
+    /// How far an interval's minimum usually lies from the last one's.
+    noise: f64,
+    last_min_rtt: f64,
+    check: Option<Check>,
+    checked_at: Instant,
+    /// The highest rate since the queue was last short, and since when ours has been well below it.
+    peak_rate: f64,
+    squeezed_at: Option<Instant>,
+    pushed_at: Option<Instant>,
+    is_contested: bool,
+    calm_checks: u8,
+}
+
+/// Whether a multiple of `period` lies after `earlier` and not after `later`.
+fn crosses(period: Duration, earlier: Instant, later: Instant) -> bool {
+    let period = period.as_nanos() as u64;
+    earlier.as_nanos() / period < later.as_nanos() / period
+}
+
+impl Floor {
+    /// The lowest round trip of the last minute or two.
+    pub fn lowest(&self) -> f64 {
+        self.lowest[0].min(self.lowest[1])
+    }
+
+    /// What an interval's minimum is without a queue of ours.
+    pub fn rtt(&self) -> f64 {
+        self.measured.max(self.lowest())
+    }
+
+    pub fn spread(&self) -> f64 {
+        self.spread
+    }
+
+    pub fn noise(&self) -> f64 {
+        self.noise
+    }
+
+    pub fn is_contested(&self) -> bool {
+        self.is_contested
+    }
+
+    pub fn is_checking(&self) -> bool {
+        self.check.is_some()
+    }
+
+    pub fn on_sample(&mut self, now: Instant, rtt: f64) {
+        if self.lowest[0] == 0.0 {
+            (self.lowest, self.epoch_started, self.checked_at) = ([rtt; 2], now, now);
+        } else if now.since(self.epoch_started) > LOWEST_EPOCH {
+            (self.lowest, self.epoch_started) = ([rtt, self.lowest[0]], now);
+        }
+        self.lowest[0] = self.lowest[0].min(rtt);
+    }
+
+    /// The flight is as small as a check needs.
+    pub fn on_drained(&mut self, now: Instant) {
+        if let Some(check) = &mut self.check {
+            check.drained_at.get_or_insert(now);
+        }
+    }
+
+    /// The senders paused, which empties the queue as well as any check.
+    pub fn on_idle(&mut self) {
+        (self.check, self.peak_rate, self.squeezed_at) = (None, 0.0, None);
+    }
+
+    /// Takes an interval outside a check, at whose end the sender's estimate is `rate`. `target` is
+    /// the queue that it aims for.
+    pub fn on_interval(&mut self, interval: &Interval, rate: f64, target: f64) {
+        let (now, queue) = (interval.ended_at, interval.min_rtt - self.rtt());
+        let spread = (interval.mean_rtt - interval.min_rtt).min(2.0 * self.spread + target);
+        self.spread += (spread - self.spread) / 8.0;
+        let step =
+            (interval.min_rtt - std::mem::replace(&mut self.last_min_rtt, interval.min_rtt)).abs();
+        self.noise += (step.min(2.0 * self.noise + NOISE_STEP) - self.noise) / 16.0;
+        if queue < -self.noise && !self.is_contested {
+            self.measured += (queue + self.noise) / 4.0;
+        }
+        if interval.min_rtt < self.lowest() + target / 3.0 && !self.is_contested {
+            self.checked_at = now;
+        }
+        if queue < target / 2.0 || interval.app_limited || self.is_contested {
+            self.peak_rate = 0.0;
+        }
+        self.peak_rate = self.peak_rate.max(rate);
+        self.squeezed_at =
+            (rate < SQUEEZED * self.peak_rate).then(|| self.squeezed_at.unwrap_or(now));
+        let rounds_since = |at: Instant| now.since(at).as_secs_f64() / interval.mean_rtt;
+        let is_squeezed = queue > target / 2.0
+            && self
+                .squeezed_at
+                .is_some_and(|at| rounds_since(at) >= SQUEEZE_ROUNDS);
+        let period = match (is_squeezed, self.is_contested) {
+            (true, _) => URGENT_CHECK_PERIOD,
+            _ if interval.app_limited => return,
+            _ if rounds_since(self.checked_at) < MIN_ROUNDS_BETWEEN_CHECKS => return,
+            (_, true) => CONTESTED_CHECK_PERIOD,
+            _ => CHECK_PERIOD,
+        };
+        let began_at = now.saturating_sub(Duration::from_secs_f64(interval.length));
+        if crosses(period, began_at, now) {
+            self.check = Some(Check {
+                drained_at: None,
+                squeezed_from: is_squeezed.then_some(self.peak_rate),
+            });
+        }
+    }
+
+    /// Takes an interval during a check. If it ends the check and shows that the queue which
+    /// squeezed the sender was not its own, returns the rate to go back to.
+    pub fn on_check_interval(&mut self, interval: &Interval, target: f64) -> Option<f64> {
+        let check = self.check.take_if(|check| {
+            check
+                .drained_at
+                .is_some_and(|at| interval.first_sent_at >= at)
+        })?;
+        let (now, before) = (interval.ended_at, self.rtt());
+        (self.checked_at, self.peak_rate, self.squeezed_at) = (now, 0.0, None);
+        // A thin flight meets less jitter than a full one, and its mean is the better guide.
+        self.measured = (interval.mean_rtt - self.spread).max(interval.min_rtt);
+        if self.is_contested {
+            let is_empty = self.measured < self.lowest() + target;
+            let is_steady = (self.measured - before).abs() < target / 2.0;
+            self.calm_checks = if is_empty || is_steady {
+                self.calm_checks + 1
+            } else {
+                0
+            };
+            self.is_contested = self.calm_checks < 2;
+            self.pushed_at = Some(now);
+            return None;
+        }
+        if self.measured < before + target {
+            return None;
+        }
+        let last = self.pushed_at.replace(now);
+        self.is_contested = last.is_some_and(|at| now.since(at) < PUSH_MEMORY);
+        self.calm_checks = 0;
+        check.squeezed_from
+    }
+}

@@ -1,0 +1,196 @@
+//! Loss that comes of sending too fast, where no queue gives warning: at a policer or a shallow buffer.
+//!
+//! Random loss, and bursts of it, are the same at any rate. So loss counts only while it lasts, and
+//! what remains after the sender has slowed down by more than it lost is the path's background.
+
+use mpstack_sched::Instant;
+
+use super::interval::Interval;
+
+/// Loss is tolerated up to this, plus [`BACKGROUND_MARGIN`] times the background.
+const TOLERATED: f64 = 0.01;
+const BACKGROUND_MARGIN: f64 = 1.5;
+/// A link that loses more is treated as overloaded whatever the cause.
+const MAX_BACKGROUND: f64 = 0.2;
+/// The background fades over this many seconds, so that it has to be shown again.
+const BACKGROUND_MEMORY: f64 = 20.0;
+/// Loss is judged in blocks of whole intervals, with this many segments or this many lost.
+const BLOCK: (f64, f64) = (32.0, 3.0);
+/// An overload is this many lossy blocks in a row, or one fewer where it is heavy or expected.
+const LOSSY_BLOCKS: u32 = 4;
+const HEAVY: f64 = 0.25;
+/// The first and the last loss left this many seconds apart, which few bursts last.
+const MIN_SPAN: f64 = 0.03;
+/// After an overload the rate holds this far below what got through.
+const HEADROOM: f64 = 0.985;
+/// The hold lasts this many round trips and segments, which spreads the cost of the next probe.
+const HOLD_ROUNDS: f64 = 8.0;
+const HOLD_SEGMENTS: f64 = 300.0;
+/// Then the rate may rise with the cube of time, as CUBIC's window does, to double after this many
+/// seconds or round trips. A token bucket hides an overshoot, so a quicker rise would meet it harder.
+const DOUBLING_SECONDS: f64 = 2.0;
+const DOUBLING_ROUNDS: f64 = 40.0;
+/// Meeting the same limit again makes that time this much longer, up to the second factor.
+const PATIENCE: (f64, f64) = (2.0, 4.0);
+
+/// In segments and seconds.
+#[derive(Clone, Copy, Debug, Default)]
+struct Tally {
+    lost: f64,
+    delivered: f64,
+    seconds: f64,
+}
+
+impl Tally {
+    fn loss(&self) -> f64 {
+        self.lost / (self.lost + self.delivered).max(1.0)
+    }
+
+    /// Adds `later`, and keeps the share `kept` of what it held.
+    fn add(&mut self, later: Self, kept: f64) {
+        self.lost = kept * self.lost + later.lost;
+        self.delivered = kept * self.delivered + later.delivered;
+        self.seconds = kept * self.seconds + later.seconds;
+    }
+}
+
+/// Lossy blocks in a row.
+#[derive(Clone, Copy, Debug, Default)]
+struct Streak {
+    blocks: u32,
+    /// Without the first block, in which a token bucket ran dry. The latest count most.
+    tally: Tally,
+    /// When the first and the last of what was lost had left.
+    span: Option<(Instant, Instant)>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Limit {
+    rate: f64,
+    /// The rate and the loss before the first of the cuts that led here without a rise between.
+    origin: (f64, f64),
+    /// What is left of the hold, in round trips and in segments.
+    hold: (f64, f64),
+    /// How far the rise after the hold has come: 1 when the rate has doubled, which ends the limit.
+    rise: f64,
+    patience: f64,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Overload {
+    /// Bytes lost in the current interval.
+    lost: f64,
+    /// Loss of what left before this has been answered.
+    answered_until: Instant,
+    block: Tally,
+    streak: Streak,
+    limit: Option<Limit>,
+    background: f64,
+}
+
+impl Overload {
+    pub fn on_lost(&mut self, bytes: u64, sent_at: Instant) {
+        if bytes > 0 && sent_at >= self.answered_until {
+            self.lost += bytes as f64;
+            let (first, last) = self.streak.span.unwrap_or((sent_at, sent_at));
+            self.streak.span = Some((first.min(sent_at), last.max(sent_at)));
+        }
+    }
+
+    /// The share that the path loses at any rate.
+    pub fn background(&self) -> f64 {
+        self.background
+    }
+
+    /// The most to send, if the path was lately overloaded.
+    pub fn ceiling(&self) -> Option<f64> {
+        let rise = |limit: &Limit| (limit.rise + 4.0 * limit.rise.powi(3)) / 5.0;
+        self.limit
+            .map(|limit| limit.rate * (HEADROOM + rise(&limit)))
+    }
+
+    /// Takes an interval in which the sender meant to send at `rate`. Returns the rate to go on with,
+    /// if the path proves overloaded or an earlier cut proves needless.
+    pub fn on_interval(&mut self, interval: &Interval, rate: f64, mss: f64) -> Option<f64> {
+        let tally = Tally {
+            lost: std::mem::take(&mut self.lost) / mss,
+            delivered: interval.delivered / mss,
+            seconds: interval.length,
+        };
+        if interval.first_sent_at < self.answered_until {
+            return None;
+        }
+        self.pass_time(interval, tally.delivered);
+        self.block.add(tally, 1.0);
+        if self.block.lost + self.block.delivered < BLOCK.0 && self.block.lost < BLOCK.1 {
+            return None;
+        }
+        let block = std::mem::take(&mut self.block);
+        if block.loss() <= TOLERATED + BACKGROUND_MARGIN * self.background {
+            self.streak = Streak::default();
+            return None;
+        }
+        let streak = &mut self.streak;
+        if streak.blocks > 0 {
+            streak.tally.add(block, 0.75);
+        }
+        streak.blocks += 1;
+        let is_expected = self.limit.is_some_and(|limit| rate > limit.rate);
+        let is_clear = is_expected || streak.tally.loss() > HEAVY;
+        let (first, last) = streak.span?;
+        if streak.blocks + u32::from(is_clear) < LOSSY_BLOCKS
+            || last.since(first).as_secs_f64() < MIN_SPAN
+        {
+            return None;
+        }
+        let tally = std::mem::take(streak).tally;
+        self.answered_until = interval.ended_at;
+        Some(self.respond(rate, tally, mss))
+    }
+
+    fn pass_time(&mut self, interval: &Interval, segments: f64) {
+        self.background *= BACKGROUND_MEMORY / (BACKGROUND_MEMORY + interval.length);
+        self.limit.take_if(|limit| {
+            let rtt = interval.mean_rtt.max(interval.length);
+            limit.hold.0 -= interval.length / rtt;
+            limit.hold.1 -= segments;
+            if limit.hold.0 <= 0.0 && limit.hold.1 <= 0.0 {
+                let doubling = DOUBLING_SECONDS.max(DOUBLING_ROUNDS * rtt);
+                limit.rise += interval.length / (doubling * limit.patience);
+            }
+            limit.rise >= 1.0
+        });
+    }
+
+    fn respond(&mut self, rate: f64, tally: Tally, mss: f64) -> f64 {
+        let (loss, last) = (tally.loss(), self.limit.take());
+        let (origin, patience) = match last {
+            Some(last) if rate <= last.rate => (last.origin, last.patience),
+            Some(last) => ((rate, loss), (last.patience * PATIENCE.0).min(PATIENCE.1)),
+            None => ((rate, loss), 1.0),
+        };
+        // Had the first loss been an overload, there would be room to spare by now.
+        let (first_rate, first_loss) = origin;
+        let has_room = rate < first_rate * (1.0 - first_loss) * (1.0 - loss);
+        if has_room && loss.max(first_loss) < MAX_BACKGROUND {
+            self.background = loss.min(first_loss);
+            return first_rate;
+        }
+        // If little was lost, little got through only because little was sent.
+        let got_through = tally.delivered * mss / tally.seconds;
+        let limit = (rate * (1.0 - loss)).min(got_through.max(rate * (1.0 - 2.0 * loss)));
+        self.limit = Some(Limit {
+            rate: limit,
+            // Heavy loss tells too little of where the limit lies.
+            origin: if first_loss >= MAX_BACKGROUND {
+                (rate, loss)
+            } else {
+                origin
+            },
+            hold: (HOLD_ROUNDS, HOLD_SEGMENTS),
+            rise: 0.0,
+            patience,
+        });
+        HEADROOM * limit
+    }
+}

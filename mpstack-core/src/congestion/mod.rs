@@ -1,0 +1,35 @@
+//! How fast a path may be used, and who uses it next.
+//!
+//! Each sender holds a [`Share`] of a shared path, which has the one window, pacer and estimate for
+//! all senders of a [`Group`] that cross it (RFC 3124, RFC 8699). Nothing here knows of sequence
+//! numbers or packet formats.
+
+mod algorithms;
+mod fair_queue;
+mod flow;
+mod group;
+mod loss;
+mod pacer;
+mod rate;
+mod rtt;
+mod share;
+mod shared_path;
+mod validation;
+mod wakeups;
+
+pub(crate) use algorithms::Sibling;
+pub use algorithms::{CongestionControl, UnknownCongestionControl};
+pub(crate) use fair_queue::Class;
+pub(crate) use flow::Flow;
+pub use flow::Priority;
+pub use group::Group;
+pub(crate) use group::PathKey;
+pub(crate) use loss::LossRate;
+#[cfg(test)]
+pub(crate) use rate::RateSampler;
+pub(crate) use rate::Stamp;
+pub(crate) use rtt::{INITIAL_TIMEOUT, Rtt, backed_off};
+pub(crate) use share::{Load, Share};
+pub(crate) use shared_path::{Delivered, PathSettings, RttSample};
+pub use validation::IdleRestart;
+pub(crate) use wakeups::{Wakeup, Wakeups};
