@@ -94,6 +94,22 @@ impl Record {
 }
 
 impl Figures {
+    /// The headings of [`cells`](Self::cells).
+    pub const HEADINGS: [&str; 12] = [
+        "down Mbit/s",
+        "up Mbit/s",
+        "of allowed",
+        "idle ms",
+        "chat ms",
+        "chat p95",
+        "fetch ms",
+        "dropped",
+        "Jain",
+        "stall ms",
+        "rivals",
+        "clients",
+    ];
+
     /// Times are pooled over the runs, the stall is their longest, and the rest are means.
     pub fn new(scenario: &Scenario, household: &Household, runs: &[&Record]) -> Self {
         let mbit = |bytes: f64| bytes * 8e-6 / household.duration.as_secs_f64();
@@ -140,22 +156,7 @@ impl Figures {
 
     /// An empty table for [`cells`](Self::cells), after a column of names and before `more`.
     pub fn table(names: &str, more: &[&str]) -> Table {
-        let headings = [
-            names,
-            "down Mbit/s",
-            "up Mbit/s",
-            "of allowed",
-            "idle ms",
-            "chat ms",
-            "chat p95",
-            "fetch ms",
-            "dropped",
-            "Jain",
-            "stall ms",
-            "rivals",
-            "clients",
-        ];
-        Table::new(1, &[&headings, more].concat())
+        Table::new(1, &[&[names][..], &Self::HEADINGS, more].concat())
     }
 
     /// The figures as text.

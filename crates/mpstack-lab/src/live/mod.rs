@@ -2,8 +2,10 @@
 
 mod bench;
 mod compare;
+mod helper;
 pub mod http;
 pub mod testbed;
 
-pub use bench::{BenchArgs, BenchHelper, bench};
+pub use bench::{BenchArgs, bench};
 pub use compare::{CompareArgs, compare, demo};
+pub use helper::BenchHelper;

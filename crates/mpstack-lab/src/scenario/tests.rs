@@ -128,3 +128,85 @@ fn built_in_scenarios_have_the_expected_limits() {
     let found: Vec<_> = Scenario::all_built_in().iter().map(figures).collect();
     assert_eq!(found, expected);
 }
+
+const HOUSEHOLD: &str = include_str!("../../tests/stored/household.toml");
+
+#[test]
+fn mistakes_in_a_household_name_their_cause() {
+    for (right, wrong, expected) in [
+        ("up_mbit = 2", "up_mbit = 0", "up_mbit must be from 0.01"),
+        (
+            "policer_bytes = 50000",
+            "",
+            "needs both policer_mbit and policer_bytes",
+        ),
+        (
+            "policer_bytes = 50000",
+            "policer_bytes = 300",
+            "policer_bytes must be from 1514",
+        ),
+        ("grant_ms = 4", "grant_ms = -1", "grant_ms must be from 0"),
+        ("loss = 0.02", "", "\"loss\" needs loss"),
+        ("loss = 0.02", "loss = 2", "write 0.05 for 5%"),
+        (
+            "loss = 0.02",
+            "loss = 0.02\nkeep_queue = true",
+            "no other action takes them",
+        ),
+        (
+            "path = \"dsl\"\nupload",
+            "path = \"cable\"\nupload",
+            "no path is named \"cable\"",
+        ),
+        ("[[rival]]", "[rival]", "with double brackets"),
+        (
+            "downloads = 3",
+            "downloads = 1001",
+            "downloads must be from 0 to 1000",
+        ),
+        ("chats = 2", "chats = 0", "chats must be from 1"),
+        (
+            "\"household\"",
+            "\"bulk\"",
+            "[[client]] needs a workload of kind",
+        ),
+        ("seconds = 3", "seconds = 86400", "more than the limit"),
+    ] {
+        assert!(HOUSEHOLD.contains(right), "{right}");
+        let error = parse(&HOUSEHOLD.replacen(right, wrong, 1)).unwrap_err();
+        assert!(error.to_string().contains(expected), "{error}");
+    }
+}
+
+#[test]
+fn what_the_links_allow_follows_policers_loss_events_and_rivals() {
+    let scenario = parse(HOUSEHOLD).unwrap();
+    let Some(Workload::Household(household)) = &scenario.workload else {
+        panic!("{scenario:?}");
+    };
+    let assert_near = |found: f64, frames_mbit: f64| {
+        let expected = frames_mbit * 1420.0 / 1514.0;
+        assert!(
+            (found / expected - 1.0).abs() < 1e-3,
+            "{found} is not {expected}"
+        );
+    };
+    // Of the three timed seconds, one is before the rate falls and two before the loss rises.
+    let (dsl, lte) = ((12.0 + 2.0 * 6.0) / 3.0, 4.0 * (2.0 * 0.99 + 0.98) / 3.0);
+    let [down, up] = [false, true].map(|upload| scenario.mean_capacities(household, upload));
+    assert_near(down[0], dsl);
+    assert_near(down[1], lte);
+    assert_near(up[0], 2.0);
+    assert_near(up[1], lte / 4.0);
+
+    let ack_share = 39.0 / 1514.0;
+    let all = (dsl + lte + 2.0 + lte / 4.0) * (1.0 - ack_share);
+    assert_near(scenario.allowed_mbit(household, &[0.0]), all);
+    assert_near(scenario.allowed_mbit(household, &[0.5]) + 0.5, all);
+    // A rival that takes everything does not lower the bar to nothing.
+    let contested = 2.0 - dsl * ack_share;
+    assert_near(
+        scenario.allowed_mbit(household, &[2.0]),
+        all - 0.65 * contested,
+    );
+}

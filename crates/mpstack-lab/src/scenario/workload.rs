@@ -123,6 +123,16 @@ impl Workload {
         objects.into_iter().chain([bulk]).collect()
     }
 
+    /// The workloads that the flags `--household` and `--burst` ask for.
+    pub fn many_flows(households: &[Household], burst: Option<u16>) -> Vec<Self> {
+        let households = households.iter().cloned().map(Self::Household);
+        let burst = burst.map(|connections| Burst {
+            connections: connections.into(),
+            ..Burst::default()
+        });
+        households.chain(burst.map(Self::Burst)).collect()
+    }
+
     /// Whether it opens connections as it goes, through a tunnel.
     pub fn has_many_flows(&self) -> bool {
         matches!(self, Self::Household(_) | Self::Burst(_))

@@ -13,7 +13,7 @@ use super::{Comparison, Contender, Setup, Summary};
 use crate::{
     parallel::run_all,
     report,
-    scenario::{Burst, Household, Scenario, Workload},
+    scenario::{Household, Scenario, Workload},
     table::printable,
 };
 
@@ -89,7 +89,10 @@ pub fn run(args: Args) -> Result<()> {
     scenario.cc = args.cc.or(scenario.cc);
     scenario.seed = args.seed.unwrap_or(scenario.seed);
     scenario.runs = args.runs.or(scenario.runs);
-    let workloads = workloads(&args, &scenario);
+    let mut workloads = Workload::many_flows(&args.household, args.burst);
+    if workloads.is_empty() {
+        workloads = scenario.workloads();
+    }
     for workload in &workloads {
         scenario.workload = Some(workload.clone());
         (scenario.check_size()).with_context(|| args.file.display().to_string())?;
@@ -130,20 +133,6 @@ pub fn run(args: Args) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// Those that the flags name, or else the scenario's.
-fn workloads(args: &Args, scenario: &Scenario) -> Vec<Workload> {
-    let households = args.household.iter().cloned().map(Workload::Household);
-    let burst = args.burst.map(|connections| Burst {
-        connections: connections.into(),
-        ..Burst::default()
-    });
-    let named: Vec<_> = households.chain(burst.map(Workload::Burst)).collect();
-    match named.is_empty() {
-        true => scenario.workloads(),
-        false => named,
-    }
 }
 
 fn simulate<'a>(

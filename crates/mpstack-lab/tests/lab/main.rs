@@ -1,6 +1,7 @@
 //! The `mpstack-lab` binary, run as its users run it.
 
 mod files;
+mod households;
 mod sim;
 mod sweep;
 

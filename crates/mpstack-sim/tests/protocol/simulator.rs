@@ -57,3 +57,43 @@ fn a_timer_that_never_gets_anywhere_is_an_error_not_a_hang() -> Outcome {
     );
     Ok(())
 }
+
+#[test]
+fn neighbours_share_the_links_and_are_counted_apart() -> Outcome {
+    for ipv6 in [false, true] {
+        let path = Path::new(8.0, ms(20)).nat(ms(60_000));
+        let mut net = Network::builder()
+            .ipv6(ipv6)
+            .path(path)
+            .neighbours(2)
+            .build();
+        let mut readers = Vec::new();
+        for client in 0..3 {
+            let (reader, writer) = net.connect_from(client, net.server_address(), config())?;
+            net.send(writer, MB);
+            readers.push(reader);
+        }
+        net.watch(readers[2]);
+        let is_done = |net: &mut Network| readers.iter().all(|&r| net.status(r).received == MB);
+        net.run_until(ms(60_000), is_done)?;
+
+        assert!(
+            net.now() > ms(3000),
+            "3 MB crossed 8 Mbit/s in {:?}",
+            net.now()
+        );
+        let traffic = [0, 1, 2].map(|client| net.traffic_of(client, A, Side::Client));
+        assert!(
+            traffic
+                .iter()
+                .all(|each| (MB..2 * MB).contains(&each.payload_delivered))
+        );
+        let refused: u64 = traffic.iter().map(|each| each.packets_refused).sum();
+        assert_eq!(refused, traffic[0].link.refused());
+        assert_eq!(
+            [net.next_changed(), net.next_changed()],
+            [Some(readers[2]), None]
+        );
+    }
+    Ok(())
+}

@@ -9,7 +9,7 @@ use std::{env, fs, thread};
 use anyhow::{Result, ensure};
 use tun_tap::{Iface, Mode};
 
-use super::helper;
+use crate::live::helper;
 use crate::live::http::{HttpClient, HttpServer};
 use crate::live::testbed::{Family, Link, Process, Testbed, Transport, server_ip, uplink};
 

@@ -1,9 +1,7 @@
 //! `bench`: two `mpstackd` on bare links, beside Linux's MPTCP behind a plain proxy at each end.
 
 mod chain;
-mod helper;
 mod measure;
-mod relay;
 mod report;
 
 use std::io::Write;
@@ -17,7 +15,6 @@ use mpstack_sched::SchedulerKind;
 
 use super::testbed::{acquire_privilege, find_tool, raise_descriptor_limit};
 use chain::{Chain, Route};
-pub use helper::BenchHelper;
 use report::Figure;
 use report::Target::{self, AtLeast, AtMost};
 

@@ -1,9 +1,11 @@
 //! The stacks that a comparison runs.
 
+use std::time::Duration;
+
 use mpstack_core::CongestionControl;
 use mpstack_sched::SchedulerKind;
 
-use crate::scenario::Scenario;
+use crate::scenario::{PathSpec, Scenario};
 
 /// A kind of contender, as the command line names it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, serde::Serialize)]
@@ -11,10 +13,12 @@ use crate::scenario::Scenario;
 pub enum Kind {
     /// Linux's plain TCP, on each link alone
     Tcp,
-    /// Linux's MPTCP at both ends
+    /// Linux's MPTCP at both ends; for many flows, behind a plain proxy at each
     Linux,
-    /// mpstackd at both ends
+    /// mpstackd at both ends; for many flows, by --transparent and the tunnel
     Mpstack,
+    /// mpstackd at both ends, by --forward and --expose for many flows too
+    Forward,
     /// Linux's MPTCP at the client, mpstackd at the server
     LinuxClient,
     /// mpstackd at the client, Linux's MPTCP at the server
@@ -23,11 +27,11 @@ pub enum Kind {
 
 impl Kind {
     pub fn has_daemon_client(self) -> bool {
-        matches!(self, Self::Mpstack | Self::LinuxServer)
+        matches!(self, Self::Mpstack | Self::Forward | Self::LinuxServer)
     }
 
     pub fn has_daemon_server(self) -> bool {
-        matches!(self, Self::Mpstack | Self::LinuxClient)
+        matches!(self, Self::Mpstack | Self::Forward | Self::LinuxClient)
     }
 
     pub fn has_daemon(self) -> bool {
@@ -42,9 +46,15 @@ pub struct Settings {
     pub cc: Option<CongestionControl>,
     /// More flags for both daemons.
     pub flags: String,
+    /// The daemon's full path.
+    pub program: Option<String>,
 }
 
 impl Settings {
+    pub fn program(&self) -> &str {
+        self.program.as_deref().unwrap_or("mpstackd")
+    }
+
     pub fn arguments(&self) -> String {
         let scheduler = self.scheduler.map(|name| format!("--scheduler {name} "));
         let cc = self.cc.map(|name| format!("--cc {name} "));
@@ -87,6 +97,7 @@ impl Contender {
             Kind::Tcp => "TCP".into(),
             Kind::Linux => "Linux MPTCP".into(),
             Kind::Mpstack => daemon,
+            Kind::Forward => format!("{daemon}, no tunnel"),
             Kind::LinuxClient => format!("{daemon}, Linux client"),
             Kind::LinuxServer => format!("{daemon}, Linux server"),
         }
@@ -94,9 +105,10 @@ impl Contender {
 
     /// The most that it can carry, in Mbit/s.
     pub fn peak_mbit(&self, scenario: &Scenario) -> f64 {
+        let rate = |path: &PathSpec| path.downlink(Duration::ZERO).sustained_mbit();
         match self.only_path {
-            Some(path) => scenario.paths[path].rate_mbit,
-            None => scenario.paths.iter().map(|path| path.rate_mbit).sum(),
+            Some(path) => rate(&scenario.paths[path]),
+            None => scenario.paths.iter().map(rate).sum(),
         }
     }
 }

@@ -1,11 +1,15 @@
 //! `compare`: a scenario on real packets, for plain TCP, Linux's MPTCP and `mpstackd`.
 
+mod bounds;
+mod cases;
 mod contender;
 mod demo;
 mod plan;
 mod plot;
 mod pool;
 mod results;
+mod rivals;
+mod route;
 mod session;
 mod targets;
 #[cfg(test)]
@@ -17,7 +21,7 @@ use std::io::Write;
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
-use super::testbed::{acquire_privilege, find_tool, raise_priority};
+use super::testbed::{acquire_privilege, find_tool, raise_descriptor_limit, raise_priority};
 use contender::Kind;
 pub use demo::demo;
 pub use plan::CompareArgs;
@@ -34,7 +38,8 @@ pub fn compare(args: &CompareArgs) -> Result<()> {
         Trial::run,
     )?;
 
-    let checks = if args.targets {
+    let is_judged = args.targets || !args.case.is_empty();
+    let checks = if is_judged {
         targets::check(&cells)
     } else {
         Vec::new()
@@ -42,13 +47,13 @@ pub fn compare(args: &CompareArgs) -> Result<()> {
     let mut out = std::io::stdout().lock();
     if args.json {
         let mut report = json!({ "results": results::to_json(&cells) });
-        if args.targets {
+        if is_judged {
             report["targets"] = json!(checks);
         }
         writeln!(out, "{report:#}")?;
     } else {
         write!(out, "{}", results::to_text(&cells))?;
-        if args.targets {
+        if is_judged {
             write!(out, "{}", targets::to_text(&checks))?;
         }
     }
@@ -68,9 +73,10 @@ pub fn compare(args: &CompareArgs) -> Result<()> {
 
 fn measure(cells: &mut [Cell], jobs: usize, runner: pool::Runner) -> Result<()> {
     let mut rows = cells.iter().flat_map(|cell| &cell.rows);
-    if rows.any(|row| row.contender.kind.has_daemon()) {
-        find_tool("mpstackd")?;
+    if let Some(row) = rows.find(|row| row.contender.kind.has_daemon()) {
+        find_tool(row.contender.settings.program())?;
     }
+    raise_descriptor_limit()?;
     raise_priority(15);
     pool::run(cells, jobs, runner);
     Ok(())

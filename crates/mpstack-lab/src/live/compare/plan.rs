@@ -5,15 +5,21 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
-use clap::{ValueEnum, value_parser};
+use anyhow::{Context, Result, bail, ensure};
+use clap::value_parser;
 use mpstack_core::CongestionControl;
 use mpstack_sched::SchedulerKind;
 
+use super::cases::{self, Case, failover_pair};
 use super::contender::{Contender, Kind, Settings, kernel_cc};
 use super::results::Cell;
 use super::trial::{Interrupted, Trial};
-use crate::scenario::{BUILT_IN, Bulk, Objects, PathSpec, Scenario, Workload, read_trace};
+use crate::scenario::{
+    BUILT_IN, Bulk, Household, Objects, PathSpec, Scenario, Workload, read_trace,
+};
+
+/// The cases that a run without arguments includes, of all that take several minutes.
+const USUAL_CASES: [&str; 3] = ["home-8+4", "burst", "policed"];
 
 /// The options of `compare`.
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -39,17 +45,30 @@ pub struct CompareArgs {
     /// More flags for both daemons, such as "--offload off"
     #[arg(long, value_name = "FLAGS", allow_hyphen_values = true)]
     pub(crate) daemon_flags: Option<String>,
-    /// Who runs [default: tcp,linux,mpstack]
+    /// The daemon to run [default: the mpstackd beside this program, or on PATH]
+    #[arg(long, value_name = "FILE", value_parser = full_path)]
+    pub(crate) mpstackd: Option<String>,
+    /// Who runs [default: tcp,linux,mpstack; for many flows, linux,mpstack]
     #[arg(long, value_name = "KIND", value_delimiter = ',', ignore_case = true)]
     pub(crate) contenders: Vec<Kind>,
     /// What to run in place of the scenario's workload: object sizes (22000, 150k, 1M), objects
     /// (the three standard sizes), bulk, upload, failover, load, fairness, aggregation
     #[arg(long, value_name = "WHAT", value_delimiter = ',')]
     pub(crate) workload: Vec<Choice>,
-    /// Timed objects in each trial
+    /// Run households in place of the scenario's workload: `8` is eight downloads, and `8+4` adds
+    /// four uploads
+    #[arg(long, value_name = "DOWN[+UP],...", value_delimiter = ',')]
+    pub(crate) household: Vec<Household>,
+    /// Run bursts of this many new connections of 30 kB in place of the scenario's workload
+    #[arg(long, value_name = "CONNECTIONS", value_parser = value_parser!(u16).range(1..=1000))]
+    pub(crate) burst: Option<u16>,
+    /// Run and judge named loads of many flows on their own links, or `all` of them
+    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = cases::parse_name)]
+    pub(crate) case: Vec<String>,
+    /// Timed objects or bursts in each trial
     #[arg(long, value_parser = value_parser!(u32).range(1..=100_000))]
     pub(crate) count: Option<u32>,
-    /// The length of each bulk transfer
+    /// The length of each bulk transfer, and of a household's timed part
     #[arg(long, value_parser = value_parser!(u64).range(1..=3_600))]
     pub(crate) seconds: Option<u64>,
     /// Have the web server write each response's head and body in separate calls
@@ -108,12 +127,19 @@ impl FromStr for Choice {
     }
 }
 
+fn full_path(text: &str) -> Result<String> {
+    let path = fs::canonicalize(text)?;
+    ensure!(path.is_file(), "it is not a file");
+    Ok(path.to_str().context("its path is not UTF-8")?.into())
+}
+
 impl CompareArgs {
     /// The cells to run, those of one scenario together.
     pub(super) fn plan(&self) -> Result<Vec<Cell>> {
         let named = self.scenarios.iter().map(Scenario::load);
         let mut scenarios = named.collect::<Result<Vec<_>>>()?;
-        let standard = scenarios.is_empty() && (self.traces.is_empty() || self.targets);
+        let standard = scenarios.is_empty()
+            && (self.traces.is_empty() && self.case.is_empty() || self.targets);
         if standard {
             scenarios = Scenario::all_built_in();
             scenarios.push(failover_pair());
@@ -131,10 +157,42 @@ impl CompareArgs {
             }
             cells.extend(self.cells(scenario, trials)?);
         }
+        for case in cases::all() {
+            let name = case.scenario.name.as_str();
+            let is_named = |word: &String| word == name || word == "all";
+            let is_usual = standard
+                && !self.names_workloads()
+                && (self.targets || USUAL_CASES.contains(&name));
+            if is_usual || self.case.iter().any(is_named) {
+                cells.extend(self.case_cells(case)?);
+            }
+        }
         ensure!(
             !cells.is_empty(),
             "none of these contenders can run these workloads"
         );
+        Ok(cells)
+    }
+
+    fn names_workloads(&self) -> bool {
+        !self.workload.is_empty() || !self.household.is_empty() || self.burst.is_some()
+    }
+
+    fn case_cells(&self, case: Case) -> Result<Vec<Cell>> {
+        let mut args = self.clone();
+        if args.contenders.is_empty() {
+            args.contenders = case.contenders.into();
+        }
+        args.daemon_flags =
+            Some(case.flags + " " + self.daemon_flags.as_deref().unwrap_or_default());
+        if self.targets && self.case.is_empty() {
+            // These then shorten the trials of one connection, and the cases keep their lengths.
+            (args.count, args.seconds) = (None, None);
+        }
+        let mut cells = args.cells(&case.scenario, vec![case.trial])?;
+        cells
+            .iter_mut()
+            .for_each(|cell| cell.bounds = case.bounds.clone());
         Ok(cells)
     }
 
@@ -144,11 +202,20 @@ impl CompareArgs {
             "{}: only `sim` runs fixed buffer sizes; live, every stack tunes its own",
             scenario.name
         );
+        ensure!(
+            scenario.clients.is_empty() || trials.iter().all(Trial::is_from_lan),
+            "{}: [[client]] needs a household or a burst",
+            scenario.name
+        );
         let cells = trials.into_iter().map(|mut trial| {
             match (&mut trial, self.count, self.seconds) {
                 (Trial::Objects(objects), Some(count), _) => objects.count = count,
                 (Trial::Bulk(bulk), _, Some(seconds)) => {
                     bulk.duration = Duration::from_secs(seconds)
+                }
+                (Trial::Burst(burst), Some(count), _) => burst.count = count,
+                (Trial::Household(household), _, Some(seconds)) => {
+                    household.duration = Duration::from_secs(seconds)
                 }
                 _ => {}
             }
@@ -159,9 +226,9 @@ impl CompareArgs {
     }
 
     pub(crate) fn trials(&self, scenario: &Scenario) -> Result<Vec<Trial>> {
-        let mut workloads = Vec::new();
+        let mut workloads = Workload::many_flows(&self.household, self.burst);
         let mut choices = &self.workload[..];
-        if choices.is_empty() {
+        if !self.names_workloads() {
             workloads = scenario.workloads();
             if self.targets && self.scenarios.is_empty() && scenario.workload.is_none() {
                 choices = &[
@@ -195,6 +262,8 @@ impl CompareArgs {
         let trials = workloads.into_iter().map(|workload| match workload {
             Workload::Objects(objects) => Ok(Trial::Objects(objects)),
             Workload::Bulk(bulk) => Ok(Trial::Bulk(bulk)),
+            Workload::Household(household) => Ok(Trial::Household(household)),
+            Workload::Burst(burst) => Ok(Trial::Burst(burst)),
             other => bail!(
                 "{}: only `sim` runs a {other}; choose another with --workload",
                 scenario.name
@@ -206,9 +275,14 @@ impl CompareArgs {
     fn contenders(&self, scenario: &Scenario, trial: &Trial) -> Vec<Contender> {
         let is_recorded = scenario.paths.iter().any(|path| path.trace.is_some());
         let kinds = match (&self.contenders[..], trial) {
-            ([], Trial::Objects(_) | Trial::Aggregation) if self.targets && !is_recorded => {
-                Kind::value_variants()
-            }
+            ([], Trial::Objects(_) | Trial::Aggregation) if self.targets && !is_recorded => &[
+                Kind::Tcp,
+                Kind::Linux,
+                Kind::Mpstack,
+                Kind::LinuxClient,
+                Kind::LinuxServer,
+            ][..],
+            ([], _) if trial.is_from_lan() => &[Kind::Linux, Kind::Mpstack],
             ([], _) => &[Kind::Tcp, Kind::Linux, Kind::Mpstack],
             (chosen, _) => chosen,
         };
@@ -244,6 +318,7 @@ impl CompareArgs {
                                     scheduler,
                                     cc,
                                     flags,
+                                    program: self.mpstackd.clone(),
                                 },
                             ));
                         }
@@ -278,15 +353,10 @@ fn is_standard(trial: &Trial, scenario: &str) -> bool {
             let is_for_households = ["home", "policed"].contains(&scenario);
             !is_for_households && BUILT_IN.iter().any(|&(name, _)| name == scenario)
         }
+        Trial::Household(_) | Trial::Burst(_) | Trial::StoppedReaders | Trial::Uploader => {
+            scenario == "home"
+        }
     }
-}
-
-fn failover_pair() -> Scenario {
-    let paths = vec![
-        PathSpec::new("a", 50.0, 20.0),
-        PathSpec::new("b", 30.0, 60.0),
-    ];
-    Scenario::new("failover", paths)
 }
 
 /// 10 + 10 and 10 + 3 Mbit/s, with one-way delays of 1 and 25 ms in either order.

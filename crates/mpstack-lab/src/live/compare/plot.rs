@@ -23,7 +23,7 @@ struct Bar {
 fn bars(cell: &Cell) -> Option<Vec<Bar>> {
     let limit = Bar {
         label: "limit".into(),
-        millis: cell.limit_ms()?,
+        millis: cell.limit_ms().filter(|_| !cell.trial.is_from_lan())?,
         colour: RGBColor(190, 190, 190),
     };
     let measured = |is_tcp: bool| {

@@ -26,6 +26,7 @@ pub fn run(cells: &mut [Cell], jobs: usize, runner: Runner) {
                  scenario,
                  trial,
                  rows,
+                 ..
              }| {
                 let (scenario, trial) = (&*scenario, &*trial);
                 rows.iter_mut().map(move |row: &mut Row| {

@@ -2,8 +2,10 @@
 
 use serde_json::{Value, json};
 
+use super::bounds::Bound;
 use super::contender::Contender;
 use super::trial::{Measurement, Trial};
+use crate::household::Figures;
 use crate::scenario::Scenario;
 use crate::table::{Table, printable};
 
@@ -15,6 +17,8 @@ pub struct Cell {
     pub scenario: Scenario,
     pub trial: Trial,
     pub rows: Vec<Row>,
+    /// Those of a named case.
+    pub bounds: Vec<Bound>,
 }
 
 pub struct Row {
@@ -32,12 +36,14 @@ impl Cell {
             scenario: scenario.clone(),
             trial,
             rows: rows.collect(),
+            bounds: Vec::new(),
         }
     }
 
     pub fn limit_ms(&self) -> Option<f64> {
         match &self.trial {
             Trial::Objects(objects) => Some(self.scenario.limit_ms(objects)),
+            Trial::Burst(burst) => Some(self.scenario.limit_ms(&burst.as_one_object())),
             _ => None,
         }
     }
@@ -85,24 +91,11 @@ pub fn to_json(cells: &[Cell]) -> Vec<Value> {
 pub fn to_text(cells: &[Cell]) -> String {
     let (mut text, mut notes) = (String::new(), Vec::new());
     let mut disturbed = false;
-    for cells in cells.chunk_by(|a, b| a.scenario == b.scenario) {
+    for cells in
+        cells.chunk_by(|a, b| a.scenario == b.scenario && is_household(a) == is_household(b))
+    {
         let scenario = &cells[0].scenario;
-        let mut table = Table::new(
-            2,
-            &[
-                "workload",
-                "contender",
-                "mean ms",
-                "p95 ms",
-                "x limit",
-                "Mbit/s",
-                "gap ms",
-                "x rival",
-                "path shares %",
-                "duplicates %",
-                "",
-            ],
-        );
+        let mut table = empty_table(&cells[0]);
         for cell in cells {
             let mut workload = cell.trial.label(scenario);
             if cell.limit_ms().or(cell.capacity_mbit()).is_some() {
@@ -123,7 +116,7 @@ pub fn to_text(cells: &[Cell]) -> String {
                 match &row.outcome {
                     Ok(measurement) => {
                         disturbed |= measurement.late_share > DISTURBED;
-                        table.row(names.into_iter().chain(figures(cell, row, measurement)));
+                        table.row(names.into_iter().chain(cells_of(cell, row, measurement)));
                     }
                     Err(error) => {
                         notes.push(format!("[{}] {error}\n", notes.len() + 1));
@@ -144,10 +137,47 @@ pub fn to_text(cells: &[Cell]) -> String {
     text + &notes.concat()
 }
 
+fn is_household(cell: &Cell) -> bool {
+    matches!(cell.trial, Trial::Household(_))
+}
+
+fn empty_table(cell: &Cell) -> Table {
+    let figures = match is_household(cell) {
+        true => &Figures::HEADINGS[..],
+        false => &[
+            "mean ms",
+            "p95 ms",
+            "x limit",
+            "Mbit/s",
+            "gap ms",
+            "x rival",
+            "path shares %",
+            "duplicates %",
+            "ahead s",
+        ],
+    };
+    let last = ["client MB", "server MB", ""];
+    Table::new(2, &[&["workload", "contender"], figures, &last].concat())
+}
+
+fn cells_of(cell: &Cell, row: &Row, measured: &Measurement) -> Vec<String> {
+    let mut cells: Vec<_> = match &measured.household {
+        Some(household) => household.cells().collect(),
+        None => figures(cell, row, measured).into(),
+    };
+    cells.extend([measured.client_peak_mb, measured.server_peak_mb].map(|peak| number(peak, 0)));
+    cells.extend((measured.late_share > DISTURBED).then(|| "*".into()));
+    cells
+}
+
 fn heading(scenario: &Scenario) -> String {
     let paths = scenario.paths.iter().map(|path| {
         let mbit = (path.rate_mbit * 10.0).round() / 10.0;
-        format!("{} ({mbit} Mbit/s, {} ms)", path.name, path.rtt_ms)
+        let up = path
+            .up_mbit
+            .map(|up| format!(" / {up}"))
+            .unwrap_or_default();
+        format!("{} ({mbit}{up} Mbit/s, {} ms)", path.name, path.rtt_ms)
     });
     format!(
         "{}: {}",
@@ -179,12 +209,7 @@ fn figures(cell: &Cell, row: &Row, measured: &Measurement) -> [String; 9] {
         number(measured.rival_ratio, 2),
         shares.collect::<Vec<_>>().join(" / "),
         number(measured.duplicate_share.map(|share| share * 100.0), 1),
-        if measured.late_share > DISTURBED {
-            "*"
-        } else {
-            ""
-        }
-        .into(),
+        number(measured.ahead_s, 1),
     ]
 }
 

@@ -1,6 +1,6 @@
 //! One contender, set up on its own copy of a scenario's links.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::TcpListener;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Mutex, PoisonError};
 use std::thread;
@@ -8,20 +8,15 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use mpstack_sim::Trace;
-use socket2::{SockRef, Socket};
+use socket2::SockRef;
 
 use super::contender::{Contender, Kind};
+use super::rivals::Rivals;
+use super::route::{Entrance, Route};
 use crate::live::http::{HttpClient, HttpServer};
-use crate::live::testbed::{
-    Direction, Family, Link, Namespace, Process, Testbed, Traffic, Transport, client_ip,
-    connect_socket, server_ip, uplink,
-};
-use crate::scenario::{Action, PathSpec, Scenario};
+use crate::live::testbed::{Direction, Link, Process, Testbed, Traffic};
+use crate::scenario::{Action, Event, PathSpec, Scenario};
 
-const WEB_PORT: u16 = 80;
-const RIVAL_PORT: u16 = 81;
-const BACKEND: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 8000);
-const FORWARD: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 8002);
 /// Time for a join whose SYN is lost twice.
 const JOIN_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -32,76 +27,63 @@ pub struct Session<'a> {
     pub scenario: &'a Scenario,
     pub contender: &'a Contender,
     pub web: HttpServer,
-    daemons: Vec<Process>,
+    web_listener: TcpListener,
+    rivals: Option<Rivals<'a>>,
+    route: Route,
     pub bed: Testbed,
 }
 
+/// Something that happens while a workload runs.
+enum Cue<'a> {
+    Event(&'a Event),
+    Rival(usize),
+}
+
 impl<'a> Session<'a> {
-    pub fn start(scenario: &'a Scenario, contender: &'a Contender) -> Result<Self> {
+    /// With `lan`, the applications are on a host behind each client.
+    pub fn start(scenario: &'a Scenario, contender: &'a Contender, lan: bool) -> Result<Self> {
         let _alone = SETTING_UP.lock().unwrap_or_else(PoisonError::into_inner);
+        let has_rivals = !scenario.rivals.is_empty();
         let links = scenario.paths.iter().map(steady_link);
-        let bed = links.fold(Testbed::builder(), |bed, link| bed.path(link));
-        let bed = bed.seed(scenario.seed).build()?;
-        for host in [bed.client(), bed.server()] {
+        let bed = (links.fold(Testbed::builder(), |bed, link| bed.path(link)))
+            .neighbours(scenario.clients.len() + usize::from(has_rivals))
+            .lan(lan)
+            .seed(scenario.seed)
+            .build()?;
+        let clients = (0..=scenario.clients.len()).map(|client| bed.client_of(client));
+        for host in clients.chain([bed.server()]) {
             host.set_sysctl("net.ipv4.tcp_slow_start_after_idle", "0")?;
         }
-
-        let (kind, settings) = (contender.kind, contender.settings.arguments());
-        let public = public_address(WEB_PORT);
-        let mut daemons = Vec::new();
-        let listener = if kind.has_daemon_server() {
-            let arguments = format!("server --expose {public}={BACKEND} {settings}");
-            daemons.push(bed.server().mpstackd(&arguments)?);
-            bed.server().listen(Transport::Tcp, BACKEND)?
-        } else {
-            if kind != Kind::Tcp {
-                bed.prepare_linux_server()?;
-            }
-            let listener = bed.server().listen(kernel_transport(kind), public)?;
-            set_cc(&SockRef::from(&listener), contender.linux_cc.as_deref())?;
-            listener
-        };
-
-        let paths = scenario.paths.iter().enumerate();
-        if kind.has_daemon_client() {
-            let mut arguments = format!("client --forward {FORWARD}={public} {settings}");
-            for (path, spec) in paths {
-                let backup = if spec.backup { ",backup" } else { "" };
-                arguments += &format!(" --path {}{backup}", uplink(path));
-            }
-            daemons.push(bed.client().mpstackd(&arguments)?);
-        } else if kind != Kind::Tcp {
-            bed.prepare_linux_client(Family::V4)?;
-            for (path, _) in paths.filter(|(_, spec)| spec.backup) {
-                let address = client_ip(path, Family::V4);
-                bed.client()
-                    .ip(&format!("mptcp endpoint change {address} backup"))?;
-            }
-        }
-        let web = HttpServer::start(listener)?;
+        let (route, web_listener) = Route::start(&bed, scenario, contender)?;
+        let web = HttpServer::start(web_listener.try_clone()?)?;
         web.set_split_head(contender.split_head);
         Ok(Self {
             scenario,
             contender,
             web,
-            daemons,
+            web_listener,
+            rivals: has_rivals
+                .then(|| Rivals::prepare(&bed, scenario))
+                .transpose()?,
+            route,
             bed,
         })
     }
 
+    /// Where the first client, 0, or a further one opens its connections.
+    pub fn entrance(&self, client: usize) -> &Entrance {
+        &self.route.entrances[client]
+    }
+
     /// Opens a connection and waits until every subflow has joined.
     pub fn connect(&self) -> Result<HttpClient> {
-        let before = self.traffic(Direction::Down)?;
-        let (client, contender) = (self.bed.client(), self.contender);
-        let mut http = if contender.kind.has_daemon_client() {
-            HttpClient::new(client.connect(Transport::Tcp, FORWARD)?)
-        } else {
-            let (transport, cc) = (
-                kernel_transport(contender.kind),
-                contender.linux_cc.as_deref(),
-            );
-            connect_kernel(client, transport, contender.only_path, cc, WEB_PORT)?
-        };
+        let mut before = self.traffic(Direction::Down)?;
+        let contender = self.contender;
+        if self.bed.lan().is_some() && contender.kind == Kind::Mpstack {
+            // The tunnel's connections were opened, and may have joined, before this one.
+            before.fill(Traffic::default());
+        }
+        let mut http = HttpClient::new(self.entrance(0).connect()?);
         // A Linux client joins only once it has seen a DATA_ACK.
         http.get(1)?;
         if contender.kind == Kind::Tcp {
@@ -129,27 +111,18 @@ impl<'a> Session<'a> {
         Ok(http)
     }
 
-    /// Opens a plain Linux TCP connection on each path, to a server of their own.
-    pub fn connect_rivals(&self, cc: Option<&str>) -> Result<(HttpServer, Vec<HttpClient>)> {
-        let listener = self
-            .bed
-            .server()
-            .listen(Transport::Tcp, public_address(RIVAL_PORT))?;
-        set_cc(&SockRef::from(&listener), cc)?;
-        let rivals = (0..self.bed.paths()).map(|path| {
-            connect_kernel(
-                self.bed.client(),
-                Transport::Tcp,
-                Some(path),
-                cc,
-                RIVAL_PORT,
-            )
-        });
-        let rivals = rivals.collect::<Result<_>>()?;
-        Ok((HttpServer::start(listener)?, rivals))
+    /// Fixes the send buffer of the web server's connections from now on.
+    pub fn limit_web_buffer(&self, bytes: usize) -> Result<()> {
+        Ok(SockRef::from(&self.web_listener).set_send_buffer_size(bytes)?)
     }
 
-    /// Runs `workload` while the scenario's traces play from their start and its events happen.
+    /// What each of the scenario's rivals has delivered so far.
+    pub fn rival_bytes(&self) -> Vec<u64> {
+        self.rivals.as_ref().map(Rivals::bytes).unwrap_or_default()
+    }
+
+    /// Runs `workload` while the scenario's traces play from their start, its events happen and its
+    /// rivals compete.
     pub fn play<T>(&self, workload: impl FnOnce() -> Result<T>) -> Result<T> {
         let now = self.bed.link_time().as_nanos();
         let rewind = |trace: &Option<Trace>| {
@@ -165,22 +138,25 @@ impl<'a> Session<'a> {
             })?;
         }
 
-        let (bed, events, started) = (&self.bed, &self.scenario.events, Instant::now());
+        let events = self.scenario.events.iter();
+        let rivals = self.scenario.rivals.iter().enumerate();
+        let mut cues: Vec<_> = (events.map(|event| (event.at, Cue::Event(event))))
+            .chain(rivals.map(|(index, rival)| (rival.start, Cue::Rival(index))))
+            .collect();
+        cues.sort_by_key(|(at, _)| *at);
+        let (bed, rivals, started) = (&self.bed, self.rivals.as_ref(), Instant::now());
         thread::scope(|scope| {
             let (running, stopped) = mpsc::channel::<()>();
             let player = scope.spawn(move || {
-                for event in events {
-                    let wait = event.at.saturating_sub(started.elapsed());
+                for (at, cue) in cues {
+                    let wait = at.saturating_sub(started.elapsed());
                     if stopped.recv_timeout(wait) != Err(RecvTimeoutError::Timeout) {
                         break;
                     }
-                    match event.action {
-                        Action::Cut => bed.cut(event.path),
-                        Action::Mend => bed.mend(event.path),
-                        action => bed.reconfigure(event.path, |direction, link| {
-                            action.change(direction == Direction::Up, link)
-                        }),
-                    }?;
+                    match cue {
+                        Cue::Event(event) => apply(bed, event)?,
+                        Cue::Rival(index) => rivals.iter().try_for_each(|all| all.start(index))?,
+                    }
                 }
                 anyhow::Ok(())
             });
@@ -211,12 +187,28 @@ impl<'a> Session<'a> {
             .collect())
     }
 
-    /// Fails with the log of a daemon that has died, which explains more than a broken connection.
-    pub fn check_daemons(&mut self) -> Result<()> {
-        for daemon in &mut self.daemons {
-            ensure!(daemon.is_running(), "mpstackd exited: {}", daemon.stderr());
+    /// Fails with the log of a proxy that has died, which explains more than a broken connection.
+    pub fn check_proxies(&mut self) -> Result<()> {
+        for proxy in self.route.clients.iter_mut().chain(&mut self.route.server) {
+            ensure!(proxy.is_running(), "a proxy exited: {}", proxy.stderr());
         }
         Ok(())
+    }
+
+    /// The peak resident memory of the first client's proxy and of the server's, in MB.
+    pub fn peak_memory(&self) -> [Option<f64>; 2] {
+        let megabytes = |proxy: &Process| Some(proxy.peak_resident_bytes().ok()? as f64 / 1e6);
+        [self.route.clients.first(), self.route.server.as_ref()].map(|proxy| megabytes(proxy?))
+    }
+}
+
+fn apply(bed: &Testbed, event: &Event) -> Result<()> {
+    match event.action {
+        Action::Cut => bed.cut(event.path),
+        Action::Mend => bed.mend(event.path),
+        action => bed.reconfigure(event.path, |direction, link| {
+            action.change(direction == Direction::Up, link)
+        }),
     }
 }
 
@@ -227,37 +219,4 @@ fn steady_link(spec: &PathSpec) -> Link {
             .rate(spec.up_mbit.unwrap_or(spec.rate_mbit)),
         spec.downlink(Duration::ZERO).rate(spec.rate_mbit),
     )
-}
-
-fn public_address(port: u16) -> SocketAddr {
-    SocketAddr::new(server_ip(Family::V4), port)
-}
-
-fn kernel_transport(kind: Kind) -> Transport {
-    match kind {
-        Kind::Tcp => Transport::Tcp,
-        _ => Transport::Mptcp,
-    }
-}
-
-fn connect_kernel(
-    client: &Namespace,
-    transport: Transport,
-    only_path: Option<usize>,
-    cc: Option<&str>,
-    port: u16,
-) -> Result<HttpClient> {
-    let remote = public_address(port);
-    let socket = client.socket(transport, remote.ip())?;
-    if let Some(path) = only_path {
-        socket.bind_device(Some(uplink(path).as_bytes()))?;
-    }
-    set_cc(&socket, cc)?;
-    Ok(HttpClient::new(connect_socket(socket, remote)?))
-}
-
-fn set_cc(socket: &Socket, cc: Option<&str>) -> Result<()> {
-    let Some(cc) = cc else { return Ok(()) };
-    let result = socket.set_tcp_congestion(cc.as_bytes());
-    result.with_context(|| format!("the kernel has no {cc}: try `sudo modprobe tcp_{cc}`"))
 }

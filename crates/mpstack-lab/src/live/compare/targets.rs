@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 
+use super::bounds::{Bound, Limit};
 use super::contender::{Kind, Settings};
 use super::results::{Cell, Row};
 use super::trial::{AGGREGATION_BYTES, Measurement, Trial};
@@ -39,7 +40,11 @@ pub fn check(cells: &[Cell]) -> Vec<Check> {
                 row,
                 checks: &mut checks,
             };
-            if row.contender.kind != Kind::Mpstack {
+            if cell.trial.is_from_lan() {
+                cell.bounds.iter().for_each(|bound| judge.bound(bound));
+                continue;
+            }
+            if !matches!(row.contender.kind, Kind::Mpstack | Kind::Forward) {
                 judge.mixed();
                 continue;
             }
@@ -128,7 +133,23 @@ impl Judge<'_> {
             Trial::Aggregation => self.aggregation(),
             Trial::UnderLoad => self.at_most("under load: p95 ms", P95, Some(60.0)),
             Trial::Fairness => self.at_most("fair: x a Linux flow", |m| m.rival_ratio, Some(1.25)),
+            Trial::Household(_) | Trial::Burst(_) | Trial::StoppedReaders | Trial::Uploader => {}
         }
+    }
+
+    /// One bound of a named case.
+    fn bound(&mut self, bound: &Bound) {
+        let round_trips = self.cell.scenario.paths.iter().map(|path| path.rtt_ms);
+        let limit = match bound.limit {
+            Limit::Fixed(limit) => Some(limit),
+            Limit::Linux(times, plus) => {
+                (self.least(&[Kind::Linux], bound.figure)).map(|linux| linux * times + plus)
+            }
+            Limit::Physical(times) => (self.cell.limit_ms().zip(round_trips.reduce(f64::min)))
+                .map(|(limit, round_trip)| limit * times + round_trip),
+        };
+        let holds = if bound.is_upper { f64::le } else { f64::ge };
+        self.record(bound.target, figure(self.row, bound.figure), limit, holds);
     }
 
     /// The time at 90% of the summed rates, and 450 ms to start.
@@ -262,6 +283,7 @@ mod tests {
         let cell = Cell {
             scenario: Scenario::built_in("equal").unwrap(),
             trial: Trial::Objects(Objects::new(22_000)),
+            bounds: Vec::new(),
             rows: vec![
                 row(Kind::Tcp, Some(24.0)),
                 row(Kind::Linux, Some(38.0)),

@@ -1,7 +1,11 @@
+use std::time::Duration;
+
 use clap::Parser;
 
 use super::plan::Choice;
+use super::trial::Measurement;
 use super::*;
+use crate::household::{Figures, Record};
 use crate::live::testbed::live_test;
 
 fn plan(arguments: &str) -> Result<Vec<Cell>> {
@@ -21,9 +25,9 @@ fn labels(cell: &Cell) -> Vec<String> {
 }
 
 #[test]
-fn the_default_is_four_workloads_on_six_scenarios() {
+fn the_default_is_four_workloads_on_six_scenarios_and_three_cases() {
     let cells = plan("").unwrap();
-    assert_eq!(cells.len(), 24);
+    assert_eq!(cells.len(), 27);
     assert_eq!(
         labels(&cells[0]),
         ["TCP on a", "TCP on b", "Linux MPTCP", "mpstack"]
@@ -49,6 +53,58 @@ fn sizes_are_read_as_people_write_them() {
         assert!(text.parse::<Choice>().is_err(), "{text}");
     }
     assert!(plan("equal --contenders tcp --workload failover").is_err());
+}
+
+#[test]
+fn cases_run_singly_and_bring_their_own_contenders() {
+    let cells = plan("--case HOME-32,no-tunnel").unwrap();
+    assert_eq!(cells.len(), 2);
+    assert_eq!(labels(&cells[0]), ["Linux MPTCP", "mpstack"]);
+    assert_eq!(
+        labels(&cells[1])[1..],
+        ["mpstack, no tunnel", "mpstack, Linux client"]
+    );
+    assert_eq!(
+        labels(&plan("--case rival --contenders mpstack").unwrap()[0]),
+        ["mpstack"]
+    );
+    let error = plan("--case home-33").err().unwrap().to_string();
+    assert!(error.contains("the cases are home-1, home-8"), "{error}");
+}
+
+#[test]
+fn a_case_is_judged_against_linux_and_missed_if_it_failed() {
+    let misses = |ours: Option<f64>| {
+        let mut cells = plan("--case first-collapses").unwrap();
+        let Cell {
+            scenario,
+            trial: Trial::Household(household),
+            rows,
+            ..
+        } = &mut cells[0]
+        else {
+            panic!("it is no household");
+        };
+        for (row, stall_s) in rows.iter_mut().zip([Some(6.0), ours]) {
+            let measure = |stall_s| {
+                let record = Record {
+                    flow_bytes: vec![Default::default()],
+                    longest_stall: Duration::from_secs_f64(stall_s),
+                    ..Record::default()
+                };
+                Measurement {
+                    household: Some(Figures::new(scenario, household, &[&record])),
+                    ..Measurement::default()
+                }
+            };
+            row.outcome = stall_s.map(measure).ok_or_else(String::new);
+        }
+        targets::check(&cells)
+            .iter()
+            .filter(|check| !check.met)
+            .count()
+    };
+    assert_eq!([Some(5.9), Some(6.1), None].map(misses), [0, 1, 1]);
 }
 
 /// A busy machine can only make these slower, so the bounds hold on any.

@@ -62,7 +62,11 @@ impl HttpClient {
 
     /// Uploads `size` bytes and waits until the server has found them intact.
     pub fn post(&mut self, size: u64) -> io::Result<()> {
-        let head = format!("POST /sink HTTP/1.1\r\nHost: lab\r\nContent-Length: {size}\r\n\r\n");
+        self.post_to("/sink", size)
+    }
+
+    pub(super) fn post_to(&mut self, path: &str, size: u64) -> io::Result<()> {
+        let head = format!("POST {path} HTTP/1.1\r\nHost: lab\r\nContent-Length: {size}\r\n\r\n");
         write_message(self.stream(), &head, size)?;
         self.receive(0, |_| true)
     }

@@ -2,6 +2,7 @@
 
 mod client;
 mod pattern;
+mod progress;
 mod responder;
 mod server;
 mod transfer;

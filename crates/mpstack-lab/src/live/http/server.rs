@@ -11,7 +11,7 @@ use std::time::Instant;
 
 use nix::poll::{PollFd, PollFlags, poll};
 
-use super::{READ_BUFFER, content_length, read_body, read_head, write_message};
+use super::{READ_BUFFER, content_length, progress::Progress, read_body, read_head, write_message};
 
 /// Answers `GET /bytes/N` with N bytes of the pattern, and `POST /sink` with 200 if the body is
 /// the pattern. Dropping it closes its connections.
@@ -34,6 +34,8 @@ struct Shared {
 struct State {
     connections: HashMap<RawFd, Arc<TcpStream>>,
     last_response: Option<Instant>,
+    /// By the path that each is posted to.
+    watched_uploads: HashMap<String, Progress>,
 }
 
 impl HttpServer {
@@ -69,6 +71,14 @@ impl HttpServer {
     /// The bytes of request bodies that it has read.
     pub fn uploaded_bytes(&self) -> u64 {
         self.shared.uploaded.load(Ordering::Relaxed)
+    }
+
+    /// A path under which an upload is reported to `progress`.
+    pub(super) fn watch_upload(&self, progress: Progress) -> String {
+        let watched = &mut self.shared.state().watched_uploads;
+        let path = format!("/sink/{}", watched.len());
+        watched.insert(path.clone(), progress);
+        path
     }
 
     /// How many connections are open.
@@ -127,11 +137,14 @@ impl Shared {
             let mut request = httparse::Request::new(&mut headers);
             request.parse(&head).map_err(io::Error::other)?;
 
+            let path = request.path.unwrap_or_default();
+            let progress = self.state().watched_uploads.get(path).cloned();
             let mut counted = 0;
             let upload = content_length(request.headers).unwrap_or(0);
             let body = read_body(&mut reader, upload, |total| {
                 self.uploaded.fetch_add(total - counted, Ordering::Relaxed);
                 counted = total;
+                progress.iter().for_each(|progress| progress.on_read(total));
                 true
             });
             if let Err(error) = body {
@@ -139,7 +152,6 @@ impl Shared {
             }
 
             self.state().last_response = Some(Instant::now());
-            let path = request.path.unwrap_or_default();
             match path.strip_prefix("/bytes/").map(str::parse) {
                 Some(Ok(size)) => self.respond(stream, "200 OK", size)?,
                 None if path == "/sink" => self.respond(stream, "200 OK", 0)?,

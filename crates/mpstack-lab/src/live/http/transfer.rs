@@ -2,11 +2,10 @@
 
 use std::io;
 use std::net::{Shutdown, TcpStream};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use super::HttpClient;
+use super::{HttpClient, HttpServer, progress::Progress};
 
 const ENDLESS: u64 = 1 << 50;
 const STALLED: Duration = Duration::from_secs(20);
@@ -15,26 +14,17 @@ const STALLED: Duration = Duration::from_secs(20);
 #[derive(Debug)]
 pub struct Transfer {
     stream: TcpStream,
-    progress: Arc<Mutex<Progress>>,
+    progress: Progress,
     thread: Option<JoinHandle<io::Result<()>>>,
-}
-
-#[derive(Debug, Default)]
-struct Progress {
-    received: u64,
-    last_read: Option<Instant>,
-    longest_gap: Duration,
 }
 
 impl Transfer {
     /// Starts a download.
     pub fn download(client: HttpClient) -> io::Result<Self> {
-        Self::start(client, |client, progress| {
+        let progress = Progress::new();
+        Self::start(client, progress.clone(), move |client| {
             client.get_while(ENDLESS, |received| {
-                let (mut progress, now) = (lock(progress), Instant::now());
-                let gap = now - progress.last_read.replace(now).unwrap_or(now);
-                progress.longest_gap = progress.longest_gap.max(gap);
-                progress.received = received;
+                progress.on_read(received);
                 true
             })
         })
@@ -42,33 +32,46 @@ impl Transfer {
 
     /// Starts an upload. The server counts what arrives.
     pub fn upload(client: HttpClient) -> io::Result<Self> {
-        Self::start(client, |client, _| client.post(ENDLESS))
+        Self::start(client, Progress::new(), |client| client.post(ENDLESS))
+    }
+
+    /// Starts an upload whose bytes and gaps, as `server` reads them, show here like a download's.
+    pub fn upload_to(client: HttpClient, server: &HttpServer) -> io::Result<Self> {
+        let progress = Progress::new();
+        let path = server.watch_upload(progress.clone());
+        Self::start(client, progress, move |client| {
+            client.post_to(&path, ENDLESS)
+        })
     }
 
     fn start(
         mut client: HttpClient,
-        work: fn(&mut HttpClient, &Mutex<Progress>) -> io::Result<()>,
+        progress: Progress,
+        work: impl FnOnce(&mut HttpClient) -> io::Result<()> + Send + 'static,
     ) -> io::Result<Self> {
         let stream = client.stream().try_clone()?;
         stream.set_read_timeout(None)?;
         stream.set_write_timeout(None)?;
-        let progress = Arc::new(Mutex::default());
-        let shared = Arc::clone(&progress);
         Ok(Self {
             stream,
             progress,
-            thread: Some(thread::spawn(move || work(&mut client, &shared))),
+            thread: Some(thread::spawn(move || work(&mut client))),
         })
     }
 
     /// The bytes downloaded so far.
     pub fn received(&self) -> u64 {
-        lock(&self.progress).received
+        self.progress.reads().received
     }
 
     /// The longest time between two reads since the last call.
     pub fn take_longest_gap(&self) -> Duration {
-        std::mem::take(&mut lock(&self.progress).longest_gap)
+        std::mem::take(&mut self.progress.reads().longest_gap)
+    }
+
+    /// The time since the last read or, before the first, since the start.
+    pub fn quiet_for(&self) -> Duration {
+        self.progress.reads().last.elapsed()
     }
 
     /// Waits, for at most 20 s, until `bytes` more have been downloaded.
@@ -112,8 +115,4 @@ impl Drop for Transfer {
             let _ = thread.join();
         }
     }
-}
-
-fn lock(progress: &Mutex<Progress>) -> MutexGuard<'_, Progress> {
-    progress.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -41,6 +41,11 @@ pub(super) const LAN_SUBNET: Subnet = [7, 0];
 pub(super) const GATEWAY: u8 = 1;
 pub(super) const HOST: u8 = 2;
 
+/// A client's host number on every path. The first client is 0.
+pub(super) fn client_host(client: usize) -> u8 {
+    HOST + client as u8
+}
+
 pub(super) fn path_subnet(path: usize) -> Subnet {
     [1, path as u8 + 1]
 }
@@ -58,6 +63,11 @@ pub fn router_port(path: usize) -> String {
 /// The client's address on a path: `10.1.1.2` or `fd00:1:1::2` on the first.
 pub fn client_ip(path: usize, family: Family) -> IpAddr {
     family.address(path_subnet(path), HOST)
+}
+
+/// The client's address on its LAN: `10.7.0.1` or `fd00:7::1`.
+pub fn lan_gateway(family: Family) -> IpAddr {
+    family.address(LAN_SUBNET, GATEWAY)
 }
 
 /// The server's address: `10.9.0.2` or `fd00:9::2`.

@@ -6,11 +6,14 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use mpstack_sim::LinkConfig;
 
-use super::addresses::{GATEWAY, HOST, LAN_SUBNET, SERVER_SUBNET, Subnet, path_subnet};
+use super::addresses::{
+    GATEWAY, HOST, LAN_SUBNET, SERVER_SUBNET, Subnet, client_host, path_subnet,
+};
 use super::emulator::{Emulator, Wiring, open_tap};
 use super::{Family, Namespace, Testbed, router, router_port, uplink};
 
 const MAX_PATHS: usize = 8;
+const MAX_NEIGHBOURS: usize = 16;
 
 /// The link between the client and the router on one path.
 #[derive(Clone, Debug)]
@@ -50,6 +53,7 @@ pub struct TestbedBuilder {
     links: Vec<Link>,
     nat: bool,
     lan: bool,
+    neighbours: usize,
     seed: u64,
 }
 
@@ -72,6 +76,13 @@ impl TestbedBuilder {
         self
     }
 
+    /// Adds clients beside the first, numbered from 1, that share its emulated links. They are hosts
+    /// 3, 4 and so on of each path's subnet, and have a LAN each if the first has one.
+    pub fn neighbours(mut self, count: usize) -> Self {
+        self.neighbours = count;
+        self
+    }
+
     /// Seeds the loss and jitter of emulated links.
     pub fn seed(mut self, seed: u64) -> Self {
         self.seed = seed;
@@ -85,29 +96,44 @@ impl TestbedBuilder {
             (1..=MAX_PATHS).contains(&paths),
             "a testbed has 1 to {MAX_PATHS} paths"
         );
-        let (client, router, server) = (Namespace::new()?, Namespace::new()?, Namespace::new()?);
-        let families = &Family::ALL[..1 + usize::from(client.has_ipv6())];
-        let (mut at_client, mut at_router) = (String::new(), String::new());
+        ensure!(
+            self.neighbours <= MAX_NEIGHBOURS,
+            "a testbed has at most {MAX_NEIGHBOURS} neighbours"
+        );
+        let clients = (0..=self.neighbours).map(|_| Namespace::new());
+        let clients = clients.collect::<Result<Vec<_>>>()?;
+        let (router, server) = (Namespace::new()?, Namespace::new()?);
+        let families = &Family::ALL[..1 + usize::from(router.has_ipv6())];
+        let (mut at_clients, mut at_router) = (vec![String::new(); clients.len()], String::new());
 
         let mut wirings = Vec::new();
         for (path, link) in self.links.into_iter().enumerate() {
             let (uplink, port) = (uplink(path), router_port(path));
             match link {
-                Link::Veth => client.add_veth(&uplink, &router, &port)?,
+                Link::Veth => {
+                    ensure!(self.neighbours == 0, "only emulated links can be shared");
+                    clients[0].add_veth(&uplink, &router, &port)?;
+                }
                 Link::Emulated { up, down } => {
                     // Only the model's queue may drop, never the device's.
-                    writeln!(at_client, "link set {uplink} txqueuelen 10000")?;
+                    for commands in &mut at_clients {
+                        writeln!(commands, "link set {uplink} txqueuelen 10000")?;
+                    }
                     writeln!(at_router, "link set {port} txqueuelen 10000")?;
+                    let taps = clients.iter().map(|host| open_tap(host, uplink.clone()));
                     wirings.push(Wiring {
                         path,
-                        client: open_tap(&client, uplink.clone())?,
+                        clients: taps.collect::<Result<_>>()?,
                         router: open_tap(&router, port.clone())?,
                         up: *up,
                         down: *down,
                     });
                 }
             }
-            at_client += &host_end(&uplink, path_subnet(path), families, metric(path));
+            for (client, commands) in at_clients.iter_mut().enumerate() {
+                let host = client_host(client);
+                *commands += &host_end(&uplink, path_subnet(path), host, families, metric(path));
+            }
             at_router += &addressed(&port, path_subnet(path), families, GATEWAY);
         }
         let emulator = Emulator::start(wirings, self.seed)?;
@@ -120,21 +146,25 @@ impl TestbedBuilder {
         }
         router.ip(&at_router)?;
         router::install(&router, paths, self.nat)?;
-        server.ip(&host_end("eth0", SERVER_SUBNET, families, metric(0)))?;
+        server.ip(&host_end("eth0", SERVER_SUBNET, HOST, families, metric(0)))?;
 
-        let lan = self.lan.then(Namespace::new).transpose()?;
-        if let Some(lan) = &lan {
-            lan.add_veth("eth0", &client, "lan0")?;
-            lan.ip(&host_end("eth0", LAN_SUBNET, families, metric(0)))?;
-            at_client += &addressed("lan0", LAN_SUBNET, families, GATEWAY);
+        let mut lans = Vec::new();
+        for (client, mut commands) in clients.iter().zip(at_clients) {
+            if self.lan {
+                let lan = Namespace::new()?;
+                lan.add_veth("eth0", client, "lan0")?;
+                lan.ip(&host_end("eth0", LAN_SUBNET, HOST, families, metric(0)))?;
+                commands += &addressed("lan0", LAN_SUBNET, families, GATEWAY);
+                lans.push(lan);
+            }
+            client.ip(&commands)?;
         }
-        client.ip(&at_client)?;
 
         Ok(Testbed {
-            client,
+            clients,
             router,
             server,
-            lan,
+            lans,
             paths,
             emulator,
         })
@@ -160,10 +190,11 @@ fn addressed(interface: &str, subnet: Subnet, families: &[Family], host: u8) -> 
 pub(super) fn host_end(
     interface: &str,
     subnet: Subnet,
+    host: u8,
     families: &[Family],
     metric: usize,
 ) -> String {
-    let mut commands = addressed(interface, subnet, families, HOST);
+    let mut commands = addressed(interface, subnet, families, host);
     for family in families {
         let gateway = family.address(subnet, GATEWAY);
         commands +=

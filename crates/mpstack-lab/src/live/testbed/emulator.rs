@@ -14,6 +14,7 @@ use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFl
 use smoltcp::wire::{IpProtocol, Ipv4Packet, TcpPacket};
 use tun_tap::{Iface, Mode};
 
+use super::addresses::HOST;
 use super::meter::{Meter, Traffic};
 use super::{Direction, Namespace, raise_priority};
 
@@ -32,13 +33,23 @@ pub(super) fn open_tap(host: &Namespace, name: String) -> Result<Iface> {
     Ok(tap)
 }
 
-/// One emulated link: its devices at the client and the router, and its two directions.
+/// One emulated link: its devices at the clients and the router, and its two directions.
 pub(super) struct Wiring {
     pub path: usize,
-    pub client: Iface,
+    pub clients: Vec<Iface>,
     pub router: Iface,
     pub up: LinkConfig,
     pub down: LinkConfig,
+}
+
+/// What one direction of a link has done with one client's frames.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Frames {
+    /// All that came to it.
+    pub offered: u64,
+    /// Those that its queue or policer turned away.
+    pub refused: u64,
 }
 
 /// The thread that moves the frames of all of a testbed's emulated links.
@@ -61,10 +72,12 @@ struct State {
 struct Lane {
     path: usize,
     direction: Direction,
-    from: Arc<Iface>,
-    to: Arc<Iface>,
+    /// One of these is the router's device, and the other has a device for each client.
+    from: Arc<[Iface]>,
+    to: Arc<[Iface]>,
     link: Link<Vec<u8>>,
     traffic: Traffic,
+    frames: Vec<Frames>,
     corrupt_next: bool,
 }
 
@@ -73,14 +86,18 @@ impl Emulator {
         let poll = Poll::new()?;
         let mut lanes = Vec::new();
         for wiring in wirings {
-            let (client, router) = (Arc::new(wiring.client), Arc::new(wiring.router));
+            let (clients, router): (Arc<[_]>, Arc<[_]>) =
+                (wiring.clients.into(), [wiring.router].into());
             for (direction, from, to, config) in [
-                (Direction::Up, &client, &router, wiring.up),
-                (Direction::Down, &router, &client, wiring.down),
+                (Direction::Up, &clients, &router, wiring.up),
+                (Direction::Down, &router, &clients, wiring.down),
             ] {
-                let (source, token) = (&mut SourceFd(&from.as_raw_fd()), Token(lanes.len()));
-                poll.registry()
-                    .register(source, token, Interest::READABLE)?;
+                let token = Token(lanes.len());
+                for device in from.iter() {
+                    let source = &mut SourceFd(&device.as_raw_fd());
+                    poll.registry()
+                        .register(source, token, Interest::READABLE)?;
+                }
                 lanes.push(Lane {
                     path: wiring.path,
                     direction,
@@ -88,6 +105,7 @@ impl Emulator {
                     to: Arc::clone(to),
                     link: Link::new(config, seed.wrapping_mul(64).wrapping_add(token.0 as u64)),
                     traffic: Traffic::default(),
+                    frames: vec![Frames::default(); clients.len()],
                     corrupt_next: false,
                 });
             }
@@ -130,10 +148,24 @@ impl Emulator {
     }
 
     pub fn traffic(&self, path: usize, direction: Direction) -> Option<Traffic> {
+        self.read(path, direction, |lane| lane.traffic)
+    }
+
+    pub fn frames(&self, client: usize, path: usize, direction: Direction) -> Option<Frames> {
+        self.read(path, direction, |lane| lane.frames[client])
+    }
+
+    fn read<T>(
+        &self,
+        path: usize,
+        direction: Direction,
+        read: impl FnOnce(&Lane) -> T,
+    ) -> Option<T> {
         let state = lock(&self.state);
         let mut lanes = state.lanes.iter();
-        let lane = lanes.find(|lane| (lane.path, lane.direction) == (path, direction))?;
-        Some(lane.traffic)
+        lanes
+            .find(|lane| (lane.path, lane.direction) == (path, direction))
+            .map(read)
     }
 
     pub fn corrupt_next(&self, path: usize, direction: Direction) {
@@ -198,7 +230,7 @@ fn run(mut poll: Poll, state: &Mutex<State>) -> io::Result<()> {
         for lane in &mut state.lanes {
             while let Some(frame) = lane.link.receive(now) {
                 // This fails while the device is down, which loses the frame as a real link would.
-                let _ = lane.to.send(&frame);
+                let _ = lane.to[lane.receiver(&frame[ETHERNET_HEADER..])].send(&frame);
             }
         }
         let due = state
@@ -218,20 +250,38 @@ fn run(mut poll: Poll, state: &Mutex<State>) -> io::Result<()> {
 
 impl Lane {
     fn take_frames(&mut self, origin: Instant, meter: &mut Meter, buffer: &mut [u8]) {
-        while let Ok(length) = self.from.recv(buffer) {
-            let frame = &mut buffer[..length];
-            let Some(packet) = routed_packet(frame) else {
-                // The gateway is next door: it answers ARP at once, and also during a cut.
-                let _ = self.to.send(frame);
-                continue;
-            };
-            meter.count(packet, &mut self.traffic);
-            if self.corrupt_next {
-                self.corrupt_next = rewrite_payload(&mut frame[ETHERNET_HEADER..]).is_none();
+        for sender in 0..self.from.len() {
+            while let Ok(length) = self.from[sender].recv(buffer) {
+                self.take_frame(origin.elapsed(), meter, sender, &mut buffer[..length]);
             }
-            self.link
-                .send(origin.elapsed(), frame.to_vec(), length - ETHERNET_HEADER);
         }
+    }
+
+    fn take_frame(&mut self, now: Duration, meter: &mut Meter, sender: usize, frame: &mut [u8]) {
+        let Some(packet) = routed_packet(frame) else {
+            // The gateway is next door: it answers ARP at once, and also during a cut.
+            return self.to.iter().for_each(|device| drop(device.send(frame)));
+        };
+        let (client, length) = (sender.max(self.receiver(packet)), packet.len());
+        if client == 0 {
+            meter.count(packet, &mut self.traffic);
+        }
+        if self.corrupt_next {
+            self.corrupt_next = rewrite_payload(&mut frame[ETHERNET_HEADER..]).is_none();
+        }
+        let refused = self.link.stats().refused();
+        self.link.send(now, frame.to_vec(), length);
+        self.frames[client].offered += 1;
+        self.frames[client].refused += self.link.stats().refused() - refused;
+    }
+
+    /// The device that a packet leaves by: a neighbour's if the destination's last byte is its host
+    /// number, and else the first.
+    fn receiver(&self, packet: &[u8]) -> usize {
+        let is_ipv4 = packet.first().is_some_and(|byte| byte >> 4 == 4);
+        let host = packet.get(if is_ipv4 { 19 } else { 39 });
+        let client = host.map(|host| usize::from(host.wrapping_sub(HOST)));
+        client.filter(|&client| client < self.to.len()).unwrap_or(0)
     }
 }
 

@@ -43,15 +43,16 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use mpstack_sim::LinkConfig;
 
-pub use addresses::{Family, client_ip, router_port, server_ip, uplink};
+pub use addresses::{Family, client_ip, lan_gateway, router_port, server_ip, uplink};
 pub use builder::{Link, TestbedBuilder};
+pub use emulator::Frames;
 pub use linux::{MptcpCounters, Transport, connect_socket};
 pub use meter::Traffic;
 pub use namespace::{InterfaceBytes, Namespace};
 pub use process::{Process, Signal};
 pub use requirements::{acquire_privilege, find_tool, live_test, raise_descriptor_limit};
 
-use addresses::{GATEWAY, path_subnet};
+use addresses::{GATEWAY, HOST, client_host, path_subnet};
 use emulator::Emulator;
 
 /// A direction on a path.
@@ -65,10 +66,12 @@ pub enum Direction {
 
 /// A client with several uplinks, a router and a server. Paths count from 0.
 pub struct Testbed {
-    client: Namespace,
+    /// The first, then its neighbours.
+    clients: Vec<Namespace>,
     router: Namespace,
     server: Namespace,
-    lan: Option<Namespace>,
+    /// One for each client, or none.
+    lans: Vec<Namespace>,
     paths: usize,
     emulator: Emulator,
 }
@@ -81,7 +84,12 @@ impl Testbed {
 
     /// The host with the uplinks.
     pub fn client(&self) -> &Namespace {
-        &self.client
+        self.client_of(0)
+    }
+
+    /// The first client, 0, or a [neighbour](TestbedBuilder::neighbours).
+    pub fn client_of(&self, client: usize) -> &Namespace {
+        &self.clients[client]
     }
 
     /// The host between the uplinks and the server, where a test can add nftables rules.
@@ -96,7 +104,12 @@ impl Testbed {
 
     /// The host behind the client, if the layout has one.
     pub fn lan(&self) -> Option<&Namespace> {
-        self.lan.as_ref()
+        self.lan_of(0)
+    }
+
+    /// The same for any client.
+    pub fn lan_of(&self, client: usize) -> Option<&Namespace> {
+        self.lans.get(client)
     }
 
     /// How many paths there are.
@@ -152,16 +165,17 @@ impl Testbed {
 
     /// Takes an uplink down, as when its cable is pulled. The kernel drops its routes.
     pub fn unplug(&self, path: usize) -> Result<()> {
-        self.client.ip(&format!("link set {} down", uplink(path)))
+        self.client().ip(&format!("link set {} down", uplink(path)))
     }
 
     /// Brings an uplink back with its addresses and default routes.
     pub fn plug(&self, path: usize) -> Result<()> {
-        let families = &Family::ALL[..1 + usize::from(self.client.has_ipv6())];
+        let families = &Family::ALL[..1 + usize::from(self.client().has_ipv6())];
         let metric = builder::metric(path);
-        (self.client).ip(&builder::host_end(
+        self.client().ip(&builder::host_end(
             &uplink(path),
             path_subnet(path),
+            HOST,
             families,
             metric,
         ))
@@ -175,13 +189,19 @@ impl Testbed {
 
     /// The frames that the client's uplink has carried.
     pub fn uplink_bytes(&self, path: usize) -> Result<InterfaceBytes> {
-        self.client.interface_bytes(&uplink(path))
+        self.client().interface_bytes(&uplink(path))
     }
 
-    /// The TCP payload that has entered an emulated path.
+    /// The first client's TCP payload that has entered an emulated path.
     pub fn traffic(&self, path: usize, direction: Direction) -> Result<Traffic> {
         let traffic = self.emulator.traffic(path, direction);
         traffic.with_context(|| format!("path {path} is not emulated"))
+    }
+
+    /// What one direction of an emulated path has done with a client's frames.
+    pub fn frames(&self, client: usize, path: usize, direction: Direction) -> Result<Frames> {
+        let frames = self.emulator.frames(client, path, direction);
+        frames.with_context(|| format!("path {path} is not emulated"))
     }
 
     /// How many packets the router dropped for leaving by an uplink with a foreign source.
@@ -192,22 +212,35 @@ impl Testbed {
     /// Sets up the client's kernel to open an MPTCP subflow on every uplink: source routing,
     /// endpoints and limits.
     pub fn prepare_linux_client(&self, family: Family) -> Result<()> {
+        self.prepare_linux_on(0, family, |_| false)
+    }
+
+    /// The same for any client, with some of its paths as backups.
+    pub fn prepare_linux_on(
+        &self,
+        client: usize,
+        family: Family,
+        is_backup: impl Fn(usize) -> bool,
+    ) -> Result<()> {
+        let host = &self.clients[client];
         let mut commands = String::from("mptcp limits set subflows 8 add_addr_accepted 8\n");
         for path in 0..self.paths {
-            let (address, device) = (client_ip(path, family), uplink(path));
-            let (gateway, table) = (family.address(path_subnet(path), GATEWAY), path + 1);
+            let (subnet, device, table) = (path_subnet(path), uplink(path), path + 1);
+            let [address, gateway] =
+                [client_host(client), GATEWAY].map(|n| family.address(subnet, n));
+            let backup = if is_backup(path) { "backup" } else { "" };
             writeln!(
                 commands,
                 "route add default via {gateway} dev {device} table {table}"
             )?;
             writeln!(
                 commands,
-                "mptcp endpoint add {address} dev {device} subflow"
+                "mptcp endpoint add {address} dev {device} subflow {backup}"
             )?;
             let flag = family.ip_flag();
-            (self.client).run(&format!("ip {flag} rule add from {address} table {table}"))?;
+            host.run(&format!("ip {flag} rule add from {address} table {table}"))?;
         }
-        self.client.ip(&commands)
+        host.ip(&commands)
     }
 
     /// Lets the server's kernel accept as many MPTCP subflows as there can be paths.
@@ -220,7 +253,12 @@ impl Namespace {
     /// Starts `mpstackd` with these arguments, split at spaces, and waits until it is ready.
     pub fn mpstackd(&self, arguments: &str) -> Result<Process> {
         let arguments: Vec<_> = arguments.split_whitespace().collect();
-        let daemon = self.spawn("mpstackd", &arguments)?;
+        self.start_daemon("mpstackd", &arguments)
+    }
+
+    /// The same for a daemon of any name or path.
+    pub fn start_daemon(&self, program: &str, arguments: &[&str]) -> Result<Process> {
+        let daemon = self.spawn(program, arguments)?;
         daemon.wait_for_line("ready", Duration::from_secs(30))?;
         Ok(daemon)
     }

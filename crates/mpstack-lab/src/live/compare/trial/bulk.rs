@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::super::contender::{Kind, kernel_cc};
+use super::super::rivals::RivalServer;
 use super::{Measurement, Session, direction};
 use crate::live::http::Transfer;
 use crate::live::testbed::Traffic;
@@ -13,6 +14,7 @@ use crate::scenario::Bulk;
 
 /// Long enough for two of BBR's ten-second cycles.
 pub const FAIRNESS_TIME: Duration = Duration::from_secs(25);
+const FAIRNESS_PORT: u16 = 82;
 
 pub fn run(session: &Session<'_>, bulk: &Bulk) -> Result<Measurement> {
     let client = session.connect()?;
@@ -39,7 +41,9 @@ pub fn run_beside_rivals(session: &Session<'_>) -> Result<Measurement> {
         false => contender.linux_cc.as_deref(),
     };
     let client = session.connect()?;
-    let (_server, rivals) = session.connect_rivals(cc)?;
+    let server = RivalServer::start(&session.bed, session.bed.client(), FAIRNESS_PORT, cc)?;
+    let rivals = (0..session.bed.paths()).map(|path| server.connect(path));
+    let rivals = rivals.collect::<Result<Vec<_>>>()?;
     let bulk = Bulk {
         duration: FAIRNESS_TIME,
         upload: false,

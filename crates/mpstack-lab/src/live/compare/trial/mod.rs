@@ -1,7 +1,10 @@
 //! The experiments that `compare` runs on a contender, and what they measure.
 
+mod buffers;
 mod bulk;
+mod exchanges;
 mod failover;
+mod household;
 mod objects;
 
 use std::fmt;
@@ -11,9 +14,11 @@ use serde::Serialize;
 
 use super::contender::Contender;
 use super::session::Session;
+use crate::household::Figures;
 use crate::live::testbed::{Direction, Traffic};
-use crate::scenario::{Bulk, Objects, Scenario, Workload};
+use crate::scenario::{Bulk, Burst, Household, Objects, Scenario, Workload};
 use crate::stats::{mean, quantile};
+pub use buffers::STOPPED_READERS;
 pub use failover::Interrupted;
 
 /// The size of the response in an interactive exchange.
@@ -36,6 +41,12 @@ pub enum Trial {
     Fairness,
     /// One large object on a new connection, as in the kernel's test of bandwidth aggregation.
     Aggregation,
+    Household(Household),
+    Burst(Burst),
+    /// The proxies' memory beside downloads that nobody reads.
+    StoppedReaders,
+    /// How far an uploader gets ahead of the origin.
+    Uploader,
 }
 
 /// The figures of one trial. Each kind of trial fills those that apply to it.
@@ -57,15 +68,35 @@ pub struct Measurement {
     /// The share of the emulator's wake-ups that were over a millisecond late.
     pub late_share: f64,
     pub samples_ms: Vec<f64>,
+    #[serde(flatten)]
+    pub household: Option<Figures>,
+    /// The peak resident memory of the proxy at each end, in the trials from a LAN.
+    pub client_peak_mb: Option<f64>,
+    pub server_peak_mb: Option<f64>,
+    /// The most that an uploader was ahead of the origin.
+    pub ahead_s: Option<f64>,
 }
 
 impl Trial {
+    /// Whether its connections come from a host on the client's LAN, through a proxy at each end.
+    pub fn is_from_lan(&self) -> bool {
+        matches!(
+            self,
+            Self::Household(_) | Self::Burst(_) | Self::StoppedReaders | Self::Uploader
+        )
+    }
+
     pub fn run(&self, scenario: &Scenario, contender: &Contender) -> Result<Measurement> {
         let in_session = |trial: &dyn Fn(&Session<'_>) -> Result<Measurement>| {
-            let mut session = Session::start(scenario, contender)?;
+            let mut session = Session::start(scenario, contender, self.is_from_lan())?;
             let result = trial(&session);
-            session.check_daemons()?;
+            session.check_proxies()?;
+            let [client, server] = session
+                .peak_memory()
+                .map(|peak| peak.filter(|_| self.is_from_lan()));
             Ok(Measurement {
+                client_peak_mb: client,
+                server_peak_mb: server,
                 late_share: session.bed.late_share(),
                 ..result?
             })
@@ -76,6 +107,10 @@ impl Trial {
             Self::Aggregation => {
                 in_session(&|session| objects::run(session, &aggregation_object()))
             }
+            Self::Household(household) => in_session(&|session| household::run(session, household)),
+            Self::Burst(burst) => in_session(&|session| household::run_burst(session, burst)),
+            Self::StoppedReaders => in_session(&buffers::run_stopped_readers),
+            Self::Uploader => in_session(&buffers::run_uploader),
             Self::UnderLoad => in_session(&objects::run_under_load),
             Self::Fairness => in_session(&bulk::run_beside_rivals),
             &Self::Failover { path, during } => {
@@ -114,6 +149,13 @@ impl Trial {
                 _ => (0.0, 7.0),
             },
             Self::Aggregation => (peak, AGGREGATION_BYTES as f64 * 8e-6 / peak),
+            // Many flows wake many threads, and a burst needs the cores all at once.
+            Self::Household(household) => (
+                peak * 1.25,
+                (household.settle + household.duration).as_secs_f64(),
+            ),
+            Self::Burst(burst) => (peak * 4.0, burst.gap.as_secs_f64() * f64::from(burst.count)),
+            Self::StoppedReaders | Self::Uploader => (peak, buffers::TIME.as_secs_f64()),
             Self::UnderLoad => (peak, 12.0),
             Self::Fairness => (peak, bulk::FAIRNESS_TIME.as_secs_f64()),
         }
@@ -126,6 +168,10 @@ impl Trial {
             Self::Failover { path, during } => {
                 format!("{} cut {during}", scenario.paths[*path].name)
             }
+            Self::Household(household) => Workload::Household(household.clone()).to_string(),
+            Self::Burst(burst) => Workload::Burst(burst.clone()).to_string(),
+            Self::StoppedReaders => format!("{STOPPED_READERS} stopped readers"),
+            Self::Uploader => "upload from a 64 kB buffer".into(),
             Self::UnderLoad => format!("{EXCHANGE_BYTES} B beside a download"),
             Self::Aggregation => "16 MiB from cold".into(),
             Self::Fairness => "download beside Linux TCP".into(),

@@ -1,5 +1,7 @@
-//! The programs that `bench` starts as processes of their own, so that each has its own processor
-//! time and its own limit on open files.
+//! The programs that `bench` and `compare` start as processes of their own, so that each has its own processor
+//! time, memory and limit on open files.
+
+mod relay;
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -17,6 +19,9 @@ pub enum BenchHelper {
         /// Accept MPTCP and open TCP, not the other way round
         #[arg(long)]
         server: bool,
+        /// The congestion control of the MPTCP sockets
+        #[arg(long)]
+        cc: Option<String>,
         /// Where to listen and where to connect, in turns
         addresses: Vec<SocketAddr>,
     },
@@ -33,8 +38,9 @@ impl BenchHelper {
         match *self {
             Self::Relay {
                 server,
+                ref cc,
                 ref addresses,
-            } => super::relay::relay(server, addresses),
+            } => relay::relay(server, cc.as_deref(), addresses),
             Self::Respond { address } => {
                 let _responder = Responder::start(std::net::TcpListener::bind(address)?)?;
                 println!("ready");

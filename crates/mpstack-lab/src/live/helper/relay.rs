@@ -1,4 +1,4 @@
-//! The peer that `bench` measures against: a plain proxy between the kernel's TCP and MPTCP.
+//! The peer that `mpstackd` is measured against: a plain proxy between the kernel's TCP and MPTCP.
 //!
 //! Like `mpstackd` it is one process with one event loop. It copies through one large buffer and
 //! keeps per connection only what the other side would not take yet.
@@ -19,7 +19,7 @@ const FIRST_LISTENER: usize = usize::MAX / 2;
 
 /// Relays connections until the process is killed. `addresses` are where to listen and where to
 /// connect, in turns. A server accepts MPTCP and opens TCP; a client does the opposite.
-pub fn relay(server: bool, addresses: &[SocketAddr]) -> Result<()> {
+pub fn relay(server: bool, cc: Option<&str>, addresses: &[SocketAddr]) -> Result<()> {
     let (accepted, opened) = match server {
         true => (Protocol::MPTCP, Protocol::TCP),
         false => (Protocol::TCP, Protocol::MPTCP),
@@ -27,7 +27,7 @@ pub fn relay(server: bool, addresses: &[SocketAddr]) -> Result<()> {
     let mut poll = Poll::new()?;
     let mut routes = Vec::new();
     for &[from, to] in addresses.as_chunks().0 {
-        let socket = open(from, accepted)?;
+        let socket = open(from, accepted, cc)?;
         socket.bind(&from.into())?;
         socket.listen(4096)?;
         let mut listener = TcpListener::from_std(socket.into());
@@ -46,7 +46,7 @@ pub fn relay(server: bool, addresses: &[SocketAddr]) -> Result<()> {
             let token = event.token().0;
             if let Some((listener, to)) = routes.get(token.wrapping_sub(FIRST_LISTENER)) {
                 while let Ok((inbound, _)) = listener.accept() {
-                    let mut sides = [inbound, connect(*to, opened)?].map(Side::new);
+                    let mut sides = [inbound, connect(*to, opened, cc)?].map(Side::new);
                     for (index, side) in sides.iter_mut().enumerate() {
                         let token = Token(2 * connections.vacant_key() + index);
                         let interest = Interest::READABLE | Interest::WRITABLE;
@@ -67,18 +67,21 @@ pub fn relay(server: bool, addresses: &[SocketAddr]) -> Result<()> {
     }
 }
 
-fn open(like: SocketAddr, protocol: Protocol) -> io::Result<Socket> {
+fn open(like: SocketAddr, protocol: Protocol, cc: Option<&str>) -> io::Result<Socket> {
     let socket = Socket::new(
         Domain::for_address(like),
         Type::STREAM.nonblocking(),
         Some(protocol),
     )?;
     socket.set_tcp_nodelay(true)?;
+    if let Some(cc) = cc.filter(|_| protocol == Protocol::MPTCP) {
+        socket.set_tcp_congestion(cc.as_bytes())?;
+    }
     Ok(socket)
 }
 
-fn connect(to: SocketAddr, protocol: Protocol) -> io::Result<TcpStream> {
-    let socket = open(to, protocol)?;
+fn connect(to: SocketAddr, protocol: Protocol, cc: Option<&str>) -> io::Result<TcpStream> {
+    let socket = open(to, protocol, cc)?;
     match socket.connect(&to.into()) {
         Err(error) if error.raw_os_error() != Some(Errno::EINPROGRESS as i32) => Err(error),
         _ => Ok(TcpStream::from_std(socket.into())),

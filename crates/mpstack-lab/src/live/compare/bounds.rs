@@ -1,0 +1,162 @@
+//! The bounds of the named cases.
+
+use super::trial::{Measurement, STOPPED_READERS};
+use crate::household::Figures;
+
+/// What a daemon may hold for each connection outside `--max-memory`; see `docs/daemon.md`.
+const CONNECTION_KIB: f64 = 80.0;
+
+/// A figure, and how far it may go.
+#[derive(Clone, Copy)]
+pub struct Bound {
+    pub target: &'static str,
+    pub figure: fn(&Measurement) -> Option<f64>,
+    pub is_upper: bool,
+    pub limit: Limit,
+}
+
+#[derive(Clone, Copy)]
+pub enum Limit {
+    Fixed(f64),
+    /// Linux's figure in the same run, times the first number, plus the second.
+    Linux(f64, f64),
+    /// This many times the workload's limit, plus the nearest path's round trip.
+    Physical(f64),
+}
+
+fn at_most(target: &'static str, figure: fn(&Measurement) -> Option<f64>, limit: Limit) -> Bound {
+    Bound {
+        target,
+        figure,
+        is_upper: true,
+        limit,
+    }
+}
+
+fn at_least(target: &'static str, figure: fn(&Measurement) -> Option<f64>, limit: Limit) -> Bound {
+    Bound {
+        is_upper: false,
+        ..at_most(target, figure, limit)
+    }
+}
+
+fn of(measured: &Measurement) -> Option<&Figures> {
+    measured.household.as_ref()
+}
+
+pub fn down(percent: f64) -> Bound {
+    at_least(
+        "household: down, % of capacity",
+        |m| Some(of(m)?.down_share? * 100.0),
+        Limit::Fixed(percent),
+    )
+}
+
+pub fn up(percent: f64) -> Bound {
+    at_least(
+        "household: up, % of capacity",
+        |m| Some(of(m)?.up_share? * 100.0),
+        Limit::Fixed(percent),
+    )
+}
+
+pub fn down_mbit(mbit: f64) -> Bound {
+    at_least(
+        "household: down, Mbit/s",
+        |m| Some(of(m)?.down_mbit),
+        Limit::Fixed(mbit),
+    )
+}
+
+pub fn chat_within(ms: f64) -> Bound {
+    at_most(
+        "household: chat p95 over idle, ms",
+        |m| of(m).map(|f| f.chat_p95_ms - f.idle_ms),
+        Limit::Fixed(ms),
+    )
+}
+
+pub fn fetch(ms: f64) -> Bound {
+    at_most(
+        "household: fetch median, ms",
+        |m| of(m)?.fetch_p50_ms,
+        Limit::Fixed(ms),
+    )
+}
+
+pub fn dropped(percent: f64) -> Bound {
+    at_most(
+        "household: dropped, %",
+        |m| Some(of(m)?.dropped * 100.0),
+        Limit::Fixed(percent),
+    )
+}
+
+pub fn jain(index: f64) -> Bound {
+    at_least(
+        "household: Jain's index",
+        |m| Some(of(m)?.jain),
+        Limit::Fixed(index),
+    )
+}
+
+pub fn near_the_limit() -> Bound {
+    at_most("burst: mean ms", |m| m.mean_ms, Limit::Physical(1.25))
+}
+
+/// With the margins for noise that the targets of one connection have.
+pub fn no_worse_than_linux() -> Vec<Bound> {
+    let with_limit = |limit, bound| Bound { limit, ..bound };
+    vec![
+        with_limit(Limit::Linux(0.95, 0.0), down_mbit(0.0)),
+        at_most(
+            "household: chat p95, ms",
+            |m| Some(of(m)?.chat_p95_ms),
+            Limit::Linux(1.05, 2.0),
+        ),
+        with_limit(Limit::Linux(1.05, 0.1), dropped(0.0)),
+    ]
+}
+
+pub fn stall_as_linux() -> Bound {
+    at_most(
+        "household: longest stall, ms",
+        |m| Some(of(m)?.longest_stall_ms),
+        Limit::Linux(1.0, 0.0),
+    )
+}
+
+pub fn beside_rival(least: f64, most: f64) -> Vec<Bound> {
+    let share = |m: &Measurement| Some(100.0 - of(m)?.rival_share? * 100.0);
+    vec![
+        at_least("beside CUBIC: at least, %", share, Limit::Fixed(least)),
+        at_most("beside CUBIC: at most, %", share, Limit::Fixed(most)),
+    ]
+}
+
+pub fn client_memory(megabytes: f64) -> Bound {
+    at_most(
+        "memory: the client's peak, MB",
+        |m| m.client_peak_mb,
+        Limit::Fixed(megabytes),
+    )
+}
+
+pub fn within_max_memory(limit_mib: u32) -> Vec<Bound> {
+    let kib = f64::from(limit_mib) * 1024.0 + STOPPED_READERS as f64 * CONNECTION_KIB;
+    let megabytes = kib * 1024.0 / 1e6;
+    let server = at_most(
+        "memory: the server's peak, MB",
+        |m| m.server_peak_mb,
+        Limit::Fixed(megabytes),
+    );
+    vec![client_memory(megabytes), server]
+}
+
+pub fn ahead(seconds: f64) -> Bound {
+    at_most(
+        "memory: an uploader's lead, s",
+        |m| m.ahead_s,
+        Limit::Fixed(seconds),
+    )
+}
