@@ -1,9 +1,19 @@
-//! The private addresses that a stack sends from. They never appear on a wire.
+//! What belongs to one stack: its private addresses, which never appear on a wire, its name and
+//! its routing tables.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::Range;
 
 use ipnet::IpNet;
+
+/// Starts the name of every stack's device and firewall table.
+pub(crate) const NAME_PREFIX: &str = "mpstack";
+
+/// The largest packet that a lane carries.
+pub(crate) const MAX_MTU: u16 = 9000;
+
+const FIRST_TABLE: u32 = 0x6d70_0000;
+const TABLES_PER_SLOT: u32 = 1024;
 
 /// How many stacks can share a network namespace.
 pub(crate) const SLOTS: u8 = 32;
@@ -35,6 +45,14 @@ impl Family {
         match self {
             Self::V4 => Ipv4Addr::UNSPECIFIED.into(),
             Self::V6 => Ipv6Addr::UNSPECIFIED.into(),
+        }
+    }
+
+    /// Stands for the internet in a question to the routing tables (RFC 5737, RFC 3849).
+    pub(crate) fn far_away(self) -> IpAddr {
+        match self {
+            Self::V4 => Ipv4Addr::new(192, 0, 2, 253).into(),
+            Self::V6 => Ipv6Addr::new(0x2001, 0xdb8, 0x6d70, 0, 0, 0, 0, 1).into(),
         }
     }
 
@@ -73,6 +91,17 @@ impl AddressPlan {
         }
     }
 
+    /// The name of the device and of the firewall table.
+    pub(crate) fn name(self) -> String {
+        format!("{NAME_PREFIX}{}", self.slot)
+    }
+
+    /// The routing tables: one for the device, and one at each lane's number.
+    pub(crate) fn tables(self) -> Range<u32> {
+        let first = FIRST_TABLE + u32::from(self.slot) * TABLES_PER_SLOT;
+        first..first + TABLES_PER_SLOT
+    }
+
     /// The whole block.
     pub(crate) fn network(self, family: Family) -> IpNet {
         block(self.address(family, 0), SLOT_BITS)
@@ -93,6 +122,12 @@ impl AddressPlan {
                 std::io::Error::new(std::io::ErrorKind::QuotaExceeded, message)
             })
     }
+}
+
+/// The slot that owns a routing table.
+pub(crate) fn slot_of_table(table: u32) -> Option<u8> {
+    let slot = table.checked_sub(FIRST_TABLE)? / TABLES_PER_SLOT;
+    u8::try_from(slot).ok().filter(|&slot| slot < SLOTS)
 }
 
 fn block(start: IpAddr, bits: u8) -> IpNet {

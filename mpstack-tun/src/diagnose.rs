@@ -1,78 +1,16 @@
 //! Checks of the host that change nothing and say how to fix what they find.
 
-use std::process::Command;
-use std::{fmt, fs};
+use std::fs;
 
-use crate::addresses::Family;
+use crate::addresses::{Family, NAME_PREFIX};
 use crate::error::PRIVILEGE_FIX;
-use crate::host::nft::{self, Chain};
-use crate::host::{NAME_PREFIX, abandoned_slots, sysctls};
-use crate::netlink::Netlink;
-use crate::{AddressPlan, LinkProblem, PathSpec, Queue, Snapshot, Uplink, Uplinks};
-
-/// How much a [`Finding`] matters.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Severity {
-    /// Nothing is wrong.
-    Ok,
-    /// The stack starts, but may work poorly or not at all.
-    Warning,
-    /// The stack cannot start.
-    Error,
-}
-
-/// The result of one check.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Finding {
-    /// What was checked.
-    pub subject: String,
-    /// How much it matters.
-    pub severity: Severity,
-    /// What was found.
-    pub detail: String,
-    /// What to do about it.
-    pub fix: Option<String>,
-}
-
-impl Finding {
-    fn ok(subject: &str, detail: impl Into<String>) -> Self {
-        Self {
-            subject: subject.to_owned(),
-            severity: Severity::Ok,
-            detail: detail.into(),
-            fix: None,
-        }
-    }
-
-    fn warning(subject: &str, detail: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self {
-            severity: Severity::Warning,
-            fix: Some(fix.into()),
-            ..Self::ok(subject, detail)
-        }
-    }
-
-    /// Our errors read "cause; fix".
-    fn error(subject: &str, error: impl fmt::Display) -> Self {
-        let text = error.to_string();
-        let (detail, fix) = text
-            .split_once("; ")
-            .map_or((&*text, None), |(d, f)| (d, Some(f)));
-        Self {
-            severity: Severity::Error,
-            fix: fix.map(str::to_owned),
-            ..Self::ok(subject, detail)
-        }
-    }
-}
-
-impl fmt::Display for Finding {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", self.subject, self.detail)?;
-        self.fix.iter().try_for_each(|fix| write!(f, "; {fix}"))
-    }
-}
+use crate::forwarding::Ruleset;
+use crate::host::abandoned_slots;
+use crate::netlink::{Link, Netlink, Route};
+use crate::{
+    AddressPlan, Finding, LinkProblem, PathSpec, Queue, Severity, Snapshot, Uplink, Uplinks, nft,
+    procfs,
+};
 
 /// Checks what the TUN carrier needs: privilege, the device, nft and forwarding.
 pub fn diagnose_tun() -> Vec<Finding> {
@@ -108,11 +46,10 @@ pub fn diagnose_tun() -> Vec<Finding> {
     match nft::chains() {
         Ok(chains) => {
             findings.push(Finding::ok("nft", "works"));
-            let conflicts = forwarding_conflicts(&chains);
-            if conflicts.is_empty() {
-                findings.push(Finding::ok("forwarding", "no firewall drops it by default"));
-            }
-            findings.extend(conflicts);
+            findings.extend(check_forwarding().unwrap_or_else(|error| {
+                let fix = "check by hand that FORWARD lets the stack pass";
+                vec![Finding::warning("forwarding", error.to_string(), fix)]
+            }));
             let abandoned = Netlink::open().and_then(|mut n| abandoned_slots(&chains, &mut n));
             if abandoned.is_ok_and(|slots| !slots.is_empty()) {
                 let detail = "a killed process has left routing and firewall rules";
@@ -129,7 +66,7 @@ pub fn diagnose_tun() -> Vec<Finding> {
         Err(error) => findings.push(Finding::error("nft", error)),
     }
 
-    let ipv6 = |name| sysctls::read(&sysctls::path(Family::V6, "all", name));
+    let ipv6 = |name| procfs::read(&procfs::path(Family::V6, "all", name));
     if ipv6("forwarding") == Some(0) && ipv6("force_forwarding").is_none() {
         let detail = "this kernel has only a global switch, which is on while IPv6 is in use; \
             other traffic is still not forwarded";
@@ -138,19 +75,33 @@ pub fn diagnose_tun() -> Vec<Finding> {
     findings
 }
 
-/// Checks each interface that `specs` select.
+/// Checks each interface that `specs` select, for the TUN carrier.
 pub fn diagnose_uplinks(specs: &[PathSpec]) -> Vec<Finding> {
+    check_uplinks(specs, true)
+}
+
+/// Checks each interface that `specs` select, for the UDP carrier.
+pub fn diagnose_udp(specs: &[PathSpec]) -> Vec<Finding> {
+    check_uplinks(specs, false)
+}
+
+fn check_uplinks(specs: &[PathSpec], has_own_tables: bool) -> Vec<Finding> {
     let host = match Snapshot::take() {
         Ok(host) => host,
         Err(error) => return vec![Finding::error("uplinks", error)],
     };
-    let mut selection = Uplinks::new(AddressPlan::default(), specs.to_vec());
+    let mut selection =
+        Uplinks::new(AddressPlan::default(), specs.to_vec()).remember_gateways(has_own_tables);
     selection.update(&host);
-    let mut findings: Vec<_> = selection
-        .uplinks()
-        .iter()
-        .map(|u| check_uplink(u, &host))
-        .collect();
+    let check = |uplink: &Uplink| {
+        let lanes = selection.lanes().iter();
+        let mut sockets = lanes.filter(|lane| !has_own_tables && lane.name == uplink.name);
+        let obstacle = selection.obstacle(&uplink.name).cloned();
+        obstacle
+            .or_else(|| sockets.find_map(|lane| lane.socket_obstacle()))
+            .unwrap_or_else(|| check_uplink(uplink, &host))
+    };
+    let mut findings: Vec<_> = selection.uplinks().iter().map(check).collect();
     let usable = findings
         .iter()
         .filter(|finding| finding.severity == Severity::Ok)
@@ -159,13 +110,23 @@ pub fn diagnose_uplinks(specs: &[PathSpec]) -> Vec<Finding> {
         let fix = "give each uplink an address and a default route, each with its own metric";
         findings.push(Finding::warning("uplinks", "none is usable", fix));
     }
+    if specs.is_empty() {
+        let left_out = |link: &&Link| {
+            !host.has_default_route(link) && routed_families(&host, link).next().is_some()
+        };
+        for link in host.outer_links().filter(left_out) {
+            let detail =
+                "left out, as its default route is in a policy table; name it as a path to use it";
+            findings.push(Finding::ok(&format!("interface {}", link.name), detail));
+        }
+    }
     findings
 }
 
 fn check_uplink(uplink: &Uplink, host: &Snapshot) -> Finding {
     let name = &uplink.name;
     let subject = format!("uplink {name}");
-    if let Err(error) = host.require(name) {
+    if let (Some(LinkProblem::Absent), Err(error)) = (uplink.problem, host.require(name)) {
         return Finding::error(&subject, error);
     }
     let Some(problem) = uplink.problem else {
@@ -180,61 +141,33 @@ fn check_uplink(uplink: &Uplink, host: &Snapshot) -> Finding {
     Finding::warning(&subject, detail, problem.fix())
 }
 
-/// A packet must pass every table, so our accept cannot override another's drop (Docker's, ufw's).
-pub(crate) fn forwarding_conflicts(chains: &[Chain]) -> Vec<Finding> {
-    let iptables_fix = |program: &str| {
-        let rule = |direction| format!("{program} -I FORWARD {direction} {NAME_PREFIX}+ -j ACCEPT");
-        format!("run `{}` and `{}`", rule("-i"), rule("-o"))
+/// Those in which any table has a default route through `link`.
+fn routed_families(host: &Snapshot, link: &Link) -> impl Iterator<Item = Family> {
+    let is_routed = |family: &Family| {
+        host.uplink_routes(link, *family)
+            .iter()
+            .any(Route::is_default)
     };
-    let mut findings = Vec::new();
-    for Chain {
-        family,
-        table,
-        name,
-        ..
-    } in chains.iter().filter(|chain| chain.drops_forwarded)
-    {
-        let fix = match (family.as_str(), table.as_str(), name.as_str()) {
-            ("ip", "filter", "FORWARD") => iptables_fix("iptables"),
-            ("ip6", "filter", "FORWARD") => iptables_fix("ip6tables"),
-            _ => {
-                let insert = format!("nft insert rule {family} {table} {name}");
-                let rule = |direction| format!("{insert} {direction} '\"{NAME_PREFIX}*\"' accept");
-                let (from, to) = (rule("iifname"), rule("oifname"));
-                format!("run `{from}` and `{to}`")
-            }
-        };
-        if !nft::accepts_stacks(family, table) {
-            let detail = format!("chain {name} of table {family} {table} drops forwarded packets");
-            findings.push(Finding::warning("forwarding", detail, fix));
-        }
-    }
-    let legacy = [("ip", "iptables-legacy"), ("ip6", "ip6tables-legacy")];
-    for (_, program) in legacy
-        .into_iter()
-        .filter(|&(ip, program)| legacy_drops(ip, program))
-    {
-        let detail = format!("the FORWARD chain of {program} drops forwarded packets");
-        findings.push(Finding::warning(
-            "forwarding",
-            detail,
-            iptables_fix(program),
-        ));
-    }
-    findings
+    Family::BOTH.into_iter().filter(is_routed)
 }
 
-fn legacy_drops(family: &str, program: &str) -> bool {
-    // Asking the program about a table that is not loaded would load it.
-    let tables = fs::read_to_string(format!("/proc/thread-self/net/{family}_tables_names"));
-    tables.is_ok_and(|tables| tables.lines().any(|table| table == "filter"))
-        && Command::new(program)
-            .args(["-S", "FORWARD"])
-            .output()
-            .is_ok_and(|output| {
-                let rules = String::from_utf8_lossy(&output.stdout);
-                rules.contains("-P FORWARD DROP") && !rules.contains(NAME_PREFIX)
-            })
+fn check_forwarding() -> std::io::Result<Vec<Finding>> {
+    let (firewall, host, plan) = (Ruleset::read()?, Snapshot::take()?, AddressPlan::default());
+    let mut findings = Vec::new();
+    for link in host.outer_links() {
+        for family in routed_families(&host, link) {
+            let private = plan.lane_network(family).addr();
+            for finding in firewall.obstacles(private, &plan.name(), &link.name, true) {
+                if !findings.contains(&finding) {
+                    findings.push(finding);
+                }
+            }
+        }
+    }
+    if findings.is_empty() {
+        findings.push(Finding::ok("forwarding", "no firewall rule is in the way"));
+    }
+    Ok(findings)
 }
 
 fn has_net_admin() -> bool {

@@ -15,10 +15,15 @@ mod addresses;
 mod device;
 mod diagnose;
 mod error;
+mod finding;
+mod forwarding;
+mod gate;
 mod host;
 mod netlink;
+mod nft;
 #[doc(hidden)]
 pub mod parsers;
+mod procfs;
 mod readable;
 mod sys;
 pub mod udp;
@@ -26,7 +31,9 @@ mod uplinks;
 
 pub use addresses::AddressPlan;
 pub use device::{Burst, Queue, Received};
-pub use diagnose::{Finding, Severity, diagnose_tun, diagnose_uplinks};
+pub use diagnose::{diagnose_tun, diagnose_udp, diagnose_uplinks};
+pub use finding::{Finding, Severity};
+pub use gate::Gate;
 pub use host::{Host, InterceptRules, Verdict};
 pub use netlink::{Monitor, QueueProbe, Snapshot};
 pub use readable::Readable;

@@ -1,12 +1,20 @@
 //! What reads foreign bytes, free of I/O, for fuzz targets. It is no stable interface.
 
-use crate::host::{nft, sysctls::Original};
+use crate::forwarding::Ruleset;
+use crate::host::sysctls::Original;
 pub use crate::netlink::parse_as_every_reply as netlink;
+use crate::nft;
 pub use crate::udp::frame::{Cause, Ends, Server};
 
-/// Reads the output of `nft list chains`, and returns how many chains record a sysctl.
+/// Reads the output of `nft -j list ruleset`, follows its rules, and returns how many chains record
+/// a sysctl.
 pub fn nft_chains(listing: &str) -> usize {
-    let chains = nft::parse_chains(listing);
-    let originals = chains.iter().map(|c| Original::from_chain_name(&c.name));
-    originals.flatten().count()
+    if let Ok(ruleset) = Ruleset::from_nft(listing) {
+        ruleset.obstacles([198, 19, 66, 0].into(), "mpstack0", "eth0", true);
+    }
+    let objects = nft::parse(listing).unwrap_or_default();
+    let chains = objects.into_iter().filter_map(|object| object.chain);
+    chains
+        .filter_map(|c| Original::from_chain_name(&c.name))
+        .count()
 }

@@ -1,4 +1,4 @@
-//! The system calls that no library here wraps. All of the project's `unsafe` is in this file.
+//! The system calls that the standard library lacks. All of the project's `unsafe` is in this file.
 #![allow(unsafe_code)]
 
 use std::fs::File;
@@ -6,17 +6,16 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
 use std::time::Duration;
 
-use libc::{c_char, c_int, c_short, c_uint, c_ulong};
+use libc::{c_char, c_int, c_short, c_uint};
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::sys::socket::{setsockopt, sockopt};
+use nix::sys::time::TimeSpec;
+use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-fn check(result: c_int) -> io::Result<c_int> {
-    if result < 0 {
-        Err(io::Error::last_os_error())
-    } else {
-        Ok(result)
-    }
-}
+nix::ioctl_readwrite_bad!(tun_set_interface, libc::TUNSETIFF, libc::ifreq);
+nix::ioctl_write_int_bad!(tun_set_offloads, libc::TUNSETOFFLOAD);
 
 /// Creates the TUN device `name`, or adds a queue to it.
 pub(crate) fn attach_tun(name: &str, flags: c_int) -> io::Result<File> {
@@ -34,20 +33,14 @@ pub(crate) fn attach_tun(name: &str, flags: c_int) -> io::Result<File> {
     }
     request.ifr_ifru.ifru_flags = (libc::IFF_TUN | libc::IFF_NO_PI | flags) as c_short;
     // SAFETY: TUNSETIFF reads and writes one `ifreq`, which outlives the call.
-    check(unsafe { libc::ioctl(file.as_raw_fd(), libc::TUNSETIFF, &raw mut request) })?;
+    unsafe { tun_set_interface(file.as_raw_fd(), &raw mut request) }?;
     Ok(file)
 }
 
 /// Tells the kernel which unfinished packets we can read.
 pub(crate) fn set_tun_offloads(file: &File, offloads: c_uint) -> io::Result<()> {
     // SAFETY: TUNSETOFFLOAD takes its argument by value and touches no memory of ours.
-    check(unsafe {
-        libc::ioctl(
-            file.as_raw_fd(),
-            libc::TUNSETOFFLOAD,
-            c_ulong::from(offloads),
-        )
-    })?;
+    unsafe { tun_set_offloads(file.as_raw_fd(), offloads.cast_signed()) }?;
     Ok(())
 }
 
@@ -57,23 +50,16 @@ pub(crate) fn into_file(device: tun_tap::Iface) -> File {
 }
 
 pub(crate) fn set_nonblocking(file: &File) -> io::Result<()> {
-    // SAFETY: F_SETFL takes its argument by value.
-    check(unsafe { libc::fcntl(file.as_raw_fd(), libc::F_SETFL, libc::O_NONBLOCK) })?;
+    fcntl(file, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
     Ok(())
 }
 
-/// Sizes both buffers of a socket past the system's maximum, which takes privilege.
-pub(crate) fn force_buffer_sizes(socket: &impl AsRawFd, bytes: c_int) -> io::Result<()> {
-    for option in [libc::SO_RCVBUFFORCE, libc::SO_SNDBUFFORCE] {
-        let (value, length) = (
-            (&raw const bytes).cast(),
-            size_of::<c_int>() as libc::socklen_t,
-        );
-        // SAFETY: `value` points to `length` readable bytes for the whole call.
-        check(unsafe {
-            libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, option, value, length)
-        })?;
-    }
+/// Sizes both buffers of a socket. Without privilege the system's maximum caps them.
+pub(crate) fn set_buffer_sizes(socket: &impl AsFd, bytes: usize) -> io::Result<()> {
+    setsockopt(socket, sockopt::RcvBufForce, &bytes)
+        .or_else(|_| setsockopt(socket, sockopt::RcvBuf, &bytes))?;
+    setsockopt(socket, sockopt::SndBufForce, &bytes)
+        .or_else(|_| setsockopt(socket, sockopt::SndBuf, &bytes))?;
     Ok(())
 }
 
@@ -88,16 +74,13 @@ pub(crate) fn register(descriptor: OwnedFd, interest: Interest) -> io::Result<As
 ///
 /// As a [`Readable`](crate::Readable) it gives one event each time that it expires.
 #[derive(Debug)]
-pub struct Timer(OwnedFd);
+pub struct Timer(TimerFd);
 
 impl Timer {
     /// Creates a timer that is not running.
     pub fn new() -> io::Result<Self> {
-        let flags = libc::TFD_NONBLOCK | libc::TFD_CLOEXEC;
-        // SAFETY: the call takes no pointer.
-        let fd = check(unsafe { libc::timerfd_create(libc::CLOCK_MONOTONIC, flags) })?;
-        // SAFETY: the descriptor is new, so nothing else owns it.
-        Ok(Self(unsafe { OwnedFd::from_raw_fd(fd) }))
+        let flags = TimerFlags::TFD_NONBLOCK | TimerFlags::TFD_CLOEXEC;
+        Ok(Self(TimerFd::new(ClockId::CLOCK_MONOTONIC, flags)?))
     }
 
     /// Makes it expire after `delay`, in place of any earlier setting.
@@ -107,20 +90,8 @@ impl Timer {
             Duration::from_nanos(1),
             Duration::from_secs(i32::MAX as u64),
         );
-        // SAFETY: `itimerspec` is plain data for which all zeroes is a valid value.
-        let mut setting: libc::itimerspec = unsafe { std::mem::zeroed() };
-        setting.it_value.tv_sec = delay.as_secs() as _;
-        setting.it_value.tv_nsec = delay.subsec_nanos() as _;
-        // SAFETY: `setting` outlives the call, and the old value may be null.
-        check(unsafe {
-            libc::timerfd_settime(
-                self.0.as_raw_fd(),
-                0,
-                &raw const setting,
-                std::ptr::null_mut(),
-            )
-        })?;
-        Ok(())
+        let expiration = Expiration::OneShot(TimeSpec::from_duration(delay));
+        Ok(self.0.set(expiration, TimerSetTimeFlags::empty())?)
     }
 }
 

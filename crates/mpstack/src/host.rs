@@ -14,19 +14,17 @@ use std::io;
 use std::net::IpAddr;
 
 pub use mpstack_tun::{Finding, Severity};
-use mpstack_tun::{PathSpec, Snapshot};
+use mpstack_tun::{PathSpec, Snapshot, diagnose_tun, diagnose_udp, diagnose_uplinks};
 
 use crate::Carrier;
 
 /// Checks whether a stack with this carrier and these paths could run here, and says how to fix
 /// what stands in the way. Without privilege it checks what it can.
 pub fn diagnose(carrier: Carrier, paths: &[PathSpec]) -> Vec<Finding> {
-    let mut findings = match carrier {
-        Carrier::Tun => mpstack_tun::diagnose_tun(),
-        Carrier::Udp => Vec::new(),
-    };
-    findings.extend(mpstack_tun::diagnose_uplinks(paths));
-    findings
+    match carrier {
+        Carrier::Tun => [diagnose_tun(), diagnose_uplinks(paths)].concat(),
+        Carrier::Udp => diagnose_udp(paths),
+    }
 }
 
 /// Those of `paths` that match no interface now.

@@ -81,6 +81,20 @@ impl Stack {
         result
     }
 
+    /// Like [`connect_with`](Self::connect_with), through nothing but the
+    /// [uplink](UplinkStatus::name) that is named, as for trying or measuring it. It fails like
+    /// [`udp_through`](Self::udp_through) if that uplink cannot lead to `remote`.
+    pub async fn connect_through(
+        &self,
+        uplink: &str,
+        remote: SocketAddr,
+        mut options: Options,
+    ) -> io::Result<Stream> {
+        let source = self.0.site.view().lane(uplink, remote.ip())?.private;
+        options.config = options.config.local_ip(source);
+        self.connect_to(remote, options).await
+    }
+
     async fn connect_to(&self, remote: SocketAddr, mut options: Options) -> io::Result<Stream> {
         let site = &self.0.site;
         if let Some(source) = site.view().source_for_own_host(remote.ip())? {

@@ -39,7 +39,7 @@ impl UplinkWatch {
             _ = timeout_at(self.next_poll, self.host_changes.changed()).await;
             let uplinks = self.site.uplinks();
             self.reported
-                .retain(|old| uplinks.iter().any(|new| is_same(old, new)));
+                .retain(|old| uplinks.iter().any(|new| !old.differs_from(new)));
             let is_news = |new: &UplinkStatus| self.reported.iter().all(|old| old.name != new.name);
             if let Some(uplink) = uplinks.into_iter().find(is_news) {
                 self.reported.push(uplink.clone());
@@ -49,11 +49,6 @@ impl UplinkWatch {
             self.next_poll = Instant::now() + POLL_INTERVAL;
         }
     }
-}
-
-fn is_same(a: &UplinkStatus, b: &UplinkStatus) -> bool {
-    (&a.name, a.state, &a.cause, a.backup, &a.addresses)
-        == (&b.name, b.state, &b.cause, b.backup, &b.addresses)
 }
 
 impl fmt::Debug for UplinkWatch {

@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 use std::io;
 
+use super::firewall;
 use super::locks::Lock;
-use super::nft::{self, Chain};
-use super::routing::{self, Routing};
+use super::routing::Routing;
 use super::sysctls::{self, Original};
-use super::{NAME_PREFIX, firewall};
-use crate::addresses::SLOTS;
+use crate::addresses::{NAME_PREFIX, SLOTS, slot_of_table};
 use crate::netlink::Netlink;
+use crate::nft::{self, Chain};
 use crate::{AddressPlan, Snapshot};
 
 /// Undoes everything of `slot`, and goes on after a step that fails. Needs the set-up lock.
@@ -20,7 +20,7 @@ pub(super) fn remove(slot: u8, record: &[Original], netlink: &mut Netlink) -> io
     let sysctls = Snapshot::take().and_then(|host| sysctls::restore(record, &others, &host));
     routing
         .and(sysctls)
-        .and(nft::apply(&firewall::removal(slot)))
+        .and(nft::apply(&firewall::removal(AddressPlan { slot })))
 }
 
 /// Cleans up after stacks that ended without doing so. Needs the set-up lock.
@@ -39,13 +39,13 @@ pub(crate) fn abandoned_slots(chains: &[Chain], netlink: &mut Netlink) -> io::Re
         netlink
             .rules()?
             .iter()
-            .filter_map(|rule| routing::slot_of(rule.table)),
+            .filter_map(|rule| slot_of_table(rule.table)),
     );
     slots.extend(
         netlink
             .routes()?
             .iter()
-            .filter_map(|route| routing::slot_of(route.table)),
+            .filter_map(|route| slot_of_table(route.table)),
     );
     Ok(slots
         .into_iter()

@@ -3,13 +3,16 @@
 //! Interfaces appear in it only by index, so no name can be taken for nft syntax.
 
 use super::sysctls::{self, Kind};
-use super::{Exposure, Host, Interception, NAME_PREFIX, name_of};
-use crate::Snapshot;
-use crate::addresses::Family;
+use super::{Exposure, Host, Interception};
+use crate::addresses::{Family, NAME_PREFIX};
+use crate::{AddressPlan, Snapshot};
+
+/// After every chain that a firewall is likely to have, and before conntrack confirms the packet.
+const LAST_PRIORITY: i32 = i32::MAX - 1000;
 
 /// A script that removes the slot's table, whether or not it exists.
-pub(super) fn removal(slot: u8) -> String {
-    let table = name_of(slot);
+pub(super) fn removal(plan: AddressPlan) -> String {
+    let table = plan.name();
     format!("add table inet {table}\ndelete table inet {table}\n")
 }
 
@@ -17,6 +20,7 @@ pub(super) fn removal(slot: u8) -> String {
 pub(super) fn script(host: &Host, snapshot: &Snapshot) -> String {
     let mut table = Table::default();
     if host.device.is_some() {
+        table.guard_lanes(host);
         table.guard_device(host);
         table.guard_host(host, snapshot);
         host.exposures
@@ -27,15 +31,20 @@ pub(super) fn script(host: &Host, snapshot: &Snapshot) -> String {
         .iter()
         .for_each(|interception| table.intercept(interception, snapshot));
 
-    let mut script = removal(host.plan.slot);
-    script += &format!("table inet {} {{\n", name_of(host.plan.slot));
+    let mut script = removal(host.plan);
+    script += &format!("table inet {} {{\n", host.plan.name());
     let mut chain = |name: &str, hook: &str, rules: &[String]| {
         script += &format!("chain {name} {{\n{hook}\n{}\n}}\n", rules.join("\n"));
     };
     let stacks = format!("\"{NAME_PREFIX}*\"");
     // A neighbour must not reach a port that listens on loopback.
     let mut arriving = vec![format!("ip daddr 127.0.0.0/8 iifname != {stacks} return")];
-    arriving.extend(table.exposed.iter().chain(&table.intercepted).cloned());
+    // With a gate, only the stacks' own connections are translated here.
+    let from = host
+        .gate
+        .map_or(String::new(), |_| format!("iifname {stacks}"));
+    arriving.extend(table.exposed.iter().map(|rule| format!("{from} {rule}")));
+    arriving.extend(table.intercepted.iter().cloned());
     // Just ahead of the usual priorities, so that a general masquerade does not come first.
     chain(
         "prerouting",
@@ -57,7 +66,13 @@ pub(super) fn script(host: &Host, snapshot: &Snapshot) -> String {
         "type filter hook forward priority 0;",
         &table.forward,
     );
-    chain("input", "type filter hook input priority 0;", &table.input);
+    let late = format!("type filter hook input priority {LAST_PRIORITY};");
+    chain("input", &late, &table.input);
+    chain(
+        "resets",
+        "type filter hook output priority 0;",
+        &table.resets,
+    );
     for interception in &host.interceptions {
         chain(
             &interception.chain_name(),
@@ -78,11 +93,36 @@ struct Table {
     postrouting: Vec<String>,
     forward: Vec<String>,
     input: Vec<String>,
+    resets: Vec<String>,
 }
 
 impl Table {
+    fn guard_lanes(&mut self, host: &Host) {
+        let stacks = format!("\"{NAME_PREFIX}*\"");
+        for lane in &host.lanes {
+            let (ip, private, link) = (lane.family().keyword(), lane.private, lane.link);
+            if lane.source.needs_snat {
+                self.postrouting.push(format!(
+                    "{ip} saddr {private} oif {link} snat {ip} to {}",
+                    lane.public
+                ));
+            }
+            // Until we have overtaken a new routing rule it may lead elsewhere. The kernel would
+            // then forget the translation, and reset the subflow.
+            self.forward.push(format!(
+                "{ip} saddr {private} oif != {link} oifname != {stacks} drop"
+            ));
+        }
+        if !host.lanes.is_empty() {
+            // A segment that conntrack calls invalid is not translated, so it reaches the kernel's
+            // TCP, which answers with a reset that the peer takes for ours.
+            let rule = "tcp flags & rst == rst tcp sport >= 1024 ct state invalid drop";
+            self.resets.push(rule.to_owned());
+        }
+    }
+
     fn guard_device(&mut self, host: &Host) {
-        let device = format!("\"{}\"", name_of(host.plan.slot));
+        let device = format!("\"{}\"", host.plan.name());
         self.postrouting
             .push(format!("oifname \"{NAME_PREFIX}*\" accept"));
         self.postrouting.extend(Family::BOTH.map(|family| {
@@ -144,6 +184,17 @@ impl Table {
             // reset one of our connections nor accept one that nobody will serve.
             self.input
                 .push(format!("{destination} ct state invalid drop"));
+            if let Some(group) = host.gate {
+                let outer = if family == Family::V6 {
+                    routable
+                } else {
+                    "ip daddr != 127.0.0.0/8"
+                };
+                self.input.push(format!(
+                    "{destination} {outer} ct state new ct status & dnat == 0 \
+                     log prefix \"{private}\" group {group} drop"
+                ));
+            }
             self.input
                 .push(format!("{destination} ct state new reject with tcp reset"));
         }

@@ -8,7 +8,7 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::time::{Duration, Instant};
 
-use super::NAME_PREFIX;
+use crate::addresses::NAME_PREFIX;
 
 #[derive(Debug)]
 pub(crate) struct Lock {

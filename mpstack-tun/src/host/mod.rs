@@ -7,36 +7,30 @@ mod cleanup;
 mod firewall;
 mod interception;
 mod locks;
-pub(crate) mod nft;
+mod obstacles;
 mod ports;
 mod routing;
 pub(crate) mod sysctls;
 
 use std::collections::HashSet;
 use std::io;
+use std::net::IpAddr;
 
-use crate::addresses::{Family, SLOTS};
+use crate::addresses::{Family, MAX_MTU, SLOTS};
 use crate::error::Context;
 use crate::netlink::Netlink;
-use crate::uplinks::MAX_MTU;
-use crate::{AddressPlan, Lane, Queue, Snapshot, diagnose};
+use crate::{AddressPlan, Finding, Lane, Queue, Snapshot, nft, procfs};
 pub(crate) use cleanup::abandoned_slots;
 use interception::Interception;
 pub use interception::{InterceptRules, Verdict};
 use locks::Lock;
+use obstacles::Obstacles;
 use ports::Exposure;
 use routing::Routing;
 use sysctls::{Original, Setting};
 
-/// Starts the name of every stack's device and firewall table.
-pub(crate) const NAME_PREFIX: &str = "mpstack";
-
 /// Packets that may wait for the stack. The default of 500 overflows within one window.
 const DEVICE_QUEUE_LENGTH: u32 = 10_000;
-
-fn name_of(slot: u8) -> String {
-    format!("{NAME_PREFIX}{slot}")
-}
 
 /// A stack's device, routes, rules, sysctls and firewall table. Dropping it removes them.
 ///
@@ -57,6 +51,9 @@ pub struct Host {
     examined: HashSet<Setting>,
     record: Vec<Original>,
     installed_script: String,
+    /// The log group of the gate, once that is open.
+    gate: Option<u16>,
+    obstacles: Obstacles,
 }
 
 impl Host {
@@ -70,7 +67,7 @@ impl Host {
         for slot in 0..SLOTS {
             let plan = AddressPlan { slot };
             let is_ours = |ip| plan.network(Family::of(ip)).contains(&ip);
-            if snapshot.link_named(&name_of(slot)).is_some() || snapshot.addresses().any(is_ours) {
+            if snapshot.link_named(&plan.name()).is_some() || snapshot.addresses().any(is_ours) {
                 continue;
             }
             let Some(lock) = Lock::slot(slot)? else {
@@ -87,6 +84,8 @@ impl Host {
                 examined: HashSet::new(),
                 record: Vec::new(),
                 installed_script: String::new(),
+                gate: None,
+                obstacles: Obstacles::default(),
             });
         }
         let message = format!("{SLOTS} stacks already run in this network namespace; stop one");
@@ -100,34 +99,40 @@ impl Host {
 
     /// Creates the TUN device with `queues` queues, and with offloads if the kernel grants them.
     pub fn open_device(&mut self, offloads: bool, queues: usize) -> io::Result<Vec<Queue>> {
-        let name = name_of(self.plan.slot);
+        let name = self.plan.name();
         let queues = Queue::open_all(&name, offloads, queues)?;
-        let path = |family, setting| sysctls::path(family, &name, setting);
-        // These vanish with the device, so they need no record.
-        sysctls::write(&path(Family::V4, "forwarding"), 1)?;
-        sysctls::write(&path(Family::V4, "route_localnet"), 1)?;
-        let ipv6 = sysctls::read(&path(Family::V6, "disable_ipv6")) == Some(0);
-        if ipv6 {
-            // No link-local address, and so no router solicitations.
-            sysctls::write(&path(Family::V6, "addr_gen_mode"), 1)?;
-            let forced = path(Family::V6, "force_forwarding");
-            if sysctls::read(&forced).is_some() {
-                sysctls::write(&forced, 1)?;
-            }
-        }
-        let up = self
-            .netlink
-            .bring_up(&name, MAX_MTU.into(), DEVICE_QUEUE_LENGTH);
-        up.doing("bring the TUN device up")?;
+        // Without a link-local address it sends no router solicitations.
+        let ipv6 = procfs::write(&procfs::path(Family::V6, &name, "addr_gen_mode"), 1)
+            .and_then(|()| procfs::write(&procfs::path(Family::V6, &name, "disable_ipv6"), 0))
+            .is_ok();
+        self.set_up_device(false)?;
         if let Some(device) = Snapshot::take()?.link_named(&name) {
             // The device has a queue of its own. If this fails, the qdisc only costs some time.
             self.netlink.remove_qdisc(device.index).ok();
         }
         self.device = Some(if ipv6 { &Family::BOTH } else { &[Family::V4] });
-        for finding in diagnose::forwarding_conflicts(&nft::chains()?) {
-            tracing::warn!("{finding}");
-        }
+        self.obstacles.read_firewall();
         Ok(queues)
+    }
+
+    /// Turning `ip_forward` off reaches every interface, so this is repeated. The settings vanish
+    /// with the device, and need no record.
+    fn set_up_device(&mut self, is_up: bool) -> io::Result<()> {
+        let name = self.plan.name();
+        let path = |family, setting| procfs::path(family, &name, setting);
+        procfs::write(&path(Family::V4, "forwarding"), 1)?;
+        procfs::write(&path(Family::V4, "route_localnet"), 1)?;
+        let forced = path(Family::V6, "force_forwarding");
+        if procfs::read(&forced).is_some() {
+            procfs::write(&forced, 1)?;
+        }
+        if !is_up {
+            let up = self
+                .netlink
+                .bring_up(&name, MAX_MTU.into(), DEVICE_QUEUE_LENGTH);
+            up.doing("bring the TUN device up")?;
+        }
+        Ok(())
     }
 
     /// Routes `lanes`, and repairs whatever else no longer fits the host as `snapshot` shows it.
@@ -138,7 +143,7 @@ impl Host {
 
     /// Whether somebody has deleted the device, which cannot be repaired.
     pub fn lost_device(&self, snapshot: &Snapshot) -> bool {
-        self.device.is_some() && snapshot.link_named(&name_of(self.plan.slot)).is_none()
+        self.device.is_some() && snapshot.link_named(&self.plan.name()).is_none()
     }
 
     /// Makes the next [`update`](Self::update) put our firewall table back if it has gone.
@@ -151,6 +156,18 @@ impl Host {
             self.installed_script.clear();
         }
         Ok(())
+    }
+
+    /// Reads the other tables' rules again, for the next [`update`](Self::update) to judge.
+    pub fn review_firewall(&mut self) {
+        if self.device.is_some() {
+            self.obstacles.read_firewall();
+        }
+    }
+
+    /// What on this host stood in the way of `lane` at the last [`update`](Self::update).
+    pub fn obstacle(&self, lane: &Lane) -> Option<&Finding> {
+        self.obstacles.of(lane)
     }
 
     /// Leaves the host as it was found. Dropping does the same, but can only log a failure.
@@ -189,15 +206,29 @@ impl Host {
         let Some(families) = self.device else {
             return Ok(());
         };
-        let name = name_of(self.plan.slot);
+        let name = self.plan.name();
         let device = snapshot.link_named(&name).ok_or_else(|| {
             io::Error::new(
                 io::ErrorKind::NotFound,
                 format!("the device {name} was deleted"),
             )
         })?;
+        self.set_up_device(device.up)?;
         let routing = Routing::new(self.plan, device.index, families, &self.lanes);
-        routing.install(self.plan, &mut self.netlink)
+        routing.install(self.plan, &mut self.netlink)?;
+        let listening = self.reachable_addresses();
+        self.obstacles
+            .assess(device, &self.lanes, &listening, snapshot, &mut self.netlink);
+        Ok(())
+    }
+
+    /// The private addresses of the listeners that other hosts can reach.
+    fn reachable_addresses(&self) -> Vec<IpAddr> {
+        let reachable = self
+            .exposures
+            .iter()
+            .filter(|e| !e.public.ip().is_loopback());
+        reachable.flat_map(|e| self.private_addresses(e)).collect()
     }
 
     /// Forwarding is needed on each uplink, and wherever a client of a listener may come from.
@@ -207,12 +238,9 @@ impl Host {
             .iter()
             .map(|lane| (lane.family(), lane.link))
             .collect();
-        let reachable = self
-            .exposures
-            .iter()
-            .filter(|exposure| !exposure.public.ip().is_loopback());
-        let families: HashSet<_> = reachable
-            .flat_map(|exposure| self.private_addresses(exposure))
+        let families: HashSet<_> = self
+            .reachable_addresses()
+            .into_iter()
             .map(Family::of)
             .collect();
         for link in snapshot.outer_links() {
@@ -240,6 +268,12 @@ impl Host {
         let exists = |s: &Setting| s.link == 0 || host.links.iter().any(|l| l.index == s.link);
         self.examined.retain(exists);
         self.record.retain(|original| exists(&original.setting));
+        for setting in needed {
+            let is_recorded = self.record.iter().any(|was| was.setting == *setting);
+            if !is_recorded && setting.has_lapsed(host) {
+                self.examined.remove(setting);
+            }
+        }
         if needed.iter().all(|setting| self.examined.contains(setting)) {
             return Ok(None);
         }

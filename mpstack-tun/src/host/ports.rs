@@ -7,9 +7,9 @@ use ipnet::IpNet;
 use socket2::{Domain, Socket, Type};
 
 use super::{Host, InterceptRules, Interception, Verdict};
-use crate::Snapshot;
 use crate::addresses::Family;
 use crate::error::{Context, bind_failed};
+use crate::{Gate, Snapshot};
 
 /// A port that is translated to one of the stack's private addresses.
 #[derive(Debug)]
@@ -21,6 +21,15 @@ pub(super) struct Exposure {
 }
 
 impl Host {
+    /// Subjects [exposed](Self::expose) ports to the host's INPUT rules, which they otherwise
+    /// bypass. From here on a connection starts only through the gate, so it must be read.
+    pub fn open_gate(&mut self) -> io::Result<Gate> {
+        let gate = Gate::open(self.plan).doing("use nfnetlink_log and nf_conntrack_netlink")?;
+        self.gate = Some(gate.group);
+        self.reinstall().inspect_err(|_| self.gate = None)?;
+        Ok(gate)
+    }
+
     /// Sends TCP for `address` to the device, from the network and from this host alike.
     ///
     /// Returns the address, with a free port in place of 0, and the private addresses at which

@@ -1,20 +1,18 @@
 //! The routes and rules that take each lane's packets to its uplink and bring answers back.
 
 use std::io;
-use std::ops::Range;
 
-use crate::addresses::{Family, SLOTS};
+use crate::addresses::{Family, slot_of_table};
 use crate::error::Context;
 use crate::netlink::{Netlink, Route, Rule, Selector};
 use crate::{AddressPlan, Lane};
 
-const FIRST_TABLE: u32 = 0x6d70_0000;
-const TABLES_PER_SLOT: u32 = 1024;
-
-/// Ahead of the rules that VPNs and multi-WAN scripts install.
-const TO_DEVICE_PRIORITY: u32 = 90;
-const LANE_PRIORITY: u32 = 91;
-const DEAD_END_PRIORITY: u32 = 92;
+/// Of our first rule, unless somebody else's comes earlier.
+const USUAL_PRIORITY: u32 = 90;
+/// Our rules by their distance from the first.
+const TO_DEVICE: u32 = 0;
+const LANE: u32 = 1;
+const DEAD_END: u32 = 2;
 
 #[derive(Debug, Default)]
 pub(super) struct Routing {
@@ -22,36 +20,37 @@ pub(super) struct Routing {
     rules: Vec<Rule>,
 }
 
-/// The slot that owns a routing table.
-pub(super) fn slot_of(table: u32) -> Option<u8> {
-    let slot = table.checked_sub(FIRST_TABLE)? / TABLES_PER_SLOT;
-    u8::try_from(slot).ok().filter(|&slot| slot < SLOTS)
-}
-
-fn tables(plan: AddressPlan) -> Range<u32> {
-    let first = FIRST_TABLE + u32::from(plan.slot) * TABLES_PER_SLOT;
-    first..first + TABLES_PER_SLOT
+/// The priority that puts our rules ahead of all others that choose a table.
+///
+/// A rule that is added without a priority, as by wg-quick, lands just ahead of the first. This
+/// depends on nothing but the others' rules, so ours return when those go, and stacks ignore each
+/// other. It stops at 1, which ends any race with a program that does the same.
+fn first_priority(rules: &[Rule], family: Family) -> u32 {
+    let is_rival = |rule: &&Rule| {
+        rule.family() == family
+            && rule.table != Route::LOCAL_TABLE
+            && slot_of_table(rule.table).is_none()
+    };
+    let ahead = |rule: &Rule| rule.priority.saturating_sub(DEAD_END + 1);
+    let first = rules.iter().filter(is_rival).map(ahead).min();
+    first.unwrap_or(USUAL_PRIORITY).clamp(1, USUAL_PRIORITY)
 }
 
 impl Routing {
     pub(super) fn new(plan: AddressPlan, device: u32, families: &[Family], lanes: &[Lane]) -> Self {
         let mut routing = Self::default();
-        let base = tables(plan).start;
+        let base = plan.tables().start;
         for &family in families {
             routing
                 .routes
                 .push(Route::new(base, plan.network(family), Some(device)));
-            routing.rule(TO_DEVICE_PRIORITY, Selector::To(plan.network(family)), base);
+            routing.rule(TO_DEVICE, Selector::To(plan.network(family)), base);
             // When a link goes down its routes vanish. Without this its packets would fall
             // through to the main table and leave by another uplink.
             routing
                 .routes
                 .push(Route::new(base, family.everything(), None));
-            routing.rule(
-                DEAD_END_PRIORITY,
-                Selector::From(plan.lane_network(family)),
-                base,
-            );
+            routing.rule(DEAD_END, Selector::From(plan.lane_network(family)), base);
         }
         for lane in lanes
             .iter()
@@ -61,15 +60,17 @@ impl Routing {
             routing.routes.extend(lane.routes.iter().map(|r| Route {
                 table,
                 metric: 1,
+                source: None,
                 ..*r
             }));
-            routing.rule(LANE_PRIORITY, Selector::From(lane.private.into()), table);
+            routing.rule(LANE, Selector::From(lane.private.into()), table);
         }
         // A gateway is accepted only once there is a route to it.
         routing.routes.sort_by_key(|route| route.gateway.is_some());
         routing
     }
 
+    /// Its priority counts from our first until it is installed.
     fn rule(&mut self, priority: u32, selector: Selector, table: u32) {
         self.rules.push(Rule {
             priority,
@@ -79,16 +80,16 @@ impl Routing {
     }
 
     /// Makes the slot's tables and rules equal to this, changing only what differs.
-    pub(super) fn install(&self, plan: AddressPlan, netlink: &mut Netlink) -> io::Result<()> {
-        let ours = tables(plan);
+    pub(super) fn install(mut self, plan: AddressPlan, netlink: &mut Netlink) -> io::Result<()> {
+        let ours = plan.tables();
         let (mut routes, mut rules) = (netlink.routes()?, netlink.rules()?);
+        for rule in &mut self.rules {
+            rule.priority += first_priority(&rules, rule.family());
+        }
         routes.retain(|route| ours.contains(&route.table));
         rules.retain(|rule| ours.contains(&rule.table));
 
         let mut result = Ok(());
-        for rule in rules.iter().filter(|rule| !self.rules.contains(rule)) {
-            result = result.and(netlink.delete_rule(rule).doing("remove a routing rule"));
-        }
         for route in routes.iter().filter(|route| !self.routes.contains(route)) {
             result = result.and(netlink.delete_route(route).doing("remove a route"));
         }
@@ -101,8 +102,13 @@ impl Routing {
                 added => result = result.and(added.doing("add a route")),
             }
         }
+        // While rules move, no dead end may stand ahead of its lanes.
+        self.rules.sort_by_key(|rule| rule.priority);
         for rule in self.rules.iter().filter(|rule| !rules.contains(rule)) {
             result = result.and(netlink.add_rule(rule).doing("add a routing rule"));
+        }
+        for rule in rules.iter().rev().filter(|rule| !self.rules.contains(rule)) {
+            result = result.and(netlink.delete_rule(rule).doing("remove a routing rule"));
         }
         result
     }

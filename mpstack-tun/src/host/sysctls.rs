@@ -4,11 +4,11 @@
 //! outlive a killed process, vanish with the namespace, and are seen by other stacks: the last one
 //! that needs a setting puts it back.
 
-use std::{fs, io};
+use std::io;
 
 use crate::Snapshot;
 use crate::addresses::Family;
-use crate::error::Context;
+use crate::procfs::{path, read, write};
 
 /// The kinds of setting, in the order in which they are restored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -57,10 +57,13 @@ impl Setting {
     pub(super) fn to_forward(family: Family, link: u32, host: &Snapshot) -> Vec<Self> {
         let of = |kind, link| Self { kind, link };
         let forced = of(Kind::Ipv6ForceForwarding, link);
+        let global = of(Kind::Ipv6Global, 0);
         match family {
             Family::V4 => vec![of(Kind::Ipv4Global, 0), of(Kind::Ipv4Forwarding, link)],
-            Family::V6 if forced.read(host).is_some() => vec![of(Kind::Ipv6Global, 0), forced],
-            Family::V6 => Self::to_forward_all_ipv6(host),
+            Family::V6 if forced.read(host).is_none() => Self::to_forward_all_ipv6(host),
+            // A router forwards already, and must go on forwarding for everybody.
+            Family::V6 if global.read(host) == Some(1) => Vec::new(),
+            Family::V6 => vec![global, forced],
         }
     }
 
@@ -105,6 +108,15 @@ impl Setting {
             Kind::Ipv6AcceptRa => value == 1,
             _ => value == 0,
         }
+    }
+
+    /// Whether a setting that we found as we need it has been turned off since.
+    pub(super) fn has_lapsed(self, host: &Snapshot) -> bool {
+        // That kind is overwritten by our own change of the global switch.
+        self.kind != Kind::Ipv6Forwarding
+            && self
+                .read(host)
+                .is_some_and(|value| self.is_worth_noting(value))
     }
 
     /// Gives the setting the value that forwarding needs.
@@ -175,31 +187,6 @@ pub(super) fn restore(record: &[Original], others: &[Original], host: &Snapshot)
         }
     }
     result
-}
-
-pub(crate) fn path(family: Family, link: &str, name: &str) -> String {
-    let family = if family == Family::V4 { "ipv4" } else { "ipv6" };
-    format!("/proc/sys/net/{family}/conf/{link}/{name}")
-}
-
-pub(crate) fn read(path: &str) -> Option<u32> {
-    fs::read_to_string(path).ok()?.trim().parse().ok()
-}
-
-pub(super) fn write(path: &str, value: u32) -> io::Result<()> {
-    if read(path) == Some(value) {
-        return Ok(());
-    }
-    match fs::write(path, value.to_string()) {
-        Err(error) if error.kind() == io::ErrorKind::ReadOnlyFilesystem => {
-            let message = format!(
-                "cannot set {path}: /proc/sys is read-only here; make it writable (in Docker, \
-                 --security-opt systempaths=unconfined) or use the UDP carrier (--carrier udp)"
-            );
-            Err(io::Error::new(error.kind(), message))
-        }
-        result => result.doing(format_args!("set {path}")),
-    }
 }
 
 #[cfg(test)]

@@ -1,6 +1,7 @@
 //! Reading and changing the kernel's links, addresses, routes and rules.
 
 mod monitor;
+mod netfilter;
 mod queue_probe;
 mod routing;
 mod snapshot;
@@ -9,21 +10,23 @@ use std::io;
 
 use netlink_packet_core::{
     NLA_HEADER_SIZE, NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE,
-    NLMSG_ERROR, NetlinkBuffer, NetlinkMessage, NlasIterator,
+    NLMSG_ERROR, NetlinkBuffer, NetlinkHeader, NetlinkMessage, NetlinkPayload, NetlinkSerializable,
+    NlasIterator,
 };
 use netlink_packet_route::RouteNetlinkMessage;
 use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
 
 pub use monitor::Monitor;
+pub(crate) use netfilter::{Conntrack, PacketLog};
 pub use queue_probe::QueueProbe;
-pub(crate) use routing::{Route, Rule, Selector};
+pub(crate) use routing::{Route, Rule, Selector, Via};
 pub(crate) use snapshot::Link;
 pub use snapshot::Snapshot;
 
 /// The kernel sizes the parts of a dump to the reader's buffer, up to this.
 const BUFFER_SIZE: usize = 32 * 1024;
 
-/// A blocking rtnetlink connection. The kernel answers within the call that asks, and restoring
+/// A blocking netlink connection. The kernel answers within the call that asks, and restoring
 /// the host has to work from `Drop`, where no runtime may be left.
 #[derive(Debug)]
 pub(crate) struct Netlink {
@@ -34,7 +37,11 @@ pub(crate) struct Netlink {
 
 impl Netlink {
     pub(crate) fn open() -> io::Result<Self> {
-        let socket = Socket::new(NETLINK_ROUTE)?;
+        Self::open_for(NETLINK_ROUTE)
+    }
+
+    fn open_for(protocol: isize) -> io::Result<Self> {
+        let socket = Socket::new(protocol)?;
         Ok(Self {
             socket,
             sequence: 0,
@@ -45,7 +52,7 @@ impl Netlink {
     /// Sends `request` and waits for its acknowledgement, passing any replies to `each`.
     fn request(
         &mut self,
-        request: RouteNetlinkMessage,
+        request: impl NetlinkSerializable,
         flags: u16,
         each: impl FnMut(&[u8]),
     ) -> io::Result<()> {
@@ -73,12 +80,15 @@ impl Netlink {
     /// Returns the union of the replies' flags.
     fn exchange(
         &mut self,
-        request: RouteNetlinkMessage,
+        request: impl NetlinkSerializable,
         flags: u16,
         mut each: impl FnMut(&[u8]),
     ) -> io::Result<u16> {
         self.sequence = self.sequence.wrapping_add(1);
-        let mut message = NetlinkMessage::from(request);
+        let mut message = NetlinkMessage::new(
+            NetlinkHeader::default(),
+            NetlinkPayload::InnerMessage(request),
+        );
         message.header.flags = NLM_F_REQUEST | flags;
         message.header.sequence_number = self.sequence;
         message.finalize();
@@ -123,6 +133,7 @@ pub fn parse_as_every_reply(datagram: &[u8]) -> usize {
             Route::parse(payload).is_some(),
             Rule::parse(payload).is_some(),
             queue_probe::parse_backlog(payload).is_some(),
+            netfilter::parse_logged(payload).is_some(),
         ]
     });
     readings.filter(|&worked| worked).count()

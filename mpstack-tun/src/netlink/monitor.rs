@@ -9,6 +9,7 @@ use netlink_sys::protocols::{NETLINK_NETFILTER, NETLINK_ROUTE};
 use super::{BUFFER_SIZE, messages};
 
 const TABLE_DELETED: u16 = (libc::NFNL_SUBSYS_NFTABLES << 8 | libc::NFT_MSG_DELTABLE) as u16;
+const RULES_CHANGED: u16 = (libc::NFNL_SUBSYS_NFTABLES << 8 | libc::NFT_MSG_NEWGEN) as u16;
 
 /// A socket that becomes readable when the configuration changes.
 ///
@@ -44,6 +45,14 @@ impl Monitor {
             &[libc::NFNLGRP_NFTABLES as u32],
             Some(TABLE_DELETED),
         )
+    }
+
+    /// Watches for any change to nftables.
+    pub fn firewall_rules() -> io::Result<Self> {
+        Ok(Self {
+            only: Some(RULES_CHANGED),
+            ..Self::firewall()?
+        })
     }
 
     fn open(protocol: isize, groups: &[u32], only: Option<u16>) -> io::Result<Self> {

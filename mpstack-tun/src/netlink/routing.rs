@@ -28,6 +28,8 @@ pub(crate) struct Route {
     /// The gateway is a neighbour although no prefix of the link covers it.
     pub on_link: bool,
     pub mtu: Option<u32>,
+    /// The address that it prefers to send from. Read, and never written.
+    pub source: Option<IpAddr>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,10 +43,20 @@ pub(crate) struct Rule {
 pub(crate) enum Selector {
     From(IpNet),
     To(IpNet),
+    /// Anything else, which only other programs' rules have.
+    Other(Family),
+}
+
+/// The interface by which a packet arrives, or to which its socket is bound.
+#[derive(Clone, Copy)]
+pub(crate) enum Via {
+    Input(u32),
+    Output(u32),
 }
 
 impl Route {
     pub(crate) const MAIN_TABLE: u32 = 254;
+    pub(crate) const LOCAL_TABLE: u32 = 255;
 
     pub(crate) fn new(table: u32, destination: IpNet, link: Option<u32>) -> Self {
         Self {
@@ -55,6 +67,7 @@ impl Route {
             gateway: None,
             on_link: false,
             mtu: None,
+            source: None,
         }
     }
 
@@ -70,11 +83,7 @@ impl Route {
     pub(super) fn parse(payload: &[u8]) -> Option<Vec<Self>> {
         let message = RouteMessage::parse(payload).ok()?;
         let header = &message.header;
-        let family = match header.address_family {
-            AddressFamily::Inet => Family::V4,
-            AddressFamily::Inet6 => Family::V6,
-            _ => return None,
-        };
+        let family = family_of(header.address_family)?;
         let mut route = Self::new(header.table.into(), family.everything(), None);
         route.metric = 0;
         route.on_link = header.flags.contains(RouteFlags::Onlink);
@@ -115,6 +124,7 @@ impl Route {
                 RouteAttribute::Priority(metric) => self.metric = *metric,
                 RouteAttribute::Oif(link) => self.link = Some(*link),
                 RouteAttribute::Gateway(gateway) => self.gateway = ip_of(gateway),
+                RouteAttribute::PrefSource(source) => self.source = ip_of(source),
                 RouteAttribute::Via(RouteVia::Inet6(via)) => self.gateway = Some((*via).into()),
                 RouteAttribute::Destination(address) => {
                     let network = ip_of(address).and_then(|ip| IpNet::new(ip, prefix_len).ok());
@@ -169,6 +179,13 @@ impl Route {
 }
 
 impl Rule {
+    pub(crate) fn family(&self) -> Family {
+        match self.selector {
+            Selector::From(network) | Selector::To(network) => Family::of(network.addr()),
+            Selector::Other(family) => family,
+        }
+    }
+
     pub(super) fn parse(payload: &[u8]) -> Option<Self> {
         let RuleMessage {
             header, attributes, ..
@@ -189,30 +206,34 @@ impl Rule {
         }
         Some(Self {
             priority,
-            selector: selector?,
-            table: table?,
+            selector: selector.unwrap_or(Selector::Other(family_of(header.family)?)),
+            table: table.filter(|_| header.action == RuleAction::ToTable)?,
         })
     }
 
     fn message(&self) -> RuleMessage {
         let mut message = RuleMessage::default();
-        let (network, attribute) = match self.selector {
+        match self.selector {
             Selector::From(network) => {
                 message.header.src_len = network.prefix_len();
-                (network, RuleAttribute::Source(network.addr()))
+                message
+                    .attributes
+                    .push(RuleAttribute::Source(network.addr()));
             }
             Selector::To(network) => {
                 message.header.dst_len = network.prefix_len();
-                (network, RuleAttribute::Destination(network.addr()))
+                message
+                    .attributes
+                    .push(RuleAttribute::Destination(network.addr()));
             }
-        };
-        message.header.family = address_family(Family::of(network.addr()));
+            Selector::Other(_) => {}
+        }
+        message.header.family = address_family(self.family());
         message.header.action = RuleAction::ToTable;
-        message.attributes = vec![
-            attribute,
+        message.attributes.extend([
             RuleAttribute::Priority(self.priority),
             RuleAttribute::Table(self.table),
-        ];
+        ]);
         message
     }
 }
@@ -223,7 +244,31 @@ impl Netlink {
         self.dump(request, |payload| Route::parse(payload).unwrap_or_default())
     }
 
-    /// The rules that choose a table by source or destination.
+    /// Where the kernel would send a packet, or its reason for dropping it. Nothing is sent.
+    pub(crate) fn look_up(&mut self, from: IpAddr, to: IpAddr, via: Via) -> io::Result<Route> {
+        let mut request = RouteMessage::default();
+        let whole = IpNet::from(to).prefix_len();
+        request.header.address_family = address_family(Family::of(to));
+        request.header.source_prefix_length = whole;
+        request.header.destination_prefix_length = whole;
+        request.attributes = vec![
+            RouteAttribute::Source(from.into()),
+            RouteAttribute::Destination(to.into()),
+            match via {
+                Via::Input(link) => RouteAttribute::Iif(link),
+                Via::Output(link) => RouteAttribute::Oif(link),
+            },
+        ];
+        let mut route = Route::new(0, to.into(), None);
+        self.request(Message::GetRoute(request), 0, |reply| {
+            if let Ok(reply) = RouteMessage::parse(reply) {
+                route.read(&reply.attributes, whole);
+            }
+        })?;
+        Ok(route)
+    }
+
+    /// The rules that choose a table.
     pub(crate) fn rules(&mut self) -> io::Result<Vec<Rule>> {
         self.dump(Message::GetRule(RuleMessage::default()), Rule::parse)
     }
@@ -290,6 +335,12 @@ fn address_family(family: Family) -> AddressFamily {
         Family::V4 => AddressFamily::Inet,
         Family::V6 => AddressFamily::Inet6,
     }
+}
+
+fn family_of(family: AddressFamily) -> Option<Family> {
+    Family::BOTH
+        .into_iter()
+        .find(|&ours| address_family(ours) == family)
 }
 
 fn ip_of(address: &RouteAddress) -> Option<IpAddr> {

@@ -12,9 +12,8 @@ use netlink_packet_route::address::{
 use netlink_packet_route::link::{LinkFlags, LinkHeader, LinkMessage};
 
 use super::{Netlink, Route, attribute, word};
+use crate::addresses::{Family, MAX_MTU, NAME_PREFIX, slot_of_table};
 use crate::error::Context;
-use crate::host::NAME_PREFIX;
-use crate::uplinks::MAX_MTU;
 
 /// The host's links, addresses and routes at one moment.
 #[derive(Clone, Debug, Default)]
@@ -33,6 +32,8 @@ pub(crate) struct Link {
     pub loopback: bool,
     /// Usable addresses that reach beyond the link, with their prefix lengths.
     pub addresses: Vec<IpNet>,
+    /// Those of them whose preferred lifetime is over (RFC 4862 5.5.4).
+    pub deprecated: Vec<IpAddr>,
 }
 
 impl Snapshot {
@@ -44,9 +45,11 @@ impl Snapshot {
             let routes = netlink.routes()?;
             let mut links = netlink.dump(Message::GetLink(LinkMessage::default()), Link::parse)?;
             let request = Message::GetAddress(AddressMessage::default());
-            for (index, address) in netlink.dump(request, parse_address)? {
+            for (index, address, is_deprecated) in netlink.dump(request, parse_address)? {
                 if let Some(link) = links.iter_mut().find(|link| link.index == index) {
                     link.addresses.push(address);
+                    link.deprecated
+                        .extend(is_deprecated.then(|| address.addr()));
                 }
             }
             Ok(Self { links, routes })
@@ -104,6 +107,24 @@ impl Snapshot {
             .filter(move |r| r.table == Route::MAIN_TABLE && r.link == index)
     }
 
+    /// The routes of `family` through `link`, the best first: the main table's and, if that has no
+    /// default among them, those of the first policy table that has.
+    pub(crate) fn uplink_routes(&self, link: &Link, family: Family) -> Vec<Route> {
+        let all = || {
+            let fits = |route: &&Route| route.link == Some(link.index) && route.family() == family;
+            self.routes.iter().filter(fits)
+        };
+        let defaults =
+            all().filter(|route| route.is_default() && slot_of_table(route.table).is_none());
+        let rank = |table: &u32| (*table != Route::MAIN_TABLE, *table);
+        let table = defaults.map(|route| route.table).min_by_key(rank);
+        let chosen = all().filter(|r| r.table == Route::MAIN_TABLE || Some(r.table) == table);
+        let mut routes: Vec<_> = chosen.copied().collect();
+        routes.sort_by_key(|route| (route.destination, route.metric));
+        routes
+    }
+
+    /// Whether the main table has a default route through `link`.
     pub(crate) fn has_default_route(&self, link: &Link) -> bool {
         self.routes_through(link).any(Route::is_default)
     }
@@ -124,12 +145,12 @@ impl Link {
             up: header.flags.contains(LinkFlags::Up | LinkFlags::LowerUp)
                 && !header.flags.contains(LinkFlags::Dormant),
             loopback: header.flags.contains(LinkFlags::Loopback),
-            addresses: Vec::new(),
+            ..Self::default()
         })
     }
 }
 
-pub(super) fn parse_address(payload: &[u8]) -> Option<(u32, IpNet)> {
+pub(super) fn parse_address(payload: &[u8]) -> Option<(u32, IpNet, bool)> {
     let AddressMessage {
         header, attributes, ..
     } = AddressMessage::parse(payload).ok()?;
@@ -148,5 +169,10 @@ pub(super) fn parse_address(payload: &[u8]) -> Option<(u32, IpNet)> {
             _ => {}
         }
     }
-    Some((header.index, IpNet::new(ip?, header.prefix_len).ok()?))
+    let is_deprecated = header.flags.contains(AddressHeaderFlags::Deprecated);
+    Some((
+        header.index,
+        IpNet::new(ip?, header.prefix_len).ok()?,
+        is_deprecated,
+    ))
 }

@@ -62,6 +62,8 @@ pub(super) fn read(socket: &impl AsRawFd) -> io::Result<Entry> {
         _ if message.bytes < size_of::<Quote>() => return Ok(Entry::Other),
         libc::EMSGSIZE => Cause::TooBig { mtu: error.ee_info },
         libc::ECONNREFUSED => Cause::PortClosed,
+        libc::ENETUNREACH => Cause::NoRoute,
+        libc::EHOSTUNREACH | libc::EHOSTDOWN | libc::EACCES => Cause::HostUnreachable,
         _ => return Ok(Entry::Other),
     };
     Ok(Entry::Returned(Peer { remote, local }, cause, quote))

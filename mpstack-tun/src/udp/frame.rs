@@ -33,6 +33,10 @@ pub enum Cause {
     },
     /// No socket has its port.
     PortClosed,
+    /// A router has no route to its network.
+    NoRoute,
+    /// A router cannot reach its host, or will not.
+    HostUnreachable,
 }
 
 /// The two ends of a datagram as the stack knows them.
@@ -90,22 +94,33 @@ impl Ends {
         packet: &mut Vec<u8>,
     ) -> Option<()> {
         let sent = segment_of(quote)?;
-        match cause {
-            Cause::PortClosed => self.write(IpProtocol::Tcp, &reset_for(sent)?, packet),
+        // The type, the code and the rest of the header (RFC 792, RFC 4443).
+        let (ipv4, ipv6, [high, low]) = match cause {
+            Cause::PortClosed => {
+                return self
+                    .write(IpProtocol::Tcp, &reset_for(sent)?, packet)
+                    .map(drop);
+            }
+            Cause::NoRoute => ([3, 0], [1, 0], [0; 2]),
+            Cause::HostUnreachable => ([3, 1], [1, 3], [0; 2]),
             Cause::TooBig { mtu } => {
                 let wrapping = ip_header_len(outer.to_canonical()) + usize::from(OVERHEAD);
                 let segment = mtu.saturating_sub(wrapping as u32);
                 let mtu = segment.saturating_add(ip_header_len(self.local) as u32);
-                let [high, low] = u16::try_from(mtu).unwrap_or(u16::MAX).to_be_bytes();
-                let (protocol, mut message) = match self.local {
-                    IpAddr::V4(_) => (IpProtocol::Icmp, vec![3, 4, 0, 0, 0, 0, high, low]),
-                    IpAddr::V6(_) => (IpProtocol::Icmpv6, vec![2, 0, 0, 0, 0, 0, high, low]),
-                };
-                append_packet(self.local, self.remote, IpProtocol::Tcp, sent, &mut message)?;
-                self.write(protocol, &message, packet)
+                (
+                    [3, 4],
+                    [2, 0],
+                    u16::try_from(mtu).unwrap_or(u16::MAX).to_be_bytes(),
+                )
             }
-        }
-        .map(drop)
+        };
+        let (protocol, [kind, code]) = match self.local {
+            IpAddr::V4(_) => (IpProtocol::Icmp, ipv4),
+            IpAddr::V6(_) => (IpProtocol::Icmpv6, ipv6),
+        };
+        let mut message = vec![kind, code, 0, 0, 0, 0, high, low];
+        append_packet(self.local, self.remote, IpProtocol::Tcp, sent, &mut message)?;
+        self.write(protocol, &message, packet).map(drop)
     }
 
     /// Writes a packet from the remote end, and returns the payload within it.

@@ -17,6 +17,7 @@ use socket2::{Domain, Socket, Type};
 
 use crate::addresses::Family;
 use crate::error::{Context, bind_failed};
+use crate::uplinks::Source;
 use crate::{AddressPlan, Lane, sys};
 use errors::Entry;
 pub use errors::ErrorWatch;
@@ -37,6 +38,8 @@ pub struct Port {
     state: UdpSocketState,
     private: IpAddr,
     bound: SocketAddr,
+    /// Present if the address to send from depends on the destination.
+    source: Option<Source>,
     /// Present if the socket listens.
     peers: Option<Peers>,
     /// Datagrams too large for our own interface, until the error queue gives its MTU.
@@ -46,7 +49,7 @@ pub struct Port {
 /// An IP packet that tells the stack why a datagram did not arrive.
 #[derive(Debug)]
 pub enum Report<'a> {
-    /// An ICMP error with the path's MTU.
+    /// An ICMP error: one with the path's MTU, or one that calls the peer unreachable.
     TooBig(&'a [u8]),
     /// A TCP reset. The peer's socket is gone, and with it every subflow that it carried.
     PeerGone(&'a [u8]),
@@ -63,8 +66,13 @@ pub struct Buffers {
 impl Port {
     /// Opens a socket whose datagrams leave by the uplink of `lane`.
     pub fn on_lane(lane: &Lane) -> io::Result<Self> {
-        let socket = lane.socket(Type::DGRAM);
-        let port = socket.and_then(|socket| Self::new(socket, lane.private));
+        // A socket that sends from either of two addresses must be bound to neither.
+        let source = lane.source.unique_local.map(|_| lane.source);
+        let address = source.map_or(lane.public, |_| lane.family().unspecified());
+        let port = lane.socket_at(Type::DGRAM, address).and_then(|socket| {
+            let port = Self::new(socket, lane.private)?;
+            Ok(Self { source, ..port })
+        });
         port.doing(format_args!("open a UDP socket on {}", lane.name))
     }
 
@@ -102,10 +110,7 @@ impl Port {
     }
 
     fn new(socket: Socket, private: IpAddr) -> io::Result<Self> {
-        if sys::force_buffer_sizes(&socket, SOCKET_BUFFER as i32).is_err() {
-            socket.set_recv_buffer_size(SOCKET_BUFFER)?;
-            socket.set_send_buffer_size(SOCKET_BUFFER)?;
-        }
+        sys::set_buffer_sizes(&socket, SOCKET_BUFFER)?;
         let state = UdpSocketState::new((&socket).into())?;
         state.enable_transport_errors((&socket).into())?;
         let bound = socket
@@ -117,6 +122,7 @@ impl Port {
             state,
             private,
             bound,
+            source: None,
             peers: None,
             unsent: VecDeque::new(),
         })
@@ -226,7 +232,7 @@ impl Port {
                 .ok_or(io::ErrorKind::HostUnreachable)?,
             None => Peer {
                 remote: destination,
-                local: None,
+                local: self.source.map(|source| source.towards(destination.ip())),
             },
         };
         let ip_header = frame::ip_header_len(self.private);

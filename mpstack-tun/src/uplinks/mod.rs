@@ -1,23 +1,22 @@
 //! Which of the host's interfaces are uplinks, as they come, go and change their addresses.
 
+mod lane;
+mod source;
 mod spec;
 #[cfg(test)]
 mod tests;
 
-use std::io;
-use std::net::{IpAddr, SocketAddr};
-use std::num::NonZeroU32;
+use std::net::IpAddr;
 
 use ipnet::IpNet;
-use socket2::{Domain, Socket, Type};
 
-use crate::addresses::{Family, LANE_NUMBERS};
+use crate::addresses::{Family, LANE_NUMBERS, MAX_MTU};
+use crate::finding::quoted;
 use crate::netlink::{Link, Route};
-use crate::{AddressPlan, Snapshot};
+use crate::{AddressPlan, Finding, Snapshot};
+pub use lane::Lane;
+pub(crate) use source::Source;
 pub use spec::PathSpec;
-
-/// The largest packet that a lane carries.
-pub(crate) const MAX_MTU: u16 = 9000;
 
 /// How many former uplinks are still reported, so that the list cannot grow without bound.
 const MAX_REMEMBERED: usize = 32;
@@ -25,7 +24,7 @@ const MAX_REMEMBERED: usize = 32;
 /// An interface that is, or should be, an uplink.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Uplink {
-    /// The interface's name.
+    /// The interface's name, and for each IPv4 gateway after its first, `NAME via GATEWAY`.
     pub name: String,
     /// Whether it is held in reserve.
     pub backup: bool,
@@ -60,24 +59,6 @@ impl LinkProblem {
     }
 }
 
-/// One way out of the host: an uplink in one address family, for as long as it keeps its address.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Lane {
-    /// The address that the stack sends from. A renumbered uplink gets a new one.
-    pub private: IpAddr,
-    /// The host's address on the uplink.
-    pub public: IpAddr,
-    /// The uplink's name.
-    pub name: String,
-    /// The largest IP packet that it carries.
-    pub mtu: u16,
-    /// Whether it is held in reserve.
-    pub backup: bool,
-    pub(crate) link: u32,
-    pub(crate) number: u16,
-    pub(crate) routes: Vec<Route>,
-}
-
 /// Follows the host's interfaces and keeps a [`Lane`] for each usable uplink.
 #[derive(Clone, Debug, Default)]
 pub struct Uplinks {
@@ -87,6 +68,9 @@ pub struct Uplinks {
     lanes: Vec<Lane>,
     /// Lanes whose link went down and took its routes along. Nobody may put them back.
     interrupted: Vec<Lane>,
+    /// Uplinks that this carrier cannot use, by name.
+    unusable: Vec<(String, Finding)>,
+    /// The carrier routes by tables of its own.
     remember_gateways: bool,
     lanes_made: usize,
 }
@@ -101,8 +85,8 @@ impl Uplinks {
         }
     }
 
-    /// Keeps using the gateway of a link that went down and came back without its default route.
-    /// Only a carrier with routing tables of its own can do that.
+    /// Keeps using the gateway of a link that went down and came back without its default route,
+    /// and uses every IPv4 gateway of an interface. Only a carrier with routing tables of its own can do that.
     #[must_use]
     pub fn remember_gateways(self, remember_gateways: bool) -> Self {
         Self {
@@ -127,6 +111,12 @@ impl Uplinks {
         &self.lanes
     }
 
+    /// Why the uplink called `name` has no lane although it has no [`LinkProblem`].
+    pub fn obstacle(&self, name: &str) -> Option<&Finding> {
+        let found = self.unusable.iter().find(|(unusable, _)| unusable == name);
+        found.map(|(_, finding)| finding)
+    }
+
     /// Catches up with the state of the host.
     pub fn update(&mut self, host: &Snapshot) {
         if self.remember_gateways {
@@ -134,6 +124,7 @@ impl Uplinks {
         }
         let mut lanes = Vec::new();
         let mut uplinks = Vec::new();
+        self.unusable.clear();
         for spec in self.candidates(host) {
             let name = spec.interface().to_owned();
             let link = host.outer_links().find(|link| link.name == name);
@@ -149,22 +140,66 @@ impl Uplinks {
                 Some(link) => {
                     let before = lanes.len();
                     for family in Family::BOTH {
-                        let lane = self.lane(host, link, family, spec.is_backup(), &lanes);
+                        let lane = self.lane(host, link, family, None, spec.is_backup(), &lanes);
                         lanes.extend(lane);
                     }
-                    let routed = lanes[before..].iter().any(Lane::has_default_route);
+                    let routed = lanes[before..]
+                        .iter()
+                        .any(|lane| lane.default_route().is_some());
                     (!routed).then_some(LinkProblem::NoRoute)
                 }
             };
-            uplinks.push(Uplink {
+            let uplink = Uplink {
                 name,
                 backup: spec.is_backup(),
                 addresses,
                 problem,
-            });
+            };
+            uplinks.push(uplink.clone());
+            if let (Some(link), None) = (link, problem) {
+                for gateway in self.add_further_gateways(host, link, uplink.backup, &mut lanes) {
+                    let name = name_of(link, Some(gateway));
+                    uplinks.push(Uplink {
+                        name,
+                        ..uplink.clone()
+                    });
+                }
+            }
         }
-        lanes.sort_by_key(|lane| !lane.has_default_route());
+        lanes.sort_by_key(|lane| lane.default_route().is_none());
         (self.lanes, self.uplinks) = (lanes, uplinks);
+    }
+
+    /// Makes a lane for each of them, or notes why not.
+    fn add_further_gateways(
+        &mut self,
+        host: &Snapshot,
+        link: &Link,
+        backup: bool,
+        lanes: &mut Vec<Lane>,
+    ) -> Vec<IpAddr> {
+        // Two modems show in both families. An IPv6 router takes only its own prefix as a source
+        // (RFC 8028), and the kernel does not tell which that is.
+        let ipv4 = further_gateways(host, link, Family::V4);
+        let is_usable = self.remember_gateways && !ipv4.is_empty();
+        let gateways = if ipv4.is_empty() {
+            further_gateways(host, link, Family::V6)
+        } else {
+            ipv4
+        };
+        for &gateway in &gateways {
+            let lane =
+                is_usable.then(|| self.lane(host, link, Family::V4, Some(gateway), backup, lanes));
+            match lane.flatten() {
+                Some(lane) => lanes.push(lane),
+                None => {
+                    let name = name_of(link, Some(gateway));
+                    self.unusable
+                        .push((name, needs_own_interface(link, gateway)));
+                }
+            }
+        }
+        gateways
     }
 
     fn note_interruptions(&mut self, host: &Snapshot) {
@@ -172,6 +207,7 @@ impl Uplinks {
         let down = self
             .lanes
             .iter()
+            .filter(|lane| lane.further_gateway.is_none())
             .filter(|lane| link_of(lane).is_some_and(|link| !link.up));
         for lane in down {
             self.interrupted
@@ -180,8 +216,11 @@ impl Uplinks {
         }
         self.interrupted.retain(|lane| {
             let routed_again = |link: &Link| {
-                let mut routes = host.routes_through(link);
-                link.up && routes.any(|route| route.is_default() && route.family() == lane.family())
+                link.up
+                    && host
+                        .uplink_routes(link, lane.family())
+                        .iter()
+                        .any(Route::is_default)
             };
             link_of(lane).is_some_and(|link| !routed_again(link))
         });
@@ -197,6 +236,14 @@ impl Uplinks {
                 .min()
                 .ok_or(())
         });
+        // An unplugged modem stays on the list, with its counters. Only a further gateway's name
+        // can have a space.
+        let former = || {
+            let names = self.uplinks.iter().map(|uplink| &uplink.name);
+            names
+                .filter(|name| !name.contains(' '))
+                .take(MAX_REMEMBERED)
+        };
         let mut chosen: Vec<PathSpec> = Vec::new();
         let mut choose = |name: &str, backup| {
             if chosen.iter().all(|spec| spec.interface() != name) {
@@ -207,17 +254,16 @@ impl Uplinks {
             if !spec.is_pattern() {
                 choose(spec.interface(), spec.is_backup());
             }
-            for link in links.iter().filter(|link| spec.matches(&link.name)) {
-                choose(&link.name, spec.is_backup());
+            let present = links.iter().map(|link| &link.name);
+            for name in present.chain(former()).filter(|name| spec.matches(name)) {
+                choose(name, spec.is_backup());
             }
         }
         if self.specs.is_empty() {
             for link in links.iter().filter(|link| host.has_default_route(link)) {
                 choose(&link.name, false);
             }
-            for former in self.uplinks.iter().take(MAX_REMEMBERED) {
-                choose(&former.name, false);
-            }
+            former().for_each(|name| choose(name, false));
         }
         chosen
     }
@@ -227,20 +273,22 @@ impl Uplinks {
         host: &Snapshot,
         link: &Link,
         family: Family,
+        further_gateway: Option<IpAddr>,
         backup: bool,
         others: &[Lane],
     ) -> Option<Lane> {
-        let addresses = || link.addresses.iter().map(IpNet::addr);
-        let first_address = addresses().find(|&ip| Family::of(ip) == family)?;
         let is_same = |lane: &&Lane| {
-            (lane.link, lane.family()) == (link.index, family)
-                && addresses().any(|ip| ip == lane.public)
+            (lane.link, lane.family(), lane.further_gateway)
+                == (link.index, family, further_gateway)
+                && link.addresses.iter().any(|net| net.addr() == lane.public)
         };
 
-        let in_family = host
-            .routes_through(link)
-            .filter(|route| route.family() == family);
-        let mut routes: Vec<Route> = in_family.copied().collect();
+        let mut routes = host.uplink_routes(link, family);
+        routes.retain(|route| {
+            // A policy table may be a VPN's, so it takes the user's word to use one.
+            (route.table == Route::MAIN_TABLE || !self.specs.is_empty())
+                && (further_gateway.is_none() || [None, further_gateway].contains(&route.gateway))
+        });
         if let Some(before) = self.interrupted.iter().find(is_same) {
             routes.extend(before.routes.iter().filter(|route| route.is_default()));
         }
@@ -256,19 +304,24 @@ impl Uplinks {
             .and_then(|route| route.mtu)
             .unwrap_or(u32::MAX)
             .min(link.mtu);
-        let (number, public) = match self.lanes.iter().find(is_same) {
-            Some(lane) => (lane.number, lane.public),
-            None => (self.fresh_number(others)?, first_address),
+        let old = self.lanes.iter().find(is_same);
+        let source = Source::choose(link, family, default_route, old.map(|lane| lane.public))?;
+        // A socket is bound to its address, whereas translation follows the change.
+        let number = match old.filter(|old| self.remember_gateways || old.source == source) {
+            Some(lane) => lane.number,
+            None => self.fresh_number(others)?,
         };
         Some(Lane {
             private: self.plan.address(family, number),
-            public,
-            name: link.name.clone(),
+            public: source.public,
+            name: name_of(link, further_gateway),
             mtu: mtu.min(MAX_MTU.into()) as u16,
             backup,
             link: link.index,
             number,
             routes,
+            source,
+            further_gateway,
         })
     }
 
@@ -286,22 +339,32 @@ impl Uplinks {
     }
 }
 
-impl Lane {
-    /// Opens a non-blocking kernel socket whose packets leave by this uplink, from its address.
-    pub fn socket(&self, kind: Type) -> io::Result<Socket> {
-        let address = SocketAddr::new(self.public, 0);
-        let socket = Socket::new(Domain::for_address(address), kind.nonblocking(), None)?;
-        // The option is the same for both families.
-        socket.bind_device_by_index_v4(NonZeroU32::new(self.link))?;
-        socket.bind(&address.into())?;
-        Ok(socket)
+/// The gateways of `link` in `family` after the one that the kernel prefers.
+fn further_gateways(host: &Snapshot, link: &Link, family: Family) -> Vec<IpAddr> {
+    let routes = host.uplink_routes(link, family);
+    let mut gateways = Vec::new();
+    for route in routes.iter().filter(|route| route.is_default()) {
+        if !gateways.contains(&route.gateway) {
+            gateways.push(route.gateway);
+        }
     }
+    gateways.into_iter().skip(1).flatten().collect()
+}
 
-    pub(crate) fn family(&self) -> Family {
-        Family::of(self.private)
+fn name_of(link: &Link, further_gateway: Option<IpAddr>) -> String {
+    match further_gateway {
+        Some(gateway) => format!("{} via {gateway}", link.name),
+        None => link.name.clone(),
     }
+}
 
-    fn has_default_route(&self) -> bool {
-        self.routes.iter().any(Route::is_default)
-    }
+fn needs_own_interface(link: &Link, gateway: IpAddr) -> Finding {
+    let subject = format!("uplink {}", name_of(link, Some(gateway)));
+    let detail = "it is a second gateway on its interface, where only the first is used";
+    let fix = format!(
+        "give it a macvlan of its own: run `ip link add link {} name NAME up type macvlan`, and \
+         move its address and default route there",
+        quoted(&link.name)
+    );
+    Finding::warning(&subject, detail, fix)
 }

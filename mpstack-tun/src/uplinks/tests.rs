@@ -11,8 +11,8 @@ fn host(links: &[(&str, Option<u32>)]) -> Snapshot {
             name,
             mtu: 1500,
             up: true,
-            loopback: false,
             addresses,
+            ..Link::default()
         });
         let route = Route::new(Route::MAIN_TABLE, Family::V4.everything(), Some(index));
         host.routes

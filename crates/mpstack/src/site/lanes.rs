@@ -6,7 +6,7 @@ use mpstack_tun::{Lane, PathSpec, QueueProbe, Snapshot, Uplink, Uplinks, udp};
 
 use super::{Backend, Site, in_memory, require_interfaces};
 use crate::lock;
-use crate::status::{UplinkRecord, state_of};
+use crate::status::{Obstacle, SourceRecord, UplinkRecord};
 use crate::worker::Source;
 
 impl Site {
@@ -65,7 +65,7 @@ impl Site {
                 result = result.and(self.add_lane(lane));
             }
         }
-        self.publish(&snapshot);
+        self.publish(&snapshot, result.as_ref().err());
         result
     }
 
@@ -96,6 +96,7 @@ impl Site {
             public,
             mtu,
             backup,
+            link: Some(lane.uplink_id()),
             uplink: true,
         });
         for worker in self.workers.iter() {
@@ -107,60 +108,77 @@ impl Site {
 
     fn remove_lane(&self, lane: &Lane) {
         let mut view = lock(&self.view);
-        let record = view
-            .uplinks
-            .iter_mut()
-            .find(|record| record.sources.contains(&lane.private));
+        let record = view.uplinks.iter_mut().find(|record| {
+            record
+                .sources
+                .iter()
+                .any(|source| source.ip == lane.private)
+        });
         if let Some(record) = record {
             let all = self.workers.address_stats();
             for (stats, _) in all.iter().filter(|(stats, _)| stats.ip == lane.private) {
                 record.earlier.0 += stats.bytes_sent;
                 record.earlier.1 += stats.bytes_received;
             }
-            record.sources.retain(|&source| source != lane.private);
+            record.sources.retain(|source| source.ip != lane.private);
         }
         self.workers.remove_source(lane.private);
     }
 
-    fn publish(&self, snapshot: &Snapshot) {
+    fn obstacle(&self, lane: &Lane) -> Option<Obstacle> {
+        match &self.backend {
+            Backend::Tun(host) => host.obstacle(lane).map(Obstacle::from),
+            Backend::Udp(_) => lane.socket_obstacle().as_ref().map(Obstacle::from),
+            Backend::Memory => None,
+        }
+    }
+
+    /// Writes the view. `failure` is why a usable uplink may have been left without a lane.
+    fn publish(&self, snapshot: &Snapshot, failure: Option<&io::Error>) {
+        let obstacles: Vec<_> = self.lanes.iter().map(|lane| self.obstacle(lane)).collect();
+        let stats = self.workers.address_stats();
         let mut view = lock(&self.view);
         let record = |link: &Uplink| {
-            let before = view
-                .uplinks
-                .iter()
-                .find(|record| record.link.name == link.name);
-            if view.changes.is_closed() && before.is_none_or(|before| before.link != *link) {
-                log(link);
-            }
-            let lanes = self.lanes.iter().filter(|lane| lane.name == link.name);
-            UplinkRecord {
+            let before = view.uplinks.iter().find(|old| old.link.name == link.name);
+            let source = |(lane, obstacle): (&Lane, &Option<Obstacle>)| {
+                let mut earlier = before.iter().flat_map(|before| &before.sources);
+                let earlier = earlier.find(|source| source.ip == lane.private).cloned();
+                let source = earlier.unwrap_or(SourceRecord::new(lane.private));
+                source.obstructed_by(obstacle.clone(), &stats)
+            };
+            let lanes = self.lanes.iter().zip(&obstacles);
+            let sources: Vec<_> = lanes
+                .filter(|(lane, _)| lane.name == link.name)
+                .map(source)
+                .collect();
+            let unusable = self.selection.as_ref().and_then(|s| s.obstacle(&link.name));
+            let failed = failure.filter(|_| sources.is_empty()).map(Obstacle::from);
+            let record = UplinkRecord {
                 link: link.clone(),
-                sources: lanes.map(|lane| lane.private).collect(),
+                obstacle: unusable.map(Obstacle::from).or(failed),
+                sources,
                 earlier: before.map_or((0, 0), |before| before.earlier),
+            };
+            if view.changes.is_closed() {
+                log_change(before, &record);
             }
+            record
         };
-        view.uplinks = self
-            .selection
-            .iter()
-            .flat_map(Uplinks::uplinks)
-            .map(record)
-            .collect();
+        let selected = self.selection.iter().flat_map(Uplinks::uplinks);
+        view.uplinks = selected.map(record).collect();
         view.own_addresses = snapshot.addresses().collect();
         view.lanes.clone_from(&self.lanes);
         view.changes.send_replace(());
     }
 }
 
-fn log(link: &Uplink) {
-    let Uplink {
-        name,
-        addresses,
-        backup,
-        problem,
-    } = link;
-    match state_of(*problem).reason() {
-        Some(reason) => tracing::warn!("uplink {name:?}: {reason}"),
-        None if *backup => tracing::info!("uplink {name:?} is ready as a backup, at {addresses:?}"),
-        None => tracing::info!("uplink {name:?} is up, at {addresses:?}"),
+/// Of what the host says, whatever the connections have seen.
+fn log_change(before: Option<&UplinkRecord>, now: &UplinkRecord) {
+    let status = now.status(&[]);
+    if before.is_none_or(|before| before.status(&[]).differs_from(&status)) {
+        match status.cause {
+            Some(_) => tracing::warn!("{status}"),
+            None => tracing::info!("{status}"),
+        }
     }
 }

@@ -3,6 +3,7 @@
 //! Changing the host blocks, so a [`Site`] is used from tokio's blocking threads. A change runs to
 //! its end there even if the future that asked for it is dropped.
 
+mod admission;
 mod backend;
 mod lanes;
 mod ports;
@@ -15,9 +16,10 @@ use std::sync::{Arc, Mutex};
 
 use mpstack_tun::{AddressPlan, Host, Lane, Monitor, PathSpec, Snapshot, Uplink, Uplinks, udp};
 
-use crate::status::UplinkRecord;
+use crate::status::{SourceRecord, UplinkRecord};
 use crate::worker::{Source, Workers};
 use crate::{Builder, Carrier, lock, memory};
+use admission::Admission;
 pub(crate) use backend::Backend;
 use ports::Binding;
 use supervisor::Watch;
@@ -36,10 +38,12 @@ pub(crate) struct Site {
     /// The lanes that the workers have.
     lanes: Vec<Lane>,
     bindings: Vec<Binding>,
+    /// Present once the TUN carrier has listened beyond loopback.
+    admission: Option<Admission>,
     announced: Vec<SocketAddr>,
     view: Arc<Mutex<View>>,
     /// Opened before the host is first read, so that no change is missed, for the supervisor to take.
-    watches: [Watch; 2],
+    watches: [Watch; 3],
     closed: bool,
 }
 
@@ -53,6 +57,7 @@ impl Site {
             allow_absent_paths: builder.allow_absent_paths,
             lanes: Vec::new(),
             bindings: Vec::new(),
+            admission: None,
             announced: builder.announced.clone(),
             view: Arc::default(),
             watches: Default::default(),
@@ -69,6 +74,9 @@ impl Site {
         site.watches[0] = Watch::new(Monitor::routing()?)?;
         // It takes privilege, and without that there is no firewall table to look after.
         site.watches[1] = Monitor::firewall().and_then(Watch::new).unwrap_or_default();
+        if builder.carrier == Carrier::Tun {
+            site.watches[2] = Watch::new(Monitor::firewall_rules()?)?;
+        }
         if !builder.accept_only {
             let selection = Uplinks::new(site.plan, builder.paths.clone());
             site.selection = Some(selection.remember_gateways(builder.carrier == Carrier::Tun));
@@ -102,6 +110,7 @@ impl Site {
                 public: ip,
                 mtu: ETHERNET_MTU,
                 backup,
+                link: None,
                 uplink,
             };
             site.workers.add_source(&source);
@@ -114,7 +123,8 @@ impl Site {
             let mut view = lock(&site.view);
             view.uplinks.extend(uplink.then(|| UplinkRecord {
                 link,
-                sources: vec![ip],
+                sources: vec![SourceRecord::new(ip)],
+                obstacle: None,
                 earlier: (0, 0),
             }));
             view.own_addresses.push(ip);
@@ -143,6 +153,7 @@ impl Site {
             public,
             mtu,
             backup: false,
+            link: None,
             uplink: false,
         });
     }
@@ -157,6 +168,7 @@ impl Site {
     /// Resets what is still open, and restores the host.
     fn close(&mut self) -> io::Result<()> {
         self.closed = true;
+        self.admission = None;
         self.workers.stop();
         self.backend.host().map_or(Ok(()), Host::restore)
     }

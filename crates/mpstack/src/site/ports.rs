@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use mpstack_tun::{Snapshot, udp};
 
-use super::{Backend, Site};
+use super::{Admission, Backend, Site};
 use crate::listener::{AcceptQueue, Listening};
 use crate::{Options, lock};
 
@@ -108,7 +108,12 @@ impl Site {
     fn bind(&mut self, address: SocketAddr) -> io::Result<usize> {
         let (public, private) = match &mut self.backend {
             Backend::Memory => self.bind_in_memory(address)?,
-            Backend::Tun(host) => host.expose(address)?,
+            Backend::Tun(host) => {
+                if self.admission.is_none() && !address.ip().is_loopback() {
+                    self.admission = Some(Admission::start(host, self.workers.clone())?);
+                }
+                host.expose(address)?
+            }
             Backend::Udp(_) => {
                 let taken = |ip| {
                     self.bindings

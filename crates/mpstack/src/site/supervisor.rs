@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use mpstack_tun::{Monitor, Readable};
 use tokio::sync::mpsc;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep, sleep_until};
 
 use super::{Site, View};
 use crate::worker::Workers;
@@ -15,6 +15,8 @@ use crate::{UplinkStatus, lock, shut_down, status};
 
 /// One change of a link comes as a volley of events.
 const SETTLING_TIME: Duration = Duration::from_millis(5);
+/// Reading every rule of a large firewall is slow, and some change all the time.
+const REVIEW_DELAY: Duration = Duration::from_millis(500);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 const DRAIN_CHECK_INTERVAL: Duration = Duration::from_millis(10);
 /// How long dropped streams may go on closing after the last handle of their stack is gone.
@@ -25,6 +27,7 @@ const LINGER: Duration = Duration::from_secs(30);
 pub(crate) enum Chore {
     Refresh,
     CheckFirewall,
+    ReviewFirewall,
     ReleasePorts,
     StopIntercepting { port: u16 },
 }
@@ -61,6 +64,10 @@ impl Site {
             (Chore::StopIntercepting { port }, Some(host)) => host.stop_intercepting(port)?,
             (Chore::CheckFirewall, Some(host)) => {
                 host.check_firewall()?;
+                self.refresh()?;
+            }
+            (Chore::ReviewFirewall, Some(host)) => {
+                host.review_firewall();
                 self.refresh()?;
             }
             (Chore::Refresh, _) if on_host => self.refresh()?,
@@ -110,8 +117,9 @@ impl SharedSite {
         tokio::task::spawn_blocking(move || lock(&site).close()).await?
     }
 
-    async fn supervise(self, watches: [Watch; 2], mut chores: mpsc::UnboundedReceiver<Chore>) {
-        let [routing, firewall] = watches;
+    async fn supervise(self, watches: [Watch; 3], mut chores: mpsc::UnboundedReceiver<Chore>) {
+        let [routing, firewall, rules] = watches;
+        let mut review_at = None;
         let mut again = false;
         loop {
             let chore = tokio::select! {
@@ -121,6 +129,14 @@ impl SharedSite {
                 },
                 () = routing.changed() => Chore::Refresh,
                 () = firewall.changed() => Chore::CheckFirewall,
+                () = rules.changed(), if review_at.is_none() => {
+                    review_at = Some(Instant::now() + REVIEW_DELAY);
+                    continue;
+                }
+                () = sleep_until(review_at.unwrap_or_else(Instant::now)), if review_at.is_some() => {
+                    review_at = None;
+                    Chore::ReviewFirewall
+                }
                 () = sleep(RETRY_INTERVAL), if again => Chore::Refresh,
             };
             again = match self.run(move |site| site.perform(chore)).await {

@@ -36,21 +36,25 @@ impl View {
         Ok(own.then(|| plan.host_address(remote)))
     }
 
-    /// A kernel socket on `uplink`, in the family of `remote`.
+    /// The lane of `uplink` in the family of `remote`.
+    pub(crate) fn lane(&self, uplink: &str, remote: IpAddr) -> io::Result<&Lane> {
+        if self.loopback.is_none() {
+            return Err(in_memory("single out an uplink"));
+        }
+        let fits = |lane: &&Lane| lane.name == uplink && lane.public.is_ipv4() == remote.is_ipv4();
+        self.lanes.iter().find(fits).ok_or_else(|| {
+            let message = format!("uplink {uplink:?} does not lead to {remote}");
+            io::Error::new(io::ErrorKind::NetworkUnreachable, message)
+        })
+    }
+
+    /// A kernel socket on `uplink`, for `remote`.
     pub(crate) fn socket(
         &self,
         uplink: &str,
         remote: SocketAddr,
         kind: Type,
     ) -> io::Result<Socket> {
-        if self.loopback.is_none() {
-            return Err(in_memory("open a socket of the kernel"));
-        }
-        let fits = |lane: &&Lane| lane.name == uplink && lane.public.is_ipv4() == remote.is_ipv4();
-        let lane = self.lanes.iter().find(fits).ok_or_else(|| {
-            let message = format!("uplink {uplink:?} does not lead to {}", remote.ip());
-            io::Error::new(io::ErrorKind::NetworkUnreachable, message)
-        })?;
-        lane.socket(kind)
+        self.lane(uplink, remote.ip())?.socket(kind, remote.ip())
     }
 }

@@ -15,7 +15,7 @@ use std::ops::Deref;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::{Context, Poll, Waker};
 
-use mpstack_core::{AddressStats, ConnectionId, Endpoint, Instant, StreamError};
+use mpstack_core::{AddressStats, Checksum, ConnectionId, Endpoint, Instant, StreamError};
 use tokio::sync::watch;
 
 use crate::wire::Wire;
@@ -36,6 +36,8 @@ pub(crate) struct Source {
     pub public: IpAddr,
     pub mtu: u16,
     pub backup: bool,
+    /// The same for the addresses of one uplink.
+    pub link: Option<u32>,
     /// Outgoing connections open subflows from it.
     pub uplink: bool,
 }
@@ -146,6 +148,13 @@ impl Workers {
     pub(crate) fn remove_source(&self, private: IpAddr) {
         self.iter()
             .for_each(|worker| worker.update(|state, now| state.remove_address(now, private)));
+    }
+
+    /// Takes in a packet that came by no worker's wire. Unless one claims it, `turn` picks one.
+    pub(crate) fn deliver(&self, packet: &[u8], turn: usize) {
+        let owner = self.iter().find(|w| w.lock().endpoint.claims(packet));
+        let worker = owner.unwrap_or(&self[turn % self.len()]);
+        worker.update(|state, now| state.endpoint.handle_packet(now, packet, Checksum::Trusted));
     }
 
     /// Each worker's statistics for each source, with its last reading of the local queue.

@@ -61,6 +61,7 @@ impl State {
     pub(crate) fn add_address(&mut self, now: Instant, source: &super::Source) {
         let address = LocalAddress::new(source.private).mtu(source.mtu);
         let address = address.overhead(self.wire.overhead());
+        let address = source.link.map_or(address, |id| address.link(id));
         self.endpoint
             .add_address(now, address.backup(source.backup).uplink(source.uplink));
         self.public.insert(source.private, source.public);

@@ -1,23 +1,26 @@
 //! How each uplink is doing.
 
+mod record;
+
 use std::fmt;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use mpstack_core::{AddressStats, Health};
-use mpstack_tun::{LinkProblem, Uplink};
+use mpstack_tun::LinkProblem;
+
+pub(crate) use record::{Obstacle, SourceRecord, UplinkRecord, report};
 
 /// One uplink, over all connections.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct UplinkStatus {
-    /// The interface's name.
+    /// The interface's name, and for each gateway after its first, `NAME via GATEWAY`.
     pub name: String,
     /// Whether it carries data, and if not, why.
     pub state: UplinkState,
     /// Why it is unused or carries nothing, in plain words. `None` if it is up.
     pub cause: Option<String>,
-    /// What to do about that, where something can be done on this host.
+    /// What to do about that, where that is known.
     pub fix: Option<String>,
     /// Whether it is configured as a backup.
     pub backup: bool,
@@ -36,6 +39,23 @@ pub struct UplinkStatus {
 }
 
 impl UplinkStatus {
+    /// In more than its measurements.
+    pub(crate) fn differs_from(&self, other: &Self) -> bool {
+        (
+            &self.name,
+            self.state,
+            &self.cause,
+            self.backup,
+            &self.addresses,
+        ) != (
+            &other.name,
+            other.state,
+            &other.cause,
+            other.backup,
+            &other.addresses,
+        )
+    }
+
     fn set_state(&mut self, state: UplinkState) {
         self.state = state;
         self.cause = state.reason().map(str::to_owned);
@@ -77,6 +97,14 @@ pub enum UplinkState {
     Absent,
     /// This host's own routing, filtering or firewall keeps it from being used.
     Blocked,
+    /// Connections through it are reset, while those through another uplink are accepted.
+    Refused,
+    /// Its network answers with ICMP errors, while another uplink reaches the peer.
+    Unreachable,
+    /// The limit on subflows, here or at the peer, keeps it out of every connection.
+    OverLimit,
+    /// It has only IPv4 and the peers only IPv6, or the other way round.
+    WrongFamily,
 }
 
 impl UplinkState {
@@ -92,6 +120,10 @@ impl UplinkState {
             Self::NoRoute => "no-route",
             Self::Absent => "absent",
             Self::Blocked => "blocked",
+            Self::Refused => "refused",
+            Self::Unreachable => "unreachable",
+            Self::OverLimit => "over-limit",
+            Self::WrongFamily => "wrong-family",
         }
     }
 
@@ -107,18 +139,27 @@ impl UplinkState {
             Self::NoRoute => "the interface has no default route",
             Self::Absent => "no interface has this name",
             Self::Blocked => "this host's own settings keep it from being used",
+            Self::Refused => "its network resets connections that another link gets through",
+            Self::Unreachable => "its network reports the peer as unreachable",
+            Self::OverLimit => "the limit on subflows, here or at the peer, leaves it no room",
+            Self::WrongFamily => "the peer has no address in its family (IPv4 or IPv6)",
         })
     }
 
     fn fix(self) -> Option<&'static str> {
-        let problem = match self {
-            Self::Down => LinkProblem::Down,
-            Self::NoAddress => LinkProblem::NoAddress,
-            Self::NoRoute => LinkProblem::NoRoute,
-            Self::Absent => LinkProblem::Absent,
-            _ => return None,
-        };
-        Some(problem.fix())
+        Some(match self {
+            Self::Down => LinkProblem::Down.fix(),
+            Self::NoAddress => LinkProblem::NoAddress.fix(),
+            Self::NoRoute => LinkProblem::NoRoute.fix(),
+            Self::Absent => LinkProblem::Absent.fix(),
+            Self::Refused => "look for a captive portal, a spent data plan or a firewall on it",
+            Self::Unreachable => "check that its modem is online",
+            Self::OverLimit => "raise the limit at both ends",
+            Self::WrongFamily => "give the peer an address in both families, and use its name",
+            Self::Up | Self::Backup | Self::Silent | Self::StripsMptcp | Self::Blocked => {
+                return None;
+            }
+        })
     }
 }
 
@@ -126,75 +167,4 @@ impl fmt::Display for UplinkState {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(self.name())
     }
-}
-
-pub(crate) fn state_of(problem: Option<LinkProblem>) -> UplinkState {
-    match problem {
-        None => UplinkState::Up,
-        Some(LinkProblem::Absent) => UplinkState::Absent,
-        Some(LinkProblem::Down) => UplinkState::Down,
-        Some(LinkProblem::NoAddress) => UplinkState::NoAddress,
-        Some(LinkProblem::NoRoute) => UplinkState::NoRoute,
-    }
-}
-
-/// What the host says of an uplink, and where to find what the connections know of it.
-#[derive(Clone, Debug)]
-pub(crate) struct UplinkRecord {
-    pub link: Uplink,
-    /// The stack's own addresses that leave by it.
-    pub sources: Vec<IpAddr>,
-    /// Payload sent and received from sources that it had before.
-    pub earlier: (u64, u64),
-}
-
-impl UplinkRecord {
-    fn status(&self, all: &[(AddressStats, u32)]) -> UplinkStatus {
-        let own = || {
-            all.iter()
-                .filter(|(stats, _)| self.sources.contains(&stats.ip))
-        };
-        let stats = || own().map(|(stats, _)| stats);
-        let any = |health| stats().any(|stats| stats.health == health);
-        let subflows = stats().map(|stats| stats.subflows).sum();
-        let state = match self.link.problem {
-            Some(LinkProblem::NoRoute) if subflows > 0 && any(Health::Up) => UplinkState::Up,
-            None if any(Health::Up) => UplinkState::Up,
-            None if any(Health::StripsMptcp) => UplinkState::StripsMptcp,
-            None if any(Health::Silent) => UplinkState::Silent,
-            problem => state_of(problem),
-        };
-        let mut status = UplinkStatus {
-            cause: None,
-            fix: None,
-            name: self.link.name.clone(),
-            state,
-            backup: self.link.backup,
-            addresses: self.link.addresses.clone(),
-            rtt: stats().filter_map(|stats| stats.rtt).min(),
-            bytes_sent: self.earlier.0 + stats().map(|stats| stats.bytes_sent).sum::<u64>(),
-            bytes_received: self.earlier.1 + stats().map(|stats| stats.bytes_received).sum::<u64>(),
-            subflows,
-            local_queue: own().map(|&(_, packets)| packets).max().unwrap_or(0),
-        };
-        status.set_state(state);
-        status
-    }
-}
-
-/// Joins the host's view with each source's statistics and local queue.
-pub(crate) fn report(records: &[UplinkRecord], all: &[(AddressStats, u32)]) -> Vec<UplinkStatus> {
-    let mut uplinks: Vec<_> = records.iter().map(|record| record.status(all)).collect();
-    if uplinks
-        .iter()
-        .any(|uplink| uplink.state == UplinkState::Up && !uplink.backup)
-    {
-        for uplink in uplinks
-            .iter_mut()
-            .filter(|u| u.state == UplinkState::Up && u.backup)
-        {
-            uplink.set_state(UplinkState::Backup);
-        }
-    }
-    uplinks
 }

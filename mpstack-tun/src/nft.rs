@@ -4,16 +4,46 @@ use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
+use serde::Deserialize;
+use serde_json::Value;
+
 use crate::error::Context;
 
-/// A chain of any table on the host.
-#[derive(Debug, PartialEq, Eq)]
+/// One entry of a listing. At most one field is set, and none for the kinds that we do not read.
+#[derive(Deserialize)]
+pub(crate) struct Object {
+    pub table: Option<Table>,
+    pub chain: Option<Chain>,
+    pub rule: Option<Rule>,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct Table {
+    pub family: String,
+    pub name: String,
+    #[serde(default)]
+    pub flags: Value,
+}
+
+#[derive(Debug, Deserialize)]
 pub(crate) struct Chain {
     pub family: String,
     pub table: String,
     pub name: String,
-    /// It sees forwarded packets, and drops those that none of its own rules accepts.
-    pub drops_forwarded: bool,
+    /// Empty, like the policy, unless it is a base chain.
+    #[serde(default)]
+    pub hook: String,
+    #[serde(default)]
+    pub policy: String,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct Rule {
+    pub family: String,
+    pub table: String,
+    pub chain: String,
+    pub handle: u64,
+    pub expr: Vec<Value>,
 }
 
 /// Runs `script` as one transaction.
@@ -21,13 +51,24 @@ pub(crate) fn apply(script: &str) -> io::Result<()> {
     run(&["-f", "-"], script).map(drop)
 }
 
+/// The chains of every table on the host.
 pub(crate) fn chains() -> io::Result<Vec<Chain>> {
-    Ok(parse_chains(&run(&["list", "chains"], "")?))
+    let objects = parse(&run(&["--json", "list", "chains"], "")?)?;
+    Ok(objects.into_iter().filter_map(|o| o.chain).collect())
 }
 
-/// Whether somebody else's table has a rule for the devices of stacks.
-pub(crate) fn accepts_stacks(family: &str, table: &str) -> bool {
-    run(&["list", "table", family, table], "").is_ok_and(|rules| rules.contains(super::NAME_PREFIX))
+/// Every rule on the host as JSON, without the members of named sets, which can be millions.
+pub(crate) fn ruleset() -> io::Result<String> {
+    run(&["--json", "--terse", "list", "ruleset"], "")
+}
+
+pub(crate) fn parse(json: &str) -> io::Result<Vec<Object>> {
+    #[derive(Deserialize)]
+    struct Listing {
+        nftables: Vec<Object>,
+    }
+    let listing = serde_json::from_str::<Listing>(json).map_err(io::Error::from);
+    Ok(listing.doing("read nft's listing")?.nftables)
 }
 
 fn run(arguments: &[&str], input: &str) -> io::Result<String> {
@@ -68,27 +109,4 @@ fn run(arguments: &[&str], input: &str) -> io::Result<String> {
         io::Error::other(format!("{}\n{fix}", complaint.trim()))
     };
     Err(error).doing("use the firewall")
-}
-
-pub(crate) fn parse_chains(listing: &str) -> Vec<Chain> {
-    let mut chains = Vec::new();
-    let mut current = ("", "");
-    for line in listing.lines() {
-        match line.split_whitespace().collect::<Vec<_>>()[..] {
-            ["table", family, table, ..] => current = (family, table),
-            ["chain", name, ..] => chains.push(Chain {
-                family: current.0.to_owned(),
-                table: current.1.to_owned(),
-                name: name.to_owned(),
-                drops_forwarded: false,
-            }),
-            ["type", _, "hook", "forward", .., "policy", "drop;"] => {
-                if let Some(chain) = chains.last_mut() {
-                    chain.drops_forwarded = matches!(current.0, "ip" | "ip6" | "inet");
-                }
-            }
-            _ => {}
-        }
-    }
-    chains
 }

@@ -1,0 +1,99 @@
+//! Letting the host's INPUT rules decide who reaches a listener.
+//!
+//! Translating a port to the device would lead its packets past those rules. So the first packet
+//! of each subflow travels towards the host like any other, and a chain at the very end of the
+//! input hook hands what is left to the [`Gate`]. That sets up the translation for the rest.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use smoltcp::wire::{IpProtocol, Ipv4Packet, Ipv6Packet, TcpPacket};
+
+use crate::AddressPlan;
+use crate::addresses::Family;
+use crate::netlink::{Conntrack, PacketLog};
+
+/// Log groups to choose from: twice as many as there can be stacks, and far from ulogd's.
+const GROUPS: Range<u16> = 0x6d70..0x6db0;
+
+/// Receives the first packets of connections that the host's firewall has let in. It never blocks.
+#[derive(Debug)]
+pub struct Gate {
+    plan: AddressPlan,
+    pub(crate) group: u16,
+    log: PacketLog,
+    conntrack: Conntrack,
+}
+
+impl Gate {
+    pub(crate) fn open(plan: AddressPlan) -> io::Result<Self> {
+        let conntrack = Conntrack::open()?;
+        for group in GROUPS {
+            match PacketLog::open(group) {
+                Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {}
+                log => {
+                    return Ok(Self {
+                        plan,
+                        group,
+                        log: log?,
+                        conntrack,
+                    });
+                }
+            }
+        }
+        Err(io::ErrorKind::ResourceBusy.into())
+    }
+
+    /// Reads once, and calls `deliver` with each packet as the device would have given it.
+    /// Conntrack has checked its checksum, which is to be trusted.
+    pub fn receive(&mut self, mut deliver: impl FnMut(&[u8])) -> io::Result<()> {
+        self.log.receive(|prefix, packet| {
+            let is_ours = |ip: &IpAddr| self.plan.network(Family::of(*ip)).contains(ip);
+            let Some(private) = prefix.parse().ok().filter(is_ours) else {
+                return;
+            };
+            let mut packet = packet.to_vec();
+            let Some((client, public)) = redirect(&mut packet, private) else {
+                return;
+            };
+            match self.conntrack.translate(client, public, private) {
+                Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
+                    tracing::debug!("cannot track a connection from {client}: {error}");
+                }
+                _ => deliver(&packet),
+            }
+        })
+    }
+}
+
+impl AsFd for Gate {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.log.as_fd()
+    }
+}
+
+/// Addresses a TCP packet to `private`, and returns the ends that it had.
+fn redirect(packet: &mut [u8], private: IpAddr) -> Option<(SocketAddr, SocketAddr)> {
+    let ends = |from: IpAddr, to: IpAddr, protocol, segment: &mut [u8]| {
+        let tcp = TcpPacket::new_checked(segment).ok()?;
+        (protocol == IpProtocol::Tcp)
+            .then(|| ((from, tcp.src_port()).into(), (to, tcp.dst_port()).into()))
+    };
+    match private {
+        IpAddr::V4(private) => {
+            let mut ip = Ipv4Packet::new_checked(packet).ok()?;
+            let (from, to) = (ip.src_addr(), ip.dst_addr());
+            ip.set_dst_addr(private);
+            ip.fill_checksum();
+            ends(from.into(), to.into(), ip.next_header(), ip.payload_mut())
+        }
+        IpAddr::V6(private) => {
+            let mut ip = Ipv6Packet::new_checked(packet).ok()?;
+            let (from, to) = (ip.src_addr(), ip.dst_addr());
+            ip.set_dst_addr(private);
+            ends(from.into(), to.into(), ip.next_header(), ip.payload_mut())
+        }
+    }
+}

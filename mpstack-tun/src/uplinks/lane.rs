@@ -1,0 +1,107 @@
+//! One way out of the host, and what on the host may stand in it.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::num::NonZeroU32;
+
+use socket2::{Domain, Socket, Type};
+
+use super::source::Source;
+use crate::addresses::Family;
+use crate::finding::quoted;
+use crate::netlink::{Netlink, Route, Via};
+use crate::{Finding, procfs};
+
+/// One way out of the host: an uplink in one address family, for as long as it keeps its address.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Lane {
+    /// The address that the stack sends from. A renumbered uplink gets a new one.
+    pub private: IpAddr,
+    /// The host's address on the uplink.
+    pub public: IpAddr,
+    /// The uplink's name.
+    pub name: String,
+    /// The largest IP packet that it carries.
+    pub mtu: u16,
+    /// Whether it is held in reserve.
+    pub backup: bool,
+    pub(crate) link: u32,
+    pub(crate) number: u16,
+    pub(crate) routes: Vec<Route>,
+    pub(crate) source: Source,
+    /// Set if it leads through another gateway than the interface's first.
+    pub(crate) further_gateway: Option<IpAddr>,
+}
+
+impl Lane {
+    /// The same for the lanes of one uplink, and different for those of others.
+    pub fn uplink_id(&self) -> u32 {
+        match self.further_gateway {
+            // Interface indices are positive `int`s, so these meet none of them.
+            Some(_) => u32::MAX - u32::from(self.number),
+            None => self.link,
+        }
+    }
+
+    /// Opens a non-blocking kernel socket whose packets to `remote` leave by this uplink.
+    pub fn socket(&self, kind: Type, remote: IpAddr) -> io::Result<Socket> {
+        if self.further_gateway.is_some() {
+            let message = "the kernel's sockets use only an interface's first gateway";
+            return Err(io::Error::new(io::ErrorKind::NetworkUnreachable, message));
+        }
+        self.socket_at(kind, self.source.towards(remote))
+    }
+
+    pub(crate) fn socket_at(&self, kind: Type, address: IpAddr) -> io::Result<Socket> {
+        let address = SocketAddr::new(address, 0);
+        let socket = Socket::new(Domain::for_address(address), kind.nonblocking(), None)?;
+        // The option is the same for both families.
+        socket.bind_device_by_index_v4(NonZeroU32::new(self.link))?;
+        socket.bind(&address.into())?;
+        Ok(socket)
+    }
+
+    /// What keeps a kernel socket on this uplink, as the UDP carrier has, from the internet.
+    pub fn socket_obstacle(&self) -> Option<Finding> {
+        let route = self.default_route()?;
+        let (mut netlink, far) = (Netlink::open().ok()?, self.family().far_away());
+        let subject = format!("uplink {}", self.name);
+
+        // Connecting sends nothing. Without a route it fails in IPv6, while IPv4 takes every
+        // address for a neighbour on the bound interface.
+        let socket = self.socket_at(Type::DGRAM, self.public).ok()?;
+        let found = netlink.look_up(self.public, far, Via::Output(self.link));
+        let is_routed = socket.connect(&SocketAddr::new(far, 1).into()).is_ok()
+            && found.is_ok_and(|found| found.gateway.is_some() || route.gateway.is_none());
+        if !is_routed && route.table != Route::MAIN_TABLE {
+            let (table, ip) = (route.table, self.public);
+            let flag = if ip.is_ipv4() { "" } else { " -6" };
+            let detail =
+                format!("no routing rule leads from {ip} to its default route in table {table}");
+            let fix = format!("run `ip{flag} rule add from {ip} lookup {table}`");
+            return Some(Finding::warning(&subject, detail, fix));
+        }
+
+        // The larger of the two settings counts, and 1 is strict (RFC 3704 2.2).
+        let mode = |link| procfs::read(&procfs::path(Family::V4, link, "rp_filter"));
+        let is_strict = self.public.is_ipv4() && mode("all").max(mode(&self.name)) == Some(1);
+        (is_strict
+            && netlink
+                .look_up(far, self.public, Via::Input(self.link))
+                .is_err())
+        .then(|| {
+            let setting = quoted(&format!("net/ipv4/conf/{}/rp_filter", self.name));
+            let detail = "strict rp_filter drops the answers that arrive on it";
+            let fix = format!("switch to loose mode with `sysctl -w {setting}=2`");
+            Finding::warning(&subject, detail, fix)
+        })
+    }
+
+    pub(crate) fn family(&self) -> Family {
+        Family::of(self.private)
+    }
+
+    pub(crate) fn default_route(&self) -> Option<&Route> {
+        self.routes.iter().find(|route| route.is_default())
+    }
+}
