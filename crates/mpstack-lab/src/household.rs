@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 use crate::{
+    calls::{CallFigures, Echoes},
     scenario::{Household, Scenario},
     stats::{mean, quantile, rounded},
     table::Table,
@@ -27,6 +28,8 @@ pub struct Record {
     pub chat_ms: Vec<f64>,
     /// The fetches' times, likewise.
     pub fetch_ms: Vec<f64>,
+    /// The calls, then the videos.
+    pub echoes: Vec<Echoes>,
     /// The frames that the clients and their server sent.
     pub frames: [u64; 2],
     /// Those of them that queues and policers turned away.
@@ -44,7 +47,7 @@ pub struct Figures {
     pub down_share: Option<f64>,
     /// The same for the uploads.
     pub up_share: Option<f64>,
-    /// All goodput, fetches included, as a share of [`Scenario::allowed_mbit`].
+    /// All goodput, fetches and datagrams included, as a share of [`Scenario::allowed_mbit`].
     pub allowed_share: Option<f64>,
     /// The chat's median round trip on idle links.
     pub idle_ms: f64,
@@ -64,6 +67,12 @@ pub struct Figures {
     pub rival_share: Option<f64>,
     /// Each client's part of all clients' goodput.
     pub client_shares: Vec<f64>,
+    /// The calls together, if there are any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub calls: Option<CallFigures>,
+    /// The same for the videos.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub videos: Option<CallFigures>,
 }
 
 impl Record {
@@ -95,7 +104,7 @@ impl Record {
 
 impl Figures {
     /// The headings of [`cells`](Self::cells).
-    pub const HEADINGS: [&str; 12] = [
+    pub const HEADINGS: [&str; 20] = [
         "down Mbit/s",
         "up Mbit/s",
         "of allowed",
@@ -108,6 +117,14 @@ impl Figures {
         "stall ms",
         "rivals",
         "clients",
+        "call lost",
+        "p99 ms",
+        "gap ms",
+        "reordered",
+        "video lost",
+        "p99 ms",
+        "gap ms",
+        "reordered",
     ];
 
     /// Times are pooled over the runs, the stall is their longest, and the rest are means.
@@ -129,7 +146,12 @@ impl Figures {
         let allowed_share = |run: &Record| {
             let rivals: Vec<_> = run.rival_bytes.iter().map(|&n| mbit(n as f64)).collect();
             let fetched = if has_down { run.fetched_bytes } else { 0 };
-            let goodput = mbit(run.bulk_bytes(false) + run.bulk_bytes(true) + fetched as f64);
+            let echoed = household.cadences().zip(&run.echoes);
+            let echoed: usize = echoed
+                .map(|(flow, echoes)| flow.size * echoes.returned())
+                .sum();
+            let light = fetched + echoed as u64 * (u64::from(has_down) + u64::from(has_up));
+            let goodput = mbit(run.bulk_bytes(false) + run.bulk_bytes(true) + light as f64);
             goodput / (scenario.allowed_mbit(household, &rivals)).max(f64::MIN_POSITIVE)
         };
         let longest_stall = runs.iter().map(|run| run.longest_stall).max();
@@ -148,6 +170,8 @@ impl Figures {
             longest_stall_ms: rounded(longest_stall.unwrap_or_default().as_secs_f64() * 1e3),
             rival_share: (!scenario.rivals.is_empty())
                 .then(|| average(&|run| run.rival_share(scenario))),
+            calls: CallFigures::new(runs.iter().flat_map(|run| &run.echoes[..household.calls])),
+            videos: CallFigures::new(runs.iter().flat_map(|run| &run.echoes[household.calls..])),
             client_shares: (0..=scenario.clients.len())
                 .map(|client| average(&|run| run.client_share(client)))
                 .collect(),
@@ -181,7 +205,12 @@ impl Figures {
             self.rival_share.map(percent),
             (clients.len() > 1).then(|| clients.join("/")),
         ];
-        cells.into_iter().map(Option::unwrap_or_default)
+        let calls = [&self.calls, &self.videos].map(|kind| kind.as_ref().map(CallFigures::cells));
+        let calls = calls.into_iter().flat_map(Option::unwrap_or_default);
+        cells
+            .into_iter()
+            .map(Option::unwrap_or_default)
+            .chain(calls)
     }
 }
 

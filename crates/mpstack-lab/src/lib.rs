@@ -4,6 +4,8 @@
 //! simulator from code, use `mpstack-sim`.
 
 #[doc(hidden)]
+pub mod calls;
+#[doc(hidden)]
 pub mod household;
 #[doc(hidden)]
 pub mod live;

@@ -5,6 +5,7 @@ mod compare;
 mod helper;
 pub mod http;
 pub mod testbed;
+pub mod udp;
 
 pub use bench::{BenchArgs, bench};
 pub use compare::{CompareArgs, compare, demo};

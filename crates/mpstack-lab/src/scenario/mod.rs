@@ -19,7 +19,7 @@ use mpstack_sim::{LinkConfig, Trace};
 pub use built_in::{BUILT_IN, print_built_in};
 pub use neighbours::{Load, Rival};
 pub use source::read_trace;
-pub use workload::{Bulk, Burst, Dash, Household, Objects, Page, Workload};
+pub use workload::{Bulk, Burst, Cadence, Dash, Household, Objects, Page, Workload};
 
 /// One experiment.
 #[derive(Clone, Debug, PartialEq)]

@@ -1,6 +1,6 @@
 //! The kinds of traffic that a scenario can carry.
 
-use std::{fmt, str::FromStr, time::Duration};
+use std::{fmt, iter::repeat_n, str::FromStr, time::Duration};
 
 use super::{Load, workload_file::MAX_FLOWS};
 
@@ -34,10 +34,25 @@ pub struct Household {
     pub fetch_size: u64,
     /// The time from the start of those fetches to the start of the next.
     pub fetch_interval: Duration,
+    /// How many flows of [`Cadence::CALL`] go to an echo.
+    pub calls: usize,
+    /// How many flows of [`video`](Self::video) do.
+    pub videos: usize,
+    /// What each video sends.
+    pub video: Cadence,
     /// The untimed start.
     pub settle: Duration,
     /// The timed part.
     pub duration: Duration,
+}
+
+/// A steady flow of datagrams.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cadence {
+    /// Bytes in each.
+    pub size: usize,
+    /// The time from one to the next.
+    pub interval: Duration,
 }
 
 /// Rounds in which many new connections each fetch one object, all at once.
@@ -139,7 +154,24 @@ impl Workload {
     }
 }
 
+impl Cadence {
+    /// 200 bytes, 50 times a second.
+    pub const CALL: Self = Self {
+        size: 200,
+        interval: Duration::from_millis(20),
+    };
+
+    /// Datagrams of 1,200 bytes at this rate.
+    pub fn video(mbit: f64) -> Self {
+        let size = 1200;
+        let interval = Duration::from_secs_f64(size as f64 * 8e-6 / mbit);
+        Self { size, interval }
+    }
+}
+
 impl Household {
+    /// 1,200 datagrams a second: more than either uplink of `home` takes.
+    const VIDEO_MBIT: f64 = 11.52;
     /// The size of a chat's message, and of its answer.
     pub const CHAT_BYTES: u64 = 200;
     /// A chat sends this often, or as soon as it has its answer if that takes longer.
@@ -158,15 +190,27 @@ impl Household {
             fetches: 1,
             fetch_size: 60_000,
             fetch_interval: Duration::from_millis(300),
+            calls: 0,
+            videos: 0,
+            video: Cadence::video(Self::VIDEO_MBIT),
             settle: Duration::from_secs(5),
             duration: Duration::from_secs(7),
         }
     }
 
-    /// How many chat messages and fetches a run has at most.
+    /// The calls, then the videos.
+    pub fn cadences(&self) -> impl Iterator<Item = Cadence> {
+        repeat_n(Cadence::CALL, self.calls).chain(repeat_n(self.video, self.videos))
+    }
+
+    /// How many chat messages, fetches and datagrams a run has at most.
     pub(super) fn exchanges(&self) -> f64 {
         let time = self.settle + self.duration;
-        self.chats as f64 * time.div_duration_f64(Self::CHAT_INTERVAL)
+        let datagrams = self
+            .cadences()
+            .map(|flow| time.div_duration_f64(flow.interval));
+        datagrams.sum::<f64>()
+            + self.chats as f64 * time.div_duration_f64(Self::CHAT_INTERVAL)
             + self.fetches as f64 * time.div_duration_f64(self.fetch_interval)
     }
 }
@@ -278,12 +322,17 @@ impl fmt::Display for Workload {
                 }
             }
             Self::Dash(dash) => write!(f, "{} s video", dash.duration.as_secs_f64()),
-            Self::Household(Household { load, .. }) => {
-                write!(
-                    f,
-                    "household of {} down, {} up",
-                    load.downloads, load.uploads
-                )
+            Self::Household(household) => {
+                let Load { downloads, uploads } = household.load;
+                write!(f, "household of {downloads} down, {uploads} up")?;
+                for (count, noun) in [(household.calls, "call"), (household.videos, "video")] {
+                    match count {
+                        0 => {}
+                        1 => write!(f, ", 1 {noun}")?,
+                        _ => write!(f, ", {count} {noun}s")?,
+                    }
+                }
+                Ok(())
             }
             Self::Burst(burst) => {
                 let size = size_text(burst.size);

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::{
-    Bulk, Burst, Dash, Household, Load, Objects, Page, Workload,
+    Bulk, Burst, Cadence, Dash, Household, Load, Objects, Page, Workload,
     file::MAX_SECONDS,
     source::{Field, Number, Source},
 };
@@ -20,6 +20,7 @@ pub(super) const MAX_OBJECTS: u64 = 1_000_000;
 const MAX_PAGE_OBJECTS: usize = 1000;
 pub(super) const MAX_TOTAL_BYTES: f64 = 1e11;
 pub(super) const MAX_FLOWS: u64 = 1000;
+const MAX_CALLS: u64 = 100;
 const KINDS: [&str; 8] = [
     "objects",
     "bulk",
@@ -55,6 +56,9 @@ pub(super) struct WorkloadTable {
     fetches: Number,
     fetch_size: Number,
     fetch_every_ms: Number,
+    calls: Number,
+    videos: Number,
+    video_mbit: Number,
     settle_s: Number,
 }
 
@@ -182,7 +186,12 @@ impl Checker<'_> {
         let fetches = source.whole("fetches", &table.fetches, 0..=most_fetches)?;
         let size = source.whole("fetch_size", &table.fetch_size, OBJECT_BYTES)?;
         let every_ms = source.number("fetch_every_ms", &table.fetch_every_ms, 1.0..=3_600_000.0)?;
+        let count = |key, field| anyhow::Ok(source.whole(key, field, 0..=MAX_CALLS)?.unwrap_or(0));
+        let video_mbit = source.number("video_mbit", &table.video_mbit, 0.01..=1000.0)?;
         Ok(Household {
+            calls: count("calls", &table.calls)? as usize,
+            videos: count("videos", &table.videos)? as usize,
+            video: video_mbit.map_or(usual.video, Cadence::video),
             load: Load::check(source, &table.downloads, &table.uploads)?,
             chats: chats.map_or(usual.chats, |n| n as usize),
             fetches: fetches.map_or(usual.fetches, |n| n as usize),

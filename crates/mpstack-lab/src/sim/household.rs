@@ -2,7 +2,7 @@
 
 use std::{cmp::Reverse, collections::BinaryHeap, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use mpstack_sim::{Network, Side, Socket};
 
 use super::{
@@ -34,6 +34,10 @@ struct Visits<'a> {
 }
 
 pub(super) fn run(setup: &Setup, net: &mut Network, household: &Household) -> Result<Outcome> {
+    ensure!(
+        household.cadences().next().is_none(),
+        "only `compare` runs calls and videos"
+    );
     let mut flows = Flows::connect(net, setup)?;
     let chats = (0..household.chats).map(|_| flows.open(net, Kind::Chat));
     let chats = chats.collect::<Result<Vec<_>>>()?;
@@ -59,7 +63,7 @@ pub(super) fn run(setup: &Setup, net: &mut Network, household: &Household) -> Re
         fetch_ms: visits.fetch_ms,
         frames: counts.frames,
         refused: counts.refused,
-        longest_stall: Duration::ZERO,
+        ..Record::default()
     };
     add_open_flows(&mut record, &flows, net.now());
     let bulk_bytes: u64 = record.flow_bytes.iter().flatten().flatten().sum();

@@ -1,6 +1,7 @@
 //! The bounds of the named cases.
 
 use super::trial::{Measurement, STOPPED_READERS};
+use crate::calls::CallFigures;
 use crate::household::Figures;
 
 /// What a daemon may hold for each connection outside `--max-memory`; see `docs/daemon.md`.
@@ -20,6 +21,8 @@ pub enum Limit {
     Fixed(f64),
     /// Linux's figure in the same run, times the first number, plus the second.
     Linux(f64, f64),
+    /// This many times the highest figure of a link alone in the same run.
+    BestLink(f64),
     /// This many times the workload's limit, plus the nearest path's round trip.
     Physical(f64),
 }
@@ -159,4 +162,74 @@ pub fn ahead(seconds: f64) -> Bound {
         |m| m.ahead_s,
         Limit::Fixed(seconds),
     )
+}
+
+/// The figures of the calls or, without any, of the videos.
+fn of_datagrams(measured: &Measurement) -> Option<&CallFigures> {
+    let household = of(measured)?;
+    household.calls.as_ref().or(household.videos.as_ref())
+}
+
+/// At most this many are lost, and none comes twice or changed.
+pub fn delivered(lost_percent: f64) -> Vec<Bound> {
+    vec![
+        at_most(
+            "datagrams: lost, %",
+            |m| Some(of_datagrams(m)?.lost * 100.0),
+            Limit::Fixed(lost_percent),
+        ),
+        at_most(
+            "datagrams: twice or changed",
+            |m| Some(of_datagrams(m)?.faulty as f64),
+            Limit::Fixed(0.0),
+        ),
+    ]
+}
+
+pub fn gap(ms: f64) -> Bound {
+    at_most(
+        "datagrams: longest gap, ms",
+        |m| Some(of_datagrams(m)?.longest_gap_ms),
+        Limit::Fixed(ms),
+    )
+}
+
+pub fn p99(ms: f64) -> Bound {
+    at_most(
+        "datagrams: p99 ms",
+        |m| of_datagrams(m)?.p99_ms,
+        Limit::Fixed(ms),
+    )
+}
+
+pub fn reordered(percent: f64) -> Bound {
+    at_most(
+        "datagrams: reordered, %",
+        |m| Some(of_datagrams(m)?.reordered * 100.0),
+        Limit::Fixed(percent),
+    )
+}
+
+pub fn quic_mbit(mbit: f64) -> Bound {
+    at_least(
+        "QUIC: Mbit/s against capacity",
+        |m| m.goodput_mbit,
+        Limit::Fixed(mbit),
+    )
+}
+
+pub fn quic_as_best_link(times: f64) -> Bound {
+    at_least(
+        "QUIC: Mbit/s against the best link",
+        |m| m.goodput_mbit,
+        Limit::BestLink(times),
+    )
+}
+
+pub fn quic_beside_tcp(least: f64, most: f64) -> Vec<Bound> {
+    let share = |m: &Measurement| Some(m.quic_share? * 100.0);
+    vec![
+        at_least("QUIC beside TCP: at least, %", share, Limit::Fixed(least)),
+        at_most("QUIC beside TCP: at most, %", share, Limit::Fixed(most)),
+    ]
 }

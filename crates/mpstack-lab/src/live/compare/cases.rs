@@ -1,11 +1,11 @@
-//! The named cases of `--case`: loads of many flows, each with its links and its bounds.
+//! The named cases of `--case`: loads from a LAN, each with its links and its bounds.
 
 use std::time::Duration;
 
 use super::bounds::{self, Bound};
 use super::contender::Kind;
 use super::trial::Trial;
-use crate::scenario::{Action, Burst, Event, Household, PathSpec, Rival, Scenario};
+use crate::scenario::{Action, Bulk, Burst, Event, Household, PathSpec, Rival, Scenario};
 
 /// The time at which a link changes, when the flows have long reached its first rate.
 const CHANGE: Duration = Duration::from_secs(4);
@@ -27,17 +27,22 @@ pub fn all() -> Vec<Case> {
     let mut cases = at_home();
     cases.extend(on_hard_links());
     cases.extend(of_buffers());
+    cases.extend(of_calls());
+    cases.extend(of_quic());
     cases
 }
 
-/// A case's name as it is spelt here, or `all`.
+/// A word that some case answers to.
 pub fn parse_name(text: &str) -> Result<String, String> {
-    let names = all().into_iter().map(|case| case.scenario.name);
-    let names: Vec<_> = names.chain(["all".into()]).collect();
-    let name = names
-        .iter()
-        .find(|name| name.eq_ignore_ascii_case(text.trim()));
-    (name.cloned()).ok_or_else(|| format!("the cases are {}", names.join(", ")))
+    let (word, cases) = (text.trim().to_ascii_lowercase(), all());
+    if cases.iter().any(|case| case.answers_to(&word)) {
+        return Ok(word);
+    }
+    let names: Vec<_> = cases.into_iter().map(|case| case.scenario.name).collect();
+    Err(format!(
+        "the cases are {}; or tcp, datagrams or all",
+        names.join(", ")
+    ))
 }
 
 fn at_home() -> Vec<Case> {
@@ -172,7 +177,117 @@ fn of_buffers() -> Vec<Case> {
     ]
 }
 
+fn of_calls() -> Vec<Case> {
+    let alone = Household {
+        fetches: 0,
+        settle: CHANGE / 2,
+        ..Household::new(0, 0)
+    };
+    let with_call = |household: &Household| Household {
+        calls: 1,
+        ..household.clone()
+    };
+    let case = |name, scenario, household, lost_percent, more: &[Bound]| Case {
+        contenders: &[Kind::Tcp, Kind::Mpstack],
+        ..Case::new(
+            name,
+            scenario,
+            Trial::Household(household),
+            [&bounds::delivered(lost_percent), more].concat(),
+        )
+    };
+    let cut = |name, path| Case {
+        // Plain TCP's chat would not survive the cut, and Linux shows the ordinary route.
+        contenders: &[Kind::Linux, Kind::Mpstack],
+        ..case(
+            name,
+            changed(built_in("home"), path, Action::Cut),
+            with_call(&alone),
+            0.0,
+            &[bounds::gap(80.0)],
+        )
+    };
+    let mut lossy = built_in("home");
+    lossy.paths.iter_mut().for_each(|path| path.loss = 0.03);
+    // A loss of under 0.5% shows only over some thousand datagrams.
+    let long = |household| Household {
+        duration: Duration::from_secs(30),
+        ..with_call(household)
+    };
+    let busy = Household::new(8, 4);
+    let video = Household {
+        videos: 1,
+        ..alone.clone()
+    };
+    vec![
+        cut("call-first-cut", 0),
+        cut("call-second-cut", 1),
+        case("call-lossy", lossy, long(&alone), 0.5, &[bounds::p99(60.0)]),
+        case(
+            "call-loaded",
+            built_in("home"),
+            long(&busy),
+            0.3,
+            &[bounds::p99(60.0), bounds::down(80.0)],
+        ),
+        case(
+            "video",
+            built_in("home"),
+            video,
+            0.5,
+            &[bounds::p99(90.0), bounds::reordered(1.0)],
+        ),
+    ]
+}
+
+fn of_quic() -> Vec<Case> {
+    let trial = |upload, beside_tcp| Trial::Quic {
+        bulk: Bulk {
+            upload,
+            ..Bulk::default()
+        },
+        beside_tcp,
+    };
+    let mut cases = Vec::new();
+    for (way, upload) in [("down", false), ("up", true)] {
+        for scenario in Scenario::all_built_in() {
+            let mut bounds = vec![bounds::quic_as_best_link(0.95)];
+            if ["home", "equal", "lossy-wifi-lte"].contains(&scenario.name.as_str()) {
+                bounds.push(bounds::quic_mbit(0.75 * scenario.capacity_mbit(upload)));
+            }
+            let name = format!("quic-{way}-{}", scenario.name);
+            cases.push(Case {
+                contenders: &[Kind::Tcp, Kind::Mpstack],
+                ..Case::new(&name, scenario, trial(upload, false), bounds)
+            });
+        }
+    }
+    let shares = bounds::quic_beside_tcp(35.0, 65.0);
+    cases.push(Case {
+        contenders: &[Kind::Mpstack],
+        ..Case::new(
+            "quic-beside-tcp",
+            built_in("home"),
+            trial(false, true),
+            shares,
+        )
+    });
+    cases
+}
+
 impl Case {
+    /// Whether the word is its name, its name up to a hyphen, its kind of traffic, or `all`.
+    pub fn answers_to(&self, word: &str) -> bool {
+        let kind = if self.trial.has_datagrams() {
+            "datagrams"
+        } else {
+            "tcp"
+        };
+        let rest = self.scenario.name.strip_prefix(word);
+        [kind, "all"].contains(&word)
+            || rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('-'))
+    }
+
     fn new(name: &str, scenario: Scenario, trial: Trial, bounds: Vec<Bound>) -> Self {
         Self {
             scenario: Scenario {

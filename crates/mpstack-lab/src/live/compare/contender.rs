@@ -48,6 +48,8 @@ pub struct Settings {
     pub flags: String,
     /// The daemon's full path.
     pub program: Option<String>,
+    /// Whether the tunnel carries UDP too.
+    pub datagrams: bool,
 }
 
 impl Settings {

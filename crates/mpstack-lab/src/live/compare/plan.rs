@@ -52,7 +52,8 @@ pub struct CompareArgs {
     #[arg(long, value_name = "KIND", value_delimiter = ',', ignore_case = true)]
     pub(crate) contenders: Vec<Kind>,
     /// What to run in place of the scenario's workload: object sizes (22000, 150k, 1M), objects
-    /// (the three standard sizes), bulk, upload, failover, load, fairness, aggregation
+    /// (the three standard sizes), bulk, upload, failover, load, fairness, aggregation, call, video,
+    /// quic, quic-upload
     #[arg(long, value_name = "WHAT", value_delimiter = ',')]
     pub(crate) workload: Vec<Choice>,
     /// Run households in place of the scenario's workload: `8` is eight downloads, and `8+4` adds
@@ -62,7 +63,8 @@ pub struct CompareArgs {
     /// Run bursts of this many new connections of 30 kB in place of the scenario's workload
     #[arg(long, value_name = "CONNECTIONS", value_parser = value_parser!(u16).range(1..=1000))]
     pub(crate) burst: Option<u16>,
-    /// Run and judge named loads of many flows on their own links, or `all` of them
+    /// Run and judge named loads on their own links: a name, its start (`quic-up`), `tcp`,
+    /// `datagrams` or `all`
     #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = cases::parse_name)]
     pub(crate) case: Vec<String>,
     /// Timed objects or bursts in each trial
@@ -97,6 +99,9 @@ pub enum Choice {
     Load,
     Fairness,
     Aggregation,
+    Call,
+    Video,
+    Quic { upload: bool },
 }
 
 impl FromStr for Choice {
@@ -111,6 +116,10 @@ impl FromStr for Choice {
             "failover" => Self::Failover,
             "load" => Self::Load,
             "aggregation" => Self::Aggregation,
+            "call" => Self::Call,
+            "video" => Self::Video,
+            "quic" => Self::Quic { upload: false },
+            "quic-upload" => Self::Quic { upload: true },
             "fairness" => Self::Fairness,
             size => {
                 let size = size.trim_end_matches('b');
@@ -120,7 +129,7 @@ impl FromStr for Choice {
                 });
                 let size = sizes.find(|size| (1.0..=1e10).contains(size));
                 Self::Size(size.ok_or(
-                    "expected a size from 1 to 10G, objects, bulk, upload, failover, load, fairness or aggregation",
+                    "expected a size from 1 to 10G, objects, bulk, upload, failover, load, fairness, aggregation, call, video, quic or quic-upload",
                 )? as u64)
             }
         })
@@ -159,7 +168,7 @@ impl CompareArgs {
         }
         for case in cases::all() {
             let name = case.scenario.name.as_str();
-            let is_named = |word: &String| word == name || word == "all";
+            let is_named = |word: &String| case.answers_to(word);
             let is_usual = standard
                 && !self.names_workloads()
                 && (self.targets || USUAL_CASES.contains(&name));
@@ -202,15 +211,16 @@ impl CompareArgs {
             "{}: only `sim` runs fixed buffer sizes; live, every stack tunes its own",
             scenario.name
         );
+        let has_many_flows = |trial: &Trial| matches!(trial, Trial::Household(_) | Trial::Burst(_));
         ensure!(
-            scenario.clients.is_empty() || trials.iter().all(Trial::is_from_lan),
+            scenario.clients.is_empty() || trials.iter().all(has_many_flows),
             "{}: [[client]] needs a household or a burst",
             scenario.name
         );
         let cells = trials.into_iter().map(|mut trial| {
             match (&mut trial, self.count, self.seconds) {
                 (Trial::Objects(objects), Some(count), _) => objects.count = count,
-                (Trial::Bulk(bulk), _, Some(seconds)) => {
+                (Trial::Bulk(bulk) | Trial::Quic { bulk, .. }, _, Some(seconds)) => {
                     bulk.duration = Duration::from_secs(seconds)
                 }
                 (Trial::Burst(burst), Some(count), _) => burst.count = count,
@@ -255,6 +265,19 @@ impl CompareArgs {
                     Interrupted::ALL.map(|during| Trial::Failover { path, during })
                 })),
                 Choice::Aggregation => others.push(Trial::Aggregation),
+                Choice::Call | Choice::Video => others.push(Trial::Household(Household {
+                    fetches: 0,
+                    calls: (choice == Choice::Call).into(),
+                    videos: (choice == Choice::Video).into(),
+                    ..Household::new(0, 0)
+                })),
+                Choice::Quic { upload } => others.push(Trial::Quic {
+                    bulk: Bulk {
+                        upload,
+                        ..Bulk::default()
+                    },
+                    beside_tcp: false,
+                }),
                 Choice::Load => others.push(Trial::UnderLoad),
                 Choice::Fairness => others.push(Trial::Fairness),
             }
@@ -282,6 +305,7 @@ impl CompareArgs {
                 Kind::LinuxClient,
                 Kind::LinuxServer,
             ][..],
+            ([], _) if trial.has_datagrams() => &[Kind::Tcp, Kind::Mpstack],
             ([], _) if trial.is_from_lan() => &[Kind::Linux, Kind::Mpstack],
             ([], _) => &[Kind::Tcp, Kind::Linux, Kind::Mpstack],
             (chosen, _) => chosen,
@@ -319,6 +343,7 @@ impl CompareArgs {
                                     cc,
                                     flags,
                                     program: self.mpstackd.clone(),
+                                    datagrams: trial.has_datagrams(),
                                 },
                             ));
                         }
@@ -353,9 +378,11 @@ fn is_standard(trial: &Trial, scenario: &str) -> bool {
             let is_for_households = ["home", "policed"].contains(&scenario);
             !is_for_households && BUILT_IN.iter().any(|&(name, _)| name == scenario)
         }
-        Trial::Household(_) | Trial::Burst(_) | Trial::StoppedReaders | Trial::Uploader => {
-            scenario == "home"
-        }
+        Trial::Household(_)
+        | Trial::Burst(_)
+        | Trial::StoppedReaders
+        | Trial::Uploader
+        | Trial::Quic { .. } => scenario == "home",
     }
 }
 

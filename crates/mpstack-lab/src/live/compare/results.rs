@@ -40,6 +40,14 @@ impl Cell {
         }
     }
 
+    /// A contender's name in this cell.
+    pub fn label(&self, contender: &Contender) -> String {
+        match contender.only_path.filter(|_| self.trial.has_datagrams()) {
+            Some(path) => format!("{} alone", self.scenario.paths[path].name),
+            None => contender.label(&self.scenario),
+        }
+    }
+
     pub fn limit_ms(&self) -> Option<f64> {
         match &self.trial {
             Trial::Objects(objects) => Some(self.scenario.limit_ms(objects)),
@@ -50,7 +58,9 @@ impl Cell {
 
     pub fn capacity_mbit(&self) -> Option<f64> {
         match &self.trial {
-            Trial::Bulk(bulk) => Some(self.scenario.capacity_mbit(bulk.upload)),
+            Trial::Bulk(bulk) | Trial::Quic { bulk, .. } => {
+                Some(self.scenario.capacity_mbit(bulk.upload))
+            }
             _ => None,
         }
     }
@@ -68,7 +78,7 @@ pub fn to_json(cells: &[Cell]) -> Vec<Value> {
         };
         object["scenario"] = json!(cell.scenario.name);
         object["workload"] = json!(cell.trial.label(&cell.scenario));
-        object["contender"] = json!(contender.label(&cell.scenario));
+        object["contender"] = json!(cell.label(contender));
         object["kind"] = json!(contender.kind);
         object["scheduler"] = json!(
             (contender.kind.has_daemon()).then(|| contender
@@ -112,7 +122,7 @@ pub fn to_text(cells: &[Cell]) -> String {
                 ]);
             }
             for row in &cell.rows {
-                let names = [std::mem::take(&mut workload), row.contender.label(scenario)];
+                let names = [std::mem::take(&mut workload), cell.label(&row.contender)];
                 match &row.outcome {
                     Ok(measurement) => {
                         disturbed |= measurement.late_share > DISTURBED;
@@ -154,6 +164,7 @@ fn empty_table(cell: &Cell) -> Table {
             "path shares %",
             "duplicates %",
             "ahead s",
+            "QUIC %",
         ],
     };
     let last = ["client MB", "server MB", ""];
@@ -186,7 +197,7 @@ fn heading(scenario: &Scenario) -> String {
     )
 }
 
-fn figures(cell: &Cell, row: &Row, measured: &Measurement) -> [String; 9] {
+fn figures(cell: &Cell, row: &Row, measured: &Measurement) -> [String; 10] {
     let total = measured.path_bytes.iter().sum::<u64>().max(1) as f64;
     let shares = (measured.path_bytes.iter())
         .filter(|_| row.contender.only_path.is_none())
@@ -210,6 +221,7 @@ fn figures(cell: &Cell, row: &Row, measured: &Measurement) -> [String; 9] {
         shares.collect::<Vec<_>>().join(" / "),
         number(measured.duplicate_share.map(|share| share * 100.0), 1),
         number(measured.ahead_s, 1),
+        number(measured.quic_share.map(|share| share * 100.0), 0),
     ]
 }
 

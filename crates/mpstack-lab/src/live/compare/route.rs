@@ -15,7 +15,7 @@ use crate::scenario::Scenario;
 
 const PUBLIC_PORT: u16 = 80;
 const TUNNEL_PORT: u16 = 4443;
-const WEB_PORT: u16 = 8000;
+pub const WEB_PORT: u16 = 8000;
 const FORWARD_PORT: u16 = 8002;
 const LOCALHOST: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 
@@ -110,10 +110,11 @@ impl Layout<'_> {
         let start = || {
             let arguments = format!("server --listen {address} --allow {}/32", web.ip());
             let server = self.daemon(self.bed.server(), &arguments, &key_file)?;
-            let arguments = format!(
-                "client --server {address} --transparent lan0{}",
-                self.paths()
-            );
+            let mut arguments = format!("client --server {address} --transparent lan0");
+            arguments += &self.paths();
+            if self.contender.settings.datagrams {
+                arguments += " --datagrams on";
+            }
             let clients = (0..=self.scenario.clients.len()).map(|client| {
                 let daemon = self.daemon(self.bed.client_of(client), &arguments, &key_file)?;
                 Ok((self.plain_entrance(client, web), daemon))

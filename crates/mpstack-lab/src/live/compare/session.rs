@@ -1,6 +1,6 @@
 //! One contender, set up on its own copy of a scenario's links.
 
-use std::net::TcpListener;
+use std::net::{Ipv4Addr, TcpListener, UdpSocket};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Mutex, PoisonError};
 use std::thread;
@@ -12,9 +12,9 @@ use socket2::SockRef;
 
 use super::contender::{Contender, Kind};
 use super::rivals::Rivals;
-use super::route::{Entrance, Route};
+use super::route::{Entrance, Route, WEB_PORT, public_address};
 use crate::live::http::{HttpClient, HttpServer};
-use crate::live::testbed::{Direction, Link, Process, Testbed, Traffic};
+use crate::live::testbed::{Direction, Link, Process, Testbed, Traffic, uplink};
 use crate::scenario::{Action, Event, PathSpec, Scenario};
 
 /// Time for a join whose SYN is lost twice.
@@ -109,6 +109,26 @@ impl<'a> Session<'a> {
             .fold(0.0, f64::max);
         thread::sleep(Duration::from_secs_f64(slowest / 1e3));
         Ok(http)
+    }
+
+    /// A UDP socket of the first client's. Only the tunnel bonds its datagrams: with any other
+    /// contender they leave the client by its default route, or by the contender's only path.
+    pub fn datagram_socket(&self) -> Result<UdpSocket> {
+        let lan = self
+            .bed
+            .lan()
+            .filter(|_| self.contender.kind == Kind::Mpstack);
+        let host = lan.unwrap_or(self.bed.client());
+        let socket = host.bind_udp((Ipv4Addr::UNSPECIFIED, 0).into())?;
+        if let Some(path) = self.contender.only_path {
+            SockRef::from(&socket).bind_device(Some(uplink(path).as_bytes()))?;
+        }
+        Ok(socket)
+    }
+
+    /// The UDP socket at the server that those reach.
+    pub fn datagram_server(&self) -> Result<UdpSocket> {
+        self.bed.server().bind_udp(public_address(WEB_PORT))
     }
 
     /// Fixes the send buffer of the web server's connections from now on.

@@ -133,7 +133,11 @@ impl Judge<'_> {
             Trial::Aggregation => self.aggregation(),
             Trial::UnderLoad => self.at_most("under load: p95 ms", P95, Some(60.0)),
             Trial::Fairness => self.at_most("fair: x a Linux flow", |m| m.rival_ratio, Some(1.25)),
-            Trial::Household(_) | Trial::Burst(_) | Trial::StoppedReaders | Trial::Uploader => {}
+            Trial::Household(_)
+            | Trial::Burst(_)
+            | Trial::StoppedReaders
+            | Trial::Uploader
+            | Trial::Quic { .. } => {}
         }
     }
 
@@ -144,6 +148,15 @@ impl Judge<'_> {
             Limit::Fixed(limit) => Some(limit),
             Limit::Linux(times, plus) => {
                 (self.least(&[Kind::Linux], bound.figure)).map(|linux| linux * times + plus)
+            }
+            Limit::BestLink(times) => {
+                let alone = self
+                    .cell
+                    .rows
+                    .iter()
+                    .filter(|row| row.contender.kind == Kind::Tcp);
+                let figures = alone.filter_map(|row| figure(row, bound.figure));
+                figures.reduce(f64::max).map(|best| best * times)
             }
             Limit::Physical(times) => (self.cell.limit_ms().zip(round_trips.reduce(f64::min)))
                 .map(|(limit, round_trip)| limit * times + round_trip),

@@ -7,6 +7,7 @@ use super::trial::Measurement;
 use super::*;
 use crate::household::{Figures, Record};
 use crate::live::testbed::live_test;
+use crate::scenario::{Action, Event};
 
 fn plan(arguments: &str) -> Result<Vec<Cell>> {
     #[derive(Parser)]
@@ -68,6 +69,9 @@ fn cases_run_singly_and_bring_their_own_contenders() {
         labels(&plan("--case rival --contenders mpstack").unwrap()[0]),
         ["mpstack"]
     );
+    let count = |word| plan(&format!("--case {word}")).unwrap().len();
+    assert_eq!(["home-8", "home", "quic-up"].map(count), [1, 5, 8]);
+    assert_eq!(count("tcp") + count("datagrams"), count("all"));
     let error = plan("--case home-33").err().unwrap().to_string();
     assert!(error.contains("the cases are home-1, home-8"), "{error}");
 }
@@ -129,6 +133,38 @@ fn nothing_is_measured_faster_than_the_links_allow() {
             rows[1]["path_bytes"][0], 0,
             "TCP on the second link used the first"
         );
+        Ok(())
+    });
+}
+
+/// A busy machine can only lose more and take longer, so the bounds hold on any.
+#[test]
+fn a_call_and_quic_cross_one_link_and_show_its_faults() {
+    live_test(|| {
+        let mut cells = plan("home --contenders tcp --workload call,quic-upload --seconds 2")?;
+        for cell in &mut cells {
+            cell.rows.remove(0);
+            if let Trial::Household(household) = &mut cell.trial {
+                household.settle = Duration::ZERO;
+                cell.scenario.events.push(Event {
+                    at: Duration::from_secs(1),
+                    path: 1,
+                    action: Action::Cut,
+                });
+            }
+        }
+        measure(&mut cells, usize::MAX, Trial::run)?;
+        let rows = results::to_json(&cells);
+        assert_eq!(rows[0]["contender"], "lte alone");
+        let call = |name: &str| rows[0]["calls"][name].as_f64();
+        assert!(
+            call("lost") > Some(0.1) && call("p50_ms") > Some(50.0),
+            "{}",
+            rows[0]
+        );
+        assert!(call("longest_gap_ms") > Some(200.0) && call("faulty") == Some(0.0));
+        let mbit = rows[1]["goodput_mbit"].as_f64();
+        assert!(mbit > Some(0.0) && mbit < Some(15.0), "{}", rows[1]);
         Ok(())
     });
 }

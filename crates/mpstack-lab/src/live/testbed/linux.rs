@@ -1,11 +1,11 @@
 //! The kernel as a peer: its TCP and MPTCP sockets and its MPTCP counters.
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
+use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use socket2::{Domain, Protocol, Socket, Type};
+use socket2::{Domain, Protocol, SockRef, Socket, Type};
 
 use super::Namespace;
 
@@ -56,6 +56,15 @@ impl Namespace {
         let socket = self.socket(Transport::Tcp, remote.ip())?;
         socket.bind_device(Some(interface.as_bytes()))?;
         connect_socket(socket, remote)
+    }
+
+    /// Opens a UDP socket on `address`, with a receive buffer that no burst of the lab's overflows
+    /// if the machine's `rmem_max` allows it.
+    pub fn bind_udp(&self, address: SocketAddr) -> Result<UdpSocket> {
+        let socket = self.call(move || UdpSocket::bind(address))?;
+        let socket = socket.with_context(|| format!("cannot bind UDP to {address}"))?;
+        SockRef::from(&socket).set_recv_buffer_size(4 << 20)?;
+        Ok(socket)
     }
 
     /// The kernel's `MPTcpExt` counters for this namespace.

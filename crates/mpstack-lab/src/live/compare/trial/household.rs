@@ -11,6 +11,7 @@ use super::{Measurement, Session, millis};
 use crate::household::{Figures, Record};
 use crate::live::http::{HttpClient, Transfer};
 use crate::live::testbed::Direction;
+use crate::live::udp::{Call, Echo};
 use crate::scenario::{Burst, Household, Load};
 
 /// Each client's downloads, then its uploads.
@@ -29,8 +30,17 @@ pub fn run(session: &Session<'_>, household: &Household) -> Result<Measurement> 
     let chats = (0..household.chats).map(|_| session.connect());
     let mut chats = chats.collect::<Result<Vec<_>>>()?;
     let idle_ms = idle_round_trips(&mut chats[0])?;
+    let server = session.datagram_server()?;
+    let (echo_address, _echo) = (server.local_addr()?, Echo::start(server)?);
+    let call = |cadence| {
+        let socket = session.datagram_socket()?;
+        socket.connect(echo_address)?;
+        let timed = household.settle..household.settle + household.duration;
+        Ok(Call::start(socket, cadence, timed)?)
+    };
     session.play(|| {
         let transfers = Transfers::start(session, household.load)?;
+        let calls = household.cadences().map(call).collect::<Result<Vec<_>>>()?;
         let (chat, fetches) = (Exchanges::default(), Exchanges::default());
         chats.into_iter().for_each(|client| chat.chat(client));
         fetches.fetch(entrance, household);
@@ -48,6 +58,7 @@ pub fn run(session: &Session<'_>, household: &Household) -> Result<Measurement> 
             idle_ms,
             chat_ms: chat.finish()?,
             fetch_ms: fetches.finish()?,
+            echoes: (calls.into_iter().map(Call::finish)).collect::<Result<_, _>>()?,
             ..after.since(&before)
         };
         transfers.stop()?;

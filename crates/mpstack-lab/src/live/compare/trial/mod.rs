@@ -6,6 +6,7 @@ mod exchanges;
 mod failover;
 mod household;
 mod objects;
+mod quic;
 
 use std::fmt;
 
@@ -47,6 +48,10 @@ pub enum Trial {
     StoppedReaders,
     /// How far an uploader gets ahead of the origin.
     Uploader,
+    Quic {
+        bulk: Bulk,
+        beside_tcp: bool,
+    },
 }
 
 /// The figures of one trial. Each kind of trial fills those that apply to it.
@@ -75,6 +80,8 @@ pub struct Measurement {
     pub server_peak_mb: Option<f64>,
     /// The most that an uploader was ahead of the origin.
     pub ahead_s: Option<f64>,
+    /// QUIC's part of its own and a TCP transfer's goodput.
+    pub quic_share: Option<f64>,
 }
 
 impl Trial {
@@ -82,8 +89,19 @@ impl Trial {
     pub fn is_from_lan(&self) -> bool {
         matches!(
             self,
-            Self::Household(_) | Self::Burst(_) | Self::StoppedReaders | Self::Uploader
+            Self::Household(_)
+                | Self::Burst(_)
+                | Self::StoppedReaders
+                | Self::Uploader
+                | Self::Quic { .. }
         )
+    }
+
+    pub fn has_datagrams(&self) -> bool {
+        match self {
+            Self::Household(household) => household.cadences().next().is_some(),
+            _ => matches!(self, Self::Quic { .. }),
+        }
     }
 
     pub fn run(&self, scenario: &Scenario, contender: &Contender) -> Result<Measurement> {
@@ -110,6 +128,9 @@ impl Trial {
             Self::Household(household) => in_session(&|session| household::run(session, household)),
             Self::Burst(burst) => in_session(&|session| household::run_burst(session, burst)),
             Self::StoppedReaders => in_session(&buffers::run_stopped_readers),
+            Self::Quic { bulk, beside_tcp } => {
+                in_session(&|session| quic::run(session, bulk, *beside_tcp))
+            }
             Self::Uploader => in_session(&buffers::run_uploader),
             Self::UnderLoad => in_session(&objects::run_under_load),
             Self::Fairness => in_session(&bulk::run_beside_rivals),
@@ -156,6 +177,7 @@ impl Trial {
             ),
             Self::Burst(burst) => (peak * 4.0, burst.gap.as_secs_f64() * f64::from(burst.count)),
             Self::StoppedReaders | Self::Uploader => (peak, buffers::TIME.as_secs_f64()),
+            Self::Quic { bulk, .. } => (peak * 2.0, bulk.duration.as_secs_f64()),
             Self::UnderLoad => (peak, 12.0),
             Self::Fairness => (peak, bulk::FAIRNESS_TIME.as_secs_f64()),
         }
@@ -171,6 +193,11 @@ impl Trial {
             Self::Household(household) => Workload::Household(household.clone()).to_string(),
             Self::Burst(burst) => Workload::Burst(burst.clone()).to_string(),
             Self::StoppedReaders => format!("{STOPPED_READERS} stopped readers"),
+            Self::Quic { bulk, beside_tcp } => {
+                let noun = if bulk.upload { "upload" } else { "download" };
+                let company = if *beside_tcp { " beside TCP" } else { "" };
+                format!("QUIC {noun}{company}")
+            }
             Self::Uploader => "upload from a 64 kB buffer".into(),
             Self::UnderLoad => format!("{EXCHANGE_BYTES} B beside a download"),
             Self::Aggregation => "16 MiB from cold".into(),

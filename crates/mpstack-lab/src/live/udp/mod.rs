@@ -1,0 +1,15 @@
+//! UDP traffic in which every byte is checked: steady flows to an echo, and QUIC.
+
+mod call;
+mod echo;
+mod quic;
+
+pub use call::Call;
+pub use echo::Echo;
+pub use quic::QuicTransfer;
+
+use std::time::Duration;
+
+/// How soon a thread that waits for a datagram notices that it should end.
+const POLL: Duration = Duration::from_millis(50);
+const MAX_DATAGRAM: usize = 1 << 16;
