@@ -6,6 +6,7 @@
 use libfuzzer_sys::fuzz_target;
 use mpstackd::parsers::{
     Destination, Key, address_to_origin, destination,
+    greeting::{Introduction, Offer},
     handshake::{self, Cipher, Initiator},
     message::{Request, decode_answer},
     records::MAX_SEALED,
@@ -38,6 +39,16 @@ fn url(input: &[u8]) {
 fn messages(input: &[u8]) {
     assert!(socks::greeting(input).is_none_or(|(_, length)| length <= input.len()));
     decode_answer(input);
+    if let Some(introduction) = Introduction::decode(input) {
+        assert_eq!(
+            Introduction::decode(&introduction.encode()),
+            Some(introduction)
+        );
+    }
+    // An offer that is too long for a record is sent empty.
+    if let Some(offer) = Offer::decode(input).filter(|offer| !offer.encode().is_empty()) {
+        assert_eq!(Offer::decode(&offer.encode()), Some(offer));
+    }
     let requests = [
         Request::decode(input),
         socks::request(input)

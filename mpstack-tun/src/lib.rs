@@ -37,5 +37,5 @@ pub use gate::Gate;
 pub use host::{Host, InterceptRules, Verdict};
 pub use netlink::{Monitor, QueueProbe, Snapshot};
 pub use readable::Readable;
-pub use sys::Timer;
+pub use sys::{Timer, unacknowledged_bytes, unlock_buffer_sizes};
 pub use uplinks::{Lane, LinkProblem, PathSpec, Uplink, Uplinks};

@@ -63,6 +63,23 @@ pub(crate) fn set_buffer_sizes(socket: &impl AsFd, bytes: usize) -> io::Result<(
     Ok(())
 }
 
+/// The bytes written to a kernel TCP socket that its peer has not acknowledged. A FIN counts as one.
+pub fn unacknowledged_bytes(socket: impl AsFd) -> io::Result<usize> {
+    let mut bytes: c_int = 0;
+    // SAFETY: on a socket TIOCOUTQ is SIOCOUTQ, which writes one `int` that outlives the call.
+    check(unsafe { libc::ioctl(socket.as_fd().as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) })?;
+    Ok(bytes.try_into().unwrap_or(0))
+}
+
+/// Lets the kernel tune a socket's buffers again after their size was set. Needs Linux 5.14.
+pub fn unlock_buffer_sizes(socket: impl AsFd) -> io::Result<()> {
+    let (socket, locks): (_, c_int) = (socket.as_fd().as_raw_fd(), 0);
+    let (value, length) = ((&raw const locks).cast(), size_of::<c_int>() as _);
+    // SAFETY: `value` points to `length` readable bytes for the whole call.
+    check(unsafe { libc::setsockopt(socket, libc::SOL_SOCKET, libc::SO_BUF_LOCK, value, length) })?;
+    Ok(())
+}
+
 /// Registers a descriptor with the current tokio runtime.
 pub(crate) fn register(descriptor: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
     // SAFETY: an `OwnedFd` stays open and keeps its number for as long as it is owned, and no

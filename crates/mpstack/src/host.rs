@@ -1,4 +1,4 @@
-//! Questions about the host that need no stack. They change nothing, and block briefly.
+//! Questions about the host and its kernel sockets that need no stack. They block briefly.
 //!
 //! ```
 //! use mpstack::{Carrier, host};
@@ -13,7 +13,7 @@
 use std::io;
 use std::net::IpAddr;
 
-pub use mpstack_tun::{Finding, Severity};
+pub use mpstack_tun::{Finding, Severity, unacknowledged_bytes, unlock_buffer_sizes};
 use mpstack_tun::{PathSpec, Snapshot, diagnose_tun, diagnose_udp, diagnose_uplinks};
 
 use crate::Carrier;

@@ -13,6 +13,8 @@ mod log;
 mod net;
 mod objects;
 mod relay;
+mod shared;
+mod tally;
 mod tunnel;
 
 #[doc(hidden)]
@@ -29,6 +31,6 @@ pub mod parsers {
         },
         net::Destination,
         objects::{Boundary, Detector},
-        tunnel::{handshake, key::Key, message, records},
+        tunnel::{greeting, handshake, key::Key, message, records},
     };
 }

@@ -28,15 +28,11 @@ pub fn render(status: &Status) -> String {
     metrics.paths(&status.paths);
 
     if let Some(tunnel) = &status.tunnel {
-        let up = (
-            vec![("server", tunnel.server.clone())],
-            f64::from(tunnel.state == "up"),
-        );
-        metrics.gauges(
-            "tunnel_up",
-            "Whether the last handshake with the server succeeded",
-            [up],
-        );
+        let up = tunnel.servers.iter().map(|server| {
+            let label = vec![("server", server.server.clone())];
+            (label, f64::from(server.state == "up"))
+        });
+        metrics.gauges("tunnel_up", "Whether the server answers", up);
         metrics.gauge(
             "tunnel_warm",
             "Connections that wait for a flow",
@@ -102,12 +98,9 @@ impl Metrics {
             "The uplink's state, and why it is unused",
             states,
         );
-        let up = paths.iter().map(|path| {
-            (
-                label(path),
-                f64::from(["up", "backup"].contains(&&*path.state)),
-            )
-        });
+        let up = paths
+            .iter()
+            .map(|path| (label(path), f64::from(path.works())));
         self.gauges("path_up", "Whether the uplink works", up);
         let measured = paths.iter().filter(|path| path.rtt_ms > 0.0);
         self.gauges(

@@ -23,9 +23,9 @@ use tokio::{
     time::timeout,
 };
 
-use crate::{ingress::retry_accept, net::tcp};
+use crate::net::{retry_accept, tcp};
 pub use query::query;
-pub use status::{Source, TunnelStatus};
+pub use status::{PathStatus, Source};
 
 const MAX_CLIENTS: usize = 64;
 const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -39,8 +39,8 @@ const PAGE: &str = concat!(
 const POLICY: &str = "default-src 'none'; connect-src 'self'; img-src data:; \
                       script-src 'unsafe-inline'; style-src 'unsafe-inline'";
 
-pub async fn serve(listener: TcpListener, source: Source) {
-    let (source, room) = (Arc::new(source), Arc::new(Semaphore::new(MAX_CLIENTS)));
+pub async fn serve(listener: TcpListener, source: Arc<Source>) {
+    let room = Arc::new(Semaphore::new(MAX_CLIENTS));
     loop {
         let (socket, _) = retry_accept(|| listener.accept()).await;
         let Ok(seat) = room.clone().try_acquire_owned() else {
@@ -66,7 +66,7 @@ async fn exchange(mut socket: TcpStream, source: &Source) {
     http.serve_connection(TokioIo::new(&mut socket), service)
         .await
         .ok();
-    tcp::close(socket).ok();
+    tcp::release(&socket);
 }
 
 fn route(request: &Request<Incoming>, source: &Source) -> Response<Full<Bytes>> {

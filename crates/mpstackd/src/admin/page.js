@@ -48,11 +48,17 @@ function showPath(path, time) {
   const totals = [`${size(path.bytes_received)} received`, `${size(path.bytes_sent)} sent`, `${path.subflows} subflows`];
   say(card.node, "h2", path.name);
   say(card.node, ".state", path.state);
-  say(card.node, ".reason", path.reason && `Unused: ${path.reason}`);
+  say(card.node, ".reason", path.reason && `Unused: ${path.reason}${path.fix ? `. Fix: ${path.fix}` : ""}`);
   say(card.node, ".totals", [...path.addresses, ...totals].join(" · "));
   card.node.querySelector(".state").dataset.state = path.state;
   plot(card.node.querySelector(".rates"), card.samples, ["received", "sent"], "Mbit/s");
   plot(card.node.querySelector(".delay"), card.samples, ["rtt"], "ms");
+}
+
+function outages(tunnel) {
+  const down = tunnel?.servers.filter(({ error }) => error).map(({ server, error }) => `${server} is down: ${error}`) ?? [];
+  const direct = tunnel?.error && tunnel.when_down === "direct" ? ["New connections go direct, outside the tunnel."] : [];
+  return [...down, ...direct].join(" · ");
 }
 
 function show(status) {
@@ -62,7 +68,7 @@ function show(status) {
   say(document, "#connections", `Connections: ${connections.open} open, ${connections.total} in all, ${connections.refused} refused`);
   say(document, "#tunnel", tunnel && `Tunnel to ${tunnel.server}: ${tunnel.state}, ${tunnel.warm} connections ready`);
   const noUplink = status.role === "client" && !paths.length ? "No uplink has an address and a default route." : null;
-  say(document, "#problem", status.draining ? "The daemon is stopping." : (noUplink ?? tunnel?.error));
+  say(document, "#problem", status.draining ? "The daemon is stopping." : (noUplink ?? outages(tunnel)));
   for (const [name, card] of cards) {
     if (!paths.some((path) => path.name === name)) {
       card.node.remove();

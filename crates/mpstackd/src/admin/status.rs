@@ -2,11 +2,15 @@
 
 use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Instant};
 
-use mpstack::UplinkStatus;
+use mpstack::{UplinkState, UplinkStatus};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use crate::{config::Settings, daemon::Shared, tunnel::Client};
+use crate::{
+    config::Settings,
+    shared::Shared,
+    tunnel::{Client, Health, Report},
+};
 
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default)]
@@ -33,6 +37,7 @@ pub struct PathStatus {
     pub state: String,
     /// Why it is unused, in plain words.
     pub reason: Option<String>,
+    pub fix: Option<String>,
     pub backup: bool,
     pub addresses: Vec<IpAddr>,
     /// Zero until it has been measured.
@@ -46,10 +51,20 @@ pub struct PathStatus {
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default)]
 pub struct TunnelStatus {
+    /// The server in use, or with none the first.
+    #[serde(flatten)]
+    pub active: ServerStatus,
+    pub warm: usize,
+    pub when_down: String,
+    pub servers: Vec<ServerStatus>,
+}
+
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct ServerStatus {
     pub server: String,
     pub state: String,
     pub error: Option<String>,
-    pub warm: usize,
 }
 
 #[derive(Default, Deserialize, Serialize)]
@@ -71,6 +86,15 @@ pub struct Objects {
     pub declared: u64,
     pub bytes: u64,
     pub largest: u64,
+}
+
+impl PathStatus {
+    /// While every server is silent, nothing can be said of a link that looks connected.
+    pub const NO_SERVER: &str = "no-server";
+
+    pub fn works(&self) -> bool {
+        [UplinkState::Up.name(), UplinkState::Backup.name()].contains(&&*self.state)
+    }
 }
 
 impl Status {
@@ -100,6 +124,27 @@ impl Source {
         }
     }
 
+    pub fn paths(&self) -> Vec<PathStatus> {
+        let uplinks = self.shared.stack.uplinks().into_iter();
+        let mut paths: Vec<_> = uplinks.map(PathStatus::from).collect();
+        let Some(servers) = self.tunnel.as_deref().map(Client::servers) else {
+            return paths;
+        };
+        let servers = servers.borrow();
+        let is_silent = |report: &Report| matches!(report.health, Health::Silent(_));
+        if servers.reports.iter().all(is_silent) {
+            let server = &servers.reports[0].server;
+            let reason = format!("the server {server} answers over no link");
+            for path in &mut paths {
+                if path.works() || path.state == UplinkState::Silent.name() {
+                    path.state = PathStatus::NO_SERVER.into();
+                    (path.reason, path.fix) = (Some(reason.clone()), None);
+                }
+            }
+        }
+        paths
+    }
+
     pub fn status(&self) -> Status {
         let (stack, tally, settings) = (
             &self.shared.stack,
@@ -127,8 +172,11 @@ impl Source {
             offload: stack.offloads(),
             uptime_s: self.started.elapsed().as_millis() as f64 / 1e3,
             draining: self.shared.is_draining(),
-            paths: stack.uplinks().into_iter().map(PathStatus::from).collect(),
-            tunnel: self.tunnel.as_deref().map(Client::status),
+            paths: self.paths(),
+            tunnel: self
+                .tunnel
+                .as_deref()
+                .map(|client| tunnel_status(client, &settings)),
             connections: Connections {
                 open: self.shared.open_connections(),
                 limit: self.shared.limit,
@@ -149,12 +197,39 @@ impl Source {
     }
 }
 
+fn tunnel_status(client: &Client, settings: &Settings) -> TunnelStatus {
+    let (warm, servers) = (client.warm(), client.servers());
+    let servers = servers.borrow();
+    TunnelStatus {
+        active: servers.active().unwrap_or(&servers.reports[0]).into(),
+        warm,
+        when_down: settings.when_down.unwrap_or_default().to_string(),
+        servers: servers.reports.iter().map(ServerStatus::from).collect(),
+    }
+}
+
+impl From<&Report> for ServerStatus {
+    fn from(report: &Report) -> Self {
+        let state = match report.health {
+            Health::Unknown => "connecting",
+            Health::Up => "up",
+            Health::Failing(_) | Health::Silent(_) => "down",
+        };
+        Self {
+            server: report.server.to_string(),
+            state: state.into(),
+            error: report.health.cause().map(String::from),
+        }
+    }
+}
+
 impl From<UplinkStatus> for PathStatus {
     fn from(uplink: UplinkStatus) -> Self {
         Self {
             name: uplink.name,
             state: uplink.state.to_string(),
-            reason: uplink.state.reason().map(String::from),
+            reason: uplink.cause,
+            fix: uplink.fix,
             backup: uplink.backup,
             addresses: uplink.addresses,
             rtt_ms: uplink.rtt.unwrap_or_default().as_micros() as f64 / 1e3,

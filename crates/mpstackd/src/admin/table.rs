@@ -1,5 +1,7 @@
 //! The status for a terminal.
 
+use std::iter::{once, repeat};
+
 use super::status::{PathStatus, Status};
 
 pub fn render(status: &Status) -> String {
@@ -23,18 +25,29 @@ pub fn render(status: &Status) -> String {
         ),
     ];
     if let Some(tunnel) = &status.tunnel {
-        let detail = tunnel
-            .error
-            .clone()
-            .unwrap_or_else(|| format!("{} connections ready", tunnel.warm));
-        lines.push(format!(
-            "tunnel to {}: {}, {detail}",
-            tunnel.server, tunnel.state
-        ));
+        let active = &tunnel.active;
+        let ready = format!("{} connections ready", tunnel.warm);
+        let others = tunnel
+            .servers
+            .iter()
+            .filter(|other| other.server != active.server);
+        for (server, detail) in once((active, &*ready)).chain(others.zip(repeat("in reserve"))) {
+            let detail = server.error.as_deref().unwrap_or(detail);
+            lines.push(format!(
+                "tunnel to {}: {}, {detail}",
+                server.server, server.state
+            ));
+        }
+        if active.error.is_some() && tunnel.when_down == "direct" {
+            lines.push("new connections go direct, outside the tunnel".into());
+        }
     }
     if !status.paths.is_empty() {
         lines.push(String::new());
         lines.extend(path_table(&status.paths));
+        let fix =
+            |path: &PathStatus| Some(format!("fix for {}: {}", path.name, path.fix.as_ref()?));
+        lines.extend(status.paths.iter().filter_map(fix));
     } else if role == "client" {
         lines.push("no uplink has an address and a default route; try `mpstackd doctor`".into());
     }

@@ -15,8 +15,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::net::Destination;
 pub use file::{load, parse};
-use spelling::{as_text, list};
-pub use values::{Announced, LocalAddress, Mapping, Range, Role, Switch, Uplink};
+use spelling::{as_text, list, one_or_list};
+pub use values::{Announced, LocalAddress, Mapping, Range, Role, Switch, Uplink, WhenDown};
 
 const CLIENT: &str = "Client";
 const SERVER: &str = "Server";
@@ -57,9 +57,15 @@ pub struct Settings {
     #[arg(long, value_name = "[LOCAL:]PORT=REMOTE:PORT", help_heading = CLIENT)]
     #[serde(deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
     pub forward: Vec<Mapping>,
-    /// The far end of the encrypted tunnel
+    /// The far end of the encrypted tunnel; repeat it for others that take over, in this order
     #[arg(long, value_name = "HOST:PORT", help_heading = CLIENT)]
-    pub server: Option<Destination>,
+    #[serde(deserialize_with = "list", serialize_with = "one_or_list")]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub server: Vec<Destination>,
+    /// While no server answers, fail new connections at once or make them outside the tunnel
+    /// [default: block]
+    #[arg(long, value_name = "block|direct", help_heading = CLIENT)]
+    pub when_down: Option<WhenDown>,
     /// Offer the tunnel as a SOCKS5 proxy
     #[arg(long, value_name = "[ADDR:]PORT", help_heading = CLIENT)]
     pub socks: Option<LocalAddress>,
@@ -76,6 +82,9 @@ pub struct Settings {
     /// Tunnel connections to keep ready [default: 8]
     #[arg(long, value_name = "COUNT", help_heading = CLIENT)]
     pub warm: Option<usize>,
+    /// The same, for two minutes after each new flow [default: 48, or --warm if that is given]
+    #[arg(long, value_name = "COUNT", help_heading = CLIENT)]
+    pub warm_busy: Option<usize>,
 
     /// Accept Multipath TCP or TCP here, from anyone, and carry it to a TCP backend
     #[arg(long, value_name = "ADDR:PORT=BACKEND:PORT", help_heading = SERVER)]
@@ -140,6 +149,8 @@ pub struct Settings {
 }
 
 const DEFAULT_WARM: usize = 8;
+/// More than the 40 or so connections that a large web page opens at once.
+const DEFAULT_WARM_BUSY: usize = 48;
 
 impl Default for Settings {
     fn default() -> Self {
@@ -152,12 +163,14 @@ impl Default for Settings {
             path: Vec::new(),
             allow_absent_paths: false,
             forward: Vec::new(),
-            server: None,
+            server: Vec::new(),
+            when_down: None,
             socks: None,
             http_proxy: None,
             transparent: None,
             bypass: Vec::new(),
             warm: None,
+            warm_busy: None,
             expose: Vec::new(),
             listen: None,
             allow: Vec::new(),

@@ -12,7 +12,7 @@ use serde::{
     de::{self, DeserializeOwned, value::MapAccessDeserializer},
 };
 
-use super::{Announced, LocalAddress, Mapping, Range, Role, Switch, Uplink};
+use super::{Announced, LocalAddress, Mapping, Range, Role, Switch, Uplink, WhenDown};
 use crate::net::Destination;
 
 /// A value written as its flag would take it. Ports and switches need no quotes.
@@ -69,7 +69,15 @@ macro_rules! serde_as_text {
         }
     )*};
 }
-serde_as_text!(Role, Switch, LocalAddress, Announced, Range, Destination);
+serde_as_text!(
+    Role,
+    Switch,
+    LocalAddress,
+    Announced,
+    Range,
+    Destination,
+    WhenDown
+);
 
 /// The value of a flag that may be repeated.
 pub trait Repeated: FromStr<Err: Display> {
@@ -79,6 +87,14 @@ pub trait Repeated: FromStr<Err: Display> {
 /// Reads an array of tables or of texts, or a single one of either.
 pub fn list<'de, T: Repeated, D: Deserializer<'de>>(input: D) -> Result<Vec<T>, D::Error> {
     List::deserialize(input).map(|list| list.0)
+}
+
+/// Writes a list of one as that value alone.
+pub fn one_or_list<S: Serializer>(list: &[impl Serialize], out: S) -> Result<S::Ok, S::Error> {
+    match list {
+        [one] => one.serialize(out),
+        _ => list.serialize(out),
+    }
 }
 
 struct List<T>(Vec<T>);
@@ -124,6 +140,10 @@ impl Repeated for Uplink {
 
 impl Repeated for Range {
     type Table = RangeTable;
+}
+
+impl Repeated for Destination {
+    type Table = ServerTable;
 }
 
 impl Repeated for Announced {
@@ -175,6 +195,18 @@ pub struct AnnouncedTable {
 
 impl From<AnnouncedTable> for Announced {
     fn from(table: AnnouncedTable) -> Self {
+        table.address
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ServerTable {
+    address: Destination,
+}
+
+impl From<ServerTable> for Destination {
+    fn from(table: ServerTable) -> Self {
         table.address
     }
 }

@@ -3,7 +3,10 @@
 use anyhow::{Result, bail, ensure};
 use mpstack::{PathSpec, sched::MAX_PATHS};
 
-use super::{DEFAULT_WARM, Role, Settings};
+use super::{DEFAULT_WARM, DEFAULT_WARM_BUSY, Role, Settings};
+
+/// Each costs a standing connection.
+const MAX_SERVERS: usize = 16;
 
 /// Each setting on the left is useless without one of those on the right.
 const NEEDS: &[(&str, &[&str])] = &[
@@ -11,6 +14,8 @@ const NEEDS: &[(&str, &[&str])] = &[
     ("http_proxy", &["server"]),
     ("transparent", &["server"]),
     ("warm", &["server"]),
+    ("warm_busy", &["server"]),
+    ("when_down", &["server"]),
     ("server", &["key_file"]),
     ("server", &["socks", "http_proxy", "transparent"]),
     ("bypass", &["transparent"]),
@@ -33,6 +38,8 @@ impl Role {
                 "transparent",
                 "bypass",
                 "warm",
+                "warm_busy",
+                "when_down",
             ],
             Self::Server => &[
                 "expose",
@@ -105,8 +112,18 @@ impl Settings {
             spell(services[0]),
         );
 
-        if self.server.is_some() {
-            self.warm.get_or_insert(DEFAULT_WARM);
+        if !self.server.is_empty() {
+            let busy = *self
+                .warm_busy
+                .get_or_insert(self.warm.unwrap_or(DEFAULT_WARM_BUSY));
+            let idle = *self.warm.get_or_insert(DEFAULT_WARM.min(busy));
+            ensure!(
+                idle <= busy,
+                "{} is less than {}",
+                spell("warm_busy"),
+                spell("warm")
+            );
+            self.when_down.get_or_insert_default();
         }
         self.check_interfaces(spell)?;
         self.check_addresses()?;
@@ -119,6 +136,7 @@ impl Settings {
         for (key, value, range) in [
             ("workers", self.workers, 1..=64),
             ("warm", self.warm.unwrap_or(0), 0..=1024),
+            ("warm_busy", self.warm_busy.unwrap_or(0), 0..=1024),
             ("duplicates", self.duplicates.unwrap_or(0).into(), 0..=100),
             ("max_connections", self.max_connections, 1..=10_000_000),
             ("max_memory", self.max_memory, 1..=usize::MAX >> 20),
@@ -132,6 +150,11 @@ impl Settings {
                 spell(key)
             );
         }
+        ensure!(
+            self.server.len() <= MAX_SERVERS,
+            "{} takes at most {MAX_SERVERS} servers",
+            spell("server")
+        );
         ensure!(
             self.announce.len() <= MAX_PATHS,
             "{} takes at most {MAX_PATHS} addresses",

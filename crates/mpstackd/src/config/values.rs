@@ -62,6 +62,36 @@ impl Display for Switch {
     }
 }
 
+/// What becomes of new connections while no server answers.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum WhenDown {
+    #[default]
+    Block,
+    Direct,
+}
+
+impl FromStr for WhenDown {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.to_ascii_lowercase().as_str() {
+            "block" => Ok(Self::Block),
+            "direct" => Ok(Self::Direct),
+            _ => Err(format!("{text:?} is neither block nor direct")),
+        }
+    }
+}
+
+impl Display for WhenDown {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if *self == Self::Block {
+            "block"
+        } else {
+            "direct"
+        })
+    }
+}
+
 /// An address of this host. A port alone means loopback, so nothing is public by accident.
 #[derive(Clone, Copy, PartialEq)]
 pub struct LocalAddress(pub SocketAddr);

@@ -1,7 +1,7 @@
 //! The daemon's life: start, reload and drain.
 
+mod links;
 mod services;
-mod shared;
 
 use std::{
     io::Write,
@@ -23,10 +23,10 @@ use tracing::{error, info, warn};
 use crate::{
     config::{self, Role, Settings},
     log,
+    shared::Shared,
     tunnel::key::Key,
 };
 use services::Services;
-pub use shared::{Admission, Shared, Tally};
 
 /// Descriptors for listeners, devices, the resolver and admin requests.
 const SPARE_DESCRIPTORS: u64 = 128;
@@ -54,19 +54,21 @@ async fn start_and_serve(settings: Settings, config: Option<&Path>) -> Result<()
     // Caught before the host is touched, so that a signal during start-up still restores it.
     let mut signals = Signals::new().context("cannot catch signals")?;
     let key = settings.key_file.as_deref().map(load_key).transpose()?;
+    let key = key.map(watch::Sender::new);
     let limit = connection_limit(settings.max_connections);
     let shared = Shared::new(build_stack(&settings, limit).await?, limit);
     let settings = watch::Sender::new(settings);
 
     let served = async {
-        let mut services = Services::start(&shared, settings.subscribe(), key).await?;
+        let live_key = key.as_ref().map(watch::Sender::subscribe);
+        let mut services = Services::start(&shared, settings.subscribe(), live_key).await?;
         // Whoever started us may have closed stdout, which is no reason to stop.
         writeln!(std::io::stdout(), "ready {}", services.describe()).ok();
         loop {
             tokio::select! {
                 () = signals.stop.recv() => break,
-                _ = signals.reload.recv() => match reload(&shared.stack, &settings, config).await {
-                    Ok(()) => info!("reloaded the paths and the scheduler"),
+                _ = signals.reload.recv() => match reload(&shared.stack, &settings, key.as_ref(), config).await {
+                    Ok(what) => info!("reloaded {what}"),
                     Err(cause) => error!("keeping the old settings: {cause:#}"),
                 },
                 cause = shared.stack.failed() => return Err(anyhow!(cause).context("the stack failed")),
@@ -103,25 +105,43 @@ async fn drain(shared: &Shared, grace: Duration, stop: &mut Stop) -> Duration {
     deadline - Instant::now()
 }
 
+/// Returns what it read again. Everything is read before anything changes.
 async fn reload(
     stack: &Stack,
     settings: &watch::Sender<Settings>,
+    key: Option<&watch::Sender<Key>>,
     config: Option<&Path>,
-) -> Result<()> {
-    let new = config::load(config.context("only `run --config` has a file to reload")?)?;
+) -> Result<&'static str> {
+    let what = match (config, key) {
+        (Some(_), Some(_)) => "the paths, the scheduler and the key",
+        (Some(_), None) => "the paths and the scheduler",
+        (None, Some(_)) => "the key",
+        (None, None) => anyhow::bail!("there is no config file or key file to reload"),
+    };
     let old = settings.borrow().clone();
+    let new = config.map_or_else(|| Ok(old.clone()), config::load)?;
     anyhow::ensure!(
         new.role == old.role,
         "the role cannot change without a restart"
     );
-    if old.role == Some(Role::Client) {
+    let key_file = key.and(new.key_file.clone().or(old.key_file.clone()));
+    let new_key = key_file.as_deref().map(load_key).transpose()?;
+
+    if config.is_some() && old.role == Some(Role::Client) {
         stack.set_paths(new.paths()).await?;
     }
     // Setting the same scheduler again would make every connection forget what it has learnt.
     if (new.scheduler, new.duplicates) != (old.scheduler, old.duplicates) {
         stack.set_scheduler(new.scheduler_factory());
     }
+    if let Some((key, new_key)) = key.zip(new_key)
+        && *key.borrow() != new_key
+    {
+        info!("the key has changed: connections made with the old one are reset");
+        key.send_replace(new_key);
+    }
     let applied = Settings {
+        key_file,
         path: new.path.clone(),
         scheduler: new.scheduler,
         duplicates: new.duplicates,
@@ -131,7 +151,7 @@ async fn reload(
         warn!("the change to `{key}` takes effect at the next start");
     }
     settings.send_replace(applied);
-    Ok(())
+    Ok(what)
 }
 
 async fn build_stack(settings: &Settings, limit: usize) -> Result<Stack> {

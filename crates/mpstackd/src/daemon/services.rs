@@ -7,13 +7,14 @@ use mpstack::Listener;
 use tokio::{net::TcpListener, sync::watch, task::JoinSet};
 use tracing::warn;
 
-use super::Shared;
+use super::links;
 use crate::{
     admin,
-    config::{LocalAddress, Range, Settings},
-    ingress::{http_proxy, plain, socks, transparent},
-    net::tcp,
-    tunnel::{Client, Guard, Server, key::Key},
+    config::{LocalAddress, Settings},
+    ingress::{Exit, http_proxy, plain, socks, transparent::Transparent},
+    net::{Guard, tcp},
+    shared::Shared,
+    tunnel::{Client, Server, Warmth, key::Key},
 };
 
 pub struct Services {
@@ -28,7 +29,7 @@ impl Services {
     pub async fn start(
         shared: &Arc<Shared>,
         live: watch::Receiver<Settings>,
-        key: Option<Key>,
+        key: Option<watch::Receiver<Key>>,
     ) -> Result<Self> {
         let settings = live.borrow().clone();
         let mut services = Self {
@@ -62,24 +63,27 @@ impl Services {
                 .accepting
                 .spawn(Server::new(shared.clone(), key, guard).run(listener));
         }
-        let tunnel = settings.server.clone().zip(key).map(|(server, key)| {
-            Client::new(
-                shared.clone(),
-                server,
-                key,
-                settings.warm.unwrap_or_default(),
-            )
-        });
-        if let Some(tunnel) = &tunnel {
-            services.start_proxies(&settings, tunnel).await?;
-            tokio::spawn(tunnel.clone().maintain());
+        let mut tunnel = None;
+        if let Some(key) = key.filter(|_| !settings.server.is_empty()) {
+            let warmth = Warmth {
+                idle: settings.warm.unwrap_or_default(),
+                busy: settings.warm_busy.unwrap_or_default(),
+            };
+            let keeps_watch = warmth.idle > 0 || settings.transparent.is_some();
+            let client = Client::start(shared.clone(), &settings.server, key, warmth, keeps_watch)?;
+            let exit = Exit::new(client.clone(), settings.when_down.unwrap_or_default());
+            tokio::spawn(exit.clone().log_changes());
+            services.start_proxies(&settings, &exit).await?;
+            tunnel = Some(client);
         }
+        let source = Arc::new(admin::Source::new(shared.clone(), live, tunnel));
+        services.accepting.spawn(links::log_changes(
+            shared.stack.watch_uplinks(),
+            source.clone(),
+        ));
         if let Some(address) = settings.admin {
             let listener = services.listen_tcp("admin", address)?;
-            tokio::spawn(admin::serve(
-                listener,
-                admin::Source::new(shared.clone(), live, tunnel),
-            ));
+            tokio::spawn(admin::serve(listener, source));
         }
         Ok(services)
     }
@@ -92,34 +96,28 @@ impl Services {
         self.accepting.shutdown().await;
     }
 
-    async fn start_proxies(&mut self, settings: &Settings, tunnel: &Arc<Client>) -> Result<()> {
+    async fn start_proxies(&mut self, settings: &Settings, exit: &Arc<Exit>) -> Result<()> {
         if let Some(address) = settings.socks {
             let listener = self.listen_tcp("socks", address)?;
             self.accepting
-                .spawn(socks::serve(self.shared.clone(), listener, tunnel.clone()));
+                .spawn(socks::serve(self.shared.clone(), listener, exit.clone()));
         }
         if let Some(address) = settings.http_proxy {
             let listener = self.listen_tcp("http-proxy", address)?;
             self.accepting.spawn(http_proxy::serve(
                 self.shared.clone(),
                 listener,
-                tunnel.clone(),
+                exit.clone(),
             ));
         }
         if let Some(lan) = &settings.transparent {
-            let bypass = settings.bypass.iter();
-            let bypass: Vec<_> = bypass
-                .map(|Range(net)| (net.addr(), net.prefix_len()))
-                .collect();
-            let interceptor = self.shared.stack.intercept(lan, &bypass).await;
-            let interceptor =
-                interceptor.with_context(|| format!("cannot take over TCP from {lan:?}"))?;
+            let bypass = settings.bypass.iter().map(|range| range.0);
+            let transparent =
+                Transparent::start(self.shared.clone(), exit.clone(), lan, bypass).await;
+            let transparent =
+                transparent.with_context(|| format!("cannot take over TCP from {lan:?}"))?;
             self.listening.push(format!("transparent={lan}"));
-            self.accepting.spawn(transparent::serve(
-                self.shared.clone(),
-                interceptor,
-                tunnel.clone(),
-            ));
+            self.accepting.spawn(transparent.serve());
         }
         Ok(())
     }

@@ -1,5 +1,6 @@
 //! The ways in: each accepts connections and hands them to the relay.
 
+mod exit;
 pub mod http_proxy;
 pub mod plain;
 pub mod socks;
@@ -11,26 +12,14 @@ use tokio::net::{TcpListener, TcpStream};
 use tracing::debug;
 
 use crate::{
-    daemon::{Admission, Shared},
-    log::warn_throttled,
+    net::retry_accept,
+    shared::{Admission, Shared},
 };
+pub use exit::Exit;
+use exit::Onward;
 
 /// How long a proxy's client has to say where it wants to go.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
-
-/// Waits out errors, which come from one connection or from a passing shortage.
-pub async fn retry_accept<T, F: Future<Output = io::Result<T>>>(accept: impl Fn() -> F) -> T {
-    loop {
-        match accept().await {
-            Ok(accepted) => return accepted,
-            Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
-            Err(error) => {
-                warn_throttled!("cannot accept a connection: {error}");
-                tokio::time::sleep(Duration::from_millis(50)).await;
-            }
-        }
-    }
-}
 
 /// Serves each connection in a task of its own, and resets those past the limit.
 async fn serve_each<F>(shared: Arc<Shared>, listener: TcpListener, serve: impl Fn(TcpStream) -> F)

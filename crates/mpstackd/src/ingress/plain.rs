@@ -2,26 +2,29 @@
 
 use std::{io, sync::Arc};
 
-use mpstack::Listener;
-use tokio::net::TcpListener;
+use mpstack::{Listener, Stream};
+use tokio::net::{TcpListener, TcpStream};
 
-use super::{retry_accept, serve_each, spawn};
+use super::{serve_each, spawn};
 use crate::{
-    daemon::Shared,
     log::warn_throttled,
-    net::{self, Destination},
-    relay::{Flow, relay},
+    net::{self, Destination, Resolver, retry_accept},
+    relay::{Flow, Socket, relay},
+    shared::Shared,
 };
 
 pub async fn forward(shared: Arc<Shared>, listener: TcpListener, to: Destination) {
+    let resolver = Resolver::new(shared.stack.clone(), to.clone());
     let to = Arc::new(to);
     serve_each(shared.clone(), listener, |socket| {
-        let (shared, to) = (shared.clone(), to.clone());
+        let (shared, to, resolver) = (shared.clone(), to.clone(), resolver.clone());
         async move {
-            let stream = reach(&to, net::connect_multipath(&shared.stack, &to)).await?;
-            relay(socket, Flow::new(stream, &shared.tally))
-                .await
-                .map(drop)
+            let connect = async {
+                let addresses = resolver.addresses().await?;
+                net::connect_multipath(&shared.stack, addresses, shared.stack.options()).await
+            };
+            let stream = Box::pin(reach(&to, connect)).await?;
+            carry(socket, Flow::new(stream, &shared.tally)).await
         }
     })
     .await;
@@ -38,9 +41,17 @@ pub async fn expose(shared: Arc<Shared>, listener: Listener, to: Destination) {
         let (flow, to) = (Flow::new(stream, &shared.tally), to.clone());
         spawn(admission, async move {
             let socket = reach(&to, async { net::connect_tcp(to.resolve().await?).await }).await?;
-            relay(socket, flow).await.map(drop)
+            carry(socket, flow).await
         });
     }
+}
+
+async fn carry(socket: TcpStream, mut flow: Flow<Stream>) -> io::Result<()> {
+    let mut socket = Socket::new(socket);
+    relay(&mut socket, &mut flow).await?;
+    drop(flow);
+    socket.close().await;
+    Ok(())
 }
 
 async fn reach<T>(to: &Destination, connect: impl Future<Output = io::Result<T>>) -> io::Result<T> {

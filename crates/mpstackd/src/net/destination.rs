@@ -37,10 +37,16 @@ impl Destination {
         self.port
     }
 
+    /// Its address, unless the host is a name.
+    pub(crate) fn literal(&self) -> Option<SocketAddr> {
+        let ip = self.host.parse::<IpAddr>().ok()?;
+        Some((ip, self.port).into())
+    }
+
     /// Its addresses, in the resolver's order.
     pub async fn resolve(&self) -> io::Result<Vec<SocketAddr>> {
-        if let Ok(ip) = self.host.parse::<IpAddr>() {
-            return Ok(vec![(ip, self.port).into()]);
+        if let Some(address) = self.literal() {
+            return Ok(vec![address]);
         }
         Ok(tokio::net::lookup_host((self.host(), self.port))
             .await?

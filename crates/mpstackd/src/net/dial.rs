@@ -2,10 +2,10 @@
 
 use std::{io, net::SocketAddr, pin::Pin, task::Poll, time::Duration};
 
-use mpstack::{Stack, Stream};
+use mpstack::{Options, Stack, Stream};
 use tokio::{net::TcpStream, time::timeout};
 
-use super::{Destination, tcp};
+use super::tcp;
 
 /// How long one address gets before the next is tried beside it.
 const HEAD_START: Duration = Duration::from_millis(250);
@@ -19,8 +19,25 @@ pub async fn connect_tcp(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
     Ok(stream)
 }
 
-pub async fn connect_multipath(stack: &Stack, to: &Destination) -> io::Result<Stream> {
-    race(to.resolve().await?, |address| stack.connect(address)).await
+/// Links that lack the family of the address dialled use one of the other family. A name with
+/// several addresses of one family may stand for several hosts, so those are tried apart.
+pub async fn connect_multipath(
+    stack: &Stack,
+    addresses: Vec<SocketAddr>,
+    options: Options,
+) -> io::Result<Stream> {
+    let (v4, v6): (Vec<_>, Vec<_>) = addresses.iter().partition(|address| address.is_ipv4());
+    let (hosts, twins) = if v4.len() >= v6.len() {
+        (v4, v6)
+    } else {
+        (v6, v4)
+    };
+    let connect = |host| {
+        let index = hosts.iter().position(|&other| other == host);
+        let twin = twins.iter().cycle().nth(index.unwrap_or(0));
+        stack.connect_with(host, options.clone().peer_addresses(twin.copied()))
+    };
+    race(hosts.clone(), connect).await
 }
 
 async fn race<T, F: Future<Output = io::Result<T>>>(

@@ -1,15 +1,26 @@
 //! Kernel TCP sockets that end in a reset unless we say otherwise.
 
-use std::{io, net::SocketAddr, os::fd::AsFd, time::Duration};
+use std::{
+    io,
+    net::{Shutdown, SocketAddr},
+    os::fd::AsFd,
+    time::Duration,
+};
 
+use mpstack::host::unacknowledged_bytes;
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    time::sleep,
+};
 
 /// Finds a peer that vanished, within two minutes.
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_time(Duration::from_secs(60))
     .with_interval(Duration::from_secs(10))
     .with_retries(6);
+/// What may wait in a socket beyond its peer's window: a millisecond at a gigabit.
+const MAX_UNSENT: u32 = 128 * 1024;
 
 /// Readies a socket for relaying. A zero linger time turns every way of closing it into a reset,
 /// even the death of the process, so a cut stream can never pass for a whole one.
@@ -17,12 +28,31 @@ pub fn prepare(socket: &impl AsFd) -> io::Result<()> {
     let socket = SockRef::from(socket);
     socket.set_linger(Some(Duration::ZERO))?;
     socket.set_tcp_nodelay(true)?;
+    socket.set_tcp_notsent_lowat(MAX_UNSENT)?;
     socket.set_tcp_keepalive(&KEEPALIVE)
 }
 
-/// Closes a prepared socket in the orderly way: what was written still arrives.
-pub fn close(stream: TcpStream) -> io::Result<()> {
-    SockRef::from(&stream).set_linger(None)
+/// Lets a prepared socket close in the orderly way when it is dropped.
+pub fn release(stream: &TcpStream) {
+    SockRef::from(stream).set_linger(None).ok();
+}
+
+/// Closes a prepared socket in the orderly way, once its peer has all that was written. Closing it
+/// sooner would lose that if anything is unread, or if the peer pauses for minutes.
+pub async fn close(stream: TcpStream) {
+    release(&stream);
+    SockRef::from(&stream).shutdown(Shutdown::Write).ok();
+    delivered(&stream).await;
+}
+
+/// Waits until the peer has acknowledged all that was written, or the connection is gone. The
+/// kernel has no event for that.
+pub async fn delivered(stream: &TcpStream) {
+    let mut pause = Duration::from_millis(1);
+    while unacknowledged_bytes(stream).is_ok_and(|bytes| bytes > 0) && stream.peer_addr().is_ok() {
+        sleep(pause).await;
+        pause = Duration::from_secs(1).min(2 * pause);
+    }
 }
 
 /// The sockets that it accepts inherit its preparation.

@@ -19,8 +19,9 @@ const CAPACITY: usize = CHUNK + 1024;
 const SMALL: usize = CHUNK / 8;
 const MAX_SPARE: usize = 24;
 /// The stack's limit on memory counts bytes, not the buffers that they pin. So once lent buffers
-/// have this much unused room in all, data is copied out of them.
-const MAX_UNUSED: usize = 32 << 20;
+/// have this much unused room in all, data is copied out of those that are not nearly full.
+const MAX_UNUSED: usize = 4 << 20;
+const NEARLY_FULL: usize = CHUNK / 4 * 3;
 
 /// Reuse spares each read the page faults of fresh memory.
 static SPARE: Mutex<Vec<Box<[u8]>>> = Mutex::new(Vec::new());
@@ -37,7 +38,7 @@ impl Buffer {
 
     /// Its first `len` bytes. The buffer becomes spare again when they are dropped.
     pub fn into_bytes(self, len: usize) -> Bytes {
-        if len < SMALL || UNUSED.load(Relaxed) > MAX_UNUSED {
+        if len < SMALL || (len < NEARLY_FULL && UNUSED.load(Relaxed) > MAX_UNUSED) {
             return Bytes::copy_from_slice(&self[..len]);
         }
         UNUSED.fetch_add(CAPACITY - len, Relaxed);

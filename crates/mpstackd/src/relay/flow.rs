@@ -1,27 +1,79 @@
-//! The multipath side of one relayed connection.
+//! A multipath stream as one end of a relay.
 
 use std::{
-    future::poll_fn,
     io,
     sync::Arc,
-    task::{Context, Poll, ready},
+    task::{Context, Poll, Waker, ready},
 };
 
 use bytes::Bytes;
 use mpstack::{Control, Stream};
 
-use super::{Buffer, CHUNK, Link, declare::Declarer};
-use crate::daemon::Tally;
+use super::{CHUNK, End, Progress, declare::Declarer};
+use crate::tally::Tally;
 
-/// A link in use. Dropping it resets the stream; only [`Flow::into_link`] avoids that.
+/// What carries a flow: a bare stream, or one inside the tunnel's records.
+pub trait Link: Send {
+    fn stream(&self) -> &Stream;
+
+    /// The fewest bytes on the stream that carry `size` bytes of the flow.
+    fn wire_size(size: u64) -> u64;
+
+    /// What to write to the stream for `data`, which is at most a [`CHUNK`].
+    fn encode(&mut self, data: Bytes) -> io::Result<Bytes>;
+
+    /// Ends the outbound direction, and returns what must still be written to do so.
+    fn encode_end(&mut self) -> io::Result<Bytes>;
+
+    /// See [`End::poll_read`].
+    fn poll_decode(
+        &mut self,
+        cx: &mut Context<'_>,
+        out: &mut Vec<Bytes>,
+        limit: usize,
+    ) -> Poll<io::Result<usize>>;
+}
+
+impl Link for Stream {
+    fn stream(&self) -> &Stream {
+        self
+    }
+
+    fn wire_size(size: u64) -> u64 {
+        size
+    }
+
+    fn encode(&mut self, data: Bytes) -> io::Result<Bytes> {
+        Ok(data)
+    }
+
+    fn encode_end(&mut self) -> io::Result<Bytes> {
+        self.finish();
+        Ok(Bytes::new())
+    }
+
+    fn poll_decode(
+        &mut self,
+        cx: &mut Context<'_>,
+        out: &mut Vec<Bytes>,
+        limit: usize,
+    ) -> Poll<io::Result<usize>> {
+        self.poll_read_chunks(cx, out, limit)
+    }
+}
+
+/// A link in use.
 pub struct Flow<L> {
     // Dropped before the link, whose own drop would close the stream cleanly.
     guard: ResetOnDrop,
     link: L,
     objects: Declarer,
+    unencoded: Vec<Bytes>,
     /// Encoded bytes for which the stream had no room yet.
     unsent: Bytes,
     ended: bool,
+    /// All that a failed link still held, and whether a clean end followed.
+    remains: Option<(Vec<Bytes>, bool)>,
 }
 
 struct ResetOnDrop {
@@ -49,72 +101,83 @@ impl<L: Link> Flow<L> {
             },
             link,
             objects: Declarer::default(),
+            unencoded: Vec::new(),
             unsent: Bytes::new(),
             ended: false,
+            remains: None,
         }
     }
 
-    pub fn stream(&self) -> &Stream {
-        self.link.stream()
-    }
-
-    /// Waits until more can be sent, and says how much.
-    pub fn poll_room(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
-        ready!(self.poll_flush(cx))?;
+    /// The link of a flow that was released.
+    pub fn into_link(self) -> L {
         self.link
-            .stream()
-            .poll_send_capacity(cx)
-            .map_ok(|room| room.min(CHUNK))
     }
 
-    /// Queues the first `len` bytes of `buffer`. What was queued before must have been flushed.
-    pub fn send(&mut self, buffer: Buffer, len: usize) -> io::Result<()> {
-        debug_assert!(self.unsent.is_empty() && (1..=CHUNK).contains(&len));
-        self.objects
-            .outbound(&buffer[..len], L::wire_size, &mut |size| {
-                // A stream that takes no more declarations still takes the bytes.
-                let declared = self.link.stream().declare_object(size).is_ok();
-                if declared {
-                    self.guard.tally.count_object(size);
-                }
-                declared
+    fn encode(&mut self, data: Bytes) -> io::Result<Bytes> {
+        self.objects.outbound(&data, L::wire_size, &mut |size| {
+            // A stream that takes no more declarations still takes the bytes.
+            let declared = self.link.stream().declare_object(size).is_ok();
+            if declared {
+                self.guard.tally.count_object(size);
+            }
+            declared
+        });
+        self.link.encode(data)
+    }
+}
+
+impl<L: Link> End for Flow<L> {
+    fn poll_read(
+        &mut self,
+        cx: &mut Context<'_>,
+        out: &mut Vec<Bytes>,
+        limit: usize,
+    ) -> Poll<io::Result<usize>> {
+        if let Some((chunks, ends_cleanly)) = &mut self.remains {
+            let len = chunks.iter().map(Bytes::len).sum();
+            out.append(chunks);
+            return Poll::Ready(match len > 0 || *ends_cleanly {
+                true => Ok(len),
+                false => Err(io::ErrorKind::ConnectionReset.into()),
             });
-        self.unsent = self.link.encode(buffer, len)?;
-        Ok(())
-    }
-
-    /// Queues what a proxy's client sent behind its request, however much of it was read.
-    pub async fn send_early(&mut self, data: &[u8]) -> io::Result<()> {
-        for chunk in data.chunks(CHUNK) {
-            poll_fn(|cx| self.poll_flush(cx)).await?;
-            self.send_copy(chunk)?;
         }
-        Ok(())
-    }
-
-    /// Like [`Self::send`] for bytes that lie elsewhere.
-    pub(super) fn send_copy(&mut self, data: &[u8]) -> io::Result<()> {
-        if data.is_empty() {
-            return Ok(());
+        let before = out.len();
+        let len = ready!(self.link.poll_decode(cx, out, limit))?;
+        for chunk in &out[before..] {
+            self.objects.inbound(chunk);
         }
-        let mut buffer = Buffer::take();
-        buffer[..data.len()].copy_from_slice(data);
-        self.send(buffer, data.len())
+        Poll::Ready(Ok(len))
     }
 
-    pub fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        while !self.unsent.is_empty() {
-            ready!(self.link.stream().poll_write_bytes(cx, &mut self.unsent))?;
-            if self.unsent.is_empty() {
-                // Even an empty handle can keep its buffer alive.
-                self.unsent = Bytes::new();
+    fn queue(&mut self) -> &mut Vec<Bytes> {
+        &mut self.unencoded
+    }
+
+    fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        loop {
+            while !self.unsent.is_empty() {
+                ready!(self.link.stream().poll_write_bytes(cx, &mut self.unsent))?;
+            }
+            // Even an empty handle can keep its buffer alive.
+            self.unsent = Bytes::new();
+            let data = match self.unencoded.first_mut() {
+                None => return Poll::Ready(Ok(())),
+                Some(long) if long.len() > CHUNK => long.split_to(CHUNK),
+                Some(_) => self.unencoded.remove(0),
+            };
+            // In the tunnel an empty record would end the flow.
+            if !data.is_empty() {
+                self.unsent = self.encode(data)?;
             }
         }
-        Poll::Ready(Ok(()))
     }
 
-    /// Ends the outbound direction cleanly.
-    pub fn poll_end(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+    fn poll_room(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
+        ready!(self.poll_flush(cx))?;
+        self.link.stream().poll_send_capacity(cx)
+    }
+
+    fn poll_end(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         ready!(self.poll_flush(cx))?;
         if !self.ended {
             self.ended = true;
@@ -123,26 +186,49 @@ impl<L: Link> Flow<L> {
         self.poll_flush(cx)
     }
 
-    /// Fills the empty `out` with inbound bytes, or leaves it empty at their clean end.
-    pub fn poll_receive(
-        &mut self,
-        cx: &mut Context<'_>,
-        out: &mut Vec<Bytes>,
-    ) -> Poll<io::Result<()>> {
-        ready!(self.link.poll_decode(cx, out))?;
-        out.iter().for_each(|chunk| self.objects.inbound(chunk));
-        Poll::Ready(Ok(()))
+    fn poll_failed(&mut self, cx: &mut Context<'_>) -> Poll<io::Error> {
+        self.link.stream().poll_failed(cx)
     }
 
-    /// For a flow whose two directions have both ended cleanly.
-    pub fn into_link(mut self) -> L {
+    fn poll_delivered(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        self.link.stream().poll_acknowledged(cx).map(drop)
+    }
+
+    fn progress(&self) -> Progress {
+        let is_flushed = self.unencoded.is_empty() && self.unsent.is_empty();
+        let stats = self.link.stream().stats();
+        stats.map_or_else(
+            |_| Progress::default(),
+            |stats| Progress {
+                acknowledged: stats.bytes_acked,
+                is_complete: is_flushed && stats.bytes_acked >= stats.bytes_written,
+            },
+        )
+    }
+
+    /// The end of a tunnel's flow is a record, so only reading all of it tells.
+    fn was_cut(&mut self) -> bool {
+        let (_, ends_cleanly) = self.remains.get_or_insert_with(|| {
+            let (mut chunks, mut cx) = (Vec::new(), Context::from_waker(Waker::noop()));
+            loop {
+                match self.link.poll_decode(&mut cx, &mut chunks, CHUNK) {
+                    Poll::Ready(Ok(1..)) => {}
+                    last => return (chunks, matches!(last, Poll::Ready(Ok(0)))),
+                }
+            }
+        });
+        !*ends_cleanly
+    }
+
+    fn release(&mut self) {
         self.guard.stream = None;
-        self.link
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::future::poll_fn;
+
     use mpstack::{Stack, memory::Network};
     use tokio::io::AsyncReadExt;
 
@@ -157,10 +243,8 @@ mod tests {
         let (mut peer, _) = listener.accept().await?;
 
         let (data, mut received) = (b"abc".repeat(CHUNK), Vec::new());
-        let send = async {
-            flow.send_early(&data).await?;
-            poll_fn(|cx| flow.poll_end(cx)).await
-        };
+        flow.queue().push(data.clone().into());
+        let send = poll_fn(|cx| flow.poll_end(cx));
         tokio::try_join!(send, peer.read_to_end(&mut received))?;
         assert!(received == data);
         Ok(())

@@ -1,4 +1,4 @@
-//! A flow as an ordinary byte stream, for the HTTP proxy's own requests.
+//! An end as an ordinary byte stream, for the HTTP proxy's own requests.
 
 use std::{
     io,
@@ -9,34 +9,36 @@ use std::{
 use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 
-use super::{Flow, Link};
+use super::End;
 
-pub struct FlowIo<L> {
-    flow: Flow<L>,
+/// Only reading reports a failure, so that a response which came before it is still read.
+pub struct EndIo<E> {
+    end: E,
     unread: Vec<Bytes>,
     at_end: bool,
 }
 
-impl<L: Link + Unpin> FlowIo<L> {
-    pub fn new(flow: Flow<L>) -> Self {
+impl<E: AsMut<dyn End> + Unpin> EndIo<E> {
+    pub fn new(end: E) -> Self {
         Self {
-            flow,
+            end,
             unread: Vec::new(),
             at_end: false,
         }
     }
 
-    /// Ends the flow cleanly, provided that the peer has nothing more to say.
-    pub async fn close(mut self) -> io::Result<L> {
+    /// Ends both directions cleanly, provided that the peer has nothing more to say.
+    pub async fn close(mut self) -> io::Result<E> {
         self.shutdown().await?;
-        match self.read(&mut [0]).await? {
-            0 => Ok(self.flow.into_link()),
-            _ => Err(io::Error::other("data arrived after the close")),
+        if self.read(&mut [0]).await? > 0 {
+            return Err(io::Error::other("data arrived after the close"));
         }
+        self.end.as_mut().release();
+        Ok(self.end)
     }
 }
 
-impl<L: Link + Unpin> AsyncRead for FlowIo<L> {
+impl<E: AsMut<dyn End> + Unpin> AsyncRead for EndIo<E> {
     fn poll_read(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -44,8 +46,8 @@ impl<L: Link + Unpin> AsyncRead for FlowIo<L> {
     ) -> Poll<io::Result<()>> {
         let this = self.get_mut();
         if this.unread.is_empty() && !this.at_end {
-            ready!(this.flow.poll_receive(cx, &mut this.unread))?;
-            this.at_end = this.unread.is_empty();
+            let limit = out.remaining().max(1);
+            this.at_end = ready!(this.end.as_mut().poll_read(cx, &mut this.unread, limit))? == 0;
         }
         this.unread.retain_mut(|chunk| {
             out.put_slice(&chunk.split_to(chunk.len().min(out.remaining())));
@@ -55,21 +57,26 @@ impl<L: Link + Unpin> AsyncRead for FlowIo<L> {
     }
 }
 
-impl<L: Link + Unpin> AsyncWrite for FlowIo<L> {
+impl<E: AsMut<dyn End> + Unpin> AsyncWrite for EndIo<E> {
     fn poll_write(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         data: &[u8],
     ) -> Poll<io::Result<usize>> {
-        let len = ready!(self.flow.poll_room(cx))?.min(data.len());
-        Poll::Ready(self.flow.send_copy(&data[..len]).map(|()| len))
+        let end = self.end.as_mut();
+        let Ok(room) = ready!(end.poll_room(cx)) else {
+            return Poll::Ready(Ok(data.len()));
+        };
+        let len = room.min(data.len());
+        end.queue().push(Bytes::copy_from_slice(&data[..len]));
+        Poll::Ready(Ok(len))
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.flow.poll_flush(cx)
+        self.end.as_mut().poll_flush(cx).map(|_| Ok(()))
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.flow.poll_end(cx)
+        self.end.as_mut().poll_end(cx)
     }
 }

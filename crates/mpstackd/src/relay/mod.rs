@@ -1,102 +1,98 @@
 //! Carries one connection between a kernel socket and a multipath stream.
 //!
 //! Each direction reads only what the other side has room for, so backpressure reaches from end to
-//! end. A half-close is passed on as a half-close and a reset as a reset.
+//! end. A half-close is passed on as a half-close and a reset as a reset, each behind all the bytes
+//! that came before it.
 
 mod buffer;
 mod declare;
 mod flow;
 mod io_adapter;
 mod pump;
+mod salvage;
+mod socket;
 
 use std::{
     future::poll_fn,
     io,
     task::{Context, Poll},
-    time::Duration,
 };
 
 use bytes::Bytes;
-use mpstack::Stream;
-use tokio::{io::Interest, net::TcpStream, time::timeout};
 
-use crate::net::tcp;
 pub use buffer::{Buffer, CHUNK};
-pub use flow::Flow;
-pub use io_adapter::FlowIo;
-use pump::{Failure, Pump};
+pub use flow::{Flow, Link};
+pub use io_adapter::EndIo;
+use pump::{Direction, Side};
+use salvage::salvage;
+pub use socket::Socket;
 
-/// How long the bytes that came just before a reset get to reach the other side ahead of it. They
-/// are often the explanation, such as an HTTP error.
-const LAST_WORDS: Duration = Duration::from_secs(1);
+/// One side of a relay. Dropping it resets its connection, unless it was released.
+pub trait End: Send {
+    /// Pending while a read certainly would be, if that is cheap to tell.
+    fn poll_readable(&mut self, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
 
-/// The multipath side of a relay: a bare stream, or one inside the tunnel's records.
-pub trait Link {
-    fn stream(&self) -> &Stream;
-
-    /// The fewest bytes on the stream that carry `size` bytes of the flow.
-    fn wire_size(size: u64) -> u64;
-
-    /// What to write to the stream for the first `len` bytes of `buffer`, at most a [`CHUNK`].
-    fn encode(&mut self, buffer: Buffer, len: usize) -> io::Result<Bytes>;
-
-    /// Ends the outbound direction, and returns what must still be written to do so.
-    fn encode_end(&mut self) -> io::Result<Bytes>;
-
-    /// Appends inbound bytes to `out` and returns how many. Zero is a clean end.
-    fn poll_decode(
+    /// Appends about `limit` bytes at most to `out` and returns how many. Zero is a clean end. What
+    /// arrived before a failure, an end included, can still be read.
+    fn poll_read(
         &mut self,
         cx: &mut Context<'_>,
         out: &mut Vec<Bytes>,
+        limit: usize,
     ) -> Poll<io::Result<usize>>;
+
+    /// The bytes to send. They leave by [`Self::poll_flush`].
+    fn queue(&mut self) -> &mut Vec<Bytes>;
+
+    fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>>;
+
+    /// Flushes, waits until more can be sent, and says how much.
+    fn poll_room(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>>;
+
+    /// Flushes, and ends the outbound direction cleanly.
+    fn poll_end(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>>;
+
+    /// Waits for a failure, even while nothing is read or written.
+    fn poll_failed(&mut self, cx: &mut Context<'_>) -> Poll<io::Error>;
+
+    /// Waits until the peer has acknowledged all that was flushed, or never will.
+    fn poll_delivered(&mut self, cx: &mut Context<'_>) -> Poll<()>;
+
+    fn progress(&self) -> Progress;
+
+    /// After a failure: whether reading is sure to end in an error.
+    fn was_cut(&mut self) -> bool;
+
+    /// Lets it close in the orderly way when it is dropped.
+    fn release(&mut self);
 }
 
-impl Link for Stream {
-    fn stream(&self) -> &Stream {
-        self
-    }
-
-    fn wire_size(size: u64) -> u64 {
-        size
-    }
-
-    fn encode(&mut self, buffer: Buffer, len: usize) -> io::Result<Bytes> {
-        Ok(buffer.into_bytes(len))
-    }
-
-    fn encode_end(&mut self) -> io::Result<Bytes> {
-        self.finish();
-        Ok(Bytes::new())
-    }
-
-    fn poll_decode(
-        &mut self,
-        cx: &mut Context<'_>,
-        out: &mut Vec<Bytes>,
-    ) -> Poll<io::Result<usize>> {
-        self.poll_read_chunks(cx, out, CHUNK)
-    }
+/// How far an [`End`] has come with the bytes that it sends.
+#[derive(Clone, Copy, Default)]
+pub struct Progress {
+    pub acknowledged: u64,
+    pub is_complete: bool,
 }
 
-/// Relays until both directions have ended, and hands back the link. On an error, or if the future
-/// is dropped, both sides are reset. `socket` must have been through [`tcp::prepare`].
-pub async fn relay<L: Link>(socket: TcpStream, mut flow: Flow<L>) -> io::Result<L> {
-    let mut pump = Pump::new(&socket, &mut flow);
-    let outcome = tokio::select! {
-        biased;
-        outcome = poll_fn(|cx| pump.poll(cx)) => outcome,
-        // Neither a read nor a write is pending on a socket that is half-closed or held back.
-        _ = socket.ready(Interest::ERROR) => {
-            Err(Failure::Socket(io::ErrorKind::ConnectionReset.into()))
+/// Relays until both directions have ended, and releases both ends. If one fails, the other gets
+/// what had arrived from it before the error is returned.
+pub async fn relay(near: &mut dyn End, far: &mut dyn End) -> io::Result<()> {
+    let (mut outbound, mut inbound) = (Direction::Open, Direction::Open);
+    let pump = poll_fn(|cx| pump::poll(cx, (near, &mut outbound), (far, &mut inbound)));
+    match pump.await {
+        Ok(()) => {
+            near.release();
+            far.release();
+            Ok(())
         }
-    };
-    if let Err(failure) = outcome {
-        timeout(LAST_WORDS, poll_fn(|cx| pump.poll_last_words(cx, &failure)))
-            .await
-            .ok();
-        let (Failure::Socket(error) | Failure::Link(error)) = failure;
-        return Err(error);
+        Err((side, error)) => {
+            match side {
+                Side::Near => Box::pin(salvage(near, far, outbound, inbound)).await,
+                Side::Far => Box::pin(salvage(far, near, inbound, outbound)).await,
+            }
+            Err(error)
+        }
     }
-    tcp::close(socket)?;
-    Ok(flow.into_link())
 }

@@ -3,7 +3,8 @@
 use std::{
     future::poll_fn,
     io, mem,
-    task::{Context, Poll, ready},
+    pin::pin,
+    task::{Context, Poll, Waker, ready},
 };
 
 use bytes::{Buf, Bytes};
@@ -11,10 +12,12 @@ use mpstack::Stream;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{
+    greeting::{Introduction, Offer},
     handshake::{self, Cipher, Hello, Initiator, Welcome},
     key::Key,
-    message::{self, Answer, Request},
+    message::{self, Answer, Message, Request},
     records::{MAX_SEALED, Records, sealed_size},
+    roster::{Enrolment, Roster},
 };
 use crate::relay::{Buffer, CHUNK, Link};
 
@@ -25,10 +28,12 @@ pub struct Channel {
     unopened: Vec<Bytes>,
     /// The flow's end has been opened, behind data that is reported first.
     end_waits: bool,
+    is_introduced: bool,
+    _enrolment: Enrolment,
 }
 
 impl Channel {
-    pub async fn initiate(mut stream: Stream, key: &Key) -> io::Result<Self> {
+    pub async fn initiate(mut stream: Stream, key: &Key, roster: &Roster) -> io::Result<Self> {
         let (initiator, hello) =
             Initiator::new(key, Cipher::fastest()).map_err(io::Error::other)?;
         stream.write_all(&hello).await?;
@@ -43,6 +48,7 @@ impl Channel {
         Ok(Self::new(
             stream,
             initiator.finish(&welcome).map_err(io::Error::other)?,
+            roster,
         ))
     }
 
@@ -56,13 +62,44 @@ impl Channel {
         Ok(records)
     }
 
-    pub fn new(stream: Stream, records: impl Into<Box<Records>>) -> Self {
+    pub fn new(stream: Stream, records: impl Into<Box<Records>>, roster: &Roster) -> Self {
         Self {
+            _enrolment: roster.enrol(stream.control()),
             stream,
             records: records.into(),
             unopened: Vec::new(),
             end_waits: false,
+            is_introduced: false,
         }
+    }
+
+    /// A change of key resets the channels on the roster, and this one may have just missed that.
+    pub fn unless_revoked(self, used: &Key, current: &Key) -> io::Result<Self> {
+        if used != current {
+            self.stream.abort();
+            return Err(io::Error::other("the key changed during the handshake"));
+        }
+        Ok(self)
+    }
+
+    /// For an idle channel at a client. A server says nothing unasked, so anything to read is a
+    /// close or a reset.
+    pub async fn broken(&self) {
+        poll_fn(|cx| self.stream.poll_read_bytes(cx, 1)).await.ok();
+    }
+
+    pub fn is_broken(&self) -> bool {
+        let mut cx = Context::from_waker(Waker::noop());
+        pin!(self.broken()).poll(&mut cx).is_ready()
+    }
+
+    pub fn is_introduced(&self) -> bool {
+        self.is_introduced
+    }
+
+    pub async fn introduce(&mut self, introduction: &Introduction) -> io::Result<()> {
+        self.is_introduced = true;
+        self.send(&Message::Introduce(*introduction).encode()).await
     }
 
     pub async fn ask(&mut self, request: &Request) -> io::Result<Answer> {
@@ -70,12 +107,21 @@ impl Channel {
         self.receive(message::decode_answer).await
     }
 
-    pub async fn next_request(&mut self) -> io::Result<Request> {
-        self.receive(Request::decode).await
+    pub async fn ask_for_offer(&mut self) -> io::Result<Offer> {
+        self.send(&Message::Describe.encode()).await?;
+        self.receive(Offer::decode).await
+    }
+
+    pub(super) async fn next_message(&mut self) -> io::Result<Message> {
+        self.receive(Message::decode).await
     }
 
     pub async fn answer(&mut self, answer: Answer) -> io::Result<()> {
         self.send(&message::encode_answer(answer)).await
+    }
+
+    pub async fn offer(&mut self, offer: &Offer) -> io::Result<()> {
+        self.send(&offer.encode()).await
     }
 
     async fn send(&mut self, message: &[u8]) -> io::Result<()> {
@@ -86,7 +132,7 @@ impl Channel {
     async fn receive<T>(&mut self, decode: fn(&[u8]) -> Option<T>) -> io::Result<T> {
         poll_fn(|cx| {
             loop {
-                ready!(self.poll_fill(cx))?;
+                ready!(self.poll_fill(cx, MAX_SEALED))?;
                 let mut plain = Buffer::take();
                 if let Some(len) = self.open_next(&mut plain)? {
                     let malformed = || io::Error::other("the peer sent an unknown tunnel message");
@@ -104,13 +150,10 @@ impl Channel {
     }
 
     /// Waits for ciphertext. Anyone on the path can end the stream, so only a record ends a flow.
-    fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+    fn poll_fill(&mut self, cx: &mut Context<'_>, limit: usize) -> Poll<io::Result<()>> {
         if self.unopened.is_empty() {
-            if ready!(
-                self.stream
-                    .poll_read_chunks(cx, &mut self.unopened, CHUNK - 2 * MAX_SEALED)
-            )? == 0
-            {
+            let limit = limit.min(CHUNK - 2 * MAX_SEALED);
+            if ready!(self.stream.poll_read_chunks(cx, &mut self.unopened, limit))? == 0 {
                 return Poll::Ready(Err(io::Error::new(
                     io::ErrorKind::ConnectionAborted,
                     "the tunnel was closed",
@@ -145,8 +188,8 @@ impl Link for Channel {
         sealed_size(size)
     }
 
-    fn encode(&mut self, buffer: Buffer, len: usize) -> io::Result<Bytes> {
-        self.seal(&buffer[..len])
+    fn encode(&mut self, data: Bytes) -> io::Result<Bytes> {
+        self.seal(&data)
     }
 
     fn encode_end(&mut self) -> io::Result<Bytes> {
@@ -157,9 +200,10 @@ impl Link for Channel {
         &mut self,
         cx: &mut Context<'_>,
         out: &mut Vec<Bytes>,
+        limit: usize,
     ) -> Poll<io::Result<usize>> {
         while !mem::take(&mut self.end_waits) {
-            ready!(self.poll_fill(cx))?;
+            ready!(self.poll_fill(cx, limit))?;
             // One fill and the record that it completes always fit, with room for a tag.
             let (mut plain, mut filled) = (Buffer::take(), 0);
             while !self.end_waits

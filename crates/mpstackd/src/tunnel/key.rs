@@ -8,7 +8,6 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, bail};
-use snow::resolvers::{CryptoResolver, RingResolver};
 
 use crate::config::text;
 
@@ -16,7 +15,7 @@ const LABEL: &str = "mpstack-key-v";
 const VERSION: &str = "1";
 
 /// 256 random bits. It is neither `Debug` nor `Display`, so that it cannot reach a log.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Key(pub(super) [u8; 32]);
 
 impl Key {
@@ -60,12 +59,7 @@ impl Key {
 /// Writes a new key to a file that only its owner can read, and that did not exist.
 pub fn create(path: &Path) -> Result<()> {
     let mut key = [0; 32];
-    let mut random = RingResolver
-        .resolve_rng()
-        .context("no source of randomness")?;
-    random
-        .try_fill_bytes(&mut key)
-        .context("no source of randomness")?;
+    getrandom::fill(&mut key).context("no source of randomness")?;
     let digits: String = key.iter().map(|byte| format!("{byte:02x}")).collect();
 
     let name = path.display();

@@ -2,10 +2,41 @@
 
 use std::io;
 
+use super::greeting::Introduction;
 use crate::net::Destination;
 
 const PING: u8 = 0;
 const OPEN: u8 = 1;
+const DESCRIBE: u8 = 2;
+const INTRODUCE: u8 = 3;
+
+/// All that a client may say. A server that makes no offer knows only requests.
+#[derive(Debug, PartialEq)]
+pub(super) enum Message {
+    Request(Request),
+    /// Asks for the server's offer.
+    Describe,
+    /// Gets no answer.
+    Introduce(Introduction),
+}
+
+impl Message {
+    pub(super) fn encode(&self) -> Vec<u8> {
+        match self {
+            Self::Request(request) => request.encode(),
+            Self::Describe => vec![DESCRIBE],
+            Self::Introduce(introduction) => [vec![INTRODUCE], introduction.encode()].concat(),
+        }
+    }
+
+    pub(super) fn decode(record: &[u8]) -> Option<Self> {
+        match record {
+            [DESCRIBE, ..] => Some(Self::Describe),
+            [INTRODUCE, fields @ ..] => Introduction::decode(fields).map(Self::Introduce),
+            _ => Request::decode(record).map(Self::Request),
+        }
+    }
+}
 
 /// From the client.
 #[derive(Debug, PartialEq)]

@@ -5,26 +5,25 @@
 
 mod channel;
 mod client;
-mod guard;
+pub mod greeting;
 pub mod handshake;
 pub mod key;
 mod lobby;
 pub mod message;
-mod pool;
 pub mod records;
+mod roster;
 mod server;
 
 use std::time::Duration;
 
 pub use channel::Channel;
-pub use client::Client;
-pub use guard::Guard;
+pub use client::{Client, Health, Lease, Report, Servers, Warmth, try_server};
 pub use server::Server;
 
 /// How long a peer has to prove that it holds the key.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a client leaves a channel unused before it checks on it.
-const PING_INTERVAL: Duration = Duration::from_secs(25);
+const PING_INTERVAL: Duration = Duration::from_secs(60);
 /// How long a server keeps a channel that carries neither a flow nor a ping.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
 /// How long a server may take to resolve and reach a destination.

@@ -3,51 +3,59 @@
 use std::{io, net::SocketAddr, sync::Arc};
 
 use mpstack::{Listener, Stream};
-use tokio::{net::TcpStream, time::timeout};
+use tokio::{net::TcpStream, sync::watch, time::timeout};
 use tracing::debug;
 
 use super::{
-    Channel, Guard, HANDSHAKE_TIMEOUT, IDLE_TIMEOUT, OPEN_TIMEOUT,
+    Channel, HANDSHAKE_TIMEOUT, IDLE_TIMEOUT, OPEN_TIMEOUT,
+    greeting::Offer,
     key::Key,
     lobby::Lobby,
-    message::{Refusal, Request},
+    message::{Message, Refusal, Request},
+    roster::Roster,
 };
 use crate::{
-    daemon::{Admission, Shared},
-    ingress::retry_accept,
     log::warn_throttled,
-    net::{self, Destination},
-    relay::{Flow, Link, relay},
+    net::{self, Destination, Guard, retry_accept},
+    relay::{Flow, Link, Socket, relay},
+    shared::{Admission, Shared},
 };
 
 pub struct Server {
     shared: Arc<Shared>,
-    key: Key,
+    key: watch::Receiver<Key>,
     guard: Guard,
     lobby: Lobby,
+    roster: Roster,
 }
 
 impl Server {
-    pub fn new(shared: Arc<Shared>, key: Key, guard: Guard) -> Arc<Self> {
+    pub fn new(shared: Arc<Shared>, key: watch::Receiver<Key>, guard: Guard) -> Arc<Self> {
         Arc::new(Self {
             shared,
             key,
             guard,
             lobby: Lobby::default(),
+            roster: Roster::default(),
         })
     }
 
     pub async fn run(self: Arc<Self>, listener: Listener) {
+        let mut key = self.key.clone();
         for arrival in 0.. {
-            let (stream, peer) = retry_accept(|| listener.accept()).await;
-            tokio::spawn(self.clone().attend(stream, peer, arrival));
+            tokio::select! {
+                (stream, peer) = retry_accept(|| listener.accept()) => {
+                    tokio::spawn(self.clone().attend(stream, peer, arrival));
+                }
+                Ok(()) = key.changed() => self.roster.reset_all(),
+            }
         }
     }
 
     async fn attend(self: Arc<Self>, stream: Stream, peer: SocketAddr, arrival: u64) {
         match Box::pin(self.authenticate(stream, arrival)).await {
-            Ok((channel, request)) => {
-                if let Err(error) = self.serve(channel, request).await {
+            Ok((channel, message)) => {
+                if let Err(error) = self.serve(channel, message).await {
                     debug!("tunnel connection from {peer} ended: {error}");
                 }
             }
@@ -64,7 +72,7 @@ impl Server {
         &self,
         mut stream: Stream,
         arrival: u64,
-    ) -> io::Result<(Channel, Request)> {
+    ) -> io::Result<(Channel, Message)> {
         let given_up = async {
             match timeout(HANDSHAKE_TIMEOUT, self.lobby.evicted(arrival)).await {
                 Ok(()) => io::Error::other("too many handshakes are under way"),
@@ -72,41 +80,58 @@ impl Server {
             }
         };
         tokio::pin!(given_up);
+        let key = self.key.borrow().clone();
         let records = tokio::select! {
-            records = Channel::respond(&mut stream, &self.key) => records,
+            records = Channel::respond(&mut stream, &key) => records,
             error = &mut given_up => Err(error),
         };
         let records = records.inspect_err(|_| stream.abort())?;
-        let mut channel = Channel::new(stream, records);
-        let request = tokio::select! {
-            request = channel.next_request() => request,
+        let channel = Channel::new(stream, records, &self.roster);
+        let mut channel = channel.unless_revoked(&key, &self.key.borrow())?;
+        let message = tokio::select! {
+            message = channel.next_message() => message,
             error = &mut given_up => Err(error),
         };
-        let request = request.inspect_err(|_| channel.stream().abort())?;
-        Ok((channel, request))
+        let message = message.inspect_err(|_| channel.stream().abort())?;
+        Ok((channel, message))
     }
 
-    async fn serve(&self, mut channel: Channel, mut request: Request) -> io::Result<()> {
+    async fn serve(&self, mut channel: Channel, mut message: Message) -> io::Result<()> {
         loop {
-            match request {
-                Request::Ping => channel.answer(Ok(())).await?,
-                Request::Open(to) => match Box::pin(self.connect(&to)).await {
-                    Ok((socket, _admission)) => {
-                        channel.answer(Ok(())).await?;
-                        channel = relay(socket, Flow::new(channel, &self.shared.tally)).await?;
-                    }
-                    Err(refusal) => {
-                        debug!("no flow to {to}: {refusal}");
-                        channel.answer(Err(refusal)).await?;
-                    }
-                },
+            match message {
+                Message::Introduce(_) => {}
+                Message::Describe => {
+                    let rules = self.guard.rules()?.to_vec();
+                    channel.offer(&Offer { rules }).await?;
+                }
+                Message::Request(Request::Ping) => channel.answer(Ok(())).await?,
+                Message::Request(Request::Open(to)) => channel = self.carry(channel, &to).await?,
             }
-            request = tokio::select! {
+            message = tokio::select! {
                 biased;
                 () = self.shared.draining() => return Ok(()),
-                request = timeout(IDLE_TIMEOUT, channel.next_request()) => request??,
+                message = timeout(IDLE_TIMEOUT, channel.next_message()) => message??,
             };
         }
+    }
+
+    /// Answers an open and relays its flow, if there is one. Returns the channel for the next.
+    async fn carry(&self, mut channel: Channel, to: &Destination) -> io::Result<Channel> {
+        let (socket, admission) = match Box::pin(self.connect(to)).await {
+            Ok(connected) => connected,
+            Err(refusal) => {
+                debug!("no flow to {to}: {refusal}");
+                return channel.answer(Err(refusal)).await.map(|()| channel);
+            }
+        };
+        channel.answer(Ok(())).await?;
+        let (mut socket, mut flow) = (Socket::new(socket), Flow::new(channel, &self.shared.tally));
+        relay(&mut socket, &mut flow).await?;
+        tokio::spawn(async move {
+            socket.close().await;
+            drop(admission);
+        });
+        Ok(flow.into_link())
     }
 
     async fn connect(&self, to: &Destination) -> Result<(TcpStream, Admission), Refusal> {

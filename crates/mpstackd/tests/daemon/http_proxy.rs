@@ -1,20 +1,18 @@
 //! What the HTTP proxy makes of plain requests.
 
 use std::{
-    io::{BufRead, BufReader, Read, Write},
-    net::TcpStream,
+    io::{Read, Write},
+    net::Shutdown,
+    thread,
+    time::Duration,
 };
 
-use anyhow::Result;
-use mpstack_lab::live::{http::HttpClient, testbed::live_test};
+use mpstack_lab::live::{
+    http::{HttpClient, pattern},
+    testbed::live_test,
+};
 
-use crate::rig::{Rig, WEB, assert_reset};
-
-fn read_head(stream: &TcpStream) -> Result<String> {
-    let (mut reader, mut head) = (BufReader::with_capacity(1, stream), String::new());
-    while !head.ends_with("\r\n\r\n") && reader.read_line(&mut head)? > 0 {}
-    Ok(head)
-}
+use crate::rig::{Rig, WEB, assert_reset, read_head, reset_when_acknowledged};
 
 #[test]
 fn each_request_on_a_connection_goes_to_its_own_origin() {
@@ -33,12 +31,16 @@ fn each_request_on_a_connection_goes_to_its_own_origin() {
                 )?;
                 let mut origin = &*origin.get_or_insert_with(|| backend.accept().unwrap().0);
                 let expected = format!(
-                    "POST /?q=1 HTTP/1.1\r\nHost: {address}\r\nContent-Length: 2\r\nX-Kept: 1\r\n\r\n"
+                    "POST /?q=1 HTTP/1.1\r\nHost: {address}\r\nContent-Length: 2\r\nX-Kept: 1\r\n\
+                     via: 1.1 mpstackd\r\n\r\n"
                 );
                 assert_eq!(read_head(origin)?, expected);
                 origin.read_exact(&mut [0; 2])?;
                 origin.write_all(b"HTTP/1.1 204 Fine\r\nKeep-Alive: timeout=5\r\n\r\n")?;
-                assert_eq!(read_head(&proxy)?, "HTTP/1.1 204 Fine\r\n\r\n");
+                assert_eq!(
+                    read_head(&proxy)?,
+                    "HTTP/1.1 204 Fine\r\nvia: 1.1 mpstackd\r\n\r\n"
+                );
             }
         }
 
@@ -86,6 +88,68 @@ fn failures_have_their_status_or_end_in_a_reset() {
         origin.write_all(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nhi\r\n")?;
         drop(origin);
         assert_reset(&proxy);
+        Ok(())
+    });
+}
+
+#[test]
+fn the_origin_answers_an_expectation() {
+    live_test(|| {
+        let rig = Rig::new()?;
+        let (_server, _client) = (rig.server("")?, rig.client("--http-proxy 3128")?);
+        let (backend, address) = rig.backend()?;
+        let ask = || {
+            let mut proxy = rig.local(3128)?;
+            let rest = "Content-Length: 2\r\nExpect: 100-continue";
+            write!(proxy, "PUT http://{address}/ HTTP/1.1\r\n{rest}\r\n\r\n")?;
+            let (origin, _) = backend.accept()?;
+            assert!(read_head(&origin)?.contains("Expect: 100-continue"));
+            anyhow::Ok((proxy, origin))
+        };
+
+        let (proxy, mut origin) = ask()?;
+        origin.write_all(b"HTTP/1.1 413 Too Large\r\nContent-Length: 0\r\n\r\n")?;
+        assert!(read_head(&proxy)?.starts_with("HTTP/1.1 413 "));
+
+        let (mut proxy, mut origin) = ask()?;
+        origin.write_all(b"HTTP/1.1 100 Continue\r\n\r\n")?;
+        assert!(read_head(&proxy)?.starts_with("HTTP/1.1 100 "));
+        proxy.write_all(b"hi")?;
+        origin.read_exact(&mut [0; 2])?;
+
+        // Neither side need heed the expectation.
+        let (mut proxy, mut origin) = ask()?;
+        proxy.write_all(b"hi")?;
+        Ok(origin.read_exact(&mut [0; 2])?)
+    });
+}
+
+#[test]
+fn a_half_closed_client_gets_all_that_the_origin_sent() {
+    const SIZE: usize = 100_000;
+    live_test(|| {
+        let rig = Rig::new()?;
+        let (_server, _client) = (rig.server("")?, rig.client("--http-proxy 3128")?);
+        let (backend, address) = rig.backend()?;
+        for promised in [SIZE, SIZE + 1] {
+            let mut proxy = rig.local(3128)?;
+            write!(proxy, "GET http://{address}/ HTTP/1.1\r\n\r\n")?;
+            proxy.shutdown(Shutdown::Write)?;
+            let (mut origin, _) = backend.accept()?;
+            read_head(&origin)?;
+            write!(
+                origin,
+                "HTTP/1.1 200 OK\r\nContent-Length: {promised}\r\n\r\n"
+            )?;
+            origin.write_all(pattern(0, SIZE as u64))?;
+            reset_when_acknowledged(origin)?;
+            thread::sleep(Duration::from_millis(200));
+
+            read_head(&proxy)?;
+            let mut body = Vec::new();
+            let is_clean = proxy.read_to_end(&mut body).is_ok();
+            assert_eq!((body.len(), is_clean), (SIZE, promised == SIZE));
+        }
         Ok(())
     });
 }

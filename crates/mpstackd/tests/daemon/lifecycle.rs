@@ -180,3 +180,31 @@ fn a_second_signal_ends_the_wait_for_a_close_that_nobody_answers() {
         Ok(())
     });
 }
+
+#[test]
+fn sighup_takes_a_new_key_and_ends_the_old_ones_connections() {
+    live_test(|| {
+        let rig = Rig::new()?;
+        let (mut server, mut client) = (rig.server("")?, rig.client("")?);
+        let mut web = HttpClient::new(rig.socks(WEB)?);
+
+        // Neither the same key nor a damaged file changes anything.
+        server.signal(Signal::SIGHUP)?;
+        server.wait_for_log("reloaded the key", PATIENCE)?;
+        fs::write(rig.file("key"), "mpstack-key-v1 12")?;
+        server.signal(Signal::SIGHUP)?;
+        server.wait_for_log("not a usable key file", PATIENCE)?;
+        web.get(1000)?;
+
+        fs::remove_file(rig.file("key"))?;
+        let keygen = format!("mpstackd keygen {}", rig.file("key"));
+        rig.bed.server().run(&keygen)?;
+        server.signal(Signal::SIGHUP)?;
+        assert_reset(web.stream());
+        assert_eq!(rig.socks_reply(WEB)?.0, 1);
+
+        client.signal(Signal::SIGHUP)?;
+        client.wait_for_log("reloaded the key", PATIENCE)?;
+        rig.fetch(1000)
+    });
+}

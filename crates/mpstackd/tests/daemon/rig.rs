@@ -1,18 +1,20 @@
 //! Two daemons joined by the tunnel, with a web server behind it.
 
 use std::{
-    io::{self, Read, Write},
+    fmt::Debug,
+    io::{self, BufRead, BufReader, Read, Write},
     net::{SocketAddr, TcpListener, TcpStream},
     thread,
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use mpstack_lab::live::{
     http::{HttpClient, HttpServer},
     testbed::{Link, Namespace, Process, Testbed, Transport},
 };
 use serde_json::Value;
+use socket2::SockRef;
 use tempfile::TempDir;
 
 pub const CARRIERS: [&str; 2] = ["tun", "udp"];
@@ -69,6 +71,20 @@ impl Rig {
 
     pub fn client(&self, flags: &str) -> Result<Process> {
         self.daemon(self.bed.client(), &format!("client {CLIENT_FLAGS} {flags}"))
+    }
+
+    pub fn lan(&self) -> &Namespace {
+        self.bed.lan().expect("the rig has a LAN")
+    }
+
+    /// Drops, at the router, all that goes to this port of the server, or stops doing so.
+    pub fn silence(&self, port: u16, is_silent: bool) -> Result<()> {
+        self.bed.router().nft(&match is_silent {
+            true => format!(
+                "table inet p{port} {{ chain c {{ type filter hook forward priority 0; th dport {port} drop; th sport {port} drop; }}; }}"
+            ),
+            false => format!("delete table inet p{port}"),
+        })
     }
 
     /// A listener on the server's loopback, and its address.
@@ -164,4 +180,42 @@ pub fn status_until(host: &Namespace, holds: impl Fn(&Value) -> bool) -> Result<
 pub fn assert_reset(mut stream: &TcpStream) {
     let end = io::copy(&mut stream, &mut io::sink()).map_err(|error| error.kind());
     assert_eq!(end, Err(io::ErrorKind::ConnectionReset));
+}
+
+/// An HTTP head, and not a byte more.
+pub fn read_head(stream: &TcpStream) -> Result<String> {
+    let (mut reader, mut head) = (BufReader::with_capacity(1, stream), String::new());
+    while !head.ends_with("\r\n\r\n") && reader.read_line(&mut head)? > 0 {}
+    Ok(head)
+}
+
+/// Closes with a reset, once the peer has acknowledged all that was written.
+pub fn reset_when_acknowledged(stream: TcpStream) -> Result<()> {
+    wait_until_acknowledged(&stream)?;
+    Ok(SockRef::from(&stream).set_linger(Some(Duration::ZERO))?)
+}
+
+pub fn wait_until_acknowledged(stream: &TcpStream) -> Result<()> {
+    let start = Instant::now();
+    while mpstack::host::unacknowledged_bytes(stream)? > 0 && stream.peer_addr().is_ok() {
+        ensure!(start.elapsed() < PATIENCE, "what was written is not taken");
+        thread::sleep(Duration::from_millis(5));
+    }
+    Ok(())
+}
+
+/// Runs `work` on every case at once, and names the first that fails.
+pub fn in_parallel<T: Debug + Sync>(
+    cases: impl IntoIterator<Item = T>,
+    work: impl Fn(&T) -> Result<()> + Sync,
+) -> Result<()> {
+    let cases: Vec<_> = cases.into_iter().collect();
+    thread::scope(|scope| {
+        let work = &work;
+        let run = |case| scope.spawn(move || work(case).with_context(|| format!("{case:?}")));
+        let threads: Vec<_> = cases.iter().map(run).collect();
+        threads
+            .into_iter()
+            .try_for_each(|thread| thread.join().unwrap())
+    })
 }

@@ -2,7 +2,7 @@
 
 use mpstack_lab::live::{http::HttpClient, testbed::live_test};
 
-use crate::rig::{CARRIERS, Rig, WEB, status};
+use crate::rig::{CARRIERS, PATIENCE, Rig, WEB, status};
 
 #[test]
 fn a_flow_follows_uplinks_that_are_added_removed_and_renumbered() {
@@ -55,6 +55,30 @@ fn a_backup_is_held_back_in_both_directions_until_it_is_needed() {
             web.get(1_000_000)?;
             web.post(1_000_000)?;
         }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_link_that_dies_and_returns_gets_one_line_each_time() {
+    live_test(|| {
+        let rig = Rig::new()?;
+        let (_server, client) = (rig.server("")?, rig.client("--warm 1")?);
+        rig.warmed(1)?;
+        rig.bed.cut(1)?;
+        client.wait_for_log("link wan2 is silent: ", PATIENCE)?;
+        rig.bed.mend(1)?;
+        rig.client_until(|status| status["paths"][1]["state"] == "up")?;
+        let states = || {
+            let log = client.stderr();
+            let lines = log
+                .lines()
+                .filter_map(|line| line.split_once("link wan2 is "));
+            Vec::from_iter(lines.filter_map(|(_, rest)| Some(rest.split_once(':')?.0.to_owned())))
+        };
+        rig.client_until(|_| states().len() > 1)?;
+        assert_eq!(states(), ["silent", "up"]);
+        assert!(!client.stderr().contains("is down"), "{}", client.stderr());
         Ok(())
     });
 }

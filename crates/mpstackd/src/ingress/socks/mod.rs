@@ -10,39 +10,35 @@ use tokio::{
     time::timeout,
 };
 
-use super::{REQUEST_TIMEOUT, serve_each};
+use super::{Exit, REQUEST_TIMEOUT, serve_each};
 use crate::{
-    daemon::Shared,
     net::{Destination, tcp},
-    tunnel::Client,
+    shared::Shared,
 };
 use wire::Parsed;
 
-pub async fn serve(shared: Arc<Shared>, listener: TcpListener, tunnel: Arc<Client>) {
-    serve_each(shared, listener, |socket| {
-        connection(socket, tunnel.clone())
-    })
-    .await;
+pub async fn serve(shared: Arc<Shared>, listener: TcpListener, exit: Arc<Exit>) {
+    serve_each(shared, listener, |socket| connection(socket, exit.clone())).await;
 }
 
-async fn connection(mut socket: TcpStream, tunnel: Arc<Client>) -> io::Result<()> {
+async fn connection(mut socket: TcpStream, exit: Arc<Exit>) -> io::Result<()> {
     let mut received = Vec::with_capacity(512);
     let opened = match timeout(REQUEST_TIMEOUT, negotiate(&mut socket, &mut received)).await?? {
-        Ok(to) => tunnel
+        Ok(to) => exit
             .open(&to)
             .await
             .map_err(|refusal| wire::reply(Err(refusal))),
         Err(rejection) => Err(rejection),
     };
     match opened {
-        Ok(mut flow) => {
+        Ok(onward) => {
             socket.write_all(&wire::reply(Ok(()))).await?;
-            flow.send_early(&std::mem::take(&mut received)).await?;
-            tunnel.relay(socket, flow).await
+            onward.relay(socket, received.into()).await
         }
         Err(rejection) => {
             socket.write_all(&rejection).await?;
-            tcp::close(socket)
+            tcp::close(socket).await;
+            Ok(())
         }
     }
 }

@@ -1,14 +1,11 @@
 //! What all of the daemon's tasks have in common.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, Ordering::Relaxed},
-};
+use std::sync::Arc;
 
 use mpstack::Stack;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SetOnce};
 
-use crate::log::warn_throttled;
+use crate::{log::warn_throttled, tally::Tally};
 
 /// The right to relay one connection.
 pub type Admission = OwnedSemaphorePermit;
@@ -61,39 +58,5 @@ impl Shared {
 
     pub fn is_draining(&self) -> bool {
         self.draining.initialized()
-    }
-}
-
-/// Counts since the start. `admin::metrics` says what each means.
-#[derive(Default)]
-pub struct Tally {
-    pub relayed: Count,
-    pub reset: Count,
-    pub refused: Count,
-    pub handshakes_failed: Count,
-    pub destinations_refused: Count,
-    pub objects: Count,
-    pub object_bytes: Count,
-    pub largest_object: Count,
-}
-
-impl Tally {
-    pub fn count_object(&self, size: u64) {
-        self.objects.add(1);
-        self.object_bytes.add(size);
-        self.largest_object.0.fetch_max(size, Relaxed);
-    }
-}
-
-#[derive(Default)]
-pub struct Count(AtomicU64);
-
-impl Count {
-    pub fn add(&self, amount: u64) {
-        self.0.fetch_add(amount, Relaxed);
-    }
-
-    pub fn get(&self) -> u64 {
-        self.0.load(Relaxed)
     }
 }

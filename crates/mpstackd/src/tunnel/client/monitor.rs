@@ -1,0 +1,249 @@
+//! Finds out within three seconds that a server has gone, and sees it return.
+//!
+//! A channel of its own, the sentinel, carries the pings. A late answer alone proves nothing, since
+//! it may wait in a link's queue: the server is silent only if no other channel hears from it
+//! either. That verdict ends no flow and closes no channel, so a wrong one is soon undone.
+
+use std::{convert::Infallible, future::pending, io, sync::Arc, time::Duration};
+
+use tokio::{
+    sync::{Notify, watch},
+    task::JoinSet,
+    time::{Instant, sleep, sleep_until, timeout},
+};
+use tracing::{info, warn};
+
+use super::{
+    dialer::{Dialer, SILENCE},
+    pool::Pool,
+    servers::{Health, Servers},
+};
+use crate::tunnel::{Channel, HANDSHAKE_TIMEOUT, greeting::Offer, message::Request};
+
+const BUSY_INTERVAL: Duration = Duration::from_secs(1);
+/// Under the 30 s after which some NATs forget a UDP flow. An offer is renewed as often.
+const IDLE_INTERVAL: Duration = Duration::from_secs(25);
+/// The silence that is put up with, beside three round trips of the slowest link: time for a ping
+/// to time out on a dead link and cross another.
+const PATIENCE: Duration = Duration::from_millis(1400);
+/// More for the first contact, which also resolves a name and may try a dead link first.
+const FIRST_PATIENCE: Duration = Duration::from_millis(2400);
+const LISTEN_INTERVAL: Duration = Duration::from_millis(200);
+/// When a new channel is tried beside a sentinel that does not answer.
+const REDIAL_AFTER: Duration = Duration::from_millis(600);
+const LAST_RETRY: Duration = Duration::from_secs(4);
+
+pub struct Monitor {
+    index: usize,
+    servers: watch::Sender<Servers>,
+    dialer: Arc<Dialer>,
+    pool: Arc<Pool>,
+    doubt: Notify,
+}
+
+struct Sentinel {
+    channel: Channel,
+    /// With the time when it was made. An older server makes none.
+    offer: Option<(Offer, Instant)>,
+}
+
+impl Monitor {
+    pub fn new(
+        index: usize,
+        servers: watch::Sender<Servers>,
+        dialer: Arc<Dialer>,
+        pool: Arc<Pool>,
+    ) -> Self {
+        Self {
+            index,
+            servers,
+            dialer,
+            pool,
+            doubt: Notify::new(),
+        }
+    }
+
+    /// Asks for a check now.
+    pub fn doubt(&self) {
+        self.doubt.notify_one();
+    }
+
+    pub fn health(&self) -> Health {
+        self.servers.borrow().reports[self.index].health.clone()
+    }
+
+    /// Without `keeps_watch` it holds no channel, and checks a server that is up only on a doubt.
+    pub async fn run(&self, keeps_watch: bool) -> Infallible {
+        if !keeps_watch {
+            self.doubt.notified().await;
+        }
+        let (mut sentinel, mut up_at) = (None, Instant::now());
+        loop {
+            let checked = tokio::select! {
+                biased;
+                checked = self.check(sentinel.take(), up_at) => checked,
+                never = self.report_silence() => match never {},
+            };
+            match checked {
+                Ok(checked) => {
+                    self.report_up(&checked);
+                    sentinel = keeps_watch.then_some(checked);
+                    self.rest(sentinel.as_ref()).await;
+                    up_at = Instant::now();
+                }
+                Err(error) => {
+                    self.report(Health::Failing(error.to_string()));
+                    let pause = retry_pause(up_at, Duration::from_millis(250));
+                    timeout(pause, self.doubt.notified()).await.ok();
+                }
+            }
+        }
+    }
+
+    /// Waits until the next check is due.
+    async fn rest(&self, sentinel: Option<&Sentinel>) {
+        let Some(sentinel) = sentinel else {
+            return self.doubt.notified().await;
+        };
+        let due = async {
+            for _ in 0..IDLE_INTERVAL.as_secs() / BUSY_INTERVAL.as_secs() {
+                sleep(BUSY_INTERVAL).await;
+                if self.servers.borrow().is_busy(self.index) {
+                    break;
+                }
+            }
+        };
+        tokio::select! {
+            () = due => {}
+            () = self.doubt.notified() => {}
+            () = sentinel.channel.broken() => {}
+        }
+    }
+
+    /// Returns the old sentinel or a new one, whichever answers first. While there is only silence
+    /// it goes on trying.
+    async fn check(&self, mut old: Option<Sentinel>, up_at: Instant) -> io::Result<Sentinel> {
+        let mut has_old = old.is_some();
+        let mut dial_at = Instant::now() + REDIAL_AFTER;
+        let mut dials = JoinSet::new();
+        let ping = async {
+            let mut sentinel = old.take()?;
+            sentinel.ping().await.ok().map(|()| sentinel)
+        };
+        tokio::pin!(ping);
+        if !has_old {
+            dial_at = Instant::now();
+        }
+        loop {
+            tokio::select! {
+                answered = &mut ping, if has_old => match answered {
+                    Some(sentinel) => return Ok(sentinel),
+                    None => (has_old, dial_at) = (false, Instant::now()),
+                },
+                () = sleep_until(dial_at) => {
+                    dials.spawn(Sentinel::dial(self.dialer.clone()));
+                    dial_at = Instant::now() + retry_pause(up_at, Duration::from_secs(1));
+                }
+                Some(Ok(dialled)) = dials.join_next() => match dialled {
+                    Ok(sentinel) => {
+                        // The server may have restarted, and forgotten every channel.
+                        self.pool.verify();
+                        return Ok(sentinel);
+                    }
+                    Err(error) if has_old || error.kind() == io::ErrorKind::TimedOut => {}
+                    Err(error) => return Err(error),
+                },
+            }
+        }
+    }
+
+    /// Runs beside a check.
+    async fn report_silence(&self) -> Infallible {
+        let mut heard_at = Instant::now();
+        loop {
+            sleep(LISTEN_INTERVAL).await;
+            if self.dialer.roster.has_heard() {
+                heard_at = Instant::now();
+            } else if heard_at.elapsed() >= self.patience() {
+                let cause = match self.dialer.resolver.has_addresses() {
+                    true => SILENCE,
+                    false => "its name does not resolve: no name server answers",
+                };
+                self.report(Health::Silent(cause.into()));
+                return pending().await;
+            }
+        }
+    }
+
+    fn patience(&self) -> Duration {
+        let uplinks = self.dialer.stack.uplinks();
+        let slowest = uplinks.iter().filter_map(|uplink| uplink.rtt).max();
+        let is_first = self.health() == Health::Unknown;
+        3 * slowest.unwrap_or_default() + if is_first { FIRST_PATIENCE } else { PATIENCE }
+    }
+
+    fn report_up(&self, sentinel: &Sentinel) {
+        let offer = sentinel.offer.as_ref().map(|(offer, _)| offer);
+        self.dialer.set_takes_introduction(offer.is_some());
+        self.servers.send_if_modified(|servers| {
+            let known = &mut servers.reports[self.index].offer;
+            let is_news = known.as_ref() != offer;
+            if is_news {
+                *known = offer.cloned();
+            }
+            is_news
+        });
+        self.report(Health::Up);
+    }
+
+    fn report(&self, health: Health) {
+        self.servers.send_if_modified(|servers| {
+            let report = &mut servers.reports[self.index];
+            if report.health == health {
+                return false;
+            }
+            match health.cause() {
+                None => info!("the tunnel to {} is up", report.server),
+                Some(cause) => warn!("the tunnel to {} is down: {cause}", report.server),
+            }
+            report.health = health;
+            true
+        });
+    }
+}
+
+/// An eighth of the outage so far, so that a restart is seen at once and a long outage costs little.
+fn retry_pause(up_at: Instant, least: Duration) -> Duration {
+    (up_at.elapsed() / 8).clamp(least, LAST_RETRY)
+}
+
+impl Sentinel {
+    async fn dial(dialer: Arc<Dialer>) -> io::Result<Self> {
+        let proven = async || {
+            let mut channel = dialer.dial().await?;
+            let answer = timeout(HANDSHAKE_TIMEOUT, channel.ask(&Request::Ping)).await;
+            answer?.map(|_| channel)
+        };
+        let mut channel = proven().await?;
+        let offer = match timeout(HANDSHAKE_TIMEOUT, channel.ask_for_offer()).await? {
+            Ok(offer) => Some((offer, Instant::now())),
+            // An older server closes the channel on a request that it does not know.
+            Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {
+                channel = proven().await?;
+                None
+            }
+            Err(error) => return Err(error),
+        };
+        Ok(Self { channel, offer })
+    }
+
+    async fn ping(&mut self) -> io::Result<()> {
+        match &mut self.offer {
+            Some(offer) if offer.1.elapsed() >= IDLE_INTERVAL => {
+                *offer = (self.channel.ask_for_offer().await?, Instant::now());
+                Ok(())
+            }
+            _ => self.channel.ask(&Request::Ping).await.map(drop),
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! One server: gets a request to it, on a ready channel or a new one.
+
+use std::{convert::Infallible, future::pending, io, sync::Arc, time::Duration};
+
+use mpstack::Control;
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
+};
+
+use super::{
+    dialer::Dialer,
+    monitor::Monitor,
+    pool::{Pool, Warmth},
+    servers::{Health, Servers},
+};
+use crate::{
+    relay::Link,
+    shared::Shared,
+    tunnel::{
+        Channel, HANDSHAKE_TIMEOUT, OPEN_TIMEOUT,
+        key::Key,
+        message::{Answer, Request},
+    },
+};
+
+/// When a request that has no answer yet prompts a check of the server.
+const DOUBT_AFTER: Duration = Duration::from_millis(300);
+const UNHEARD_AFTER: Duration = Duration::from_secs(2);
+
+pub struct Remote {
+    pub pool: Arc<Pool>,
+    pub monitor: Monitor,
+    index: usize,
+    servers: watch::Sender<Servers>,
+    dialer: Arc<Dialer>,
+}
+
+/// A request that was given up must not arrive later, and open a connection that nobody wants.
+struct ResetOnDrop(Option<Control>);
+
+impl Drop for ResetOnDrop {
+    fn drop(&mut self) {
+        self.0.iter().for_each(Control::abort);
+    }
+}
+
+impl Remote {
+    pub fn new(
+        index: usize,
+        servers: watch::Sender<Servers>,
+        dialer: Dialer,
+        warmth: Warmth,
+    ) -> Self {
+        let dialer = Arc::new(dialer);
+        let pool = Pool::new(dialer.clone(), warmth);
+        Self {
+            monitor: Monitor::new(index, servers.clone(), dialer.clone(), pool.clone()),
+            pool,
+            index,
+            servers,
+            dialer,
+        }
+    }
+
+    pub async fn maintain(
+        self: Arc<Self>,
+        shared: Arc<Shared>,
+        mut key: watch::Receiver<Key>,
+        keeps_watch: bool,
+    ) {
+        let follow_key = async {
+            while key.changed().await.is_ok() {
+                self.dialer.roster.reset_all();
+                self.monitor.doubt();
+            }
+        };
+        tokio::select! {
+            () = shared.draining() => self.pool.close(),
+            () = follow_key => {}
+            never = self.monitor.run(keeps_watch) => match never {},
+            never = self.pool.maintain(self.index, self.servers.subscribe()) => match never {},
+        }
+    }
+
+    /// Fails as soon as the server is found silent.
+    pub async fn request(&self, request: &Request) -> io::Result<(Channel, Answer)> {
+        let mut servers = self.servers.subscribe();
+        let silent = async {
+            let is_silent =
+                |all: &Servers| matches!(all.reports[self.index].health, Health::Silent(_));
+            servers.wait_for(is_silent).await.ok();
+        };
+        let outcome = tokio::select! {
+            biased;
+            outcome = self.ask(request) => outcome,
+            () = silent => return Err(io::Error::other("the server is silent")),
+            never = self.doubt_later() => match never {},
+        };
+        match (&outcome, self.monitor.health()) {
+            (Ok(_), Health::Up) | (Err(_), Health::Failing(_)) => {}
+            _ => self.monitor.doubt(),
+        }
+        outcome
+    }
+
+    async fn doubt_later(&self) -> Infallible {
+        sleep(DOUBT_AFTER).await;
+        self.monitor.doubt();
+        pending().await
+    }
+
+    /// None of the application's bytes leaves before the answer, so trying again is safe.
+    async fn ask(&self, request: &Request) -> io::Result<(Channel, Answer)> {
+        let mut spare = None;
+        if let Some(warm) = self.pool.take() {
+            let control = warm.stream().control().clone();
+            tokio::select! {
+                answered = self.ask_on(warm, request) => if answered.is_ok() {
+                    return answered;
+                },
+                dialled = self.dial_if_unheard(&control) => spare = Some(dialled),
+            }
+            // Whatever became of this channel may have become of the others.
+            self.pool.verify();
+        }
+        let fresh = match spare {
+            Some(spare) => spare,
+            None => self.dialer.dial().await?,
+        };
+        match self.ask_on(fresh, request).await {
+            // A server closes a channel when it drains, or if it knows no introduction.
+            Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {
+                self.ask_on(self.dialer.dial().await?, request).await
+            }
+            outcome => outcome,
+        }
+    }
+
+    async fn ask_on(
+        &self,
+        mut channel: Channel,
+        request: &Request,
+    ) -> io::Result<(Channel, Answer)> {
+        let patience = OPEN_TIMEOUT + HANDSHAKE_TIMEOUT;
+        let mut unanswered = ResetOnDrop(Some(channel.stream().control().clone()));
+        let answer = timeout(patience, self.dialer.ask(&mut channel, request)).await??;
+        unanswered.0 = None;
+        Ok((channel, answer))
+    }
+
+    /// A slow answer is the destination's doing. A request that is not even acknowledged went to a
+    /// server that has vanished, and another may answer in its place. If none does, the links are
+    /// more likely at fault, and the warm channel is still the best hope.
+    async fn dial_if_unheard(&self, warm: &Control) -> Channel {
+        let is_heard = || {
+            let stats = warm.stats();
+            stats.is_ok_and(|stats| stats.bytes_acked >= stats.bytes_written)
+        };
+        loop {
+            sleep(UNHEARD_AFTER).await;
+            if is_heard() {
+                return pending().await;
+            }
+            match self.dialer.dial().await {
+                Ok(spare) if is_heard() => self.pool.recycle(spare),
+                Ok(spare) => return spare,
+                Err(_) => {}
+            }
+        }
+    }
+}

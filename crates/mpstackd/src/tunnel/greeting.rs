@@ -1,0 +1,132 @@
+//! What the two ends tell each other of themselves. Each message is a list of fields, and a reader
+//! skips those that it does not know.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use super::records::MAX_PLAIN;
+use crate::net::{Reach, Rule};
+
+const CLIENT_ID: u8 = 1;
+const RULE: u8 = 2;
+
+/// Random, and the same on all of one client process's connections.
+pub type ClientId = [u8; 16];
+
+/// From the client.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Introduction {
+    pub(super) client: ClientId,
+}
+
+/// From the server.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Offer {
+    /// The first that covers a destination decides. With none, the client can only try.
+    pub(crate) rules: Vec<Rule>,
+}
+
+impl Introduction {
+    /// Its fields.
+    pub fn encode(&self) -> Vec<u8> {
+        field(CLIENT_ID, &self.client)
+    }
+
+    /// `None` if it is malformed.
+    pub fn decode(record: &[u8]) -> Option<Self> {
+        let client = values(record, CLIENT_ID)?.pop()?.try_into().ok()?;
+        Some(Self { client })
+    }
+}
+
+impl Offer {
+    /// Its fields. Rules that do not all fit in a record are left out, as a part would mislead.
+    pub fn encode(&self) -> Vec<u8> {
+        let encode = |Rule { range, reach }: &Rule| {
+            let address = match range.addr() {
+                IpAddr::V4(ip) => ip.octets().to_vec(),
+                IpAddr::V6(ip) => ip.octets().to_vec(),
+            };
+            let head = [*reach as u8, range.prefix_len()];
+            field(RULE, &[&head[..], &address].concat())
+        };
+        let mut record: Vec<u8> = self.rules.iter().flat_map(encode).collect();
+        if record.len() > MAX_PLAIN {
+            record.clear();
+        }
+        record
+    }
+
+    /// `None` if it is malformed.
+    pub fn decode(record: &[u8]) -> Option<Self> {
+        let decode = |value: &[u8]| {
+            let (&[reach, prefix], address) = value.split_first_chunk()?;
+            let address = match <[u8; 4]>::try_from(address) {
+                Ok(octets) => IpAddr::from(octets),
+                Err(_) => <[u8; 16]>::try_from(address).ok()?.into(),
+            };
+            let range = IpNet::new(address, prefix).ok()?.trunc();
+            let reach = [Reach::Forbidden, Reach::NoRoute]
+                .into_iter()
+                .find(|&known| known as u8 == reach)
+                .unwrap_or(Reach::Open);
+            Some(Rule { range, reach })
+        };
+        let rules = values(record, RULE)?.into_iter().map(decode);
+        Some(Self {
+            rules: rules.collect::<Option<_>>()?,
+        })
+    }
+}
+
+fn field(kind: u8, value: &[u8]) -> Vec<u8> {
+    [&[kind][..], &(value.len() as u16).to_be_bytes(), value].concat()
+}
+
+/// The values of the fields of one kind.
+fn values(mut record: &[u8], wanted: u8) -> Option<Vec<&[u8]>> {
+    let mut values = Vec::new();
+    while !record.is_empty() {
+        let (&[kind, high, low], rest) = record.split_first_chunk()?;
+        let value;
+        (value, record) = rest.split_at_checked(u16::from_be_bytes([high, low]).into())?;
+        values.extend((kind == wanted).then_some(value));
+    }
+    Some(values)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fields_have_the_documented_bytes_and_unknown_ones_are_skipped() {
+        let rule = Rule {
+            range: "10.0.0.0/8".parse().unwrap(),
+            reach: Reach::Forbidden,
+        };
+        let (offer, introduction) = (
+            Offer { rules: vec![rule] },
+            Introduction { client: [7; 16] },
+        );
+        assert_eq!(offer.encode(), b"\x02\0\x06\x01\x08\x0a\0\0\0");
+        assert_eq!(introduction.encode(), [&[1, 0, 16][..], &[7; 16]].concat());
+
+        let extended = |record: Vec<u8>| [field(99, b"later"), record, field(98, b"")].concat();
+        assert_eq!(
+            Introduction::decode(&extended(introduction.encode())),
+            Some(introduction)
+        );
+        assert_eq!(Offer::decode(&extended(offer.encode())), Some(offer));
+        for bad in [
+            &b"\x02"[..],
+            b"\x02\0\x06\x01",
+            b"\x02\0\x06\x01\x21\x0a\0\0\0",
+        ] {
+            assert_eq!(Offer::decode(bad), None);
+        }
+        let rules = vec![rule; MAX_PLAIN];
+        assert_eq!(Offer { rules }.encode(), b"");
+    }
+}

@@ -1,0 +1,62 @@
+//! What `--transparent` takes, leaves and refuses, by what the server offers.
+
+use std::{io::ErrorKind, net::TcpStream};
+
+use anyhow::Result;
+use mpstack_lab::live::{
+    http::{HttpClient, HttpServer},
+    testbed::{Transport, live_test},
+};
+
+use crate::rig::{Rig, status};
+
+fn fetch(rig: &Rig, address: &str) -> Result<()> {
+    Ok(HttpClient::new(rig.lan().connect(Transport::Tcp, address.parse()?)?).get(10_000)?)
+}
+
+#[test]
+fn a_modems_page_keeps_the_ordinary_route_with_or_without_the_server() {
+    live_test(|| {
+        let rig = Rig::new()?;
+        let (home, modem) = (rig.bed.client(), rig.bed.router());
+        home.set_sysctl("net.ipv4.ip_forward", "1")?;
+        home.nft("table ip home { chain out { type nat hook postrouting priority 100; ip saddr 10.7.0.0/24 masquerade; }; }")?;
+        modem.ip("address add 192.168.100.1/32 dev lo")?;
+        let _page = HttpServer::start(modem.listen(Transport::Tcp, "0.0.0.0:80".parse()?)?)?;
+
+        let mut early = rig.client("--transparent lan0 --warm 1")?;
+        fetch(&rig, "192.168.100.1:80")?;
+        early.terminate()?;
+
+        let mut server = rig.server("--allow 10.9.0.2")?;
+        let _client = rig.client("--transparent lan0 --warm 1")?;
+        let pages = ["192.168.100.1:80", "10.1.2.1:80"];
+        pages.iter().try_for_each(|page| fetch(&rig, page))?;
+        fetch(&rig, "10.9.0.2:8000")?;
+        assert_eq!(status(rig.bed.server())?["connections"]["total"], 1);
+
+        server.terminate()?;
+        rig.client_until(|status| status["tunnel"]["state"] == "down")?;
+        pages.iter().try_for_each(|page| fetch(&rig, page))?;
+        assert!(fetch(&rig, "10.9.0.2:8000").is_err());
+        Ok(())
+    });
+}
+
+#[test]
+fn a_family_that_the_server_lacks_is_refused_before_the_handshake() {
+    live_test(|| {
+        let rig = Rig::new()?;
+        rig.bed
+            .server()
+            .set_sysctl("net.ipv6.conf.eth0.disable_ipv6", "1")?;
+        let _server = rig.server("--allow 10.9.0.2 --allow fd00:9::/64")?;
+        let _client = rig.client("--transparent lan0 --warm 1")?;
+        for address in ["[2001:db8::1]:80", "[fd00:9::2]:8000"] {
+            let connected = rig.lan().enter(|| TcpStream::connect(address))?;
+            let kind = connected.err().map(|error| error.kind());
+            assert_eq!(kind, Some(ErrorKind::ConnectionRefused), "{address}");
+        }
+        fetch(&rig, "10.9.0.2:8000")
+    });
+}
