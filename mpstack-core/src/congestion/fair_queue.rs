@@ -71,7 +71,8 @@ impl FairQueue {
         self.members.len()
     }
 
-    /// Puts the member in line, unless it is there already. Returns whether it is next.
+    /// Puts the member in line, unless it is there already. Returns whether it is next, or another
+    /// member of the same sender is, which would otherwise hold the turn and never use it.
     pub fn wait(&mut self, id: usize, class: Class) -> bool {
         if self.members[id].waits_in != Some(class) {
             self.withdraw(id);
@@ -85,7 +86,9 @@ impl FairQueue {
             queue.waiting.insert((*start, id));
             member.waits_in = Some(class);
         }
-        self.next() == Some(id)
+        let own = &self.members[id].wakeup;
+        self.next()
+            .is_some_and(|next| self.members[next].wakeup.has_same_sender(own))
     }
 
     pub fn withdraw(&mut self, id: usize) {

@@ -15,6 +15,10 @@ use super::{
 /// message does not wait for the ACK of somebody's download.
 const OVERDRAFT_SEGMENTS: u64 = 3;
 
+/// A sender that left the line stays out of it for this long. Senders with nothing to send could
+/// otherwise pass their turns on two paths round for ever.
+const REJOIN_DELAY: Duration = Duration::from_micros(500);
+
 /// What a sender has out.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Load {
@@ -45,6 +49,7 @@ pub(crate) struct Share {
     /// Set while it waits for the pacer alone.
     release_at: Option<Instant>,
     is_in_line: bool,
+    may_rejoin_at: Instant,
     /// Whether it was turned away since [`Self::begin_poll`].
     was_refused: bool,
     /// A scheduler's limit on its bytes in flight, and when that ends.
@@ -62,6 +67,7 @@ impl Share {
             moved_at: None,
             release_at: None,
             is_in_line: false,
+            may_rejoin_at: Instant::ZERO,
             was_refused: false,
             penalty: None,
         }
@@ -180,6 +186,10 @@ impl Share {
             self.was_refused = !has_turn || now < release_at;
             if !has_turn {
                 self.release_at = None;
+                if room > 0 && now < self.may_rejoin_at {
+                    queue.withdraw(member);
+                    (self.release_at, self.is_in_line) = (Some(self.may_rejoin_at), false);
+                }
                 // A change of class may have put another first.
                 path.wake_next();
             }
@@ -199,11 +209,12 @@ impl Share {
         if let (Some(member), Some(queue)) = (self.member, &mut path.queue) {
             let others_wait = queue.others_wait(member);
             if !self.was_refused && std::mem::take(&mut self.is_in_line) {
-                self.release_at = None;
+                (self.release_at, self.may_rejoin_at) = (None, now + REJOIN_DELAY);
                 queue.withdraw(member);
                 path.wake_next();
             }
-            if others_wait {
+            // A full window makes the pacer rest, however many wait.
+            if others_wait && path.room() >= path.window.mss {
                 return;
             }
         }
@@ -229,6 +240,7 @@ impl Share {
             is_busy: true,
         };
         self.release_at = self.release_at.map(|_| path.release_at());
+        self.may_rejoin_at = Instant::ZERO;
         if let (Some(member), Some(queue)) = (self.member, &mut path.queue) {
             queue.charge(member, bytes);
             path.wake_next();

@@ -283,7 +283,11 @@ impl SharedPath {
         let segments = |bytes: u64| bytes as f64 / self.window.mss as f64;
         self.loss.update(segments(delivered.bytes), segments(lost));
         self.validation.on_ack(round_started, self.in_flight);
-        let in_fast_recovery = self.open_episode().is_some_and(|open| !open.after_timeout);
+        let may_grow = match self.open_episode() {
+            // Retransmissions fill the window then, and validation counts only new data.
+            Some(open) => open.after_timeout,
+            None => self.validation.is_used(&self.window),
+        };
         let info = AckInfo {
             now,
             bytes: delivered.bytes,
@@ -301,7 +305,7 @@ impl SharedPath {
             rate: &self.rate,
             round_started,
             app_limited: delivered.newest.is_none_or(|stamp| stamp.app_limited),
-            may_grow: !in_fast_recovery && self.validation.is_used(&self.window),
+            may_grow,
             own: self.as_sibling(),
             siblings,
         };

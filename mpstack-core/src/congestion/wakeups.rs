@@ -56,6 +56,10 @@ pub(crate) struct Wakeup {
 }
 
 impl Wakeup {
+    pub(super) fn has_same_sender(&self, other: &Self) -> bool {
+        self.key == other.key && Arc::ptr_eq(&self.wakeups, &other.wakeups)
+    }
+
     pub(super) fn send(&self) {
         let mut inbox = self.wakeups.lock();
         inbox.senders.push(self.key);

@@ -18,10 +18,8 @@ const CONTESTED_CHECK_PERIOD: Duration = Duration::from_secs(2);
 const URGENT_CHECK_PERIOD: Duration = Duration::from_millis(125);
 /// A check costs about half a round trip of sending, so far paths have fewer.
 const MIN_ROUNDS_BETWEEN_CHECKS: f64 = 12.0;
-/// A queue that outlasts a fall of the rate to this share is suspect.
-const SQUEEZED: f64 = 0.75;
-/// Our own queue is gone after this many round trips.
-const SQUEEZE_ROUNDS: f64 = 3.0;
+/// A queue of our own is back at its target after this many round trips, even if the link has slowed.
+const SQUEEZE_ROUNDS: f64 = 5.0;
 /// The floor rising twice within this time means that somebody pushes it.
 const PUSH_MEMORY: Duration = Duration::from_secs(10);
 /// One interval counts towards the noise as this much above twice the noise at most, so that a
@@ -32,8 +30,17 @@ const NOISE_STEP: f64 = 0.001;
 struct Check {
     /// Since when the flight has been small enough.
     drained_at: Option<Instant>,
-    /// The rate before the queue began to squeeze it, if that is the reason for the check.
-    squeezed_from: Option<f64>,
+    cause: Cause,
+}
+
+/// Why a check was made.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Cause {
+    Routine,
+    /// A queue ended the search for the link's rate.
+    Startup,
+    /// A queue has pushed the rate down from this.
+    Squeezed(f64),
 }
 
 #[derive(Debug, Default)]
@@ -49,9 +56,8 @@ pub(super) struct Floor {
     last_min_rtt: f64,
     check: Option<Check>,
     checked_at: Instant,
-    /// The highest rate since the queue was last short, and since when ours has been well below it.
-    peak_rate: f64,
-    squeezed_at: Option<Instant>,
+    /// While the queue stays above its target: the rate when that began, and the round trips since.
+    squeeze: Option<(f64, f64)>,
     pushed_at: Option<Instant>,
     is_contested: bool,
     calm_checks: u8,
@@ -99,6 +105,13 @@ impl Floor {
         self.lowest[0] = self.lowest[0].min(rtt);
     }
 
+    pub fn check_after_startup(&mut self) {
+        self.check = Some(Check {
+            drained_at: None,
+            cause: Cause::Startup,
+        });
+    }
+
     /// The flight is as small as a check needs.
     pub fn on_drained(&mut self, now: Instant) {
         if let Some(check) = &mut self.check {
@@ -108,35 +121,33 @@ impl Floor {
 
     /// The senders paused, which empties the queue as well as any check.
     pub fn on_idle(&mut self) {
-        (self.check, self.peak_rate, self.squeezed_at) = (None, 0.0, None);
+        (self.check, self.squeeze) = (None, None);
+    }
+
+    /// Takes any interval outside a check.
+    pub fn measure_jitter(&mut self, interval: &Interval, target: f64) {
+        let spread = (interval.mean_rtt - interval.min_rtt).min(2.0 * self.spread + target);
+        self.spread += (spread - self.spread) / 8.0;
+        let step =
+            (interval.min_rtt - std::mem::replace(&mut self.last_min_rtt, interval.min_rtt)).abs();
+        self.noise += (step.min(2.0 * self.noise + NOISE_STEP) - self.noise) / 10.0;
     }
 
     /// Takes an interval outside a check, at whose end the sender's estimate is `rate`. `target` is
     /// the queue that it aims for.
     pub fn on_interval(&mut self, interval: &Interval, rate: f64, target: f64) {
         let (now, queue) = (interval.ended_at, interval.min_rtt - self.rtt());
-        let spread = (interval.mean_rtt - interval.min_rtt).min(2.0 * self.spread + target);
-        self.spread += (spread - self.spread) / 8.0;
-        let step =
-            (interval.min_rtt - std::mem::replace(&mut self.last_min_rtt, interval.min_rtt)).abs();
-        self.noise += (step.min(2.0 * self.noise + NOISE_STEP) - self.noise) / 16.0;
         if queue < -self.noise && !self.is_contested {
             self.measured += (queue + self.noise) / 4.0;
         }
         if interval.min_rtt < self.lowest() + target / 3.0 && !self.is_contested {
             self.checked_at = now;
         }
-        if queue < target / 2.0 || interval.app_limited || self.is_contested {
-            self.peak_rate = 0.0;
-        }
-        self.peak_rate = self.peak_rate.max(rate);
-        self.squeezed_at =
-            (rate < SQUEEZED * self.peak_rate).then(|| self.squeezed_at.unwrap_or(now));
+        let is_long = queue > 1.2 * target && !interval.app_limited && !self.is_contested;
+        let (from, rounds) = self.squeeze.unwrap_or((rate, 0.0));
+        self.squeeze = is_long.then_some((from, rounds + interval.length / interval.mean_rtt));
+        let is_squeezed = is_long && rounds >= SQUEEZE_ROUNDS;
         let rounds_since = |at: Instant| now.since(at).as_secs_f64() / interval.mean_rtt;
-        let is_squeezed = queue > target / 2.0
-            && self
-                .squeezed_at
-                .is_some_and(|at| rounds_since(at) >= SQUEEZE_ROUNDS);
         let period = match (is_squeezed, self.is_contested) {
             (true, _) => URGENT_CHECK_PERIOD,
             _ if interval.app_limited => return,
@@ -148,21 +159,25 @@ impl Floor {
         if crosses(period, began_at, now) {
             self.check = Some(Check {
                 drained_at: None,
-                squeezed_from: is_squeezed.then_some(self.peak_rate),
+                cause: if is_squeezed {
+                    Cause::Squeezed(from)
+                } else {
+                    Cause::Routine
+                },
             });
         }
     }
 
-    /// Takes an interval during a check. If it ends the check and shows that the queue which
-    /// squeezed the sender was not its own, returns the rate to go back to.
-    pub fn on_check_interval(&mut self, interval: &Interval, target: f64) -> Option<f64> {
+    /// Takes an interval during a check. If it ends the check and shows that the queue was not the
+    /// sender's own, returns the cause.
+    pub fn on_check_interval(&mut self, interval: &Interval, target: f64) -> Option<Cause> {
         let check = self.check.take_if(|check| {
             check
                 .drained_at
                 .is_some_and(|at| interval.first_sent_at >= at)
         })?;
         let (now, before) = (interval.ended_at, self.rtt());
-        (self.checked_at, self.peak_rate, self.squeezed_at) = (now, 0.0, None);
+        (self.checked_at, self.squeeze) = (now, None);
         // A thin flight meets less jitter than a full one, and its mean is the better guide.
         self.measured = (interval.mean_rtt - self.spread).max(interval.min_rtt);
         if self.is_contested {
@@ -177,12 +192,18 @@ impl Floor {
             self.pushed_at = Some(now);
             return None;
         }
-        if self.measured < before + target {
+        let is_foreign = match check.cause {
+            Cause::Routine => self.measured > before + target,
+            Cause::Startup => self.measured > before + target / 3.0,
+            Cause::Squeezed(_) => self.measured > self.lowest() + target / 2.0,
+        };
+        if !is_foreign {
             return None;
         }
         let last = self.pushed_at.replace(now);
-        self.is_contested = last.is_some_and(|at| now.since(at) < PUSH_MEMORY);
+        self.is_contested = matches!(check.cause, Cause::Squeezed(_))
+            && last.is_some_and(|at| now.since(at) < PUSH_MEMORY);
         self.calm_checks = 0;
-        check.squeezed_from
+        Some(check.cause)
     }
 }

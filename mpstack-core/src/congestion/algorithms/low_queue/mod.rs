@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use mpstack_sched::Instant;
 
-use self::floor::Floor;
+use self::floor::{Cause, Floor};
 use self::interval::{Collector, Interval};
 use self::overload::Overload;
 use super::ack_aggregation::AckAggregation;
@@ -29,7 +29,7 @@ const TARGET_TIME: f64 = 0.002;
 /// as in TCP Vegas. Two of these are a burst's own time on the link.
 const TARGET_SEGMENTS: f64 = 4.0;
 /// And this many times the noise in the measurements.
-const TARGET_NOISE: f64 = 1.5;
+const TARGET_NOISE: f64 = 2.5;
 /// The queue is steered to its target over this many round trips. Fewer would oscillate.
 const STEERING_ROUNDS: f64 = 2.5;
 const MIN_GAIN: f64 = 0.6;
@@ -42,6 +42,8 @@ const GROWTH: (f64, f64) = (0.002, 1.5);
 const MAX_GROWTH: (f64, f64) = (0.12, 0.02);
 /// The estimate runs at most this far ahead of what is delivered.
 const MAX_LEAD: f64 = 2.0;
+/// A queue that lasts this many intervals is standing, whoever limits the senders.
+const STANDING_INTERVALS: u8 = 4;
 /// 2 / ln 2, which doubles the rate in each round (BBR).
 const STARTUP_GAIN: f64 = 2.885;
 /// The gains of a sender that does not fill the path: for its first segments after a pause, which
@@ -82,6 +84,8 @@ pub(super) struct LowQueue {
     /// The window before a check or a timeout took it down.
     saved_cwnd: u64,
     has_lost: bool,
+    /// Intervals in a row with a long queue and a well-used estimate.
+    queued_intervals: u8,
     collector: Collector,
     floor: Floor,
     overload: Overload,
@@ -112,22 +116,39 @@ impl LowQueue {
         trains.min(self.overload.ceiling().unwrap_or(most))
     }
 
-    fn on_interval(&mut self, interval: &Interval, sampler: &RateSampler, window: &mut Window) {
+    fn on_interval(&mut self, mut interval: Interval, sampler: &RateSampler, window: &mut Window) {
         let (now, mss) = (interval.ended_at, window.mss);
         let target = self.target(mss);
+        // Senders that something else holds back can keep a queue standing all the same.
+        let fills =
+            interval.min_rtt > self.floor.rtt() + 2.0 * target && interval.rate() > self.rate / 2.0;
+        self.queued_intervals = if fills {
+            self.queued_intervals.saturating_add(1)
+        } else {
+            0
+        };
+        interval.app_limited &= self.queued_intervals < STANDING_INTERVALS;
+        let interval = &interval;
         self.reverse_queue = interval.reverse_queue.min(MAX_REVERSE_QUEUE);
         let verdict = self.overload.on_interval(interval, self.rate, mss as f64);
         if self.floor.is_checking() {
-            let restored = self.floor.on_check_interval(interval, target);
-            self.rate = self.rate.max(restored.unwrap_or(0.0));
+            match self.floor.on_check_interval(interval, target) {
+                Some(Cause::Squeezed(from)) => self.rate = self.rate.max(from),
+                Some(Cause::Startup) => self.is_found = self.overload.ceiling().is_some(),
+                Some(Cause::Routine) | None => {}
+            }
             (self.gain, self.disturbed_until) = (1.0, now);
             if !self.floor.is_checking() {
                 window.cwnd = window.cwnd.max(std::mem::take(&mut self.saved_cwnd));
             }
         } else {
+            let was_found = self.is_found;
+            self.floor.measure_jitter(interval, target);
             self.steer(interval, sampler.delivery_rate() as f64, target);
-            if self.is_found {
+            if was_found {
                 self.floor.on_interval(interval, self.rate, target);
+            } else if self.is_found {
+                self.floor.check_after_startup();
             }
             if self.floor.is_checking() {
                 self.saved_cwnd = window.cwnd;
@@ -137,7 +158,9 @@ impl LowQueue {
             (self.rate, self.growth, self.is_found) = (rate, 0.0, true);
         }
         if let Some(ceiling) = self.overload.ceiling() {
-            self.rate = self.rate.min(ceiling);
+            if self.rate > ceiling {
+                (self.rate, self.growth) = (ceiling, self.growth.min(MAX_GROWTH.1));
+            }
             self.gain = self.gain.min(ceiling / self.rate);
         }
         if !interval.app_limited {
@@ -166,7 +189,9 @@ impl LowQueue {
                 false => 1.0,
             };
             self.rate += weight * (carried.max(least) - self.rate);
-            (self.growth, self.is_found) = (0.0, true);
+            let may_be_noise = excess < self.floor.noise();
+            self.growth *= if may_be_noise { 0.5 } else { 0.0 };
+            self.is_found = true;
         } else if self.is_found {
             let most = if excess > -target / 2.0 {
                 MAX_GROWTH.1
@@ -214,7 +239,12 @@ impl LowQueue {
         let grown = window.cwnd + if is_safe { 3 * ack.bytes } else { ack.bytes };
         window.cwnd = match self.is_found {
             // A short flight leaves above the rate, and has no time to build a queue.
-            true if ack.rate.is_app_limited() => grown.min(self.flight(mss).max(2 * holds)),
+            true if ack.rate.is_app_limited()
+                && self.queued_intervals == 0
+                && !self.floor.is_checking() =>
+            {
+                grown.min(self.flight(mss).max(2 * holds))
+            }
             true => grown.min(self.flight(mss)),
             false if (window.cwnd as f64) < STARTUP_GAIN * holds as f64 => grown,
             false => window.cwnd,
@@ -239,9 +269,9 @@ impl Controller for LowQueue {
             self.collector
                 .on_ack(ack, window.mss, rtt.min(2.0 * self.floor.rtt()))
         {
-            self.on_interval(&interval, ack.rate, window);
+            self.on_interval(interval, ack.rate, window);
         }
-        if ack.app_limited || !self.is_found {
+        if (ack.app_limited && self.queued_intervals < STANDING_INTERVALS) || !self.is_found {
             self.rate = self.rate_for_flights(ack.now, ack.rate);
         }
         self.aggregation.update(ack, self.rate as u64, window.cwnd);
@@ -272,7 +302,7 @@ impl Controller for LowQueue {
 
     fn on_restart(&mut self, idle: Duration) {
         if idle.as_secs_f64() > 2.0 * self.floor.rtt() {
-            (self.collector, self.gain) = (Collector::default(), 1.0);
+            (self.collector, self.gain, self.queued_intervals) = (Collector::default(), 1.0, 0);
             self.floor.on_idle();
         }
     }
@@ -289,17 +319,18 @@ impl Controller for LowQueue {
             true => self.rate,
             false => sampler.delivery_rate().max(sampler.link_rate()) as f64,
         };
+        let is_flight = sampler.is_app_limited() && self.queued_intervals < STANDING_INTERVALS;
         let may_be_shallow = self.has_lost && (self.is_found || sampler.link_was_full());
         let paced = if !self.is_found && !sampler.link_was_full() {
             let first_window = window.cwnd.min(10 * window.mss) as f64;
             STARTUP_GAIN * rate.max(first_window / rtt.minimum().as_secs_f64())
         } else if self.floor.is_checking() {
             CHECK_SHARE * rate
-        } else if sampler.is_app_limited() && sampler.in_head() {
+        } else if is_flight && sampler.in_head() {
             HEAD_GAIN * rate
-        } else if sampler.is_app_limited() && may_be_shallow {
+        } else if is_flight && may_be_shallow {
             GENTLE_GAIN * rate
-        } else if sampler.is_app_limited() || !self.is_found {
+        } else if is_flight || !self.is_found {
             FLIGHT_GAIN * rate
         } else {
             self.gain * rate

@@ -178,7 +178,10 @@ impl Overload {
         }
         // If little was lost, little got through only because little was sent.
         let got_through = tally.delivered * mss / tally.seconds;
-        let limit = (rate * (1.0 - loss)).min(got_through.max(rate * (1.0 - 2.0 * loss)));
+        let limit = match loss < MAX_BACKGROUND {
+            true => got_through.clamp(rate * (1.0 - 2.0 * loss), rate * (1.0 - loss)),
+            false => got_through.min(rate),
+        };
         self.limit = Some(Limit {
             rate: limit,
             // Heavy loss tells too little of where the limit lies.
