@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
 use std::time::Duration;
 
 use libc::{c_char, c_int, c_short, c_uint};
+use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::socket::{setsockopt, sockopt};
 use nix::sys::time::TimeSpec;
@@ -67,7 +68,9 @@ pub(crate) fn set_buffer_sizes(socket: &impl AsFd, bytes: usize) -> io::Result<(
 pub fn unacknowledged_bytes(socket: impl AsFd) -> io::Result<usize> {
     let mut bytes: c_int = 0;
     // SAFETY: on a socket TIOCOUTQ is SIOCOUTQ, which writes one `int` that outlives the call.
-    check(unsafe { libc::ioctl(socket.as_fd().as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) })?;
+    Errno::result(unsafe {
+        libc::ioctl(socket.as_fd().as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes)
+    })?;
     Ok(bytes.try_into().unwrap_or(0))
 }
 
@@ -76,7 +79,9 @@ pub fn unlock_buffer_sizes(socket: impl AsFd) -> io::Result<()> {
     let (socket, locks): (_, c_int) = (socket.as_fd().as_raw_fd(), 0);
     let (value, length) = ((&raw const locks).cast(), size_of::<c_int>() as _);
     // SAFETY: `value` points to `length` readable bytes for the whole call.
-    check(unsafe { libc::setsockopt(socket, libc::SOL_SOCKET, libc::SO_BUF_LOCK, value, length) })?;
+    Errno::result(unsafe {
+        libc::setsockopt(socket, libc::SOL_SOCKET, libc::SO_BUF_LOCK, value, length)
+    })?;
     Ok(())
 }
 
