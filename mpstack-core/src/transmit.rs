@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::ops::Range;
 
 use crate::ConnectionId;
-use crate::connection::SendQueue;
+use crate::send_queue::SendQueue;
 use crate::wire::{self, FourTuple, Header, HeaderBytes};
 
 /// The burst that an endpoint is about to hand out.

@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use mpstack_sched::Instant;
 
-use super::{Connection, Mode, Phase, Role, Stage, Subflow};
-use crate::endpoint::{Host, Remains};
+use super::{Connection, Mode, Phase, Role};
+use crate::host::{Host, Remains};
 use crate::path::Finding;
+use crate::subflow::{Ending, Stage, SubflowId};
 use crate::tcp::State;
-use crate::wire::Segment;
 use crate::wire::mptcp::{MptcpOption, reason};
 use crate::{Event, PathChange, StreamError};
 
@@ -17,90 +17,26 @@ const REJOIN_GRACE: Duration = Duration::from_secs(5);
 /// Time enough for the probes of a slow path to go unanswered.
 const DOUBT: Duration = Duration::from_secs(10);
 
-/// Why a subflow ends.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Ending {
-    /// Both FINs are acknowledged.
-    Finished,
-    /// Its handshake was reset, perhaps with an MP_TCPRST reason.
-    Refused {
-        reason: Option<u8>,
-    },
-    /// Its SYN drew an ICMP error.
-    Unreachable(StreamError),
-    PeerReset {
-        reason: Option<u8>,
-    },
-    /// We reset it, with this MP_TCPRST reason.
-    Reset(u8),
-    BadChecksum {
-        offset: u64,
-    },
-    /// It goes without a word: its address is gone, or nobody answers.
-    Vanished,
-}
-
-impl Ending {
-    fn blames_path(self) -> bool {
-        matches!(
-            self,
-            Self::Reset(reason::MIDDLEBOX)
-                | Self::BadChecksum { .. }
-                | Self::PeerReset {
-                    reason: Some(reason::MIDDLEBOX)
-                }
-        )
-    }
-
-    /// What it shows of a client's path. While no other path works, the peer may be the cause.
-    fn finding(self, others_work: bool) -> Option<Finding> {
-        match self {
-            _ if self.blames_path() => Some(Finding::Stripped),
-            Self::Refused { reason: None } | Self::Unreachable(StreamError::Refused)
-                if others_work =>
-            {
-                Some(Finding::Refused)
-            }
-            Self::Unreachable(_) if others_work => Some(Finding::Unreachable),
-            _ => None,
-        }
-    }
-}
-
-/// RFC 8684 3.6. An MP_FAIL says the same as the reason for a middlebox.
-pub(super) fn reset_reason(segment: &Segment<'_>) -> Option<u8> {
-    segment
-        .options
-        .mptcp
-        .iter()
-        .find_map(|option| match option {
-            MptcpOption::Fail { .. } => Some(reason::MIDDLEBOX),
-            MptcpOption::Reset { reason, .. } => Some(*reason),
-            _ => None,
-        })
-}
-
 impl Connection {
     /// Takes a subflow from the scheduler and closes it. It still resends what it has sent.
-    pub(super) fn retire(&mut self, now: Instant, index: usize) {
-        self.subflows[index].tcb.close();
-        if let Some(path) = self.subflows[index].path.take() {
-            self.planning.forget(path, &mut self.outbound.backlog);
+    pub(super) fn retire(&mut self, now: Instant, id: SubflowId) {
+        self.subflows[id].tcb.close();
+        if let Some(slot) = self.subflows[id].slot.take() {
+            self.planning.forget(slot, &mut self.outbound.backlog);
             self.on_paths_changed(now);
         }
     }
 
-    pub(crate) fn end_subflow(
-        &mut self,
-        now: Instant,
-        host: &mut Host,
-        index: usize,
-        ending: Ending,
-    ) {
-        let mut subflow = self.subflows.remove(index);
-        let tuple = subflow.tcb.tuple;
-        host.flows.remove(&tuple);
-        tracing::debug!(local = %tuple.local, remote = %tuple.remote, ?ending, "subflow ended");
+    /// Marks the subflow as ended, so that nothing finds it and no packet reaches it.
+    fn detach(&mut self, host: &mut Host, id: SubflowId) {
+        self.subflows.mark_ended(id);
+        let owner = host.flows.remove(&self.subflows[id].tcb.tuple);
+        debug_assert_eq!(owner, Some(self.id.index));
+    }
+
+    /// The subflow's last packet, if its ending calls for one.
+    fn say_goodbye(&mut self, now: Instant, host: &mut Host, id: SubflowId, ending: Ending) {
+        let (subflow, session) = (&mut self.subflows[id], self.mode.session());
         let reset_with = |reason| MptcpOption::Reset {
             transient: matches!(reason, reason::UNSPECIFIED | reason::TOO_MUCH_OUTSTANDING),
             reason,
@@ -108,31 +44,42 @@ impl Connection {
         match ending {
             Ending::Finished if subflow.tcb.state() == State::TimeWait => {
                 let mut last_ack = subflow.tcb.ack(now, self.inbound.window());
-                last_ack
-                    .options
-                    .mptcp
-                    .extend(self.is_multipath().then(|| self.data_ack()));
+                let data_ack = session.map(|session| session.data_ack(self.inbound.ack_offset()));
+                last_ack.options.mptcp.extend(data_ack);
                 host.send(last_ack);
-                host.closed
-                    .insert(now, tuple, Remains::TimeWait(subflow.tcb.time_wait()));
+                let remains = Remains::TimeWait(subflow.tcb.time_wait());
+                host.closed.insert(now, subflow.tcb.tuple, remains);
             }
-            Ending::Reset(reason) => host.send_reset(
-                subflow.tcb.reset(now),
-                (self.is_multipath() && subflow.stage != Stage::Held).then(|| reset_with(reason)),
-            ),
-            Ending::BadChecksum { offset } => {
-                let fail = MptcpOption::Fail {
-                    data_seq: self.remote_key.data_seq(offset),
-                };
+            Ending::Reset(reason) => {
+                let is_plain = self.mode.is_plain() || subflow.stage == Stage::Held;
                 host.send_reset(
                     subflow.tcb.reset(now),
-                    [fail, reset_with(reason::MIDDLEBOX)],
+                    (!is_plain).then(|| reset_with(reason)),
                 );
+            }
+            Ending::BadChecksum { offset } => {
+                let fail = session.map(|session| session.fail(offset));
+                let options = fail.into_iter().chain([reset_with(reason::MIDDLEBOX)]);
+                host.send_reset(subflow.tcb.reset(now), options);
             }
             _ => {}
         }
-        if let Some(path) = subflow.path {
-            self.planning.forget(path, &mut self.outbound.backlog);
+    }
+
+    pub(crate) fn end_subflow(
+        &mut self,
+        now: Instant,
+        host: &mut Host,
+        id: SubflowId,
+        ending: Ending,
+    ) {
+        self.detach(host, id);
+        self.say_goodbye(now, host, id, ending);
+        let subflow = &self.subflows[id];
+        let tuple = subflow.tcb.tuple;
+        tracing::debug!(local = %tuple.local, remote = %tuple.remote, ?ending, "subflow ended");
+        if let Some(slot) = subflow.slot {
+            self.planning.forget(slot, &mut self.outbound.backlog);
         }
         match self.phase {
             Phase::Opening if self.race.is_some() => {
@@ -144,7 +91,7 @@ impl Connection {
                 if let Some(race) = &mut self.race {
                     race.on_ended(now, tuple, error);
                 }
-                self.paths.review_at = Some(now);
+                self.manager.review_by(now);
             }
             Phase::Opening if self.subflows.is_empty() && ending != Ending::Vanished => {
                 self.fail(now, host, StreamError::Refused, false)
@@ -154,18 +101,22 @@ impl Connection {
                     host.counters.middlebox_resets += 1;
                 }
                 if subflow.stage == Stage::Ready {
-                    self.notify(host, subflow.event(PathChange::Closed));
+                    self.report(host, id, PathChange::Closed);
                 }
-                subflow.carried().for_each(|range| self.reinject(range));
+                subflow
+                    .carried()
+                    .for_each(|range| self.outbound.reinject(range));
                 if self.role == Role::Client {
-                    let working = self.working_subflows();
-                    self.paths.on_subflow_ended(now, &subflow, ending, working);
-                    if let Some(finding) = ending.finding(working > 0) {
-                        host.note(now, tuple.into(), finding);
+                    let working = self.subflows.working().count();
+                    self.manager
+                        .attempts
+                        .on_subflow_ended(now, subflow, ending, working);
+                    if let Some(finding) = Finding::from_ending(ending, working > 0) {
+                        host.paths.note(now, tuple.path(), finding);
                     }
                 }
                 self.on_paths_changed(now);
-                self.check_last_subflow(now, host, &subflow, ending);
+                self.check_last_subflow(now, host, id, ending);
             }
             _ => {}
         }
@@ -177,21 +128,18 @@ impl Connection {
         &mut self,
         now: Instant,
         host: &mut Host,
-        ended: &Subflow,
+        ended: SubflowId,
         ending: Ending,
     ) {
-        if self
-            .subflows
-            .iter()
-            .any(|subflow| subflow.stage == Stage::Ready)
-        {
+        if self.subflows.ready().next().is_some() {
             return;
         }
-        if let Mode::Failing { .. } = self.mode {
-            self.mode = Mode::Multipath;
+        if let Mode::Failing(session, _) = self.mode {
+            self.set_mode(Mode::Multipath(session));
         }
+        let ended = &self.subflows[ended];
         let is_the_peers_doing = matches!(ending, Ending::Finished | Ending::PeerReset { .. });
-        if !self.is_multipath() || (self.role == Role::Client && !self.may_join()) {
+        if !self.is_multipath() || (self.role == Role::Client && !self.mode.may_join()) {
             let error = if ending == Ending::Vanished {
                 StreamError::TimedOut
             } else {
@@ -201,7 +149,7 @@ impl Connection {
         } else if self.role == Role::Client {
             // The server no longer knows the connection.
             let is_refused = matches!(ending, Ending::Refused { .. })
-                && self.paths.believes_refusal(ended.tcb.tuple.into());
+                && self.manager.attempts.believes_refusal(ended.path());
             if is_refused && self.subflows.is_empty() {
                 self.lose_peer(now, host, StreamError::Reset, false);
             }
@@ -230,10 +178,7 @@ impl Connection {
             return;
         }
         self.peer_in_doubt_until = now + DOUBT;
-        let working = self
-            .subflows
-            .iter_mut()
-            .filter(|subflow| subflow.is_working());
+        let working = self.subflows.working_mut();
         working.for_each(|subflow| subflow.probe(now));
         let end = self.end_of_grace(now);
         self.give_up = self
@@ -265,14 +210,14 @@ impl Connection {
         error: StreamError,
         tell_peer: bool,
     ) {
-        let has_keys = self.is_multipath() && self.phase != Phase::Opening;
-        let fast_close = has_keys.then_some(self.remote_key.value);
-        for mut subflow in std::mem::take(&mut self.subflows) {
-            host.flows.remove(&subflow.tcb.tuple);
+        let fast_close = self.mode.session().map(|session| session.remote.value);
+        for id in self.subflows.ids() {
+            self.detach(host, id);
+            let subflow = &mut self.subflows[id];
             let option = fast_close
                 .filter(|_| tell_peer)
                 .map(|receiver_key| MptcpOption::FastClose { receiver_key });
-            if tell_peer || has_keys {
+            if tell_peer || fast_close.is_some() {
                 host.send_reset(subflow.tcb.reset(now), option);
             }
             if let Some(remote_key) = fast_close.filter(|_| tell_peer) {
@@ -289,8 +234,8 @@ impl Connection {
     }
 
     /// Whether only the last DATA_ACK is missing, and a subflow is there to bring it.
-    pub(crate) fn is_about_to_close(&self) -> bool {
-        self.has_exchanged_everything() && self.has_working_subflow()
+    pub(super) fn is_about_to_close(&self) -> bool {
+        self.has_exchanged_everything() && self.subflows.any_works()
     }
 
     fn has_exchanged_everything(&self) -> bool {
@@ -303,19 +248,19 @@ impl Connection {
         }
         self.enter_closed(now, host, None);
         // The peer may still need our last DATA_ACK, so something must stay to carry it.
-        let any_works = self.has_working_subflow();
-        for index in (0..self.subflows.len()).rev() {
-            let subflow = &self.subflows[index];
+        let any_works = self.subflows.any_works();
+        for id in self.subflows.ids().rev() {
+            let subflow = &self.subflows[id];
             if subflow.stage == Stage::Ready && !(any_works && subflow.liveness.is_silent()) {
-                self.retire(now, index);
+                self.retire(now, id);
             } else if subflow.stage == Stage::Ready || self.role == Role::Client {
-                self.end_subflow(now, host, index, Ending::Reset(reason::UNSPECIFIED));
+                self.end_subflow(now, host, id, Ending::Reset(reason::UNSPECIFIED));
             }
         }
     }
 
     fn enter_closed(&mut self, now: Instant, host: &mut Host, error: Option<StreamError>) {
-        self.phase = Phase::Closed { at: now, error };
+        self.set_phase(Phase::Closed { at: now, error });
         self.signals = Default::default();
         self.race = None;
         if std::mem::take(&mut self.reader_waits) {

@@ -2,29 +2,23 @@
 
 use mpstack_sched::Instant;
 
-use super::{Anchor, Connection, Ending, Mode, Role, Stage};
+use super::mode::{Failure, Fallback};
+use super::{Connection, Mode, Role};
 use crate::congestion::backed_off;
-use crate::endpoint::Host;
+use crate::host::Host;
 use crate::path::Finding;
+use crate::subflow::{Anchor, Ending, Stage, SubflowId};
 use crate::tcp::Mapping;
 use crate::wire::mptcp::reason;
 use crate::{Event, StreamError};
 
 const MAX_FAIL_ATTEMPTS: u32 = 5;
 
-impl Mode {
-    pub(super) const PLAIN_FROM_START: Self = Self::Plain {
-        incoming: Anchor::START,
-        infinite_mapping: None,
-        fail_answer_due: None,
-    };
-}
-
 impl Connection {
     /// The handshake did not agree on MPTCP.
     pub(super) fn stay_plain(&mut self, host: &mut Host) {
         if self.is_multipath() {
-            self.mode = Mode::PLAIN_FROM_START;
+            self.set_mode(Mode::PLAIN_FROM_START);
             host.counters.fallbacks += 1;
             self.notify(host, Event::FellBack);
         }
@@ -32,36 +26,33 @@ impl Connection {
 
     /// Without mappings, the peer can place our data only if all that it lacks lies on this subflow,
     /// once and in order.
-    pub(super) fn can_fall_back(&self, index: usize) -> bool {
-        let (subflow, outbound) = (&self.subflows[index], &self.outbound);
-        let (run, board) = (subflow.run, &subflow.tcb.sender.scoreboard);
-        let is_alone = self
-            .subflows
-            .iter()
-            .filter(|other| other.stage == Stage::Ready)
-            .count()
-            == 1;
+    pub(super) fn can_fall_back(&self, id: SubflowId) -> bool {
+        let (subflow, outbound) = (&self.subflows[id], &self.outbound);
+        let (run, board) = (subflow.run, subflow.scoreboard());
+        let is_alone = self.subflows.ready().count() == 1;
         let has_no_holes = outbound.backlog.first_unsent() == outbound.backlog.sent_end();
         let nothing_is_out = board.is_empty() && outbound.acked == outbound.backlog.sent_end();
         let is_one_run = run.seq <= board.unacked()
             && run.offset <= outbound.acked
             && run.offset_of(board.unacked()) >= outbound.repeated_end
             && run.offset_of(board.next()) == outbound.backlog.sent_end();
-        is_alone && subflow.path.is_some() && has_no_holes && (nothing_is_out || is_one_run)
+        is_alone && subflow.slot.is_some() && has_no_holes && (nothing_is_out || is_one_run)
     }
 
-    pub(super) fn fall_back(&mut self, now: Instant, host: &mut Host, index: usize, cause: &str) {
-        let tuple = self.subflows[index].tcb.tuple;
+    pub(super) fn fall_back(&mut self, now: Instant, host: &mut Host, id: SubflowId, cause: &str) {
+        let Some(&session) = self.mode.session() else {
+            return;
+        };
+        let tuple = self.subflows[id].tcb.tuple;
         tracing::info!(local = %tuple.local, remote = %tuple.remote, "falling back to plain TCP: {cause}");
         // The handshake showed that the server speaks MPTCP, so the path is to blame.
         if self.role == Role::Client {
-            host.note(now, tuple.into(), Finding::Stripped);
+            host.paths.note(now, tuple.path(), Finding::Stripped);
         }
-        self.subflows.swap(0, index);
-        while self.subflows.len() > 1 {
-            self.end_subflow(now, host, 1, Ending::Reset(reason::MPTCP_ERROR));
+        for other in self.subflows.ids().filter(|&other| other != id) {
+            self.end_subflow(now, host, other, Ending::Reset(reason::MPTCP_ERROR));
         }
-        let subflow = &mut self.subflows[0];
+        let subflow = &mut self.subflows[id];
         let board = &subflow.tcb.sender.scoreboard;
         if board.is_empty() {
             subflow.run = Anchor {
@@ -87,15 +78,15 @@ impl Connection {
             },
         );
         subflow.data_fin_due = false;
-        self.mode = Mode::Plain {
-            incoming,
-            infinite_mapping: Some(board.next()),
+        let fallback = Some(Fallback {
+            session,
+            first_seq: board.next(),
             fail_answer_due: None,
-        };
+        });
+        self.set_mode(Mode::Plain { incoming, fallback });
         self.outbound.reinjections.clear();
         self.outbound.fin_sent = false;
         self.signals = Default::default();
-        self.confirmation.ask_at = None;
         host.counters.fallbacks += 1;
         self.notify(host, Event::FellBack);
         if !all_fit {
@@ -104,11 +95,9 @@ impl Connection {
     }
 
     /// In plain TCP the subflow's ACK and FIN speak for the stream.
-    pub(super) fn follow_plain_subflow(&mut self, now: Instant, host: &mut Host, index: usize) {
-        let subflow = &self.subflows[index];
-        let acked = subflow
-            .run
-            .offset_of(subflow.tcb.sender.scoreboard.unacked());
+    pub(super) fn follow_plain_subflow(&mut self, now: Instant, host: &mut Host, id: SubflowId) {
+        let subflow = &self.subflows[id];
+        let acked = subflow.run.offset_of(subflow.scoreboard().unacked());
         self.outbound.fin_acked |= subflow.tcb.fin_is_acked();
         if subflow.tcb.peer_closed() {
             self.inbound.set_end(self.inbound.reassembly.next());
@@ -120,24 +109,28 @@ impl Connection {
         &mut self,
         now: Instant,
         host: &mut Host,
-        index: usize,
+        id: SubflowId,
         mapping: Mapping,
     ) {
-        let tcb = &self.subflows[index].tcb;
+        let tcb = &self.subflows[id].tcb;
         host.counters.dss_checksum_failures += 1;
         tracing::warn!(local = %tcb.tuple.local, remote = %tcb.tuple.remote, "wrong DSS checksum: something on this path alters payload");
-        if self.can_fall_back(index) && mapping.offset == self.inbound.reassembly.next() {
-            self.mode = Mode::Failing {
+        if let Mode::Multipath(session) = self.mode
+            && self.can_fall_back(id)
+            && mapping.offset == self.inbound.reassembly.next()
+        {
+            let failure = Failure {
                 offset: mapping.offset,
                 attempts: 0,
-                retry_at: now + tcb.sender.rtt.timeout(),
+                retry_at: now + self.subflows[id].rto(),
             };
-            self.subflows[index].tcb.receiver.ack_now();
+            self.set_mode(Mode::Failing(session, failure));
+            self.subflows[id].tcb.receiver.ack_now();
         } else {
             self.end_subflow(
                 now,
                 host,
-                index,
+                id,
                 Ending::BadChecksum {
                     offset: mapping.offset,
                 },
@@ -145,67 +138,47 @@ impl Connection {
         }
     }
 
-    pub(super) fn repeat_fail(&mut self, now: Instant, host: &mut Host) {
-        let Mode::Failing {
-            offset, attempts, ..
-        } = self.mode
-        else {
-            return;
-        };
-        let Some(index) = self
+    pub(super) fn repeat_fail_if_due(&mut self, now: Instant, host: &mut Host) {
+        let only = self
             .subflows
-            .iter()
-            .position(|subflow| subflow.stage == Stage::Ready)
-        else {
+            .oldest(|subflow| subflow.stage == Stage::Ready);
+        let (Mode::Failing(_, failure), Some(id)) = (&mut self.mode, only) else {
             return;
         };
-        if attempts >= MAX_FAIL_ATTEMPTS {
-            return self.end_subflow(now, host, index, Ending::BadChecksum { offset });
+        if now < failure.retry_at {
+            return;
         }
-        let tcb = &mut self.subflows[index].tcb;
-        tcb.receiver.ack_now();
-        self.mode = Mode::Failing {
-            offset,
-            attempts: attempts + 1,
-            retry_at: now + backed_off(tcb.sender.rtt.timeout(), attempts + 1),
-        };
+        if failure.attempts >= MAX_FAIL_ATTEMPTS {
+            let offset = failure.offset;
+            return self.end_subflow(now, host, id, Ending::BadChecksum { offset });
+        }
+        self.subflows[id].tcb.receiver.ack_now();
+        failure.attempts += 1;
+        failure.retry_at = now + backed_off(self.subflows[id].rto(), failure.attempts);
     }
 
-    pub(super) fn on_fail(&mut self, now: Instant, host: &mut Host, index: usize) {
-        let is_answer = self.mode != Mode::Multipath;
-        if !self.can_fall_back(index) {
-            return self.end_subflow(now, host, index, Ending::Reset(reason::MIDDLEBOX));
+    pub(super) fn on_fail(&mut self, now: Instant, host: &mut Host, id: SubflowId) {
+        let is_answer = !self.mode.is_sound();
+        if !self.can_fall_back(id) {
+            return self.end_subflow(now, host, id, Ending::Reset(reason::MIDDLEBOX));
         }
-        self.fall_back(
-            now,
-            host,
-            index,
-            "a DSS checksum failed on the only subflow",
-        );
-        if let Mode::Plain {
-            fail_answer_due, ..
-        } = &mut self.mode
-            && !is_answer
-        {
-            *fail_answer_due = Some(true);
+        self.fall_back(now, host, id, "a DSS checksum failed on the only subflow");
+        if let Some(fallback) = self.mode.fallback_mut().filter(|_| !is_answer) {
+            fallback.fail_answer_due = Some(true);
         }
     }
 
     pub(super) fn answer_fail_again(&mut self) {
-        if let Mode::Plain {
-            fail_answer_due: Some(due),
-            ..
-        } = &mut self.mode
-        {
-            *due = true;
+        if let Some(fallback) = self.mode.fallback_mut() {
+            fallback.fail_answer_due = fallback.fail_answer_due.and(Some(true));
         }
     }
 
-    pub(super) fn on_infinite_mapping(&mut self, now: Instant, host: &mut Host, index: usize) {
-        if self.can_fall_back(index) {
-            self.fall_back(now, host, index, "the peer sent an infinite mapping");
+    pub(super) fn on_infinite_mapping(&mut self, now: Instant, host: &mut Host, id: SubflowId) {
+        if self.can_fall_back(id) {
+            self.fall_back(now, host, id, "the peer sent an infinite mapping");
         } else {
-            self.end_subflow(now, host, index, Ending::Reset(reason::MPTCP_ERROR));
+            self.end_subflow(now, host, id, Ending::Reset(reason::MPTCP_ERROR));
         }
     }
 }

@@ -1,12 +1,15 @@
 //! Adding a subflow with MP_JOIN (RFC 8684 3.2).
 
-use mpstack_sched::{Instant, MAX_PATHS, PathId};
+use std::time::Duration;
 
-use super::keys::{is_same, join_hmac};
-use super::{Connection, Ending, Mode, Phase, Role, Stage, Subflow};
+use mpstack_sched::{Instant, MAX_PATHS};
+
+use super::session::Session;
+use super::{Connection, Phase, Role};
 use crate::PathChange;
-use crate::endpoint::Host;
+use crate::host::Host;
 use crate::path::Finding;
+use crate::subflow::{Ending, Stage, Subflow, SubflowId};
 use crate::tcp::{PeerOffer, State, Tcb};
 use crate::wire::mptcp::{Join, reason};
 use crate::wire::{FourTuple, Segment};
@@ -14,11 +17,11 @@ use crate::wire::{FourTuple, Segment};
 /// Unfinished joins per connection. A new one displaces the oldest, sparing those from addresses that
 /// have completed a handshake before, so that a flood keeps out neither them nor, for long, any other.
 const MAX_PENDING: usize = MAX_PATHS;
-/// A DSS with a long DATA_ACK and a long mapping. MP_CAPABLE with data is smaller.
-const DATA_OPTION_LEN: u32 = 26;
+/// So long a handshake may have lost a packet, and the path would look slow until it is used.
+const SUSPECT_RTT: Duration = Duration::from_millis(200);
 
 impl Connection {
-    pub(crate) fn start_join(
+    pub(super) fn start_join(
         &mut self,
         now: Instant,
         host: &mut Host,
@@ -48,7 +51,7 @@ impl Connection {
             },
         );
         subflow.local_id = self.address_id(host, local);
-        subflow.local_backup = host.addresses.is_backup(local.ip());
+        subflow.local_backup = host.paths.addresses.is_backup(local.ip());
         subflow.remote_id = remote_id;
         subflow.remote_backup = remote_backup;
         self.add_subflow(host, subflow);
@@ -67,7 +70,7 @@ impl Connection {
         };
         // After a clean close, a join may be the client's only way to get our last DATA_ACK.
         let takes_joins = self.phase != Phase::Opening && self.error().is_none();
-        if !takes_joins || self.mode != Mode::Multipath || self.role == Role::Client {
+        if !takes_joins || !self.mode.is_sound() || self.role == Role::Client {
             // A join can overtake the packet that opens the connection, and will be sent again.
             if self.phase != Phase::Opening {
                 host.counters.joins_refused += 1;
@@ -76,22 +79,25 @@ impl Connection {
             return;
         }
         // The answer brings the DATA_ACK that a second subflow's data has to wait for.
-        if let Some(index) = self.best_subflow().filter(|_| !self.confirmation.saw_dss) {
-            self.subflows[index].probe(now);
+        if let Some(id) = self.subflows.best().filter(|_| !self.mode.saw_dss()) {
+            self.subflows[id].probe(now);
         }
         // The client may be replacing a subflow that we have not yet found silent.
-        if self.working_subflows() >= self.config.max_subflows {
-            let working = self.subflows.iter_mut().filter(|old| old.is_working());
+        if self.subflows.working().count() >= self.config.max_subflows {
+            let working = self.subflows.working_mut();
             working.for_each(|old| old.probe(now));
         }
-        let pending = (0..self.subflows.len()).filter(|&i| self.subflows[i].stage != Stage::Ready);
-        let has_worked_before = |&index: &usize| {
-            let FourTuple { local, remote } = self.subflows[index].tcb.tuple;
-            host.estimates.rtt(now, local.ip(), remote.ip()).is_some()
+        let pending = self.subflows.iter().filter(|old| old.stage != Stage::Ready);
+        let has_worked_before = |old: &&Subflow| {
+            let FourTuple { local, remote } = old.tcb.tuple;
+            host.paths
+                .estimates
+                .rtt(now, local.ip(), remote.ip())
+                .is_some()
         };
-        if pending.clone().count() >= MAX_PENDING
-            && let Some(displaced) = pending.min_by_key(has_worked_before)
-        {
+        let is_full = pending.clone().count() >= MAX_PENDING;
+        let displaced = pending.min_by_key(has_worked_before).map(Subflow::id);
+        if let Some(displaced) = displaced.filter(|_| is_full) {
             self.end_subflow(now, host, displaced, Ending::Vanished);
         }
         let tcb = Tcb::accept(
@@ -103,42 +109,25 @@ impl Connection {
         self.add_joining(now, host, tcb, nonce, address_id, backup);
     }
 
-    /// MP_JOIN for a SYN or SYN-ACK.
-    pub(super) fn join_for_syn(&self, subflow: &Subflow, nonce: u32, remote_nonce: u32) -> Join {
-        let (backup, address_id) = (subflow.local_backup, subflow.local_id);
-        if subflow.tcb.state() == State::SynSent {
-            return Join::Syn {
-                backup,
-                address_id,
-                token: self.remote_key.token,
-                nonce,
-            };
-        }
-        Join::SynAck {
-            backup,
-            address_id,
-            hmac: join_hmac((&self.local_key, nonce), (&self.remote_key, remote_nonce)),
-            nonce,
-        }
-    }
-
     /// Takes the SYN-ACK or the third packet. Returns whether the segment has more to give.
     pub(super) fn on_join_segment(
         &mut self,
         now: Instant,
         host: &mut Host,
-        index: usize,
+        id: SubflowId,
         segment: &Segment<'_>,
     ) -> bool {
-        let subflow = &mut self.subflows[index];
-        let Stage::Joining {
-            local_nonce,
-            remote_nonce,
-        } = subflow.stage
+        let subflow = &mut self.subflows[id];
+        let (
+            Stage::Joining {
+                local_nonce,
+                remote_nonce,
+            },
+            Some(session),
+        ) = (subflow.stage, self.mode.session())
         else {
             return false;
         };
-        let ours = (&self.local_key, local_nonce);
         let is_active = subflow.tcb.state() == State::SynSent;
         subflow.tcb.establish(now, segment);
         let failure = match segment.options.join() {
@@ -147,22 +136,18 @@ impl Connection {
                 hmac,
                 nonce,
                 ..
-            }) if is_active && is_same(&hmac, &join_hmac::<8>((&self.remote_key, nonce), ours)) => {
+            }) if is_active && session.is_peers_join(&hmac, local_nonce, nonce) => {
                 subflow.remote_backup = backup;
                 subflow.stage = Stage::AwaitingAck {
-                    hmac: join_hmac(ours, (&self.remote_key, nonce)),
+                    hmac: session.join_hmac(local_nonce, nonce),
                 };
                 subflow.tcb.start_retries();
                 return false;
             }
             Some(Join::Ack { hmac })
-                if !is_active
-                    && is_same(
-                        &hmac,
-                        &join_hmac::<20>((&self.remote_key, remote_nonce), ours),
-                    ) =>
+                if !is_active && session.is_peers_join(&hmac, local_nonce, remote_nonce) =>
             {
-                return self.complete_join(now, host, index);
+                return self.complete_join(now, host, id);
             }
             Some(_) => {
                 host.counters.hmac_failures += 1;
@@ -170,84 +155,65 @@ impl Connection {
             }
             None => reason::MIDDLEBOX,
         };
-        self.end_subflow(now, host, index, Ending::Reset(failure));
+        self.end_subflow(now, host, id, Ending::Reset(failure));
         false
     }
 
     /// Returns whether the subflow was let in. Others may have gone to make room for it.
-    pub(super) fn complete_join(&mut self, now: Instant, host: &mut Host, index: usize) -> bool {
-        let Subflow {
-            tcb,
-            local_id,
-            remote_id,
-            ..
-        } = &self.subflows[index];
-        let (tuple, ids) = (tcb.tuple, (*local_id, *remote_id));
-        let is_full = self
-            .subflows
-            .iter()
-            .filter(|subflow| subflow.stage == Stage::Ready)
-            .count()
-            >= self.config.max_subflows;
+    pub(super) fn complete_join(&mut self, now: Instant, host: &mut Host, id: SubflowId) -> bool {
+        let new = &self.subflows[id];
+        let is_full = self.subflows.ready().count() >= self.config.max_subflows;
         let is_spent = |old: &Subflow| old.stage == Stage::Ready && !old.is_working();
-        let replaced = self
-            .subflows
-            .iter()
-            .position(|old| is_spent(old) && (old.local_id, old.remote_id) == ids);
-        let is_backup = self.subflows[index].is_backup();
+        let is_predecessor = |old: &Subflow| {
+            is_spent(old) && (old.local_id, old.remote_id) == (new.local_id, new.remote_id)
+        };
         let is_outranked =
-            |old: &Subflow| old.stage == Stage::Ready && old.is_backup() && !is_backup;
-        let displaced = (self.subflows.iter().position(is_spent))
-            .or_else(|| self.subflows.iter().position(is_outranked));
-        match replaced.or(displaced.filter(|_| is_full)) {
+            |old: &Subflow| old.stage == Stage::Ready && old.is_backup() && !new.is_backup();
+        let displaced = (self.subflows.oldest(is_spent)).or(self.subflows.oldest(is_outranked));
+        match (self.subflows.oldest(is_predecessor)).or(displaced.filter(|_| is_full)) {
             Some(old) => self.end_subflow(now, host, old, Ending::Reset(reason::UNSPECIFIED)),
             None if is_full => {
                 host.counters.joins_refused += 1;
-                self.end_subflow(now, host, index, Ending::Reset(reason::NO_RESOURCES));
+                self.end_subflow(now, host, id, Ending::Reset(reason::NO_RESOURCES));
             }
             None => {}
         }
-        let Some(index) = self.find(&tuple) else {
+        if !self.subflows.is_live(id) {
             return false;
-        };
+        }
         host.counters.joins += 1;
         if self.role == Role::Client {
-            host.note(now, tuple.into(), Finding::Multipath);
+            host.paths
+                .note(now, self.subflows[id].path(), Finding::Multipath);
         }
-        self.has_joined = true;
-        self.subflows[index].tcb.stop_retries();
-        self.subflows[index].data_fin_due = self.outbound.fin_sent && !self.outbound.fin_acked;
-        self.make_ready(now, host, index);
+        self.mode
+            .session_mut()
+            .into_iter()
+            .for_each(Session::on_join);
+        self.subflows[id].tcb.stop_retries();
+        self.subflows[id].data_fin_due = self.outbound.fin_sent && !self.outbound.fin_acked;
+        self.make_ready(now, host, id);
         if !self.is_open() {
-            self.retire(now, index);
+            self.retire(now, id);
         }
         true
     }
 
-    pub(super) fn make_ready(&mut self, now: Instant, host: &mut Host, index: usize) {
-        let free_slot = (0..MAX_PATHS)
-            .map(PathId::new)
-            .find(|slot| self.subflows.iter().all(|other| other.path != Some(*slot)));
-        let option_len = if self.is_multipath() {
-            DATA_OPTION_LEN + 2 * u32::from(self.checksum)
-        } else {
-            0
-        };
-        let subflow = &mut self.subflows[index];
+    pub(super) fn make_ready(&mut self, now: Instant, host: &mut Host, id: SubflowId) {
+        let free_slot = self.subflows.free_slot();
+        let option_len = self.mode.session().map_or(0, Session::data_option_len);
+        let subflow = &mut self.subflows[id];
         subflow.stage = Stage::Ready;
-        subflow.path = free_slot;
+        subflow.slot = free_slot;
         subflow.tcb.reserve_options(option_len);
         self.share_paths(now, host);
-        let subflow = &mut self.subflows[index];
-        host.on_subflow_ready(now, &mut subflow.tcb);
-        // So long a handshake may have lost a packet, and the path would look slow until it is used.
-        if subflow.tcb.sender.rtt.smoothed() >= std::time::Duration::from_millis(200)
-            && self.has_joined
-        {
+        let subflow = &mut self.subflows[id];
+        host.paths.on_subflow_ready(now, &mut subflow.tcb);
+        if subflow.srtt() >= SUSPECT_RTT && self.mode.has_joined() {
             subflow.probe(now);
         }
         self.peer_in_doubt_until = Instant::ZERO;
-        self.notify(host, self.subflows[index].event(PathChange::Joined));
+        self.report(host, id, PathChange::Joined);
         self.on_paths_changed(now);
     }
 }

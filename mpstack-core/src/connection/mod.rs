@@ -1,54 +1,48 @@
 //! One MPTCP connection: two byte streams over up to eight subflows.
 //!
-//! [`Connection`] is one struct whose methods are grouped by job: `open` and `join` for handshakes,
-//! `input` and `receive` on the way up, `planning` and `output` on the way down, then `reinjection`,
-//! `fallback`, `close` and `timers`. Path management adds more in [`crate::path`].
+//! [`Connection`] joins parts that own their state: its [`Mode`], its subflows, the two streams, the
+//! scheduler and the path manager. Its methods pass events between them, grouped by job: `open` and
+//! `join` for handshakes, `input` and `receive` on the way up, `planning` and `output` on the way
+//! down, then `paths`, `reinjection`, `fallback`, `close` and `timers`.
 
 mod close;
 mod fallback;
 mod inbound;
 mod input;
 mod join;
-pub(crate) mod keys;
-mod mappings;
+mod mode;
 mod objects;
 mod open;
 mod outbound;
 mod output;
+mod paths;
 mod planning;
 mod reassembly;
 mod receive;
 mod reinjection;
-mod send_queue;
+mod session;
 mod stream;
-mod subflow;
 mod timers;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use mpstack_sched::Instant;
 
-pub(crate) use close::Ending;
-pub(crate) use open::Invitation;
-pub(crate) use send_queue::SendQueue;
+pub(crate) use open::SynRequest;
 pub use stream::Stream;
-pub(crate) use subflow::{Stage, Subflow};
 
 use self::inbound::Inbound;
-use self::keys::Key;
+use self::mode::Mode;
 use self::outbound::Outbound;
 use self::planning::Planning;
-use self::subflow::Anchor;
 use crate::congestion::{Flow, PathKey};
-use crate::endpoint::Host;
+use crate::host::Host;
 use crate::memory::{Buffer, Loan, Memory};
-use crate::path::race::Race;
-use crate::path::{PathManager, Signals};
-use crate::tcp::SubflowSeq;
+use crate::path::{PathManager, Race, Signals};
+use crate::subflow::{Stage, Subflow, SubflowId, Subflows};
 use crate::wire::FourTuple;
-use crate::{ConnectionConfig, ConnectionId, Event, StreamError};
+use crate::{ConnectionConfig, ConnectionId, Event, PathChange, PathEvent, StreamError};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Role {
@@ -67,55 +61,31 @@ pub(crate) enum Phase {
     },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Mode {
-    Multipath,
-    /// A checksum failed on the only subflow, and we are asking the peer to fall back (RFC 8684 3.7).
-    Failing {
-        offset: u64,
-        attempts: u32,
-        retry_at: Instant,
-    },
-    Plain {
-        incoming: Anchor,
-        /// Segments announce the infinite mapping until this is acknowledged.
-        infinite_mapping: Option<SubflowSeq>,
-        /// The peer asked for this with MP_FAIL: whether we owe it one back.
-        fail_answer_due: Option<bool>,
-    },
-}
-
 pub(crate) struct Connection {
     pub id: ConnectionId,
-    pub config: Arc<ConnectionConfig>,
+    config: Arc<ConnectionConfig>,
     pub role: Role,
     pub phase: Phase,
-    pub mode: Mode,
+    mode: Mode,
     /// The addresses that the application knows it by: those of the first subflow.
-    pub tuple: FourTuple,
-    pub local_key: Key,
-    pub remote_key: Key,
-    checksum: bool,
-    /// Whether the peer is known to have both keys.
-    pub confirmed: bool,
-    /// Until a second subflow has joined, data leaves in order, so that fallback stays possible.
-    has_joined: bool,
-    pub subflows: Vec<Subflow>,
+    tuple: FourTuple,
+    /// What leads joins here. It stays taken after a fallback, so that they are refused in its name.
+    pub token: Option<u32>,
+    pub subflows: Subflows,
     pub outbound: Outbound,
     inbound: Inbound,
     pub loan: Loan,
     flow: Flow,
-    pub planning: Planning,
+    planning: Planning,
     /// While a client is opening.
     race: Option<Box<Race>>,
-    pub paths: PathManager,
-    pub signals: Signals,
-    confirmation: open::Confirmation,
+    manager: PathManager,
+    signals: Signals,
     /// When the connection fails, and how, unless a subflow works by then.
-    pub give_up: Option<(Instant, StreamError)>,
+    give_up: Option<(Instant, StreamError)>,
     /// Until then the peer is presumed dead once no subflow works, because one of its sockets closed.
     peer_in_doubt_until: Instant,
-    pub last_data_at: Instant,
+    last_data_at: Instant,
     reader_waits: bool,
     /// Whether the application is done with it, or has not been told of it yet.
     pub released: bool,
@@ -127,7 +97,7 @@ impl Connection {
     }
 
     pub fn is_multipath(&self) -> bool {
-        !matches!(self.mode, Mode::Plain { .. })
+        !self.mode.is_plain()
     }
 
     /// Whether the endpoint can forget it.
@@ -142,49 +112,62 @@ impl Connection {
         }
     }
 
-    pub fn notify(&self, host: &mut Host, event: Event) {
+    fn notify(&self, host: &mut Host, event: Event) {
         if !self.released {
             host.events.push_back((self.id, event));
         }
     }
 
-    pub fn find(&self, tuple: &FourTuple) -> Option<usize> {
-        self.subflows
-            .iter()
-            .position(|subflow| subflow.tcb.tuple == *tuple)
+    /// Tells the log and the application of a subflow's change.
+    fn report(&self, host: &mut Host, id: SubflowId, change: PathChange) {
+        let FourTuple { local, remote } = self.subflows[id].tcb.tuple;
+        tracing::trace!(id = self.id.index, %local, %remote, ?change, "subflow");
+        let event = PathEvent {
+            local,
+            remote,
+            change,
+        };
+        self.notify(host, Event::Path(event));
     }
 
-    /// RFC 8684 3.1: a client may join only once a DSS has shown that the peer has not fallen back.
-    pub fn may_join(&self) -> bool {
-        self.mode == Mode::Multipath && self.confirmation.saw_dss
+    fn set_phase(&mut self, phase: Phase) {
+        debug_assert!(phase != Phase::Opening && !matches!(self.phase, Phase::Closed { .. }));
+        tracing::trace!(id = self.id.index, from = ?self.phase, to = ?phase, "phase");
+        self.phase = phase;
     }
 
-    pub fn working_subflows(&self) -> usize {
-        self.subflows.iter().filter(|s| s.is_working()).count()
+    fn set_mode(&mut self, mode: Mode) {
+        debug_assert!(self.mode.may_become(&mode));
+        tracing::trace!(
+            id = self.id.index,
+            from = self.mode.name(),
+            to = mode.name(),
+            "mode"
+        );
+        self.mode = mode;
     }
 
-    pub fn has_working_subflow(&self) -> bool {
-        self.subflows.iter().any(Subflow::is_working)
+    /// Drops the subflows that have ended. It follows every call from outside, so no ID outlives one.
+    pub fn reap(&mut self) {
+        self.subflows.reap();
+        if cfg!(debug_assertions) {
+            self.check_invariants();
+        }
     }
 
-    /// The working subflow with the lowest RTT, a backup only if there is no other.
-    pub fn best_subflow(&self) -> Option<usize> {
-        let working = self
-            .subflows
-            .iter()
-            .enumerate()
-            .filter(|(_, subflow)| subflow.is_working());
-        working
-            .min_by_key(|(_, subflow)| (subflow.is_backup(), subflow.tcb.sender.rtt.smoothed()))
-            .map(|(index, _)| index)
-    }
-
-    fn slowest_rtt(&self) -> Duration {
-        let working = self.subflows.iter().filter(|subflow| subflow.is_working());
-        working
-            .map(|subflow| subflow.tcb.sender.rtt.smoothed())
-            .max()
-            .unwrap_or_default()
+    fn check_invariants(&self) {
+        let (outbound, is_opening) = (&self.outbound, self.phase == Phase::Opening);
+        assert!(outbound.acked <= outbound.backlog.first_unsent());
+        assert!(outbound.backlog.sent_end() <= outbound.queue.end());
+        assert!(outbound.finishing || !(outbound.fin_sent || outbound.fin_acked));
+        assert!(self.race.is_none() || (is_opening && self.role == Role::Client));
+        assert!(!self.is_open() || !matches!(self.mode, Mode::Offered { .. }));
+        assert!(!is_opening || self.mode.session().is_none());
+        assert!(is_opening || self.is_multipath() || self.subflows.len() <= 1);
+        assert!(self.error().is_none() || self.subflows.is_empty());
+        assert!(self.subflows.ready().count() <= self.config.max_subflows);
+        // Without a subflow that works, only a deadline keeps it from lasting for ever.
+        assert!(!self.is_open() || self.subflows.any_works() || self.give_up.is_some());
     }
 
     /// The payload that it buffers, in bytes.
@@ -247,14 +230,15 @@ impl Connection {
     }
 
     fn add_subflow(&mut self, host: &mut Host, subflow: Subflow) {
-        host.flows.insert(subflow.tcb.tuple, self.id.index);
-        // Subflows are large and few.
-        self.subflows.reserve_exact(1);
-        self.subflows.push(subflow);
+        let FourTuple { local, remote } = subflow.tcb.tuple;
+        tracing::trace!(id = self.id.index, %local, %remote, "subflow opening");
+        let displaced = host.flows.insert(subflow.tcb.tuple, self.id.index);
+        debug_assert_eq!(displaced, None);
+        self.subflows.insert(subflow);
     }
 
     /// Gives back the memory of past activity.
-    pub fn shrink(&mut self) {
+    fn shrink(&mut self) {
         self.outbound.queue.shrink();
         self.outbound.objects.shrink();
         self.inbound.reassembly.shrink();

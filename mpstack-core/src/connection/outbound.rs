@@ -1,15 +1,19 @@
 //! The outgoing stream: what is written, tagged, acknowledged and owed again.
 
+use std::ops::Range;
+
 use mpstack_sched::{Backlog, Instant};
 
 use super::objects::Objects;
-use super::{Connection, Mode, SendQueue};
+use super::{Connection, Mode};
 use crate::Event;
 use crate::config::MAX_TUNED_BUFFER;
 use crate::congestion::Class;
-use crate::endpoint::Host;
+use crate::host::Host;
 use crate::memory::{Buffer, Claim, GUARANTEED_BUFFER};
 use crate::range_set::RangeSet;
+use crate::send_queue::SendQueue;
+use crate::subflow::Subflow;
 
 /// A scheduler plans best when it sees a whole object.
 const OBJECT_BUFFER: u64 = 1280 << 10;
@@ -61,6 +65,20 @@ impl Outbound {
         self.queue.end() - self.acked
     }
 
+    pub fn reinject(&mut self, range: Range<u64>) {
+        (self.reinjections).insert(range.start.max(self.acked)..range.end);
+    }
+
+    /// Offers the other subflows what this one has not delivered.
+    pub fn reinject_undelivered(&mut self, subflow: &Subflow) {
+        (subflow.scoreboard().undelivered()).for_each(|range| self.reinject(range));
+    }
+
+    /// Takes that offer back.
+    pub fn cancel_reinjection(&mut self, subflow: &Subflow) {
+        (subflow.scoreboard().undelivered()).for_each(|range| self.reinjections.remove(range));
+    }
+
     /// Whether everything is sent, and the peer has yet to confirm that no more will come.
     pub fn owes_fin(&self) -> bool {
         self.finishing && !self.fin_acked && self.backlog.unsent() == 0
@@ -82,9 +100,9 @@ impl Connection {
     }
 
     fn tuned_send_buffer(&self, host: &Host) -> Claim {
-        let slowest = self.slowest_rtt();
+        let slowest = self.subflows.slowest_rtt();
         let (mut flight, mut rate) = (0, 0);
-        for subflow in self.subflows.iter().filter(|subflow| subflow.is_working()) {
+        for subflow in self.subflows.working() {
             let demand = subflow.tcb.sender.share.demand(Class::Bulk, slowest);
             flight += demand.0;
             rate += if demand.1 == 0 {
@@ -160,7 +178,7 @@ impl Connection {
         let needed = self
             .subflows
             .iter()
-            .filter_map(|subflow| subflow.tcb.sender.scoreboard.lowest_offset());
+            .filter_map(|subflow| subflow.scoreboard().lowest_offset());
         self.outbound
             .queue
             .free_below(needed.fold(self.outbound.acked, u64::min));
@@ -176,12 +194,12 @@ impl Connection {
                 .subflows
                 .iter_mut()
                 .for_each(|subflow| subflow.tcb.close()),
-            Mode::Multipath if self.confirmed => {
+            Mode::Multipath(session) if session.is_confirmed() => {
                 self.outbound.fin_sent = true;
                 for subflow in self
                     .subflows
                     .iter_mut()
-                    .filter(|subflow| subflow.path.is_some())
+                    .filter(|subflow| subflow.slot.is_some())
                 {
                     subflow.data_fin_due = true;
                 }

@@ -7,9 +7,10 @@ use std::ops::Range;
 
 use mpstack_sched::{Ack, Backlog, Flight, Instant, Path, PathId, Paths, Scheduler, View};
 
-use super::{Connection, Mode, Subflow};
+use super::Connection;
 use crate::congestion::Class;
-use crate::endpoint::Host;
+use crate::host::Host;
+use crate::subflow::{Subflow, SubflowId};
 
 pub(crate) struct Planning {
     scheduler: Box<dyn Scheduler>,
@@ -26,7 +27,7 @@ pub(crate) struct Planning {
 
 /// Stream bytes for one subflow.
 pub(super) struct Assignment {
-    pub index: usize,
+    pub id: SubflowId,
     pub range: Range<u64>,
     pub is_repeat: bool,
 }
@@ -85,44 +86,44 @@ impl Connection {
     }
 
     /// Call after a subflow came, went, fell silent, recovered or changed priority.
-    pub(crate) fn on_paths_changed(&mut self, now: Instant) {
+    pub(super) fn on_paths_changed(&mut self, now: Instant) {
         self.planning.is_stale = true;
         self.planning.uses_backups = self
             .subflows
             .iter()
             .all(|subflow| !subflow.is_working() || subflow.is_backup());
-        for index in 0..self.subflows.len() {
-            if let Some(path) = self.subflows[index].path.filter(|_| !self.is_usable(index)) {
+        for id in self.subflows.ids() {
+            if let Some(path) = self.subflows[id].slot.filter(|_| !self.is_usable(id)) {
                 self.outbound.backlog.untag_path(path);
             }
         }
-        self.paths.review_at = Some(now);
-        if self.has_working_subflow() {
+        self.manager.review_by(now);
+        if self.subflows.any_works() {
             self.give_up = None;
         } else if self.give_up.is_none() {
             self.give_up = Some(self.patience_without_paths(now));
         }
     }
 
-    fn is_usable(&self, index: usize) -> bool {
-        let subflow = &self.subflows[index];
+    fn is_usable(&self, id: SubflowId) -> bool {
+        let subflow = &self.subflows[id];
         subflow.is_working() && subflow.is_backup() == self.planning.uses_backups
     }
 
     /// Takes in what other connections have found of the shared paths.
     fn review_shared_paths(&mut self, now: Instant) {
-        for subflow in &mut self.subflows {
+        for subflow in self.subflows.iter_mut() {
             subflow.is_shunned = subflow.tcb.sender.review_path(now);
         }
-        let is_left = |index| self.is_usable(index) && !self.subflows[index].is_shunned;
-        let has_choice = (0..self.subflows.len()).any(is_left);
+        let is_left = |id| self.is_usable(id) && !self.subflows[id].is_shunned;
+        let has_choice = self.subflows.ids().any(is_left);
         for subflow in self
             .subflows
             .iter_mut()
             .filter(|subflow| subflow.is_shunned)
         {
             subflow.is_shunned = has_choice;
-            if let Some(path) = subflow.path.filter(|_| has_choice) {
+            if let Some(path) = subflow.slot.filter(|_| has_choice) {
                 self.outbound.backlog.untag_path(path);
             }
         }
@@ -139,15 +140,16 @@ impl Connection {
     }
 
     /// How much new data the subflow may send now, as one burst.
-    fn budget(&mut self, now: Instant, index: usize) -> u64 {
+    fn budget(&mut self, now: Instant, id: SubflowId) -> u64 {
         // Until Linux has sent a DATA_ACK it drops whatever arrives out of order.
-        let could_overtake =
-            !self.confirmation.saw_dss && (0..index).any(|earlier| self.is_usable(earlier));
-        if !self.is_usable(index) || could_overtake || self.subflows[index].is_shunned {
+        let could_overtake = !self.mode.saw_dss()
+            && (self.subflows.ids().take_while(|&other| other != id))
+                .any(|older| self.is_usable(older));
+        if !self.is_usable(id) || could_overtake || self.subflows[id].is_shunned {
             return 0;
         }
         let class = self.class_of_assignments();
-        self.subflows[index].tcb.sender.budget(now, class)
+        self.subflows[id].tcb.sender.budget(now, class)
     }
 
     pub(super) fn next_assignment(&mut self, now: Instant, host: &Host) -> Option<Assignment> {
@@ -160,7 +162,7 @@ impl Connection {
         if let Some(reinjection) = self.next_reinjection(now) {
             return Some(reinjection);
         }
-        if !self.has_joined || !self.confirmation.saw_dss || self.mode != Mode::Multipath {
+        if !self.mode.may_reorder() {
             self.planning.is_stale = false;
             return self.next_in_order(now);
         }
@@ -177,10 +179,9 @@ impl Connection {
                 return Some(tagged);
             }
         }
-        let is_idle =
-            |index: usize| !self.is_usable(index) || self.subflows[index].tcb.sender.is_idle();
+        let is_idle = |id: SubflowId| !self.is_usable(id) || self.subflows[id].tcb.sender.is_idle();
         let would_wait_for_ever =
-            self.planning.wake_at.is_none() && (0..self.subflows.len()).all(is_idle);
+            self.planning.wake_at.is_none() && self.subflows.ids().all(is_idle);
         if std::mem::take(&mut self.planning.overruled) || would_wait_for_ever {
             return self.next_in_order(now);
         }
@@ -188,18 +189,15 @@ impl Connection {
     }
 
     /// The usable subflow with the lowest RTT among those that may send now, and its budget.
-    fn quickest_with_room(&mut self, now: Instant) -> Option<(usize, u64)> {
-        let budgets = (0..self.subflows.len()).map(|index| {
-            (
-                self.budget(now, index),
-                self.subflows[index].tcb.sender.rtt.smoothed(),
-                index,
-            )
-        });
+    fn quickest_with_room(&mut self, now: Instant) -> Option<(SubflowId, u64)> {
+        let budgets = self
+            .subflows
+            .ids()
+            .map(|id| (self.budget(now, id), self.subflows[id].srtt(), id));
         budgets
             .filter(|&(budget, ..)| budget > 0)
             .min_by_key(|&(_, rtt, _)| rtt)
-            .map(|(budget, _, index)| (index, budget))
+            .map(|(budget, _, id)| (id, budget))
     }
 
     fn next_reinjection(&mut self, now: Instant) -> Option<Assignment> {
@@ -207,12 +205,12 @@ impl Connection {
             .outbound
             .reinjections
             .first()
-            .filter(|_| self.mode == Mode::Multipath && self.confirmed)?;
-        let (index, budget) = self.quickest_with_room(now)?;
+            .filter(|_| self.mode.is_sound() && self.mode.is_confirmed())?;
+        let (id, budget) = self.quickest_with_room(now)?;
         let range = owed.start..owed.end.min(owed.start + budget);
         self.outbound.reinjections.remove(range.clone());
         Some(Assignment {
-            index,
+            id,
             range,
             is_repeat: true,
         })
@@ -222,10 +220,11 @@ impl Connection {
         if self.outbound.backlog.unsent() == 0 {
             return None;
         }
-        let (index, mut budget) = self.quickest_with_room(now)?;
+        let (id, mut budget) = self.quickest_with_room(now)?;
         // The keys ride on the first data, in place of a mapping that would cover more.
-        if self.is_multipath() && !self.confirmed && self.outbound.backlog.sent_end() == 0 {
-            budget = budget.min(self.subflows[index].tcb.sender.mss());
+        if self.is_multipath() && !self.mode.is_confirmed() && self.outbound.backlog.sent_end() == 0
+        {
+            budget = budget.min(self.subflows[id].tcb.sender.mss());
         }
         let window_end = if self.is_multipath() {
             self.outbound.window_end
@@ -234,7 +233,7 @@ impl Connection {
         };
         let range = self.outbound.backlog.pull_first(budget, window_end)?;
         Some(Assignment {
-            index,
+            id,
             range,
             is_repeat: false,
         })
@@ -242,12 +241,14 @@ impl Connection {
 
     /// Also says whether any subflow had room and no tag.
     fn next_tagged(&mut self, now: Instant) -> (Option<Assignment>, bool) {
-        let count = self.subflows.len();
+        let ids = self.subflows.ids();
+        let count = ids.len();
         let first = self.planning.turn.min(count);
         let mut some_have_room = false;
-        for index in (first..count).chain(0..first) {
-            let budget = self.budget(now, index);
-            let Some(path) = self.subflows[index].path.filter(|_| budget > 0) else {
+        for position in (first..count).chain(0..first) {
+            let id = ids.as_slice()[position];
+            let budget = self.budget(now, id);
+            let Some(path) = self.subflows[id].slot.filter(|_| budget > 0) else {
                 continue;
             };
             let outbound = &mut self.outbound;
@@ -256,10 +257,10 @@ impl Connection {
                     .backlog
                     .pull(path, budget, outbound.acked, outbound.window_end)
             {
-                self.planning.turn = index + 1;
+                self.planning.turn = position + 1;
                 return (
                     Some(Assignment {
-                        index,
+                        id,
                         range: pulled.range,
                         is_repeat: pulled.duplicate,
                     }),
@@ -277,12 +278,12 @@ impl Connection {
         let class = self.class();
         let is_offered = |subflow: &&Subflow| subflow.is_working() && !subflow.is_shunned;
         for subflow in self.subflows.iter().filter(is_offered) {
-            let Some(mut path) = subflow.path.map(Path::new) else {
+            let Some(mut path) = subflow.slot.map(Path::new) else {
                 continue;
             };
             subflow.tcb.sender.describe(class, &mut path);
             path.backup = subflow.is_backup();
-            path.local_queue = host.addresses.local_queue(subflow.tcb.tuple.local.ip());
+            path.local_queue = host.paths.addresses.local_queue(subflow.path().local);
             paths.push(path);
         }
         if paths.as_slice().is_empty() {
@@ -305,8 +306,8 @@ impl Connection {
 
         let requests = self.outbound.backlog.take_requests();
         self.planning.wake_at = requests.wake_at.filter(|&at| at > now);
-        for subflow in &mut self.subflows {
-            let path = subflow.path.and_then(|id| view.path(id));
+        for subflow in self.subflows.iter_mut() {
+            let path = subflow.slot.and_then(|id| view.path(id));
             // With one path there is nowhere to turn, and a backup waits for a real timeout.
             subflow.liveness.patience = path
                 .filter(|_| view.paths.len() > 1)

@@ -2,11 +2,12 @@
 
 use mpstack_sched::Instant;
 
-use super::mappings::Received;
-use super::{Connection, Ending, Mode, Subflow};
-use crate::endpoint::Host;
+use super::session::Session;
+use super::{Connection, Mode};
+use crate::host::Host;
+use crate::subflow::{Ending, Received, Subflow, SubflowId};
 use crate::tcp::{Accepted, Mapping, SubflowSeq};
-use crate::wire::mptcp::{Capable, DataSeq, DssMapping, reason};
+use crate::wire::mptcp::reason;
 use crate::wire::{Flags, Segment, dss_checksum};
 
 impl Connection {
@@ -14,67 +15,41 @@ impl Connection {
         &mut self,
         now: Instant,
         host: &mut Host,
-        index: usize,
+        id: SubflowId,
         segment: &Segment<'_>,
         accepted: &Accepted<'_>,
     ) {
-        let learned = if self.is_multipath() {
-            self.learn_mapping(index, segment)
-        } else {
-            None
-        };
+        let learned = self.learn_mapping(id, segment);
         let taken = if accepted.payload.is_empty() {
             0
         } else {
-            self.take_payload(index, accepted)
+            self.take_payload(id, accepted)
         };
-        let tcb = &mut self.subflows[index].tcb;
+        let tcb = &mut self.subflows[id].tcb;
         tcb.commit(now, accepted, taken, segment.flags);
         if taken == 0 && learned.is_none() {
             return;
         }
         self.last_data_at = now;
-        host.addresses
+        host.paths
+            .addresses
             .count_received(tcb.tuple.local.ip(), taken as u64);
         if let Some(age) = accepted.echo_age.filter(|_| !segment.flags.has(Flags::PSH)) {
             self.inbound.on_echo(age);
         }
-        if self.mode == Mode::Multipath {
-            self.deliver_held(now, host, index, learned);
-        }
+        self.deliver_held(now, host, id, learned);
         // The DATA_FIN may have come earlier, on another subflow.
-        if self.inbound.is_complete()
-            && let Some(index) = self.find(&segment.tuple)
-        {
-            self.subflows[index].tcb.receiver.ack_now();
+        if self.inbound.is_complete() {
+            self.subflows[id].tcb.receiver.ack_now();
         }
     }
 
-    fn learn_mapping(&mut self, index: usize, segment: &Segment<'_>) -> Option<Mapping> {
-        let wire = match (segment.options.dss(), segment.options.capable()) {
-            (Some(dss), _) => dss.mapping?,
-            // RFC 8684 3.1: the first data has an implied mapping.
-            (
-                None,
-                Some(Capable {
-                    data_length: Some(length),
-                    checksum,
-                    ..
-                }),
-            ) => DssMapping {
-                data_seq: DataSeq::Long(self.remote_key.data_seq(0)),
-                subflow_seq: 1,
-                length,
-                checksum,
-                data_fin: false,
-            },
-            _ => return None,
-        };
-        let offset = self
-            .remote_key
-            .offset(wire.data_seq, self.inbound.reassembly.next())?;
+    fn learn_mapping(&mut self, id: SubflowId, segment: &Segment<'_>) -> Option<Mapping> {
+        let session = self.mode.session()?;
+        let wire = session.mapping_of(segment)?;
+        let offset = (session.remote).offset(wire.data_seq, self.inbound.reassembly.next())?;
         let length = wire.length.checked_sub(wire.data_fin.into())?;
-        let Subflow { tcb, mappings, .. } = &mut self.subflows[index];
+        let Subflow { tcb, mappings, .. } = &mut self.subflows[id];
         if wire.data_fin {
             self.inbound.set_end(offset + u64::from(length));
             tcb.receiver.ack_now();
@@ -98,8 +73,8 @@ impl Connection {
     }
 
     /// Returns how many bytes the subflow may acknowledge.
-    fn take_payload(&mut self, index: usize, accepted: &Accepted<'_>) -> usize {
-        let Subflow { tcb, mappings, .. } = &mut self.subflows[index];
+    fn take_payload(&mut self, id: SubflowId, accepted: &Accepted<'_>) -> usize {
+        let Subflow { tcb, mappings, .. } = &mut self.subflows[id];
         let Accepted { seq, payload, .. } = *accepted;
         let end = seq + payload.len() as u64;
         if !tcb.receiver.has_room_for(&(seq..end)) {
@@ -107,7 +82,7 @@ impl Connection {
         }
         let offset = match self.mode {
             Mode::Plain { incoming, .. } => Some(incoming.offset_of(seq)),
-            Mode::Multipath if !self.checksum => mappings
+            Mode::Multipath(session) if !session.checksum => mappings
                 .covering(seq)
                 .filter(|found| end <= found.mapping.end())
                 .map(|found| found.mapping.offset_of(seq)),
@@ -123,7 +98,7 @@ impl Connection {
         }
         // What is in order must always fit, or a full buffer could never drain.
         let allowance = self.inbound.promised();
-        let completes_a_mapping = seq == tcb.receiver.next() && self.mode == Mode::Multipath;
+        let completes_a_mapping = seq == tcb.receiver.next() && self.mode.is_sound();
         if mappings.memory() > allowance && !completes_a_mapping {
             return 0;
         }
@@ -136,28 +111,34 @@ impl Connection {
         &mut self,
         now: Instant,
         host: &mut Host,
-        index: usize,
+        id: SubflowId,
         learned: Option<Mapping>,
     ) {
-        if let Some(mapping) = learned
-            .filter(|_| !self.checksum && self.subflows[index].mappings.first_held().is_some())
+        let Mode::Multipath(Session {
+            remote, checksum, ..
+        }) = self.mode
+        else {
+            return;
+        };
+        if let Some(mapping) =
+            learned.filter(|_| !checksum && self.subflows[id].mappings.first_held().is_some())
         {
-            self.release(index, mapping);
+            self.release(id, mapping);
         }
         loop {
-            let Subflow { tcb, mappings, .. } = &mut self.subflows[index];
+            let Subflow { tcb, mappings, .. } = &mut self.subflows[id];
             let in_order = tcb.receiver.next();
             let Some(first) = mappings.first_held().filter(|&first| first < in_order) else {
                 return mappings.prune(&tcb.receiver);
             };
             let Some(Received { mapping, data_fin }) = mappings.covering(first) else {
-                return self.end_subflow(now, host, index, Ending::Reset(reason::MIDDLEBOX));
+                return self.end_subflow(now, host, id, Ending::Reset(reason::MIDDLEBOX));
             };
-            if self.checksum {
+            if checksum {
                 if mapping.end() > in_order {
                     return mappings.prune(&tcb.receiver);
                 }
-                let data_seq = self.remote_key.data_seq(mapping.offset);
+                let data_seq = remote.data_seq(mapping.offset);
                 let length = mapping.length + u16::from(data_fin);
                 let sum = dss_checksum(
                     data_seq,
@@ -170,20 +151,19 @@ impl Connection {
                     .checksum
                     .is_none_or(|sent| sent % 0xffff != sum % 0xffff)
                 {
-                    return self.on_bad_checksum(now, host, index, mapping);
+                    return self.on_bad_checksum(now, host, id, mapping);
                 }
             }
-            self.release(index, mapping);
+            self.release(id, mapping);
         }
     }
 
     /// Bytes that no longer fit are dropped. They have no DATA_ACK, so the peer sends them again.
-    fn release(&mut self, index: usize, mapping: Mapping) {
-        self.subflows[index].mappings.release(
-            mapping.seq..mapping.end(),
-            |seq: SubflowSeq, piece| {
+    fn release(&mut self, id: SubflowId, mapping: Mapping) {
+        self.subflows[id]
+            .mappings
+            .release(mapping.seq..mapping.end(), |seq: SubflowSeq, piece| {
                 self.inbound.place(mapping.offset_of(seq), piece);
-            },
-        );
+            });
     }
 }

@@ -6,10 +6,12 @@ use std::sync::Arc;
 use bytes::Bytes;
 use mpstack_sched::{Instant, Scheduler};
 
-use super::{Connection, Subflow};
+use super::Connection;
 use crate::config::fixed_buffer;
 use crate::congestion::Flow;
-use crate::endpoint::Host;
+use crate::host::Host;
+use crate::send_queue::SendQueue;
+use crate::subflow::Subflow;
 use crate::{ConnectionStats, Event, Group, Priority, StreamError};
 
 /// Reads and writes one connection. Get it from [`Endpoint::stream`](crate::Endpoint::stream), and
@@ -59,7 +61,7 @@ impl Stream<'_> {
     fn write_with(
         &mut self,
         offered: usize,
-        push: impl FnOnce(&mut super::SendQueue, usize),
+        push: impl FnOnce(&mut SendQueue, usize),
     ) -> Result<usize, StreamError> {
         if offered == 0 {
             return self.check_writable().map(|()| 0);
@@ -69,15 +71,15 @@ impl Stream<'_> {
             outbound,
             subflows,
             planning,
-            paths,
+            manager,
             flow,
             ..
         } = &mut *self.connection;
         if outbound.unacknowledged() == 0 {
             outbound.progress_at = self.now;
-            paths.on_activity(self.now);
-            for subflow in subflows.iter_mut().filter(|subflow| subflow.is_working()) {
-                self.host.estimates.seed(self.now, &mut subflow.tcb);
+            manager.on_activity(self.now);
+            for subflow in subflows.working_mut() {
+                self.host.paths.estimates.seed(self.now, &mut subflow.tcb);
             }
         }
         if outbound.backlog.unsent() == 0 {
@@ -115,8 +117,8 @@ impl Stream<'_> {
     pub fn read_bytes(&mut self, limit: usize) -> Result<Option<Bytes>, StreamError> {
         let connection = &mut *self.connection;
         if connection.inbound.reassembly.readable() > 0 {
-            let rtt = connection.slowest_rtt();
-            connection.paths.on_activity(self.now);
+            let rtt = connection.subflows.slowest_rtt();
+            connection.manager.on_activity(self.now);
             let bytes = connection.inbound.take(self.now, limit, rtt);
             connection.open_window(&mut self.host.memory);
             return Ok(Some(bytes));
@@ -153,6 +155,7 @@ impl Stream<'_> {
         if !matches!(self.connection.phase, super::Phase::Closed { .. }) {
             self.connection
                 .fail(self.now, self.host, StreamError::Aborted, true);
+            self.connection.reap();
         }
     }
 
@@ -241,7 +244,7 @@ impl Stream<'_> {
         let connection = &*self.connection;
         ConnectionStats {
             multipath: connection.is_multipath(),
-            checksum: connection.is_multipath() && connection.checksum,
+            checksum: connection.mode.has_checksums(),
             bytes_written: connection.outbound.queue.end(),
             bytes_acked: connection.outbound.acked,
             bytes_received: connection.inbound.reassembly.next(),

@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use mpstack_sched::Instant;
 
-use super::{Connection, Ending, Mode, Phase, Stage};
+use super::{Connection, Phase};
 use crate::StreamError;
-use crate::endpoint::Host;
+use crate::host::Host;
+use crate::subflow::{Ending, Stage, SubflowId};
 use crate::tcp::{Expiry, earliest};
 use crate::wire::mptcp::reason;
 
@@ -36,30 +37,24 @@ impl Connection {
 
     pub fn deadline(&self) -> Option<Instant> {
         let mut deadline = self.end_of_life().map(|(at, _)| at);
-        for subflow in &self.subflows {
-            deadline = earliest(
-                deadline,
-                earliest(subflow.tcb.deadline(), self.liveness_deadline(subflow)),
-            );
+        for subflow in self.subflows.iter() {
+            let around = self.circumstances(subflow);
+            let probe_at =
+                around.and_then(|around| subflow.liveness.deadline(&subflow.tcb, around));
+            deadline = earliest(deadline, earliest(subflow.tcb.deadline(), probe_at));
         }
         if matches!(self.phase, Phase::Closed { .. }) {
             return deadline;
         }
-        let fail_at = if let Mode::Failing { retry_at, .. } = self.mode {
-            Some(retry_at)
-        } else {
-            None
-        };
         let signal_at = self
             .signals
             .deadline()
-            .filter(|_| self.has_working_subflow());
+            .filter(|_| self.subflows.any_works());
         [
-            self.paths.review_at,
+            self.manager.deadline(),
             self.outbound.stall_at,
             self.planning.wake_at,
-            self.confirmation.ask_at,
-            fail_at,
+            self.mode.deadline(),
             signal_at,
         ]
         .into_iter()
@@ -72,10 +67,10 @@ impl Connection {
             let tell_peer = self.is_open();
             return self.lose_peer(now, host, error, tell_peer);
         }
-        let mut index = self.subflows.len();
-        while let Some(lower) = index.min(self.subflows.len()).checked_sub(1) {
-            index = lower;
-            self.on_subflow_timers(now, host, index);
+        for id in self.subflows.ids().rev() {
+            if self.subflows.is_live(id) {
+                self.on_subflow_timers(now, host, id);
+            }
         }
         self.run_race(now, host);
         if !self.is_open() {
@@ -83,26 +78,28 @@ impl Connection {
         }
         let is_due = |at: &mut Instant| *at <= now;
         self.planning.is_stale |= self.planning.wake_at.take_if(is_due).is_some();
-        if self.confirmation.ask_at.take_if(is_due).is_some() {
-            self.ask_for_confirmation(now);
+        if let Some(session) = self.mode.session_mut()
+            && session.ask_at.take_if(is_due).is_some()
+            && let Some(first) = self.subflows.iter_mut().next()
+        {
+            session.ask_for_dss(now, first);
         }
-        if matches!(self.mode, Mode::Failing { retry_at, .. } if retry_at <= now) {
-            self.repeat_fail(now, host);
-        }
+        self.repeat_fail_if_due(now, host);
         if self.outbound.stall_at.take_if(is_due).is_some() {
             self.on_stall(now, host);
         }
     }
 
-    fn on_subflow_timers(&mut self, now: Instant, host: &mut Host, index: usize) {
-        let subflow = &mut self.subflows[index];
+    fn on_subflow_timers(&mut self, now: Instant, host: &mut Host, id: SubflowId) {
+        let subflow = &mut self.subflows[id];
         let expiry = subflow.tcb.on_timer(now);
         if subflow.stage != Stage::Ready {
             if subflow.tcb.retries() > 0 {
-                host.addresses
-                    .note_unanswered(subflow.tcb.tuple.local.ip(), subflow.created_at);
+                host.paths
+                    .addresses
+                    .note_unanswered(subflow.path().local, subflow.created_at);
                 // Another path may take the place of a join that stalls.
-                self.paths.review_at = Some(now);
+                self.manager.review_by(now);
             }
             if subflow.stage != Stage::First && subflow.tcb.retries() > MAX_JOIN_RETRIES {
                 let ending = if subflow.tcb.is_opening() {
@@ -110,21 +107,20 @@ impl Connection {
                 } else {
                     Ending::Reset(reason::UNSPECIFIED)
                 };
-                self.end_subflow(now, host, index, ending);
+                self.end_subflow(now, host, id, ending);
             }
             return;
         }
-        if let Some(path) = subflow.path.filter(|_| expiry != Expiry::Nothing) {
+        if let Some(path) = subflow.slot.filter(|_| expiry != Expiry::Nothing) {
             self.planning.on_ack(None, Some((path, now)));
         }
         if expiry == Expiry::Timeout {
             host.counters.timeouts += 1;
-            host.addresses.note_unanswered(
-                subflow.tcb.tuple.local.ip(),
-                now.saturating_sub(subflow.tcb.sender.rtt.timeout()),
-            );
-            self.fall_silent(now, host, index);
+            host.paths
+                .addresses
+                .note_unanswered(subflow.path().local, now.saturating_sub(subflow.rto()));
+            self.fall_silent(now, host, id);
         }
-        self.on_liveness_timer(now, host, index);
+        self.on_liveness_timer(now, host, id);
     }
 }

@@ -5,9 +5,9 @@ use std::collections::{BTreeSet, VecDeque};
 use mpstack_sched::Instant;
 use slab::Slab;
 
-use super::Host;
 use crate::ConnectionId;
 use crate::connection::{Connection, Phase};
+use crate::host::Host;
 
 struct Slot {
     connection: Box<Connection>,
@@ -85,6 +85,14 @@ impl Connections {
         &mut slot.connection
     }
 
+    /// Changes a connection, and then drops the subflows that this has ended.
+    pub fn update<T>(&mut self, index: u32, change: impl FnOnce(&mut Connection) -> T) -> T {
+        let connection = self.touch(index);
+        let result = change(connection);
+        connection.reap();
+        result
+    }
+
     /// The connection may have gone since its turn was announced.
     pub fn wake(&mut self, index: u32) {
         if self.slots.contains(index as usize) {
@@ -92,9 +100,10 @@ impl Connections {
         }
     }
 
-    pub fn touch_all(&mut self, mut change: impl FnMut(&mut Connection)) {
+    pub fn update_all(&mut self, mut change: impl FnMut(&mut Connection)) {
         for (index, slot) in &mut self.slots {
             change(&mut slot.connection);
+            slot.connection.reap();
             if !std::mem::replace(&mut slot.is_ready, true) {
                 self.ready.push_back(index as u32);
             }
@@ -119,6 +128,7 @@ impl Connections {
         };
         let slot = &mut self.slots[index as usize];
         slot.is_ready = false;
+        slot.connection.reap();
         if slot.connection.phase != Phase::Opening && std::mem::take(&mut slot.is_half_open) {
             self.half_open -= 1;
         }
@@ -140,11 +150,10 @@ impl Connections {
             self.timers
                 .extend(deadline.map(|deadline| (deadline, index)));
         }
-        if is_gone {
-            let token = self.slots.remove(index as usize).connection.local_key.token;
-            if host.tokens.get(&token) == Some(&index) {
-                host.tokens.remove(&token);
-            }
+        let gone = is_gone.then(|| self.slots.remove(index as usize));
+        if let Some(token) = gone.and_then(|slot| slot.connection.token) {
+            let owner = host.tokens.remove(&token);
+            debug_assert_eq!(owner, Some(index));
         }
     }
 
@@ -152,10 +161,10 @@ impl Connections {
         self.timers.first().map(|&(at, _)| at)
     }
 
-    pub fn pop_due(&mut self, now: Instant) -> Option<&mut Connection> {
+    pub fn pop_due(&mut self, now: Instant) -> Option<u32> {
         self.next_deadline().filter(|&at| at <= now)?;
         let (_, index) = self.timers.pop_first()?;
         self.slots[index as usize].wake_at = None;
-        Some(self.touch(index))
+        Some(index)
     }
 }

@@ -5,9 +5,9 @@
 
 use mpstack_sched::Instant;
 
-use super::Host;
-use crate::connection::Invitation;
-use crate::connection::keys::Key;
+use crate::connection::SynRequest;
+use crate::host::Host;
+use crate::keys::Key;
 use crate::tcp::PeerOffer;
 use crate::wire::{FourTuple, Segment};
 
@@ -21,53 +21,50 @@ fn period(now: Instant) -> u64 {
     now.as_nanos() >> 36
 }
 
-impl Host {
-    fn sign_cookie(&self, tuple: &FourTuple, peer_isn: u32, offered: u8, period: u64) -> u32 {
-        let context = u128::from(period) << 64 | u128::from(peer_isn) << 8 | u128::from(offered);
-        (self.keyed_hash(tuple, &context.to_be_bytes()) as u32) << 8 | u32::from(offered)
-    }
+fn sign(host: &Host, tuple: &FourTuple, peer_isn: u32, offered: u8, period: u64) -> u32 {
+    let context = u128::from(period) << 64 | u128::from(peer_isn) << 8 | u128::from(offered);
+    (host.keyed_hash(tuple, &context.to_be_bytes()) as u32) << 8 | u32::from(offered)
+}
 
-    pub(super) fn cookie(&self, now: Instant, invitation: &Invitation) -> u32 {
-        let offer = invitation.offer;
-        let mss = MSS_CHOICES
-            .iter()
-            .rposition(|&mss| mss <= offer.mss)
-            .unwrap_or(0) as u8;
-        let flags =
-            if offer.sack { SACK } else { 0 } | if invitation.checksum { CHECKSUM } else { 0 };
-        let offered = flags | mss << 4 | offer.window_shift.unwrap_or(NO_WINDOW_SCALING);
-        self.sign_cookie(&invitation.tuple, offer.isn, offered, period(now))
-    }
+pub(super) fn issue(host: &Host, now: Instant, request: &SynRequest) -> u32 {
+    let offer = request.offer;
+    let mss = MSS_CHOICES
+        .iter()
+        .rposition(|&mss| mss <= offer.mss)
+        .unwrap_or(0) as u8;
+    let flags = if offer.sack { SACK } else { 0 } | if request.checksum { CHECKSUM } else { 0 };
+    let offered = flags | mss << 4 | offer.window_shift.unwrap_or(NO_WINDOW_SCALING);
+    sign(host, &request.tuple, offer.isn, offered, period(now))
+}
 
-    /// The invitation that this third packet answers, if it acknowledges a cookie of ours.
-    pub(super) fn redeem_cookie(&self, now: Instant, segment: &Segment<'_>) -> Option<Invitation> {
-        let (isn, peer_isn) = (segment.ack.wrapping_sub(1), segment.seq.wrapping_sub(1));
-        let offered = isn as u8;
-        let periods = [period(now), period(now).wrapping_sub(1)];
-        periods
-            .into_iter()
-            .find(|&period| self.sign_cookie(&segment.tuple, peer_isn, offered, period) == isn)?;
-        let key = segment
-            .options
-            .capable()
-            .and_then(|capable| capable.receiver_key)
-            .map(Key::new);
-        if key.is_some_and(|key| !self.may_use(&key)) {
-            return None;
-        }
-        let offer = PeerOffer {
-            isn: peer_isn,
-            mss: MSS_CHOICES[usize::from(offered >> 4 & 3)],
-            window_shift: Some(offered & 15).filter(|&shift| shift != NO_WINDOW_SCALING),
-            sack: offered & SACK != 0,
-            timestamp: segment.options.timestamp.map(|timestamp| timestamp.value),
-        };
-        Some(Invitation {
-            tuple: segment.tuple,
-            offer,
-            isn,
-            key,
-            checksum: offered & CHECKSUM != 0,
-        })
+/// The request that this third packet answers, if it acknowledges a cookie of ours.
+pub(super) fn redeem(host: &Host, now: Instant, segment: &Segment<'_>) -> Option<SynRequest> {
+    let (isn, peer_isn) = (segment.ack.wrapping_sub(1), segment.seq.wrapping_sub(1));
+    let offered = isn as u8;
+    let periods = [period(now), period(now).wrapping_sub(1)];
+    periods
+        .into_iter()
+        .find(|&period| sign(host, &segment.tuple, peer_isn, offered, period) == isn)?;
+    let key = segment
+        .options
+        .capable()
+        .and_then(|capable| capable.receiver_key)
+        .map(Key::new);
+    if key.is_some_and(|key| !host.may_use(&key)) {
+        return None;
     }
+    let offer = PeerOffer {
+        isn: peer_isn,
+        mss: MSS_CHOICES[usize::from(offered >> 4 & 3)],
+        window_shift: Some(offered & 15).filter(|&shift| shift != NO_WINDOW_SCALING),
+        sack: offered & SACK != 0,
+        timestamp: segment.options.timestamp.map(|timestamp| timestamp.value),
+    };
+    Some(SynRequest {
+        tuple: segment.tuple,
+        offer,
+        isn,
+        key,
+        checksum: offered & CHECKSUM != 0,
+    })
 }

@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use mpstack_sched::Instant;
 
-use super::{Endpoint, Remains};
-use crate::connection::{Connection, Invitation};
+use super::{Endpoint, cookies};
+use crate::connection::{Connection, SynRequest};
+use crate::host::Remains;
 use crate::memory::GUARANTEED_BUFFER;
 use crate::tcp::{PeerOffer, Tcb};
 use crate::wire::mptcp::{Capable, Join, MptcpOption, reason};
@@ -26,18 +27,16 @@ impl Endpoint {
         let counters = &mut self.host.counters;
         match &wire::parse(packet, checksum) {
             Ok(Packet::Tcp(segment)) => match self.host.flows.get(&segment.tuple) {
-                Some(&index) => {
-                    self.connections
-                        .touch(index)
-                        .on_segment(now, &mut self.host, segment)
-                }
+                Some(&index) => self.connections.update(index, |connection| {
+                    connection.on_segment(now, &mut self.host, segment)
+                }),
                 None => self.on_stranger(now, segment),
             },
             Ok(Packet::Icmp(error)) => {
                 if let Some(&index) = self.host.flows.get(&error.tuple) {
-                    self.connections
-                        .touch(index)
-                        .on_icmp(now, &mut self.host, error);
+                    self.connections.update(index, |connection| {
+                        connection.on_icmp(now, &mut self.host, error)
+                    });
                 }
             }
             Ok(Packet::Other) => {}
@@ -108,10 +107,9 @@ impl Endpoint {
         let host = &mut self.host;
         if let Some(Join::Syn { token, .. }) = segment.options.join() {
             return match host.tokens.get(&token) {
-                Some(&index) => self
-                    .connections
-                    .touch(index)
-                    .on_join_syn(now, host, segment),
+                Some(&index) => self.connections.update(index, |connection| {
+                    connection.on_join_syn(now, host, segment)
+                }),
                 None => {
                     host.counters.joins_refused += 1;
                     host.refuse(segment, Some(reason::MPTCP_ERROR));
@@ -129,7 +127,7 @@ impl Endpoint {
             .options
             .capable()
             .filter(|capable| config.multipath && capable.sender_key.is_none());
-        let mut invitation = Invitation {
+        let mut request = SynRequest {
             tuple: segment.tuple,
             offer: PeerOffer::of(segment),
             isn: host.opening(now, segment.tuple, None).isn,
@@ -138,22 +136,22 @@ impl Endpoint {
         };
         if self.connections.half_open() < MAX_HALF_OPEN {
             self.connections.insert(true, |id| {
-                Connection::accept(now, host, id, listener, invitation, config)
+                Connection::accept(now, host, id, listener, request, config)
             });
             return;
         }
-        invitation.isn = host.cookie(now, &invitation);
-        let opening = host.opening(now, segment.tuple, Some(invitation.isn));
-        let mut syn_ack = Tcb::accept(now, opening, &config, invitation.offer).syn(
+        request.isn = cookies::issue(host, now, &request);
+        let opening = host.opening(now, segment.tuple, Some(request.isn));
+        let mut syn_ack = Tcb::accept(now, opening, &config, request.offer).syn(
             now,
             config
                 .receive_buffer
                 .unwrap_or(u64::MAX)
                 .min(GUARANTEED_BUFFER),
         );
-        syn_ack.options.mptcp.extend(invitation.key.map(|key| {
+        syn_ack.options.mptcp.extend(request.key.map(|key| {
             MptcpOption::Capable(Capable {
-                wants_checksum: invitation.checksum,
+                wants_checksum: request.checksum,
                 denies_joins: host.config.deny_initial_joins,
                 sender_key: Some(key.value),
                 ..Capable::default()
@@ -170,16 +168,16 @@ impl Endpoint {
             .listener_for(segment.tuple.local)
             .filter(|_| is_ack && now < self.cookies_until && !self.is_full());
         let host = &mut self.host;
-        let Some(((listener, config), invitation)) =
-            listener.and_then(|listener| Some((listener, host.redeem_cookie(now, segment)?)))
+        let Some(((listener, config), request)) =
+            listener.and_then(|listener| Some((listener, cookies::redeem(host, now, segment)?)))
         else {
             return host.refuse(segment, None);
         };
         let id = self.connections.insert(true, |id| {
-            Connection::accept(now, host, id, listener, invitation, config)
+            Connection::accept(now, host, id, listener, request, config)
         });
-        self.connections
-            .touch(id.index)
-            .on_segment(now, host, segment);
+        self.connections.update(id.index, |connection| {
+            connection.on_segment(now, host, segment)
+        });
     }
 }

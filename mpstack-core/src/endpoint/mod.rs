@@ -1,10 +1,8 @@
 //! One host: its listeners, addresses and connections, and the loop that drives them.
 
-mod closed;
 mod connections;
 mod cookies;
 mod demux;
-mod host;
 mod peer_gone;
 
 use std::net::{IpAddr, SocketAddr};
@@ -13,13 +11,10 @@ use std::task::Waker;
 
 use mpstack_sched::{Instant, SchedulerFactory};
 
-pub(crate) use closed::Remains;
-pub(crate) use host::{Host, Table};
-
 use self::connections::Connections;
 use crate::config::destination;
 use crate::connection::Connection;
-use crate::path::race::ranked_routes;
+use crate::host::Host;
 use crate::transmit::Outgoing;
 use crate::{
     AddressStats, ConnectionConfig, ConnectionId, Counters, EndpointConfig, Event, Health,
@@ -57,24 +52,23 @@ impl Endpoint {
     /// Adds a local address, or changes its settings. Existing connections join from it. Among
     /// addresses that work equally well, new connections prefer the one added first.
     pub fn add_address(&mut self, now: Instant, address: LocalAddress) {
-        if self.host.addresses.set(address) {
-            self.connections
-                .touch_all(|connection| connection.on_address_set(now, address.ip, address.backup));
+        if self.host.paths.addresses.set(address) {
+            self.connections.update_all(|connection| {
+                connection.on_address_set(now, address.ip, address.backup)
+            });
         }
     }
 
     /// Ends the subflows on an address, tells their peers, and moves their data to the others.
     pub fn remove_address(&mut self, now: Instant, ip: IpAddr) {
-        self.host.addresses.remove(ip);
-        self.host.estimates.forget(ip);
-        self.host.history.forget(ip);
+        self.host.paths.remove_address(ip);
         self.connections
-            .touch_all(|connection| connection.on_address_removed(now, &mut self.host, ip));
+            .update_all(|connection| connection.on_address_removed(now, &mut self.host, ip));
     }
 
     /// Reports how many packets wait in the queue of an address's uplink, for schedulers that use it.
     pub fn set_local_queue(&mut self, ip: IpAddr, packets: u32) {
-        self.host.addresses.set_local_queue(ip, packets);
+        self.host.paths.addresses.set_local_queue(ip, packets);
     }
 
     /// Accepts MPTCP and plain TCP at `address`, whose IP may be unspecified.
@@ -113,11 +107,11 @@ impl Endpoint {
             ));
         }
         let config = Arc::new(config.towards(remote));
-        let routes = ranked_routes(now, &self.host, &config, remote);
-        let best = routes.first().ok_or(OpenError::NoPath(remote))?;
+        let paths = self.host.paths.ranked(now, &config, remote);
+        let best = paths.first().ok_or(OpenError::NoPath(remote))?;
         let tuple = self
             .host
-            .free_tuple(best.local, best.remote)
+            .free_tuple(*best)
             .ok_or(OpenError::NoPort(remote))?;
         Ok(self.connections.insert(false, |id| {
             Connection::connect(now, &mut self.host, id, remote, tuple, config)
@@ -142,9 +136,9 @@ impl Endpoint {
     /// makes it a reset. Every connection must be released in the end, also one that has closed.
     pub fn release(&mut self, now: Instant, id: ConnectionId) {
         if self.connections.is_held(id) {
-            self.connections
-                .touch(id.index)
-                .release_by_application(now, &mut self.host);
+            self.connections.update(id.index, |connection| {
+                connection.release_by_application(now, &mut self.host)
+            });
         }
     }
 
@@ -195,15 +189,17 @@ impl Endpoint {
 
     /// Runs the timers that are due. Calling it early does no harm.
     pub fn handle_timeout(&mut self, now: Instant) {
-        while let Some(connection) = self.connections.pop_due(now) {
-            connection.on_timeout(now, &mut self.host);
+        while let Some(index) = self.connections.pop_due(now) {
+            self.connections.update(index, |connection| {
+                connection.on_timeout(now, &mut self.host)
+            });
         }
     }
 
     /// Gives every listener and every existing connection this scheduler.
     pub fn set_scheduler(&mut self, factory: SchedulerFactory) {
         self.connections
-            .touch_all(|connection| connection.set_scheduler(factory.build()));
+            .update_all(|connection| connection.set_scheduler(factory.build()));
         for (_, config) in &mut self.listeners {
             Arc::make_mut(config).scheduler = factory.clone();
         }
@@ -226,14 +222,14 @@ impl Endpoint {
 
     /// Every local address, in the order in which they were added. It visits every connection.
     pub fn address_stats(&self, _now: Instant) -> Vec<AddressStats> {
-        let mut stats = self.host.addresses.stats();
+        let mut stats = self.host.paths.addresses.stats();
         for address in &mut stats {
-            let blamed_for = self.host.addresses.blamed_for(address.ip);
+            let blamed_for = self.host.paths.addresses.blamed_for(address.ip);
             let mut works_elsewhere = false;
             for connection in self.connections.iter() {
                 let own = (connection.subflows.iter())
-                    .filter(|subflow| subflow.tcb.tuple.local.ip() == address.ip);
-                for subflow in own.filter(|subflow| subflow.path.is_some()) {
+                    .filter(|subflow| subflow.path().local == address.ip);
+                for subflow in own.filter(|subflow| subflow.slot.is_some()) {
                     address.subflows += 1;
                     works_elsewhere |= connection.is_multipath()
                         && subflow.is_working()

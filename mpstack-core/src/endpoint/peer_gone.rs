@@ -6,7 +6,8 @@ use mpstack_sched::Instant;
 
 use super::Endpoint;
 use crate::Checksum;
-use crate::connection::{Connection, Ending, Role, Stage};
+use crate::connection::{Connection, Role};
+use crate::subflow::{Ending, Stage, SubflowId};
 use crate::wire::{self, FourTuple, Packet};
 
 /// A sweep visits every subflow, so peers may not ask for them at will.
@@ -26,15 +27,18 @@ impl Endpoint {
         let Some(&index) = self.host.flows.get(&gone) else {
             return;
         };
-        let connection = self.connections.touch(index);
+        let connection = self.connections.get(index);
         // Anyone can begin a handshake from another's address, and then knows how to reset it.
         let was_established = established(connection, &gone).is_some();
         let role = connection.role;
-        connection.on_segment(now, &mut self.host, &segment);
+        self.connections.update(index, |connection| {
+            connection.on_segment(now, &mut self.host, &segment)
+        });
         if !was_established || self.host.flows.contains_key(&gone) {
             return;
         }
-        connection.doubt_peer(now);
+        self.connections
+            .update(index, |connection| connection.doubt_peer(now));
         if self.next_sweep >= now + SWEEP_INTERVAL * SWEEP_BURST {
             return;
         }
@@ -50,17 +54,18 @@ impl Endpoint {
         // Events must not come in the order of a hash table.
         others.sort_unstable_by_key(|&(index, tuple)| (index, tuple.local, tuple.remote));
         for (index, tuple) in others {
-            let connection = self.connections.touch(index);
-            if let Some(subflow) = established(connection, &tuple) {
-                let ending = Ending::PeerReset { reason: None };
-                connection.end_subflow(now, &mut self.host, subflow, ending);
-                connection.doubt_peer(now);
-            }
+            self.connections.update(index, |connection| {
+                if let Some(subflow) = established(connection, &tuple) {
+                    let ending = Ending::PeerReset { reason: None };
+                    connection.end_subflow(now, &mut self.host, subflow, ending);
+                    connection.doubt_peer(now);
+                }
+            });
         }
     }
 }
 
-fn established(connection: &Connection, tuple: &FourTuple) -> Option<usize> {
-    let index = connection.find(tuple)?;
-    (connection.subflows[index].stage == Stage::Ready).then_some(index)
+fn established(connection: &Connection, tuple: &FourTuple) -> Option<SubflowId> {
+    let subflows = &connection.subflows;
+    subflows.oldest(|subflow| subflow.tcb.tuple == *tuple && subflow.stage == Stage::Ready)
 }

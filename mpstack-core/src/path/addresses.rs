@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use mpstack_sched::{Instant, MAX_PATHS};
 
-use super::Route;
+use crate::wire::Path;
 use crate::{AddressStats, Health};
 
 const DEFAULT_MTU: u16 = 1500;
@@ -215,22 +215,22 @@ impl Addresses {
         });
     }
 
-    pub fn blame(&mut self, now: Instant, route: Route, health: Health) {
-        self.update(route.local, |entry| {
+    pub fn blame(&mut self, now: Instant, path: Path, health: Health) {
+        self.update(path.local, |entry| {
             // Only an ICMP error may come from this side of an outage.
             entry.is_silent &= health == Health::Unreachable;
-            let is_sound = entry.bonded.is_some_and(|(at, remote)| {
-                remote != route.remote && now.since(at) < GOOD_STANDING
-            });
+            let is_sound = entry
+                .bonded
+                .is_some_and(|(at, remote)| remote != path.remote && now.since(at) < GOOD_STANDING);
             if !is_sound {
-                entry.blame = Some((health, route.remote));
+                entry.blame = Some((health, path.remote));
             }
         });
     }
 
-    pub fn note_bonded(&mut self, now: Instant, route: Route) {
-        self.update(route.local, |entry| {
-            (entry.blame, entry.bonded) = (None, Some((now, route.remote)))
+    pub fn note_bonded(&mut self, now: Instant, path: Path) {
+        self.update(path.local, |entry| {
+            (entry.blame, entry.bonded) = (None, Some((now, path.remote)))
         });
     }
 

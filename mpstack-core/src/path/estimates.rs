@@ -6,7 +6,7 @@ use std::time::Duration;
 use mpstack_sched::Instant;
 
 use crate::congestion::LossRate;
-use crate::endpoint::Table;
+use crate::table::Table;
 use crate::tcp::Tcb;
 use crate::wire::FourTuple;
 

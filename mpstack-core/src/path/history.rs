@@ -2,13 +2,16 @@
 //!
 //! A middlebox often treats destinations differently, so a finding holds for one path only.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::time::Duration;
 
 use foldhash::fast::FixedState;
 use mpstack_sched::Instant;
 
-use crate::endpoint::Table;
+use crate::StreamError;
+use crate::subflow::Ending;
+use crate::table::Table;
+use crate::wire::Path;
 
 const MAX_ENTRIES: usize = 16_384;
 const LIFETIME: Duration = Duration::from_secs(600);
@@ -16,22 +19,6 @@ const LIFETIME: Duration = Duration::from_secs(600);
 const STRIPPING_DISTRUST: Duration = Duration::from_secs(60);
 /// Outages pass, so a path that failed is soon asked again whether it passes MPTCP.
 const FAILURE_DISTRUST: Duration = Duration::from_secs(15);
-
-/// From one of the host's addresses to one of the peer's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Route {
-    pub local: IpAddr,
-    pub remote: SocketAddr,
-}
-
-impl From<crate::wire::FourTuple> for Route {
-    fn from(tuple: crate::wire::FourTuple) -> Self {
-        Self {
-            local: tuple.local.ip(),
-            remote: tuple.remote,
-        }
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Finding {
@@ -48,68 +35,83 @@ pub(crate) enum Finding {
     Unanswered,
 }
 
-pub(crate) struct History(Table<Route, (Instant, Finding)>);
+impl Finding {
+    /// What the end of a client's subflow shows. While no other works, the peer may be the cause.
+    pub fn from_ending(ending: Ending, others_work: bool) -> Option<Self> {
+        match ending {
+            _ if ending.blames_path() => Some(Self::Stripped),
+            _ if !others_work => None,
+            Ending::Refused { reason: None } | Ending::Unreachable(StreamError::Refused) => {
+                Some(Self::Refused)
+            }
+            Ending::Unreachable(_) => Some(Self::Unreachable),
+            _ => None,
+        }
+    }
+}
+
+pub(crate) struct History(Table<Path, (Instant, Finding)>);
 
 impl History {
     pub fn new(hasher: FixedState) -> Self {
         Self(Table::with_hasher(hasher))
     }
 
-    fn within(&self, now: Instant, route: Route, age: Duration) -> Option<Finding> {
-        let &(at, finding) = self.0.get(&route)?;
+    fn within(&self, now: Instant, path: Path, age: Duration) -> Option<Finding> {
+        let &(at, finding) = self.0.get(&path)?;
         (now.since(at) < age).then_some(finding)
     }
 
-    pub fn get(&self, now: Instant, route: Route) -> Option<Finding> {
-        self.within(now, route, LIFETIME)
+    pub fn get(&self, now: Instant, path: Path) -> Option<Finding> {
+        self.within(now, path, LIFETIME)
     }
 
     /// Returns whether the finding stands. A path that passes handshakes may still strip data
     /// segments, so one handshake does not clear it at once.
-    pub fn note(&mut self, now: Instant, route: Route, finding: Finding) -> bool {
-        if finding != Finding::Stripped && self.lately_stripped(now, route) {
+    pub fn note(&mut self, now: Instant, path: Path, finding: Finding) -> bool {
+        if finding != Finding::Stripped && self.lately_stripped(now, path) {
             return false;
         }
         if self.0.len() >= MAX_ENTRIES {
             self.0.clear();
         }
-        self.0.insert(route, (now, finding));
+        self.0.insert(path, (now, finding));
         true
     }
 
     /// A handshake completed, which says nothing of MPTCP.
-    pub fn note_answered(&mut self, now: Instant, route: Route) {
-        if self.has_failed(now, route) {
-            self.0.remove(&route);
+    pub fn note_answered(&mut self, now: Instant, path: Path) {
+        if self.has_failed(now, path) {
+            self.0.remove(&path);
         }
     }
 
     pub fn forget(&mut self, local: IpAddr) {
-        self.0.retain(|route, _| route.local != local);
+        self.0.retain(|path, _| path.local != local);
     }
 
-    pub fn lately_stripped(&self, now: Instant, route: Route) -> bool {
-        self.within(now, route, STRIPPING_DISTRUST) == Some(Finding::Stripped)
+    pub fn lately_stripped(&self, now: Instant, path: Path) -> bool {
+        self.within(now, path, STRIPPING_DISTRUST) == Some(Finding::Stripped)
     }
 
-    pub fn may_strip(&self, now: Instant, route: Route) -> bool {
+    pub fn may_strip(&self, now: Instant, path: Path) -> bool {
         matches!(
-            self.get(now, route),
+            self.get(now, path),
             Some(Finding::Plain | Finding::Stripped)
         )
     }
 
     /// Whether its errors are known to be the path's own, and not the peer's.
-    pub fn has_failed(&self, now: Instant, route: Route) -> bool {
+    pub fn has_failed(&self, now: Instant, path: Path) -> bool {
         matches!(
-            self.get(now, route),
+            self.get(now, path),
             Some(Finding::Refused | Finding::Unreachable)
         )
     }
 
     /// Whether it is worth asking for MPTCP here after another path has answered without.
-    pub fn may_pass_mptcp(&self, now: Instant, route: Route) -> bool {
-        let recent = self.within(now, route, FAILURE_DISTRUST);
-        !self.may_strip(now, route) && recent.is_none_or(|finding| finding == Finding::Multipath)
+    pub fn may_pass_mptcp(&self, now: Instant, path: Path) -> bool {
+        let recent = self.within(now, path, FAILURE_DISTRUST);
+        !self.may_strip(now, path) && recent.is_none_or(|finding| finding == Finding::Multipath)
     }
 }

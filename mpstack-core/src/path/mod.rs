@@ -1,18 +1,20 @@
-//! Path management: the host's addresses, which subflows to open, whether they still work, what the
-//! peer must be told of them, and what is known of each path.
+//! Path management: the host's addresses, what is known of each path, which paths a connection opens
+//! subflows on, and what the peer must be told of them.
+//!
+//! Each type here owns its state and returns decisions, which the connection carries out.
 
 mod addresses;
+mod attempts;
 mod estimates;
 mod history;
-mod liveness;
 mod manager;
-pub(crate) mod race;
+mod race;
 mod signals;
+mod table;
 
-pub(crate) use addresses::Addresses;
 pub use addresses::LocalAddress;
-pub(crate) use estimates::Estimates;
-pub(crate) use history::{Finding, History, Route};
-pub(crate) use liveness::Liveness;
-pub(crate) use manager::PathManager;
-pub(crate) use signals::Signals;
+pub(crate) use history::Finding;
+pub(crate) use manager::{Action, PathManager, Situation};
+pub(crate) use race::{Race, Step};
+pub(crate) use signals::{Signal, Signals};
+pub(crate) use table::PathTable;

@@ -8,10 +8,9 @@ use std::time::Duration;
 
 use mpstack_sched::{Instant, MAX_PATHS};
 
-use super::{Finding, Route};
-use crate::endpoint::Host;
+use super::{Finding, PathTable};
 use crate::tcp::earliest;
-use crate::wire::FourTuple;
+use crate::wire::{FourTuple, Path};
 use crate::{ConnectionConfig, StreamError};
 
 /// RFC 8305 5: the next path is tried when the last has not answered for this long.
@@ -47,8 +46,8 @@ struct Attempt {
 }
 
 impl Attempt {
-    fn route(&self) -> Route {
-        self.tuple.into()
+    fn path(&self) -> Path {
+        self.tuple.path()
     }
 }
 
@@ -56,7 +55,7 @@ impl Attempt {
 #[derive(Debug)]
 pub(crate) enum Step {
     Send {
-        route: Route,
+        path: Path,
         offers_mptcp: bool,
     },
     Repeat(Vec<FourTuple>),
@@ -74,47 +73,6 @@ pub(crate) struct Race {
     next_at: Instant,
     /// How often the others were asked since a plain answer came.
     rounds: u32,
-}
-
-/// Every path to the peer, the best first: one that works, is no backup and keeps options.
-pub(crate) fn ranked_routes(
-    now: Instant,
-    host: &Host,
-    config: &ConnectionConfig,
-    remote: SocketAddr,
-) -> Vec<Route> {
-    let from_each_address = |remote: SocketAddr| {
-        let locals = host.addresses.usable(config.local_ip);
-        locals
-            .filter(move |local| local.is_ipv4() == remote.is_ipv4())
-            .map(move |local| Route { local, remote })
-    };
-    let mut routes: Vec<_> = config.peer(remote).flat_map(from_each_address).collect();
-    routes.sort_by_key(|&route| {
-        (
-            host.addresses.is_silent(route.local) || host.history.has_failed(now, route),
-            host.addresses.is_backup(route.local),
-            host.history.may_strip(now, route),
-        )
-    });
-    routes
-}
-
-/// Whether `other` may turn a connection that is plain on `plain` into MPTCP. A backup is usually
-/// metered, and would then carry everything.
-pub(crate) fn may_do_better(now: Instant, host: &Host, plain: Route, other: Route) -> bool {
-    host.history.may_pass_mptcp(now, other)
-        && host.addresses.is_backup(other.local) <= host.addresses.is_backup(plain.local)
-}
-
-/// A path that strips options after the handshake would break the connection later.
-pub(crate) fn offers_mptcp(
-    now: Instant,
-    host: &Host,
-    config: &ConnectionConfig,
-    route: Route,
-) -> bool {
-    config.multipath && !host.history.lately_stripped(now, route)
 }
 
 impl Race {
@@ -137,17 +95,17 @@ impl Race {
         attempts.filter(|attempt| attempt.answer.is_none())
     }
 
-    fn untried(&self, now: Instant, host: &Host, config: &ConnectionConfig) -> Vec<Route> {
-        let mut routes = ranked_routes(now, host, config, self.remote);
-        routes.retain(|&route| self.attempts.iter().all(|tried| tried.route() != route));
-        routes.truncate(MAX_ATTEMPTS.saturating_sub(self.attempts.len()));
-        routes
+    fn untried(&self, now: Instant, table: &PathTable, config: &ConnectionConfig) -> Vec<Path> {
+        let mut paths = table.ranked(now, config, self.remote);
+        paths.retain(|&path| self.attempts.iter().all(|tried| tried.path() != path));
+        paths.truncate(MAX_ATTEMPTS.saturating_sub(self.attempts.len()));
+        paths
     }
 
     pub fn on_sent(
         &mut self,
         now: Instant,
-        host: &Host,
+        table: &PathTable,
         config: &ConnectionConfig,
         tuple: FourTuple,
         offers_mptcp: bool,
@@ -158,11 +116,13 @@ impl Race {
             sent_at: now,
             answer: None,
         });
-        let known_rtt = host.estimates.rtt(now, tuple.local.ip(), tuple.remote.ip());
+        let known_rtt = table
+            .estimates
+            .rtt(now, tuple.local.ip(), tuple.remote.ip());
         let expected = known_rtt.map_or(RACE_DELAY, |rtt| (rtt * 3).max(MIN_RACE_DELAY));
         // A slow answer alone is no reason to open through a backup.
-        let next = self.untried(now, host, config).first().copied();
-        self.next_at = match next.is_some_and(|next| host.addresses.is_backup(next.local)) {
+        let next = self.untried(now, table, config).first().copied();
+        self.next_at = match next.is_some_and(|next| table.addresses.is_backup(next.local)) {
             true => now + expected.max(2 * RACE_DELAY),
             false => now + expected.min(RACE_DELAY),
         };
@@ -188,32 +148,32 @@ impl Race {
     }
 
     /// Call until it says to wait.
-    pub fn review(&mut self, now: Instant, host: &Host, config: &ConnectionConfig) -> Step {
-        let untried = self.untried(now, host, config);
+    pub fn review(&mut self, now: Instant, table: &PathTable, config: &ConnectionConfig) -> Step {
+        let untried = self.untried(now, table, config);
         let plain = self.attempts.iter().filter_map(|held| match held.answer {
             Some(Answer::Plain { at, rtt }) => Some((*held, at, rtt)),
             _ => None,
         });
         let best = plain
-            .min_by_key(|(held, at, _)| (host.addresses.is_backup(held.tuple.local.ip()), *at));
+            .min_by_key(|(held, at, _)| (table.addresses.is_backup(held.tuple.local.ip()), *at));
         if let Some((held, at, rtt)) = best {
             let may_help =
-                |route: &Route| config.multipath && may_do_better(now, host, held.route(), *route);
-            if let Some(route) = untried.into_iter().find(may_help) {
+                |path: &Path| config.multipath && table.may_do_better(now, held.path(), *path);
+            if let Some(path) = untried.into_iter().find(may_help) {
                 return Step::Send {
-                    route,
+                    path,
                     offers_mptcp: true,
                 };
             }
-            return self.await_better(now, host, config, held, at, rtt);
+            return self.await_better(now, table, config, held, at, rtt);
         }
         match untried.first() {
             Some(_) if now < self.next_at => Step::Wait(Some(self.next_at)),
-            Some(&route) => Step::Send {
-                route,
-                offers_mptcp: offers_mptcp(now, host, config, route),
+            Some(&path) => Step::Send {
+                path,
+                offers_mptcp: table.should_offer_mptcp(now, config, path),
             },
-            None => self.await_any(now, host),
+            None => self.await_any(now, table),
         }
     }
 
@@ -221,7 +181,7 @@ impl Race {
     fn await_better(
         &mut self,
         now: Instant,
-        host: &Host,
+        table: &PathTable,
         config: &ConnectionConfig,
         held: Attempt,
         at: Instant,
@@ -229,16 +189,16 @@ impl Race {
     ) -> Step {
         let rivals: Vec<_> = (self.pending().copied())
             .filter(|rival| {
-                let is_twin = rival.route() == held.route();
+                let is_twin = rival.path() == held.path();
                 rival.offers_mptcp
-                    && (is_twin || may_do_better(now, host, held.route(), rival.route()))
+                    && (is_twin || table.may_do_better(now, held.path(), rival.path()))
             })
             .collect();
         let has_spoken_mptcp =
-            |rival: &Attempt| host.history.get(now, rival.route()) == Some(Finding::Multipath);
+            |rival: &Attempt| table.history.get(now, rival.path()) == Some(Finding::Multipath);
         let expects_better =
             config.peer_speaks_mptcp || !held.offers_mptcp || rivals.iter().any(has_spoken_mptcp);
-        let was_trial = rivals.iter().any(|rival| rival.route() == held.route());
+        let was_trial = rivals.iter().any(|rival| rival.path() == held.path());
         let rounds = match (was_trial, expects_better) {
             (true, _) => ROUNDS_AFTER_TRIAL,
             (false, true) => PATIENT_ROUNDS,
@@ -258,25 +218,25 @@ impl Race {
     }
 
     /// Every path has been tried, and none has accepted.
-    fn await_any(&self, now: Instant, host: &Host) -> Step {
-        let verdict = self.verdict(now, host);
+    fn await_any(&self, now: Instant, table: &PathTable) -> Step {
+        let verdict = self.verdict(now, table);
         if let Some((_, error)) = verdict.filter(|&(at, _)| at <= now) {
             return Step::Fail(error);
         }
         let needs_trial = |attempt: &&Attempt| {
-            let route = attempt.route();
-            let mut on_route = self.attempts.iter().filter(|other| other.route() == route);
+            let path = attempt.path();
+            let mut on_path = self.attempts.iter().filter(|other| other.path() == path);
             // No middlebox sees the options of a packet that a carrier has wrapped.
-            host.addresses.overhead(route.local) == 0
-                && host.history.get(now, route) != Some(Finding::Multipath)
-                && on_route.all(|other| other.offers_mptcp)
+            table.addresses.overhead(path.local) == 0
+                && table.history.get(now, path) != Some(Finding::Multipath)
+                && on_path.all(|other| other.offers_mptcp)
                 && self.attempts.len() < MAX_ATTEMPTS
         };
         let trial = (self.pending().find(needs_trial))
-            .map(|attempt| (attempt.sent_at + PLAIN_TRIAL_AFTER, attempt.route()));
+            .map(|attempt| (attempt.sent_at + PLAIN_TRIAL_AFTER, attempt.path()));
         match trial {
-            Some((at, route)) if at <= now => Step::Send {
-                route,
+            Some((at, path)) if at <= now => Step::Send {
+                path,
                 offers_mptcp: false,
             },
             _ => Step::Wait(earliest(trial.map(|(at, _)| at), verdict.map(|(at, _)| at))),
@@ -284,27 +244,27 @@ impl Race {
     }
 
     /// When the errors so far end the connection, and with which. RFC 5461 4.1: soft ones count too.
-    fn verdict(&self, now: Instant, host: &Host) -> Option<(Instant, StreamError)> {
+    fn verdict(&self, now: Instant, table: &PathTable) -> Option<(Instant, StreamError)> {
         let last_sent_at = self.pending().map(|attempt| attempt.sent_at).max();
         let errors = self.attempts.iter().filter_map(|attempt| {
             let is_believed =
-                last_sent_at.is_none() || !host.history.has_failed(now, attempt.route());
+                last_sent_at.is_none() || !table.history.has_failed(now, attempt.path());
             match attempt.answer {
-                Some(Answer::Error(error)) if is_believed => Some((attempt.route(), error)),
+                Some(Answer::Error(error)) if is_believed => Some((attempt.path(), error)),
                 _ => None,
             }
         });
         // A refusal from a sound path is the peer's own word.
-        let (_, error) = errors.min_by_key(|&(route, error)| {
+        let (_, error) = errors.min_by_key(|&(path, error)| {
             (
-                host.history.has_failed(now, route),
+                table.history.has_failed(now, path),
                 error != StreamError::Refused,
             )
         })?;
         let Some(last_sent_at) = last_sent_at else {
             return Some((now, error));
         };
-        let is_silent = |attempt: &Attempt| host.addresses.is_silent(attempt.tuple.local.ip());
+        let is_silent = |attempt: &Attempt| table.addresses.is_silent(attempt.tuple.local.ip());
         let patience = match error {
             StreamError::Refused if self.pending().all(is_silent) => 2 * RACE_DELAY,
             StreamError::Refused => PATIENCE_AFTER_REFUSAL,
@@ -317,43 +277,43 @@ impl Race {
     pub fn finish(
         self,
         now: Instant,
-        host: &mut Host,
+        table: &mut PathTable,
         config: &ConnectionConfig,
         winner: FourTuple,
         is_multipath: bool,
-    ) -> Vec<Route> {
-        let won = Route::from(winner);
+    ) -> Vec<Path> {
+        let won = winner.path();
         let position = self.attempts.iter().position(|a| a.tuple == winner);
         let mut failed = Vec::new();
         for (index, attempt) in self.attempts.iter().enumerate() {
-            let route = attempt.route();
+            let path = attempt.path();
             if attempt.answer.is_none() && Some(index) < position {
-                host.addresses.note_unanswered(route.local, attempt.sent_at);
+                table.addresses.note_unanswered(path.local, attempt.sent_at);
             }
             let finding = match attempt.answer {
                 _ if attempt.tuple == winner && is_multipath => Finding::Multipath,
-                _ if route == won && is_multipath => continue,
+                _ if path == won && is_multipath => continue,
                 Some(Answer::Error(StreamError::Refused)) => Finding::Refused,
                 Some(Answer::Error(_)) => Finding::Unreachable,
                 _ if !attempt.offers_mptcp => continue,
                 Some(Answer::Plain { .. }) => Finding::Plain,
                 None if is_multipath => continue,
                 // Only the SYN without the option got through.
-                None if route == won => Finding::Stripped,
-                None if may_do_better(now, host, won, route) => Finding::Unanswered,
+                None if path == won => Finding::Stripped,
+                None if table.may_do_better(now, won, path) => Finding::Unanswered,
                 None => continue,
             };
-            host.note(now, route, finding);
+            table.note(now, path, finding);
             match finding {
                 Finding::Plain if is_multipath || config.peer_speaks_mptcp => {
-                    host.addresses.blame(now, route, crate::Health::StripsMptcp);
+                    table.addresses.blame(now, path, crate::Health::StripsMptcp);
                 }
-                Finding::Refused | Finding::Unreachable => failed.push(route),
+                Finding::Refused | Finding::Unreachable => failed.push(path),
                 _ => {}
             }
         }
-        host.history.note_answered(now, won);
-        host.addresses.note_accepted(won.local);
+        table.history.note_answered(now, won);
+        table.addresses.note_accepted(won.local);
         failed
     }
 }

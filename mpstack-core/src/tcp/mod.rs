@@ -20,7 +20,7 @@ pub(crate) use handshake::{Opening, PeerOffer};
 pub(crate) use input::{Accepted, Arrival};
 pub(crate) use output::TimeWait;
 pub(crate) use receiver::Receiver;
-pub(crate) use recovery::Expiry;
+pub(crate) use recovery::{Expiry, Scoreboard};
 pub(crate) use sender::Sender;
 pub(crate) use seq::{Mapping, SubflowSeq};
 pub(crate) use timestamps::Timestamps;

@@ -7,7 +7,7 @@ pub(crate) mod mptcp;
 mod options;
 mod packet;
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::ops::BitOr;
 
 pub(crate) use checksum::{PayloadSum, dss_checksum};
@@ -26,7 +26,21 @@ pub(crate) struct FourTuple {
     pub remote: SocketAddr,
 }
 
+/// From one of this host's addresses to one of the peer's ports. Several subflows may share it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Path {
+    pub local: IpAddr,
+    pub remote: SocketAddr,
+}
+
 impl FourTuple {
+    pub fn path(&self) -> Path {
+        Path {
+            local: self.local.ip(),
+            remote: self.remote,
+        }
+    }
+
     pub fn ip_header_len(&self) -> usize {
         if self.local.is_ipv4() { 20 } else { 40 }
     }

@@ -1,34 +1,33 @@
 //! What all connections of an endpoint share.
 
-use std::collections::{HashMap, VecDeque};
+mod closed;
+
+use std::collections::VecDeque;
 use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
-use std::time::Duration;
 
 use foldhash::fast::FixedState;
 use mpstack_sched::Instant;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha12Rng;
 
-use super::closed::Closed;
-use crate::congestion::Wakeups;
-use crate::connection::Subflow;
-use crate::connection::keys::{Key, hmac_sha256};
-use crate::memory::Memory;
-use crate::path::{Addresses, Estimates, Finding, History, Route};
-use crate::tcp::{Opening, Tcb};
-use crate::wire::mptcp::MptcpOption;
-use crate::wire::{Flags, FourTuple, Header, Segment};
-use crate::{ConnectionId, Counters, EndpointConfig, Event, Health};
+pub(crate) use closed::Remains;
 
-/// Hashed with a key from the endpoint's seed, so peers cannot aim for collisions.
-pub(crate) type Table<K, V> = HashMap<K, V, FixedState>;
+use self::closed::Closed;
+use crate::congestion::Wakeups;
+use crate::keys::{Key, hmac_sha256};
+use crate::memory::Memory;
+use crate::path::PathTable;
+use crate::table::Table;
+use crate::tcp::Opening;
+use crate::wire::mptcp::MptcpOption;
+use crate::wire::{Flags, FourTuple, Header, Path, Segment};
+use crate::{ConnectionId, Counters, EndpointConfig, Event};
 
 const LOCAL_PORTS: RangeInclusive<u16> = 10_000..=u16::MAX;
 /// Answers to strangers are dropped while this many wait to be sent.
 const MAX_ANSWERS: usize = 4096;
-const SHARE_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(crate) struct Host {
     pub config: EndpointConfig,
@@ -36,13 +35,11 @@ pub(crate) struct Host {
     pub flows: Table<FourTuple, u32>,
     pub tokens: Table<u32, u32>,
     pub closed: Closed,
-    pub addresses: Addresses,
-    pub estimates: Estimates,
-    pub history: History,
+    pub paths: PathTable,
     pub events: VecDeque<(ConnectionId, Event)>,
     pub counters: Counters,
     /// Packets that belong to no subflow any more, or never did.
-    pub(super) answers: VecDeque<Header>,
+    pub answers: VecDeque<Header>,
     pub memory: Memory,
     /// The connections whose turn has come on a shared path.
     pub wakeups: Arc<Wakeups>,
@@ -59,16 +56,14 @@ fn octets(ip: IpAddr) -> [u8; 16] {
 }
 
 impl Host {
-    pub(super) fn new(config: EndpointConfig, seed: [u8; 32]) -> Self {
+    pub fn new(config: EndpointConfig, seed: [u8; 32]) -> Self {
         let mut random = ChaCha12Rng::from_seed(seed);
         let hasher = FixedState::with_seed(random.random());
         Self {
             flows: Table::with_hasher(hasher.clone()),
             tokens: Table::with_hasher(hasher.clone()),
             closed: Closed::new(hasher.clone()),
-            addresses: Addresses::default(),
-            history: History::new(hasher.clone()),
-            estimates: Estimates::new(config.share_path_estimates, hasher),
+            paths: PathTable::new(config.share_path_estimates, hasher),
             events: VecDeque::new(),
             counters: Counters::default(),
             answers: VecDeque::new(),
@@ -86,7 +81,7 @@ impl Host {
     }
 
     /// Whether a new connection may have this key: its token must be free, and lead to this shard.
-    pub(super) fn may_use(&self, key: &Key) -> bool {
+    pub fn may_use(&self, key: &Key) -> bool {
         key.token % self.config.shards == self.config.shard && !self.tokens.contains_key(&key.token)
     }
 
@@ -100,7 +95,7 @@ impl Host {
     }
 
     /// Unpredictable, and the same for the same input.
-    pub(super) fn keyed_hash(&self, tuple: &FourTuple, context: &[u8]) -> u64 {
+    pub fn keyed_hash(&self, tuple: &FourTuple, context: &[u8]) -> u64 {
         let (local, remote) = (tuple.local, tuple.remote);
         let ports = [local.port().to_be_bytes(), remote.port().to_be_bytes()];
         let [a, b, c, d, e, f, g, h, ..] = hmac_sha256(
@@ -122,28 +117,18 @@ impl Host {
             tuple,
             isn: isn.unwrap_or((hash as u32).wrapping_add((now.as_nanos() / 4000) as u32)),
             timestamp_offset: (hash >> 32) as u32,
-            mtu: self.addresses.mtu(tuple.local.ip()),
-            overhead: self.addresses.overhead(tuple.local.ip()),
-            known_rtt: self.estimates.rtt(now, tuple.local.ip(), tuple.remote.ip()),
-        }
-    }
-
-    /// Records how one of a client's paths fared, and what that says of its link.
-    pub fn note(&mut self, now: Instant, route: Route, finding: Finding) {
-        if !self.history.note(now, route, finding) {
-            return;
-        }
-        match finding {
-            Finding::Multipath => self.addresses.note_bonded(now, route),
-            Finding::Stripped => self.addresses.blame(now, route, Health::StripsMptcp),
-            Finding::Refused => self.addresses.blame(now, route, Health::Refused),
-            Finding::Unreachable => self.addresses.blame(now, route, Health::Unreachable),
-            Finding::Plain | Finding::Unanswered => {}
+            mtu: self.paths.addresses.mtu(tuple.local.ip()),
+            overhead: self.paths.addresses.overhead(tuple.local.ip()),
+            known_rtt: self
+                .paths
+                .estimates
+                .rtt(now, tuple.local.ip(), tuple.remote.ip()),
         }
     }
 
     /// Goes round the ports in small random steps (RFC 6056 3.3.5), so each rests as long as possible.
-    pub fn free_tuple(&mut self, local: IpAddr, remote: SocketAddr) -> Option<FourTuple> {
+    pub fn free_tuple(&mut self, path: Path) -> Option<FourTuple> {
+        let Path { local, remote } = path;
         let (first, count) = (*LOCAL_PORTS.start(), LOCAL_PORTS.len() as u32);
         let start = u32::from(self.last_port - first) + self.random.random_range(1..=3);
         let ports = (start..start + count).map(|step| first + (step % count) as u16);
@@ -157,24 +142,6 @@ impl Host {
         self.last_port = tuple.local.port();
         self.closed.remove(&tuple);
         Some(tuple)
-    }
-
-    pub fn on_subflow_ready(&mut self, now: Instant, tcb: &mut Tcb) {
-        self.addresses
-            .note_heard(now, tcb.tuple.local.ip(), tcb.sender.rtt.smoothed());
-        if let Some(finding) = self.estimates.mtu(&tcb.tuple) {
-            tcb.adopt_mtu(now, finding);
-        }
-        self.estimates.record(now, tcb);
-    }
-
-    pub fn share_estimates(&mut self, now: Instant, subflow: &mut Subflow) {
-        if subflow.tcb.sender.scoreboard.is_empty()
-            || now.since(subflow.estimates_shared_at) >= SHARE_INTERVAL
-        {
-            subflow.estimates_shared_at = now;
-            self.estimates.record(now, &subflow.tcb);
-        }
     }
 
     /// The last packet of a subflow.
@@ -194,14 +161,14 @@ impl Host {
     }
 
     /// A packet that a stranger provoked.
-    pub(super) fn answer(&mut self, header: Header) {
+    pub fn answer(&mut self, header: Header) {
         if self.answers.len() < MAX_ANSWERS {
             self.answers.push_back(header);
         }
     }
 
     /// Answers a segment that nobody wants with a reset (RFC 9293 3.10.7.1).
-    pub(super) fn refuse_with(&mut self, segment: &Segment<'_>, option: Option<MptcpOption>) {
+    pub fn refuse_with(&mut self, segment: &Segment<'_>, option: Option<MptcpOption>) {
         let flags = segment.flags;
         let length = segment.payload.len() as u32
             + u32::from(flags.has(Flags::SYN))

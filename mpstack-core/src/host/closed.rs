@@ -6,7 +6,7 @@ use std::time::Duration;
 use foldhash::fast::FixedState;
 use mpstack_sched::Instant;
 
-use super::Table;
+use crate::table::Table;
 use crate::tcp::TimeWait;
 use crate::wire::FourTuple;
 
@@ -31,7 +31,7 @@ pub(crate) struct Closed {
 }
 
 impl Closed {
-    pub(super) fn new(hasher: FixedState) -> Self {
+    pub fn new(hasher: FixedState) -> Self {
         Self {
             by_tuple: Table::with_hasher(hasher),
             by_age: VecDeque::new(),
@@ -56,18 +56,18 @@ impl Closed {
         self.by_age.push_back((now, tuple));
     }
 
-    pub(super) fn contains(&self, tuple: &FourTuple) -> bool {
+    pub fn contains(&self, tuple: &FourTuple) -> bool {
         self.by_tuple.contains_key(tuple)
     }
 
-    pub(super) fn get(&self, now: Instant, tuple: &FourTuple) -> Option<Remains> {
+    pub fn get(&self, now: Instant, tuple: &FourTuple) -> Option<Remains> {
         self.by_tuple
             .get(tuple)
             .filter(|(closed_at, _)| now.since(*closed_at) < LIFETIME)
             .map(|&(_, remains)| remains)
     }
 
-    pub(super) fn remove(&mut self, tuple: &FourTuple) {
+    pub fn remove(&mut self, tuple: &FourTuple) {
         self.by_tuple.remove(tuple);
     }
 }

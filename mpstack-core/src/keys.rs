@@ -9,7 +9,7 @@ use subtle::ConstantTimeEq;
 use crate::wire::mptcp::{AddAddress, DataSeq};
 
 /// One end's key (RFC 8684 3.1).
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub(crate) struct Key {
     pub value: u64,
     pub token: u32,
@@ -62,7 +62,7 @@ fn sign(sender: &Key, receiver: &Key, message: &[&[u8]]) -> [u8; 32] {
 }
 
 /// The leftmost `N` bytes of a join's HMAC (RFC 8684 3.2).
-pub(super) fn join_hmac<const N: usize>(sender: (&Key, u32), receiver: (&Key, u32)) -> [u8; N] {
+pub(crate) fn join_hmac<const N: usize>(sender: (&Key, u32), receiver: (&Key, u32)) -> [u8; N] {
     part(
         &sign(
             sender.0,

@@ -14,7 +14,7 @@ const PIECE_OVERHEAD: u64 = 96;
 
 /// A mapping as it arrived. A DATA_FIN is not part of its length, but counts in its checksum.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Received {
+pub(crate) struct Received {
     pub mapping: Mapping,
     pub data_fin: bool,
 }
@@ -33,11 +33,11 @@ impl Mappings {
         self.held_cost + self.known.len() as u64 * PIECE_OVERHEAD
     }
 
-    pub(super) fn first_held(&self) -> Option<SubflowSeq> {
+    pub fn first_held(&self) -> Option<SubflowSeq> {
         self.held.first_key_value().map(|(&seq, _)| seq)
     }
 
-    pub(super) fn learn(&mut self, new: Received, receiver: &Receiver) {
+    pub fn learn(&mut self, new: Received, receiver: &Receiver) {
         let Some(old) = self
             .latest
             .replace(new)
@@ -53,7 +53,7 @@ impl Mappings {
         }
     }
 
-    pub(super) fn covering(&self, seq: SubflowSeq) -> Option<Received> {
+    pub fn covering(&self, seq: SubflowSeq) -> Option<Received> {
         let covers =
             |received: &Received| (received.mapping.seq..received.mapping.end()).contains(&seq);
         self.latest.filter(covers).or_else(|| {
@@ -66,7 +66,7 @@ impl Mappings {
     }
 
     /// Forgets the mappings of everything that has been delivered.
-    pub(super) fn prune(&mut self, receiver: &Receiver) {
+    pub fn prune(&mut self, receiver: &Receiver) {
         let delivered = self
             .first_held()
             .map_or(receiver.next(), |held| held.min(receiver.next()));
@@ -80,7 +80,7 @@ impl Mappings {
     }
 
     /// Keeps the parts of `data` that are new to `receiver`.
-    pub(super) fn hold(&mut self, seq: SubflowSeq, data: &[u8], receiver: &Receiver) {
+    pub fn hold(&mut self, seq: SubflowSeq, data: &[u8], receiver: &Receiver) {
         for new in receiver.missing(seq..seq + data.len() as u64) {
             self.keep(
                 new.start,
@@ -112,14 +112,14 @@ impl Mappings {
         }
     }
 
-    pub(super) fn pieces(&mut self, range: Range<SubflowSeq>) -> impl Iterator<Item = &[u8]> {
+    pub fn pieces(&mut self, range: Range<SubflowSeq>) -> impl Iterator<Item = &[u8]> {
         self.cut_at(range.start);
         self.cut_at(range.end);
         self.held.range(range).map(|(_, piece)| piece.as_slice())
     }
 
     /// Removes the held bytes within `range`, lowest first.
-    pub(super) fn release(
+    pub fn release(
         &mut self,
         range: Range<SubflowSeq>,
         mut deliver: impl FnMut(SubflowSeq, &[u8]),

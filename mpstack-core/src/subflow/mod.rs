@@ -1,14 +1,26 @@
-//! What MPTCP adds to one TCP connection.
+//! What MPTCP adds to one TCP connection. A subflow knows nothing of its siblings or of the streams.
+
+mod ending;
+mod liveness;
+mod mappings;
+mod set;
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::time::Duration;
 
 use mpstack_sched::{Flight, Instant, PathId};
 
-use super::mappings::Mappings;
-use crate::path::Liveness;
-use crate::tcp::{Mapping, SubflowSeq, Tcb};
-use crate::{PathChange, PathEvent, SubflowState, SubflowStats};
+pub(crate) use ending::{Ending, reset_reason};
+pub(crate) use liveness::{Circumstances, Heard};
+pub(crate) use mappings::Received;
+pub(crate) use set::{SubflowId, Subflows};
+
+use self::liveness::Liveness;
+use self::mappings::Mappings;
+use crate::tcp::{Mapping, Scoreboard, SubflowSeq, Tcb};
+use crate::wire::Path;
+use crate::{SubflowState, SubflowStats};
 
 /// How far a subflow's MPTCP handshake has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,10 +59,12 @@ impl Anchor {
 }
 
 pub(crate) struct Subflow {
+    id: SubflowId,
+    has_ended: bool,
     pub tcb: Tcb,
     pub stage: Stage,
     /// Its slot with the scheduler, while it can take new data.
-    pub path: Option<PathId>,
+    pub slot: Option<PathId>,
     pub local_id: u8,
     pub remote_id: u8,
     pub local_backup: bool,
@@ -73,9 +87,11 @@ pub(crate) struct Subflow {
 impl Subflow {
     pub fn new(now: Instant, tcb: Tcb, stage: Stage) -> Self {
         Self {
+            id: SubflowId::default(),
+            has_ended: false,
             tcb,
             stage,
-            path: None,
+            slot: None,
             local_id: 0,
             remote_id: 0,
             local_backup: false,
@@ -92,16 +108,43 @@ impl Subflow {
         }
     }
 
+    pub fn id(&self) -> SubflowId {
+        self.id
+    }
+
+    pub fn path(&self) -> Path {
+        self.tcb.tuple.path()
+    }
+
+    pub fn srtt(&self) -> Duration {
+        self.tcb.sender.rtt.smoothed()
+    }
+
+    pub fn rto(&self) -> Duration {
+        self.tcb.sender.rtt.timeout()
+    }
+
+    pub fn scoreboard(&self) -> &Scoreboard {
+        &self.tcb.sender.scoreboard
+    }
+
+    /// Asks for a sign of life, unless the question is already out.
+    pub fn probe(&mut self, now: Instant) {
+        self.liveness.probe(now, &mut self.tcb);
+    }
+
     pub fn is_backup(&self) -> bool {
         self.local_backup || self.remote_backup
     }
 
     /// Whether it can take new data now.
     pub fn is_working(&self) -> bool {
-        self.path.is_some() && !self.liveness.is_silent()
+        self.slot.is_some() && !self.liveness.is_silent()
     }
 
     pub fn send(&mut self, now: Instant, mapping: Mapping, local_queue: u32) {
+        debug_assert!(self.is_working() && self.tcb.can_send());
+        debug_assert_eq!(mapping.seq, self.scoreboard().next());
         if self.run.offset_of(mapping.seq) != mapping.offset {
             self.run = Anchor {
                 seq: mapping.seq,
@@ -134,7 +177,7 @@ impl Subflow {
             .iter()
             .take(4)
             .find(|(range, _)| range.contains(&acked))?;
-        Some(Flight::new(self.path?, range.clone(), *sent_at))
+        Some(Flight::new(self.slot?, range.clone(), *sent_at))
     }
 
     pub fn shrink(&mut self) {
@@ -142,19 +185,11 @@ impl Subflow {
         self.tcb.sender.scoreboard.shrink();
     }
 
-    pub fn event(&self, change: PathChange) -> crate::Event {
-        crate::Event::Path(PathEvent {
-            local: self.tcb.tuple.local,
-            remote: self.tcb.tuple.remote,
-            change,
-        })
-    }
-
     pub fn stats(&self) -> SubflowStats {
         let sender = &self.tcb.sender;
         let state = match self.stage {
             Stage::Ready if self.is_working() => SubflowState::Active,
-            Stage::Ready if self.path.is_some() => SubflowState::Silent,
+            Stage::Ready if self.slot.is_some() => SubflowState::Silent,
             Stage::Ready => SubflowState::Closing,
             _ => SubflowState::Joining,
         };
