@@ -96,7 +96,8 @@ fuzz_target!(|script: Script| {
     run(&mut net, Duration::from_secs(1));
     net.close(client);
     net.close(server);
-    run(&mut net, Duration::from_secs(1000));
+    // A released connection waits up to an hour for a peer that still answers.
+    run(&mut net, Duration::from_secs(4600));
     assert_eq!(Side::BOTH.map(|side| net.connection_count(side)), [0, 0]);
 });
 

@@ -3,7 +3,9 @@
 mod errors;
 mod failover;
 mod host_faults;
+mod library;
 mod mtu;
+mod opening;
 mod resources;
 mod schedulers;
 mod signalling;

@@ -330,3 +330,9 @@ pub fn ask_for_checksums(bed: &Testbed) -> Result<()> {
     bed.client().set_sysctl("net.mptcp.checksum_enabled", "1")?;
     bed.server().set_sysctl("net.mptcp.checksum_enabled", "1")
 }
+
+/// Adds an nftables rule for what the testbed's router forwards.
+pub fn filter(bed: &Testbed, rule: &str) -> Result<()> {
+    bed.router()
+        .nft(&format!("add rule inet router black_holes {rule}"))
+}
