@@ -2,6 +2,7 @@
 
 use std::{
     io::{self, Write},
+    net::SocketAddr,
     path::{Path, PathBuf},
     process::ExitCode,
 };
@@ -15,7 +16,7 @@ use crate::{
     config::{self, LocalAddress, Role, Settings},
     daemon, doctor,
     log::printable,
-    tunnel::key::{self, Key},
+    tunnel::key,
 };
 
 /// Bonds several internet uplinks with Multipath TCP
@@ -45,9 +46,8 @@ enum Command {
     },
     /// Show the uplinks and connections of a running daemon
     Status {
-        /// The daemon's admin address
-        #[arg(long, value_name = "[ADDR:]PORT")]
-        admin: LocalAddress,
+        #[command(flatten)]
+        admin: Admin,
         /// Print JSON instead of a table
         #[arg(long)]
         json: bool,
@@ -64,6 +64,32 @@ enum Command {
     /// Write the man pages or a shell's completions
     #[command(subcommand)]
     Generate(Generated),
+}
+
+/// Where a running daemon is.
+#[derive(clap::Args)]
+struct Admin {
+    /// The daemon's admin address [default: the one in its config file]
+    #[arg(long, value_name = "[ADDR:]PORT")]
+    admin: Option<LocalAddress>,
+    /// The daemon's config file
+    #[arg(
+        long,
+        value_name = "FILE",
+        default_value = "/etc/mpstackd/mpstackd.toml"
+    )]
+    config: PathBuf,
+}
+
+impl Admin {
+    fn address(&self) -> Result<SocketAddr> {
+        if let Some(address) = self.admin {
+            return Ok(address.0);
+        }
+        let settings = config::load(&self.config).context("give --admin, or --config")?;
+        let lacks = || format!("{} sets no `admin`", self.config.display());
+        Ok(settings.admin.with_context(lacks)?.0)
+    }
 }
 
 #[derive(Subcommand)]
@@ -95,7 +121,8 @@ pub fn main() -> ExitCode {
 /// Both roles share one set of flags; each one's help leaves out those of the other.
 fn definition() -> clap::Command {
     let hide = |command: clap::Command, role: Role| {
-        let keys = role.own_keys().iter();
+        // A server's clients have no flag.
+        let keys = role.own_keys().iter().filter(|&&key| key != "client");
         keys.fold(command, |command, key| {
             command.mut_arg(key, |flag| flag.hide(true))
         })
@@ -113,7 +140,7 @@ impl Command {
             Self::Run { config } => daemon::run(config::load(&config)?, Some(config)),
             Self::Check { config } => check(&config),
             Self::Keygen { file } => key::create(&file),
-            Self::Status { admin, json } => print(&admin::query(admin.0, json)?),
+            Self::Status { admin, json } => print(&admin::query(admin.address()?, json)?),
             Self::Doctor { carrier, path } => {
                 let (report, verdict) = doctor::examine(carrier, &path);
                 print(&report).and(verdict)
@@ -133,7 +160,7 @@ impl Command {
 
 fn check(file: &Path) -> Result<()> {
     let settings = config::load(file)?;
-    if let Some(Err(error)) = settings.key_file.as_deref().map(Key::load) {
+    if let Err(error) = daemon::KeyFiles::read(&settings) {
         let kind = error.downcast_ref::<io::Error>().map(io::Error::kind);
         if kind != Some(io::ErrorKind::PermissionDenied) {
             return Err(error);
@@ -141,7 +168,7 @@ fn check(file: &Path) -> Result<()> {
         eprintln!("warning: {error:#}");
     }
     let mut interfaces = settings.paths();
-    interfaces.extend(settings.transparent.as_deref().map(PathSpec::new));
+    interfaces.extend(settings.transparent.iter().map(PathSpec::new));
     for absent in mpstack::host::absent_paths(&interfaces).context("cannot list the interfaces")? {
         eprintln!("warning: no interface matches {:?} now", absent.interface());
     }

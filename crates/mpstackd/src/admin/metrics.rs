@@ -8,7 +8,7 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use super::status::{PathStatus, Status};
+use super::status::{ClientStatus, PathStatus, Status};
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -26,6 +26,15 @@ pub fn render(status: &Status) -> String {
     metrics.gauges("settings", "The settings in effect", [(settings, 1.0)]);
     metrics.gauge("uptime_seconds", "Time since the start", status.uptime_s);
     metrics.paths(&status.paths);
+    metrics.clients(&status.clients);
+    let published = status.published.iter();
+    let published =
+        published.map(|it| (vec![("port", it.port.clone())], f64::from(it.state == "up")));
+    metrics.gauges(
+        "published_up",
+        "Whether the server has opened the port",
+        published,
+    );
 
     if let Some(tunnel) = &status.tunnel {
         let up = tunnel.servers.iter().map(|server| {
@@ -120,6 +129,35 @@ impl Metrics {
         );
         let received = paths.iter().map(|path| (label(path), path.bytes_received));
         self.counters("path_received_bytes", "Payload received", received);
+    }
+
+    fn clients(&mut self, clients: &[ClientStatus]) {
+        let each = |value: fn(&ClientStatus) -> u64| {
+            let sample =
+                move |client: &ClientStatus| (vec![("client", client.name.clone())], value(client));
+            clients.iter().map(sample)
+        };
+        let level = |value| each(value).map(|(labels, value)| (labels, value as f64));
+        self.gauges(
+            "client_links",
+            "Its addresses that answer; 0 while it is offline",
+            level(|it| it.links.len() as u64),
+        );
+        self.gauges(
+            "client_connections",
+            "Its connections being relayed",
+            level(|it| it.connections as u64),
+        );
+        self.counters(
+            "client_sent_bytes",
+            "Payload sent to it",
+            each(|it| it.bytes_sent),
+        );
+        self.counters(
+            "client_received_bytes",
+            "Payload received from it",
+            each(|it| it.bytes_received),
+        );
     }
 
     fn gauge(&mut self, name: &str, help: &str, value: f64) {

@@ -23,7 +23,7 @@ use tokio::{
     time::timeout,
 };
 
-use crate::net::{retry_accept, tcp};
+use crate::net::{response, retry_accept, tcp};
 pub use query::query;
 pub use status::{PathStatus, Source};
 
@@ -36,8 +36,6 @@ const PAGE: &str = concat!(
     include_str!("page.js"),
     "</script>\n"
 );
-const POLICY: &str = "default-src 'none'; connect-src 'self'; img-src data:; \
-                      script-src 'unsafe-inline'; style-src 'unsafe-inline'";
 
 pub async fn serve(listener: TcpListener, source: Arc<Source>) {
     let room = Arc::new(Semaphore::new(MAX_CLIENTS));
@@ -92,25 +90,4 @@ fn route(request: &Request<Incoming>, source: &Source) -> Response<Full<Bytes>> 
         ),
         _ => response(StatusCode::NOT_FOUND, text, "try /, /status or /metrics\n"),
     }
-}
-
-/// A response of our own, which a browser takes only as the type that it states.
-pub fn response(
-    status: StatusCode,
-    content_type: &'static str,
-    body: impl Into<Bytes>,
-) -> Response<Full<Bytes>> {
-    let mut response = Response::new(Full::new(body.into()));
-    *response.status_mut() = status;
-    for (name, value) in [
-        (header::CONTENT_TYPE, content_type),
-        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
-        (header::CONTENT_SECURITY_POLICY, POLICY),
-        (header::CACHE_CONTROL, "no-store"),
-    ] {
-        response
-            .headers_mut()
-            .insert(name, HeaderValue::from_static(value));
-    }
-    response
 }

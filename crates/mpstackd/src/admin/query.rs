@@ -12,7 +12,7 @@ use tokio::{net::TcpStream, runtime, time::timeout};
 use super::{status::Status, table};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
-const MAX_SIZE: usize = 1 << 20;
+const MAX_SIZE: usize = 16 << 20;
 
 /// The daemon's status as JSON or as a table.
 pub fn query(admin: SocketAddr, json: bool) -> Result<String> {

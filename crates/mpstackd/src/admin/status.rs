@@ -8,8 +8,9 @@ use tokio::sync::watch;
 
 use crate::{
     config::Settings,
+    ingress::publish::Publisher,
     shared::Shared,
-    tunnel::{Client, Health, Report},
+    tunnel::{Account, Accounts, Client, Health, Report},
 };
 
 #[derive(Default, Deserialize, Serialize)]
@@ -25,6 +26,8 @@ pub struct Status {
     pub draining: bool,
     pub paths: Vec<PathStatus>,
     pub tunnel: Option<TunnelStatus>,
+    pub published: Vec<PublishedStatus>,
+    pub clients: Vec<ClientStatus>,
     pub connections: Connections,
     pub objects: Objects,
     pub counters: BTreeMap<String, u64>,
@@ -79,6 +82,30 @@ pub struct Connections {
     pub per_worker: Vec<usize>,
 }
 
+/// One `--publish`.
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct PublishedStatus {
+    pub port: String,
+    pub to: String,
+    pub state: String,
+    pub error: Option<String>,
+}
+
+/// The holders of one of a server's keys.
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct ClientStatus {
+    pub name: String,
+    /// `None` while it is offline.
+    pub online_s: Option<u64>,
+    pub links: Vec<IpAddr>,
+    pub connections: usize,
+    pub ports: Vec<String>,
+    pub bytes_sent: u64,
+    pub bytes_received: u64,
+}
+
 /// The objects whose sizes were declared to the scheduler.
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default)]
@@ -106,22 +133,28 @@ impl Status {
 pub struct Source {
     shared: Arc<Shared>,
     settings: watch::Receiver<Settings>,
-    tunnel: Option<Arc<Client>>,
+    pub tunnel: Option<Arc<Client>>,
+    pub accounts: Option<Arc<Accounts>>,
+    pub publishers: Vec<Arc<Publisher>>,
     started: Instant,
 }
 
 impl Source {
-    pub fn new(
-        shared: Arc<Shared>,
-        settings: watch::Receiver<Settings>,
-        tunnel: Option<Arc<Client>>,
-    ) -> Self {
+    pub fn new(shared: Arc<Shared>, settings: watch::Receiver<Settings>) -> Self {
         Self {
             shared,
             settings,
-            tunnel,
+            tunnel: None,
+            accounts: None,
+            publishers: Vec::new(),
             started: Instant::now(),
         }
+    }
+
+    pub fn clients(&self) -> Vec<ClientStatus> {
+        let accounts = self.accounts.as_ref().map(|accounts| accounts.all());
+        let accounts = accounts.unwrap_or_default();
+        accounts.iter().map(|account| (&**account).into()).collect()
     }
 
     pub fn paths(&self) -> Vec<PathStatus> {
@@ -177,6 +210,8 @@ impl Source {
                 .tunnel
                 .as_deref()
                 .map(|client| tunnel_status(client, &settings)),
+            published: self.publishers.iter().map(|it| (&**it).into()).collect(),
+            clients: self.clients(),
             connections: Connections {
                 open: self.shared.open_connections(),
                 limit: self.shared.limit,
@@ -205,6 +240,37 @@ fn tunnel_status(client: &Client, settings: &Settings) -> TunnelStatus {
         warm,
         when_down: settings.when_down.unwrap_or_default().to_string(),
         servers: servers.reports.iter().map(ServerStatus::from).collect(),
+    }
+}
+
+impl From<&Publisher> for PublishedStatus {
+    fn from(publisher: &Publisher) -> Self {
+        let (state, error) = match publisher.outcome() {
+            None => ("connecting", None),
+            Some(Ok(())) => ("up", None),
+            Some(Err(cause)) => ("refused", Some(cause.into())),
+        };
+        Self {
+            port: publisher.spec.port.to_string(),
+            to: publisher.spec.to.to_string(),
+            state: state.into(),
+            error,
+        }
+    }
+}
+
+impl From<&Account> for ClientStatus {
+    fn from(account: &Account) -> Self {
+        let roster = &account.roster;
+        Self {
+            name: account.name(),
+            online_s: roster.present_for().map(|time| time.as_secs()),
+            links: roster.peer_addresses().into_iter().collect(),
+            connections: account.open_connections(),
+            ports: account.ports().iter().map(ToString::to_string).collect(),
+            bytes_sent: roster.traffic().sent.get(),
+            bytes_received: roster.traffic().received.get(),
+        }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::iter::{once, repeat};
 
-use super::status::{PathStatus, Status};
+use super::status::{ClientStatus, PathStatus, PublishedStatus, Status};
 
 pub fn render(status: &Status) -> String {
     let Status {
@@ -42,6 +42,20 @@ pub fn render(status: &Status) -> String {
             lines.push("new connections go direct, outside the tunnel".into());
         }
     }
+    for published in &status.published {
+        let cause = published.error.as_ref().map(|cause| format!(": {cause}"));
+        let PublishedStatus {
+            port, to, state, ..
+        } = published;
+        lines.push(format!(
+            "port {port} to {to}: {state}{}",
+            cause.unwrap_or_default()
+        ));
+    }
+    if !status.clients.is_empty() {
+        lines.push(String::new());
+        lines.extend(client_table(&status.clients));
+    }
     if !status.paths.is_empty() {
         lines.push(String::new());
         lines.extend(path_table(&status.paths));
@@ -76,15 +90,45 @@ fn path_table(paths: &[PathStatus]) -> Vec<String> {
             path.reason.clone().unwrap_or_default(),
         ]
     }));
+    align(&rows)
+}
+
+fn client_table(clients: &[ClientStatus]) -> Vec<String> {
+    let mut rows = vec![
+        [
+            "CLIENT", "ONLINE", "LINKS", "SENT", "RECEIVED", "OPEN", "PORTS",
+        ]
+        .map(String::from),
+    ];
+    rows.extend(clients.iter().map(|client| {
+        let online = client
+            .online_s
+            .map(|s| format!("{}:{:02}:{:02}", s / 3600, s / 60 % 60, s % 60));
+        [
+            client.name.clone(),
+            online.unwrap_or("no".into()),
+            client.links.len().to_string(),
+            size(client.bytes_sent),
+            size(client.bytes_received),
+            client.connections.to_string(),
+            client.ports.join(" "),
+        ]
+    }));
+    align(&rows)
+}
+
+/// The first two columns and the last are text, and the rest figures.
+fn align<const N: usize>(rows: &[[String; N]]) -> Vec<String> {
     let width = |column: usize| {
         rows.iter()
             .map(|row| row[column].chars().count())
             .max()
             .unwrap_or(0)
     };
+    let widths: [_; N] = std::array::from_fn(width);
     let cell = |(column, text): (usize, &String)| match column {
-        2..=5 => format!("{text:>0$}  ", width(column)),
-        _ => format!("{text:<0$}  ", width(column)),
+        2.. if column < N - 1 => format!("{text:>0$}  ", widths[column]),
+        _ => format!("{text:<0$}  ", widths[column]),
     };
     rows.iter()
         .map(|row| {

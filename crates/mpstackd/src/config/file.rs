@@ -10,8 +10,12 @@ use super::{Settings, text};
 pub fn load(path: &Path) -> Result<Settings> {
     let bytes = text::read(path).with_context(|| format!("cannot read {}", path.display()))?;
     let mut settings = parse(&bytes).with_context(|| path.display().to_string())?;
-    if let (Some(key_file), Some(folder)) = (&mut settings.key_file, path.parent()) {
-        *key_file = std::path::absolute(folder.join(&key_file))?;
+    let of_clients = settings
+        .client
+        .iter_mut()
+        .map(|client| &mut client.key_file);
+    for key_file in settings.key_file.iter_mut().chain(of_clients) {
+        *key_file = std::path::absolute(path.parent().unwrap_or(path).join(&key_file))?;
     }
     Ok(settings)
 }

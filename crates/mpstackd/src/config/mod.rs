@@ -1,6 +1,7 @@
 //! The daemon's settings. One struct defines both the flags and the config file's keys.
 
 mod file;
+mod machine;
 mod spelling;
 #[cfg(test)]
 mod tests;
@@ -13,10 +14,12 @@ use std::path::PathBuf;
 use mpstack::{Carrier, CongestionControl, PathSpec, SchedulerFactory, SchedulerKind, sched::Auto};
 use serde::{Deserialize, Serialize};
 
-use crate::net::Destination;
+use crate::net::{Destination, Ports};
 pub use file::{load, parse};
 use spelling::{as_text, list, one_or_list};
-pub use values::{Announced, LocalAddress, Mapping, Range, Role, Switch, Uplink, WhenDown};
+pub use values::{
+    Announced, Client, LocalAddress, Mapping, Publish, Range, Role, Switch, Uplink, WhenDown,
+};
 
 const CLIENT: &str = "Client";
 const SERVER: &str = "Server";
@@ -72,13 +75,23 @@ pub struct Settings {
     /// Offer the tunnel as an HTTP proxy
     #[arg(long, value_name = "[ADDR:]PORT", help_heading = CLIENT)]
     pub http_proxy: Option<LocalAddress>,
-    /// Send all TCP that arrives on this interface through the tunnel
+    /// Send all TCP that arrives on this interface through the tunnel; repeatable
     #[arg(long, value_name = "LAN_IFACE", help_heading = CLIENT)]
-    pub transparent: Option<String>,
+    #[serde(deserialize_with = "list", serialize_with = "one_or_list")]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub transparent: Vec<String>,
     /// Destinations that --transparent leaves to the ordinary route
     #[arg(long, value_name = "CIDR", help_heading = CLIENT)]
     #[serde(deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
     pub bypass: Vec<Range>,
+    /// Devices on the LAN that --transparent leaves to the ordinary route
+    #[arg(long, value_name = "CIDR", help_heading = CLIENT)]
+    #[serde(deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
+    pub bypass_source: Vec<Range>,
+    /// Have a port of the server lead to a host on this side
+    #[arg(long, value_name = "PORT[/udp]=HOST:PORT", help_heading = CLIENT)]
+    #[serde(deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
+    pub publish: Vec<Publish>,
     /// Tunnel connections to keep ready [default: 8]
     #[arg(long, value_name = "COUNT", help_heading = CLIENT)]
     pub warm: Option<usize>,
@@ -97,6 +110,12 @@ pub struct Settings {
     #[arg(long, value_name = "CIDR", help_heading = SERVER)]
     #[serde(deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
     pub allow: Vec<Range>,
+    /// The ports that holders of --key-file may publish, such as 2222,8100-8109 [default: none]
+    #[arg(long, value_name = "PORTS", help_heading = SERVER)]
+    pub ports: Option<Ports>,
+    #[arg(skip)]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub client: Vec<Client>,
     /// Tell clients of another address or port that reaches this very server
     #[arg(long, value_name = "ADDR[:PORT]", help_heading = SERVER)]
     #[serde(deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
@@ -134,7 +153,8 @@ pub struct Settings {
     /// Connections relayed at once; more are refused
     #[arg(long, value_name = "COUNT", default_value_t = Self::default().max_connections, help_heading = LIMITS)]
     pub max_connections: usize,
-    /// Memory for all send and receive buffers together, in MiB
+    /// Memory for all send and receive buffers together, in MiB; by default a quarter of the
+    /// machine's, up to 1024
     #[arg(long, value_name = "MIB", default_value_t = Self::default().max_memory, help_heading = LIMITS)]
     pub max_memory: usize,
     /// Subflows of one connection
@@ -167,7 +187,11 @@ impl Default for Settings {
             when_down: None,
             socks: None,
             http_proxy: None,
-            transparent: None,
+            transparent: Vec::new(),
+            bypass_source: Vec::new(),
+            publish: Vec::new(),
+            ports: None,
+            client: Vec::new(),
             bypass: Vec::new(),
             warm: None,
             warm_busy: None,
@@ -183,7 +207,7 @@ impl Default for Settings {
             checksum: Switch(false),
             workers: 1,
             max_connections: 65_536,
-            max_memory: 1024,
+            max_memory: machine::default_memory(),
             max_subflows: mpstack::sched::MAX_PATHS,
             timeout: 120,
             drain: 5,

@@ -12,8 +12,8 @@ use serde::{
     de::{self, DeserializeOwned, value::MapAccessDeserializer},
 };
 
-use super::{Announced, LocalAddress, Mapping, Range, Role, Switch, Uplink, WhenDown};
-use crate::net::Destination;
+use super::{Announced, LocalAddress, Mapping, Publish, Range, Role, Switch, Uplink, WhenDown};
+use crate::net::{Destination, Port, Ports};
 
 /// A value written as its flag would take it. Ports and switches need no quotes.
 pub mod as_text {
@@ -76,7 +76,9 @@ serde_as_text!(
     Announced,
     Range,
     Destination,
-    WhenDown
+    WhenDown,
+    Port,
+    Ports
 );
 
 /// The value of a flag that may be repeated.
@@ -87,6 +89,12 @@ pub trait Repeated: FromStr<Err: Display> {
 /// Reads an array of tables or of texts, or a single one of either.
 pub fn list<'de, T: Repeated, D: Deserializer<'de>>(input: D) -> Result<Vec<T>, D::Error> {
     List::deserialize(input).map(|list| list.0)
+}
+
+pub fn optional_list<'de, T: Repeated, D: Deserializer<'de>>(
+    input: D,
+) -> Result<Option<Vec<T>>, D::Error> {
+    list(input).map(Some)
 }
 
 /// Writes a list of one as that value alone.
@@ -132,6 +140,14 @@ impl<'de, T: Repeated> de::Visitor<'de> for List<T> {
 
 impl Repeated for Mapping {
     type Table = Self;
+}
+
+impl Repeated for Publish {
+    type Table = Self;
+}
+
+impl Repeated for String {
+    type Table = InterfaceTable;
 }
 
 impl Repeated for Uplink {
@@ -208,5 +224,17 @@ pub struct ServerTable {
 impl From<ServerTable> for Destination {
     fn from(table: ServerTable) -> Self {
         table.address
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct InterfaceTable {
+    interface: String,
+}
+
+impl From<InterfaceTable> for String {
+    fn from(table: InterfaceTable) -> Self {
+        table.interface
     }
 }

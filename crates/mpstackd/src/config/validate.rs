@@ -1,9 +1,11 @@
 //! The rules that hold between settings.
 
+use std::collections::HashSet;
+
 use anyhow::{Result, bail, ensure};
 use mpstack::{PathSpec, sched::MAX_PATHS};
 
-use super::{DEFAULT_WARM, DEFAULT_WARM_BUSY, Role, Settings};
+use super::{DEFAULT_WARM, DEFAULT_WARM_BUSY, Publish, Role, Settings};
 
 /// Each costs a standing connection.
 const MAX_SERVERS: usize = 16;
@@ -17,9 +19,13 @@ const NEEDS: &[(&str, &[&str])] = &[
     ("warm_busy", &["server"]),
     ("when_down", &["server"]),
     ("server", &["key_file"]),
-    ("server", &["socks", "http_proxy", "transparent"]),
+    ("server", &["socks", "http_proxy", "transparent", "publish"]),
+    ("publish", &["server"]),
+    ("bypass_source", &["transparent"]),
+    ("client", &["listen"]),
+    ("ports", &["key_file"]),
     ("bypass", &["transparent"]),
-    ("listen", &["key_file"]),
+    ("listen", &["key_file", "client"]),
     ("allow", &["listen"]),
     ("deny_initial_joins", &["announce"]),
 ];
@@ -37,6 +43,8 @@ impl Role {
                 "http_proxy",
                 "transparent",
                 "bypass",
+                "bypass_source",
+                "publish",
                 "warm",
                 "warm_busy",
                 "when_down",
@@ -45,6 +53,8 @@ impl Role {
                 "expose",
                 "listen",
                 "allow",
+                "ports",
+                "client",
                 "announce",
                 "deny_initial_joins",
             ],
@@ -59,7 +69,10 @@ impl Settings {
             role: Some(role),
             ..self
         }
-        .validated(|key| format!("--{}", key.replace('_', "-")))
+        .validated(|key| match key {
+            "client" => "[[client]] in a config file".into(),
+            _ => format!("--{}", key.replace('_', "-")),
+        })
     }
 
     /// `spell` writes a key as the user would have.
@@ -127,6 +140,7 @@ impl Settings {
         }
         self.check_interfaces(spell)?;
         self.check_addresses()?;
+        self.check_clients()?;
         Ok(self)
     }
 
@@ -179,7 +193,7 @@ impl Settings {
             );
             names.push(name);
         }
-        if let Some(lan) = &self.transparent {
+        for lan in &self.transparent {
             let key = spell("transparent");
             let is_name = lan
                 .parse::<PathSpec>()
@@ -212,6 +226,25 @@ impl Settings {
                 "two services would listen on {address}"
             );
             seen.push(address);
+        }
+        let mut ports = HashSet::new();
+        for Publish { port, .. } in &self.publish {
+            ensure!(ports.insert(port), "port {port} is published twice");
+        }
+        Ok(())
+    }
+
+    fn check_clients(&self) -> Result<()> {
+        // The holders of the top-level key go by this name.
+        let mut names = HashSet::<_>::from_iter(self.key_file.iter().map(|_| "default"));
+        for client in &self.client {
+            let name = &client.name;
+            ensure!(!name.trim().is_empty(), "a client's `name` is empty");
+            ensure!(names.insert(name), "two clients are named {name:?}");
+            ensure!(
+                client.max_connections != Some(0),
+                "client {name:?}: `max_connections` is 0; to shut it out, remove it"
+            );
         }
         Ok(())
     }

@@ -3,6 +3,7 @@
 use std::{
     fmt::{self, Display},
     net::{IpAddr, Ipv4Addr, SocketAddr},
+    path::PathBuf,
     str::FromStr,
 };
 
@@ -10,7 +11,8 @@ use ipnet::IpNet;
 use mpstack::PathSpec;
 use serde::{Deserialize, Serialize};
 
-use crate::net::Destination;
+use super::spelling::optional_list;
+use crate::net::{Destination, Port, Ports};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
@@ -170,6 +172,42 @@ impl FromStr for Mapping {
             to: to.trim().parse()?,
         })
     }
+}
+
+/// One `--publish`.
+#[derive(Clone, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct Publish {
+    pub port: Port,
+    pub to: Destination,
+}
+
+impl FromStr for Publish {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (port, to) = text.split_once('=').ok_or_else(|| {
+            format!("{text:?} is not a port and an address such as 8100=192.168.1.5:22")
+        })?;
+        Ok(Self {
+            port: port.parse()?,
+            to: to.trim().parse()?,
+        })
+    }
+}
+
+/// One `[[client]]` of a server.
+#[derive(Clone, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct Client {
+    pub name: String,
+    pub key_file: PathBuf,
+    /// In place of the server's.
+    #[serde(default, deserialize_with = "optional_list")]
+    pub allow: Option<Vec<Range>>,
+    #[serde(default, skip_serializing_if = "Ports::is_empty")]
+    pub ports: Ports,
+    pub max_connections: Option<usize>,
 }
 
 /// One `--path`.

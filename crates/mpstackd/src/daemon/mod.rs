@@ -1,11 +1,11 @@
 //! The daemon's life: start, reload and drain.
 
+mod keys;
 mod links;
 mod services;
 
 use std::{
     io::Write,
-    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -24,8 +24,9 @@ use crate::{
     config::{self, Role, Settings},
     log,
     shared::Shared,
-    tunnel::key::Key,
 };
+pub use keys::KeyFiles;
+use keys::Keys;
 use services::Services;
 
 /// Descriptors for listeners, devices, the resolver and admin requests.
@@ -53,21 +54,19 @@ pub fn run(settings: Settings, config: Option<PathBuf>) -> Result<()> {
 async fn start_and_serve(settings: Settings, config: Option<&Path>) -> Result<()> {
     // Caught before the host is touched, so that a signal during start-up still restores it.
     let mut signals = Signals::new().context("cannot catch signals")?;
-    let key = settings.key_file.as_deref().map(load_key).transpose()?;
-    let key = key.map(watch::Sender::new);
+    let keys = Keys::new(&settings, KeyFiles::read(&settings)?);
     let limit = connection_limit(settings.max_connections);
     let shared = Shared::new(build_stack(&settings, limit).await?, limit);
     let settings = watch::Sender::new(settings);
 
     let served = async {
-        let live_key = key.as_ref().map(watch::Sender::subscribe);
-        let mut services = Services::start(&shared, settings.subscribe(), live_key).await?;
+        let mut services = Services::start(&shared, settings.subscribe(), &keys).await?;
         // Whoever started us may have closed stdout, which is no reason to stop.
         writeln!(std::io::stdout(), "ready {}", services.describe()).ok();
         loop {
             tokio::select! {
                 () = signals.stop.recv() => break,
-                _ = signals.reload.recv() => match reload(&shared.stack, &settings, key.as_ref(), config).await {
+                _ = signals.reload.recv() => match reload(&shared.stack, &settings, &keys, config).await {
                     Ok(what) => info!("reloaded {what}"),
                     Err(cause) => error!("keeping the old settings: {cause:#}"),
                 },
@@ -109,14 +108,15 @@ async fn drain(shared: &Shared, grace: Duration, stop: &mut Stop) -> Duration {
 async fn reload(
     stack: &Stack,
     settings: &watch::Sender<Settings>,
-    key: Option<&watch::Sender<Key>>,
+    keys: &Keys,
     config: Option<&Path>,
 ) -> Result<&'static str> {
-    let what = match (config, key) {
-        (Some(_), Some(_)) => "the paths, the scheduler and the key",
-        (Some(_), None) => "the paths and the scheduler",
-        (None, Some(_)) => "the key",
-        (None, None) => anyhow::bail!("there is no config file or key file to reload"),
+    let what = match (config, keys) {
+        (None, Keys::None) => anyhow::bail!("there is no config file or key file to reload"),
+        (None, _) => "the key",
+        (Some(_), Keys::None) => "the paths and the scheduler",
+        (Some(_), Keys::Client(_)) => "the paths, the scheduler and the key",
+        (Some(_), Keys::Server(_)) => "the clients, their keys and the scheduler",
     };
     let old = settings.borrow().clone();
     let new = config.map_or_else(|| Ok(old.clone()), config::load)?;
@@ -124,8 +124,7 @@ async fn reload(
         new.role == old.role,
         "the role cannot change without a restart"
     );
-    let key_file = key.and(new.key_file.clone().or(old.key_file.clone()));
-    let new_key = key_file.as_deref().map(load_key).transpose()?;
+    let key_files = KeyFiles::read(&new)?;
 
     if config.is_some() && old.role == Some(Role::Client) {
         stack.set_paths(new.paths()).await?;
@@ -134,14 +133,12 @@ async fn reload(
     if (new.scheduler, new.duplicates) != (old.scheduler, old.duplicates) {
         stack.set_scheduler(new.scheduler_factory());
     }
-    if let Some((key, new_key)) = key.zip(new_key)
-        && *key.borrow() != new_key
-    {
-        info!("the key has changed: connections made with the old one are reset");
-        key.send_replace(new_key);
-    }
+    keys.replace(key_files);
     let applied = Settings {
-        key_file,
+        key_file: new.key_file.clone(),
+        client: new.client.clone(),
+        allow: new.allow.clone(),
+        ports: new.ports.clone(),
         path: new.path.clone(),
         scheduler: new.scheduler,
         duplicates: new.duplicates,
@@ -180,20 +177,6 @@ async fn build_stack(settings: &Settings, limit: usize) -> Result<Stack> {
         .iter()
         .fold(builder, |builder, address| builder.announce(address.0));
     Ok(builder.build().await?)
-}
-
-fn load_key(path: &Path) -> Result<Key> {
-    let key = Key::load(path)?;
-    if path
-        .metadata()
-        .is_ok_and(|file| file.permissions().mode() & 0o004 != 0)
-    {
-        warn!(
-            "every user can read {0}; run: chmod 600 {0}",
-            path.display()
-        );
-    }
-    Ok(key)
 }
 
 /// Raises the descriptor limit as far as it goes, and keeps the connections within it: past it they

@@ -3,18 +3,18 @@
 use std::{net::SocketAddr, sync::Arc};
 
 use anyhow::{Context, Result};
-use mpstack::Listener;
+use mpstack::{Group, Listener};
 use tokio::{net::TcpListener, sync::watch, task::JoinSet};
 use tracing::warn;
 
-use super::links;
+use super::{Keys, links};
 use crate::{
     admin,
     config::{LocalAddress, Settings},
-    ingress::{Exit, http_proxy, plain, socks, transparent::Transparent},
-    net::{Guard, tcp},
+    ingress::{Exit, http_proxy, plain, publish::Publisher, socks, transparent::Transparent},
+    net::{Groups, tcp},
     shared::Shared,
-    tunnel::{Client, Server, Warmth, key::Key},
+    tunnel::{Client, Server, Warmth},
 };
 
 pub struct Services {
@@ -29,7 +29,7 @@ impl Services {
     pub async fn start(
         shared: &Arc<Shared>,
         live: watch::Receiver<Settings>,
-        key: Option<watch::Receiver<Key>>,
+        keys: &Keys,
     ) -> Result<Self> {
         let settings = live.borrow().clone();
         let mut services = Self {
@@ -38,45 +38,66 @@ impl Services {
             listening: Vec::new(),
         };
 
+        let (forwarded, exposed) = (Group::new(), Arc::new(Groups::new()));
         for mapping in &settings.forward {
             let listener = services.listen_tcp("forward", mapping.listen)?;
-            services
-                .accepting
-                .spawn(plain::forward(shared.clone(), listener, mapping.to.clone()));
+            services.accepting.spawn(plain::forward(
+                shared.clone(),
+                listener,
+                mapping.to.clone(),
+                forwarded.clone(),
+            ));
         }
         for mapping in &settings.expose {
             let listener = services.listen_multipath("expose", mapping.listen).await?;
-            services
-                .accepting
-                .spawn(plain::expose(shared.clone(), listener, mapping.to.clone()));
+            services.accepting.spawn(plain::expose(
+                shared.clone(),
+                listener,
+                mapping.to.clone(),
+                exposed.clone(),
+            ));
         }
-        if let (Some(address), Some(key)) = (settings.listen, key.clone()) {
+        let mut source = admin::Source::new(shared.clone(), live);
+        if let (Some(address), Keys::Server(accounts)) = (settings.listen, keys) {
             let listener = services.listen_multipath("listen", address).await?;
-            let announced = settings
-                .announce
-                .iter()
-                .map(|address| address.0.ip())
-                .collect();
-            let allowed = settings.allow.iter().map(|range| range.0).collect();
-            let guard = Guard::new(allowed, announced);
+            if address.0.ip().is_loopback() {
+                warn!(
+                    "the tunnel listens on {address}, which no other host can reach; for all addresses, give [::]:{}",
+                    address.0.port()
+                );
+            }
             services
                 .accepting
-                .spawn(Server::new(shared.clone(), key, guard).run(listener));
+                .spawn(Server::run(shared.clone(), accounts.clone(), listener));
+            source.accounts = Some(accounts.clone());
         }
-        let mut tunnel = None;
-        if let Some(key) = key.filter(|_| !settings.server.is_empty()) {
+        if let Keys::Client(key) = keys {
             let warmth = Warmth {
                 idle: settings.warm.unwrap_or_default(),
                 busy: settings.warm_busy.unwrap_or_default(),
             };
-            let keeps_watch = warmth.idle > 0 || settings.transparent.is_some();
-            let client = Client::start(shared.clone(), &settings.server, key, warmth, keeps_watch)?;
+            let keeps_watch =
+                warmth.idle > 0 || !settings.transparent.is_empty() || !settings.publish.is_empty();
+            let client = Client::start(
+                shared.clone(),
+                &settings.server,
+                key.subscribe(),
+                warmth,
+                keeps_watch,
+            )?;
             let exit = Exit::new(client.clone(), settings.when_down.unwrap_or_default());
             tokio::spawn(exit.clone().log_changes());
             services.start_proxies(&settings, &exit).await?;
-            tunnel = Some(client);
+            for spec in &settings.publish {
+                let publisher = Publisher::new(spec.clone());
+                source.publishers.push(publisher.clone());
+                services
+                    .accepting
+                    .spawn(publisher.serve(shared.clone(), client.clone()));
+            }
+            source.tunnel = Some(client);
         }
-        let source = Arc::new(admin::Source::new(shared.clone(), live, tunnel));
+        let source = Arc::new(source);
         services.accepting.spawn(links::log_changes(
             shared.stack.watch_uplinks(),
             source.clone(),
@@ -110,13 +131,20 @@ impl Services {
                 exit.clone(),
             ));
         }
-        if let Some(lan) = &settings.transparent {
-            let bypass = settings.bypass.iter().map(|range| range.0);
+        if !settings.transparent.is_empty() {
+            let lans = settings.transparent.join(",");
+            for uplink in self.shared.stack.uplinks() {
+                if settings.transparent.contains(&uplink.name) {
+                    warn!(
+                        "{:?} is an uplink, and --transparent takes a LAN: whoever reaches it can use the tunnel",
+                        uplink.name
+                    );
+                }
+            }
+            let transparent = Transparent::start(self.shared.clone(), exit.clone(), settings).await;
             let transparent =
-                Transparent::start(self.shared.clone(), exit.clone(), lan, bypass).await;
-            let transparent =
-                transparent.with_context(|| format!("cannot take over TCP from {lan:?}"))?;
-            self.listening.push(format!("transparent={lan}"));
+                transparent.with_context(|| format!("cannot take over TCP from {lans:?}"))?;
+            self.listening.push(format!("transparent={lans}"));
             self.accepting.spawn(transparent.serve());
         }
         Ok(())

@@ -3,6 +3,7 @@
 mod exit;
 pub mod http_proxy;
 pub mod plain;
+pub mod publish;
 pub mod socks;
 pub mod transparent;
 

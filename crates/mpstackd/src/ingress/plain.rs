@@ -1,27 +1,28 @@
 //! `--forward` and `--expose`: TCP to Multipath TCP and back, with not a byte added.
 
-use std::{io, sync::Arc};
+use std::{io, net::IpAddr, sync::Arc};
 
-use mpstack::{Listener, Stream};
+use mpstack::{Group, Listener, Stream};
 use tokio::net::{TcpListener, TcpStream};
 
 use super::{serve_each, spawn};
 use crate::{
     log::warn_throttled,
-    net::{self, Destination, Resolver, retry_accept},
+    net::{self, Destination, Groups, Resolver, retry_accept},
     relay::{Flow, Socket, relay},
     shared::Shared,
 };
 
-pub async fn forward(shared: Arc<Shared>, listener: TcpListener, to: Destination) {
+pub async fn forward(shared: Arc<Shared>, listener: TcpListener, to: Destination, group: Group) {
     let resolver = Resolver::new(shared.stack.clone(), to.clone());
     let to = Arc::new(to);
     serve_each(shared.clone(), listener, |socket| {
         let (shared, to, resolver) = (shared.clone(), to.clone(), resolver.clone());
+        let options = shared.stack.options().group(group.clone());
         async move {
             let connect = async {
                 let addresses = resolver.addresses().await?;
-                net::connect_multipath(&shared.stack, addresses, shared.stack.options()).await
+                net::connect_multipath(&shared.stack, addresses, options).await
             };
             let stream = Box::pin(reach(&to, connect)).await?;
             carry(socket, Flow::new(stream, &shared.tally)).await
@@ -30,16 +31,24 @@ pub async fn forward(shared: Arc<Shared>, listener: TcpListener, to: Destination
     .await;
 }
 
-pub async fn expose(shared: Arc<Shared>, listener: Listener, to: Destination) {
+pub async fn expose(
+    shared: Arc<Shared>,
+    listener: Listener,
+    to: Destination,
+    groups: Arc<Groups<IpAddr>>,
+) {
     let to = Arc::new(to);
     loop {
-        let (stream, _) = retry_accept(|| listener.accept()).await;
+        let (stream, peer) = retry_accept(|| listener.accept()).await;
         let Some(admission) = shared.admit() else {
             stream.abort();
             continue;
         };
+        let group = groups.of(peer.ip());
+        stream.control().set_group(&group).ok();
         let (flow, to) = (Flow::new(stream, &shared.tally), to.clone());
         spawn(admission, async move {
+            let _group = group;
             let socket = reach(&to, async { net::connect_tcp(to.resolve().await?).await }).await?;
             carry(socket, flow).await
         });

@@ -10,7 +10,7 @@ use tracing::error;
 
 use super::{Exit, spawn};
 use crate::{
-    config::WhenDown,
+    config::{Range, Settings, WhenDown},
     net::{self, Reach, Rule, retry_accept, tcp},
     shared::Shared,
     tunnel::{Health, Servers},
@@ -23,7 +23,7 @@ pub struct Transparent {
     shared: Arc<Shared>,
     exit: Arc<Exit>,
     interceptor: Interceptor,
-    /// The interface, and what the user has excepted.
+    /// The interfaces, and what the user has excepted.
     fixed: InterceptRules,
     servers: watch::Receiver<Servers>,
 }
@@ -32,12 +32,20 @@ impl Transparent {
     pub async fn start(
         shared: Arc<Shared>,
         exit: Arc<Exit>,
-        lan: &str,
-        bypass: impl Iterator<Item = IpNet>,
+        settings: &Settings,
     ) -> io::Result<Self> {
-        let fixed = bypass.fold(InterceptRules::new().interface(lan), |rules, range| {
-            add(rules, range, Verdict::Leave)
-        });
+        let fixed =
+            (settings.transparent.iter()).fold(InterceptRules::new(), InterceptRules::interface);
+        let fixed = settings
+            .bypass
+            .iter()
+            .fold(fixed, |rules, range| add(rules, range.0, Verdict::Leave));
+        let fixed = settings
+            .bypass_source
+            .iter()
+            .fold(fixed, |rules, Range(range)| {
+                rules.source((range.addr(), range.prefix_len()), Verdict::Leave)
+            });
         let mut servers = exit.tunnel.servers();
         let is_known = |all: &Servers| all.active().is_none_or(|it| it.health == Health::Up);
         timeout(FIRST_OFFER, servers.wait_for(is_known)).await.ok();

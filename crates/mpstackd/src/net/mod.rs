@@ -3,12 +3,18 @@
 mod accept;
 mod destination;
 mod dial;
+mod groups;
 mod guard;
+mod port;
 mod resolver;
+mod response;
 pub mod tcp;
 
 pub use accept::retry_accept;
 pub use destination::Destination;
 pub use dial::{connect_multipath, connect_tcp};
+pub use groups::Groups;
 pub use guard::{Guard, Reach, Rule, has_route};
+pub use port::{Port, Ports};
 pub use resolver::Resolver;
+pub use response::response;

@@ -93,6 +93,7 @@ impl Drop for ResetOnDrop {
 impl<L: Link> Flow<L> {
     pub fn new(link: L, tally: &Arc<Tally>) -> Self {
         tally.relayed.add(1);
+        link.stream().control().start_flow().ok();
         let stream = Some(link.stream().control().clone());
         Self {
             guard: ResetOnDrop {
@@ -147,6 +148,10 @@ impl<L: Link> End for Flow<L> {
             self.objects.inbound(chunk);
         }
         Poll::Ready(Ok(len))
+    }
+
+    fn share(&self) -> Option<usize> {
+        self.link.stream().control().send_buffer_size().ok()
     }
 
     fn queue(&mut self) -> &mut Vec<Bytes> {

@@ -5,10 +5,12 @@
 //! that came before it.
 
 mod buffer;
+mod datagrams;
 mod declare;
 mod flow;
 mod io_adapter;
 mod pump;
+mod receive_buffer;
 mod salvage;
 mod socket;
 
@@ -21,6 +23,7 @@ use std::{
 use bytes::Bytes;
 
 pub use buffer::{Buffer, CHUNK};
+pub use datagrams::Datagrams;
 pub use flow::{Flow, Link};
 pub use io_adapter::EndIo;
 use pump::{Direction, Side};
@@ -42,6 +45,14 @@ pub trait End: Send {
         out: &mut Vec<Bytes>,
         limit: usize,
     ) -> Poll<io::Result<usize>>;
+
+    /// Follows each read: the sink's [`Self::share`] if that held the read back.
+    fn note_share(&mut self, _: Option<usize>) {}
+
+    /// About half a second of what it can send, where it knows that.
+    fn share(&self) -> Option<usize> {
+        None
+    }
 
     /// The bytes to send. They leave by [`Self::poll_flush`].
     fn queue(&mut self) -> &mut Vec<Bytes>;

@@ -82,8 +82,9 @@ impl Direction {
                 ready!(source.poll_readable(cx)).map_err(|error| self.cut(error))?;
                 let room = ready!(sink.poll_room(cx)).map_err(Failure::Sink)?;
                 let read = ready!(source.poll_read(cx, sink.queue(), room));
-                if read.map_err(|error| self.cut(error))? == 0 {
-                    *self = Self::Ending;
+                match read.map_err(|error| self.cut(error))? {
+                    0 => *self = Self::Ending,
+                    len => source.note_share((len >= room).then(|| sink.share()).flatten()),
                 }
                 sink.poll_flush(cx).map_err(Failure::Sink)
             }

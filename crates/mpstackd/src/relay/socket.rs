@@ -13,7 +13,7 @@ use bytes::{Buf, Bytes};
 use socket2::SockRef;
 use tokio::{io::Interest, net::TcpStream};
 
-use super::{Buffer, CHUNK, End, Progress};
+use super::{Buffer, CHUNK, End, Progress, receive_buffer::ReceiveBuffer};
 use crate::net::tcp;
 
 const MAX_SLICES: usize = 64;
@@ -28,6 +28,7 @@ pub struct Socket {
     stream: Arc<TcpStream>,
     unwritten: Vec<Bytes>,
     written: u64,
+    receive_buffer: ReceiveBuffer,
     /// Bytes written, halved whenever the socket blocks.
     credit: usize,
     is_shut: bool,
@@ -44,6 +45,7 @@ impl Socket {
             stream: stream.into(),
             unwritten: Vec::new(),
             written: 0,
+            receive_buffer: ReceiveBuffer::default(),
             credit: 0,
             is_shut: false,
             is_cut: false,
@@ -132,6 +134,10 @@ impl End for Socket {
                 }
             }
         }
+    }
+
+    fn note_share(&mut self, share: Option<usize>) {
+        self.receive_buffer.follow(&self.stream, share);
     }
 
     fn queue(&mut self) -> &mut Vec<Bytes> {

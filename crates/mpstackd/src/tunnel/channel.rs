@@ -13,9 +13,9 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{
     greeting::{Introduction, Offer},
-    handshake::{self, Cipher, Hello, Initiator, Welcome},
+    handshake::{Cipher, Initiator, Version, Welcome},
     key::Key,
-    message::{self, Answer, Message, Request},
+    message::{self, Answer, Message, Request, Ticket},
     records::{MAX_SEALED, Records, sealed_size},
     roster::{Enrolment, Roster},
 };
@@ -28,62 +28,51 @@ pub struct Channel {
     unopened: Vec<Bytes>,
     /// The flow's end has been opened, behind data that is reported first.
     end_waits: bool,
-    is_introduced: bool,
-    _enrolment: Enrolment,
+    version: Version,
+    enrolment: Option<Enrolment>,
 }
 
 impl Channel {
-    pub async fn initiate(mut stream: Stream, key: &Key, roster: &Roster) -> io::Result<Self> {
-        let (initiator, hello) =
-            Initiator::new(key, Cipher::fastest()).map_err(io::Error::other)?;
+    /// Fails with `PermissionDenied` if the server breaks off, as it does for a key or a version
+    /// that it does not know.
+    pub async fn initiate(mut stream: Stream, key: &Key, version: Version) -> io::Result<Self> {
+        let begun = Initiator::in_version(version, key, Cipher::fastest());
+        let (initiator, hello) = begun.map_err(io::Error::other)?;
+        let mut hello = hello.to_vec();
+        if version == Version::Named {
+            hello.extend(key.id());
+        }
         stream.write_all(&hello).await?;
         let mut welcome = [0; size_of::<Welcome>()];
-        stream.read_exact(&mut welcome).await.map_err(|error| {
-            let hint = "do both ends have the same key file and release?";
-            io::Error::new(
-                error.kind(),
-                format!("the server broke off the handshake; {hint}"),
-            )
+        stream.read_exact(&mut welcome).await.map_err(|_| {
+            let cause = "the server broke off the handshake; do both ends have the same key file?";
+            io::Error::new(io::ErrorKind::PermissionDenied, cause)
         })?;
-        Ok(Self::new(
-            stream,
-            initiator.finish(&welcome).map_err(io::Error::other)?,
-            roster,
-        ))
+        let records = initiator.finish(&welcome).map_err(io::Error::other)?;
+        Ok(Self::new(stream, records, version))
     }
 
-    /// Borrows the stream, so that the caller can reset it if this fails or takes too long.
-    pub async fn respond(stream: &mut Stream, key: &Key) -> io::Result<Box<Records>> {
-        let mut hello = [0; size_of::<Hello>()];
-        stream.read_exact(&mut hello).await?;
-        let (records, welcome) = handshake::respond(key, &hello).map_err(io::Error::other)?;
-        let records = Box::new(records);
-        stream.write_all(&welcome).await?;
-        Ok(records)
-    }
-
-    pub fn new(stream: Stream, records: impl Into<Box<Records>>, roster: &Roster) -> Self {
+    pub fn new(stream: Stream, records: Records, version: Version) -> Self {
         Self {
-            _enrolment: roster.enrol(stream.control()),
             stream,
             records: records.into(),
             unopened: Vec::new(),
             end_waits: false,
-            is_introduced: false,
+            version,
+            enrolment: None,
         }
     }
 
-    /// A change of key resets the channels on the roster, and this one may have just missed that.
-    pub fn unless_revoked(self, used: &Key, current: &Key) -> io::Result<Self> {
-        if used != current {
-            self.stream.abort();
-            return Err(io::Error::other("the key changed during the handshake"));
-        }
-        Ok(self)
+    pub fn enrol(&mut self, roster: &Roster) {
+        self.enrolment = Some(roster.enrol(self.stream.control()));
     }
 
-    /// For an idle channel at a client. A server says nothing unasked, so anything to read is a
-    /// close or a reset.
+    /// Whether the peer knows only ping and open.
+    pub fn is_old(&self) -> bool {
+        self.version == Version::Unnamed
+    }
+
+    /// For a channel whose peer has nothing to say, so that anything to read is a close or a reset.
     pub async fn broken(&self) {
         poll_fn(|cx| self.stream.poll_read_bytes(cx, 1)).await.ok();
     }
@@ -93,18 +82,25 @@ impl Channel {
         pin!(self.broken()).poll(&mut cx).is_ready()
     }
 
-    pub fn is_introduced(&self) -> bool {
-        self.is_introduced
-    }
-
     pub async fn introduce(&mut self, introduction: &Introduction) -> io::Result<()> {
-        self.is_introduced = true;
         self.send(&Message::Introduce(*introduction).encode()).await
     }
 
-    pub async fn ask(&mut self, request: &Request) -> io::Result<Answer> {
-        self.send(&request.encode()).await?;
+    pub async fn ping(&mut self) -> io::Result<()> {
+        self.ask(&Message::Request(Request::Ping)).await.map(drop)
+    }
+
+    pub(super) async fn ask(&mut self, message: &Message) -> io::Result<Answer> {
+        self.send(&message.encode()).await?;
         self.receive(message::decode_answer).await
+    }
+
+    pub async fn announce(&mut self, ticket: Ticket) -> io::Result<()> {
+        self.send(&ticket).await
+    }
+
+    pub async fn next_ticket(&mut self) -> io::Result<Ticket> {
+        self.receive(|record| record.try_into().ok()).await
     }
 
     pub async fn ask_for_offer(&mut self) -> io::Result<Offer> {
@@ -189,6 +185,9 @@ impl Link for Channel {
     }
 
     fn encode(&mut self, data: Bytes) -> io::Result<Bytes> {
+        if let Some(enrolment) = &self.enrolment {
+            enrolment.traffic().sent.add(data.len() as u64);
+        }
         self.seal(&data)
     }
 
@@ -213,6 +212,9 @@ impl Link for Channel {
                 self.end_waits = len == 0;
             }
             if filled > 0 {
+                if let Some(enrolment) = &self.enrolment {
+                    enrolment.traffic().received.add(filled as u64);
+                }
                 out.push(plain.into_bytes(filled));
                 return Poll::Ready(Ok(filled));
             }

@@ -7,7 +7,6 @@ use snow::{
 
 use super::{key::Key, records::Records};
 
-const VERSION: u8 = 1;
 /// An ephemeral public key and a tag.
 const NOISE_LEN: usize = 48;
 
@@ -20,7 +19,7 @@ pub type Welcome = [u8; NOISE_LEN];
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum Error {
     /// The first two bytes are not ours.
-    #[error("the peer does not speak version {VERSION} of the tunnel protocol")]
+    #[error("the peer speaks no version of the tunnel protocol that we know")]
     Version,
     /// Authentication failed.
     #[error("the peer does not hold our key")]
@@ -28,6 +27,14 @@ pub enum Error {
     /// The fault is on this side.
     #[error("Noise failed: {0}")]
     Noise(#[from] snow::Error),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Version {
+    /// The messages are only ping and open.
+    Unnamed = 1,
+    /// The key's id follows the hello.
+    Named = 2,
 }
 
 /// The client chooses; a server takes either.
@@ -55,11 +62,19 @@ impl Cipher {
 pub struct Initiator(Box<HandshakeState>);
 
 impl Initiator {
-    /// Begins a handshake.
+    /// Begins a handshake in version 1.
     pub fn new(key: &Key, cipher: Cipher) -> Result<(Self, Hello), Error> {
-        let mut noise = noise(key, cipher, |builder| builder.build_initiator())?;
+        Self::in_version(Version::Unnamed, key, cipher)
+    }
+
+    pub(crate) fn in_version(
+        version: Version,
+        key: &Key,
+        cipher: Cipher,
+    ) -> Result<(Self, Hello), Error> {
+        let mut noise = noise(version, key, cipher, |builder| builder.build_initiator())?;
         let mut hello = [0; size_of::<Hello>()];
-        hello[..2].copy_from_slice(&[VERSION, cipher as u8]);
+        hello[..2].copy_from_slice(&[version as u8, cipher as u8]);
         noise.write_message(&[], &mut hello[2..])?;
         Ok((Self(Box::new(noise)), hello))
     }
@@ -73,13 +88,21 @@ impl Initiator {
     }
 }
 
-/// The server's side. A hello can be a replay: only the first record proves the client.
+/// The server's side, in version 1. A hello can be a replay: only the first record proves the client.
 pub fn respond(key: &Key, hello: &Hello) -> Result<(Records, Welcome), Error> {
+    respond_in(Version::Unnamed, key, hello)
+}
+
+pub(crate) fn respond_in(
+    version: Version,
+    key: &Key,
+    hello: &Hello,
+) -> Result<(Records, Welcome), Error> {
     let cipher = [Cipher::Aes, Cipher::ChaCha]
         .into_iter()
-        .find(|&cipher| hello[..2] == [VERSION, cipher as u8])
+        .find(|&cipher| hello[..2] == [version as u8, cipher as u8])
         .ok_or(Error::Version)?;
-    let mut noise = noise(key, cipher, |builder| builder.build_responder())?;
+    let mut noise = noise(version, key, cipher, |builder| builder.build_responder())?;
     noise
         .read_message(&hello[2..], &mut [])
         .map_err(|_| Error::Key)?;
@@ -89,6 +112,7 @@ pub fn respond(key: &Key, hello: &Hello) -> Result<(Records, Welcome), Error> {
 }
 
 fn noise(
+    version: Version,
     key: &Key,
     cipher: Cipher,
     build: fn(Builder<'_>) -> Result<HandshakeState, snow::Error>,
@@ -98,7 +122,7 @@ fn noise(
         Cipher::ChaCha => "Noise_NNpsk0_25519_ChaChaPoly_SHA256",
     };
     // The prologue authenticates the two bytes that travel in the clear.
-    let prologue = [b"mpstack tunnel".as_slice(), &[VERSION, cipher as u8]].concat();
+    let prologue = [b"mpstack tunnel".as_slice(), &[version as u8, cipher as u8]].concat();
     let resolver = FallbackResolver::new(Box::new(RingResolver), Box::new(DefaultResolver));
     let builder = Builder::with_resolver(name.parse()?, Box::new(resolver));
     build(builder.psk(0, &key.0)?.prologue(&prologue)?)

@@ -9,10 +9,15 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail};
 
+use sha2::{Digest, Sha256};
+
 use crate::config::text;
 
 const LABEL: &str = "mpstack-key-v";
 const VERSION: &str = "1";
+
+/// Names a key in public, so that a server with many need not try each.
+pub(crate) type KeyId = [u8; 8];
 
 /// 256 random bits. It is neither `Debug` nor `Display`, so that it cannot reach a log.
 #[derive(Clone, PartialEq)]
@@ -42,6 +47,13 @@ impl Key {
         Ok(Self(std::array::from_fn(|at| {
             (digits[2 * at] << 4 | digits[2 * at + 1]) as u8
         })))
+    }
+
+    pub(crate) fn id(&self) -> KeyId {
+        let digest = Sha256::new_with_prefix("mpstack key id")
+            .chain_update(self.0)
+            .finalize();
+        std::array::from_fn(|at| digest[at])
     }
 
     pub(crate) fn load(path: &Path) -> Result<Self> {

@@ -3,14 +3,19 @@
 use std::io;
 
 use super::greeting::Introduction;
-use crate::net::Destination;
+use crate::net::{Destination, Port};
 
 const PING: u8 = 0;
 const OPEN: u8 = 1;
 const DESCRIBE: u8 = 2;
 const INTRODUCE: u8 = 3;
+const PUBLISH: u8 = 4;
+const CLAIM: u8 = 5;
 
-/// All that a client may say. A server that makes no offer knows only requests.
+/// Stands for one connection to a published port.
+pub(crate) type Ticket = [u8; 8];
+
+/// All that a client may say. Version 1 has only requests.
 #[derive(Debug, PartialEq)]
 pub(super) enum Message {
     Request(Request),
@@ -18,6 +23,10 @@ pub(super) enum Message {
     Describe,
     /// Gets no answer.
     Introduce(Introduction),
+    /// After a positive answer, the channel carries only the server's tickets.
+    Publish(Port),
+    /// Like an open, for the connection that has this ticket.
+    Claim(Ticket),
 }
 
 impl Message {
@@ -26,6 +35,12 @@ impl Message {
             Self::Request(request) => request.encode(),
             Self::Describe => vec![DESCRIBE],
             Self::Introduce(introduction) => [vec![INTRODUCE], introduction.encode()].concat(),
+            Self::Publish(port) => [
+                &[PUBLISH, port.is_udp.into()][..],
+                &port.number.get().to_be_bytes(),
+            ]
+            .concat(),
+            Self::Claim(ticket) => [&[CLAIM][..], ticket].concat(),
         }
     }
 
@@ -33,6 +48,11 @@ impl Message {
         match record {
             [DESCRIBE, ..] => Some(Self::Describe),
             [INTRODUCE, fields @ ..] => Introduction::decode(fields).map(Self::Introduce),
+            &[PUBLISH, protocol @ (0 | 1), high, low] => Some(Self::Publish(Port {
+                number: u16::from_be_bytes([high, low]).try_into().ok()?,
+                is_udp: protocol == 1,
+            })),
+            [CLAIM, ticket @ ..] => ticket.try_into().ok().map(Self::Claim),
             _ => Request::decode(record).map(Self::Request),
         }
     }

@@ -8,7 +8,6 @@ mod client;
 pub mod greeting;
 pub mod handshake;
 pub mod key;
-mod lobby;
 pub mod message;
 pub mod records;
 mod roster;
@@ -17,8 +16,8 @@ mod server;
 use std::time::Duration;
 
 pub use channel::Channel;
-pub use client::{Client, Health, Lease, Report, Servers, Warmth, try_server};
-pub use server::Server;
+pub use client::{Claim, Client, Health, Lease, Report, Servers, Warmth, try_server};
+pub use server::{Account, Accounts, Grant, Server};
 
 /// How long a peer has to prove that it holds the key.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);

@@ -1,28 +1,54 @@
-//! The channels that exist, whether they wait or carry a flow.
+//! The channels to or from one peer, whether they wait or carry a flow.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::{Duration, Instant},
 };
 
-use mpstack::Control;
+use mpstack::{Control, SubflowState};
+
+use crate::tally::Count;
+
+/// How many channels are looked at to learn the peer's links.
+const SAMPLE: usize = 8;
 
 #[derive(Clone, Default)]
-pub struct Roster(Arc<Mutex<Members>>);
+pub struct Roster(Arc<(Mutex<Members>, Traffic)>);
+
+/// The bytes of all flows so far.
+#[derive(Default)]
+pub struct Traffic {
+    pub sent: Count,
+    pub received: Count,
+}
 
 #[derive(Default)]
 struct Members {
     enrolled: u64,
     /// Each with the bytes that it had exchanged when last looked at.
-    present: HashMap<u64, (Control, u64)>,
+    present: BTreeMap<u64, (Control, u64)>,
+    /// When the first of them came.
+    since: Option<Instant>,
 }
 
 /// A place on the roster, until it is dropped.
 pub struct Enrolment(Roster, u64);
 
+impl Enrolment {
+    pub fn traffic(&self) -> &Traffic {
+        self.0.traffic()
+    }
+}
+
 impl Drop for Enrolment {
     fn drop(&mut self) {
-        self.0.members().present.remove(&self.1);
+        let mut members = self.0.members();
+        members.present.remove(&self.1);
+        if members.present.is_empty() {
+            members.since = None;
+        }
     }
 }
 
@@ -32,6 +58,7 @@ impl Roster {
         members.enrolled += 1;
         let number = members.enrolled;
         members.present.insert(number, (stream.clone(), 0));
+        members.since.get_or_insert_with(Instant::now);
         Enrolment(self.clone(), number)
     }
 
@@ -54,7 +81,25 @@ impl Roster {
         has_heard
     }
 
+    pub fn traffic(&self) -> &Traffic {
+        &self.0.1
+    }
+
+    /// How long there has been a channel, if there is one.
+    pub fn present_for(&self) -> Option<Duration> {
+        self.members().since.map(|since| since.elapsed())
+    }
+
+    /// The peer's addresses that answer, on the newest channels.
+    pub fn peer_addresses(&self) -> BTreeSet<IpAddr> {
+        let members = self.members();
+        let newest = members.present.values().rev().take(SAMPLE);
+        let subflows = newest.flat_map(|(stream, _)| stream.stats().unwrap_or_default().subflows);
+        let active = subflows.filter(|subflow| subflow.state == SubflowState::Active);
+        active.map(|subflow| subflow.remote.ip()).collect()
+    }
+
     fn members(&self) -> MutexGuard<'_, Members> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -20,16 +20,27 @@ use mpstackd::parsers::{
 
 use crate::rig::{PATIENCE, Rig, status};
 
-struct OldPeer(TcpStream, Records);
+pub struct OldPeer(TcpStream, Records);
 
 impl OldPeer {
-    fn send(&mut self, plain: &[u8]) -> Result<()> {
+    pub fn connect(rig: &Rig, key_file: &str) -> Result<Self> {
+        let key = Key::parse(&fs::read(rig.file(key_file))?)?;
+        let server = "10.9.0.2:4500".parse()?;
+        let mut stream = rig.bed.client().connect(Transport::Mptcp, server)?;
+        let (initiator, hello) = Initiator::new(&key, Cipher::ChaCha)?;
+        let mut welcome = [0; 48];
+        stream.write_all(&hello)?;
+        stream.read_exact(&mut welcome)?;
+        Ok(Self(stream, initiator.finish(&welcome)?))
+    }
+
+    pub fn send(&mut self, plain: &[u8]) -> Result<()> {
         let mut sealed = [0; 2 + MAX_SEALED];
         let len = self.1.seal(plain, &mut sealed)?;
         Ok(self.0.write_all(&sealed[..len])?)
     }
 
-    fn receive(&mut self) -> Result<Vec<u8>> {
+    pub fn receive(&mut self) -> Result<Vec<u8>> {
         let (mut byte, mut plain) = ([0], [0; MAX_SEALED]);
         loop {
             self.0.read_exact(&mut byte)?;
@@ -39,11 +50,13 @@ impl OldPeer {
         }
     }
 
-    /// Echoes every flow, and reports each request that it does not know before it closes.
+    /// Echoes every flow. It reports each hello or request that it does not know, and closes.
     fn serve(mut stream: TcpStream, key: &Key, unknown: &mpsc::Sender<Vec<u8>>) -> Result<()> {
         let mut hello = [0; 50];
         stream.read_exact(&mut hello)?;
-        let (records, welcome) = handshake::respond(key, &hello)?;
+        let Ok((records, welcome)) = handshake::respond(key, &hello) else {
+            return Ok(unknown.send(hello[..1].into())?);
+        };
         stream.write_all(&welcome)?;
         let mut peer = Self(stream, records);
         loop {
@@ -67,16 +80,7 @@ fn an_old_client_is_served() {
     live_test(|| {
         let rig = Rig::new()?;
         let (_server, (backend, _)) = (rig.server("")?, rig.backend()?);
-        let key = Key::parse(&fs::read(rig.file("key"))?)?;
-        let mut stream = rig
-            .bed
-            .client()
-            .connect(Transport::Mptcp, "10.9.0.2:4500".parse()?)?;
-        let (initiator, hello) = Initiator::new(&key, Cipher::ChaCha)?;
-        let mut welcome = [0; 48];
-        stream.write_all(&hello)?;
-        stream.read_exact(&mut welcome)?;
-        let mut client = OldPeer(stream, initiator.finish(&welcome)?);
+        let mut client = OldPeer::connect(&rig, "key")?;
 
         let port = backend.local_addr()?.port().to_be_bytes();
         for _ in 0..2 {

@@ -93,6 +93,7 @@ fn the_name_resolves_and_is_followed_with_the_first_link_dead() {
             let (rig, flags) = (Rig::new()?, format!("--carrier {carrier} --warm 1"));
             let addresses = name_server(&rig, "10.9.0.1", &["10.9.0.2"])?;
             rig.bed.cut(0)?;
+            rig.bed.router().nft("table inet dead { chain c { type filter hook input priority 0; iifname port1 udp dport 53 drop; }; }")?;
             let server =
                 format!("server --listen 0.0.0.0:4500 --allow 127.0.0.1 --carrier {carrier}");
             let mut moving = rig.daemon(rig.bed.server(), &server)?;

@@ -28,15 +28,14 @@ fn connections_that_fell_back_are_replaced_once_they_could_bond() {
         let rig = Rig::new()?;
         let strip = "table inet strip { chain c { type filter hook forward priority 0; reset tcp option mptcp; }; }";
         rig.bed.router().nft(strip)?;
-        let (_server, _client) = (rig.server("")?, rig.client("--warm 2")?);
-        rig.client_until(|status| status["tunnel"]["warm"] == 2)?;
-        rig.fetch(100_000)?;
+        let (_server, _client) = (rig.server("")?, rig.client("--warm 4")?);
+        rig.client_until(|status| status["tunnel"]["warm"] == 4)?;
 
         rig.bed.router().nft("delete table inet strip")?;
-        // A flow that is reset makes room for a new connection, which shows that the links are clean.
-        HttpClient::new(rig.socks(WEB)?).get_while(50_000_000, |_| false)?;
-        let _busy = [rig.socks(WEB)?, rig.socks(WEB)?];
-        rig.warmed(2)?;
+        // A plain one serves, and the one that takes its place shows that the links are clean.
+        let mut first = HttpClient::new(rig.socks(WEB)?);
+        first.get(100_000)?;
+        rig.warmed(4)?;
         let flows = [rig.socks(WEB)?, rig.socks(WEB)?];
         rig.bed.unplug(0)?;
         flows

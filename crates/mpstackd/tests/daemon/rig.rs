@@ -93,6 +93,7 @@ impl Rig {
             .bed
             .server()
             .listen(Transport::Tcp, "127.0.0.1:0".parse()?)?;
+        SockRef::from(&listener).set_read_timeout(Some(PATIENCE))?;
         let address = listener.local_addr()?.to_string();
         Ok((listener, address))
     }

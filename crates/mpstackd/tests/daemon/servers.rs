@@ -147,3 +147,25 @@ fn a_crowded_link_is_not_taken_for_a_dead_server() {
         Ok(())
     });
 }
+
+#[test]
+fn no_new_connection_fails_while_a_server_drains_and_another_stands_by() {
+    live_test(|| {
+        let rig = Rig::new()?;
+        let serve = |port| {
+            let flags = format!("server --listen 10.9.0.2:{port} --allow 127.0.0.1 --drain 600");
+            rig.daemon(rig.bed.server(), &flags)
+        };
+        let (mut first, _second) = (serve(4500)?, serve(4501)?);
+        let _client = rig.client("--server 10.9.0.2:4501 --warm 4")?;
+        let mut open = HttpClient::new(rig.socks(WEB)?);
+        thread::scope(|scope| {
+            let fetch = |_: &_| (0..40).try_for_each(|_| rig.fetch(1000));
+            let fetching = scope.spawn(move || in_parallel(0..4, fetch));
+            rig.fetch(1000)?;
+            first.signal(Signal::SIGTERM)?;
+            fetching.join().unwrap()
+        })?;
+        Ok(open.get(1000)?)
+    });
+}

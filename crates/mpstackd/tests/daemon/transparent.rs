@@ -5,7 +5,7 @@ use std::{io::ErrorKind, net::TcpStream};
 use anyhow::Result;
 use mpstack_lab::live::{
     http::{HttpClient, HttpServer},
-    testbed::{Transport, live_test},
+    testbed::{Namespace, Transport, live_test},
 };
 
 use crate::rig::{Rig, status};
@@ -58,5 +58,30 @@ fn a_family_that_the_server_lacks_is_refused_before_the_handshake() {
             assert_eq!(kind, Some(ErrorKind::ConnectionRefused), "{address}");
         }
         fetch(&rig, "10.9.0.2:8000")
+    });
+}
+
+#[test]
+fn several_lans_are_taken_but_not_a_bypassed_device() {
+    live_test(|| {
+        let (rig, guests) = (Rig::new()?, Namespace::new()?);
+        let home = rig.bed.client();
+        guests.add_veth("eth0", home, "lan1")?;
+        home.ip("link set lan1 up\naddress add 10.6.0.1/24 dev lan1")?;
+        guests.ip(
+            "link set eth0 up\naddress add 10.6.0.2/24 dev eth0\nroute add default via 10.6.0.1",
+        )?;
+        home.set_sysctl("net.ipv4.ip_forward", "1")?;
+        home.nft("table ip home { chain out { type nat hook postrouting priority 100; ip saddr 10.7.0.0/24 masquerade; }; }")?;
+        let _server = rig.server("--allow 10.9.0.2 --allow fd00:9::2")?;
+        let _client =
+            rig.client("--transparent lan0 --transparent lan1 --bypass-source 10.7.0.2 --warm 1")?;
+
+        fetch(&rig, "10.9.0.2:8000")?;
+        assert_eq!(status(rig.bed.server())?["connections"]["total"], 0);
+        fetch(&rig, "[fd00:9::2]:8000")?;
+        HttpClient::new(guests.connect(Transport::Tcp, "10.9.0.2:8000".parse()?)?).get(1000)?;
+        assert_eq!(status(rig.bed.server())?["connections"]["total"], 2);
+        Ok(())
     });
 }

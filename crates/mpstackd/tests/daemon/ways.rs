@@ -51,6 +51,7 @@ impl<'a> Ways<'a> {
             rig.daemon(rig.bed.client(), &format!("{direct} {flags}"))?,
         ];
         let origin = rig.bed.server().listen(Transport::Tcp, ORIGIN.parse()?)?;
+        socket2::SockRef::from(&origin).set_read_timeout(Some(PATIENCE))?;
         Ok(Self {
             rig,
             origin: origin.into(),

@@ -211,7 +211,7 @@ fn status_of(refusal: Refusal) -> StatusCode {
 }
 
 fn explain(status: StatusCode, cause: impl std::fmt::Display) -> Response<Body> {
-    crate::admin::response(
+    crate::net::response(
         status,
         "text/plain; charset=utf-8",
         format!("mpstackd: {cause}\n"),

@@ -2,20 +2,19 @@
 
 use std::{
     io,
-    net::SocketAddr,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 
-use mpstack::{Options, Stack};
-use tokio::{sync::watch, time::timeout};
+use mpstack::{Group, Stack, Stream};
+use tokio::{
+    sync::watch,
+    time::{error::Elapsed, timeout},
+};
 
 use crate::{
     net::{self, Destination, Resolver},
     tunnel::{
-        Channel, HANDSHAKE_TIMEOUT,
-        greeting::Introduction,
-        key::Key,
-        message::{Answer, Request},
+        Channel, HANDSHAKE_TIMEOUT, greeting::Introduction, handshake::Version, key::Key,
         roster::Roster,
     },
 };
@@ -29,8 +28,9 @@ pub struct Dialer {
     pub roster: Roster,
     key: watch::Receiver<Key>,
     introduction: Introduction,
-    /// The server is known to take an introduction. One that does not closes the channel.
-    takes_introduction: AtomicBool,
+    group: Group,
+    /// The server is known to speak only version 1.
+    is_old: AtomicBool,
 }
 
 impl Dialer {
@@ -39,6 +39,7 @@ impl Dialer {
         server: Destination,
         key: watch::Receiver<Key>,
         introduction: Introduction,
+        group: Group,
     ) -> Self {
         Self {
             resolver: Resolver::new(stack.clone(), server),
@@ -46,52 +47,72 @@ impl Dialer {
             roster: Roster::default(),
             key,
             introduction,
-            takes_introduction: false.into(),
+            group,
+            is_old: false.into(),
         }
     }
 
+    /// In the version that the server is known to speak.
     pub async fn dial(&self) -> io::Result<Channel> {
-        let addresses = self.resolver.addresses().await?;
-        let key = self.key.borrow().clone();
-        let channel = handshake(&self.stack, addresses, &key, &self.roster).await?;
-        channel.unless_revoked(&key, &self.key.borrow())
-    }
-
-    /// Introduces us first, if that is still to do on this channel.
-    pub async fn ask(&self, channel: &mut Channel, request: &Request) -> io::Result<Answer> {
-        if channel.is_introduced() || !self.takes_introduction.load(Relaxed) {
-            return channel.ask(request).await;
+        match self.is_old.load(Relaxed) {
+            true => self.dial_in(Version::Unnamed).await,
+            false => self.dial_afresh().await,
         }
-        channel.introduce(&self.introduction).await?;
-        // Behind a balancer, this channel may lead to an older server than the one that was asked.
-        let answer = channel.ask(request).await;
-        answer.inspect_err(|_| self.set_takes_introduction(false))
     }
 
-    pub fn set_takes_introduction(&self, takes: bool) {
-        self.takes_introduction.store(takes, Relaxed);
+    /// In the newest version that the server takes.
+    pub async fn dial_afresh(&self) -> io::Result<Channel> {
+        match self.dial_in(Version::Named).await {
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                self.dial_in(Version::Unnamed).await
+            }
+            dialled => dialled,
+        }
+    }
+
+    pub fn set_old(&self, is_old: bool) {
+        self.is_old.store(is_old, Relaxed);
+    }
+
+    async fn dial_in(&self, version: Version) -> io::Result<Channel> {
+        let addresses = self.resolver.addresses().await?;
+        let options = self
+            .stack
+            .options()
+            .peer_speaks_mptcp(true)
+            .group(self.group.clone());
+        let key = self.key.borrow().clone();
+        let dial = async {
+            let stream = net::connect_multipath(&self.stack, addresses, options).await?;
+            Channel::initiate(stream, &key, version).await
+        };
+        let mut channel = timeout(HANDSHAKE_TIMEOUT, dial).await.map_err(silence)??;
+        // A change of key resets the channels on the roster, so it either finds this one or came before.
+        channel.enrol(&self.roster);
+        if key != *self.key.borrow() {
+            return Err(io::Error::other("the key changed during the handshake"));
+        }
+        if !channel.is_old() {
+            channel.introduce(&self.introduction).await?;
+        }
+        Ok(channel)
     }
 }
 
-/// Whether a tunnel server at this address accepts the key.
-pub async fn try_server(stack: &Stack, server: SocketAddr, key: &Key) -> io::Result<()> {
-    let mut channel = handshake(stack, vec![server], key, &Roster::default()).await?;
-    // A server counts a channel that closes before its first request as a failed handshake.
-    let answer = timeout(HANDSHAKE_TIMEOUT, channel.ask(&Request::Ping)).await;
-    answer?.map(drop)
-}
-
-async fn handshake(
-    stack: &Stack,
-    addresses: Vec<SocketAddr>,
-    key: &Key,
-    roster: &Roster,
-) -> io::Result<Channel> {
-    let options: Options = stack.options().peer_speaks_mptcp(true);
-    let dial = async {
-        let stream = net::connect_multipath(stack, addresses, options).await?;
-        Channel::initiate(stream, key, roster).await
+/// Whether a tunnel server at the other end of `stream` accepts the key.
+pub async fn try_server(stream: Stream, key: &Key) -> io::Result<()> {
+    // Every server takes version 1, and counts a channel without a request as a failed handshake.
+    let exchange = async {
+        Channel::initiate(stream, key, Version::Unnamed)
+            .await?
+            .ping()
+            .await
     };
-    let silence = |_| io::Error::new(io::ErrorKind::TimedOut, SILENCE);
-    timeout(HANDSHAKE_TIMEOUT, dial).await.map_err(silence)?
+    timeout(HANDSHAKE_TIMEOUT, exchange)
+        .await
+        .map_err(silence)?
+}
+
+fn silence(_: Elapsed) -> io::Error {
+    io::Error::new(io::ErrorKind::TimedOut, SILENCE)
 }

@@ -8,6 +8,7 @@ mod servers;
 
 use std::{io, sync::Arc};
 
+use mpstack::Group;
 use tokio::{sync::watch, time::Instant};
 use tracing::debug;
 
@@ -15,10 +16,10 @@ use super::{
     Channel,
     greeting::Introduction,
     key::Key,
-    message::{Refusal, Request},
+    message::{Message, Refusal, Request, Ticket},
 };
 use crate::{
-    net::Destination,
+    net::{Destination, Port},
     relay::{End, Flow},
     shared::Shared,
 };
@@ -42,7 +43,46 @@ pub struct Lease {
     pool: Arc<Pool>,
 }
 
+/// A published port.
+pub struct Publication {
+    channel: Channel,
+    remote: Arc<Remote>,
+    shared: Arc<Shared>,
+}
+
+/// A connection that waits at a published port.
+pub struct Claim {
+    ticket: Ticket,
+    remote: Arc<Remote>,
+    shared: Arc<Shared>,
+}
+
+impl Publication {
+    pub async fn next(&mut self) -> io::Result<Claim> {
+        Ok(Claim {
+            ticket: self.channel.next_ticket().await?,
+            remote: self.remote.clone(),
+            shared: self.shared.clone(),
+        })
+    }
+}
+
+impl Claim {
+    pub async fn take(self) -> io::Result<Lease> {
+        let (channel, answer) = Box::pin(self.remote.request(&Message::Claim(self.ticket))).await?;
+        answer.map_err(|_| io::Error::other("the server has no such connection"))?;
+        Ok(Lease::new(channel, &self.remote, &self.shared))
+    }
+}
+
 impl Lease {
+    fn new(channel: Channel, remote: &Remote, shared: &Shared) -> Self {
+        Self {
+            flow: Flow::new(channel, &shared.tally),
+            pool: remote.pool.clone(),
+        }
+    }
+
     pub fn end(&mut self) -> &mut (dyn End + 'static) {
         &mut self.flow
     }
@@ -65,12 +105,14 @@ impl Client {
         let mut introduction = Introduction { client: [0; _] };
         getrandom::fill(&mut introduction.client)?;
         let servers = watch::Sender::new(Servers::new(names));
+        let group = Group::new();
         let start = |(index, name): (usize, &Destination)| {
             let dialer = Dialer::new(
                 shared.stack.clone(),
                 name.clone(),
                 key.clone(),
                 introduction,
+                group.clone(),
             );
             let remote = Arc::new(Remote::new(index, servers.clone(), dialer, warmth));
             tokio::spawn(
@@ -90,26 +132,42 @@ impl Client {
 
     /// A server's answer: a flow to `to`, or why there is none. `None` if no server answers.
     pub async fn open(&self, to: &Destination) -> Option<Result<Lease, Refusal>> {
-        self.servers.send_if_modified(|servers| {
-            servers.used_at = Instant::now();
-            false
-        });
-        let request = Request::Open(to.clone());
+        let (remote, granted) = self
+            .request(&Message::Request(Request::Open(to.clone())))
+            .await?;
+        let lease = granted.map(|channel| Lease::new(channel, remote, &self.shared));
+        Some(lease.inspect_err(|refusal| debug!("no flow to {to}: {refusal}")))
+    }
+
+    /// Like [`Self::open`], for a port of the server. It stays open while the result is held.
+    pub async fn publish(&self, port: Port) -> Option<Result<Publication, Refusal>> {
+        let (remote, granted) = self.request(&Message::Publish(port)).await?;
+        Some(granted.map(|channel| Publication {
+            channel,
+            remote: remote.clone(),
+            shared: self.shared.clone(),
+        }))
+    }
+
+    /// Asks one server after another, until one answers.
+    async fn request(&self, message: &Message) -> Option<(&Arc<Remote>, Result<Channel, Refusal>)> {
+        // A refused port is asked for again and again, which is no sign of use.
+        if !matches!(message, Message::Publish(_)) {
+            self.servers.send_if_modified(|servers| {
+                servers.used_at = Instant::now();
+                false
+            });
+        }
         let mut untried: Vec<_> = self.remotes.iter().collect();
         loop {
             let remote = untried.remove(best(&untried)?);
-            match Box::pin(remote.request(&request)).await {
-                Ok((channel, Ok(()))) => {
-                    let flow = Flow::new(channel, &self.shared.tally);
-                    let pool = remote.pool.clone();
-                    return Some(Ok(Lease { flow, pool }));
-                }
+            match Box::pin(remote.request(message)).await {
+                Ok((channel, Ok(()))) => return Some((remote, Ok(channel))),
                 Ok((channel, Err(refusal))) => {
-                    debug!("no flow to {to}: {refusal}");
                     remote.pool.put_back(channel);
-                    return Some(Err(refusal));
+                    return Some((remote, Err(refusal)));
                 }
-                Err(error) => debug!("no flow to {to}: {error}"),
+                Err(error) => debug!("no answer to {message:?}: {error}"),
             }
         }
     }

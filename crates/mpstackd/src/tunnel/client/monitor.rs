@@ -18,7 +18,8 @@ use super::{
     pool::Pool,
     servers::{Health, Servers},
 };
-use crate::tunnel::{Channel, HANDSHAKE_TIMEOUT, greeting::Offer, message::Request};
+use crate::relay::Link;
+use crate::tunnel::{Channel, HANDSHAKE_TIMEOUT, greeting::Offer};
 
 const BUSY_INTERVAL: Duration = Duration::from_secs(1);
 /// Under the 30 s after which some NATs forget a UDP flow. An offer is renewed as often.
@@ -123,6 +124,7 @@ impl Monitor {
     /// Returns the old sentinel or a new one, whichever answers first. While there is only silence
     /// it goes on trying.
     async fn check(&self, mut old: Option<Sentinel>, up_at: Instant) -> io::Result<Sentinel> {
+        old.take_if(|old| old.channel.stream().control().could_bond());
         let mut has_old = old.is_some();
         let mut dial_at = Instant::now() + REDIAL_AFTER;
         let mut dials = JoinSet::new();
@@ -136,24 +138,25 @@ impl Monitor {
         }
         loop {
             tokio::select! {
-                answered = &mut ping, if has_old => match answered {
-                    Some(sentinel) => return Ok(sentinel),
-                    None => (has_old, dial_at) = (false, Instant::now()),
-                },
-                () = sleep_until(dial_at) => {
-                    dials.spawn(Sentinel::dial(self.dialer.clone()));
-                    dial_at = Instant::now() + retry_pause(up_at, Duration::from_secs(1));
-                }
-                Some(Ok(dialled)) = dials.join_next() => match dialled {
-                    Ok(sentinel) => {
-                        // The server may have restarted, and forgotten every channel.
-                        self.pool.verify();
-                        return Ok(sentinel);
-                    }
-                    Err(error) if has_old || error.kind() == io::ErrorKind::TimedOut => {}
-                    Err(error) => return Err(error),
-                },
-            }
+                           answered = &mut ping, if has_old => match answered {
+                               Some(sentinel) => return Ok(sentinel),
+                               None => (has_old, dial_at) = (false, Instant::now()),
+                           },
+                           () = sleep_until(dial_at) => {
+                               dials.spawn(Sentinel::dial(self.dialer.clone()));
+                               dial_at = Instant::now() + retry_pause(up_at, Duration::from_secs(1));
+                           }
+                           Some(Ok(dialled)) = dials.join_next() => match dialled {
+                               Ok(sentinel) => {
+                                   // The server may have restarted, and forgotten every channel.
+                                   self.pool.verify();
+            self.servers.send_modify(|all| all.reports[self.index].sessions += 1);
+                                   return Ok(sentinel);
+                               }
+                               Err(error) if has_old || error.kind() == io::ErrorKind::TimedOut => {}
+                               Err(error) => return Err(error),
+                           },
+                       }
         }
     }
 
@@ -184,7 +187,7 @@ impl Monitor {
 
     fn report_up(&self, sentinel: &Sentinel) {
         let offer = sentinel.offer.as_ref().map(|(offer, _)| offer);
-        self.dialer.set_takes_introduction(offer.is_some());
+        self.dialer.set_old(offer.is_none());
         self.servers.send_if_modified(|servers| {
             let known = &mut servers.reports[self.index].offer;
             let is_news = known.as_ref() != offer;
@@ -219,21 +222,14 @@ fn retry_pause(up_at: Instant, least: Duration) -> Duration {
 
 impl Sentinel {
     async fn dial(dialer: Arc<Dialer>) -> io::Result<Self> {
-        let proven = async || {
-            let mut channel = dialer.dial().await?;
-            let answer = timeout(HANDSHAKE_TIMEOUT, channel.ask(&Request::Ping)).await;
-            answer?.map(|_| channel)
+        let mut channel = dialer.dial_afresh().await?;
+        let offer = match channel.is_old() {
+            true => timeout(HANDSHAKE_TIMEOUT, channel.ping())
+                .await?
+                .map(|()| None)?,
+            false => Some(timeout(HANDSHAKE_TIMEOUT, channel.ask_for_offer()).await??),
         };
-        let mut channel = proven().await?;
-        let offer = match timeout(HANDSHAKE_TIMEOUT, channel.ask_for_offer()).await? {
-            Ok(offer) => Some((offer, Instant::now())),
-            // An older server closes the channel on a request that it does not know.
-            Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {
-                channel = proven().await?;
-                None
-            }
-            Err(error) => return Err(error),
-        };
+        let offer = offer.map(|offer| (offer, Instant::now()));
         Ok(Self { channel, offer })
     }
 
@@ -243,7 +239,7 @@ impl Sentinel {
                 *offer = (self.channel.ask_for_offer().await?, Instant::now());
                 Ok(())
             }
-            _ => self.channel.ask(&Request::Ping).await.map(drop),
+            _ => self.channel.ping().await,
         }
     }
 }

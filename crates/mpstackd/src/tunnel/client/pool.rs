@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     relay::Link,
-    tunnel::{Channel, HANDSHAKE_TIMEOUT, PING_INTERVAL, message::Request},
+    tunnel::{Channel, HANDSHAKE_TIMEOUT, PING_INTERVAL},
 };
 
 /// Channels kept beyond the wanted number after a burst of flows, and for how long.
@@ -182,8 +182,8 @@ impl Pool {
     /// Pools the channel if it answers. One that does not is closed in order, not reset, since it
     /// may yet deliver the end of its last flow.
     async fn ping(self: Arc<Self>, mut idle: Idle) -> bool {
-        let ping = self.dialer.ask(&mut idle.channel, &Request::Ping);
-        matches!(timeout(HANDSHAKE_TIMEOUT, ping).await, Ok(Ok(Ok(())))) && self.put(idle)
+        let answer = timeout(HANDSHAKE_TIMEOUT, idle.channel.ping()).await;
+        matches!(answer, Ok(Ok(()))) && self.put(idle)
     }
 
     fn put(&self, idle: Idle) -> bool {

@@ -20,7 +20,7 @@ use crate::{
     tunnel::{
         Channel, HANDSHAKE_TIMEOUT, OPEN_TIMEOUT,
         key::Key,
-        message::{Answer, Request},
+        message::{Answer, Message},
     },
 };
 
@@ -84,7 +84,7 @@ impl Remote {
     }
 
     /// Fails as soon as the server is found silent.
-    pub async fn request(&self, request: &Request) -> io::Result<(Channel, Answer)> {
+    pub(super) async fn request(&self, request: &Message) -> io::Result<(Channel, Answer)> {
         let mut servers = self.servers.subscribe();
         let silent = async {
             let is_silent =
@@ -111,12 +111,12 @@ impl Remote {
     }
 
     /// None of the application's bytes leaves before the answer, so trying again is safe.
-    async fn ask(&self, request: &Request) -> io::Result<(Channel, Answer)> {
+    async fn ask(&self, request: &Message) -> io::Result<(Channel, Answer)> {
         let mut spare = None;
         if let Some(warm) = self.pool.take() {
             let control = warm.stream().control().clone();
             tokio::select! {
-                answered = self.ask_on(warm, request) => if answered.is_ok() {
+                answered = Self::ask_on(warm, request) => if answered.is_ok() {
                     return answered;
                 },
                 dialled = self.dial_if_unheard(&control) => spare = Some(dialled),
@@ -128,23 +128,19 @@ impl Remote {
             Some(spare) => spare,
             None => self.dialer.dial().await?,
         };
-        match self.ask_on(fresh, request).await {
-            // A server closes a channel when it drains, or if it knows no introduction.
+        match Self::ask_on(fresh, request).await {
+            // The server has begun to drain. Behind a balancer, another may answer.
             Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {
-                self.ask_on(self.dialer.dial().await?, request).await
+                Self::ask_on(self.dialer.dial().await?, request).await
             }
             outcome => outcome,
         }
     }
 
-    async fn ask_on(
-        &self,
-        mut channel: Channel,
-        request: &Request,
-    ) -> io::Result<(Channel, Answer)> {
+    async fn ask_on(mut channel: Channel, request: &Message) -> io::Result<(Channel, Answer)> {
         let patience = OPEN_TIMEOUT + HANDSHAKE_TIMEOUT;
         let mut unanswered = ResetOnDrop(Some(channel.stream().control().clone()));
-        let answer = timeout(patience, self.dialer.ask(&mut channel, request)).await??;
+        let answer = timeout(patience, channel.ask(request)).await??;
         unanswered.0 = None;
         Ok((channel, answer))
     }

@@ -25,6 +25,8 @@ pub struct Report {
     pub health: Health,
     /// The latest, if it has ever made one.
     pub offer: Option<Offer>,
+    /// Counts the times that contact was made anew, after which the server may remember nothing.
+    pub sessions: u64,
 }
 
 pub struct Servers {
@@ -49,6 +51,7 @@ impl Servers {
             server: server.clone(),
             health: Health::Unknown,
             offer: None,
+            sessions: 0,
         };
         Self {
             reports: servers.iter().map(unknown).collect(),

@@ -1,0 +1,138 @@
+//! `--publish`: a port of the server leads to a host on this side.
+//!
+//! The server names only its visitors. Where they lead is never taken from it.
+
+use std::{
+    io,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    sync::{Arc, Mutex, PoisonError},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use tokio::{net::UdpSocket, time::timeout};
+use tracing::{info, warn};
+
+use super::{Onward, spawn};
+use crate::{
+    config::Publish,
+    log::warn_throttled,
+    net::{self, Destination},
+    relay::{Datagrams, relay},
+    shared::Shared,
+    tunnel::{Claim, Client, Health, Servers, message::Refusal},
+};
+
+/// A server's owner may grant the port, or free it, at any time.
+const RETRY_INTERVAL: Duration = Duration::from_secs(5);
+
+pub struct Publisher {
+    pub spec: Publish,
+    /// `None` until the server has been asked.
+    outcome: Mutex<Option<Result<(), &'static str>>>,
+}
+
+impl Publisher {
+    pub fn new(spec: Publish) -> Arc<Self> {
+        let outcome = Mutex::default();
+        Arc::new(Self { spec, outcome })
+    }
+
+    pub fn outcome(&self) -> Option<Result<(), &'static str>> {
+        *self.outcome.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Keeps the port published at whichever server is in use.
+    pub async fn serve(self: Arc<Self>, shared: Arc<Shared>, tunnel: Arc<Client>) {
+        let mut servers = tunnel.servers();
+        let session = |all: &Servers| {
+            let active = all.active().filter(|report| report.health == Health::Up);
+            active.map(|report| {
+                (
+                    report.server.clone(),
+                    report.sessions,
+                    report.offer.is_some(),
+                )
+            })
+        };
+        loop {
+            let current = session(&servers.borrow());
+            let is_down = servers.borrow().active().is_none();
+            let moved = async { drop(servers.wait_for(|all| session(all) != current).await) };
+            tokio::pin!(moved);
+            let cause = match &current {
+                Some((_, _, true)) => tokio::select! {
+                    cause = self.hold(&shared, &tunnel) => Some(cause),
+                    () = &mut moved => continue,
+                },
+                Some(_) => Some("the server's release cannot publish ports"),
+                None => is_down.then_some("no server answers"),
+            };
+            cause.into_iter().for_each(|cause| self.report(Err(cause)));
+            timeout(RETRY_INTERVAL, moved).await.ok();
+        }
+    }
+
+    /// Returns why the port is not published any more.
+    async fn hold(self: &Arc<Self>, shared: &Shared, tunnel: &Client) -> &'static str {
+        let mut publication = match tunnel.publish(self.spec.port).await {
+            Some(Ok(publication)) => publication,
+            Some(Err(Refusal::NotAllowed)) => {
+                return "the server does not allow it (see its `ports`)";
+            }
+            Some(Err(_)) => return "the server cannot open it: is it in use there?",
+            None => return "no server answers",
+        };
+        self.report(Ok(()));
+        while let Ok(claim) = publication.next().await {
+            match shared.admit() {
+                Some(admission) => spawn(admission, self.clone().lead_in(claim)),
+                None => drop(tokio::spawn(claim.take())),
+            }
+        }
+        "the server has closed it"
+    }
+
+    /// A visitor who cannot be led on is claimed all the same, and so reset at once.
+    async fn lead_in(self: Arc<Self>, claim: Claim) -> io::Result<()> {
+        let to = &self.spec.to;
+        let complain = |error: &io::Error| warn_throttled!("cannot connect to {to}: {error}");
+        let mut lease = claim.take().await?;
+        if self.spec.port.is_udp {
+            let mut datagrams = connect_udp(to).await.inspect_err(complain)?;
+            relay(&mut datagrams, lease.end()).await?;
+            lease.recycle();
+            return Ok(());
+        }
+        let stream = async { net::connect_tcp(to.resolve().await?).await };
+        let stream = stream.await.inspect_err(complain)?;
+        Onward::Tunnel(lease).relay(stream, Bytes::new()).await
+    }
+
+    fn report(&self, outcome: Result<(), &'static str>) {
+        let mut known = self.outcome.lock().unwrap_or_else(PoisonError::into_inner);
+        if known.replace(outcome) != Some(outcome) {
+            let Publish { port, to } = &self.spec;
+            match outcome {
+                Ok(()) => info!("the server's port {port} leads to {to}"),
+                Err(cause) => warn!("port {port} is not published: {cause}"),
+            }
+        }
+    }
+}
+
+async fn connect_udp(to: &Destination) -> io::Result<Datagrams> {
+    // Nothing tells which address listens, and more services do on IPv4.
+    let peer = to
+        .resolve()
+        .await?
+        .into_iter()
+        .min_by_key(SocketAddr::is_ipv6);
+    let peer = peer.ok_or(io::ErrorKind::HostUnreachable)?;
+    let socket = match peer {
+        SocketAddr::V4(_) => UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).await?,
+        SocketAddr::V6(_) => UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0)).await?,
+    };
+    socket.connect(peer).await?;
+    Ok(Datagrams::new(socket.into(), peer, None))
+}

@@ -1,0 +1,218 @@
+//! The tunnel's far end: does what each channel's client asks.
+
+mod account;
+mod accounts;
+mod door;
+mod lobby;
+mod published;
+mod visitors;
+
+use std::{
+    io,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
+
+use mpstack::{Listener, Stream};
+use tokio::{sync::mpsc, time::timeout};
+use tracing::{debug, info};
+
+use super::{
+    Channel, IDLE_TIMEOUT, OPEN_TIMEOUT,
+    greeting::Offer,
+    message::{Message, Refusal, Request},
+};
+use crate::{
+    log::warn_throttled,
+    net::{self, Destination, Port, retry_accept},
+    relay::{Flow, Link, Socket, relay},
+    shared::Shared,
+};
+pub use account::{Account, Grant};
+use account::{Member, Seat};
+pub use accounts::Accounts;
+use door::{Door, Entered};
+use published::Visitor;
+use visitors::Visitors;
+
+/// The visitors of one port that may wait to be announced. More are reset.
+const MAX_UNANNOUNCED: usize = 1024;
+
+pub struct Server {
+    shared: Arc<Shared>,
+    /// Where it listens, and so where ports are published.
+    ip: IpAddr,
+    door: Door,
+    visitors: Visitors,
+}
+
+impl Server {
+    pub async fn run(shared: Arc<Shared>, accounts: Arc<Accounts>, listener: Listener) {
+        let server = Arc::new(Self {
+            shared,
+            ip: listener.local_addr().ip(),
+            door: Door::new(accounts),
+            visitors: Visitors::default(),
+        });
+        for arrival in 0.. {
+            let (stream, peer) = retry_accept(|| listener.accept()).await;
+            tokio::spawn(server.clone().attend(stream, peer, arrival));
+        }
+    }
+
+    async fn attend(self: Arc<Self>, stream: Stream, peer: SocketAddr, arrival: u64) {
+        match Box::pin(self.door.authenticate(stream, arrival)).await {
+            Ok(entered) => {
+                if let Err(error) = self.serve(entered, peer).await {
+                    debug!("tunnel connection from {peer} ended: {error}");
+                }
+            }
+            Err(error) => {
+                self.shared.tally.handshakes_failed.add(1);
+                warn_throttled!("turned away {peer}: {error}");
+            }
+        }
+    }
+
+    async fn serve(&self, entered: Entered, peer: SocketAddr) -> io::Result<()> {
+        let Entered {
+            account,
+            mut channel,
+            first: mut message,
+        } = entered;
+        let group = account.group(match &message {
+            Message::Introduce(introduction) => Member::Process(introduction.client),
+            _ => Member::Address(peer.ip()),
+        });
+        channel.stream().control().set_group(&group)?;
+        loop {
+            match message {
+                Message::Introduce(_) => {}
+                Message::Describe => {
+                    let guard = account.guard().ok_or(io::ErrorKind::PermissionDenied)?;
+                    let rules = guard.rules()?.to_vec();
+                    channel.offer(&Offer { rules }).await?;
+                }
+                Message::Request(Request::Ping) => channel.answer(Ok(())).await?,
+                Message::Request(Request::Open(to)) => {
+                    let opened = Box::pin(self.connect(&account, &to)).await;
+                    let opened = opened.inspect_err(|cause| debug!("no flow to {to}: {cause}"));
+                    channel = self.carry(channel, opened).await?;
+                }
+                Message::Publish(port) => {
+                    if Box::pin(self.publish(&account, &mut channel, port)).await? {
+                        return Ok(());
+                    }
+                }
+                Message::Claim(ticket) => {
+                    let claimed = self.visitors.claim(&account, ticket);
+                    channel = self
+                        .carry(channel, claimed.ok_or(Refusal::TimedOut))
+                        .await?;
+                }
+            }
+            message = tokio::select! {
+                biased;
+                () = self.shared.draining() => return Ok(()),
+                message = timeout(IDLE_TIMEOUT, channel.next_message()) => message??,
+            };
+        }
+    }
+
+    /// Answers, and relays the flow if there is one. Returns the channel for the next.
+    async fn carry(
+        &self,
+        mut channel: Channel,
+        opened: Result<(Visitor, Seat), Refusal>,
+    ) -> io::Result<Channel> {
+        channel
+            .answer(opened.as_ref().map(drop).map_err(|refusal| *refusal))
+            .await?;
+        let Ok((outside, seat)) = opened else {
+            return Ok(channel);
+        };
+        let mut flow = Flow::new(channel, &self.shared.tally);
+        match outside {
+            Visitor::Udp(mut datagrams) => relay(&mut datagrams, &mut flow).await?,
+            Visitor::Tcp(mut socket) => {
+                relay(&mut socket, &mut flow).await?;
+                tokio::spawn(async move {
+                    socket.close().await;
+                    drop(seat);
+                });
+            }
+        }
+        Ok(flow.into_link())
+    }
+
+    async fn connect(
+        &self,
+        account: &Account,
+        to: &Destination,
+    ) -> Result<(Visitor, Seat), Refusal> {
+        let seat = account.admit(&self.shared).ok_or(Refusal::Busy)?;
+        let connect = async {
+            let mut addresses = to.resolve().await.map_err(|_| Refusal::UnknownName)?;
+            let guard = account.guard().ok_or(Refusal::NotAllowed)?;
+            guard.screen(&mut addresses)?;
+            if addresses.is_empty() {
+                self.shared.tally.destinations_refused.add(1);
+                warn_throttled!("refused {to}: it is private or our own, and no --allow covers it");
+                return Err(Refusal::NotAllowed);
+            }
+            let stream = net::connect_tcp(addresses).await?;
+            Ok((Visitor::Tcp(Socket::new(stream)), seat))
+        };
+        timeout(OPEN_TIMEOUT, connect)
+            .await
+            .unwrap_or(Err(Refusal::TimedOut))
+    }
+
+    /// Announces the port's visitors for as long as both last. Returns `false` if it was refused.
+    async fn publish(
+        &self,
+        account: &Arc<Account>,
+        channel: &mut Channel,
+        port: Port,
+    ) -> io::Result<bool> {
+        let name = account.name();
+        if !account.may_publish(port) {
+            warn_throttled!("refused to publish {port} for {name:?}: its `ports` do not cover it");
+            return channel
+                .answer(Err(Refusal::NotAllowed))
+                .await
+                .map(|()| false);
+        }
+        let tenancy = match account.published.open(self.ip, port).await {
+            Ok(tenancy) => tenancy,
+            Err(error) => {
+                warn_throttled!("cannot publish {port} for {name:?}: {error}");
+                return channel.answer(Err(Refusal::Busy)).await.map(|()| false);
+            }
+        };
+        info!("published {port} for {name:?}");
+        let (tickets, mut unannounced) = mpsc::channel(MAX_UNANNOUNCED);
+        let arrive = |visitor| {
+            if let (Ok(place), Some(seat)) = (tickets.try_reserve(), account.admit(&self.shared))
+                && let Some(ticket) = self.visitors.admit(account, visitor, seat)
+            {
+                place.send(ticket);
+            }
+        };
+        let announce = async {
+            channel.answer(Ok(())).await?;
+            loop {
+                tokio::select! {
+                    Some(ticket) = unannounced.recv() => channel.announce(ticket).await?,
+                    () = channel.broken() => return Ok(true),
+                }
+            }
+        };
+        tokio::select! {
+            ended = announce => ended,
+            () = tenancy.serve(arrive) => Ok(true),
+            () = account.loses(port) => Ok(true),
+            () = self.shared.draining() => Ok(true),
+        }
+    }
+}
