@@ -1,4 +1,4 @@
-//! Faults in which the host takes part: its addresses, its links and the daemon's death.
+//! The host changes under the daemon: its addresses, its links, and the daemon's own death.
 
 use std::io::{Read, Write};
 use std::thread::sleep;
@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use mpstack_lab::live::http::Transfer;
-use mpstack_lab::live::testbed::{Direction, Family, Link, live_test};
+use mpstack_lab::live::testbed::{Direction, Family, Link, Testbed, live_test};
 
+use super::wait_for_state;
 use crate::support::*;
 
 #[test]
@@ -184,6 +185,46 @@ fn on_udp_every_flow_of_a_killed_daemon_fails_without_a_restart() {
                 );
                 Ok(())
             })
+        })
+    });
+}
+
+#[test]
+fn a_replugged_modem_keeps_its_counters() {
+    live_test(|| {
+        let setup = Setup {
+            client_flags: "--path wan*".into(),
+            ..Setup::new(OVER_UDP)
+        };
+        setup.start()?.check(|rig| {
+            let (_web, mut http) = (rig.serve()?, rig.http()?);
+            rig.transfer_on_all(&mut http)?;
+            let before = wait_for_state(rig, "wan2", "up")?["bytes_received"].as_u64();
+            rig.bed.unplug(1)?;
+            rig.bed.client().ip("link set wan2 name gone")?;
+            wait_for_state(rig, "wan2", "absent")?;
+            rig.bed.client().ip("link set gone name wan2")?;
+            rig.bed.plug(1)?;
+            let after = wait_for_state(rig, "wan2", "up")?["bytes_received"].as_u64();
+            ensure!(
+                before > Some(0) && after >= before,
+                "{before:?} became {after:?}"
+            );
+            Ok(())
+        })
+    });
+}
+
+#[test]
+fn forwarding_and_the_device_come_back_when_switched_off() {
+    live_test(|| {
+        let router = |bed: &Testbed| bed.client().set_sysctl("net.ipv4.ip_forward", "1");
+        Setup::new(TO_LINUX).start_after(router)?.check(|rig| {
+            let (_web, mut http) = (rig.serve()?, rig.http()?);
+            rig.bed.client().set_sysctl("net.ipv4.ip_forward", "0")?;
+            rig.transfer_on_all(&mut http)?;
+            rig.bed.client().ip("link set mpstack0 down")?;
+            rig.transfer_on_all(&mut http)
         })
     });
 }
