@@ -12,6 +12,9 @@ pub(crate) const NAME_PREFIX: &str = "mpstack";
 /// The largest packet that a lane carries.
 pub(crate) const MAX_MTU: u16 = 9000;
 
+/// Marks the stacks' kernel sockets, so that a proxy for the host's own traffic passes over them.
+pub(crate) const OWN_SOCKET_MARK: u32 = 0x6d70_0000;
+
 const FIRST_TABLE: u32 = 0x6d70_0000;
 const TABLES_PER_SLOT: u32 = 1024;
 

@@ -4,6 +4,7 @@ use crate::forwarding::Ruleset;
 use crate::host::sysctls::Original;
 pub use crate::netlink::parse_as_every_reply as netlink;
 use crate::nft;
+pub use crate::tap::parse_packets as captured;
 pub use crate::udp::frame::{Cause, Ends, Server};
 
 /// Reads the output of `nft -j list ruleset`, follows its rules, and returns how many chains record

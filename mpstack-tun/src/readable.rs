@@ -72,6 +72,21 @@ impl<T: AsFd> Readable<T> {
         }
     }
 
+    /// Like [`poll_read`](Self::poll_read), for a source that is watched and shared.
+    pub fn poll_read_shared<R>(
+        &self,
+        cx: &mut Context<'_>,
+        mut read: impl FnMut(&T) -> io::Result<R>,
+    ) -> Poll<io::Result<R>> {
+        while let Some(registration) = &self.registration {
+            let mut ready = ready!(registration.poll_read_ready(cx))?;
+            if let Ok(result) = ready.try_io(|_| read(&self.source)) {
+                return Poll::Ready(result);
+            }
+        }
+        Poll::Pending
+    }
+
     /// Is ready if something has arrived since it was last ready, whether or not that was read.
     pub fn poll_event(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let Some(registration) = &self.registration else {

@@ -27,6 +27,7 @@
 //! [RFC 8684]: https://www.rfc-editor.org/rfc/rfc8684
 
 mod builder;
+mod capture;
 pub mod host;
 mod intercept;
 mod listener;
@@ -44,6 +45,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use builder::{Builder, Carrier};
 pub use bytes::Bytes;
+pub use capture::Capture;
 pub use intercept::Interceptor;
 pub use listener::Listener;
 pub use mpstack_core::{
@@ -53,7 +55,7 @@ pub use mpstack_core::{
 #[doc(no_inline)]
 pub use mpstack_sched as sched;
 pub use mpstack_sched::{SchedulerFactory, SchedulerKind};
-pub use mpstack_tun::{InterceptRules, PathSpec, Verdict};
+pub use mpstack_tun::{Captured, InterceptRules, PathSpec, Protocol, Verdict};
 pub use options::Options;
 pub use stack::Stack;
 pub use status::{UplinkState, UplinkStatus};

@@ -16,8 +16,8 @@ use tokio::sync::mpsc;
 
 use crate::site::{Chore, SharedSite, Site};
 use crate::{
-    Builder, InterceptRules, Interceptor, Listener, Options, Stream, UplinkStatus, UplinkWatch,
-    Verdict, lock,
+    Builder, Capture, InterceptRules, Interceptor, Listener, Options, Stream, UplinkStatus,
+    UplinkWatch, Verdict, lock,
 };
 
 /// A Multipath TCP stack: the place of the kernel for the sockets that it makes.
@@ -171,6 +171,16 @@ impl Stack {
         let intercept =
             move |site: &mut Site| Interceptor::new(stack, site.firewall()?.intercept_with(rules)?);
         self.0.site.run(intercept).await
+    }
+
+    /// Takes over the UDP and ping that `rules` take, as [`intercept_with`](Self::intercept_with)
+    /// does for TCP. Answers to flows that began outside are left alone. A stack can have eight
+    /// captures. Needs `CAP_NET_ADMIN`, `nft`, a TUN device and Linux 5.9 on either carrier.
+    pub async fn capture(&self, rules: InterceptRules) -> io::Result<Capture> {
+        rules.validate()?;
+        let stack = self.clone();
+        let capture = move |site: &mut Site| Capture::new(stack, site.firewall()?.capture(rules)?);
+        self.0.site.run(capture).await
     }
 
     /// Connects a UDP socket of the kernel to `remote` through the [uplink](UplinkStatus::name)

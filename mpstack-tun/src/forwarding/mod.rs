@@ -83,14 +83,16 @@ enum Action {
     Goto(String),
 }
 
-/// A TCP packet between the stack's device and another link.
+/// A packet between a near link, where its address is known, and a far one.
 #[derive(Clone, Copy)]
 struct Packet<'a> {
-    private: IpAddr,
-    device: &'a str,
-    link: &'a str,
+    address: IpAddr,
+    near: &'a str,
+    far: &'a str,
     is_outbound: bool,
-    is_new: bool,
+    /// By name and by number.
+    protocol: [&'a str; 2],
+    state: &'a str,
 }
 
 enum Outcome {
@@ -120,31 +122,62 @@ impl Ruleset {
         link: &str,
         opens: bool,
     ) -> Vec<Finding> {
-        let packet = |is_outbound, is_new| Packet {
-            private,
-            device,
-            link,
+        let packet = |is_outbound, state| Packet {
+            address: private,
+            near: device,
+            far: link,
             is_outbound,
-            is_new,
+            protocol: ["tcp", "6"],
+            state,
         };
-        let ip = Family::of(private).keyword();
-        let applies =
-            |chain: &&Chain| chain.is_hooked && [ip, "inet"].contains(&&*chain.table.family);
-        let obstacle = |chain: &Chain| {
-            let stops = |packet| self.stopping_rule(chain, packet);
-            let (rule, what) =
-                match stops(packet(true, false)).or_else(|| stops(packet(false, false))) {
-                    Some(rule) => (rule, "the stack's packets"),
-                    None if opens => (
-                        stops(packet(true, true))?,
-                        "the connections that a client opens",
-                    ),
-                    None => return None,
-                };
-            let detail = format!("{rule} keeps {what} from being forwarded");
-            Some(Finding::warning("forwarding", detail, chain.fix()))
+        let all = "the stack's packets from being forwarded";
+        let cases = [
+            (packet(true, "established"), all),
+            (packet(false, "established"), all),
+            (
+                packet(true, "new"),
+                "the connections that a client opens from being forwarded",
+            ),
+        ];
+        self.first_stops(&cases[..2 + usize::from(opens)])
+    }
+
+    /// What stops untracked UDP between a host with `address` on `lan` and a capture's `device`.
+    pub(crate) fn obstacles_to_capture(
+        &self,
+        address: IpAddr,
+        lan: &str,
+        device: &str,
+    ) -> Vec<Finding> {
+        let packet = |is_outbound| Packet {
+            address,
+            near: lan,
+            far: device,
+            is_outbound,
+            protocol: ["udp", "17"],
+            state: "untracked",
         };
-        self.0.iter().filter(applies).filter_map(obstacle).collect()
+        let what = "a LAN's datagrams from being captured, so they take the ordinary route";
+        self.first_stops(&[(packet(true), what), (packet(false), what)])
+    }
+
+    /// For each hooked chain, the first of the packets that it stops, with what that means.
+    fn first_stops(&self, cases: &[(Packet<'_>, &str)]) -> Vec<Finding> {
+        let stop = |chain: &Chain, &(packet, what): &(Packet<'_>, &str)| {
+            let families = [Family::of(packet.address).keyword(), "inet"];
+            let rule = families
+                .contains(&&*chain.table.family)
+                .then(|| self.stopping_rule(chain, packet))??;
+            Some(Finding::warning(
+                "forwarding",
+                format!("{rule} keeps {what}"),
+                chain.fix(),
+            ))
+        };
+        let hooked = self.0.iter().filter(|chain| chain.is_hooked);
+        hooked
+            .filter_map(|chain| cases.iter().find_map(|case| stop(chain, case)))
+            .collect()
     }
 
     fn stopping_rule(&self, chain: &Chain, packet: Packet<'_>) -> Option<String> {
@@ -257,26 +290,21 @@ impl Test {
 
     fn holds_for(&self, packet: Packet<'_>) -> bool {
         let any = |holds: &dyn Fn(&str) -> bool| self.values.iter().any(|value| holds(value));
-        let is_named = |on_device| {
-            let name = if on_device {
-                packet.device
-            } else {
-                packet.link
-            };
+        let is_named = |is_near| {
+            let name = if is_near { packet.near } else { packet.far };
             any(&|pattern| WildMatch::new(pattern).matches(name))
         };
         let is_one_of = |names: &[&str]| any(&|value| names.contains(&value));
         let matches = match (self.field, packet.is_outbound) {
             (Field::Input, outbound) => is_named(outbound),
             (Field::Output, outbound) => is_named(!outbound),
-            (Field::State, _) if packet.is_new => is_one_of(&["new"]),
-            (Field::State, _) => is_one_of(&["established"]),
-            (Field::Family, _) if packet.private.is_ipv4() => is_one_of(&["ipv4", "ip"]),
+            (Field::State, _) => is_one_of(&[packet.state]),
+            (Field::Family, _) if packet.address.is_ipv4() => is_one_of(&["ipv4", "ip"]),
             (Field::Family, _) => is_one_of(&["ipv6", "ip6"]),
-            (Field::Protocol, _) => is_one_of(&["tcp", "6"]),
+            (Field::Protocol, _) => is_one_of(&packet.protocol),
             (Field::Source, true) | (Field::Destination, false) => any(&|value| {
                 let network = value.parse().or(value.parse::<IpAddr>().map(IpNet::from));
-                network.is_ok_and(|network| network.contains(&packet.private))
+                network.is_ok_and(|network| network.contains(&packet.address))
             }),
             // The peer could be anywhere.
             (Field::Source | Field::Destination, _) => return false,

@@ -22,14 +22,15 @@ pub(super) fn script(host: &Host, snapshot: &Snapshot) -> String {
     if host.device.is_some() {
         table.guard_lanes(host);
         table.guard_device(host);
-        table.guard_host(host, snapshot);
         host.exposures
             .iter()
             .for_each(|exposure| table.expose(host, exposure));
     }
-    host.interceptions
-        .iter()
-        .for_each(|interception| table.intercept(interception, snapshot));
+    table.guard_host(host, snapshot);
+    for Interception { port, .. } in &host.interceptions {
+        let rule = format!("tcp dport {port} ct direction original ct status & dnat == 0 drop");
+        table.input.push(rule);
+    }
 
     let mut script = removal(host.plan);
     script += &format!("table inet {} {{\n", host.plan.name());
@@ -44,7 +45,6 @@ pub(super) fn script(host: &Host, snapshot: &Snapshot) -> String {
         .gate
         .map_or(String::new(), |_| format!("iifname {stacks}"));
     arriving.extend(table.exposed.iter().map(|rule| format!("{from} {rule}")));
-    arriving.extend(table.intercepted.iter().cloned());
     // Just ahead of the usual priorities, so that a general masquerade does not come first.
     chain(
         "prerouting",
@@ -73,23 +73,24 @@ pub(super) fn script(host: &Host, snapshot: &Snapshot) -> String {
         "type filter hook output priority 0;",
         &table.resets,
     );
-    for interception in &host.interceptions {
-        chain(
-            &interception.chain_name(),
-            "",
-            &interception.chain(snapshot),
-        );
-    }
     host.record
         .iter()
         .for_each(|original| chain(&original.chain_name(), "", &[]));
+    for interception in &host.interceptions {
+        script += &interception.script(snapshot);
+    }
+    for capture in &host.captures {
+        let device = capture.device();
+        script += &capture.script(snapshot, |lan| {
+            host.obstacles.to_capture(lan, &device).is_empty()
+        });
+    }
     script + "}\n"
 }
 
 #[derive(Default)]
 struct Table {
     exposed: Vec<String>,
-    intercepted: Vec<String>,
     postrouting: Vec<String>,
     forward: Vec<String>,
     input: Vec<String>,
@@ -198,14 +199,6 @@ impl Table {
             self.input
                 .push(format!("{destination} ct state new reject with tcp reset"));
         }
-    }
-
-    fn intercept(&mut self, interception: &Interception, snapshot: &Snapshot) {
-        let port = interception.port;
-        self.input.push(format!(
-            "tcp dport {port} ct direction original ct status & dnat == 0 drop"
-        ));
-        self.intercepted.extend(interception.entry(snapshot));
     }
 }
 

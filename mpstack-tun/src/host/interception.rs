@@ -1,88 +1,10 @@
-//! Which passing connections a transparent proxy takes, refuses or leaves alone.
+//! Redirecting TCP to a transparent proxy's socket.
 
-use std::io;
-use std::net::IpAddr;
-
-use ipnet::IpNet;
 use socket2::Socket;
 
+use super::rules::{InterceptRules, Origin, Verdict, indices};
 use crate::Snapshot;
 use crate::addresses::Family;
-
-/// What becomes of a new connection on its way through the host.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Verdict {
-    /// The interceptor accepts it.
-    Take,
-    /// It keeps the host's ordinary route.
-    Leave,
-    /// A reset answers its SYN, so that the application can try something else at once.
-    Refuse,
-}
-
-/// The interfaces to intercept, and an ordered list of rules for what arrives on them.
-///
-/// The first rule that matches a new connection decides, and with none it is taken. Connections to
-/// this host and to its inner networks are always left alone. A network is an address and the
-/// length of its prefix, so a length of 0 stands for a whole family.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[must_use]
-pub struct InterceptRules {
-    interfaces: Vec<String>,
-    rules: Vec<(Side, Verdict, (IpAddr, u8))>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Side {
-    Source,
-    Destination,
-}
-
-impl InterceptRules {
-    /// Starts with no interface and no rule.
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// Adds an interface whose arriving connections are judged.
-    pub fn interface(mut self, name: impl Into<String>) -> Self {
-        self.interfaces.push(name.into());
-        self
-    }
-
-    /// Adds a rule for connections to `network`.
-    pub fn destination(mut self, network: (IpAddr, u8), verdict: Verdict) -> Self {
-        self.rules.push((Side::Destination, verdict, network));
-        self
-    }
-
-    /// Adds a rule for connections from `network`.
-    pub fn source(mut self, network: (IpAddr, u8), verdict: Verdict) -> Self {
-        self.rules.push((Side::Source, verdict, network));
-        self
-    }
-
-    /// Fails with `InvalidInput` if a prefix is too long for its address.
-    pub fn validate(&self) -> io::Result<()> {
-        for &(_, _, (ip, prefix)) in &self.rules {
-            IpNet::new(ip, prefix).map_err(|_| {
-                let message = format!("{ip}/{prefix} is no network: its prefix is too long");
-                io::Error::new(io::ErrorKind::InvalidInput, message)
-            })?;
-        }
-        Ok(())
-    }
-
-    /// Also fails for an interface that is absent and not in `before`.
-    pub(super) fn check(&self, before: &Self, host: &Snapshot) -> io::Result<()> {
-        self.validate()?;
-        self.interfaces
-            .iter()
-            .filter(|name| !before.interfaces.contains(name))
-            .try_for_each(|name| host.require(name))
-    }
-}
 
 /// Rules in force, and the sockets that they redirect to.
 #[derive(Debug)]
@@ -96,66 +18,52 @@ pub(super) struct Interception {
 }
 
 impl Interception {
-    pub(super) fn chain_name(&self) -> String {
-        format!("intercept_{}", self.port)
-    }
-
-    /// The rule that leads to the chain, unless all of the interfaces have gone.
-    pub(super) fn entry(&self, host: &Snapshot) -> Option<String> {
-        let links = self.rules.interfaces.iter();
-        let links = links.filter_map(|name| host.link_named(name));
-        let indices: Vec<_> = links.map(|link| link.index.to_string()).collect();
+    /// Its chains, in nft's language.
+    pub(super) fn script(&self, host: &Snapshot) -> String {
         // Conntrack also calls a connection new when it picks one up that is older than our table.
-        (!indices.is_empty()).then(|| {
-            format!(
-                "iif {{ {} }} tcp flags & (syn | ack) == syn fib daddr type != local jump {}",
-                indices.join(", "),
-                self.chain_name()
-            )
-        })
-    }
-
-    pub(super) fn chain(&self, host: &Snapshot) -> Vec<String> {
-        let inner = host.outer_links().filter(|link| {
-            self.rules.interfaces.contains(&link.name) || !host.has_default_route(link)
-        });
-        let neighbours = inner.flat_map(|link| link.addresses.iter().copied());
-        let mut chain = self.judge(Side::Destination, neighbours.collect(), Verdict::Leave);
-        for run in self.rules.rules.chunk_by(|a, b| (a.0, a.1) == (b.0, b.1)) {
-            let networks = run
-                .iter()
-                .flat_map(|&(.., (ip, bits))| IpNet::new(ip, bits));
-            chain.extend(self.judge(run[0].0, networks.collect(), run[0].1));
+        let opening = "tcp flags & (syn | ack) != syn return\nmeta l4proto != tcp return";
+        let port = self.port;
+        let mut script = String::new();
+        if let Some(links) = indices(self.rules.links(host)) {
+            let rules = self.rules.script(Origin::Lan, host, |verdict| {
+                format!("meta l4proto tcp redirect to :{}", self.port_for(verdict))
+            });
+            script += &format!(
+                "chain intercept_{port} {{\ntype nat hook prerouting priority -101;\n\
+                 iif != {links} return\n{opening}\n{rules}\n}}\n"
+            );
         }
-        chain.push(self.statement(Verdict::Take));
-        chain
+        if self.rules.takes_own_traffic() {
+            // A socket that is bound to an interface reaches its own address, but not loopback.
+            let to_itself = |verdict| {
+                let rule = |family: Family| {
+                    let (ip, port) = (family.keyword(), self.port_for(verdict));
+                    format!("meta l4proto tcp dnat {ip} to {ip} saddr : {port}")
+                };
+                Family::BOTH.map(rule).join("\n")
+            };
+            let rules = self.rules.script(Origin::ThisHost, host, |verdict| {
+                format!("goto own_{}", self.port_for(verdict))
+            });
+            for verdict in [Verdict::Take, Verdict::Refuse] {
+                script += &format!(
+                    "chain own_{} {{\n{}\n}}\n",
+                    self.port_for(verdict),
+                    to_itself(verdict)
+                );
+            }
+            script += &format!(
+                "chain intercept_own_{port} {{\ntype nat hook output priority -101;\n\
+                 {opening}\n{rules}\n}}\n"
+            );
+        }
+        script
     }
 
-    /// One rule for each family among `networks`.
-    fn judge(&self, side: Side, networks: Vec<IpNet>, verdict: Verdict) -> Vec<String> {
-        let field = match side {
-            Side::Source => "saddr",
-            Side::Destination => "daddr",
-        };
-        // nft refuses a set whose members overlap.
-        let networks = IpNet::aggregate(&networks);
-        let rule = |family: Family| {
-            let members = networks
-                .iter()
-                .filter(|net| Family::of(net.addr()) == family);
-            let members: Vec<_> = members.map(IpNet::to_string).collect();
-            let (ip, statement) = (family.keyword(), self.statement(verdict));
-            (!members.is_empty())
-                .then(|| format!("{ip} {field} {{ {} }} {statement}", members.join(", ")))
-        };
-        Family::BOTH.into_iter().filter_map(rule).collect()
-    }
-
-    fn statement(&self, verdict: Verdict) -> String {
+    fn port_for(&self, verdict: Verdict) -> u16 {
         match verdict {
-            Verdict::Take => format!("meta l4proto tcp redirect to :{}", self.port),
-            Verdict::Refuse => format!("meta l4proto tcp redirect to :{}", self.closed_port),
-            Verdict::Leave => "return".to_owned(),
+            Verdict::Refuse => self.closed_port,
+            _ => self.port,
         }
     }
 }

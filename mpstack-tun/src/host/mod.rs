@@ -3,6 +3,7 @@
 //! [`Host`] holds what is wanted, and [`Host::update`] brings the kernel into line with it. The
 //! same step serves at the start, after a link changes and after somebody flushes our rules.
 
+mod capture;
 mod cleanup;
 mod firewall;
 mod interception;
@@ -10,6 +11,7 @@ mod locks;
 mod obstacles;
 mod ports;
 mod routing;
+mod rules;
 pub(crate) mod sysctls;
 
 use std::collections::HashSet;
@@ -20,13 +22,14 @@ use crate::addresses::{Family, MAX_MTU, SLOTS};
 use crate::error::Context;
 use crate::netlink::Netlink;
 use crate::{AddressPlan, Finding, Lane, Queue, Snapshot, nft, procfs};
+use capture::Capture;
 pub(crate) use cleanup::abandoned_slots;
 use interception::Interception;
-pub use interception::{InterceptRules, Verdict};
 use locks::Lock;
 use obstacles::Obstacles;
 use ports::Exposure;
 use routing::Routing;
+pub use rules::{InterceptRules, Verdict};
 use sysctls::{Original, Setting};
 
 /// Packets that may wait for the stack. The default of 500 overflows within one window.
@@ -47,6 +50,7 @@ pub struct Host {
     lanes: Vec<Lane>,
     exposures: Vec<Exposure>,
     interceptions: Vec<Interception>,
+    captures: Vec<Capture>,
     /// The sysctls that we have looked at, and the original values of those to restore.
     examined: HashSet<Setting>,
     record: Vec<Original>,
@@ -81,6 +85,7 @@ impl Host {
                 lanes: Vec::new(),
                 exposures: Vec::new(),
                 interceptions: Vec::new(),
+                captures: Vec::new(),
                 examined: HashSet::new(),
                 record: Vec::new(),
                 installed_script: String::new(),
@@ -101,10 +106,7 @@ impl Host {
     pub fn open_device(&mut self, offloads: bool, queues: usize) -> io::Result<Vec<Queue>> {
         let name = self.plan.name();
         let queues = Queue::open_all(&name, offloads, queues)?;
-        // Without a link-local address it sends no router solicitations.
-        let ipv6 = procfs::write(&procfs::path(Family::V6, &name, "addr_gen_mode"), 1)
-            .and_then(|()| procfs::write(&procfs::path(Family::V6, &name, "disable_ipv6"), 0))
-            .is_ok();
+        let ipv6 = enable_ipv6(&name);
         self.set_up_device(false)?;
         if let Some(device) = Snapshot::take()?.link_named(&name) {
             // The device has a queue of its own. If this fails, the qdisc only costs some time.
@@ -115,17 +117,10 @@ impl Host {
         Ok(queues)
     }
 
-    /// Turning `ip_forward` off reaches every interface, so this is repeated. The settings vanish
-    /// with the device, and need no record.
     fn set_up_device(&mut self, is_up: bool) -> io::Result<()> {
         let name = self.plan.name();
-        let path = |family, setting| procfs::path(family, &name, setting);
-        procfs::write(&path(Family::V4, "forwarding"), 1)?;
-        procfs::write(&path(Family::V4, "route_localnet"), 1)?;
-        let forced = path(Family::V6, "force_forwarding");
-        if procfs::read(&forced).is_some() {
-            procfs::write(&forced, 1)?;
-        }
+        enable_forwarding(&name)?;
+        procfs::write(&procfs::path(Family::V4, &name, "route_localnet"), 1)?;
         if !is_up {
             let up = self
                 .netlink
@@ -160,7 +155,7 @@ impl Host {
 
     /// Reads the other tables' rules again, for the next [`update`](Self::update) to judge.
     pub fn review_firewall(&mut self) {
-        if self.device.is_some() {
+        if self.device.is_some() || !self.captures.is_empty() {
             self.obstacles.read_firewall();
         }
     }
@@ -203,22 +198,48 @@ impl Host {
                 setting.apply(snapshot)?;
             }
         }
-        let Some(families) = self.device else {
-            return Ok(());
-        };
+        let mut routing = Routing::default();
+        for capture in &self.captures {
+            if let Some(device) = snapshot
+                .link_named(&capture.device())
+                .filter(|link| link.up)
+            {
+                enable_forwarding(&device.name)?;
+                routing.add_capture(capture, device);
+            }
+        }
         let name = self.plan.name();
-        let device = snapshot.link_named(&name).ok_or_else(|| {
-            io::Error::new(
-                io::ErrorKind::NotFound,
-                format!("the device {name} was deleted"),
-            )
-        })?;
-        self.set_up_device(device.up)?;
-        let routing = Routing::new(self.plan, device.index, families, &self.lanes);
+        let device = snapshot.link_named(&name);
+        if let Some(families) = self.device {
+            let deleted = || {
+                io::Error::new(
+                    io::ErrorKind::NotFound,
+                    format!("the device {name} was deleted"),
+                )
+            };
+            let device = device.ok_or_else(deleted)?;
+            self.set_up_device(device.up)?;
+            routing.add_stack(self.plan, device.index, families, &self.lanes);
+        }
         routing.install(self.plan, &mut self.netlink)?;
-        let listening = self.reachable_addresses();
-        self.obstacles
-            .assess(device, &self.lanes, &listening, snapshot, &mut self.netlink);
+
+        let mut found = Vec::new();
+        if let Some(device) = device {
+            found = self
+                .obstacles
+                .to_lanes(&self.lanes, device, snapshot, &mut self.netlink);
+            found.extend(self.obstacles.to_listeners(
+                &self.reachable_addresses(),
+                device,
+                snapshot,
+            ));
+        }
+        for capture in &self.captures {
+            let lans = capture.rules.links(snapshot);
+            let findings = lans.flat_map(|lan| self.obstacles.to_capture(lan, &capture.device()));
+            found.extend(findings.map(|finding| (None, finding)));
+        }
+        self.obstacles.note(found);
         Ok(())
     }
 
@@ -231,7 +252,8 @@ impl Host {
         reachable.flat_map(|e| self.private_addresses(e)).collect()
     }
 
-    /// Forwarding is needed on each uplink, and wherever a client of a listener may come from.
+    /// Forwarding is needed on each uplink, and wherever a listener's clients or captured datagrams
+    /// may come from.
     fn needed_settings(&self, snapshot: &Snapshot) -> Vec<Setting> {
         let mut links: Vec<_> = self
             .lanes
@@ -244,13 +266,15 @@ impl Host {
             .map(Family::of)
             .collect();
         for link in snapshot.outer_links() {
+            let mut captured = self.captures.iter().flat_map(|c| c.rules.links(snapshot));
+            let is_captured = captured.any(|lan| lan.index == link.index);
             let addressed = link
                 .addresses
                 .iter()
                 .map(|address| Family::of(address.addr()));
             links.extend(
                 addressed
-                    .filter(|f| families.contains(f))
+                    .filter(|f| is_captured || families.contains(f))
                     .map(|f| (f, link.index)),
             );
         }
@@ -294,6 +318,22 @@ impl Host {
         }
         Ok(Some(lock))
     }
+}
+
+/// For a device of ours. Its settings vanish with it, and need no record. Turning `ip_forward` off
+/// reaches every interface, so this is repeated.
+fn enable_forwarding(device: &str) -> io::Result<()> {
+    procfs::write(&procfs::path(Family::V4, device, "forwarding"), 1)?;
+    let forced = procfs::path(Family::V6, device, "force_forwarding");
+    procfs::read(&forced).map_or(Ok(()), |_| procfs::write(&forced, 1))
+}
+
+/// Returns whether the kernel has IPv6. Without a link-local address the device solicits no routers.
+fn enable_ipv6(device: &str) -> bool {
+    let set = |setting, value| procfs::write(&procfs::path(Family::V6, device, setting), value);
+    set("addr_gen_mode", 1)
+        .and_then(|()| set("disable_ipv6", 0))
+        .is_ok()
 }
 
 impl Drop for Host {

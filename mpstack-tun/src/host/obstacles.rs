@@ -9,9 +9,11 @@ use crate::{Finding, Lane, Snapshot};
 #[derive(Debug, Default)]
 pub(super) struct Obstacles {
     firewall: Ruleset,
-    /// Each with the private address that it obstructs.
-    found: Vec<(IpAddr, Finding)>,
+    found: Vec<Found>,
 }
+
+/// With the private address of the lane that it obstructs, if it is a lane's.
+type Found = (Option<IpAddr>, Finding);
 
 impl Obstacles {
     pub(super) fn read_firewall(&mut self) {
@@ -22,53 +24,73 @@ impl Obstacles {
     }
 
     pub(super) fn of(&self, lane: &Lane) -> Option<&Finding> {
-        let found = self.found.iter().find(|(ip, _)| *ip == lane.private);
+        let found = self.found.iter().find(|(ip, _)| *ip == Some(lane.private));
         found.map(|(_, finding)| finding)
     }
 
-    /// Looks for obstacles to `lanes` and to the listeners' addresses, and logs the new ones.
-    pub(super) fn assess(
-        &mut self,
-        device: &Link,
+    /// Replaces the obstacles, and logs the new ones.
+    pub(super) fn note(&mut self, found: Vec<Found>) {
+        for (index, (_, finding)) in found.iter().enumerate() {
+            if self
+                .found
+                .iter()
+                .chain(&found[..index])
+                .all(|(_, old)| old != finding)
+            {
+                tracing::warn!("{finding}");
+            }
+        }
+        self.found = found;
+    }
+
+    pub(super) fn to_lanes(
+        &self,
         lanes: &[Lane],
-        listening: &[IpAddr],
+        device: &Link,
         host: &Snapshot,
         netlink: &mut Netlink,
-    ) {
-        let before = std::mem::take(&mut self.found);
-        let mut note = |ip, findings: Vec<Finding>| {
-            for finding in findings {
-                if before
-                    .iter()
-                    .chain(&self.found)
-                    .all(|(_, old)| *old != finding)
-                {
-                    tracing::warn!("{finding}");
-                }
-                self.found.push((ip, finding));
-            }
-        };
+    ) -> Vec<Found> {
+        let mut found = Vec::new();
         for lane in lanes {
-            let Some(link) = host.links.iter().find(|link| link.index == lane.link) else {
-                continue;
-            };
-            let mut findings =
+            let link = host.links.iter().find(|link| link.index == lane.link);
+            let filtered = link.map(|link| {
                 self.firewall
-                    .obstacles(lane.private, &device.name, &link.name, true);
-            findings.extend(diversion(lane, device, netlink));
-            note(lane.private, findings);
+                    .obstacles(lane.private, &device.name, &link.name, true)
+            });
+            let findings = filtered
+                .into_iter()
+                .flatten()
+                .chain(diversion(lane, device, netlink));
+            found.extend(findings.map(|finding| (Some(lane.private), finding)));
         }
-        for &ip in listening {
-            for link in host
-                .outer_links()
-                .filter(|link| host.has_default_route(link))
-            {
-                note(
-                    ip,
-                    self.firewall.obstacles(ip, &device.name, &link.name, false),
-                );
-            }
-        }
+        found
+    }
+
+    pub(super) fn to_listeners(
+        &self,
+        addresses: &[IpAddr],
+        device: &Link,
+        host: &Snapshot,
+    ) -> Vec<Found> {
+        let links = host
+            .outer_links()
+            .filter(|link| host.has_default_route(link));
+        let findings = links.flat_map(|link| {
+            addresses
+                .iter()
+                .flat_map(|&ip| self.firewall.obstacles(ip, &device.name, &link.name, false))
+        });
+        findings.map(|finding| (None, finding)).collect()
+    }
+
+    pub(super) fn to_capture(&self, lan: &Link, device: &str) -> Vec<Finding> {
+        let addresses = lan.addresses.iter();
+        addresses
+            .flat_map(|net| {
+                self.firewall
+                    .obstacles_to_capture(net.addr(), &lan.name, device)
+            })
+            .collect()
     }
 }
 

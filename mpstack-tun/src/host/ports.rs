@@ -1,4 +1,4 @@
-//! Ports of the host whose traffic we take: for a listener, or for a transparent proxy.
+//! The traffic of the host that we take: for a listener, or for a transparent proxy.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr, TcpListener};
@@ -6,10 +6,10 @@ use std::net::{IpAddr, SocketAddr, TcpListener};
 use ipnet::IpNet;
 use socket2::{Domain, Socket, Type};
 
-use super::{Host, InterceptRules, Interception, Verdict};
+use super::{Capture, Host, InterceptRules, Interception, Verdict};
 use crate::addresses::Family;
 use crate::error::{Context, bind_failed};
-use crate::{Gate, Snapshot};
+use crate::{Gate, Snapshot, Tap};
 
 /// A port that is translated to one of the stack's private addresses.
 #[derive(Debug)]
@@ -120,13 +120,7 @@ impl Host {
     pub fn set_intercept_rules(&mut self, port: u16, rules: InterceptRules) -> io::Result<()> {
         let index = self.interceptions.iter().position(|old| old.port == port);
         let index = index.ok_or(io::ErrorKind::NotFound)?;
-        let snapshot = Snapshot::take()?;
-        rules.check(&self.interceptions[index].rules, &snapshot)?;
-        let before = std::mem::replace(&mut self.interceptions[index].rules, rules);
-        self.install(&snapshot).inspect_err(|_| {
-            self.interceptions[index].rules = before;
-            self.install(&snapshot).ok();
-        })
+        self.replace_rules(rules, |host| &mut host.interceptions[index].rules)
     }
 
     /// Undoes the [`intercept`](Self::intercept) whose socket has `port`.
@@ -134,6 +128,46 @@ impl Host {
         self.interceptions
             .retain(|interception| interception.port != port);
         self.reinstall()
+    }
+
+    /// Routes the UDP and ping that `rules` take to a new device.
+    pub fn capture(&mut self, rules: InterceptRules) -> io::Result<Tap> {
+        let (capture, tap) = Capture::open(self.plan, rules, &self.captures, &mut self.netlink)?;
+        self.captures.push(capture);
+        self.review_firewall();
+        if let Err(error) = self.reinstall() {
+            self.stop_capturing(tap.number()).ok();
+            return Err(error);
+        }
+        Ok(tap)
+    }
+
+    /// Replaces the rules of the capture with that [number](Tap::number), in one transaction. After
+    /// an error the old rules stand.
+    pub fn set_capture_rules(&mut self, number: u8, rules: InterceptRules) -> io::Result<()> {
+        let index = self.captures.iter().position(|old| old.number == number);
+        let index = index.ok_or(io::ErrorKind::NotFound)?;
+        self.replace_rules(rules, |host| &mut host.captures[index].rules)
+    }
+
+    /// Undoes the [`capture`](Self::capture) with that [number](Tap::number).
+    pub fn stop_capturing(&mut self, number: u8) -> io::Result<()> {
+        self.captures.retain(|capture| capture.number != number);
+        self.reinstall()
+    }
+
+    fn replace_rules(
+        &mut self,
+        rules: InterceptRules,
+        place: impl Fn(&mut Self) -> &mut InterceptRules,
+    ) -> io::Result<()> {
+        let snapshot = Snapshot::take()?;
+        rules.check(place(self), &snapshot)?;
+        let before = std::mem::replace(place(self), rules);
+        self.install(&snapshot).inspect_err(|_| {
+            *place(self) = before;
+            self.install(&snapshot).ok();
+        })
     }
 
     pub(super) fn private_addresses(&self, exposure: &Exposure) -> Vec<IpAddr> {

@@ -2,10 +2,11 @@
 
 use std::io;
 
+use super::capture::Capture;
 use crate::addresses::{Family, slot_of_table};
 use crate::error::Context;
-use crate::netlink::{Netlink, Route, Rule, Selector};
-use crate::{AddressPlan, Lane};
+use crate::netlink::{Link, Netlink, Route, Rule, Selector};
+use crate::{AddressPlan, Lane, procfs};
 
 /// Of our first rule, unless somebody else's comes earlier.
 const USUAL_PRIORITY: u32 = 90;
@@ -37,37 +38,50 @@ fn first_priority(rules: &[Rule], family: Family) -> u32 {
 }
 
 impl Routing {
-    pub(super) fn new(plan: AddressPlan, device: u32, families: &[Family], lanes: &[Lane]) -> Self {
-        let mut routing = Self::default();
+    pub(super) fn add_capture(&mut self, capture: &Capture, device: &Link) {
+        let has_ipv6 =
+            procfs::read(&procfs::path(Family::V6, &device.name, "disable_ipv6")) == Some(0);
+        for &family in &Family::BOTH[..1 + usize::from(has_ipv6)] {
+            let table = capture.table();
+            self.routes
+                .push(Route::new(table, family.everything(), Some(device.index)));
+            self.rule(TO_DEVICE, Selector::Mark(family, capture.mark()), table);
+        }
+    }
+
+    pub(super) fn add_stack(
+        &mut self,
+        plan: AddressPlan,
+        device: u32,
+        families: &[Family],
+        lanes: &[Lane],
+    ) {
         let base = plan.tables().start;
         for &family in families {
-            routing
-                .routes
+            self.routes
                 .push(Route::new(base, plan.network(family), Some(device)));
-            routing.rule(TO_DEVICE, Selector::To(plan.network(family)), base);
+            self.rule(TO_DEVICE, Selector::To(plan.network(family)), base);
             // When a link goes down its routes vanish. Without this its packets would fall
             // through to the main table and leave by another uplink.
-            routing
-                .routes
+            self.routes
                 .push(Route::new(base, family.everything(), None));
-            routing.rule(DEAD_END, Selector::From(plan.lane_network(family)), base);
+            self.rule(DEAD_END, Selector::From(plan.lane_network(family)), base);
         }
         for lane in lanes
             .iter()
             .filter(|lane| families.contains(&lane.family()))
         {
             let table = base + u32::from(lane.number);
-            routing.routes.extend(lane.routes.iter().map(|r| Route {
+            self.routes.extend(lane.routes.iter().map(|r| Route {
                 table,
                 metric: 1,
                 source: None,
                 ..*r
             }));
-            routing.rule(LANE, Selector::From(lane.private.into()), table);
+            self.rule(LANE, Selector::From(lane.private.into()), table);
         }
         // A gateway is accepted only once there is a route to it.
-        routing.routes.sort_by_key(|route| route.gateway.is_some());
-        routing
+        self.routes.sort_by_key(|route| route.gateway.is_some());
     }
 
     /// Its priority counts from our first until it is installed.

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE, Parseable};
+use netlink_packet_route::address::{AddressAttribute, AddressMessage, AddressScope};
 use netlink_packet_route::link::{LinkAttribute, LinkFlags, LinkMessage};
 use netlink_packet_route::route::{
     RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteMetric, RouteNextHopFlags,
@@ -43,6 +44,7 @@ pub(crate) struct Rule {
 pub(crate) enum Selector {
     From(IpNet),
     To(IpNet),
+    Mark(Family, u32),
     /// Anything else, which only other programs' rules have.
     Other(Family),
 }
@@ -182,7 +184,7 @@ impl Rule {
     pub(crate) fn family(&self) -> Family {
         match self.selector {
             Selector::From(network) | Selector::To(network) => Family::of(network.addr()),
-            Selector::Other(family) => family,
+            Selector::Mark(family, _) | Selector::Other(family) => family,
         }
     }
 
@@ -194,6 +196,9 @@ impl Rule {
         for attribute in attributes {
             match attribute {
                 RuleAttribute::Priority(value) => priority = value,
+                RuleAttribute::FwMark(mark) => {
+                    selector = Some(Selector::Mark(family_of(header.family)?, mark))
+                }
                 RuleAttribute::Table(value) => table = Some(value),
                 RuleAttribute::Source(ip) => {
                     selector = IpNet::new(ip, header.src_len).ok().map(Selector::From);
@@ -226,6 +231,7 @@ impl Rule {
                     .attributes
                     .push(RuleAttribute::Destination(network.addr()));
             }
+            Selector::Mark(_, mark) => message.attributes.push(RuleAttribute::FwMark(mark)),
             Selector::Other(_) => {}
         }
         message.header.family = address_family(self.family());
@@ -307,6 +313,17 @@ impl Netlink {
             LinkAttribute::TxQueueLen(queue_length),
         ];
         self.request(Message::SetLink(message), 0, |_| {})
+    }
+
+    /// Adds an IPv4 address that is never chosen as a source.
+    pub(crate) fn add_host_address(&mut self, link: u32, address: IpAddr) -> io::Result<()> {
+        let mut message = AddressMessage::default();
+        message.header.family = AddressFamily::Inet;
+        message.header.prefix_len = 32;
+        message.header.scope = AddressScope::Host;
+        message.header.index = link;
+        message.attributes = vec![AddressAttribute::Local(address)];
+        self.request(Message::NewAddress(message), NLM_F_CREATE, |_| {})
     }
 
     /// Lets packets go straight to the link's driver.

@@ -153,7 +153,7 @@ fn reset_for(sent: &[u8]) -> Option<[u8; TCP_HEADER_LEN]> {
     Some(reset.into_inner())
 }
 
-fn append_packet(
+pub(crate) fn append_packet(
     source: IpAddr,
     destination: IpAddr,
     protocol: IpProtocol,

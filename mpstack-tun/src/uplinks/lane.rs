@@ -7,7 +7,7 @@ use std::num::NonZeroU32;
 use socket2::{Domain, Socket, Type};
 
 use super::source::Source;
-use crate::addresses::Family;
+use crate::addresses::{Family, OWN_SOCKET_MARK};
 use crate::finding::quoted;
 use crate::netlink::{Netlink, Route, Via};
 use crate::{Finding, procfs};
@@ -57,6 +57,8 @@ impl Lane {
         let socket = Socket::new(Domain::for_address(address), kind.nonblocking(), None)?;
         // The option is the same for both families.
         socket.bind_device_by_index_v4(NonZeroU32::new(self.link))?;
+        // It takes privilege, as does capturing what the mark spares.
+        socket.set_mark(OWN_SOCKET_MARK).ok();
         socket.bind(&address.into())?;
         Ok(socket)
     }

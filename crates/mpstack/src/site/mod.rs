@@ -74,9 +74,9 @@ impl Site {
         site.watches[0] = Watch::new(Monitor::routing()?)?;
         // It takes privilege, and without that there is no firewall table to look after.
         site.watches[1] = Monitor::firewall().and_then(Watch::new).unwrap_or_default();
-        if builder.carrier == Carrier::Tun {
-            site.watches[2] = Watch::new(Monitor::firewall_rules()?)?;
-        }
+        site.watches[2] = Monitor::firewall_rules()
+            .and_then(Watch::new)
+            .unwrap_or_default();
         if !builder.accept_only {
             let selection = Uplinks::new(site.plan, builder.paths.clone());
             site.selection = Some(selection.remember_gateways(builder.carrier == Carrier::Tun));

@@ -30,6 +30,7 @@ pub(crate) enum Chore {
     ReviewFirewall,
     ReleasePorts,
     StopIntercepting { port: u16 },
+    StopCapturing { number: u8 },
 }
 
 #[derive(Clone)]
@@ -62,6 +63,7 @@ impl Site {
         let on_host = !self.backend.is_memory();
         match (chore, self.backend.host()) {
             (Chore::StopIntercepting { port }, Some(host)) => host.stop_intercepting(port)?,
+            (Chore::StopCapturing { number }, Some(host)) => host.stop_capturing(number)?,
             (Chore::CheckFirewall, Some(host)) => {
                 host.check_firewall()?;
                 self.refresh()?;
