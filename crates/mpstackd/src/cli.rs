@@ -60,6 +60,9 @@ enum Command {
         /// An uplink to check [default: every interface with a default route]
         #[arg(long, value_name = "IFACE")]
         path: Vec<PathSpec>,
+        /// Check for this config file, and try a client's server over each link
+        #[arg(long, value_name = "FILE", conflicts_with_all = ["carrier", "path"])]
+        config: Option<PathBuf>,
     },
     /// Write the man pages or a shell's completions
     #[command(subcommand)]
@@ -141,8 +144,15 @@ impl Command {
             Self::Check { config } => check(&config),
             Self::Keygen { file } => key::create(&file),
             Self::Status { admin, json } => print(&admin::query(admin.address()?, json)?),
-            Self::Doctor { carrier, path } => {
-                let (report, verdict) = doctor::examine(carrier, &path);
+            Self::Doctor {
+                carrier,
+                path,
+                config,
+            } => {
+                let (report, verdict) = match config {
+                    Some(file) => doctor::examine_settings(&config::load(&file)?),
+                    None => doctor::examine(carrier, &path),
+                };
                 print(&report).and(verdict)
             }
             Self::Generate(Generated::Man { folder }) => {

@@ -5,12 +5,12 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use mpstack::{Carrier, InterceptRules, Stack, Verdict};
+use mpstack::{Captured, Carrier, InterceptRules, Stack, Verdict};
 use mpstack_lab::live::testbed::{Testbed, live_test};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::{TcpListener, TcpStream, UdpSocket};
 
-use crate::support::{Machine, two_veths};
+use crate::support::{Machine, pattern, two_veths};
 
 const TAKEN: u8 = 1;
 const DIRECT: u8 = 2;
@@ -149,6 +149,130 @@ fn a_router_goes_on_forwarding_into_its_lan() {
         for laptop in ["10.7.0.2", "fd00:7::2"] {
             assert_eq!(server.run(verdict(laptop.parse()?))?, Verdict::Leave);
         }
+        client.stop(&stack)
+    });
+}
+
+/// Answers every captured datagram with itself behind [`TAKEN`].
+async fn capture(stack: &Stack, rules: InterceptRules) -> Result<()> {
+    let capture = stack.capture(rules).await?;
+    tokio::spawn(async move {
+        let echo = |got: Captured<'_>| {
+            let payload = [&[TAKEN], got.payload].concat();
+            let answer = Captured::new(got.protocol, got.inner, got.outer, &payload);
+            capture.answer(answer).unwrap();
+        };
+        capture.for_each(echo).await
+    });
+    Ok(())
+}
+
+/// Answers every datagram to port 80 with itself behind [`DIRECT`].
+async fn echo_directly() -> Result<()> {
+    let socket = UdpSocket::bind("[::]:80").await?;
+    tokio::spawn(async move {
+        let mut buffer = [DIRECT; 5000];
+        while let Ok((length, from)) = socket.recv_from(&mut buffer[1..]).await {
+            socket.send_to(&buffer[..=length], from).await.ok();
+        }
+    });
+    Ok(())
+}
+
+/// By a datagram that has to be fragmented both ways.
+async fn udp_verdict(to: IpAddr) -> Result<Verdict> {
+    let socket = UdpSocket::bind("[::]:0").await?;
+    socket.connect((to, 80)).await?;
+    let (sent, mut answer) = (pattern(3000), [0; 5000]);
+    socket.send(&sent).await?;
+    Ok(match socket.recv(&mut answer).await {
+        Err(error) if error.kind() == ErrorKind::ConnectionRefused => Verdict::Refuse,
+        length => {
+            ensure!(answer[1..length?] == sent, "the echo differs");
+            if answer[0] == TAKEN {
+                Verdict::Take
+            } else {
+                Verdict::Leave
+            }
+        }
+    })
+}
+
+#[test]
+fn a_capture_takes_a_lans_datagrams_but_not_its_answers_to_the_outside() {
+    use Verdict::{Leave, Refuse, Take};
+    let [v4, v6]: [IpAddr; 2] = ["10.9.0.2", "fd00:9::2"].map(|ip| ip.parse().unwrap());
+    let all = || InterceptRules::new().interface("lan0");
+    let firewall = "table inet theirs { chain passing { type filter hook forward priority 0;
+        policy drop; ct state established accept; iifname lan0 oifname wan1 accept; iifname wan1 accept; }\n}";
+    for (carrier, rules, firewall, expected) in [
+        (Carrier::Tun, all(), "", [Take, Take]),
+        (
+            Carrier::Udp,
+            all()
+                .destination((v4, 8), Leave)
+                .destination((v6, 0), Refuse),
+            "",
+            [Leave, Refuse],
+        ),
+        // Taking them would cut the LAN off.
+        (Carrier::Udp, all(), firewall, [Leave, Leave]),
+    ] {
+        live_test(|| {
+            let bed = router_with_lan()?;
+            bed.client()
+                .set_sysctl("net.ipv4.conf.all.rp_filter", "1")?;
+            bed.client().nft(firewall)?;
+            let (client, server) = (Machine::new(bed.client())?, Machine::new(bed.server())?);
+            let lan = Machine::new(bed.lan().unwrap())?;
+            server.run(echo_directly())?;
+            lan.run(echo_directly())?;
+            let stack = client.stack(Stack::builder().carrier(carrier))?;
+            client.run(capture(&stack, rules))?;
+            assert_eq!(
+                [lan.run(udp_verdict(v4))?, lan.run(udp_verdict(v6))?],
+                expected
+            );
+            for laptop in ["10.7.0.2", "fd00:7::2"] {
+                assert_eq!(server.run(udp_verdict(laptop.parse()?))?, Leave);
+            }
+            client.stop(&stack)
+        });
+    }
+}
+
+#[test]
+fn the_hosts_own_traffic_is_taken_except_from_the_stacks_sockets() {
+    live_test(|| {
+        let bed = two_veths().build()?;
+        let (client, server) = (Machine::new(bed.client())?, Machine::new(bed.server())?);
+        serve_directly(&server)?;
+        server.run(echo_directly())?;
+        let stack = client.stack(Stack::builder())?;
+        client.run(async {
+            let rules = InterceptRules::new().own_traffic(true);
+            let interceptor = stack.intercept_with(rules.clone()).await?;
+            tokio::spawn(async move {
+                while let Ok((stream, _)) = interceptor.accept().await {
+                    tokio::spawn(answer(stream, TAKEN));
+                }
+            });
+            capture(&stack, rules).await?;
+            for ip in ["10.9.0.2", "fd00:9::2"] {
+                let ip = ip.parse()?;
+                assert_eq!(
+                    [verdict(ip).await?, udp_verdict(ip).await?],
+                    [Verdict::Take; 2]
+                );
+                let mut direct = stack.tcp_through("wan2", (ip, 80).into()).await?;
+                assert_eq!(ask(&mut direct).await?, DIRECT);
+                let (direct, mut who) = (stack.udp_through("wan2", (ip, 80).into()).await?, [0]);
+                direct.send(b"").await?;
+                direct.recv(&mut who).await?;
+                assert_eq!(who, [DIRECT]);
+            }
+            Ok(())
+        })?;
         client.stop(&stack)
     });
 }

@@ -1,6 +1,7 @@
 //! Faults in which the host takes part.
 
 mod changes;
+mod doctor;
 mod firewalls;
 mod routes;
 

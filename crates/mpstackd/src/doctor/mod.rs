@@ -1,0 +1,90 @@
+//! `mpstackd doctor`: what stands between this host and a working daemon.
+
+mod links;
+
+use anyhow::{Result, anyhow};
+use mpstack::{
+    Carrier, PathSpec,
+    host::{Finding, Severity, diagnose},
+};
+
+use crate::{
+    config::{Role, Settings},
+    log::printable,
+};
+
+/// One line of the report.
+struct Check {
+    severity: Severity,
+    subject: String,
+    detail: String,
+    fix: Option<String>,
+}
+
+impl From<Finding> for Check {
+    fn from(finding: Finding) -> Self {
+        Self {
+            severity: finding.severity,
+            subject: finding.subject,
+            detail: finding.detail,
+            fix: finding.fix,
+        }
+    }
+}
+
+/// The report, and an error if the daemon could not run. It sends nothing.
+pub fn examine(carrier: Carrier, paths: &[PathSpec]) -> (String, Result<()>) {
+    let checks: Vec<_> = diagnose(carrier, paths)
+        .into_iter()
+        .map(Check::from)
+        .collect();
+    let (report, verdict) = report(&checks);
+    let hint = "No link was tried. With --config FILE, the server is tried over each.\n";
+    (report + hint, verdict)
+}
+
+/// Also tries a client's servers over each link, and fails if a link reaches none.
+pub fn examine_settings(settings: &Settings) -> (String, Result<()>) {
+    let findings = diagnose(settings.carrier, &settings.paths());
+    let mut checks: Vec<_> = findings.into_iter().map(Check::from).collect();
+    if settings.role == Some(Role::Client) {
+        let trials = links::try_all(settings).unwrap_or_else(|error| {
+            vec![Check {
+                severity: Severity::Error,
+                subject: "links".into(),
+                detail: format!("cannot be tried: {error:#}"),
+                fix: None,
+            }]
+        });
+        // A trial says more than that the link has an address.
+        let is_tried = |check: &Check| trials.iter().any(|trial| trial.subject == check.subject);
+        checks.retain(|check| check.severity != Severity::Ok || !is_tried(check));
+        checks.extend(trials);
+    }
+    report(&checks)
+}
+
+fn report(checks: &[Check]) -> (String, Result<()>) {
+    let subjects = checks.iter().map(|check| check.subject.len());
+    let width = subjects.max().unwrap_or(0);
+    let mut report = String::new();
+    for check in checks {
+        let label = match check.severity {
+            Severity::Ok => "ok",
+            Severity::Warning => "warning",
+            Severity::Error => "error",
+        };
+        report += &format!("{label:8} {:width$}  {}\n", check.subject, check.detail);
+        if let Some(fix) = &check.fix {
+            report += &format!("{:8} {:width$}  fix: {fix}\n", "", "");
+        }
+    }
+    let errors = checks
+        .iter()
+        .filter(|check| check.severity == Severity::Error);
+    let verdict = match errors.count() {
+        0 => Ok(()),
+        errors => Err(anyhow!("{errors} of {} checks failed", checks.len())),
+    };
+    (printable(&report), verdict)
+}
