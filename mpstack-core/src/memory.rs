@@ -38,9 +38,15 @@ pub(crate) struct Claim {
 /// What one connection has beyond its guaranteed buffers.
 #[derive(Debug, Default)]
 pub(crate) struct Loan {
-    /// Zero stands for all connections without a group.
-    group: usize,
+    group: Option<Group>,
     bytes: [u64; 2],
+}
+
+impl Loan {
+    /// All connections without a group share one account.
+    fn account(&self) -> usize {
+        self.group.as_ref().map_or(0, Group::id)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -75,7 +81,10 @@ impl Memory {
     }
 
     fn account(&self, loan: &Loan) -> Account {
-        self.accounts.get(&loan.group).copied().unwrap_or_default()
+        self.accounts
+            .get(&loan.account())
+            .copied()
+            .unwrap_or_default()
     }
 
     /// The connections of the group that have much to send, this one included.
@@ -86,8 +95,10 @@ impl Memory {
     /// How large the buffer may be now.
     pub fn allow(&self, loan: &Loan, buffer: Buffer, claim: Claim) -> u64 {
         let own = loan.bytes[buffer as usize];
-        let free = self.limit.saturating_sub(self.lent - own);
         let group = self.account(loan).lent - own;
+        let group_limit = loan.group.as_ref().and_then(Group::memory_limit);
+        let free = (self.limit.saturating_sub(self.lent - own))
+            .min(group_limit.map_or(u64::MAX, |limit| limit.saturating_sub(group)));
         let for_need = free.saturating_sub(group / GROUP_DIVISOR) / NEED_DIVISOR;
         let spare = free.saturating_sub(2 * group) / SPARE_DIVISOR;
         let needed = claim.needed.min(GUARANTEED_BUFFER + for_need);
@@ -102,13 +113,13 @@ impl Memory {
             return;
         }
         self.lent = self.lent + after - before;
-        let account = self.accounts.entry(loan.group).or_default();
+        let account = self.accounts.entry(loan.account()).or_default();
         account.lent = account.lent + after - before;
         if buffer == Buffer::Send {
             account.senders = account.senders + u64::from(after > 0) - u64::from(before > 0);
         }
         if account.lent == 0 {
-            self.accounts.remove(&loan.group);
+            self.accounts.remove(&loan.account());
         }
     }
 
@@ -121,7 +132,7 @@ impl Memory {
     pub fn transfer(&mut self, loan: &mut Loan, group: &Group) {
         let [send, receive] = loan.bytes;
         self.repay(loan);
-        loan.group = group.id();
+        loan.group = Some(group.clone());
         self.record(loan, Buffer::Send, GUARANTEED_BUFFER + send);
         self.record(loan, Buffer::Receive, GUARANTEED_BUFFER + receive);
     }
@@ -156,6 +167,20 @@ mod tests {
         loans.iter_mut().for_each(|(loan, _)| memory.repay(loan));
         assert_eq!(memory.lent, (2 << 20) - GUARANTEED_BUFFER);
         assert_eq!(memory.accounts.len(), 1);
+    }
+
+    #[test]
+    fn a_group_keeps_to_its_own_limit() {
+        let (mut memory, group) = (Memory::new(LIMIT as usize), Group::new());
+        group.limit_memory(Some(1 << 20));
+        for _ in 0..100 {
+            borrow(&mut memory, &group, u64::MAX);
+        }
+        assert!(
+            (1 << 19..=1 << 20).contains(&memory.lent),
+            "{}",
+            memory.lent
+        );
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::net::IpAddr;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -22,7 +23,14 @@ const MAX_UNUSED: usize = 16;
 ///
 /// Clones are the same group. It belongs to one host: give it only to endpoints that share a clock.
 #[derive(Clone, Default)]
-pub struct Group(Arc<Mutex<Vec<Entry>>>);
+pub struct Group(Arc<State>);
+
+#[derive(Default)]
+struct State {
+    paths: Mutex<Vec<Entry>>,
+    /// Zero for none.
+    memory_limit: AtomicUsize,
+}
 
 struct Entry {
     addresses: (IpAddr, IpAddr),
@@ -49,6 +57,18 @@ impl Group {
         Self::default()
     }
 
+    /// Keeps what the group's connections buffer on each endpoint within `bytes`, as
+    /// [`max_memory`](crate::EndpointConfig::max_memory) does for all. `None` lifts the limit.
+    pub fn limit_memory(&self, bytes: Option<usize>) {
+        let limit = bytes.map_or(0, |bytes| bytes.max(1));
+        self.0.memory_limit.store(limit, Ordering::Relaxed);
+    }
+
+    pub(crate) fn memory_limit(&self) -> Option<u64> {
+        let limit = self.0.memory_limit.load(Ordering::Relaxed);
+        (limit > 0).then_some(limit as u64)
+    }
+
     /// Unique while the group exists.
     pub(crate) fn id(&self) -> usize {
         Arc::as_ptr(&self.0).addr()
@@ -61,7 +81,7 @@ impl Group {
         key: &PathKey<'_>,
         new: impl FnOnce() -> PathHandle,
     ) -> PathHandle {
-        let mut entries = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut entries = self.0.paths.lock().unwrap_or_else(PoisonError::into_inner);
         let mut unused = 0;
         entries.retain_mut(|entry| {
             if entry.path.has_senders() {
@@ -118,5 +138,52 @@ impl Eq for Group {}
 impl fmt::Debug for Group {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.debug_struct("Group").finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::congestion::shared_path::SharedPath;
+    use crate::congestion::{PathSettings, Rtt};
+
+    fn path(group: &Group, host: u8, address_id: u8, neighbours: &[u8]) -> PathHandle {
+        let key = PathKey {
+            addresses: ([192, 0, 2, 1].into(), [198, 51, 100, host].into()),
+            address_id,
+            neighbours,
+        };
+        let rtt = Rtt::guess(Duration::from_millis(20));
+        let new = || PathHandle::new(SharedPath::new(PathSettings::default(), rtt));
+        group.path(Instant::ZERO, &key, new)
+    }
+
+    #[test]
+    fn a_link_is_one_path_whether_it_opens_or_joins() {
+        let group = Group::new();
+        let (first, second) = (path(&group, 1, 0, &[]), path(&group, 2, 10, &[]));
+        assert!(!first.is(&second));
+        assert!(path(&group, 2, 0, &[]).is(&second));
+        assert!(path(&group, 1, 9, &[]).is(&first));
+    }
+
+    #[test]
+    fn two_links_behind_one_address_stay_apart() {
+        let group = Group::new();
+        let (first, second) = (path(&group, 1, 0, &[]), path(&group, 1, 10, &[0]));
+        assert!(!first.is(&second));
+        assert!(path(&group, 1, 0, &[10]).is(&first));
+        // A connection that opened over the second link.
+        assert!(!path(&group, 1, 9, &[0]).is(&second));
+        assert!(path(&group, 1, 0, &[9]).is(&second));
+    }
+
+    #[test]
+    fn a_peer_that_keeps_changing_address_leaves_few_paths_behind() {
+        let group = Group::new();
+        for host in 0..200 {
+            path(&group, host, 0, &[]);
+        }
+        assert_eq!(group.0.paths.lock().unwrap().len(), MAX_UNUSED + 1);
     }
 }

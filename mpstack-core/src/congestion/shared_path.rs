@@ -18,6 +18,7 @@ const INITIAL_SEGMENTS: u64 = 10;
 const SILENCE_LIFETIME: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, Debug)]
+#[cfg_attr(test, derive(Default))]
 pub(crate) struct PathSettings {
     pub algorithm: CongestionControl,
     pub idle_restart: IdleRestart,

@@ -5,6 +5,7 @@ mod closing;
 mod fairness;
 mod families;
 mod faults;
+mod household;
 mod options;
 mod paths;
 mod random;

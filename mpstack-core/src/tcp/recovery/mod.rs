@@ -20,6 +20,8 @@ const DUPLICATE_THRESHOLD: u32 = 3;
 /// What a tail-loss probe allows for a peer that delays the ACK of a lone segment: Linux waits 40 ms.
 const PEER_ACK_DELAY: Duration = Duration::from_millis(45);
 const PROBE_MARGIN: Duration = Duration::from_millis(2);
+/// A hole that outlasts this many timeouts is no chance loss: its segment may be too large to pass.
+const MAX_POSTPONEMENT: u32 = 3;
 
 /// The parts of a segment that matter to the sender.
 pub(super) struct AckFields<'a> {
@@ -60,6 +62,7 @@ pub(crate) struct Recovery {
     undo: Option<Undo>,
     /// Timeouts in a row.
     backoff: u32,
+    timers_started_at: Instant,
     timeout_at: Option<Instant>,
     reorder_at: Option<Instant>,
     probe_at: Option<Instant>,
@@ -113,8 +116,17 @@ impl Recovery {
     /// Restarts the timers after progress, or starts them with the first data.
     fn restart_timers(&mut self, now: Instant, flight: &Flight<'_>) {
         let outstanding = !flight.scoreboard.is_empty();
+        self.timers_started_at = now;
         self.timeout_at = outstanding.then(|| now + backed_off(flight.rtt.timeout(), self.backoff));
         self.restart_probe_timer(now, flight);
+    }
+
+    /// While SACKs arrive the path works, and RACK repairs even a lost retransmission. That takes two
+    /// round trips, so on a far path the timeout would send the whole window again for nothing.
+    fn postpone_timeout(&mut self, now: Instant, flight: &Flight<'_>) {
+        let timeout = flight.rtt.timeout();
+        let latest = self.timers_started_at + timeout * MAX_POSTPONEMENT;
+        self.timeout_at = (self.timeout_at).map(|at| at.max((now + timeout).min(latest)));
     }
 
     /// RFC 8985 7.2.
@@ -174,6 +186,7 @@ impl Recovery {
         if advanced {
             self.restart_timers(now, flight);
         } else if delivery.bytes > 0 {
+            self.postpone_timeout(now, flight);
             self.restart_probe_timer(now, flight);
         }
         (lost, congested)

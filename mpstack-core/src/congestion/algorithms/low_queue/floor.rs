@@ -17,13 +17,13 @@ const CHECK_PERIOD: Duration = Duration::from_secs(4);
 const CONTESTED_CHECK_PERIOD: Duration = Duration::from_secs(2);
 const URGENT_CHECK_PERIOD: Duration = Duration::from_millis(125);
 /// A check costs about half a round trip of sending, so far paths have fewer.
-const MIN_ROUNDS_BETWEEN_CHECKS: f64 = 12.0;
+const MIN_ROUNDS_BETWEEN_CHECKS: f64 = 10.0;
 /// A queue of our own is back at its target after this many round trips, even if the link has slowed.
 const SQUEEZE_ROUNDS: f64 = 5.0;
 /// The floor rising twice within this time means that somebody pushes it.
 const PUSH_MEMORY: Duration = Duration::from_secs(10);
-/// One interval counts towards the noise as this much above twice the noise at most, so that a
-/// queue which builds or drains hardly does.
+/// An interval adds to the noise at most this, twice the noise and a quarter of its queue, so that
+/// one sudden change hardly counts.
 const NOISE_STEP: f64 = 0.001;
 
 #[derive(Clone, Copy, Debug)]
@@ -51,9 +51,9 @@ pub(super) struct Floor {
     measured: f64,
     /// How far an interval's mean usually lies above its minimum.
     spread: f64,
-    /// How far an interval's minimum usually lies from the last one's.
+    /// How far an interval's minimum usually lies from the line through the last two.
     noise: f64,
-    last_min_rtt: f64,
+    last_min_rtts: [f64; 2],
     check: Option<Check>,
     checked_at: Instant,
     /// While the queue stays above its target: the rate when that began, and the round trips since.
@@ -128,9 +128,14 @@ impl Floor {
     pub fn measure_jitter(&mut self, interval: &Interval, target: f64) {
         let spread = (interval.mean_rtt - interval.min_rtt).min(2.0 * self.spread + target);
         self.spread += (spread - self.spread) / 8.0;
-        let step =
-            (interval.min_rtt - std::mem::replace(&mut self.last_min_rtt, interval.min_rtt)).abs();
-        self.noise += (step.min(2.0 * self.noise + NOISE_STEP) - self.noise) / 10.0;
+        let [last, before] = self.last_min_rtts;
+        self.last_min_rtts = [interval.min_rtt, last];
+        // A queue that builds or drains at a steady pace leaves the second difference at zero.
+        let step = (interval.min_rtt - 2.0 * last + before).abs() / 2.0;
+        self.noise += (step
+            .min(2.0 * self.noise + NOISE_STEP + 0.25 * (interval.min_rtt - self.lowest()).abs())
+            - self.noise)
+            / 10.0;
     }
 
     /// Takes an interval outside a check, at whose end the sender's estimate is `rate`. `target` is
@@ -138,7 +143,7 @@ impl Floor {
     pub fn on_interval(&mut self, interval: &Interval, rate: f64, target: f64) {
         let (now, queue) = (interval.ended_at, interval.min_rtt - self.rtt());
         if queue < -self.noise && !self.is_contested {
-            self.measured += (queue + self.noise) / 4.0;
+            self.measured += (queue + self.noise) / 12.0;
         }
         if interval.min_rtt < self.lowest() + target / 3.0 && !self.is_contested {
             self.checked_at = now;
@@ -174,28 +179,24 @@ impl Floor {
         let check = self.check.take_if(|check| {
             check
                 .drained_at
-                .is_some_and(|at| interval.first_sent_at >= at)
+                .is_some_and(|at| interval.first_sent_at >= at && interval.samples > 1)
         })?;
         let (now, before) = (interval.ended_at, self.rtt());
         (self.checked_at, self.squeeze) = (now, None);
         // A thin flight meets less jitter than a full one, and its mean is the better guide.
         self.measured = (interval.mean_rtt - self.spread).max(interval.min_rtt);
         if self.is_contested {
-            let is_empty = self.measured < self.lowest() + target;
+            let is_empty = self.measured < self.lowest() + 1.0 * target;
             let is_steady = (self.measured - before).abs() < target / 2.0;
-            self.calm_checks = if is_empty || is_steady {
-                self.calm_checks + 1
-            } else {
-                0
-            };
-            self.is_contested = self.calm_checks < 2;
+            self.calm_checks = if is_steady { self.calm_checks + 1 } else { 0 };
+            self.is_contested = !is_empty && self.calm_checks < 2;
             self.pushed_at = Some(now);
             return None;
         }
         let is_foreign = match check.cause {
             Cause::Routine => self.measured > before + target,
             Cause::Startup => self.measured > before + target / 3.0,
-            Cause::Squeezed(_) => self.measured > self.lowest() + target / 2.0,
+            Cause::Squeezed(_) => self.measured > self.lowest() + 1.0 * target,
         };
         if !is_foreign {
             return None;

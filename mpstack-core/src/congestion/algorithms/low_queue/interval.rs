@@ -19,6 +19,7 @@ pub(super) struct Interval {
     /// The least and the mean of the round trips, without the reverse direction's queue.
     pub min_rtt: f64,
     pub mean_rtt: f64,
+    pub samples: u32,
     /// The mean of that queue.
     pub reverse_queue: f64,
     /// When the first of the data left.
@@ -58,15 +59,17 @@ impl Collector {
             None => self.reverse_at_start,
         };
         let interval = is_complete.then(|| {
-            let (done, samples) = (std::mem::take(self), |done: &Self| f64::from(done.samples));
+            let done = std::mem::take(self);
+            let samples = f64::from(done.samples);
             Interval {
                 ended_at: ack.now,
                 length,
                 arriving: (length + done.reverse_at_start - reverse).max(length / 2.0),
                 delivered: done.delivered as f64,
+                samples: done.samples,
                 min_rtt: done.min_rtt,
-                mean_rtt: done.rtt_sum / samples(&done),
-                reverse_queue: done.reverse_sum / samples(&done),
+                mean_rtt: done.rtt_sum / samples,
+                reverse_queue: done.reverse_sum / samples,
                 first_sent_at: done.first_sent_at,
                 app_limited: 2 * done.app_limited > done.delivered,
             }

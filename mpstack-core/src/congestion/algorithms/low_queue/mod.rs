@@ -36,10 +36,12 @@ const MIN_GAIN: f64 = 0.6;
 const MAX_GAIN: f64 = 1.1;
 /// A gain below this means a queue well above its target.
 const DRAINING: f64 = 0.95;
-/// The estimate's first step when the queue is gone, and the factor from each step to the next.
-const GROWTH: (f64, f64) = (0.002, 1.5);
-/// The largest step, and the largest once half of the target queue is there.
-const MAX_GROWTH: (f64, f64) = (0.12, 0.02);
+/// The estimate's first and largest step in an interval when the queue is gone, and the same while
+/// half of the target is still there.
+const GROWTH: (f64, f64) = (0.004, 0.12);
+const NEAR_GROWTH: (f64, f64) = (0.0002, 0.02);
+/// The factor from each step to the next.
+const ACCELERATION: f64 = 1.5;
 /// The estimate runs at most this far ahead of what is delivered.
 const MAX_LEAD: f64 = 2.0;
 /// A queue that lasts this many intervals is standing, whoever limits the senders.
@@ -56,7 +58,7 @@ const WINDOW_GAIN: f64 = 1.3;
 /// of the round trip. The two then settle at about equal windows.
 const CONTESTED_WINDOW_GAIN: f64 = 1.5;
 /// A check keeps this share of what the empty path holds in flight, or of a contested window.
-const CHECK_SHARE: f64 = 0.7;
+const CHECK_SHARE: f64 = 0.85;
 const CONTESTED_CHECK_SHARE: f64 = 0.25;
 const MIN_SEGMENTS: u64 = 4;
 /// A process cannot answer ACKs faster than it is scheduled, however short the path.
@@ -130,6 +132,9 @@ impl LowQueue {
         interval.app_limited &= self.queued_intervals < STANDING_INTERVALS;
         let interval = &interval;
         self.reverse_queue = interval.reverse_queue.min(MAX_REVERSE_QUEUE);
+        if interval.min_rtt > self.floor.rtt() + 2.0 * target && !self.floor.is_contested() {
+            self.overload.excuse(now);
+        }
         let verdict = self.overload.on_interval(interval, self.rate, mss as f64);
         if self.floor.is_checking() {
             match self.floor.on_check_interval(interval, target) {
@@ -159,7 +164,7 @@ impl LowQueue {
         }
         if let Some(ceiling) = self.overload.ceiling() {
             if self.rate > ceiling {
-                (self.rate, self.growth) = (ceiling, self.growth.min(MAX_GROWTH.1));
+                (self.rate, self.growth) = (ceiling, self.growth.min(NEAR_GROWTH.1));
             }
             self.gain = self.gain.min(ceiling / self.rate);
         }
@@ -183,7 +188,7 @@ impl LowQueue {
         } else if excess > 0.0 {
             // A link that much slower would have built a longer queue, so the rest is noise.
             let least = self.rate / (1.0 + 2.0 * excess / interval.length);
-            let is_settled = self.is_found && self.growth < MAX_GROWTH.0;
+            let is_settled = self.is_found && self.growth < GROWTH.1;
             let weight = match is_settled {
                 true => (0.3 + excess / interval.mean_rtt).min(1.0),
                 false => 1.0,
@@ -193,12 +198,11 @@ impl LowQueue {
             self.growth *= if may_be_noise { 0.5 } else { 0.0 };
             self.is_found = true;
         } else if self.is_found {
-            let most = if excess > -target / 2.0 {
-                MAX_GROWTH.1
-            } else {
-                MAX_GROWTH.0
+            let (first, most) = match excess > -target / 2.0 {
+                true => (NEAR_GROWTH.0, NEAR_GROWTH.1),
+                false => (GROWTH.0, GROWTH.1),
             };
-            self.growth = (self.growth * GROWTH.1).clamp(GROWTH.0, most);
+            self.growth = (self.growth * ACCELERATION).clamp(first, most);
             let grown = (self.rate * (1.0 + self.growth)).min(MAX_LEAD * best);
             let followed = self.rate + 0.3 * (carried.min(best) - self.rate);
             self.rate = self.rate.max(grown).max(followed);
@@ -216,7 +220,10 @@ impl LowQueue {
             (true, false) => bytes_in(CHECK_SHARE * (self.floor.lowest() + waits)),
             (false, true) => {
                 bytes_in(CONTESTED_WINDOW_GAIN * self.floor.rtt() + waits)
-                    + self.aggregation.allowance(rate)
+                    + self
+                        .aggregation
+                        .allowance(rate)
+                        .min(bytes_in(4.0 * self.floor.spread()))
                     + bursts
             }
             (false, false) => {
@@ -236,7 +243,11 @@ impl LowQueue {
             + 3 * burst_size(self.rate as u64, mss);
         // Where the path is known to hold this much, pacing spreads a quicker growth out.
         let is_safe = (self.is_found || ack.rate.link_was_full()) && window.cwnd < holds;
-        let grown = window.cwnd + if is_safe { 3 * ack.bytes } else { ack.bytes };
+        let grown = match is_safe {
+            _ if self.overload.is_suspected() => window.cwnd.saturating_sub(ack.lost / 2),
+            true => window.cwnd + 3 * ack.bytes,
+            false => window.cwnd + ack.bytes,
+        };
         window.cwnd = match self.is_found {
             // A short flight leaves above the rate, and has no time to build a queue.
             true if ack.rate.is_app_limited()
@@ -247,7 +258,7 @@ impl LowQueue {
             }
             true => grown.min(self.flight(mss)),
             false if (window.cwnd as f64) < STARTUP_GAIN * holds as f64 => grown,
-            false => window.cwnd,
+            false => window.cwnd.min(grown),
         }
         .max(MIN_SEGMENTS * mss);
         // There is no threshold, but schedulers read it to predict growth.
@@ -265,10 +276,11 @@ impl Controller for LowQueue {
         };
         self.floor.on_sample(ack.now, lowest.as_secs_f64());
         let rtt = ack.rtt.smoothed().as_secs_f64();
-        if let Some(interval) =
-            self.collector
-                .on_ack(ack, window.mss, rtt.min(2.0 * self.floor.rtt()))
-        {
+        if let Some(interval) = self.collector.on_ack(
+            ack,
+            window.mss,
+            rtt.min(2.0 * self.floor.rtt() + 8.0 * self.floor.noise()),
+        ) {
             self.on_interval(interval, ack.rate, window);
         }
         if (ack.app_limited && self.queued_intervals < STANDING_INTERVALS) || !self.is_found {

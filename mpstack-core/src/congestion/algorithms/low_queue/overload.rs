@@ -19,7 +19,7 @@ const BLOCK: (f64, f64) = (32.0, 3.0);
 /// An overload is this many lossy blocks in a row, or one fewer where it is heavy or expected.
 const LOSSY_BLOCKS: u32 = 4;
 const HEAVY: f64 = 0.25;
-/// The first and the last loss left this many seconds apart, which few bursts last.
+/// The first and the last loss left a round trip and this many seconds apart, which few bursts last.
 const MIN_SPAN: f64 = 0.03;
 /// After an overload the rate holds this far below what got through.
 const HEADROOM: f64 = 0.985;
@@ -60,6 +60,8 @@ struct Streak {
     blocks: u32,
     /// Without the first block, in which a token bucket ran dry. The latest count most.
     tally: Tally,
+    /// The most segments a second that got through in a block of heavy loss, once there was one before.
+    heavy_rate: Option<f64>,
     /// When the first and the last of what was lost had left.
     span: Option<(Instant, Instant)>,
 }
@@ -97,9 +99,20 @@ impl Overload {
         }
     }
 
+    /// A queue has given warning, and the sender has slowed down for it: what left until now is
+    /// lost to an overshoot that is over.
+    pub fn excuse(&mut self, now: Instant) {
+        (self.answered_until, self.block, self.streak) = (now, Tally::default(), Streak::default());
+    }
+
     /// The share that the path loses at any rate.
     pub fn background(&self) -> f64 {
         self.background
+    }
+
+    /// Whether loss is heavy just now, though it may yet prove a burst.
+    pub fn is_suspected(&self) -> bool {
+        self.streak.heavy_rate.is_some()
     }
 
     /// The most to send, if the path was lately overloaded.
@@ -135,17 +148,26 @@ impl Overload {
             streak.tally.add(block, 0.75);
         }
         streak.blocks += 1;
+        if block.loss() > HEAVY {
+            let rate = block.delivered / block.seconds;
+            streak.heavy_rate = Some(streak.heavy_rate.map_or(0.0, |best| best.max(rate)));
+        }
         let is_expected = self.limit.is_some_and(|limit| rate > limit.rate);
         let is_clear = is_expected || streak.tally.loss() > HEAVY;
         let (first, last) = streak.span?;
+        let rounds = if streak.tally.loss() > HEAVY {
+            0.5
+        } else {
+            1.0
+        };
         if streak.blocks + u32::from(is_clear) < LOSSY_BLOCKS
-            || last.since(first).as_secs_f64() < MIN_SPAN
+            || last.since(first).as_secs_f64() < MIN_SPAN.max(rounds * interval.min_rtt)
         {
             return None;
         }
-        let tally = std::mem::take(streak).tally;
+        let streak = std::mem::take(streak);
         self.answered_until = interval.ended_at;
-        Some(self.respond(rate, tally, mss))
+        Some(self.respond(rate, streak, mss))
     }
 
     fn pass_time(&mut self, interval: &Interval, segments: f64) {
@@ -162,7 +184,8 @@ impl Overload {
         });
     }
 
-    fn respond(&mut self, rate: f64, tally: Tally, mss: f64) -> f64 {
+    fn respond(&mut self, rate: f64, streak: Streak, mss: f64) -> f64 {
+        let tally = streak.tally;
         let (loss, last) = (tally.loss(), self.limit.take());
         let (origin, patience) = match last {
             Some(last) if rate <= last.rate => (last.origin, last.patience),
@@ -180,7 +203,8 @@ impl Overload {
         let got_through = tally.delivered * mss / tally.seconds;
         let limit = match loss < MAX_BACKGROUND {
             true => got_through.clamp(rate * (1.0 - 2.0 * loss), rate * (1.0 - loss)),
-            false => got_through.min(rate),
+            // Heavy loss stalls senders, and the mean counts those pauses.
+            false => (got_through.max(streak.heavy_rate.unwrap_or(0.0) * mss)).min(rate),
         };
         self.limit = Some(Limit {
             rate: limit,

@@ -1,0 +1,134 @@
+//! The default controller on links that mislead others.
+
+use mpstack_core::CongestionControl;
+use mpstack_sim::{LinkConfig, Network, Path, Side};
+
+use super::*;
+
+struct Figures {
+    mbit: f64,
+    /// The share of what the server sent that it had to send again.
+    resent: f64,
+    chat_p95: Duration,
+}
+
+/// Three downloads and a chat. `change` happens after 3 s, and the figures begin 3 s after that.
+fn run(path: Path, change: impl FnOnce(&mut Network)) -> Result<Figures, SimError> {
+    let mut net = Network::builder().path(path).build();
+    let home = Household::new(&mut net, 0, config())?;
+    let chat = home.open(&mut net, 1)?[0];
+    let readers = home.download(&mut net, 3)?;
+    net.run_for(secs(3))?;
+    change(&mut net);
+    net.run_for(secs(3))?;
+    let resent = |net: &mut Network| net.endpoint(Side::Server).counters().retransmitted_bytes;
+    let (began, before) = (net.now(), resent(&mut net));
+    let (rates, chat_p95) = rates(&mut net, &readers, |net| {
+        net.run_for(secs(3))?;
+        chat_p95(net, chat)
+    })?;
+    let mbit: f64 = rates.iter().sum();
+    let bytes = mbit / 8e-6 * (net.now() - began).as_secs_f64();
+    Ok(Figures {
+        mbit,
+        resent: (resent(&mut net) - before) as f64 / bytes,
+        chat_p95,
+    })
+}
+
+fn down(mbit: f64, rtt: u64, change: impl FnOnce(LinkConfig) -> LinkConfig) -> Path {
+    Path::new(mbit, ms(rtt)).link_to(Side::Client, change)
+}
+
+#[test]
+fn a_policer_is_met_at_its_rate_whatever_the_line_behind_it() -> Outcome {
+    let got = run(down(200.0, 35, |link| link.policer(14.0, 200_000)), |_| {})?;
+    assert!(got.mbit > 0.88 * payload(14.0), "{}", got.mbit);
+    assert!(got.resent < 0.04, "{}", got.resent);
+    Ok(())
+}
+
+#[test]
+fn random_loss_and_bursts_of_it_do_not_slow_it() -> Outcome {
+    let steady = down(25.0, 40, |link| link.loss(0.04));
+    let bursty = down(25.0, 40, |link| link.loss(0.01).loss_bursts(ms(8)));
+    for path in [steady, bursty] {
+        let mbit = run(path, |_| {})?.mbit;
+        assert!(mbit > 0.85 * payload(25.0), "{mbit}");
+    }
+    Ok(())
+}
+
+#[test]
+fn bunched_acks_build_no_queue() -> Outcome {
+    let path = Path::new(40.0, ms(30)).links(|link| link.grants(ms(7)).queue(ms(400)));
+    let got = run(path, |_| {})?;
+    assert!(got.mbit > 0.93 * payload(40.0), "{}", got.mbit);
+    assert!(got.chat_p95 < ms(30 + 2 * 7 + 12), "{:?}", got.chat_p95);
+    Ok(())
+}
+
+#[test]
+fn the_rate_follows_the_link_down_and_up() -> Outcome {
+    for (before, after) in [(60.0, 4.0), (4.0, 60.0)] {
+        let path = down(before, 30, |link| link.queue(ms(300)).fixed_queue());
+        let got = run(path, |net| {
+            net.change_link_to(A, Side::Client, |link| link.rate(after))
+        })?;
+        assert!(got.mbit > 0.9 * payload(after), "to {after}: {}", got.mbit);
+        assert!(got.chat_p95 < ms(30 + 30), "to {after}: {:?}", got.chat_p95);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_longer_route_is_not_taken_for_a_queue() -> Outcome {
+    let longer = |net: &mut Network| net.change_link_to(A, Side::Client, |link| link.delay(ms(70)));
+    let got = run(down(30.0, 30, |link| link.queue(ms(300))), longer)?;
+    assert!(got.mbit > 0.88 * payload(30.0), "{}", got.mbit);
+    assert!(got.chat_p95 < ms(85 + 20), "{:?}", got.chat_p95);
+    Ok(())
+}
+
+/// A neighbour's CUBIC flow on the same link. Returns its reader.
+fn start_rival(net: &mut Network, to: Side) -> Result<Socket, SimError> {
+    let cubic = config().congestion_control(CongestionControl::Cubic);
+    let cubic = cubic.multipath(false).pacing(false);
+    let server = net.open_port(cubic.clone())?;
+    let reader = net.connect_from(1, server, cubic)?.0.at(to);
+    net.run_for(ms(500))?;
+    net.send(reader.peer(), ENDLESS);
+    Ok(reader)
+}
+
+#[test]
+fn it_halves_a_link_with_cubic_and_empties_the_queue_when_that_leaves() -> Outcome {
+    let path = Path::new(24.0, ms(36)).links(|link| link.queue(ms(150)));
+    let mut net = Network::builder().path(path).neighbours(1).build();
+    let home = Household::new(&mut net, 0, config())?;
+    let chat = home.open(&mut net, 1)?[0];
+    let rival = start_rival(&mut net, Side::Client)?;
+    let readers = [home.download(&mut net, 1)?[0], rival];
+    net.run_for(secs(6))?;
+    let (rates, ()) = rates(&mut net, &readers, |net| net.run_for(secs(15)))?;
+    let share = rates[0] / (rates[0] + rates[1]);
+    assert!((0.3..0.7).contains(&share), "{rates:?}");
+
+    net.pause_reading(rival, true);
+    net.run_for(secs(12))?;
+    let p95 = chat_p95(&mut net, chat)?;
+    assert!(p95 < ms(36 + 12), "{p95:?}");
+    Ok(())
+}
+
+#[test]
+fn a_queue_on_the_way_back_does_not_slow_it() -> Outcome {
+    let path = Path::new(40.0, ms(30)).link_to(Side::Server, |link| link.rate(8.0).queue(ms(100)));
+    let mut net = Network::builder().path(path).neighbours(1).build();
+    let reader = Household::new(&mut net, 0, config())?.download(&mut net, 1)?[0];
+    start_rival(&mut net, Side::Server)?;
+    net.run_for(secs(4))?;
+    let mbit = mbit_over(&mut net, reader, secs(6))?;
+    assert!(mbit > 0.85 * payload(40.0), "{mbit}");
+    Ok(())
+}
