@@ -55,6 +55,11 @@ impl Flow {
         self.last_sent_at = now;
     }
 
+    /// What it may still send ahead of bulk flows.
+    pub fn head_start(&self) -> Option<u64> {
+        (self.head_start > 0).then_some(self.head_start)
+    }
+
     /// The class of data that the peer needs.
     pub fn class(&self, unsent: u64, unacknowledged: u64) -> Class {
         match self.priority {

@@ -120,7 +120,10 @@ impl Connection {
             Some(_) => {
                 let for_objects = (rate / GROUP_BUFFERS_PER_SECOND).min(OBJECT_BUFFER);
                 let part = for_objects / host.memory.senders(&self.loan);
-                needed.max(part).max(GUARANTEED_BUFFER)
+                // A new flow's head start is worth little if it has to wait for ACKs to be written.
+                let sent = self.outbound.unacknowledged() - self.outbound.backlog.unsent();
+                let head_start = (self.flow.head_start()).map_or(0, |left| sent + left);
+                (needed.max(part).max(head_start.min(for_objects))).max(GUARANTEED_BUFFER)
             }
         };
         Claim { needed, wanted }

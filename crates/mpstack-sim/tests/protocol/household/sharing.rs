@@ -46,17 +46,18 @@ fn every_scheduler_and_controller_works_on_its_share() -> Outcome {
     });
     let controls = CongestionControl::ALL.iter();
     let controls = controls.map(|&cc| (cc.to_string(), config().congestion_control(cc), 30.0));
+    let mut failed = Vec::new();
     for (name, config, links) in schedulers.chain(controls) {
         let mut net = Network::builder().paths(bloated()).build();
         let readers = Household::new(&mut net, 0, config)?.download(&mut net, 6)?;
         net.run_for(secs(3))?;
         let (rates, ()) = rates(&mut net, &readers, |net| net.run_for(secs(3)))?;
         let sum: f64 = rates.iter().sum();
-        assert!(
-            sum > 0.8 * payload(links) && jain(&rates) > 0.9,
-            "{name}: {rates:?}"
-        );
+        if sum < 0.8 * payload(links) || jain(&rates) < 0.9 {
+            failed.push((name, rates));
+        }
     }
+    assert!(failed.is_empty(), "{failed:.1?}");
     Ok(())
 }
 
@@ -130,10 +131,10 @@ fn a_writer_on_slow_links_is_not_far_ahead_of_its_peer() -> Outcome {
         let mut net = Network::builder().paths(slow.clone()).build();
         Household::new(&mut net, 0, config())?.download(&mut net, count)?;
         net.run_for(secs(20))?;
-        // A second of the links, beyond what each connection is guaranteed.
+        // A second of the links, beyond twice the guaranteed buffer: a write is freed only whole.
         let held = net.endpoint(Side::Server).buffered_bytes();
         assert!(
-            held < 250_000 + count as u64 * 40_000,
+            held < 250_000 + count as u64 * (64 << 10),
             "{count} hold {held}"
         );
     }

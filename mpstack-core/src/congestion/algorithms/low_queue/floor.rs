@@ -185,9 +185,9 @@ impl Floor {
         (self.checked_at, self.squeeze) = (now, None);
         // A thin flight meets less jitter than a full one, and its mean is the better guide.
         self.measured = (interval.mean_rtt - self.spread).max(interval.min_rtt);
+        let is_steady = (self.measured - before).abs() < target / 2.0;
         if self.is_contested {
             let is_empty = self.measured < self.lowest() + 1.0 * target;
-            let is_steady = (self.measured - before).abs() < target / 2.0;
             self.calm_checks = if is_steady { self.calm_checks + 1 } else { 0 };
             self.is_contested = !is_empty && self.calm_checks < 2;
             self.pushed_at = Some(now);
@@ -196,8 +196,15 @@ impl Floor {
         let is_foreign = match check.cause {
             Cause::Routine => self.measured > before + target,
             Cause::Startup => self.measured > before + target / 3.0,
-            Cause::Squeezed(_) => self.measured > self.lowest() + 1.0 * target,
+            Cause::Squeezed(_) => !is_steady && self.measured > self.lowest() + 1.0 * target,
         };
+        if is_steady
+            && matches!(check.cause, Cause::Routine)
+            && interval.min_rtt > self.lowest() + 2.0 * target
+        {
+            // The route has become longer.
+            self.lowest = [interval.min_rtt; 2];
+        }
         if !is_foreign {
             return None;
         }
