@@ -44,6 +44,7 @@
 mod config;
 mod congestion;
 mod connection;
+pub mod datagram;
 mod endpoint;
 mod error;
 mod event;

@@ -28,6 +28,7 @@
 
 mod builder;
 mod capture;
+pub mod datagram;
 pub mod host;
 mod intercept;
 mod listener;

@@ -72,6 +72,16 @@ impl Listener {
         self.listening.public
     }
 
+    /// Takes [datagrams](crate::datagram) on the UDP port with the same address.
+    ///
+    /// # Errors
+    ///
+    /// `AddrInUse` if another socket has that port.
+    pub async fn datagram_port(&self) -> io::Result<crate::datagram::Port> {
+        let inner = self.listening.inner.iter().map(SocketAddr::ip).collect();
+        crate::datagram::Port::open(self.stack.clone(), self.listening.public, inner).await
+    }
+
     fn take(&self, waker: Option<&Waker>) -> Poll<io::Result<(Stream, SocketAddr)>> {
         let mut waiting = lock(&self.listening.queue.waiting);
         let Some((worker, id)) = waiting.connections.pop_front() else {

@@ -32,6 +32,8 @@ struct Member {
     waits_in: Option<Class>,
     /// When its next burst starts, by each class's clock.
     starts: [u64; CLASSES],
+    /// How many senders it counts as in its class.
+    weight: u64,
     /// It will ask again without being woken.
     is_alert: bool,
 }
@@ -58,6 +60,7 @@ impl FairQueue {
             wakeup,
             waits_in: None,
             starts: [0; CLASSES],
+            weight: 1,
             is_alert: false,
         })
     }
@@ -118,9 +121,13 @@ impl FairQueue {
             (self.clock, queue.clock) = (queue.start, *start);
         }
         queue.waiting.remove(&(*start, id));
-        *start += bytes;
+        *start += bytes / member.weight;
         queue.waiting.insert((*start, id));
         queue.start += u128::from(bytes * COSTS[class as usize]);
+    }
+
+    pub fn set_weight(&mut self, id: usize, weight: usize) {
+        self.members[id].weight = weight.max(1) as u64;
     }
 
     pub fn set_alert(&mut self, id: usize, is_alert: bool) {

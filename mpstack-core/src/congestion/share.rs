@@ -133,6 +133,13 @@ impl Share {
         self.path.lock().set_mss(mss);
     }
 
+    /// Says that `flows` take turns behind this sender, each of which deserves a sender's share.
+    pub fn set_weight(&mut self, flows: usize) {
+        if let (Some(member), Some(queue)) = (self.member, &mut self.path.lock().queue) {
+            queue.set_weight(member, flows);
+        }
+    }
+
     /// The whole path's.
     pub fn cwnd(&self) -> u64 {
         self.path.lock().window.cwnd

@@ -7,7 +7,7 @@ mod mtu;
 mod output;
 mod receiver;
 mod recovery;
-mod reverse_queue;
+pub(crate) mod reverse_queue;
 mod sender;
 mod seq;
 mod timestamps;

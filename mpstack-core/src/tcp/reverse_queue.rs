@@ -13,7 +13,7 @@ const EPOCH: Duration = Duration::from_secs(20);
 const TICK_MICROS: u32 = 1000;
 
 #[derive(Debug, Default)]
-pub(super) struct ReverseQueue {
+pub(crate) struct ReverseQueue {
     /// In microseconds, wrapping: in this epoch and the last.
     lowest: Option<[u32; 2]>,
     epoch_started: Instant,
@@ -24,8 +24,12 @@ pub(super) struct ReverseQueue {
 
 impl ReverseQueue {
     pub fn on_timestamp(&mut self, now: Instant, value: u32) {
-        let transit =
-            ((now.as_nanos() / 1000) as u32).wrapping_sub(value.wrapping_mul(TICK_MICROS));
+        self.on_micros(now, value.wrapping_mul(TICK_MICROS));
+    }
+
+    /// Takes the peer's clock in microseconds.
+    pub fn on_micros(&mut self, now: Instant, value: u32) {
+        let transit = ((now.as_nanos() / 1000) as u32).wrapping_sub(value);
         let above = |lowest: u32| transit.wrapping_sub(lowest) as i32;
         let age = now.since(self.epoch_started);
         let mut lowest = match self.lowest {

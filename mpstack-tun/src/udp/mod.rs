@@ -55,6 +55,40 @@ pub enum Report<'a> {
     PeerGone(&'a [u8]),
 }
 
+/// A datagram of another protocol that shares the carrier's port.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Foreign<'a> {
+    /// The private address of the socket.
+    pub local: IpAddr,
+    /// The sender's real address.
+    pub source: IpAddr,
+    /// What [`Port::send_foreign`] takes to answer it.
+    pub reply_to: SocketAddr,
+    /// Whether the socket listens.
+    pub is_from_client: bool,
+    /// Its bytes.
+    pub payload: &'a mut [u8],
+}
+
+impl<'a> Foreign<'a> {
+    /// One whose sender has no stand-in.
+    pub fn new(
+        local: IpAddr,
+        remote: SocketAddr,
+        is_from_client: bool,
+        payload: &'a mut [u8],
+    ) -> Self {
+        Self {
+            local,
+            source: remote.ip().to_canonical(),
+            reply_to: remote,
+            is_from_client,
+            payload,
+        }
+    }
+}
+
 /// Working space that all ports of a thread can share.
 #[derive(Debug, Default)]
 pub struct Buffers {
@@ -146,11 +180,19 @@ impl Port {
 
     /// Reads once, and calls `deliver` with an IP packet for each datagram. Their checksums are to
     /// be trusted. A datagram that is not ours becomes an empty packet, for the stack to count.
-    pub fn receive(
+    pub fn receive(&mut self, buffers: &mut Buffers, deliver: impl FnMut(&[u8])) -> io::Result<()> {
+        self.receive_with(buffers, deliver, |_| None).map(drop)
+    }
+
+    /// Like [`receive`](Self::receive), but first offers `foreign` each datagram that is not ours.
+    /// If it takes one, it says whether the sender may be answered. Returns how many datagrams and
+    /// bytes were read.
+    pub fn receive_with(
         &mut self,
         buffers: &mut Buffers,
         mut deliver: impl FnMut(&[u8]),
-    ) -> io::Result<()> {
+        mut foreign: impl FnMut(Foreign<'_>) -> Option<bool>,
+    ) -> io::Result<(usize, usize)> {
         buffers.incoming.resize(usize::from(u16::MAX), 0);
         let mut meta = [RecvMeta::default()];
         let slices = &mut [IoSliceMut::new(&mut buffers.incoming)];
@@ -163,13 +205,24 @@ impl Port {
         if meta.len == 0 {
             deliver(&[]);
         }
-        for datagram in buffers.incoming[..meta.len].chunks(meta.stride.max(1)) {
-            match self.unwrap(peer, datagram, &mut buffers.packet) {
-                Some(()) => deliver(&buffers.packet),
-                None => deliver(&[]),
+        let datagrams = buffers.incoming[..meta.len].chunks_mut(meta.stride.max(1));
+        let count = datagrams.len().max(1);
+        for datagram in datagrams {
+            if self.unwrap(peer, datagram, &mut buffers.packet).is_some() {
+                deliver(&buffers.packet);
+                continue;
+            }
+            let mut other = Foreign::new(self.private, peer.remote, self.peers.is_some(), datagram);
+            if let Some(peers) = &self.peers {
+                other.reply_to.set_ip(peers.stand_in(peer));
+            }
+            match (foreign(other), &mut self.peers) {
+                (None, _) => deliver(&[]),
+                (Some(true), Some(peers)) => _ = peers.admit(peer),
+                _ => {}
             }
         }
-        Ok(())
+        Ok((count, meta.len))
     }
 
     fn unwrap(&mut self, peer: Peer, datagram: &[u8], packet: &mut Vec<u8>) -> Option<()> {
@@ -226,15 +279,7 @@ impl Port {
         count: usize,
         mut write: impl FnMut(usize, &mut Vec<u8>),
     ) -> io::Result<()> {
-        let peer = match &self.peers {
-            Some(peers) => peers
-                .get(destination.ip())
-                .ok_or(io::ErrorKind::HostUnreachable)?,
-            None => Peer {
-                remote: destination,
-                local: self.source.map(|source| source.towards(destination.ip())),
-            },
-        };
+        let peer = self.peer_at(destination)?;
         let ip_header = frame::ip_header_len(self.private);
         let Buffers {
             outgoing, packet, ..
@@ -246,12 +291,7 @@ impl Port {
             write(index, packet);
             let segment = packet.get(ip_header..).unwrap_or_default();
             let length = frame::HEADER.len() + segment.len();
-            // Only the last datagram of a batch may be shorter than the first.
-            let fits = length <= stride
-                && outgoing.len() % stride == 0
-                && outgoing.len() / stride < self.state.max_gso_segments()
-                && outgoing.len() + length <= MAX_BATCH_BYTES;
-            if !fits {
+            if !self.may_append(outgoing, stride, length) {
                 self.flush(peer, outgoing, stride)?;
                 stride = length;
             }
@@ -259,6 +299,48 @@ impl Port {
             outgoing.extend_from_slice(segment);
         }
         self.flush(peer, outgoing, stride)
+    }
+
+    /// Sends UDP payloads as they are. One that fails does not hold up the others.
+    pub fn send_foreign<'a>(
+        &mut self,
+        buffers: &mut Buffers,
+        destination: SocketAddr,
+        payloads: impl Iterator<Item = &'a [u8]>,
+    ) -> io::Result<()> {
+        let (peer, outgoing) = (self.peer_at(destination)?, &mut buffers.outgoing);
+        outgoing.clear();
+        let (mut stride, mut result) = (0, Ok(()));
+        for payload in payloads.filter(|payload| !payload.is_empty()) {
+            // A lone large one may be a probe that our own interface refuses.
+            let follows_lone = outgoing.len() == stride && payload.len() < stride;
+            if follows_lone || !self.may_append(outgoing, stride, payload.len()) {
+                result = result.and(self.flush(peer, outgoing, stride));
+                stride = payload.len();
+            }
+            outgoing.extend_from_slice(payload);
+        }
+        result.and(self.flush(peer, outgoing, stride))
+    }
+
+    fn peer_at(&self, destination: SocketAddr) -> io::Result<Peer> {
+        Ok(match &self.peers {
+            Some(peers) => peers
+                .get(destination.ip())
+                .ok_or(io::ErrorKind::HostUnreachable)?,
+            None => Peer {
+                remote: destination,
+                local: self.source.map(|source| source.towards(destination.ip())),
+            },
+        })
+    }
+
+    /// Only the last datagram of a batch may be shorter than the first.
+    fn may_append(&self, batch: &[u8], stride: usize, length: usize) -> bool {
+        length <= stride
+            && batch.len().is_multiple_of(stride)
+            && batch.len() / stride < self.state.max_gso_segments()
+            && batch.len() + length <= MAX_BATCH_BYTES
     }
 
     fn flush(&mut self, peer: Peer, batch: &mut Vec<u8>, stride: usize) -> io::Result<()> {

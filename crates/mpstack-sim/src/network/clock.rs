@@ -101,10 +101,13 @@ impl Network {
         self.handle_events(id, None);
         for _ in 0..LIVELOCK_WAKES {
             self.transmit(id)?;
-            if !self.handle_events(id, None) {
+            // The session and the connections may hand a shared path to each other.
+            if !(self.serve_datagrams(id) | self.handle_events(id, None)) {
                 let host = &mut self.hosts[id.index()];
                 let timer = host.endpoint().poll_timeout();
-                host.timer = timer.map(|at| Duration::from_nanos(at.as_nanos()));
+                let timer = timer.map(|at| Duration::from_nanos(at.as_nanos()));
+                let datagrams = host.datagrams.as_ref().and_then(|end| end.timer);
+                host.timer = timer.into_iter().chain(datagrams).min();
                 host.has_work = false;
                 return Ok(());
             }

@@ -57,6 +57,7 @@ impl Network {
             true => client.add_address(now, route.local_address_of(0)),
             false => client.remove_address(now, route.client_ip),
         }
+        self.announce_uplinks();
     }
 
     /// Gives the client a new address on a path, as DHCP might. The old one stops working.

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use mpstack_core::Checksum;
 
 use super::{HostId, Network, Side, SimError, host::instant};
-use crate::packet::{Label, Packet, Shown};
+use crate::packet::{Datagram, Label, Packet, Shown};
 
 /// No window that a host could sensibly open holds this many packets.
 const MAX_PACKETS_AT_ONCE: usize = 1_000_000;
@@ -14,6 +14,11 @@ const MAX_SPARE_BUFFERS: usize = 256;
 impl Network {
     /// Hands a host any bytes as if they had just arrived, without crossing a path.
     pub fn inject(&mut self, side: Side, packet: &[u8]) {
+        if let Some(datagram) = Datagram::parse(packet)
+            && self.hosts[side as usize].datagrams.is_some()
+        {
+            return self.deliver_datagram(side, datagram);
+        }
         let now = instant(self.now);
         self.endpoint(side)
             .handle_packet(now, packet, Checksum::Verify);
@@ -78,13 +83,14 @@ impl Network {
                 data_offset: burst.data_offset().map(|offset| offset + skipped as u64),
                 payload_len: (burst.payload_len() - skipped).min(burst.segment_size()),
                 is_repeat: burst.is_repeat(),
+                is_udp: false,
             };
             packets.push((client.ip(), Packet { bytes, label }));
         }
         true
     }
 
-    fn send_packet(&mut self, from: Side, client_ip: IpAddr, mut packet: Packet) {
+    pub(super) fn send_packet(&mut self, from: Side, client_ip: IpAddr, mut packet: Packet) {
         let (now, towards) = (self.now, from.other());
         self.failure = self
             .observers
@@ -153,6 +159,13 @@ impl Network {
             .delivered(now, side, &packet)
             .err()
             .or(self.failure.take());
+        if let Some(datagram) = label
+            .is_udp
+            .then(|| Datagram::parse(&packet.bytes))
+            .flatten()
+        {
+            return self.deliver_datagram(side, datagram);
+        }
         (self.hosts[host.index()].endpoint()).handle_packet(
             instant(now),
             &packet.bytes,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use mpstack_core::{ConnectionId, Endpoint, EndpointConfig, Instant};
 
-use super::{Side, Socket};
+use super::{Side, Socket, datagrams::End};
 
 /// The server, or one of the clients.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,6 +46,7 @@ pub(super) struct Host {
     /// Whether anything has touched the endpoint since it was last asked for packets.
     pub has_work: bool,
     pub timer: Option<Duration>,
+    pub datagrams: Option<End>,
     /// The socket that last had each connection index.
     sockets: Vec<Option<(ConnectionId, Socket)>>,
 }
@@ -56,6 +57,7 @@ impl Host {
             endpoint: Endpoint::new(config, seed),
             has_work: true,
             timer: None,
+            datagrams: None,
             sockets: Vec::new(),
         }
     }

@@ -4,6 +4,7 @@ mod address;
 mod application;
 mod builder;
 mod clock;
+mod datagrams;
 mod error;
 mod faults;
 mod forward;

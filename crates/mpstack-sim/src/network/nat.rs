@@ -6,8 +6,6 @@ use std::{
     time::Duration,
 };
 
-use crate::Segment;
-
 const FIRST_PORT: u16 = 1024;
 
 /// Like Linux's, it maps any outgoing packet that it does not know to a new port, and drops
@@ -42,8 +40,13 @@ impl Nat {
         self.flows.clear();
     }
 
-    pub fn outbound(&mut self, now: Duration, mut segment: Segment) -> Segment {
-        let (inside, outside) = (segment.source, segment.destination);
+    /// The source that a packet leaves with.
+    pub fn outbound(
+        &mut self,
+        now: Duration,
+        inside: SocketAddr,
+        outside: SocketAddr,
+    ) -> SocketAddr {
         let known = self.ports.get(&(inside, outside)).copied();
         let port = known.filter(|&port| self.refresh(now, port).is_some());
         let port = port.unwrap_or_else(|| {
@@ -59,14 +62,18 @@ impl Nat {
             self.flows.insert(port, flow);
             port
         });
-        segment.source = SocketAddr::new(self.public_ip, port);
-        segment
+        SocketAddr::new(self.public_ip, port)
     }
 
-    pub fn inbound(&mut self, now: Duration, mut segment: Segment) -> Option<Segment> {
-        let flow = self.refresh(now, segment.destination.port())?;
-        segment.destination = flow.inside;
-        (segment.source == flow.outside).then_some(segment)
+    /// The destination inside, if the packet may enter.
+    pub fn inbound(
+        &mut self,
+        now: Duration,
+        from: SocketAddr,
+        to: SocketAddr,
+    ) -> Option<SocketAddr> {
+        let flow = self.refresh(now, to.port())?;
+        (from == flow.outside).then_some(flow.inside)
     }
 
     fn refresh(&mut self, now: Duration, port: u16) -> Option<&Flow> {

@@ -7,7 +7,7 @@ use mpstack_core::LocalAddress;
 use super::{Middlebox, NetworkBuilder, Path, Side, Wire, address, nat::Nat};
 use crate::{
     Link, LinkStats, Segment,
-    packet::{self, Label, Packet},
+    packet::{self, Datagram, Label, Packet},
 };
 
 /// What one direction of a path has carried.
@@ -36,6 +36,7 @@ pub(super) struct Route {
     pub reported_queue: usize,
     pub mtu: u16,
     pub sends_icmp: bool,
+    pub blocks_udp: bool,
     pub middlebox: Option<Box<dyn Middlebox>>,
     pub nat: Option<Nat>,
     /// The addresses of the clients after the first.
@@ -59,6 +60,7 @@ impl Route {
             reported_queue: 0,
             mtu: settings.mtu,
             sends_icmp: true,
+            blocks_udp: false,
             middlebox: None,
             nat: settings.nat_timeout.map(nat),
             links: settings.links.clone().map(|link| Link::new(link, seed())),
@@ -92,6 +94,10 @@ impl Route {
 
     /// Takes a packet for one side. Returns false if the link dropped it at once.
     pub fn enter(&mut self, now: Duration, towards: Side, packet: Packet) -> bool {
+        if packet.label.is_udp {
+            let passed = self.translate_udp(now, towards, packet);
+            return passed.is_some_and(|packet| self.enqueue(now, towards, packet));
+        }
         if packet.bytes.len() > self.mtu.into() {
             self.refuse_too_big(now, towards.other(), &packet);
             return false;
@@ -100,8 +106,11 @@ impl Route {
             return self.enqueue(now, towards, packet);
         }
         let segment = Segment::from_packet(&packet);
-        let segment = segment.and_then(|segment| match &mut self.nat {
-            Some(nat) if towards == Side::Client => nat.inbound(now, segment),
+        let segment = segment.and_then(|mut segment| match &mut self.nat {
+            Some(nat) if towards == Side::Client => {
+                segment.destination = nat.inbound(now, segment.source, segment.destination)?;
+                Some(segment)
+            }
             _ => Some(segment),
         });
         let Some(segment) = segment else { return false };
@@ -111,6 +120,27 @@ impl Route {
             None => wire.forward(segment),
         }
         self.emit(now, wire)
+    }
+
+    /// One that is too big gets no ICMP error, which the session would ignore.
+    fn translate_udp(
+        &mut self,
+        now: Duration,
+        towards: Side,
+        mut packet: Packet,
+    ) -> Option<Packet> {
+        if self.blocks_udp || packet.bytes.len() > self.mtu.into() {
+            return None;
+        }
+        if let Some(nat) = &mut self.nat {
+            let mut datagram = Datagram::parse(&packet.bytes)?;
+            match towards {
+                Side::Server => datagram.from = nat.outbound(now, datagram.from, datagram.to),
+                Side::Client => datagram.to = nat.inbound(now, datagram.from, datagram.to)?,
+            }
+            packet.bytes = datagram.to_bytes();
+        }
+        Some(packet)
     }
 
     pub fn flush(&mut self, now: Duration, towards: Side) {
@@ -123,11 +153,10 @@ impl Route {
 
     fn emit(&mut self, now: Duration, wire: Wire) -> bool {
         let mut any_sent = false;
-        for (towards, segment) in wire.output {
-            let segment = match &mut self.nat {
-                Some(nat) if towards == Side::Server => nat.outbound(now, segment),
-                _ => segment,
-            };
+        for (towards, mut segment) in wire.output {
+            if let (Some(nat), Side::Server) = (&mut self.nat, towards) {
+                segment.source = nat.outbound(now, segment.source, segment.destination);
+            }
             any_sent |= self.enqueue(now, towards, segment.to_packet(self.index));
         }
         any_sent

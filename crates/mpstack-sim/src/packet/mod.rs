@@ -3,12 +3,14 @@
 mod ip;
 mod segment;
 mod show;
+mod udp;
 
 use std::time::Duration;
 
 pub(crate) use ip::too_big;
 pub use segment::{MptcpOption, Segment};
 pub(crate) use show::Shown;
+pub(crate) use udp::Datagram;
 
 use crate::Socket;
 
@@ -30,4 +32,5 @@ pub(crate) struct Label {
     pub data_offset: Option<u64>,
     pub payload_len: usize,
     pub is_repeat: bool,
+    pub is_udp: bool,
 }

@@ -2,6 +2,7 @@
 
 mod basics;
 mod closing;
+mod datagrams;
 mod fairness;
 mod families;
 mod faults;

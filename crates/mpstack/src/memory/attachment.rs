@@ -6,17 +6,34 @@ use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Waker};
 
+use mpstack_core::datagram::Route;
 use mpstack_core::{Checksum, Transmit};
+use mpstack_tun::udp::Foreign;
 use tokio::time::{Instant, Sleep};
 
 use super::Link;
 use crate::lock;
 use crate::wire::Budget;
 
+const UDP_AND_IP_HEADERS: usize = 28;
+
 pub(crate) struct Attachment {
     links: Vec<Link>,
     inbox: Arc<Inbox>,
     next_arrival: Pin<Box<Sleep>>,
+}
+
+#[derive(Debug)]
+pub(super) struct Packet {
+    bytes: Vec<u8>,
+    /// The sender's route, if the bytes are a UDP payload and no IP packet.
+    route: Option<Route>,
+}
+
+impl Packet {
+    pub(super) fn len(&self) -> usize {
+        self.bytes.len() + self.route.map_or(0, |_| UDP_AND_IP_HEADERS)
+    }
 }
 
 /// Packets on their way to one host.
@@ -26,13 +43,13 @@ pub(super) struct Inbox(Mutex<Arrivals>);
 #[derive(Debug, Default)]
 struct Arrivals {
     /// By time of arrival, then by order of sending.
-    packets: BTreeMap<(Instant, u64), Vec<u8>>,
+    packets: BTreeMap<(Instant, u64), Packet>,
     count: u64,
     driver: Option<Waker>,
 }
 
 impl Inbox {
-    pub(super) fn put(&self, arrival: Instant, packet: Vec<u8>) {
+    pub(super) fn put(&self, arrival: Instant, packet: Packet) {
         let mut arrivals = lock(&self.0);
         arrivals.count += 1;
         let key = (arrival, arrivals.count);
@@ -66,6 +83,7 @@ impl Attachment {
         &mut self,
         cx: &mut Context<'_>,
         mut deliver: impl FnMut(&[u8], Checksum),
+        mut foreign: impl FnMut(Foreign<'_>) -> Option<bool>,
     ) -> bool {
         let mut arrivals = lock(&self.inbox.0);
         arrivals.driver = Some(cx.waker().clone());
@@ -79,9 +97,21 @@ impl Attachment {
                 self.next_arrival.as_mut().reset(arrival);
                 return self.next_arrival.as_mut().poll(cx).is_ready();
             }
-            let packet = first.remove();
+            let mut packet = first.remove();
             budget.spend(packet.len());
-            deliver(&packet, Checksum::Trusted);
+            let Some(route) = packet.route else {
+                deliver(&packet.bytes, Checksum::Trusted);
+                continue;
+            };
+            // Clients have no port here, which tells their packets from a server's.
+            let (local, is_from_client) = (route.remote.ip(), route.remote.port() != 0);
+            let remote = (route.local, 0).into();
+            foreign(Foreign::new(
+                local,
+                remote,
+                is_from_client,
+                &mut packet.bytes,
+            ));
         }
         true
     }
@@ -92,9 +122,22 @@ impl Attachment {
             return;
         };
         for index in 0..burst.segment_count() {
-            let mut packet = Vec::new();
-            burst.write_segment(index, &mut packet);
-            link.network.carry(from, to, packet);
+            let mut bytes = Vec::new();
+            burst.write_segment(index, &mut bytes);
+            link.network.carry(from, to, Packet { bytes, route: None });
+        }
+    }
+
+    pub(crate) fn send_foreign<'a>(&self, route: &Route, payloads: impl Iterator<Item = &'a [u8]>) {
+        let Some(link) = self.links.iter().find(|link| link.address == route.local) else {
+            return;
+        };
+        for payload in payloads {
+            let packet = Packet {
+                bytes: payload.to_vec(),
+                route: Some(*route),
+            };
+            link.network.carry(route.local, route.remote.ip(), packet);
         }
     }
 }

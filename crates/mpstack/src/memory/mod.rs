@@ -41,7 +41,7 @@ use tokio::time::Instant;
 
 use crate::lock;
 pub(crate) use attachment::Attachment;
-use attachment::Inbox;
+use attachment::{Inbox, Packet};
 
 /// A link with a rate drops what would wait longer than this.
 const QUEUE_TIME: Duration = Duration::from_millis(50);
@@ -90,7 +90,7 @@ impl Network {
         lock(&self.links)
     }
 
-    fn carry(&self, from: IpAddr, to: IpAddr, packet: Vec<u8>) -> Option<()> {
+    fn carry(&self, from: IpAddr, to: IpAddr, packet: Packet) -> Option<()> {
         let mut links = self.lock();
         let (mut sent, mut delay) = (Instant::now(), Duration::ZERO);
         for (direction, address) in [from, to].into_iter().enumerate() {

@@ -82,6 +82,7 @@ impl Site {
                     self.add_port(udp::Port::on_lane(lane))?;
                 }
                 self.lanes.push(lane.clone());
+                self.open_datagram_sockets();
             }
         }
         let Lane {

@@ -5,6 +5,7 @@
 
 mod admission;
 mod backend;
+mod datagrams;
 mod lanes;
 mod ports;
 mod supervisor;
@@ -37,6 +38,8 @@ pub(crate) struct Site {
     allow_absent_paths: bool,
     /// The lanes that the workers have.
     lanes: Vec<Lane>,
+    /// Whether each of the TUN carrier's lanes has a UDP socket.
+    dials_datagrams: bool,
     bindings: Vec<Binding>,
     /// Present once the TUN carrier has listened beyond loopback.
     admission: Option<Admission>,
@@ -56,6 +59,7 @@ impl Site {
             selection: None,
             allow_absent_paths: builder.allow_absent_paths,
             lanes: Vec::new(),
+            dials_datagrams: false,
             bindings: Vec::new(),
             admission: None,
             announced: builder.announced.clone(),
@@ -99,7 +103,7 @@ impl Site {
 
     pub(crate) fn in_memory(builder: &Builder, links: &[memory::Link], workers: Workers) -> Self {
         let site = Self::new(builder, Backend::Memory, workers);
-        for link in links {
+        for (index, link) in (0..).zip(links) {
             let (ip, name, uplink) = (link.address, link.name.clone(), !builder.accept_only);
             let backup = builder
                 .paths
@@ -110,7 +114,7 @@ impl Site {
                 public: ip,
                 mtu: ETHERNET_MTU,
                 backup,
-                link: None,
+                link: uplink.then_some(index),
                 uplink,
             };
             site.workers.add_source(&source);

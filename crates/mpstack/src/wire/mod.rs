@@ -10,11 +10,11 @@ use std::task::Context;
 
 use mpstack_core::{Checksum, Transmit};
 use mpstack_tun::Queue;
-use mpstack_tun::udp::{OVERHEAD, Port, Report};
+use mpstack_tun::udp::{Foreign, OVERHEAD, Port, Report};
 
 use crate::memory::Attachment;
 use tun::TunWire;
-use udp::UdpWire;
+pub(crate) use udp::UdpWire;
 
 pub(crate) enum Wire {
     Tun(TunWire),
@@ -47,7 +47,11 @@ impl Budget {
     }
 
     pub(crate) fn spend(&mut self, bytes: usize) {
-        self.packets = self.packets.saturating_sub(1);
+        self.spend_many(1, bytes);
+    }
+
+    fn spend_many(&mut self, packets: usize, bytes: usize) {
+        self.packets = self.packets.saturating_sub(packets);
         self.bytes = self.bytes.saturating_sub(bytes);
     }
 }
@@ -58,16 +62,17 @@ impl Wire {
     }
 
     /// Passes a batch of packets to `deliver`. Returns `true` if more may be waiting; otherwise
-    /// the task is woken when some are.
+    /// the task is woken when some are. See [`Port::receive_with`] for `foreign`.
     pub(crate) fn receive(
         &mut self,
         cx: &mut Context<'_>,
         deliver: impl FnMut(&[u8], Checksum),
+        foreign: impl FnMut(Foreign<'_>) -> Option<bool>,
     ) -> io::Result<bool> {
         match self {
             Self::Tun(tun) => tun.receive(cx, deliver),
-            Self::Udp(udp) => Ok(udp.receive(cx, deliver)),
-            Self::Memory(links) => Ok(links.receive(cx, deliver)),
+            Self::Udp(udp) => Ok(udp.receive(cx, deliver, foreign)),
+            Self::Memory(links) => Ok(links.receive(cx, deliver, foreign)),
             Self::Closed => Ok(false),
         }
     }

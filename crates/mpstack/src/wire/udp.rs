@@ -4,9 +4,10 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::task::{Context, Poll};
 
+use mpstack_core::datagram::Route;
 use mpstack_core::{Checksum, Transmit};
 use mpstack_tun::Readable;
-use mpstack_tun::udp::{Buffers, ErrorWatch, Port, Report};
+use mpstack_tun::udp::{Buffers, ErrorWatch, Foreign, Port, Report};
 
 use super::Budget;
 
@@ -24,7 +25,7 @@ struct Socket {
 }
 
 impl UdpWire {
-    pub(super) fn add(&mut self, port: Port) -> io::Result<()> {
+    pub(crate) fn add(&mut self, port: Port) -> io::Result<()> {
         self.sockets.push(Socket {
             errors: ErrorWatch::new(&port)?,
             port: Readable::new(port)?,
@@ -33,19 +34,24 @@ impl UdpWire {
         Ok(())
     }
 
-    pub(super) fn remove(&mut self, private: IpAddr) {
+    pub(crate) fn remove(&mut self, private: IpAddr) {
         self.sockets.retain(|socket| !socket.serves(private));
     }
 
-    pub(super) fn real_peer(&self, local: IpAddr, stand_in: IpAddr) -> Option<SocketAddr> {
+    pub(crate) fn serves(&self, private: IpAddr) -> bool {
+        self.sockets.iter().any(|socket| socket.serves(private))
+    }
+
+    pub(crate) fn real_peer(&self, local: IpAddr, stand_in: IpAddr) -> Option<SocketAddr> {
         let socket = self.sockets.iter().find(|socket| socket.serves(local))?;
         socket.port.real_address(stand_in)
     }
 
-    pub(super) fn receive(
+    pub(crate) fn receive(
         &mut self,
         cx: &mut Context<'_>,
         mut deliver: impl FnMut(&[u8], Checksum),
+        mut foreign: impl FnMut(Foreign<'_>) -> Option<bool>,
     ) -> bool {
         let mut more = false;
         for Socket { port, .. } in &mut self.sockets {
@@ -53,14 +59,12 @@ impl UdpWire {
             let mut budget = Budget::default();
             while budget.remains() {
                 let read = port.poll_read(cx, |port| {
-                    port.receive(&mut self.buffers, |packet| {
-                        budget.spend(packet.len());
-                        deliver(packet, Checksum::Trusted);
-                    })
+                    let deliver = |packet: &[u8]| deliver(packet, Checksum::Trusted);
+                    port.receive_with(&mut self.buffers, deliver, &mut foreign)
                 });
                 match read {
                     Poll::Pending => break,
-                    Poll::Ready(Ok(())) => {}
+                    Poll::Ready(Ok((count, bytes))) => budget.spend_many(count, bytes),
                     Poll::Ready(Err(error)) => {
                         tracing::debug!("cannot receive a datagram: {error}");
                         budget.spend(0);
@@ -72,7 +76,7 @@ impl UdpWire {
         more
     }
 
-    pub(super) fn receive_errors(
+    pub(crate) fn receive_errors(
         &mut self,
         cx: &mut Context<'_>,
         mut deliver: impl FnMut(Report<'_>),
@@ -91,7 +95,17 @@ impl UdpWire {
         self.sockets.iter().any(|socket| socket.has_errors)
     }
 
-    pub(super) fn send(&mut self, burst: &Transmit<'_>) -> io::Result<()> {
+    pub(crate) fn send_foreign<'a>(
+        &mut self,
+        route: &Route,
+        payloads: impl Iterator<Item = &'a [u8]>,
+    ) -> io::Result<()> {
+        let socket = self.sockets.iter_mut().find(|s| s.serves(route.local));
+        let port = &mut socket.ok_or(io::ErrorKind::NetworkDown)?.port;
+        port.send_foreign(&mut self.buffers, route.remote, payloads)
+    }
+
+    pub(crate) fn send(&mut self, burst: &Transmit<'_>) -> io::Result<()> {
         let source = burst.source().ip();
         let socket = self.sockets.iter_mut().find(|socket| socket.serves(source));
         let port = &mut socket.ok_or(io::ErrorKind::NetworkDown)?.port;

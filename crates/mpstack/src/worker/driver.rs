@@ -63,21 +63,31 @@ impl Driver {
             state.driver = Some(cx.waker().clone());
         }
         let shared = self.all.len() > 1;
-        if shared {
+        let shares_paths = shared || !state.datagrams.is_empty();
+        if shares_paths {
             state.endpoint.set_waker(None);
         }
         let mut unfinished = transmit(worker, state);
 
         let mut received = false;
-        let State { endpoint, wire, .. } = state;
-        unfinished |= wire.receive(cx, |packet, checksum| {
+        let State {
+            endpoint,
+            wire,
+            datagrams,
+            ..
+        } = state;
+        let deliver = |packet: &[u8], checksum| {
             received = true;
             if shared && !endpoint.claims(packet) {
                 self.strays.push((packet.to_vec(), checksum));
             } else {
                 endpoint.handle_packet(worker.now(), packet, checksum);
             }
+        };
+        unfinished |= wire.receive(cx, deliver, |packet| {
+            datagrams.deliver(worker.now(), packet)
         })?;
+        unfinished |= datagrams.turn(cx, worker.clock, wire);
         unfinished |= wire.receive_errors(cx, |report| {
             received = true;
             let now = worker.now();
@@ -103,11 +113,12 @@ impl Driver {
         if (received || due) && (transmit(worker, state) | state.dispatch(now)) {
             return Poll::Ready(Ok(Next::Again));
         }
-        if shared {
-            // Another worker may hand a shared path over to one of our connections.
+        if shares_paths {
+            // Another worker, or a session, may hand a shared path over to one of our connections.
             state.endpoint.set_waker(Some(cx.waker()));
         }
-        let Some(deadline) = state.endpoint.poll_timeout() else {
+        let deadlines = [state.endpoint.poll_timeout(), state.datagrams.deadline()];
+        let Some(deadline) = deadlines.into_iter().flatten().min() else {
             return Poll::Pending;
         };
         drop(guard);

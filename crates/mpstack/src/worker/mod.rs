@@ -4,6 +4,7 @@
 //! channel. They then wake the driver, which sends whatever has come of them.
 
 mod clock;
+mod datagrams;
 mod driver;
 mod local_queues;
 mod slot;
@@ -20,6 +21,7 @@ use tokio::sync::watch;
 
 use crate::wire::Wire;
 pub(crate) use clock::Clock;
+pub(crate) use datagrams::SessionKey;
 use driver::Driver;
 pub(crate) use slot::Wait;
 use state::State;

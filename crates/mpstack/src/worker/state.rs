@@ -6,9 +6,11 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Weak};
 use std::task::Waker;
 
+use mpstack_core::datagram::Uplink;
 use mpstack_core::{self as core, ConnectionId, Endpoint, Instant, LocalAddress, StreamError};
 
 use super::Worker;
+use super::datagrams::Datagrams;
 use super::local_queues::LocalQueues;
 use super::slot::{Slot, Wait};
 use crate::listener::AcceptQueue;
@@ -28,6 +30,7 @@ pub(super) enum Phase {
 pub(crate) struct State {
     pub endpoint: Endpoint,
     pub wire: Wire,
+    pub datagrams: Datagrams,
     pub local_queues: LocalQueues,
     pub(super) phase: Phase,
     /// Taken by whoever gives the driver work, so that many writes cost one wake-up.
@@ -47,6 +50,7 @@ impl State {
         Self {
             endpoint,
             wire,
+            datagrams: Datagrams::default(),
             local_queues: LocalQueues::default(),
             phase: Phase::Running,
             driver: None,
@@ -65,6 +69,11 @@ impl State {
         self.endpoint
             .add_address(now, address.backup(source.backup).uplink(source.uplink));
         self.public.insert(source.private, source.public);
+        if let Some(link) = source.link {
+            let uplink = Uplink::new(source.private, link).backup(source.backup);
+            let mtu = source.mtu.saturating_add(self.wire.overhead());
+            self.datagrams.add_uplink(now, uplink.mtu(mtu));
+        }
     }
 
     pub(crate) fn remove_address(&mut self, now: Instant, private: IpAddr) {
@@ -74,6 +83,7 @@ impl State {
         self.public.remove(&private);
         self.local_queues.forget(private);
         self.wire.close_port(private);
+        self.datagrams.remove_uplink(now, private);
     }
 
     /// A subflow's addresses as the world knows them.
@@ -328,5 +338,6 @@ impl State {
             self.phase = Phase::Stopped;
         }
         self.wire = Wire::Closed;
+        self.datagrams.close();
     }
 }

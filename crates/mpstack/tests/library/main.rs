@@ -1,5 +1,6 @@
 //! The library through its public API: on in-memory links, and on real hosts in namespaces.
 
+mod datagrams;
 mod host;
 mod interception;
 mod lifecycle;

@@ -1,6 +1,7 @@
 //! The usual network, and ways to watch it.
 
 pub mod boxes;
+pub mod flows;
 
 use std::{cell::RefCell, rc::Rc, time::Duration};
 

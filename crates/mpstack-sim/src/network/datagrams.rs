@@ -1,0 +1,201 @@
+//! A datagram session between the first client and the server.
+
+use std::{
+    hash::{DefaultHasher, Hash, Hasher},
+    net::SocketAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    task::Wake,
+    time::Duration,
+};
+
+use bytes::Bytes;
+use mpstack_core::{
+    ConnectionConfig,
+    datagram::{
+        Cipher, PacketKey, Rejections, Route, Session, SessionConfig, SessionStats, Ticket, Uplink,
+    },
+};
+use rand::Rng;
+
+use super::{HostId, Network, SERVER_PORT, Side, host::instant};
+use crate::packet::{Datagram, Label, Packet};
+
+const CLIENT_PORT: u16 = 40_000;
+
+/// Detects changes as a cipher would, and hides nothing, so that captures can be read.
+struct Checksum([u8; 32]);
+
+impl Cipher for Checksum {
+    fn key(&self, key: &[u8; 32]) -> Box<dyn PacketKey> {
+        Box::new(Self(*key))
+    }
+}
+
+impl PacketKey for Checksum {
+    fn seal(&self, nonce: [u8; 12], header: &[u8], payload: &mut [u8]) -> [u8; 16] {
+        let mut hasher = DefaultHasher::new();
+        (self.0, nonce, header, payload).hash(&mut hasher);
+        u128::from(hasher.finish()).to_be_bytes()
+    }
+
+    fn open(&self, nonce: [u8; 12], header: &[u8], payload: &mut [u8], tag: [u8; 16]) -> bool {
+        self.seal(nonce, header, payload) == tag
+    }
+}
+
+/// Whether a session has something to do.
+struct Work(AtomicBool);
+
+impl Wake for Work {
+    fn wake(self: Arc<Self>) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+}
+
+/// A host's end of the session.
+pub(super) struct End {
+    session: Session,
+    work: Arc<Work>,
+    pub timer: Option<Duration>,
+    rejections: Rejections,
+}
+
+impl Network {
+    /// Opens a datagram session between the first client and the server, in the groups of these
+    /// settings and in place of any earlier one. `duplicates` limits its copies. UDP passes NATs,
+    /// but no middlebox sees it.
+    pub fn open_datagrams(
+        &mut self,
+        client: &ConnectionConfig,
+        server: &ConnectionConfig,
+        duplicates: Option<f64>,
+    ) {
+        let config = |connections| {
+            let config = SessionConfig::new(connections, Arc::new(Checksum([0; 32])));
+            duplicates
+                .into_iter()
+                .fold(config, SessionConfig::duplicates)
+        };
+        let (now, secret, address) = (self.instant(), self.rng.random(), self.server_address());
+        let sessions = [
+            Session::client(now, config(client), Ticket::from_bytes(secret), &[address]),
+            Session::server(
+                now,
+                config(server),
+                Ticket::from_bytes(secret),
+                self.rng.random(),
+            ),
+        ];
+        for (host, session) in self.hosts.iter_mut().zip(sessions) {
+            host.datagrams = Some(End {
+                session,
+                work: Arc::new(Work(true.into())),
+                timer: None,
+                rejections: Rejections::default(),
+            });
+        }
+        self.announce_uplinks();
+    }
+
+    /// Has one side send a datagram. It is lost if it is too large or that side has no session.
+    pub fn send_datagram(&mut self, from: Side, flow: u32, datagram: Bytes) {
+        let now = self.instant();
+        if let Some(end) = self.touch(from) {
+            end.session.send(now, flow, datagram).ok();
+        }
+    }
+
+    /// The next datagram that has reached one side, and its flow.
+    pub fn recv_datagram(&mut self, at: Side) -> Option<(u32, Bytes)> {
+        self.hosts[at as usize].datagrams.as_mut()?.session.recv()
+    }
+
+    /// One side's view of the session.
+    pub fn datagram_stats(&self, at: Side) -> SessionStats {
+        let end = self.hosts[at as usize].datagrams.as_ref();
+        end.map_or_else(SessionStats::default, |end| {
+            end.session.stats(self.instant())
+        })
+    }
+
+    /// The UDP packets that one side has dropped.
+    pub fn datagram_rejections(&self, at: Side) -> Rejections {
+        let end = self.hosts[at as usize].datagrams.as_ref();
+        end.map_or_else(Rejections::default, |end| end.rejections)
+    }
+
+    /// Makes a path drop UDP and nothing else, or pass it again.
+    pub fn block_udp(&mut self, path: usize, blocked: bool) {
+        self.routes[path].blocks_udp = blocked;
+    }
+
+    fn touch(&mut self, side: Side) -> Option<&mut End> {
+        let host = &mut self.hosts[side as usize];
+        let end = host.datagrams.as_mut()?;
+        end.work.0.store(true, Ordering::Relaxed);
+        host.has_work = true;
+        Some(end)
+    }
+
+    pub(super) fn announce_uplinks(&mut self) {
+        let routes = (0..).zip(&self.routes).filter(|(_, route)| route.is_up);
+        let uplinks = routes.map(|(link, route)| {
+            let uplink = Uplink::new(route.client_ip, link);
+            uplink.mtu(route.settings.mtu).backup(route.settings.backup)
+        });
+        let (uplinks, now) = (uplinks.collect::<Vec<_>>(), self.instant());
+        if let Some(end) = self.touch(Side::Client) {
+            end.session.set_uplinks(now, &uplinks);
+        }
+    }
+
+    pub(super) fn deliver_datagram(&mut self, side: Side, mut datagram: Datagram) {
+        let (now, route) = (self.instant(), Route::new(datagram.to.ip(), datagram.from));
+        if let Some(end) = self.touch(side)
+            && let Err(why) = end.session.handle_packet(now, route, &mut datagram.payload)
+        {
+            end.rejections.count(why);
+        }
+    }
+
+    /// Runs a host's session if it has work. Returns whether it had.
+    pub(super) fn serve_datagrams(&mut self, host: HostId) -> bool {
+        let (now, side) = (self.now, host.side());
+        let Some(end) = &mut self.hosts[host.index()].datagrams else {
+            return false;
+        };
+        let is_due = end.timer.is_some_and(|timer| timer <= now);
+        if !(end.work.0.swap(false, Ordering::Relaxed) || is_due) {
+            return false;
+        }
+        let mut outgoing = std::mem::take(&mut self.outgoing);
+        end.session.poll(instant(now), |route, payload| {
+            let (port, client) = match side {
+                Side::Client => (CLIENT_PORT, route.local),
+                Side::Server => (SERVER_PORT, route.remote.ip()),
+            };
+            let datagram = Datagram {
+                from: SocketAddr::new(route.local, port),
+                to: route.remote,
+                payload: payload.to_vec(),
+            };
+            let label = Label {
+                sent_at: now,
+                is_udp: true,
+                ..Label::default()
+            };
+            let bytes = datagram.to_bytes();
+            outgoing.push((client, Packet { bytes, label }));
+        });
+        end.session.set_waker(&end.work.clone().into());
+        end.timer = (end.session.poll_timeout()).map(|at| Duration::from_nanos(at.as_nanos()));
+        for (client, packet) in outgoing.drain(..) {
+            self.send_packet(side, client, packet);
+        }
+        self.outgoing = outgoing;
+        true
+    }
+}

@@ -1,0 +1,20 @@
+//! Unreliable, encrypted datagrams over all uplinks at once, for calls, games and QUIC.
+//!
+//! They travel in UDP on either [carrier](crate::Carrier), and only between two mpstack stacks. A
+//! thin flow is copied across two links, so it survives a cut without a gap. A fat one is spread
+//! over the links and put back in order. Both share each link's congestion control with the
+//! connections of their [`Group`](crate::Group).
+//!
+//! [`Socket`] is like `tokio::net::UdpSocket`. [`Session`] is what lies under it, for a tunnel
+//! that carries many flows and has a handshake of its own.
+
+mod cipher;
+mod handshake;
+mod session;
+mod socket;
+
+pub use mpstack_core::datagram::{
+    Cipher, MAX_DATAGRAM, PacketKey, PathState, PathStats, Rejections, SessionStats, Ticket,
+};
+pub use session::{Port, Session, SessionOptions};
+pub use socket::Socket;

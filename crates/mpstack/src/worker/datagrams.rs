@@ -1,0 +1,319 @@
+//! A worker's datagram sessions, and the sockets that they need beside the TUN carrier.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Context, Poll, Wake, Waker};
+
+use bytes::Bytes;
+use mpstack_core::Instant;
+use mpstack_core::datagram::{
+    self, Rejection, Rejections, Route, Session, SessionStats, Ticket, Uplink,
+};
+use mpstack_tun::udp::{Foreign, Port};
+use tokio::sync::watch;
+
+use super::Clock;
+use crate::shut_down;
+use crate::wire::{UdpWire, Wire};
+
+/// A stack may hold both ends of a session.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct SessionKey {
+    id: u32,
+    is_server: bool,
+}
+
+impl SessionKey {
+    pub(crate) fn client(ticket: &Ticket) -> Self {
+        Self {
+            id: ticket.session_id(),
+            is_server: false,
+        }
+    }
+
+    pub(crate) fn server(ticket: &Ticket) -> Self {
+        Self {
+            is_server: true,
+            ..Self::client(ticket)
+        }
+    }
+}
+
+struct Entry {
+    session: Session,
+    /// A session with this host's own server keeps to one address.
+    follows_uplinks: bool,
+    has_work: bool,
+    deadline: Option<Instant>,
+    bell: Option<Arc<Bell>>,
+    reader: Option<Waker>,
+    usable: watch::Sender<bool>,
+}
+
+/// Rung by whichever sender hands a shared path over to the session.
+struct Bell {
+    has_rung: AtomicBool,
+    driver: Waker,
+}
+
+impl Wake for Bell {
+    fn wake(self: Arc<Self>) {
+        self.has_rung.store(true, Ordering::Release);
+        self.driver.wake_by_ref();
+    }
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        self.usable.send_replace(false);
+        self.reader.take().into_iter().for_each(Waker::wake);
+    }
+}
+
+/// Packets for one route, which can leave in few system calls.
+#[derive(Default)]
+struct Batch {
+    route: Option<Route>,
+    bytes: Vec<u8>,
+    lengths: Vec<usize>,
+}
+
+impl Batch {
+    fn flush(&mut self, sockets: &mut UdpWire, wire: &mut Wire) {
+        let Some(route) = self.route.take() else {
+            return;
+        };
+        let mut rest = &self.bytes[..];
+        let packets = (self.lengths.drain(..)).filter_map(|length| rest.split_off(..length));
+        let result = match wire {
+            Wire::Udp(udp) => udp.send_foreign(&route, packets),
+            Wire::Memory(links) => {
+                links.send_foreign(&route, packets);
+                Ok(())
+            }
+            Wire::Tun(_) | Wire::Closed => sockets.send_foreign(&route, packets),
+        };
+        if let Err(error) = result {
+            tracing::debug!("cannot send to {}: {error}", route.remote);
+        }
+        self.bytes.clear();
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Datagrams {
+    sessions: BTreeMap<SessionKey, Entry>,
+    uplinks: Vec<Uplink>,
+    /// Other carriers than TUN have sockets of their own.
+    sockets: UdpWire,
+    /// For each of those that listens, the addresses at which its listener's subflows arrive.
+    listeners: HashMap<IpAddr, Vec<IpAddr>>,
+    batch: Batch,
+    is_closed: bool,
+    pub rejections: Rejections,
+}
+
+impl Datagrams {
+    pub(crate) fn has_socket(&self, private: IpAddr) -> bool {
+        self.sockets.serves(private)
+    }
+
+    /// `listener` has the private addresses of the listener that the port belongs to, if any.
+    pub(crate) fn add_socket(&mut self, port: Port, listener: Vec<IpAddr>) -> io::Result<()> {
+        let private = port.private_address();
+        self.sockets.add(port)?;
+        self.listeners.insert(private, listener);
+        Ok(())
+    }
+
+    pub(crate) fn close_socket(&mut self, private: IpAddr) {
+        self.sockets.remove(private);
+        self.listeners.remove(&private);
+    }
+
+    /// Adds an uplink's address, or changes it.
+    pub(super) fn add_uplink(&mut self, now: Instant, uplink: Uplink) {
+        match self.uplinks.iter_mut().find(|old| old.ip() == uplink.ip()) {
+            Some(old) => *old = uplink,
+            None => self.uplinks.push(uplink),
+        }
+        self.announce_uplinks(now);
+    }
+
+    pub(super) fn remove_uplink(&mut self, now: Instant, private: IpAddr) {
+        if self.uplinks.iter().any(|uplink| uplink.ip() == private) {
+            self.uplinks.retain(|uplink| uplink.ip() != private);
+            self.close_socket(private);
+            self.announce_uplinks(now);
+        }
+    }
+
+    fn announce_uplinks(&mut self, now: Instant) {
+        for entry in self.sessions.values_mut().filter(|e| e.follows_uplinks) {
+            entry.session.set_uplinks(now, &self.uplinks);
+            entry.has_work = true;
+        }
+    }
+
+    /// A client sends from `source` alone if it has one. Returns whether the session is usable.
+    pub(crate) fn insert(
+        &mut self,
+        now: Instant,
+        key: SessionKey,
+        mut session: Session,
+        source: Option<IpAddr>,
+    ) -> io::Result<watch::Receiver<bool>> {
+        if self.is_closed {
+            return Err(shut_down());
+        }
+        if self.sessions.contains_key(&key) {
+            let message = "a session with this ticket exists";
+            return Err(io::Error::new(io::ErrorKind::AlreadyExists, message));
+        }
+        match source {
+            Some(source) => session.set_uplinks(now, &[Uplink::new(source, 0)]),
+            None => session.set_uplinks(now, &self.uplinks),
+        }
+        let (usable, receiver) = watch::channel(false);
+        let entry = Entry {
+            session,
+            follows_uplinks: source.is_none(),
+            has_work: true,
+            deadline: None,
+            bell: None,
+            reader: None,
+            usable,
+        };
+        self.sessions.insert(key, entry);
+        Ok(receiver)
+    }
+
+    pub(crate) fn remove(&mut self, key: SessionKey) {
+        self.sessions.remove(&key);
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.sessions.is_empty()
+    }
+
+    pub(super) fn close(&mut self) {
+        *self = Self {
+            is_closed: true,
+            rejections: self.rejections,
+            ..Self::default()
+        };
+    }
+
+    pub(crate) fn send(
+        &mut self,
+        now: Instant,
+        key: SessionKey,
+        flow: u32,
+        datagram: Bytes,
+    ) -> io::Result<()> {
+        let entry = self.sessions.get_mut(&key).ok_or_else(shut_down)?;
+        entry.has_work = true;
+        let queued = entry.session.send(now, flow, datagram);
+        queued.map_err(|error| io::Error::new(io::ErrorKind::InvalidInput, error))
+    }
+
+    pub(crate) fn recv(
+        &mut self,
+        key: SessionKey,
+        reader: Option<&Waker>,
+    ) -> Poll<io::Result<(u32, Bytes)>> {
+        let entry = self.sessions.get_mut(&key).ok_or_else(shut_down)?;
+        let datagram = entry.session.recv();
+        if let (None, Some(reader)) = (&datagram, reader) {
+            entry.reader = Some(reader.clone());
+        }
+        datagram.map_or(Poll::Pending, |datagram| Poll::Ready(Ok(datagram)))
+    }
+
+    pub(crate) fn stats(&self, now: Instant, key: SessionKey) -> SessionStats {
+        let entry = self.sessions.get(&key);
+        entry.map_or_else(SessionStats::default, |entry| entry.session.stats(now))
+    }
+
+    /// A path's addresses as the endpoint has them, if it runs on one of our own sockets.
+    pub(crate) fn real_route(&self, local: IpAddr, remote: SocketAddr) -> (IpAddr, SocketAddr) {
+        let remote = self.sockets.real_peer(local, remote.ip()).unwrap_or(remote);
+        let local = self.listener_address(local, remote.ip()).unwrap_or(local);
+        (local, remote)
+    }
+
+    fn listener_address(&self, socket: IpAddr, client: IpAddr) -> Option<IpAddr> {
+        let mut addresses = self.listeners.get(&socket)?.iter().copied();
+        addresses.find(|address| address.is_ipv4() == client.is_ipv4())
+    }
+
+    /// Takes a UDP payload that is no segment of the carrier. Returns whether it was authentic, or
+    /// `None` if it is not for a session at all.
+    pub(super) fn deliver(&mut self, now: Instant, packet: Foreign<'_>) -> Option<bool> {
+        if !datagram::is_packet(packet.payload) {
+            return None;
+        }
+        let mut route = Route::new(packet.local, packet.reply_to);
+        if let Some(address) = self.listener_address(packet.local, packet.source) {
+            route = route.shared_with(address, packet.source);
+        }
+        let is_server = packet.is_from_client;
+        let result = datagram::session_id(packet.payload).and_then(|id| {
+            let entry = self.sessions.get_mut(&SessionKey { id, is_server });
+            let entry = entry.ok_or(Rejection::Forged)?;
+            entry.session.handle_packet(now, route, packet.payload)?;
+            entry.has_work = true;
+            Ok(())
+        });
+        Some(result.map_err(|why| self.rejections.count(why)).is_ok())
+    }
+
+    /// Reads our own sockets, and runs the sessions that have work. Returns whether more may wait.
+    pub(super) fn turn(&mut self, cx: &mut Context<'_>, clock: Clock, wire: &mut Wire) -> bool {
+        let mut sockets = std::mem::take(&mut self.sockets);
+        let foreign = |packet: Foreign<'_>| self.deliver(clock.now(), packet);
+        // The sessions trust no ICMP error, but a socket's queue of them must be emptied.
+        let more = sockets.receive(cx, |_, _| {}, foreign) | sockets.receive_errors(cx, |_| {});
+        self.sockets = sockets;
+        if self.is_empty() {
+            return more;
+        }
+        let began = clock.now();
+        for entry in self.sessions.values_mut() {
+            let bell = entry.bell.get_or_insert_with(|| {
+                Arc::new(Bell {
+                    has_rung: false.into(),
+                    driver: cx.waker().clone(),
+                })
+            });
+            let is_due = entry.deadline.is_some_and(|deadline| deadline <= began);
+            if !(bell.has_rung.swap(false, Ordering::Acquire) || entry.has_work || is_due) {
+                continue;
+            }
+            let Self { batch, sockets, .. } = self;
+            entry.session.poll(clock.now(), |route, packet| {
+                if batch.route != Some(*route) {
+                    batch.flush(sockets, wire);
+                }
+                batch.route = Some(*route);
+                batch.bytes.extend_from_slice(packet);
+                batch.lengths.push(packet.len());
+            });
+            batch.flush(sockets, wire);
+            entry.session.set_waker(&bell.clone().into());
+            (entry.has_work, entry.deadline) = (false, entry.session.poll_timeout());
+            let usable = entry.session.is_usable();
+            (entry.usable).send_if_modified(|old| std::mem::replace(old, usable) != usable);
+            let reader = entry.reader.take_if(|_| entry.session.is_readable());
+            reader.into_iter().for_each(Waker::wake);
+        }
+        more
+    }
+
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.sessions.values().filter_map(|e| e.deadline).min()
+    }
+}

@@ -1,0 +1,121 @@
+//! The datagram socket, in memory and on both carriers.
+
+use std::io::ErrorKind;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use mpstack::datagram::{MAX_DATAGRAM, PathState, Socket};
+use mpstack::{Carrier, Stack};
+use mpstack_lab::live::testbed::live_test;
+use tokio::time::{sleep, timeout};
+
+use crate::support::{Machine, Pair, pattern, two_veths, until};
+
+const ADDRESS: &str = "10.9.0.2:5004";
+const KEY: [u8; 32] = [1; 32];
+
+async fn serve_echo(socket: Socket) -> Result<()> {
+    let mut buffer = vec![0; MAX_DATAGRAM];
+    loop {
+        let (length, peer) = socket.recv_from(&mut buffer).await?;
+        socket.send_to(&buffer[..length], peer).await.ok();
+    }
+}
+
+/// A stalled host may make a datagram stale, so it has three tries.
+async fn echo(socket: &Socket, length: usize) -> Result<()> {
+    let (sent, mut received) = (pattern(length), vec![0; MAX_DATAGRAM]);
+    for _ in 0..3 {
+        socket.send(&sent).await?;
+        while let Ok(got) = timeout(Duration::from_secs(2), socket.recv(&mut received)).await {
+            if received[..got?] == sent {
+                return Ok(());
+            }
+        }
+    }
+    anyhow::bail!("{length} bytes did not come back")
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_socket_keeps_boundaries_and_names_each_failure() -> Result<()> {
+    let pair = Pair::new().await?;
+    let server = Socket::bind(&pair.server, ADDRESS, &KEY).await?;
+    let stranger = Socket::connect(&pair.client, ADDRESS, &[2; 32]).await;
+    assert_eq!(stranger.unwrap_err().kind(), ErrorKind::PermissionDenied);
+
+    let client = Socket::connect(&pair.client, ADDRESS, &KEY).await?;
+    let too_large = client.send(&pattern(MAX_DATAGRAM + 1)).await;
+    assert_eq!(too_large.unwrap_err().kind(), ErrorKind::InvalidInput);
+    for datagram in [&b""[..], b"one", b"too long"] {
+        client.send(datagram).await?;
+    }
+    let (peer, mut buffer) = (client.local_addr(), [0; 4]);
+    drop(client);
+    for expected in [&b""[..], b"one", b"too "] {
+        let (length, from) = server.recv_from(&mut buffer).await?;
+        assert_eq!((&buffer[..length], from), (expected, peer));
+    }
+    sleep(Duration::from_secs(2)).await;
+    let gone = server.send_to(b"late", peer).await;
+    assert_eq!(gone.unwrap_err().kind(), ErrorKind::NotConnected);
+
+    let client = Socket::connect(&pair.client, ADDRESS, &KEY).await?;
+    pair.server.shutdown(Duration::ZERO).await?;
+    for socket in [client, server] {
+        let ended = socket.recv(&mut buffer).await;
+        assert_eq!(ended.unwrap_err().kind(), ErrorKind::NotConnected);
+    }
+    Ok(())
+}
+
+fn bonds_its_uplinks(carrier: Carrier) -> Result<()> {
+    let bed = two_veths().build()?;
+    let (client, server) = (Machine::new(bed.client())?, Machine::new(bed.server())?);
+    let far = server.stack(Stack::builder().carrier(carrier).accept_only(true))?;
+    server.run(async {
+        tokio::spawn(serve_echo(Socket::bind(&far, "[::]:5004", &KEY).await?));
+        echo(&Socket::connect(&far, "127.0.0.1:5004", &KEY).await?, 100).await
+    })?;
+    let stack = client.stack(Stack::builder().carrier(carrier))?;
+    client.run(async {
+        let socket = Socket::connect(&stack, ADDRESS, &KEY).await?;
+        let up = || {
+            let paths = socket.stats(socket.peer_addr().unwrap()).unwrap().paths;
+            let up = paths.iter().filter(|path| path.state == PathState::Up);
+            up.map(|path| path.local.to_string()).collect::<Vec<_>>()
+        };
+        until("both links are up", || up() == ["10.1.1.2", "10.1.2.2"]).await?;
+        for length in [1, 1472, MAX_DATAGRAM] {
+            echo(&socket, length).await?;
+        }
+
+        bed.client().ip("address del 10.1.2.2/24 dev wan2
+             address add 10.1.2.7/24 dev wan2
+             route add default via 10.1.2.1 metric 200")?;
+        bed.unplug(0)?;
+        until("the new address is up", || up() == ["10.1.2.7"]).await?;
+        echo(&socket, 3000).await?;
+
+        let stranger = tokio::net::UdpSocket::bind("0.0.0.0:0").await?;
+        stranger.send_to(b"MP\x02", ADDRESS).await?;
+        let forged = [&b"MP\x02"[..], &[0; 100]].concat();
+        stranger.send_to(&forged, ADDRESS).await?;
+        until("both are counted", || {
+            let counts = far.datagram_rejections();
+            (counts.truncated, counts.forged) == (1, 1)
+        })
+        .await?;
+        ensure!(stranger.try_recv(&mut [0]).is_err(), "it was answered");
+        Ok(())
+    })
+}
+
+#[test]
+fn bonds_its_uplinks_beside_the_tun_carrier() {
+    live_test(|| bonds_its_uplinks(Carrier::Tun));
+}
+
+#[test]
+fn bonds_its_uplinks_on_the_udp_carrier() {
+    live_test(|| bonds_its_uplinks(Carrier::Udp));
+}

@@ -1,0 +1,82 @@
+//! A peer that holds the key and sends any frames, each packet after a length byte, into a datagram
+//! session that has a working path and data in flight. Nothing may panic, or be delivered twice.
+
+#![no_main]
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use libfuzzer_sys::fuzz_target;
+use mpstack_core::datagram::{
+    Cipher, MAX_DATAGRAM, PacketKey, Route, Session, SessionConfig, Ticket, Uplink,
+};
+use mpstack_core::{ConnectionConfig, Instant};
+
+/// Accepts everything, so that the input reaches the frame parser.
+struct Open;
+
+impl Cipher for Open {
+    fn key(&self, _: &[u8; 32]) -> Box<dyn PacketKey> {
+        Box::new(Self)
+    }
+}
+
+impl PacketKey for Open {
+    fn seal(&self, _: [u8; 12], _: &[u8], _: &mut [u8]) -> [u8; 16] {
+        [0; 16]
+    }
+
+    fn open(&self, _: [u8; 12], _: &[u8], _: &mut [u8], _: [u8; 16]) -> bool {
+        true
+    }
+}
+
+fn carry(now: Instant, from: &mut Session, to: &mut Session) {
+    from.poll(now, |route, packet| {
+        let back = Route::new(route.remote.ip(), (route.local, 1).into());
+        to.handle_packet(now, back, &mut packet.to_vec()).ok();
+    });
+}
+
+fuzz_target!(|input: &[u8]| {
+    let config = SessionConfig::new(&ConnectionConfig::default(), Arc::new(Open));
+    let address = SocketAddr::from(([192, 0, 2, 1], 1));
+    let (mut now, ticket) = (Instant::ZERO, || Ticket::from_bytes([0; 32]));
+    let mut client = Session::client(now, config.clone(), ticket(), &[address]);
+    let mut server = Session::server(now, config, ticket(), [0; 32]);
+    client.set_uplinks(now, &[1, 2].map(|link| Uplink::new([10, 0, 0, link].into(), link.into())));
+    for _ in 0..4 {
+        now += Duration::from_millis(5);
+        carry(now, &mut client, &mut server);
+        carry(now, &mut server, &mut client);
+    }
+    assert!(server.is_usable());
+
+    let (mut input, mut number) = (input, 100u64);
+    while let Some((&[length, mood], rest)) = input.split_first_chunk() {
+        let frames;
+        (frames, input) = rest.split_at(rest.len().min(length.into()));
+        // Its bits choose the slot, the source, a gap in the numbers, our own traffic and a pause.
+        number += 1 + u64::from(mood >> 2 & 1);
+        let header = [&b"MP\x02"[..], &[mood & 1, 0, 0, 0, 0], &number.to_be_bytes()[2..]];
+        let packet = [&header.concat(), frames, &[0; 16]].concat();
+        let source = [10, 0, 0, 1 + (mood & 3)];
+        let route = Route::new(address.ip(), (source, 1).into());
+        for mut packet in [packet.clone(), frames.to_vec()] {
+            server.handle_packet(now, route, &mut packet).ok();
+        }
+        while let Some((_, datagram)) = server.recv() {
+            assert!(datagram.len() <= MAX_DATAGRAM);
+        }
+        assert!(server.handle_packet(now, route, &mut packet.clone()).is_err());
+
+        let size = [0, 100, 1400, 30_000][usize::from(mood >> 3 & 3)];
+        server.send(now, 0, vec![0; size].into()).unwrap();
+        now += Duration::from_micros(1 << (3 * (mood >> 5)));
+        server.poll(now, |_, packet| assert!(packet.len() <= 1472));
+        assert!(server.poll_timeout().is_none_or(|deadline| deadline > now));
+        while server.recv().is_some() {}
+        server.stats(now);
+    }
+});

@@ -1,0 +1,272 @@
+//! Turning data frames into datagrams: whole, once, and in their flow's order.
+//!
+//! Each datagram names the one that it follows and how long to wait for it, so nothing is kept for
+//! a flow but what is waiting.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Duration;
+
+use bytes::Bytes;
+use mpstack_sched::Instant;
+
+use super::SessionStats;
+use super::window::Window;
+use super::wire::Label;
+use crate::range_set::RangeSet;
+
+/// The most in each of three places: in parts, out of order, and unread. It is 100 ms of 650 Mbit/s.
+const MAX_BYTES: usize = 8 << 20;
+/// What a datagram costs beyond its bytes.
+const BOOKKEEPING: usize = 128;
+/// A datagram is refused once this many gaps have opened after it.
+const MAX_GAPS: usize = 4096;
+/// Twice the parts of the largest datagram on the narrowest path.
+const MAX_PARTS: usize = 300;
+/// The largest datagram takes this long at 128 kbit/s.
+const ASSEMBLY_TIME: Duration = Duration::from_secs(4);
+/// A missing datagram counts as lost after one to two of these.
+const SETTLING_TIME: Duration = Duration::from_millis(500);
+
+fn cost(length: usize) -> usize {
+    length + BOOKKEEPING
+}
+
+struct Partial {
+    bytes: Vec<u8>,
+    filled: RangeSet<u64>,
+    began_at: Instant,
+}
+
+/// Datagrams of which a part is missing, by number.
+#[derive(Default)]
+struct Assembly {
+    partials: BTreeMap<u64, Partial>,
+    bytes: usize,
+}
+
+impl Assembly {
+    fn add(&mut self, now: Instant, label: &Label, part: &[u8]) -> Option<Bytes> {
+        let (offset, total) = (label.offset as usize, label.total as usize);
+        if part.len() == total {
+            self.remove(label.number);
+            return Some(Bytes::copy_from_slice(part));
+        }
+        while let Some((&number, oldest)) = self.partials.first_key_value()
+            && (self.bytes > MAX_BYTES || now.since(oldest.began_at) > ASSEMBLY_TIME)
+        {
+            self.remove(number);
+        }
+        let partial = self.partials.entry(label.number).or_insert_with(|| {
+            self.bytes += cost(total);
+            Partial {
+                bytes: vec![0; total],
+                filled: RangeSet::default(),
+                began_at: now,
+            }
+        });
+        if partial.bytes.len() != total || partial.filled.count() > MAX_PARTS || part.is_empty() {
+            return None;
+        }
+        let end = offset + part.len();
+        partial.bytes[offset..end].copy_from_slice(part);
+        partial.filled.insert(offset as u64..end as u64);
+        let is_whole = partial.filled.total() == total as u64;
+        is_whole.then(|| self.remove(label.number)).flatten()
+    }
+
+    fn remove(&mut self, number: u64) -> Option<Bytes> {
+        let partial = self.partials.remove(&number)?;
+        self.bytes -= cost(partial.bytes.len());
+        Some(partial.bytes.into())
+    }
+}
+
+/// A flow, and a datagram's number.
+type Key = (u32, u64);
+
+struct Held {
+    bytes: Bytes,
+    predecessor: u64,
+    arrived_at: Instant,
+    deadline: Instant,
+}
+
+pub(super) struct Inbound {
+    assembly: Assembly,
+    held: BTreeMap<Key, Held>,
+    deadlines: BTreeSet<(Instant, Key)>,
+    held_bytes: usize,
+    released: Window,
+    ready: VecDeque<(u32, Bytes)>,
+    ready_bytes: usize,
+    /// The window's end at the last two notes, and when the later was taken.
+    ends: ([u64; 2], Instant),
+    stats: SessionStats,
+}
+
+impl Inbound {
+    pub fn new() -> Self {
+        Self {
+            assembly: Assembly::default(),
+            held: BTreeMap::new(),
+            deadlines: BTreeSet::new(),
+            held_bytes: 0,
+            released: Window::new(MAX_GAPS),
+            ready: VecDeque::new(),
+            ready_bytes: 0,
+            ends: Default::default(),
+            stats: SessionStats::default(),
+        }
+    }
+
+    pub fn on_data(&mut self, now: Instant, label: &Label, part: &[u8]) {
+        let key = (label.flow, label.number);
+        if self.released.contains(label.number) || self.held.contains_key(&key) {
+            return;
+        }
+        let Some(bytes) = self.assembly.add(now, label, part) else {
+            return;
+        };
+        let awaited = label.predecessor();
+        let Some(predecessor) = awaited.filter(|&number| !self.released.contains(number)) else {
+            self.release(key, bytes);
+            return self.release_successors(now, key);
+        };
+        let deadline = now + label.patience;
+        self.held_bytes += cost(bytes.len());
+        self.deadlines.insert((deadline, key));
+        let held = Held {
+            bytes,
+            predecessor,
+            arrived_at: now,
+            deadline,
+        };
+        self.held.insert(key, held);
+        self.on_timer(now);
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.deadlines.first().map(|&(deadline, _)| deadline)
+    }
+
+    /// Gives up on what has not come in time.
+    pub fn on_timer(&mut self, now: Instant) {
+        while let Some(&(deadline, last)) = self.deadlines.first()
+            && (deadline <= now || self.held_bytes > MAX_BYTES)
+        {
+            while let Some((&key, _)) = self.held.range((last.0, 0)..=last).next() {
+                self.release_held(now, key);
+            }
+            self.release_successors(now, last);
+        }
+        let ([_, later], noted_at) = self.ends;
+        if now.since(noted_at) >= SETTLING_TIME {
+            self.ends = ([later, self.released.end()], now);
+        }
+    }
+
+    fn release_successors(&mut self, now: Instant, after: Key) {
+        while let Some((&key, held)) = self.held.range(after..=(after.0, u64::MAX)).next()
+            && self.released.contains(held.predecessor)
+        {
+            self.release_held(now, key);
+        }
+    }
+
+    fn release_held(&mut self, now: Instant, key: Key) {
+        if let Some(held) = self.held.remove(&key) {
+            self.deadlines.remove(&(held.deadline, key));
+            self.held_bytes -= cost(held.bytes.len());
+            self.stats.held += 1;
+            self.stats.held_for += now.since(held.arrived_at);
+            self.release(key, held.bytes);
+        }
+    }
+
+    fn release(&mut self, (flow, number): Key, bytes: Bytes) {
+        self.released.insert(number);
+        if self.ready_bytes > MAX_BYTES {
+            self.stats.dropped += 1;
+            return;
+        }
+        self.ready_bytes += cost(bytes.len());
+        self.ready.push_back((flow, bytes));
+    }
+
+    pub fn is_readable(&self) -> bool {
+        !self.ready.is_empty()
+    }
+
+    pub fn pop(&mut self) -> Option<(u32, Bytes)> {
+        let (flow, bytes) = self.ready.pop_front()?;
+        self.ready_bytes -= cost(bytes.len());
+        self.stats.received += 1;
+        Some((flow, bytes))
+    }
+
+    /// The receiver's half of the statistics.
+    pub fn stats(&self, now: Instant) -> SessionStats {
+        let ([earlier, later], noted_at) = self.ends;
+        let settled = match now.since(noted_at) {
+            age if age >= 2 * SETTLING_TIME => self.released.end(),
+            age if age >= SETTLING_TIME => later,
+            _ => earlier,
+        };
+        SessionStats {
+            lost: self.released.missing(settled),
+            ..self.stats.clone()
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PATIENCE: Duration = Duration::from_millis(50);
+
+    fn label(flow: u32, number: u64, follows: u16, total: u32) -> Label {
+        Label {
+            flow,
+            number,
+            follows,
+            patience: PATIENCE,
+            offset: 0,
+            total,
+        }
+    }
+
+    fn read(inbound: &mut Inbound) -> Vec<u8> {
+        std::iter::from_fn(|| inbound.pop().map(|(_, bytes)| bytes[0])).collect()
+    }
+
+    #[test]
+    fn a_gap_holds_up_only_its_own_flow_and_only_for_a_while() {
+        let mut inbound = Inbound::new();
+        for (flow, number, follows) in [(1, 0, 0), (1, 3, 1), (1, 2, 1), (2, 4, 0), (1, 3, 1)] {
+            let label = label(flow, number, follows, 1);
+            inbound.on_data(Instant::ZERO, &label, &[number as u8]);
+        }
+        assert_eq!(read(&mut inbound), [0, 4]);
+        inbound.on_timer(Instant::ZERO + PATIENCE);
+        assert_eq!(read(&mut inbound), [2, 3]);
+        assert_eq!(inbound.stats(Instant::ZERO + 3 * SETTLING_TIME).lost, 1);
+    }
+
+    #[test]
+    fn a_peer_that_never_completes_anything_fills_no_memory() {
+        let mut inbound = Inbound::new();
+        for number in 0..2000 {
+            inbound.on_data(Instant::ZERO, &label(1, 4 * number, 0, 60_000), &[0]);
+            let early = label(1, 4 * number + 2, 1, 20_000);
+            inbound.on_data(Instant::ZERO, &early, &[0; 20_000]);
+        }
+        for bytes in [
+            inbound.assembly.bytes,
+            inbound.held_bytes,
+            inbound.ready_bytes,
+        ] {
+            assert!(bytes < MAX_BYTES + 70_000, "{bytes}");
+        }
+    }
+}

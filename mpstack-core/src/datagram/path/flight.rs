@@ -1,0 +1,308 @@
+//! The packets that are out on one route: acknowledgements, losses and delays, for the shared
+//! controller (RFC 9002).
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use mpstack_sched::Instant;
+
+use super::mtu::Mtu;
+use super::receipts::MAX_ACK_DELAY;
+use crate::congestion::{Delivered, Load, PathSettings, Rtt, RttSample, Share, Stamp};
+use crate::datagram::piece::Piece;
+use crate::datagram::wire::{Ack, timestamp};
+use crate::tcp::reverse_queue::ReverseQueue;
+
+/// What a packet of 1,500 bytes counts as. See [`charge`].
+pub(super) const SEGMENT: u64 = 1425;
+const FIRST_RTT: Duration = Duration::from_millis(100);
+/// RFC 9002 6.1.1.
+const PACKET_THRESHOLD: u64 = 3;
+/// The least allowance for a late acknowledgement: a busy host is this late to run either end.
+const MIN_MARGIN: Duration = Duration::from_millis(15);
+/// The allowance also covers the longest recent delay, up to this, and forgets half of it in so long.
+const MAX_SPIKE: Duration = Duration::from_millis(120);
+const SPIKE_HALF_LIFE: Duration = Duration::from_secs(2);
+/// An acknowledgement that was held for longer says nothing of the spacing of packets.
+const PROMPT: Duration = Duration::from_millis(1);
+/// So many lost packets are remembered, to notice that they were only late.
+const MAX_DOUBTED: usize = 32;
+/// So many probes of a silent path are remembered, in case its round trip has grown.
+const MAX_PROBES: usize = 8;
+
+/// The controller counts TCP's payload, which is 95% of a full packet on the wire.
+fn charge(size: u16) -> u64 {
+    (u64::from(size) + 28) * 19 / 20
+}
+
+pub(super) enum Content {
+    Ping,
+    MtuProbe,
+    Data(Vec<Piece>),
+}
+
+struct Sent {
+    number: u64,
+    at: Instant,
+    size: u16,
+    content: Content,
+    /// Only data counts as in flight.
+    stamp: Option<Stamp>,
+}
+
+impl Sent {
+    fn charge(&self) -> u64 {
+        self.stamp.map_or(0, |_| charge(self.size))
+    }
+
+    fn is_mtu_probe(&self) -> bool {
+        matches!(self.content, Content::MtuProbe)
+    }
+
+    fn hand_back(&mut self, lost: &mut Vec<Piece>) {
+        if let Content::Data(pieces) = &mut self.content {
+            lost.append(pieces);
+        }
+    }
+}
+
+pub(super) struct Flight {
+    pub share: Share,
+    pub mtu: Mtu,
+    pub rtt: Rtt,
+    pub reverse_queue: ReverseQueue,
+    /// The smoothed time to the peer in microseconds, wrapping, plus the offset of its clock. That
+    /// is the same on all paths, so their differences are exact.
+    pub transit: Option<u32>,
+    pub packets_lost: u64,
+    sent: VecDeque<Sent>,
+    in_flight: u64,
+    /// One past the highest packet that was acknowledged.
+    acked_end: u64,
+    last_acked_at: Instant,
+    /// By how much acknowledgements have lately been later than the smoothed round trip. WiFi and
+    /// LTE stall for far longer than the mean deviation suggests.
+    spike: Duration,
+    recovering_since: Option<Instant>,
+    doubted: VecDeque<u64>,
+    /// How often a packet that was taken for lost has arrived.
+    reorderings: u32,
+}
+
+impl Flight {
+    pub fn new(settings: PathSettings, mtu: Mtu) -> Self {
+        let mut share = Share::new(settings, Rtt::guess(FIRST_RTT));
+        share.set_mss(SEGMENT);
+        Self {
+            share,
+            mtu,
+            rtt: Rtt::guess(FIRST_RTT),
+            reverse_queue: ReverseQueue::default(),
+            transit: None,
+            packets_lost: 0,
+            sent: VecDeque::new(),
+            in_flight: 0,
+            acked_end: 0,
+            last_acked_at: Instant::ZERO,
+            spike: Duration::ZERO,
+            recovering_since: None,
+            doubted: VecDeque::new(),
+            reorderings: 0,
+        }
+    }
+
+    fn load(&self) -> Load {
+        Load {
+            in_flight: self.in_flight,
+            is_busy: self.in_flight > 0,
+        }
+    }
+
+    /// Returns what the packet counts as.
+    pub fn on_sent(&mut self, now: Instant, number: u64, size: u16, content: Content) -> u64 {
+        let is_data = matches!(content, Content::Data(_));
+        let sent = Sent {
+            number,
+            at: now,
+            size,
+            content,
+            stamp: is_data.then(|| self.share.on_sent(now, charge(size), true)),
+        };
+        let bytes = sent.charge();
+        self.in_flight += bytes;
+        self.sent.push_back(sent);
+        bytes
+    }
+
+    /// Takes an acknowledgement that left at `peer_time`. Returns the highest packet that it is the
+    /// first to report.
+    pub fn on_ack(
+        &mut self,
+        now: Instant,
+        ack: &Ack,
+        peer_time: u32,
+        lost: &mut Vec<Piece>,
+    ) -> Option<u64> {
+        let (mut bytes, mut newest_stamp, mut newest) = (0, None, None);
+        let mut oldest_at = now;
+        for range in ack.ranges.iter().rev() {
+            let index = |number| self.sent.partition_point(|sent| sent.number < number);
+            for sent in self.sent.drain(index(range.start)..index(range.end)) {
+                self.mtu
+                    .on_acked(sent.number, sent.size, sent.is_mtu_probe());
+                bytes += sent.charge();
+                oldest_at = oldest_at.min(sent.at);
+                newest_stamp = sent.stamp.or(newest_stamp);
+                newest = Some(sent);
+            }
+            if self.doubted.iter().any(|number| range.contains(number)) {
+                self.doubted.clear();
+                self.reorderings += 1;
+                self.share.undo_recovery();
+            }
+        }
+        let newest = newest?;
+        let late = (now.since(oldest_at)).saturating_sub(self.rtt.smoothed() + MAX_ACK_DELAY);
+        let halvings = (now.since(self.last_acked_at)).div_duration_f64(SPIKE_HALF_LIFE);
+        self.spike = (self.spike.mul_f64((-halvings).exp2())).max(late.min(MAX_SPIKE));
+        (self.in_flight, self.last_acked_at) = (self.in_flight - bytes, now);
+        let is_timed = newest.number + 1 == ack.ranges[0].end && newest.number >= self.acked_end;
+        let rtt = is_timed.then(|| self.measure(now, newest.at, ack.delay, peer_time));
+        self.acked_end = self.acked_end.max(newest.number + 1);
+
+        let pending = newest_stamp.map(|stamp| {
+            let sample = rtt.map(|rtt| RttSample {
+                rtt,
+                reverse_queue: self.reverse_queue.within(rtt),
+            });
+            let delivered = Delivered {
+                bytes,
+                newest: Some(stamp),
+                unambiguous: newest.stamp,
+                sample,
+                is_prompt: ack.delay <= PROMPT,
+            };
+            self.share.begin_ack(now, delivered, self.load())
+        });
+        if let (Some(rtt), None) = (rtt, &pending) {
+            self.share.on_rtt_sample(now, rtt);
+        }
+        if (self.recovering_since.take_if(|since| newest.at > *since)).is_some() {
+            self.share.end_recovery();
+        }
+        let lost_bytes = self.detect_losses(now, pending.is_none(), lost);
+        self.share
+            .finish_ack(now, pending, lost_bytes, self.load(), &[]);
+        Some(newest.number)
+    }
+
+    fn measure(
+        &mut self,
+        now: Instant,
+        sent_at: Instant,
+        held: Duration,
+        peer_time: u32,
+    ) -> Duration {
+        let rtt = (now.since(sent_at).saturating_sub(held)).max(Duration::from_micros(10));
+        self.rtt.update(now, rtt);
+        let arrived = peer_time.wrapping_sub(held.as_micros() as u32);
+        let sample = arrived.wrapping_sub(timestamp(sent_at));
+        let old = self.transit.unwrap_or(sample);
+        // Samples of a path that is only probed are few, and each must count for more.
+        let weight = if self.in_flight > 0 { 8 } else { 2 };
+        self.transit = Some(old.wrapping_add_signed(sample.wrapping_sub(old) as i32 / weight));
+        rtt
+    }
+
+    /// When the oldest packet that another has overtaken counts as lost (RFC 9002 6.1.2). The
+    /// allowance grows each time that it proves too short (RFC 8985 6.2).
+    pub fn loss_deadline(&self) -> Option<Instant> {
+        let oldest = self
+            .sent
+            .front()
+            .filter(|sent| sent.number < self.acked_end)?;
+        let rtt = self.rtt.smoothed().max(self.rtt.latest());
+        let allowance = (rtt / 8).max(PROMPT) * (1 + self.reorderings.min(7));
+        Some(oldest.at + rtt + allowance)
+    }
+
+    fn detect_losses(&mut self, now: Instant, is_unseen: bool, lost: &mut Vec<Piece>) -> u64 {
+        let (mut bytes, mut last_sent_at) = (0, Instant::ZERO);
+        while let Some(deadline) = self.loss_deadline()
+            && let Some(mut sent) = self.sent.pop_front_if(|sent| {
+                let is_overtaken = self.acked_end - sent.number > PACKET_THRESHOLD;
+                deadline <= now || (is_overtaken && self.reorderings == 0)
+            })
+        {
+            self.mtu
+                .on_lost(now, sent.number, sent.size, sent.is_mtu_probe());
+            if sent.stamp.is_some() {
+                (bytes, last_sent_at) = (bytes + sent.charge(), sent.at);
+                self.packets_lost += 1;
+                sent.hand_back(lost);
+                if self.doubted.len() == MAX_DOUBTED {
+                    self.doubted.pop_front();
+                }
+                self.doubted.push_back(sent.number);
+            }
+        }
+        if bytes > 0 {
+            self.in_flight -= bytes;
+            self.share.on_lost(bytes, last_sent_at, is_unseen);
+            self.begin_recovery(now, last_sent_at);
+        }
+        bytes
+    }
+
+    fn begin_recovery(&mut self, now: Instant, sent_at: Instant) {
+        if self.recovering_since.is_none() {
+            self.recovering_since = Some(now);
+            self.share.begin_recovery(now, sent_at);
+        }
+    }
+
+    pub fn on_loss_timer(&mut self, now: Instant, lost: &mut Vec<Piece>) {
+        if self.detect_losses(now, true, lost) > 0 {
+            self.share.set_load(self.load());
+        }
+    }
+
+    fn margin(&self) -> Duration {
+        (4 * self.rtt.deviation()).max(MIN_MARGIN + self.spike) + MAX_ACK_DELAY
+    }
+
+    /// How long an acknowledgement may take (RFC 9002 6.2.1).
+    pub fn timeout(&self) -> Duration {
+        self.rtt.smoothed() + self.margin()
+    }
+
+    /// When the path has been quiet for too long, unless an acknowledgement comes.
+    pub fn timeout_at(&self) -> Option<Instant> {
+        let awaited = |sent: &&Sent| sent.number >= self.acked_end && !sent.is_mtu_probe();
+        let oldest = self.sent.iter().find(awaited)?;
+        Some((oldest.at + self.timeout()).max(self.last_acked_at + self.margin()))
+    }
+
+    /// Hands back all data for other paths to carry. It still counts as in flight here.
+    pub fn rescue(&mut self, lost: &mut Vec<Piece>) {
+        self.sent.iter_mut().for_each(|sent| sent.hand_back(lost));
+    }
+
+    /// Stops waiting for all but the last probes. The controller hears of one loss and no timeout,
+    /// because TCP may still pass where UDP does not.
+    pub fn give_up(&mut self, now: Instant, lost: &mut Vec<Piece>) {
+        self.rescue(lost);
+        let data = self.sent.iter().filter(|sent| sent.stamp.is_some());
+        self.packets_lost += data.clone().count() as u64;
+        if let Some(sent_at) = data.map(|sent| sent.at).next_back() {
+            self.begin_recovery(now, sent_at);
+        }
+        self.sent
+            .retain(|sent| matches!(sent.content, Content::Ping));
+        self.sent
+            .drain(..self.sent.len().saturating_sub(MAX_PROBES));
+        self.in_flight = 0;
+        self.share.set_load(self.load());
+        self.mtu.on_outage();
+    }
+}

@@ -1,0 +1,42 @@
+//! A datagram, or a part of one, on its way out.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use mpstack_sched::Instant;
+
+use super::wire::Label;
+
+/// A datagram is stale once it is this much later than the paths and their queues make it.
+pub(super) const STALE_TIME: Duration = Duration::from_millis(200);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Treatment {
+    /// It takes its turn with bulk traffic.
+    Fat,
+    /// It goes first.
+    Thin,
+    /// It goes first on two paths, so neither repairs it.
+    Copied,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Piece {
+    pub label: Label,
+    pub bytes: Bytes,
+    pub treatment: Treatment,
+    /// Until when it is worth sending, or sending again.
+    pub expires_at: Instant,
+}
+
+impl Piece {
+    /// Takes its first `length` bytes.
+    pub fn split_to(&mut self, length: usize) -> Self {
+        let front = Self {
+            bytes: self.bytes.split_to(length),
+            ..*self
+        };
+        self.label.offset += length as u32;
+        front
+    }
+}

@@ -1,0 +1,361 @@
+//! One end of a session: its slots, and the order in which things are sent.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Duration;
+
+use bytes::Bytes;
+use mpstack_sched::Instant;
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha20Rng;
+
+use super::dialer::Dialer;
+use super::inbound::Inbound;
+use super::outbound::Outbound;
+use super::path::{Channel, Output, Path};
+use super::piece::Piece;
+use super::wire::{Frame, Header, SLOTS};
+use super::{
+    MAX_DATAGRAM, PathState, Rejection, Route, SessionConfig, SessionStats, Ticket, Uplink,
+};
+use crate::Group;
+use crate::congestion::{PathSettings, Wakeups};
+
+/// A session is busy for this long after it was given a datagram.
+const BUSY_TIME: Duration = Duration::from_secs(2);
+/// A client tries a link's next pair of addresses after this many timeouts.
+const TIMEOUTS_PER_ROUTE: u32 = 4;
+
+/// A datagram is longer than [`MAX_DATAGRAM`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("a datagram holds at most {MAX_DATAGRAM} bytes")]
+#[non_exhaustive]
+pub struct TooLarge;
+
+/// One of the client's links, whatever address it has at the time.
+struct Slot {
+    channel: Channel,
+    path: Option<Path>,
+    candidate: Option<Candidate>,
+}
+
+/// An address that the client's packets have begun to come from (RFC 9000 8.2).
+struct Candidate {
+    route: Route,
+    token: u64,
+    /// Each packet from it earns one challenge at most.
+    is_owed: bool,
+}
+
+enum Role {
+    Client(Box<Dialer>),
+    /// It has randomness for its challenges.
+    Server(Box<ChaCha20Rng>),
+}
+
+/// One end of a session.
+///
+/// Call [`poll`](Self::poll) after anything else that takes `&mut self` but
+/// [`recv`](Self::recv), at [`poll_timeout`](Self::poll_timeout), and when the
+/// [waker](Self::set_waker) is woken. Times must come from the clock of the group's endpoints.
+pub struct Session {
+    role: Role,
+    settings: PathSettings,
+    group: Group,
+    wakeups: Arc<Wakeups>,
+    slots: Vec<Slot>,
+    outbound: Outbound,
+    inbound: Inbound,
+    /// What paths have handed back since the last poll.
+    lost: Vec<Piece>,
+    busy_until: Instant,
+    polled_at: Instant,
+}
+
+impl Session {
+    /// The end that has the links. It tries the addresses of `server` in order.
+    pub fn client(
+        now: Instant,
+        config: SessionConfig,
+        ticket: Ticket,
+        server: &[SocketAddr],
+    ) -> Self {
+        Self::new(
+            now,
+            config,
+            ticket,
+            Role::Client(Dialer::new(server).into()),
+        )
+    }
+
+    /// The end that answers. `seed` must be random, and unknown to the client.
+    pub fn server(now: Instant, config: SessionConfig, ticket: Ticket, seed: [u8; 32]) -> Self {
+        let role = Role::Server(ChaCha20Rng::from_seed(seed).into());
+        Self::new(now, config, ticket, role)
+    }
+
+    fn new(now: Instant, config: SessionConfig, ticket: Ticket, role: Role) -> Self {
+        let is_client = matches!(role, Role::Client(_));
+        let slot = |index| Slot {
+            channel: Channel::new(now, &config, &ticket, is_client, index),
+            path: None,
+            candidate: None,
+        };
+        Self {
+            role,
+            slots: (0..SLOTS as u8).map(slot).collect(),
+            settings: config.settings,
+            group: config.group.unwrap_or_default(),
+            wakeups: Arc::default(),
+            outbound: Outbound::new(config.duplicates),
+            inbound: Inbound::new(),
+            lost: Vec::new(),
+            busy_until: Instant::ZERO,
+            polled_at: now,
+        }
+    }
+
+    /// Tells a client all the addresses that it has now. The first eight links count.
+    pub fn set_uplinks(&mut self, now: Instant, uplinks: &[Uplink]) {
+        let Role::Client(dialer) = &mut self.role else {
+            return;
+        };
+        dialer.set_uplinks(uplinks);
+        for (index, slot) in self.slots.iter_mut().enumerate() {
+            let choice = dialer.choice(index);
+            slot.channel.backup = choice.is_some_and(|(uplink, _)| uplink.backup);
+            if slot.path.as_ref().map(|path| path.route) != choice.map(|(_, route)| route) {
+                let path = |(uplink, route)| Path::new(now, self.settings, route, Some(uplink));
+                slot.replace(choice.map(path), &mut self.lost);
+            }
+        }
+    }
+
+    /// Queues a datagram. Those of one `flow` share a queue and keep their order.
+    pub fn send(&mut self, now: Instant, flow: u32, datagram: Bytes) -> Result<(), TooLarge> {
+        if datagram.len() > MAX_DATAGRAM {
+            return Err(TooLarge);
+        }
+        self.busy_until = now + BUSY_TIME;
+        self.outbound.push(now, flow, datagram);
+        Ok(())
+    }
+
+    /// The next datagram that has arrived, and its flow.
+    pub fn recv(&mut self) -> Option<(u32, Bytes)> {
+        self.inbound.pop()
+    }
+
+    /// Whether [`recv`](Self::recv) has something.
+    pub fn is_readable(&self) -> bool {
+        self.inbound.is_readable()
+    }
+
+    /// Whether any path is [up](PathState::Up).
+    pub fn is_usable(&self) -> bool {
+        self.paths().any(|(_, path)| path.state() == PathState::Up)
+    }
+
+    fn paths(&self) -> impl Iterator<Item = (&Channel, &Path)> {
+        (self.slots.iter()).filter_map(|slot| Some((&slot.channel, slot.path.as_ref()?)))
+    }
+
+    /// Takes a UDP payload that came by `route`, and decrypts it in place.
+    pub fn handle_packet(
+        &mut self,
+        now: Instant,
+        route: Route,
+        packet: &mut [u8],
+    ) -> Result<(), Rejection> {
+        let header = Header::parse(packet)?;
+        let index = usize::from(header.slot);
+        let slot = &mut self.slots[index];
+        let opened = slot.channel.open(now, header.number, packet)?;
+        if let Role::Server(random) = &mut self.role
+            && opened.is_newest
+        {
+            slot.channel.backup = header.backup;
+            slot.note_source(route, random);
+        }
+        let was_up = (slot.path.as_ref()).is_some_and(|path| path.state() == PathState::Up);
+        if let Some(path) = &mut slot.path {
+            path.on_packet(now, opened.timestamp);
+        }
+        for frame in opened.frames.flatten() {
+            match (frame, &mut slot.path) {
+                (Frame::Data(label, bytes), _) => self.inbound.on_data(now, &label, bytes),
+                (Frame::Ack(ack), Some(path)) => {
+                    let ack = (&ack, opened.timestamp);
+                    path.on_ack(now, &mut slot.channel, ack, &mut self.lost);
+                }
+                (Frame::Challenge(token), Some(path)) => path.on_challenge(token),
+                (Frame::Response { token, address_id }, _) => {
+                    if let Some(proven) = slot.candidate.take_if(|asked| asked.token == token) {
+                        let mut path = Path::new(now, self.settings, proven.route, None);
+                        path.address_id = address_id;
+                        slot.replace(Some(path), &mut self.lost);
+                    }
+                }
+                _ => {}
+            }
+        }
+        if !was_up {
+            self.share_path(now, index);
+        }
+        Ok(())
+    }
+
+    /// A path joins its group once it answers, so that one where UDP is blocked leaves TCP alone.
+    fn share_path(&mut self, now: Instant, index: usize) {
+        let is_up = |path: &Path| path.state() == PathState::Up;
+        let Some(mut path) = self.slots[index].path.take_if(|path| is_up(path)) else {
+            return;
+        };
+        let beside = |other: &&Path| other.route.subflows == path.route.subflows;
+        let others = self.paths().map(|(_, other)| other).filter(beside);
+        let neighbours: Vec<u8> = others.map(|other| other.address_id).collect();
+        path.join(now, &self.group, &neighbours, self.wakeups.of(0));
+        self.slots[index].path = Some(path);
+    }
+
+    /// Does what is due, and gives `out` each UDP payload that is to be sent now.
+    pub fn poll(&mut self, now: Instant, mut out: impl FnMut(&Route, &[u8])) {
+        self.wakeups.drain(drop);
+        self.polled_at = now;
+        self.inbound.on_timer(now);
+        self.outbound.on_timer(now);
+        self.review_paths(now);
+        self.send_thin(now, &mut out);
+        self.send_fat(now, &mut out);
+        for slot in &mut self.slots {
+            if let Some(candidate) = &mut slot.candidate
+                && std::mem::take(&mut candidate.is_owed)
+            {
+                (slot.channel).challenge(now, &candidate.route, candidate.token, &mut out);
+            }
+            match &mut slot.path {
+                Some(path) => {
+                    path.send_control(now, &mut slot.channel, now < self.busy_until, &mut out);
+                }
+                None => slot.channel.rest(),
+            }
+        }
+    }
+
+    /// Runs the paths' timers, plans anew, and takes data off paths that the plan leaves out.
+    fn review_paths(&mut self, now: Instant) {
+        for (index, slot) in self.slots.iter_mut().enumerate() {
+            if let Some(path) = &mut slot.path
+                && path.on_timer(now, &mut self.lost)
+                && path.state() == PathState::Silent
+                && path.timeouts() % TIMEOUTS_PER_ROUTE == 0
+                && let Role::Client(dialer) = &mut self.role
+                && let Some((uplink, route)) = dialer.advance(index)
+            {
+                let next = Path::new(now, self.settings, route, Some(uplink));
+                let earlier = std::mem::replace(path, next);
+                path.succeed(earlier);
+            }
+        }
+        let outlook =
+            |(index, slot): (usize, &Slot)| slot.path.as_ref()?.outlook(index, slot.channel.backup);
+        let outlooks = self.slots.iter().enumerate().filter_map(outlook);
+        self.outbound.plan = self.outbound.plan.next(outlooks.collect());
+        for (index, slot) in self.slots.iter_mut().enumerate() {
+            if let Some(path) = &mut slot.path
+                && self
+                    .outbound
+                    .plan
+                    .lanes
+                    .iter()
+                    .all(|lane| lane.slot != index)
+            {
+                path.withdraw(&mut self.lost);
+            }
+        }
+        self.outbound.repair(now, &mut self.lost);
+    }
+
+    fn send_thin(&mut self, now: Instant, out: &mut Output<'_>) {
+        while let Some((piece, first, second)) = self.outbound.pop_thin() {
+            for index in second.into_iter().chain([first]) {
+                if let Some(path) = &mut self.slots[index].path {
+                    path.push_thin(piece.clone());
+                }
+            }
+        }
+        for slot in &mut self.slots {
+            if let Some(path) = &mut slot.path {
+                path.send_thin(now, &mut slot.channel, out);
+            }
+        }
+    }
+
+    fn send_fat(&mut self, now: Instant, out: &mut Output<'_>) {
+        let outbound = &mut self.outbound;
+        for lane in outbound.plan.lanes.clone() {
+            let Slot { channel, path, .. } = &mut self.slots[lane.slot];
+            while let Some(path) = path
+                && (path.has_fat() || outbound.has_fat_for(now, &lane))
+            {
+                let flows = outbound.fat_flows();
+                let source = &mut || outbound.pop_fat(now, &lane);
+                if !path.send_fat(now, channel, flows, source, out) {
+                    break;
+                }
+            }
+        }
+    }
+
+    /// When [`poll`](Self::poll) is due, unless something happens before.
+    pub fn poll_timeout(&self) -> Option<Instant> {
+        let is_busy = self.polled_at < self.busy_until;
+        let paths = self
+            .paths()
+            .map(|(channel, path)| path.deadline(channel, is_busy));
+        let queues = [
+            self.inbound.deadline(),
+            self.outbound.deadline(self.polled_at),
+        ];
+        paths.chain(queues).flatten().min()
+    }
+
+    /// Has `waker` woken, once, when another sender of the group makes it this session's turn.
+    pub fn set_waker(&self, waker: &Waker) {
+        self.wakeups.set_waker(Some(waker));
+    }
+
+    /// This end's counts and paths.
+    pub fn stats(&self, now: Instant) -> SessionStats {
+        let mut stats = self.inbound.stats(now);
+        self.outbound.report(&mut stats);
+        stats.paths = self
+            .paths()
+            .map(|(channel, path)| path.stats(channel))
+            .collect();
+        stats
+    }
+}
+
+impl Slot {
+    fn replace(&mut self, path: Option<Path>, lost: &mut Vec<Piece>) {
+        if let Some(mut old) = std::mem::replace(&mut self.path, path) {
+            old.close(lost);
+        }
+    }
+
+    /// The client's newest packet came by `route`. Data keeps to the old route until a new one has
+    /// echoed a challenge, because anybody on the way can send a copy from another address.
+    fn note_source(&mut self, route: Route, random: &mut ChaCha20Rng) {
+        if self.path.as_ref().is_some_and(|path| path.route == route) {
+            return;
+        }
+        let known = self.candidate.take().filter(|known| known.route == route);
+        self.candidate = Some(Candidate {
+            route,
+            token: known.map_or_else(|| random.random(), |known| known.token),
+            is_owed: true,
+        });
+    }
+}
