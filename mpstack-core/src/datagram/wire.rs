@@ -91,6 +91,10 @@ impl Header {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[expect(
+    clippy::large_enum_variant,
+    reason = "frames live on the stack, one at a time"
+)]
 pub(super) enum Frame<'a> {
     Ping,
     Ack(Ack),

@@ -220,6 +220,11 @@ impl Endpoint {
         self.host.counters
     }
 
+    /// The ID by which joins name a local address (RFC 8684 3.2).
+    pub fn address_id(&self, ip: IpAddr) -> Option<u8> {
+        self.host.paths.addresses.id(ip)
+    }
+
     /// Every local address, in the order in which they were added. It visits every connection.
     pub fn address_stats(&self, _now: Instant) -> Vec<AddressStats> {
         let mut stats = self.host.paths.addresses.stats();

@@ -70,7 +70,10 @@ impl State {
             .add_address(now, address.backup(source.backup).uplink(source.uplink));
         self.public.insert(source.private, source.public);
         if let Some(link) = source.link {
-            let uplink = Uplink::new(source.private, link).backup(source.backup);
+            let id = self.endpoint.address_id(source.private).unwrap_or(0);
+            let uplink = Uplink::new(source.private, link)
+                .address_id(id)
+                .backup(source.backup);
             let mtu = source.mtu.saturating_add(self.wire.overhead());
             self.datagrams.add_uplink(now, uplink.mtu(mtu));
         }

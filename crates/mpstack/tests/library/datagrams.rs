@@ -60,6 +60,10 @@ async fn a_socket_keeps_boundaries_and_names_each_failure() -> Result<()> {
     assert_eq!(gone.unwrap_err().kind(), ErrorKind::NotConnected);
 
     let client = Socket::connect(&pair.client, ADDRESS, &KEY).await?;
+    let mut large = vec![0; MAX_DATAGRAM];
+    client.send(&pattern(MAX_DATAGRAM)).await?;
+    server.recv(&mut large).await?;
+    assert!(large == pattern(MAX_DATAGRAM));
     pair.server.shutdown(Duration::ZERO).await?;
     for socket in [client, server] {
         let ended = socket.recv(&mut buffer).await;
@@ -85,7 +89,7 @@ fn bonds_its_uplinks(carrier: Carrier) -> Result<()> {
             up.map(|path| path.local.to_string()).collect::<Vec<_>>()
         };
         until("both links are up", || up() == ["10.1.1.2", "10.1.2.2"]).await?;
-        for length in [1, 1472, MAX_DATAGRAM] {
+        for length in [1, 1472, 10_000] {
             echo(&socket, length).await?;
         }
 

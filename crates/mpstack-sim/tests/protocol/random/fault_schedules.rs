@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use mpstack_core::{ConnectionConfig, Group};
 use mpstack_sim::{Network, Segment, Side, Socket};
 use rand::{Rng, seq::IndexedRandom};
 
@@ -9,7 +10,7 @@ use super::{
     for_seeds,
     world::{COMBINATIONS, World},
 };
-use crate::support::*;
+use crate::support::{flows::Echo, *};
 
 /// How bad a schedule gets, and so what may be asked of the connections.
 #[derive(Clone, Copy, PartialEq)]
@@ -31,7 +32,7 @@ fn random_fault_schedules_end_without_wrong_byte_hang_panic_or_leak() {
         let weather = *kinds.choose(&mut world.rng).unwrap();
         let paths = world.paths();
         let checksums = weather == Weather::OneCleanPath && world.rng.random();
-        let adjust = |config: mpstack_core::ConnectionConfig| {
+        let adjust = |config: ConnectionConfig| {
             if checksums {
                 config.checksum(true)
             } else {
@@ -63,6 +64,48 @@ fn random_fault_schedules_end_without_wrong_byte_hang_panic_or_leak() {
         }
         net.run_for(span * 2)?;
         finish_all(&mut net, &sockets, weather != Weather::Anything)
+    });
+}
+
+/// An [`Echo`] panics at a datagram that is changed or comes twice.
+#[test]
+fn random_fault_schedules_never_change_or_repeat_a_datagram_and_leave_the_session_working() {
+    for_seeds(COMBINATIONS, |seed| {
+        let mut world = World::new(seed << 32);
+        world.seed = seed;
+        let groups = Side::BOTH.map(|_| Group::new());
+        let grouped =
+            |side: Side, config: ConnectionConfig| config.group(groups[side as usize].clone());
+        let paths = world.paths();
+        let mut net = world.network_by_side(paths, grouped);
+        let [client, server] = Side::BOTH.map(|side| grouped(side, world.config()));
+        net.open_datagrams(&client, &server, world.rng.random_bool(0.2).then_some(0.1));
+
+        let (socket, peer) = net.establish()?;
+        exchange(&mut net, socket)?;
+        let span = ms(world.spread(500..8_000));
+        for socket in [socket, peer] {
+            world.script(&mut net, socket, span);
+        }
+        for _ in 0..world.spread(1..20) {
+            add_fault(&mut world, &mut net, Weather::Outages, false, span);
+        }
+        let mut echoes = [4..300, 300..1500, 1500..65_000].map(|sizes| {
+            let size = world.spread(sizes);
+            Echo::new(
+                size as usize,
+                world.spread(1..300_000 / size.max(300)) as u32,
+            )
+        });
+        flows::run(&mut net, &mut echoes.each_mut().map(|e| e as _), span * 2)?;
+
+        // The links keep their random loss, of up to 8% each way.
+        flows::run(&mut net, &mut [], secs(20))?;
+        let (mut call, since) = (Echo::new(100, 10), net.now());
+        flows::run(&mut net, &mut [&mut call], secs(12))?;
+        let call = call.quality(since, net.now().saturating_sub(secs(1)));
+        assert!(call.lost < 35.0, "{call:?}");
+        finish_all(&mut net, &[socket, peer], true)
     });
 }
 

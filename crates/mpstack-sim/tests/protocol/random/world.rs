@@ -68,7 +68,7 @@ impl World {
     }
 
     /// The seed picks the scheduler and congestion control; the rest is random for each side.
-    fn config(&mut self) -> ConnectionConfig {
+    pub fn config(&mut self) -> ConnectionConfig {
         let (schedulers, controls) = (SchedulerKind::ALL, CongestionControl::ALL);
         let seed = self.seed as usize;
         let rules = [IdleRestart::Validate, IdleRestart::Reset, IdleRestart::Keep];
@@ -100,6 +100,14 @@ impl World {
         paths: Vec<Path>,
         adjust: impl Fn(ConnectionConfig) -> ConnectionConfig,
     ) -> Network {
+        self.network_by_side(paths, |_, config| adjust(config))
+    }
+
+    pub fn network_by_side(
+        &mut self,
+        paths: Vec<Path>,
+        adjust: impl Fn(Side, ConnectionConfig) -> ConnectionConfig,
+    ) -> Network {
         let mut net = Network::builder()
             .seed(self.seed)
             .ipv6(self.rng.random())
@@ -107,8 +115,8 @@ impl World {
             .paths(paths)
             .endpoint(Side::Client, self.endpoint())
             .endpoint(Side::Server, self.endpoint())
-            .config_at(Side::Client, adjust(self.config()))
-            .config_at(Side::Server, adjust(self.config()))
+            .config_at(Side::Client, adjust(Side::Client, self.config()))
+            .config_at(Side::Server, adjust(Side::Server, self.config()))
             .build();
         for path in 0..net.path_count() {
             // The MSS, window scale, SACK or timestamp option.
