@@ -1,5 +1,5 @@
 //! IP packets and the UDP carrier's datagrams, each after a length byte, into a listening endpoint:
-//! the frame, IP, TCP, option and ICMP parsers, and the handshake.
+//! the frame, IP, TCP, option and ICMP parsers, and the handshake. And the same into a capture.
 
 #![no_main]
 
@@ -18,10 +18,11 @@ fuzz_target!(|input: &[u8]| {
             .listen(address.parse().unwrap(), ConnectionConfig::default())
             .unwrap();
     }
-    let (mut now, mut input) = (Instant::ZERO, input);
+    let (mut now, mut input, mut pieces) = (Instant::ZERO, input, Vec::new());
     while let Some((&length, rest)) = input.split_first() {
         let piece;
         (piece, input) = rest.split_at(rest.len().min(length.into()));
+        pieces.push(piece);
         if as_datagram(&mut endpoint, now, piece).is_none() {
             endpoint.claims(piece);
             endpoint.handle_packet(now, piece, Checksum::Trusted);
@@ -37,6 +38,7 @@ fuzz_target!(|input: &[u8]| {
         now += Duration::from_millis(400);
         endpoint.handle_timeout(now);
     }
+    mpstack_tun::parsers::captured(pieces.into_iter());
 });
 
 /// The frame's reserved byte picks the family, the role, and whether the datagram arrives or is

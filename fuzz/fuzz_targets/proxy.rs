@@ -1,16 +1,18 @@
 //! What the daemon reads from clients and from the other end of the tunnel: SOCKS5, proxied URLs,
-//! destinations, tunnel messages, the handshake and encrypted records.
+//! destinations, tunnel messages, datagrams, the handshake and encrypted records.
 
 #![no_main]
 
 use libfuzzer_sys::fuzz_target;
 use mpstackd::parsers::{
-    Destination, Key, address_to_origin, destination,
+    Destination, Key, address_to_origin,
+    datagram::Message,
+    destination,
     greeting::{Introduction, Offer},
     handshake::{self, Cipher, Initiator},
     message::{Request, decode_answer},
     records::MAX_SEALED,
-    socks,
+    socks, split_frame,
 };
 
 fuzz_target!(|input: &[u8]| {
@@ -39,6 +41,11 @@ fn url(input: &[u8]) {
 fn messages(input: &[u8]) {
     assert!(socks::greeting(input).is_none_or(|(_, length)| length <= input.len()));
     decode_answer(input);
+    if let Some(message) = Message::decode(input) {
+        assert_eq!(Message::decode(&message.encode()), Some(message));
+    }
+    let mut frames = input.into();
+    while let Ok(Some(_)) = split_frame(&mut frames) {}
     if let Some(introduction) = Introduction::decode(input) {
         assert_eq!(
             Introduction::decode(&introduction.encode()),

@@ -7,6 +7,7 @@ mod admin;
 mod cli;
 mod config;
 mod daemon;
+mod datagrams;
 mod doctor;
 mod ingress;
 mod log;
@@ -25,6 +26,7 @@ pub use cli::main;
 pub mod parsers {
     pub use crate::{
         config::parse as config,
+        datagrams::{message as datagram, split_frame},
         ingress::{
             http_proxy::{address_to_origin, destination},
             socks::wire as socks,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use mpstack::Stack;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SetOnce};
 
-use crate::{log::warn_throttled, tally::Tally};
+use crate::{datagrams::Meter, log::warn_throttled, tally::Tally};
 
 /// The right to relay one connection.
 pub type Admission = OwnedSemaphorePermit;
@@ -13,6 +13,7 @@ pub type Admission = OwnedSemaphorePermit;
 pub struct Shared {
     pub stack: Stack,
     pub tally: Arc<Tally>,
+    pub datagrams: Arc<Meter>,
     pub limit: usize,
     room: Arc<Semaphore>,
     draining: SetOnce<()>,
@@ -24,6 +25,7 @@ impl Shared {
         Arc::new(Self {
             stack,
             tally: Arc::default(),
+            datagrams: Arc::default(),
             limit,
             room,
             draining: SetOnce::new(),

@@ -8,6 +8,7 @@ use prometheus_client::{
     registry::Registry,
 };
 
+use super::datagrams::DatagramStatus;
 use super::status::{ClientStatus, PathStatus, Status};
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -47,6 +48,9 @@ pub fn render(status: &Status) -> String {
             "Connections that wait for a flow",
             tunnel.warm as f64,
         );
+    }
+    if let Some(datagrams) = &status.datagrams {
+        metrics.datagrams(datagrams, &status.paths);
     }
     let (connections, objects) = (&status.connections, &status.objects);
     metrics.gauge(
@@ -157,6 +161,31 @@ impl Metrics {
             "client_received_bytes",
             "Payload received from it",
             each(|it| it.bytes_received),
+        );
+    }
+
+    fn datagrams(&mut self, datagrams: &DatagramStatus, paths: &[PathStatus]) {
+        self.gauge(
+            "datagram_flows",
+            "Inner sources of UDP and ping",
+            datagrams.flows as f64,
+        );
+        let counts = datagrams.counts.iter();
+        let counts = counts.map(|(name, &count)| (vec![("event", name.clone())], count));
+        self.counters("datagrams", "What became of datagrams", counts);
+        let wait = Counter::<f64, AtomicU64>::default();
+        wait.inc_by(datagrams.reorder_wait_s);
+        self.0.register(
+            "datagram_reorder_wait_seconds",
+            "Time spent waiting for earlier datagrams",
+            wait,
+        );
+        let passes =
+            |path: &PathStatus| Some((vec![("path", path.name.clone())], f64::from(path.udp?)));
+        self.gauges(
+            "path_udp",
+            "Whether UDP passes on the uplink",
+            paths.iter().filter_map(passes),
         );
     }
 

@@ -1,5 +1,6 @@
 //! `--admin`: the status page, `/status` and `/metrics`. All of it is read-only.
 
+mod datagrams;
 mod metrics;
 mod query;
 mod status;

@@ -46,6 +46,7 @@ function showPath(path, time) {
   card.samples.push({ time, path, rtt, received: mbit("bytes_received"), sent: mbit("bytes_sent") });
 
   const totals = [`${size(path.bytes_received)} received`, `${size(path.bytes_sent)} sent`, `${path.subflows} subflows`];
+  if (path.udp === false) totals.push("TCP only: UDP does not pass");
   say(card.node, "h2", path.name);
   say(card.node, ".state", path.state);
   say(card.node, ".reason", path.reason && `Unused: ${path.reason}${path.fix ? `. Fix: ${path.fix}` : ""}`);
@@ -67,6 +68,7 @@ function show(status) {
   say(document, "#settings", settings.join(" · "));
   say(document, "#connections", `Connections: ${connections.open} open, ${connections.total} in all, ${connections.refused} refused`);
   say(document, "#tunnel", tunnel && `Tunnel to ${tunnel.server}: ${tunnel.state}, ${tunnel.warm} connections ready`);
+  say(document, "#datagrams", status.datagrams && `Datagrams: ${status.datagrams.summary}`);
   const noUplink = status.role === "client" && !paths.length ? "No uplink has an address and a default route." : null;
   say(document, "#problem", status.draining ? "The daemon is stopping." : (noUplink ?? outages(tunnel)));
   for (const [name, card] of cards) {

@@ -6,8 +6,10 @@ use mpstack::{UplinkState, UplinkStatus};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
+use super::datagrams::DatagramStatus;
 use crate::{
     config::Settings,
+    datagrams::Switch,
     ingress::publish::Publisher,
     shared::Shared,
     tunnel::{Account, Accounts, Client, Health, Report},
@@ -28,6 +30,7 @@ pub struct Status {
     pub tunnel: Option<TunnelStatus>,
     pub published: Vec<PublishedStatus>,
     pub clients: Vec<ClientStatus>,
+    pub datagrams: Option<DatagramStatus>,
     pub connections: Connections,
     pub objects: Objects,
     pub counters: BTreeMap<String, u64>,
@@ -49,6 +52,8 @@ pub struct PathStatus {
     pub bytes_received: u64,
     pub subflows: usize,
     pub local_queue: u32,
+    /// Whether UDP passes on it, where datagrams have tried.
+    pub udp: Option<bool>,
 }
 
 #[derive(Default, Deserialize, Serialize)]
@@ -136,6 +141,7 @@ pub struct Source {
     pub tunnel: Option<Arc<Client>>,
     pub accounts: Option<Arc<Accounts>>,
     pub publishers: Vec<Arc<Publisher>>,
+    pub datagrams: Option<Arc<Switch>>,
     started: Instant,
 }
 
@@ -147,6 +153,7 @@ impl Source {
             tunnel: None,
             accounts: None,
             publishers: Vec::new(),
+            datagrams: None,
             started: Instant::now(),
         }
     }
@@ -160,6 +167,11 @@ impl Source {
     pub fn paths(&self) -> Vec<PathStatus> {
         let uplinks = self.shared.stack.uplinks().into_iter();
         let mut paths: Vec<_> = uplinks.map(PathStatus::from).collect();
+        let passing = self.shared.datagrams.uplinks();
+        for path in paths.iter_mut().filter(|path| path.works()) {
+            let tried = passing.iter().filter(|(name, _)| *name == path.name);
+            path.udp = tried.map(|&(_, passes)| passes).max();
+        }
         let Some(servers) = self.tunnel.as_deref().map(Client::servers) else {
             return paths;
         };
@@ -212,6 +224,7 @@ impl Source {
                 .map(|client| tunnel_status(client, &settings)),
             published: self.publishers.iter().map(|it| (&**it).into()).collect(),
             clients: self.clients(),
+            datagrams: DatagramStatus::of(&self.shared, self.datagrams.as_deref()),
             connections: Connections {
                 open: self.shared.open_connections(),
                 limit: self.shared.limit,
@@ -303,6 +316,7 @@ impl From<UplinkStatus> for PathStatus {
             bytes_received: uplink.bytes_received,
             subflows: uplink.subflows,
             local_queue: uplink.local_queue,
+            udp: None,
         }
     }
 }

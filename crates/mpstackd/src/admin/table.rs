@@ -42,6 +42,9 @@ pub fn render(status: &Status) -> String {
             lines.push("new connections go direct, outside the tunnel".into());
         }
     }
+    if let Some(datagrams) = &status.datagrams {
+        lines.push(format!("datagrams: {}", datagrams.summary));
+    }
     for published in &status.published {
         let cause = published.error.as_ref().map(|cause| format!(": {cause}"));
         let PublishedStatus {
@@ -87,7 +90,10 @@ fn path_table(paths: &[PathStatus]) -> Vec<String> {
             size(path.bytes_sent),
             size(path.bytes_received),
             path.subflows.to_string(),
-            path.reason.clone().unwrap_or_default(),
+            match path.udp {
+                Some(false) => "TCP only: UDP does not pass".into(),
+                _ => path.reason.clone().unwrap_or_default(),
+            },
         ]
     }));
     align(&rows)

@@ -43,6 +43,10 @@ pub struct Settings {
     #[arg(long, value_name = "NAME", default_value_t)]
     #[serde(with = "as_text")]
     pub carrier: Carrier,
+    /// On a client, whether the transparent modes take UDP and ping [default: off]. On a server,
+    /// whether the tunnel carries any [default: on]
+    #[arg(long, value_name = "on|off")]
+    pub datagrams: Option<Switch>,
     /// error, warn, info, debug or trace
     #[arg(long, value_name = "LEVEL", default_value = "info")]
     #[serde(with = "as_text")]
@@ -80,6 +84,14 @@ pub struct Settings {
     #[serde(deserialize_with = "list", serialize_with = "one_or_list")]
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub transparent: Vec<String>,
+    /// Send this machine's own traffic through the tunnel
+    #[arg(long, help_heading = CLIENT)]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub transparent_host: bool,
+    /// Accept UDP here and carry it through the tunnel to HOST, as the server sees it
+    #[arg(long, value_name = "[LOCAL:]PORT=HOST:PORT", help_heading = CLIENT)]
+    #[serde(deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
+    pub forward_udp: Vec<Mapping>,
     /// Destinations that --transparent leaves to the ordinary route
     #[arg(long, value_name = "CIDR", help_heading = CLIENT)]
     #[serde(deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
@@ -193,6 +205,9 @@ impl Default for Settings {
             ports: None,
             client: Vec::new(),
             bypass: Vec::new(),
+            transparent_host: false,
+            forward_udp: Vec::new(),
+            datagrams: None,
             warm: None,
             warm_busy: None,
             expose: Vec::new(),

@@ -10,8 +10,14 @@ use tracing::warn;
 use super::{Keys, links};
 use crate::{
     admin,
-    config::{LocalAddress, Settings},
-    ingress::{Exit, http_proxy, plain, publish::Publisher, socks, transparent::Transparent},
+    config::{LocalAddress, Mapping, Settings},
+    datagrams::{self, Gateway, Switch},
+    ingress::{
+        Exit, forward_udp, http_proxy, plain,
+        publish::Publisher,
+        socks,
+        transparent::{Origin, Transparent},
+    },
     net::{Groups, tcp},
     shared::Shared,
     tunnel::{Client, Server, Warmth},
@@ -60,15 +66,19 @@ impl Services {
         let mut source = admin::Source::new(shared.clone(), live);
         if let (Some(address), Keys::Server(accounts)) = (settings.listen, keys) {
             let listener = services.listen_multipath("listen", address).await?;
+            let gateway = open_gateway(shared, &settings, &listener).await;
             if address.0.ip().is_loopback() {
                 warn!(
                     "the tunnel listens on {address}, which no other host can reach; for all addresses, give [::]:{}",
                     address.0.port()
                 );
             }
-            services
-                .accepting
-                .spawn(Server::run(shared.clone(), accounts.clone(), listener));
+            services.accepting.spawn(Server::run(
+                shared.clone(),
+                accounts.clone(),
+                listener,
+                gateway,
+            ));
             source.accounts = Some(accounts.clone());
         }
         if let Keys::Client(key) = keys {
@@ -76,8 +86,11 @@ impl Services {
                 idle: settings.warm.unwrap_or_default(),
                 busy: settings.warm_busy.unwrap_or_default(),
             };
-            let keeps_watch =
-                warmth.idle > 0 || !settings.transparent.is_empty() || !settings.publish.is_empty();
+            let keeps_watch = warmth.idle > 0
+                || !settings.transparent.is_empty()
+                || settings.transparent_host
+                || !settings.forward_udp.is_empty()
+                || !settings.publish.is_empty();
             let client = Client::start(
                 shared.clone(),
                 &settings.server,
@@ -85,7 +98,14 @@ impl Services {
                 warmth,
                 keeps_watch,
             )?;
-            let exit = Exit::new(client.clone(), settings.when_down.unwrap_or_default());
+            let switch = Switch::new(settings.duplicates, shared.datagrams.clone());
+            source.datagrams = Some(switch.clone());
+            let exit = Exit::new(
+                client.clone(),
+                settings.when_down.unwrap_or_default(),
+                switch,
+            );
+            tokio::spawn(exit.clone().route_datagrams());
             tokio::spawn(exit.clone().log_changes());
             services.start_proxies(&settings, &exit).await?;
             for spec in &settings.publish {
@@ -141,11 +161,32 @@ impl Services {
                     );
                 }
             }
-            let transparent = Transparent::start(self.shared.clone(), exit.clone(), settings).await;
             let transparent =
-                transparent.with_context(|| format!("cannot take over TCP from {lans:?}"))?;
+                Transparent::start(self.shared.clone(), exit.clone(), settings, Origin::Lan).await;
+            let transparent =
+                transparent.with_context(|| format!("cannot take over traffic from {lans:?}"))?;
             self.listening.push(format!("transparent={lans}"));
             self.accepting.spawn(transparent.serve());
+        }
+        if settings.transparent_host {
+            let transparent = Transparent::start(
+                self.shared.clone(),
+                exit.clone(),
+                settings,
+                Origin::ThisHost,
+            )
+            .await;
+            let transparent = transparent.context("cannot take over this host's traffic")?;
+            self.listening.push("transparent-host".into());
+            self.accepting.spawn(transparent.serve());
+        }
+        for Mapping { listen, to } in &settings.forward_udp {
+            let socket =
+                datagrams::bind(listen.0).with_context(|| cannot_listen("forward-udp", *listen))?;
+            self.note("forward-udp", socket.local_addr()?);
+            exit.datagrams.demand();
+            let serve = forward_udp::serve(exit.datagrams.clone(), socket, to.clone().into());
+            self.accepting.spawn(serve);
         }
         Ok(())
     }
@@ -169,6 +210,26 @@ impl Services {
     fn note(&mut self, name: &str, address: SocketAddr) {
         self.listening.push(format!("{name}={address}"));
     }
+}
+
+/// `None` with `--datagrams off`.
+async fn open_gateway(
+    shared: &Shared,
+    settings: &Settings,
+    listener: &Listener,
+) -> Option<Gateway> {
+    if settings.datagrams.is_some_and(|switch| !switch.0) {
+        return None;
+    }
+    let port = listener.datagram_port().await;
+    let port = port
+        .inspect_err(|error| warn!("UDP: {error}; datagrams will travel inside the tunnel's TCP"));
+    Some(Gateway::new(
+        port.ok(),
+        settings.duplicates,
+        shared.datagrams.clone(),
+        shared.limit,
+    ))
 }
 
 fn cannot_listen(name: &str, address: LocalAddress) -> String {

@@ -10,6 +10,7 @@ use mpstack::{
 
 use crate::{
     config::{Role, Settings},
+    datagrams,
     log::printable,
 };
 
@@ -61,7 +62,28 @@ pub fn examine_settings(settings: &Settings) -> (String, Result<()>) {
         checks.retain(|check| check.severity != Severity::Ok || !is_tried(check));
         checks.extend(trials);
     }
+    let takes_datagrams =
+        settings.listen.is_some() && settings.datagrams.is_none_or(|switch| switch.0);
+    checks.extend(takes_datagrams.then(check_ping));
     report(&checks)
+}
+
+fn check_ping() -> Check {
+    let fix = "grant CAP_NET_RAW, or run `sysctl -w net.ipv4.ping_group_range='0 2147483647'`";
+    let (severity, detail, fix) = match datagrams::can_ping() {
+        true => (Severity::Ok, "this user may send it for clients", None),
+        false => (
+            Severity::Warning,
+            "this user may not send it for clients",
+            Some(fix.into()),
+        ),
+    };
+    Check {
+        severity,
+        subject: "ping".into(),
+        detail: detail.into(),
+        fix,
+    }
 }
 
 fn report(checks: &[Check]) -> (String, Result<()>) {

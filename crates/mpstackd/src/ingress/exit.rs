@@ -8,16 +8,18 @@ use tracing::{info, warn};
 
 use crate::{
     config::WhenDown,
+    datagrams::{Screen, Switch},
     net::{self, Destination, Guard},
     relay::{End, Socket, relay},
-    tunnel::{Client, Health, Lease, message::Refusal},
+    tunnel::{Client, Health, Lease, carry_datagrams, message::Refusal},
 };
 
 pub struct Exit {
     pub tunnel: Arc<Client>,
     pub when_down: WhenDown,
+    pub datagrams: Arc<Switch>,
     /// A proxy's users must not reach, from inside, what this host offers only to itself.
-    guard: Guard,
+    guard: Arc<Guard>,
 }
 
 /// A connection to a destination.
@@ -27,11 +29,12 @@ pub enum Onward {
 }
 
 impl Exit {
-    pub fn new(tunnel: Arc<Client>, when_down: WhenDown) -> Arc<Self> {
+    pub fn new(tunnel: Arc<Client>, when_down: WhenDown, datagrams: Arc<Switch>) -> Arc<Self> {
         Arc::new(Self {
             tunnel,
             when_down,
-            guard: Guard::of_own_addresses(),
+            datagrams,
+            guard: Guard::of_own_addresses().into(),
         })
     }
 
@@ -51,6 +54,23 @@ impl Exit {
         }
         let stream = net::connect_tcp(addresses).await?;
         Ok(Onward::Direct(Socket::new(stream)))
+    }
+
+    /// Gives datagrams their way out, for ever.
+    pub async fn route_datagrams(self: Arc<Self>) {
+        let mut servers = self.tunnel.servers();
+        let go_direct_when_down = async {
+            self.datagrams.wanted().await;
+            servers.mark_changed();
+            while self.when_down == WhenDown::Direct && servers.changed().await.is_ok() {
+                let guard = self.guard.clone();
+                let screen: Screen = Arc::new(move |ip| guard.permits(ip));
+                let is_down = servers.borrow().active().is_none();
+                self.datagrams.set_direct(is_down.then_some(screen));
+            }
+        };
+        let tunnel = carry_datagrams(self.tunnel.clone(), self.datagrams.clone());
+        tokio::join!(tunnel, go_direct_when_down, self.datagrams.maintain());
     }
 
     /// Logs each change in where new connections go.

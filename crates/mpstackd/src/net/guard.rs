@@ -105,6 +105,12 @@ impl Guard {
         Ok(())
     }
 
+    /// Not while the host's addresses cannot be read.
+    pub fn permits(&self, ip: IpAddr) -> bool {
+        self.rules()
+            .is_ok_and(|rules| permits(&rules, ip.to_canonical()))
+    }
+
     pub fn rules(&self) -> io::Result<Arc<[Rule]>> {
         let mut cache = self.rules.lock().unwrap_or_else(PoisonError::into_inner);
         let (_, rules) = match &mut *cache {

@@ -10,6 +10,7 @@ use crate::net::{Reach, Rule};
 
 const CLIENT_ID: u8 = 1;
 const RULE: u8 = 2;
+const DATAGRAMS: u8 = 16;
 
 /// Random, and the same on all of one client process's connections.
 pub type ClientId = [u8; 16];
@@ -25,6 +26,7 @@ pub struct Introduction {
 pub struct Offer {
     /// The first that covers a destination decides. With none, the client can only try.
     pub(crate) rules: Vec<Rule>,
+    pub(crate) takes_datagrams: bool,
 }
 
 impl Introduction {
@@ -52,9 +54,14 @@ impl Offer {
             field(RULE, &[&head[..], &address].concat())
         };
         let mut record: Vec<u8> = self.rules.iter().flat_map(encode).collect();
-        if record.len() > MAX_PLAIN {
+        let datagrams = match self.takes_datagrams {
+            true => field(DATAGRAMS, &[]),
+            false => Vec::new(),
+        };
+        if record.len() + datagrams.len() > MAX_PLAIN {
             record.clear();
         }
+        record.extend(datagrams);
         record
     }
 
@@ -76,6 +83,7 @@ impl Offer {
         let rules = values(record, RULE)?.into_iter().map(decode);
         Some(Self {
             rules: rules.collect::<Option<_>>()?,
+            takes_datagrams: !values(record, DATAGRAMS)?.is_empty(),
         })
     }
 }
@@ -107,10 +115,13 @@ mod tests {
             reach: Reach::Forbidden,
         };
         let (offer, introduction) = (
-            Offer { rules: vec![rule] },
+            Offer {
+                rules: vec![rule],
+                takes_datagrams: true,
+            },
             Introduction { client: [7; 16] },
         );
-        assert_eq!(offer.encode(), b"\x02\0\x06\x01\x08\x0a\0\0\0");
+        assert_eq!(offer.encode(), b"\x02\0\x06\x01\x08\x0a\0\0\0\x10\0\0");
         assert_eq!(introduction.encode(), [&[1, 0, 16][..], &[7; 16]].concat());
 
         let extended = |record: Vec<u8>| [field(99, b"later"), record, field(98, b"")].concat();
@@ -127,6 +138,13 @@ mod tests {
             assert_eq!(Offer::decode(bad), None);
         }
         let rules = vec![rule; MAX_PLAIN];
-        assert_eq!(Offer { rules }.encode(), b"");
+        assert_eq!(
+            Offer {
+                rules,
+                ..Offer::default()
+            }
+            .encode(),
+            b""
+        );
     }
 }

@@ -11,6 +11,7 @@ const DESCRIBE: u8 = 2;
 const INTRODUCE: u8 = 3;
 const PUBLISH: u8 = 4;
 const CLAIM: u8 = 5;
+const DATAGRAMS: u8 = 16;
 
 /// Stands for one connection to a published port.
 pub(crate) type Ticket = [u8; 8];
@@ -27,6 +28,8 @@ pub(super) enum Message {
     Publish(Port),
     /// Like an open, for the connection that has this ticket.
     Claim(Ticket),
+    /// After a positive answer, the channel belongs to the client's datagrams.
+    Datagrams,
 }
 
 impl Message {
@@ -34,6 +37,7 @@ impl Message {
         match self {
             Self::Request(request) => request.encode(),
             Self::Describe => vec![DESCRIBE],
+            Self::Datagrams => vec![DATAGRAMS],
             Self::Introduce(introduction) => [vec![INTRODUCE], introduction.encode()].concat(),
             Self::Publish(port) => [
                 &[PUBLISH, port.is_udp.into()][..],
@@ -46,6 +50,7 @@ impl Message {
 
     pub(super) fn decode(record: &[u8]) -> Option<Self> {
         match record {
+            [DATAGRAMS, ..] => Some(Self::Datagrams),
             [DESCRIBE, ..] => Some(Self::Describe),
             [INTRODUCE, fields @ ..] => Introduction::decode(fields).map(Self::Introduce),
             &[PUBLISH, protocol @ (0 | 1), high, low] => Some(Self::Publish(Port {

@@ -4,6 +4,7 @@ mod buffers;
 mod clients;
 mod commands;
 mod compatibility;
+mod datagrams;
 mod delivery;
 mod differential;
 mod http_proxy;

@@ -1,5 +1,6 @@
-//! `--socks`: a SOCKS5 proxy for CONNECT, without authentication.
+//! `--socks`: a SOCKS5 proxy for CONNECT and UDP ASSOCIATE, without authentication.
 
+mod associate;
 pub mod wire;
 
 use std::{io, sync::Arc};
@@ -11,11 +12,8 @@ use tokio::{
 };
 
 use super::{Exit, REQUEST_TIMEOUT, serve_each};
-use crate::{
-    net::{Destination, tcp},
-    shared::Shared,
-};
-use wire::Parsed;
+use crate::{net::tcp, shared::Shared};
+use wire::{Command, Parsed};
 
 pub async fn serve(shared: Arc<Shared>, listener: TcpListener, exit: Arc<Exit>) {
     serve_each(shared, listener, |socket| connection(socket, exit.clone())).await;
@@ -24,7 +22,8 @@ pub async fn serve(shared: Arc<Shared>, listener: TcpListener, exit: Arc<Exit>) 
 async fn connection(mut socket: TcpStream, exit: Arc<Exit>) -> io::Result<()> {
     let mut received = Vec::with_capacity(512);
     let opened = match timeout(REQUEST_TIMEOUT, negotiate(&mut socket, &mut received)).await?? {
-        Ok(to) => exit
+        Ok(Command::Associate) => return Box::pin(associate::serve(socket, &exit.datagrams)).await,
+        Ok(Command::Connect(to)) => exit
             .open(&to)
             .await
             .map_err(|refusal| wire::reply(Err(refusal))),
@@ -43,17 +42,17 @@ async fn connection(mut socket: TcpStream, exit: Arc<Exit>) -> io::Result<()> {
     }
 }
 
-/// The destination, or the bytes that turn the client away. Leaves in `received` what it sent
+/// The command, or the bytes that turn the client away. Leaves in `received` what it sent
 /// after its request.
 async fn negotiate(
     socket: &mut TcpStream,
     received: &mut Vec<u8>,
-) -> io::Result<Result<Destination, Vec<u8>>> {
+) -> io::Result<Result<Command, Vec<u8>>> {
     if let Err(rejection) = read(socket, received, wire::greeting).await? {
         return Ok(Err(rejection));
     }
     socket.write_all(&wire::WELCOME).await?;
-    read(socket, received, wire::request).await
+    read(socket, received, wire::command).await
 }
 
 async fn read<T>(

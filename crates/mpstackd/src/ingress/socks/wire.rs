@@ -1,8 +1,9 @@
 //! The messages of SOCKS5 (RFC 1928).
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use crate::{
+    datagrams::message::Peer,
     net::Destination,
     tunnel::message::{Answer, Refusal},
 };
@@ -11,6 +12,7 @@ const VERSION: u8 = 5;
 const NO_AUTHENTICATION: u8 = 0;
 const NO_ACCEPTABLE_METHOD: u8 = 0xff;
 const CONNECT: u8 = 1;
+const UDP_ASSOCIATE: u8 = 3;
 const IPV4: u8 = 1;
 const NAME: u8 = 3;
 const IPV6: u8 = 4;
@@ -66,6 +68,34 @@ pub fn request(input: &[u8]) -> Parsed<Destination> {
         _ => Err(Code::CommandNotSupported),
     };
     Some((destination.map_err(encode), input.len() - rest.len()))
+}
+
+/// What a client asks for.
+pub(super) enum Command {
+    Connect(Destination),
+    /// Clients behind a NAT cannot know the address that they name, so it is ignored.
+    Associate,
+}
+
+/// Like [`request`], for both commands.
+pub(super) fn command(input: &[u8]) -> Parsed<Command> {
+    let (outcome, used) = request(input)?;
+    let is_associate = matches!(input, [VERSION, UDP_ASSOCIATE, _, IPV4 | IPV6 | NAME, ..]);
+    let outcome = if is_associate {
+        Ok(Command::Associate)
+    } else {
+        outcome.map(Command::Connect)
+    };
+    Some((outcome, used))
+}
+
+/// The reply that gives the relay's address.
+pub(super) fn association(relay: SocketAddr) -> Vec<u8> {
+    Peer::Address(relay).frame(&[VERSION, Code::Succeeded as u8, 0], &[])
+}
+
+pub(super) fn no_association() -> Vec<u8> {
+    encode(Code::CommandNotSupported)
 }
 
 /// The reply that passes on the tunnel's answer.

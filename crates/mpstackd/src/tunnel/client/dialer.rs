@@ -28,7 +28,7 @@ pub struct Dialer {
     pub roster: Roster,
     key: watch::Receiver<Key>,
     introduction: Introduction,
-    group: Group,
+    pub group: Group,
     /// The server is known to speak only version 1.
     is_old: AtomicBool,
 }

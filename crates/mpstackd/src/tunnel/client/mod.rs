@@ -1,5 +1,6 @@
 //! The tunnel's near end: opens each flow at the best server that answers.
 
+mod datagrams;
 mod dialer;
 mod monitor;
 mod pool;
@@ -23,6 +24,7 @@ use crate::{
     relay::{End, Flow},
     shared::Shared,
 };
+pub use datagrams::carry_datagrams;
 use dialer::Dialer;
 pub use dialer::try_server;
 use pool::Pool;

@@ -33,7 +33,7 @@ pub struct Remote {
     pub monitor: Monitor,
     index: usize,
     servers: watch::Sender<Servers>,
-    dialer: Arc<Dialer>,
+    pub dialer: Arc<Dialer>,
 }
 
 /// A request that was given up must not arrive later, and open a connection that nobody wants.

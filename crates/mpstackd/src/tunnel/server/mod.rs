@@ -13,7 +13,7 @@ use std::{
     sync::Arc,
 };
 
-use mpstack::{Listener, Stream};
+use mpstack::{Listener, Options, Stream};
 use tokio::{sync::mpsc, time::timeout};
 use tracing::{debug, info};
 
@@ -23,6 +23,7 @@ use super::{
     message::{Message, Refusal, Request},
 };
 use crate::{
+    datagrams::Gateway,
     log::warn_throttled,
     net::{self, Destination, Port, retry_accept},
     relay::{Flow, Link, Socket, relay},
@@ -44,15 +45,22 @@ pub struct Server {
     ip: IpAddr,
     door: Door,
     visitors: Visitors,
+    gateway: Option<Gateway>,
 }
 
 impl Server {
-    pub async fn run(shared: Arc<Shared>, accounts: Arc<Accounts>, listener: Listener) {
+    pub async fn run(
+        shared: Arc<Shared>,
+        accounts: Arc<Accounts>,
+        listener: Listener,
+        gateway: Option<Gateway>,
+    ) {
         let server = Arc::new(Self {
             shared,
             ip: listener.local_addr().ip(),
             door: Door::new(accounts),
             visitors: Visitors::default(),
+            gateway,
         });
         for arrival in 0.. {
             let (stream, peer) = retry_accept(|| listener.accept()).await;
@@ -91,7 +99,13 @@ impl Server {
                 Message::Describe => {
                     let guard = account.guard().ok_or(io::ErrorKind::PermissionDenied)?;
                     let rules = guard.rules()?.to_vec();
-                    channel.offer(&Offer { rules }).await?;
+                    let takes_datagrams = self.gateway.is_some();
+                    channel
+                        .offer(&Offer {
+                            rules,
+                            takes_datagrams,
+                        })
+                        .await?;
                 }
                 Message::Request(Request::Ping) => channel.answer(Ok(())).await?,
                 Message::Request(Request::Open(to)) => {
@@ -104,6 +118,14 @@ impl Server {
                         return Ok(());
                     }
                 }
+                Message::Datagrams => match &self.gateway {
+                    Some(gateway) => {
+                        let options = self.shared.stack.options().group((*group).clone());
+                        return Box::pin(self.carry_datagrams(gateway, account, channel, &options))
+                            .await;
+                    }
+                    None => channel.answer(Err(Refusal::NotAllowed)).await?,
+                },
                 Message::Claim(ticket) => {
                     let claimed = self.visitors.claim(&account, ticket);
                     channel = self
@@ -143,6 +165,21 @@ impl Server {
             }
         }
         Ok(flow.into_link())
+    }
+
+    async fn carry_datagrams(
+        &self,
+        gateway: &Gateway,
+        account: Arc<Account>,
+        mut channel: Channel,
+        options: &Options,
+    ) -> io::Result<()> {
+        channel.answer(Ok(())).await?;
+        let screen = move |ip| account.guard().is_some_and(|guard| guard.permits(ip));
+        tokio::select! {
+            ended = gateway.serve(channel, options, Arc::new(screen)) => ended,
+            () = self.shared.draining() => Ok(()),
+        }
     }
 
     async fn connect(

@@ -1,0 +1,47 @@
+//! UDP and ping through the tunnel. `docs/datagrams.md` describes what users see, and the formats.
+//!
+//! ```text
+//! ways in ─ Switch ─ Conduit ══ tunnel ══ Conduit ─ Nat ─ the world
+//! ```
+//!
+//! A flow is all that one inner address and port sends and gets, whatever the destination.
+
+mod budget;
+mod cipher;
+mod conduit;
+mod gateway;
+pub mod message;
+mod meter;
+mod nat;
+mod socket;
+mod switch;
+mod table;
+
+use std::{
+    sync::{Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+pub use conduit::split_frame;
+pub use gateway::Gateway;
+pub use meter::{Meter, Reading};
+pub use nat::{Screen, can_ping};
+pub use socket::{bind, for_each, send_to};
+pub use switch::{Switch, Way};
+
+/// How often flows are checked for their end.
+const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
+/// UDP flows of one client.
+const MAX_FLOWS: usize = 4096;
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Calls `sweep` at intervals, for ever.
+async fn keep_sweeping(sweep: impl Fn()) -> std::convert::Infallible {
+    loop {
+        tokio::time::sleep(SWEEP_INTERVAL).await;
+        sweep();
+    }
+}

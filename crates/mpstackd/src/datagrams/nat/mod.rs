@@ -1,0 +1,178 @@
+//! Where flows leave for the world: each by a socket of its own, whatever the destination, at which
+//! anybody can answer it (RFC 4787 REQ-1, REQ-8).
+
+mod names;
+mod outside;
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::{Arc, Mutex},
+};
+
+use bytes::Bytes;
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore},
+    task::AbortHandle,
+};
+
+use super::{
+    MAX_FLOWS, Meter,
+    budget::Budget,
+    lock,
+    message::{CLOSE, Kind, Message, Peer},
+    meter::Counted,
+    table::Table,
+};
+use crate::log::warn_throttled;
+use names::Names;
+use outside::Outside;
+pub use outside::can_ping;
+
+/// A raw socket reads every ICMP message of the host, so there must be few.
+const MAX_PINGS: usize = 256;
+/// Bytes a second from those that a client has not sent to: enough to be called, and too little to
+/// fill a link or spend its data plan quickly.
+const STRANGERS_RATE: u32 = 64_000;
+/// What a packet costs on the links beside its payload.
+const PACKET_OVERHEAD: usize = 80;
+
+/// Whether the guard lets an address be sent to, and answer.
+pub type Screen = Arc<dyn Fn(IpAddr) -> bool + Send + Sync>;
+
+pub struct Nat {
+    /// UDP, then ping.
+    flows: [Mutex<Table<u32, Mapping>>; 2],
+    names: Names,
+    sockets: Arc<Semaphore>,
+    inside: Arc<Inside>,
+}
+
+/// The way back to the client.
+struct Inside {
+    screen: Screen,
+    answer: Box<dyn Fn(u32, Bytes) + Send + Sync>,
+    strangers: Mutex<Budget>,
+    meter: Arc<Meter>,
+}
+
+struct Mapping {
+    outside: Arc<Outside>,
+    reader: AbortHandle,
+    _room: (OwnedSemaphorePermit, Counted),
+}
+
+impl Nat {
+    pub fn new(
+        screen: Screen,
+        answer: impl Fn(u32, Bytes) + Send + Sync + 'static,
+        sockets: Arc<Semaphore>,
+        meter: Arc<Meter>,
+    ) -> Self {
+        Self {
+            flows: [MAX_FLOWS, MAX_PINGS].map(|capacity| Table::new(capacity).into()),
+            names: Names::new(screen.clone(), meter.clone()),
+            sockets,
+            inside: Arc::new(Inside {
+                screen,
+                answer: Box::new(answer),
+                strangers: Budget::new(STRANGERS_RATE).into(),
+                meter,
+            }),
+        }
+    }
+
+    /// Acts on a client's message.
+    pub fn send(&self, flow: u32, message: &[u8]) {
+        if message == CLOSE {
+            return self
+                .flows
+                .iter()
+                .for_each(|flows| lock(flows).expire(&flow));
+        }
+        let Some(message) = Message::decode(message) else {
+            return;
+        };
+        if let Peer::Address(to) = message.peer
+            && !(self.inside.screen)(to.ip())
+        {
+            warn_throttled!(
+                "refused a datagram for {to}: it is private or our own, and no --allow covers it"
+            );
+            return self.inside.meter.refused.add(1);
+        }
+        match (self.outside(flow, &message), message.peer) {
+            (Some(outside), Peer::Address(to)) => outside.send(to, message.payload),
+            (Some(outside), Peer::Name(to)) => self.names.send(outside, to, message.payload),
+            (None, _) => self.inside.meter.over_limit.add(1),
+        }
+    }
+
+    pub fn sweep(&self) {
+        self.flows.iter().for_each(|flows| lock(flows).sweep());
+        self.names.sweep();
+    }
+
+    fn outside(&self, flow: u32, message: &Message<'_>) -> Option<Arc<Outside>> {
+        let mut flows = lock(&self.flows[usize::from(message.kind == Kind::Ping)]);
+        if let Some(mapping) = flows.renew(&flow, message.lifetime()) {
+            return Some(mapping.outside.clone());
+        }
+        if self.sockets.available_permits() == 0 {
+            flows.push_one_out();
+        }
+        let mapping = flows.insert(flow, message.lifetime(), || self.open(flow, message))?;
+        Some(mapping.outside.clone())
+    }
+
+    fn open(&self, flow: u32, first: &Message<'_>) -> Option<Mapping> {
+        let permit = self.sockets.clone().try_acquire_owned().ok()?;
+        let opened = match (first.kind, &first.peer) {
+            (Kind::Ping, Peer::Address(to)) => Outside::for_ping(to.ip()),
+            (Kind::Ping, Peer::Name(_)) => return None,
+            _ => Outside::for_udp(),
+        };
+        let opened = opened
+            .inspect_err(|error| warn_throttled!("cannot open a socket for a datagram: {error}"));
+        let outside = Arc::new(opened.ok()?);
+        let (socket, inside, kind) = (outside.clone(), self.inside.clone(), first.kind);
+        let reader = tokio::spawn(async move {
+            let take =
+                |from, is_known, payload: &[u8]| inside.take(flow, kind, from, is_known, payload);
+            socket.for_each(take).await
+        });
+        Some(Mapping {
+            outside,
+            reader: reader.abort_handle(),
+            _room: (permit, self.inside.meter.count_flow()),
+        })
+    }
+}
+
+impl Inside {
+    fn take(&self, flow: u32, kind: Kind, from: SocketAddr, is_known: bool, payload: &[u8]) {
+        if !is_known {
+            if kind != Kind::Open || !(self.screen)(from.ip()) {
+                return self.meter.refused.add(1);
+            }
+            if !lock(&self.strangers).spend(payload.len() + PACKET_OVERHEAD) {
+                return self.meter.over_limit.add(1);
+            }
+        }
+        let peer = Peer::Address(from);
+        (self.answer)(
+            flow,
+            Message {
+                kind,
+                peer,
+                payload,
+            }
+            .encode(),
+        );
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        self.reader.abort();
+    }
+}

@@ -1,0 +1,297 @@
+//! The client's end: numbers the flows of all ways in, and leads their answers back.
+
+use std::{
+    collections::HashMap,
+    convert::Infallible,
+    hash::{BuildHasher, RandomState},
+    io,
+    net::SocketAddr,
+    sync::{Arc, Mutex, Weak},
+    time::Duration,
+};
+
+use mpstack::{Options, Stack, datagram::Ticket};
+use tokio::{
+    sync::{Semaphore, SetOnce, watch},
+    time::timeout,
+};
+
+use super::{
+    MAX_FLOWS, Meter, Screen,
+    budget::Budget,
+    cipher::session_options,
+    conduit::{Conduit, Frames},
+    keep_sweeping, lock,
+    message::{CLOSE, Kind, Message, Peer},
+    meter::Counted,
+    nat::Nat,
+    table::Table,
+};
+use crate::relay::Link;
+
+/// New flows a second from one inner host. Each is served ahead of bulk traffic, and costs the
+/// server a socket.
+const NEW_FLOWS: u32 = 500;
+/// Inner hosts share this many budgets, so that forged addresses take no memory.
+const BUDGETS: usize = 16;
+
+const FIRST_ROUTE: Duration = Duration::from_secs(3);
+
+/// A way in.
+pub trait Way: Send + Sync {
+    /// Passes on what `from` has sent to the flow of `inner`.
+    fn answer(&self, inner: SocketAddr, kind: Kind, from: SocketAddr, payload: &[u8]);
+}
+
+pub struct Switch {
+    flows: Mutex<Flows>,
+    route: watch::Sender<Route>,
+    /// Set once any way in needs the tunnel to carry datagrams.
+    wanted: SetOnce<()>,
+    duplicates: Option<u8>,
+    meter: Arc<Meter>,
+}
+
+#[derive(Clone, Default)]
+struct Route {
+    tunnel: Option<Arc<Conduit>>,
+    /// Present while no server answers, if `--when-down` says so.
+    direct: Option<Arc<Nat>>,
+    /// The server in use takes no datagrams.
+    is_declined: bool,
+}
+
+struct Flows {
+    /// By the way's address, the kind and the inner end.
+    table: Table<(usize, Kind, SocketAddr), Arc<Flow>>,
+    by_number: HashMap<u32, Weak<Flow>>,
+    last_number: u32,
+    budgets: Vec<Budget>,
+    hasher: RandomState,
+}
+
+struct Flow {
+    number: u32,
+    way: Weak<dyn Way>,
+    kind: Kind,
+    inner: SocketAddr,
+    _counted: Counted,
+}
+
+impl Switch {
+    pub fn new(duplicates: Option<u8>, meter: Arc<Meter>) -> Arc<Self> {
+        let flows = Flows {
+            table: Table::new(MAX_FLOWS),
+            by_number: HashMap::new(),
+            last_number: 0,
+            budgets: vec![Budget::new(NEW_FLOWS); BUDGETS],
+            hasher: RandomState::new(),
+        };
+        Arc::new(Self {
+            flows: flows.into(),
+            route: watch::Sender::default(),
+            wanted: SetOnce::new(),
+            duplicates,
+            meter,
+        })
+    }
+
+    /// Has the tunnel carry datagrams from here on.
+    pub fn demand(&self) {
+        self.wanted.set(()).ok();
+    }
+
+    /// Waits until that is known, or should have been.
+    pub async fn has_route(&self) -> bool {
+        let is_open = |route: &Route| route.tunnel.is_some() || route.direct.is_some();
+        let mut route = self.route.subscribe();
+        let settled = route.wait_for(|route| is_open(route) || route.is_declined);
+        matches!(timeout(FIRST_ROUTE, settled).await, Ok(Ok(route)) if is_open(&route))
+    }
+
+    pub async fn wanted(&self) {
+        self.wanted.wait().await;
+    }
+
+    /// How datagrams travel, in a word, once any are wanted.
+    pub fn state(&self) -> Option<&'static str> {
+        self.wanted.get()?;
+        let route = self.route.borrow();
+        Some(match &route.tunnel {
+            _ if route.direct.is_some() => "direct",
+            Some(conduit) if conduit.is_on_udp() => "udp",
+            Some(_) => "tcp",
+            None if route.is_declined => "declined",
+            None => "down",
+        })
+    }
+
+    pub fn is_direct(&self) -> bool {
+        self.route.borrow().direct.is_some()
+    }
+
+    /// Sends what `inner` gave to `way`. Never waits.
+    pub fn send(&self, way: &Arc<impl Way + 'static>, inner: SocketAddr, message: &Message<'_>) {
+        let Some(number) = lock(&self.flows).number(way, inner, message, &self.meter) else {
+            return self.meter.over_limit.add(1);
+        };
+        match &*self.route.borrow() {
+            Route {
+                direct: Some(nat), ..
+            } => nat.send(number, &message.encode()),
+            Route {
+                tunnel: Some(conduit),
+                ..
+            } => conduit.send(number, message.encode()),
+            Route { .. } => self.meter.no_route.add(1),
+        }
+    }
+
+    /// Returns whether anybody still has the flow.
+    fn answer(&self, number: u32, message: &[u8]) -> bool {
+        let flow = lock(&self.flows)
+            .by_number
+            .get(&number)
+            .and_then(Weak::upgrade);
+        let Some((way, flow)) = flow.and_then(|flow| Some((flow.way.upgrade()?, flow))) else {
+            return false;
+        };
+        if let Some(Message {
+            peer: Peer::Address(from),
+            payload,
+            ..
+        }) = Message::decode(message)
+        {
+            way.answer(flow.inner, flow.kind, from, payload);
+        }
+        true
+    }
+
+    /// Carries datagrams for as long as `channel` lasts, on which they have just been asked for.
+    /// `server` lists the addresses of its peer.
+    pub async fn carry(
+        &self,
+        stack: &Stack,
+        channel: impl Link,
+        server: &[SocketAddr],
+        options: &Options,
+    ) -> io::Result<Infallible> {
+        struct Disconnect<'a>(&'a watch::Sender<Route>);
+        impl Drop for Disconnect<'_> {
+            fn drop(&mut self) {
+                self.0.send_modify(|route| route.tunnel = None);
+            }
+        }
+
+        let frames = Frames::new(channel);
+        let session = match frames.read().await?.1[..]
+            .try_into()
+            .map(Ticket::from_bytes)
+        {
+            Ok(ticket) => Some(
+                stack
+                    .connect_datagrams(server, ticket, &session_options(options, self.duplicates))
+                    .await?,
+            ),
+            Err(_) => None,
+        };
+        let (conduit, _disconnect) = (Conduit::new(session, &self.meter), Disconnect(&self.route));
+        self.route
+            .send_modify(|route| route.tunnel = Some(conduit.clone()));
+        let deliver = |number, message: &[u8]| {
+            if !self.answer(number, message) {
+                conduit.send(number, CLOSE.into());
+            }
+        };
+        Err(conduit.run(frames, deliver).await)
+    }
+
+    /// For when the server may have restarted.
+    pub fn probe(&self) {
+        self.route
+            .borrow()
+            .tunnel
+            .iter()
+            .for_each(|conduit| conduit.probe());
+    }
+
+    pub fn set_declined(&self, is_declined: bool) {
+        self.route
+            .send_modify(|route| route.is_declined = is_declined);
+    }
+
+    /// With a screen, datagrams leave by sockets of this host instead of the tunnel.
+    pub fn set_direct(self: &Arc<Self>, screen: Option<Screen>) {
+        if screen.is_some() == self.is_direct() {
+            return;
+        }
+        let switch = Arc::downgrade(self);
+        let answer = move |number, message: bytes::Bytes| {
+            switch
+                .upgrade()
+                .map(|switch| switch.answer(number, &message));
+        };
+        // Its flows are counted here already.
+        let nat = screen.map(|screen| {
+            Nat::new(
+                screen,
+                answer,
+                Arc::new(Semaphore::new(MAX_FLOWS)),
+                Arc::default(),
+            )
+        });
+        self.route
+            .send_modify(|route| route.direct = nat.map(Arc::new));
+    }
+
+    /// Ends idle flows.
+    pub async fn maintain(&self) -> Infallible {
+        keep_sweeping(|| {
+            lock(&self.flows).sweep();
+            self.route
+                .borrow()
+                .direct
+                .iter()
+                .for_each(|nat| nat.sweep());
+        })
+        .await
+    }
+}
+
+impl Flows {
+    fn number(
+        &mut self,
+        way: &Arc<impl Way + 'static>,
+        inner: SocketAddr,
+        message: &Message<'_>,
+        meter: &Arc<Meter>,
+    ) -> Option<u32> {
+        let key = (Arc::as_ptr(way).addr(), message.kind, inner);
+        if let Some(flow) = self.table.renew(&key, message.lifetime()) {
+            return Some(flow.number);
+        }
+        let budget = self.hasher.hash_one(inner.ip()) as usize % BUDGETS;
+        if !self.budgets[budget].spend(1) {
+            return None;
+        }
+        self.last_number = self.last_number.wrapping_add(1);
+        let (number, way) = (self.last_number, Arc::downgrade(way));
+        let make = || {
+            Some(Arc::new(Flow {
+                number,
+                way,
+                kind: message.kind,
+                inner,
+                _counted: meter.count_flow(),
+            }))
+        };
+        let flow = self.table.insert(key, message.lifetime(), make)?;
+        self.by_number.insert(number, Arc::downgrade(flow));
+        Some(number)
+    }
+
+    fn sweep(&mut self) {
+        self.table.sweep();
+        self.by_number.retain(|_, flow| flow.strong_count() > 0);
+    }
+}

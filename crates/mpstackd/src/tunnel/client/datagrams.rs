@@ -1,0 +1,93 @@
+//! Keeps a channel for datagrams open to the server in use.
+
+use std::{convert::Infallible, io, net::SocketAddr, sync::Arc, time::Duration};
+
+use tokio::time::{Instant, sleep_until};
+use tracing::{debug, warn};
+
+use super::{Client, Health, Remote, Servers};
+use crate::{datagrams::Switch, relay::Link, tunnel::message::Message};
+
+/// The least time from one attempt to the next.
+const RETRY_INTERVAL: Duration = Duration::from_millis(500);
+
+/// Starts once a way in wants datagrams. The channel outlives an outage, and the flows' outside
+/// ports with it, unless another server takes over.
+pub async fn carry_datagrams(client: Arc<Client>, switch: Arc<Switch>) {
+    switch.wanted().await;
+    let mut servers = client.servers();
+    let mut declined_by = None;
+    loop {
+        let active = {
+            let servers = servers.borrow_and_update();
+            servers
+                .active_index()
+                .map(|index| (index, servers.reports[index].clone()))
+        };
+        match active {
+            Some((index, report)) if report.health == Health::Unknown => {
+                client.remotes[index].monitor.doubt();
+            }
+            Some((index, report))
+                if report
+                    .offer
+                    .as_ref()
+                    .is_some_and(|offer| offer.takes_datagrams) =>
+            {
+                declined_by = None;
+                switch.set_declined(false);
+                let started = Instant::now();
+                let mut sessions = report.sessions;
+                let is_replaced = |all: &Servers| {
+                    if std::mem::replace(&mut sessions, all.reports[index].sessions) != sessions {
+                        switch.probe();
+                    }
+                    all.active_index()
+                        .is_some_and(|now| now != index && all.reports[now].health == Health::Up)
+                };
+                tokio::select! {
+                    Err(error) = carry(&client.remotes[index], &switch) => {
+                        debug!("datagrams through {} have stopped: {error}", report.server);
+                    }
+                    _ = async { servers.wait_for(is_replaced).await.map(drop) } => continue,
+                }
+                sleep_until(started + RETRY_INTERVAL).await;
+                continue;
+            }
+            Some((index, report)) if declined_by.replace(index) != Some(index) => {
+                let cause = match report.offer {
+                    Some(_) => "it runs with --datagrams off",
+                    None => "it runs an older release",
+                };
+                warn!(
+                    "the server {} takes no datagrams, as {cause}; UDP and ping in the transparent modes keep the ordinary route",
+                    report.server
+                );
+                switch.set_declined(true);
+            }
+            _ => {}
+        }
+        if servers.changed().await.is_err() {
+            return;
+        }
+    }
+}
+
+async fn carry(remote: &Remote, switch: &Switch) -> io::Result<Infallible> {
+    let (channel, answer) = remote.request(&Message::Datagrams).await?;
+    answer.map_err(io::Error::other)?;
+    // Another address of the same family may be another host.
+    let peer = channel.stream().peer_addr();
+    let is_twin = |other: &SocketAddr| other.is_ipv4() != peer.is_ipv4();
+    let twin = remote
+        .dialer
+        .resolver
+        .addresses()
+        .await?
+        .into_iter()
+        .find(is_twin);
+    let addresses: Vec<_> = [peer].into_iter().chain(twin).collect();
+    let stack = &remote.dialer.stack;
+    let options = stack.options().group(remote.dialer.group.clone());
+    switch.carry(stack, channel, &addresses, &options).await
+}

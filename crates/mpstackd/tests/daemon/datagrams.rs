@@ -1,0 +1,389 @@
+//! UDP and ping through the tunnel, by every way in.
+
+use std::{
+    io::{Read, Write},
+    net::{IpAddr, SocketAddr, UdpSocket},
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use mpstack_lab::live::{
+    http::HttpClient,
+    testbed::{Namespace, Process, Transport, live_test},
+};
+use serde_json::Value;
+use socket2::{Domain, Protocol, Socket, Type};
+
+use crate::rig::*;
+
+const ECHO: &str = "10.9.0.2:7";
+const ECHO_V6: &str = "[fd00:9::2]:7";
+const ALLOW: &str = "--allow 10.9.0.0/24 --allow fd00:9::/64";
+const TRANSPARENT: &str = "--transparent lan0 --datagrams on";
+const BRIEFLY: Duration = Duration::from_millis(300);
+
+fn bind(host: &Namespace, address: &str) -> Result<UdpSocket> {
+    let socket = host.enter(|| UdpSocket::bind(address))??;
+    socket.set_read_timeout(Some(BRIEFLY))?;
+    Ok(socket)
+}
+
+fn canonical(address: SocketAddr) -> SocketAddr {
+    (address.ip().to_canonical(), address.port()).into()
+}
+
+/// Answers each datagram with a line that names its source, and then itself. Ends once it is idle.
+fn serve_echo(host: &Namespace, address: &str) -> Result<()> {
+    let socket = bind(host, address)?;
+    socket.set_read_timeout(Some(PATIENCE))?;
+    thread::spawn(move || {
+        let mut buffer = vec![0; 1 << 16];
+        while let Ok((length, from)) = socket.recv_from(&mut buffer) {
+            let line = format!("{}\n", canonical(from));
+            socket
+                .send_to(&[line.as_bytes(), &buffer[..length]].concat(), from)
+                .ok();
+        }
+    });
+    Ok(())
+}
+
+/// The source that the echo saw, and the payload.
+fn read_echo(answer: &[u8]) -> Result<(SocketAddr, &[u8])> {
+    let end = answer
+        .iter()
+        .position(|&byte| byte == b'\n')
+        .context("no line")?;
+    Ok((str::from_utf8(&answer[..end])?.parse()?, &answer[end + 1..]))
+}
+
+/// Sends until an answer with that `ending` comes, and returns that with its source.
+fn ask(
+    socket: &UdpSocket,
+    to: SocketAddr,
+    datagram: &[u8],
+    ending: &[u8],
+) -> Result<(Vec<u8>, SocketAddr)> {
+    let (started, mut answer) = (Instant::now(), vec![0; 1 << 16]);
+    while started.elapsed() < PATIENCE {
+        socket.send_to(datagram, to)?;
+        while let Ok((length, from)) = socket.recv_from(&mut answer) {
+            if answer[..length].ends_with(ending) {
+                return Ok((answer[..length].to_vec(), canonical(from)));
+            }
+        }
+    }
+    bail!("{to} never answered")
+}
+
+/// Has `size` bytes echoed, and returns the source that the echo saw.
+fn outside(socket: &UdpSocket, to: &str, size: usize) -> Result<SocketAddr> {
+    let mut payload = vec![0; size];
+    getrandom::fill(&mut payload)?;
+    let (answer, from) = ask(socket, to.parse()?, &payload, &payload)?;
+    let (seen, echoed) = read_echo(&answer)?;
+    ensure!(
+        from == to.parse()? && echoed == payload,
+        "a wrong answer from {from}"
+    );
+    Ok(seen)
+}
+
+fn is_bonded(seen: SocketAddr) -> bool {
+    ["10.9.0.2", "fd00:9::2", "127.0.0.1"].contains(&&*seen.ip().to_string())
+}
+
+fn ping(host: &Namespace, to: &str, size: usize) -> Result<()> {
+    let to = SocketAddr::new(to.parse::<IpAddr>()?, 0);
+    let (protocol, request, reply) = match to {
+        SocketAddr::V4(_) => (Protocol::ICMPV4, 8, 0),
+        SocketAddr::V6(_) => (Protocol::ICMPV6, 128, 129),
+    };
+    host.set_sysctl("net.ipv4.ping_group_range", "0 0")?;
+    let socket =
+        host.enter(|| Socket::new(Domain::for_address(to), Type::DGRAM, Some(protocol)))??;
+    socket.set_read_timeout(Some(BRIEFLY))?;
+    let rest = [vec![0, 9], vec![0x5a; size]].concat();
+    let (answer, from) = ask(
+        &socket.into(),
+        to,
+        &[&[request, 0, 0, 0, 0, 0], &rest[..]].concat(),
+        &rest,
+    )?;
+    ensure!(answer[0] == reply && answer.len() == 8 + size && from.ip() == to.ip());
+    Ok(())
+}
+
+fn count(status: &Value, name: &str) -> u64 {
+    status["datagrams"]["counts"][name].as_u64().unwrap_or(0)
+}
+
+fn start(rig: &Rig, server: &str, client: &str) -> Result<[Process; 2]> {
+    serve_echo(rig.bed.server(), "[::]:7")?;
+    Ok([
+        rig.server(&format!("{ALLOW} {server}"))?,
+        rig.client(client)?,
+    ])
+}
+
+/// Makes the client a router that translates for its LAN.
+fn make_router(rig: &Rig) -> Result<()> {
+    rig.bed.client().set_sysctl("net.ipv4.ip_forward", "1")?;
+    rig.bed.client().nft(
+        "table ip home { chain out { type nat hook postrouting priority 100; ip saddr 10.7.0.0/24 masquerade; }; }",
+    )
+}
+
+#[test]
+fn a_lans_udp_and_ping_keep_one_outside_port_across_cuts() {
+    live_test(|| {
+        in_parallel(CARRIERS, |carrier| {
+            let (rig, both) = (Rig::new()?, format!("--carrier {carrier}"));
+            // One carrier's server pings by a ping socket, and the other's by a raw one.
+            if *carrier == "tun" {
+                rig.bed
+                    .server()
+                    .set_sysctl("net.ipv4.ping_group_range", "0 0")?;
+            }
+            serve_echo(rig.bed.router(), "10.9.0.1:7")?;
+            let _daemons = start(&rig, &both, &format!("{both} {TRANSPARENT}"))?;
+            let socket = bind(rig.lan(), "0.0.0.0:0")?;
+            let first = outside(&socket, ECHO, 0)?;
+            ensure!(is_bonded(first), "it came from {first}");
+            assert_eq!(outside(&socket, "10.9.0.1:7", 9000)?, first);
+            assert!(is_bonded(outside(
+                &bind(rig.lan(), "[::]:0")?,
+                ECHO_V6,
+                9000
+            )?));
+            ping(rig.lan(), "10.9.0.1", 3000)?;
+            ping(rig.lan(), "fd00:9::1", 3000)?;
+
+            let (stranger, mut heard) = (bind(rig.bed.router(), "10.9.0.1:0")?, [0; 9]);
+            socket.set_read_timeout(Some(PATIENCE))?;
+            stranger.send_to(b"calling", first)?;
+            while socket.recv_from(&mut heard)?.1 != stranger.local_addr()? {}
+            assert_eq!(&heard[..7], b"calling");
+            socket.set_read_timeout(Some(BRIEFLY))?;
+
+            rig.client_until(|status| (0..2).all(|path| status["paths"][path]["udp"] == true))?;
+            for path in [0, 1] {
+                rig.bed.cut(path)?;
+                assert_eq!(outside(&socket, ECHO, 160)?, first);
+                rig.bed.mend(path)?;
+            }
+            rig.bed.renumber_nat(0, 1)?;
+            assert_eq!(outside(&socket, ECHO, 160)?, first);
+            Ok(())
+        })
+    });
+}
+
+#[test]
+fn where_udp_does_not_pass_datagrams_travel_in_tcp_and_the_status_says_so() {
+    live_test(|| {
+        in_parallel(["filtered", "taken"], |&obstacle| {
+            let rig = Rig::new()?;
+            let _taken = (obstacle == "taken")
+                .then(|| bind(rig.bed.server(), "10.9.0.2:4500"))
+                .transpose()?;
+            rig.bed
+                .router()
+                .nft("add rule inet router black_holes udp dport 4500 drop")?;
+            let [server, _client] = start(&rig, "", TRANSPARENT)?;
+            let socket = bind(rig.lan(), "0.0.0.0:0")?;
+            for size in [1, 1200, 60_000] {
+                assert!(is_bonded(outside(&socket, ECHO, size)?));
+            }
+            let status = rig.client_until(|status| status["datagrams"]["state"] == "tcp")?;
+            assert!(count(&status, "sent_in_tcp") >= 3);
+            match obstacle {
+                "taken" => server.wait_for_log("inside the tunnel's TCP", PATIENCE),
+                _ => rig
+                    .client_until(|status| status["paths"][1]["udp"] == false)
+                    .map(drop),
+            }
+        })
+    });
+}
+
+#[test]
+fn what_the_server_does_not_take_keeps_the_ordinary_route() {
+    live_test(|| {
+        let cases = [
+            ("--datagrams off", "", ECHO),
+            ("", "--bypass 10.9.0.2", ECHO),
+            ("", "", "10.1.1.1:7"),
+        ];
+        in_parallel(cases, |&(server, client, to)| {
+            let rig = Rig::new()?;
+            make_router(&rig)?;
+            serve_echo(rig.bed.router(), "[::]:7")?;
+            let [_server, daemon] = start(&rig, server, &format!("{TRANSPARENT} {client}"))?;
+            let seen = outside(&bind(rig.lan(), "0.0.0.0:0")?, to, 100)?;
+            ensure!(!is_bonded(seen), "it came from {seen}");
+            if !server.is_empty() {
+                daemon.wait_for_log("takes no datagrams", PATIENCE)?;
+            }
+            Ok(())
+        })
+    });
+}
+
+#[test]
+fn datagrams_follow_when_down_and_come_back_with_the_server() {
+    live_test(|| {
+        in_parallel(["block", "direct"], |&when_down| {
+            let rig = Rig::new()?;
+            make_router(&rig)?;
+            let [mut server, _client] =
+                start(&rig, "", &format!("{TRANSPARENT} --when-down {when_down}"))?;
+            let socket = bind(rig.lan(), "0.0.0.0:0")?;
+            assert!(is_bonded(outside(&socket, ECHO, 100)?));
+
+            server.terminate()?;
+            rig.client_until(|status| status["tunnel"]["state"] == "down")?;
+            if when_down == "direct" {
+                assert!(!is_bonded(outside(&socket, ECHO, 100)?));
+            } else {
+                socket.send_to(b"blocked", ECHO)?;
+                assert!(socket.recv(&mut [0]).is_err());
+            }
+
+            let _server = rig.server(ALLOW)?;
+            rig.client_until(|status| status["datagrams"]["state"] == "udp")?;
+            assert!(is_bonded(outside(&socket, ECHO, 100)?));
+            Ok(())
+        })
+    });
+}
+
+#[test]
+fn socks_relays_for_its_client_alone_and_for_as_long_as_it_stays() {
+    live_test(|| {
+        let rig = Rig::new()?;
+        let _daemons = start(&rig, "", "")?;
+        let mut control = rig.local(1080)?;
+        control.write_all(b"\x05\x01\0\x05\x03\0\x01\0\0\0\0\0\0")?;
+        let mut replies = [0; 12];
+        control.read_exact(&mut replies)?;
+        assert_eq!(replies[..10], *b"\x05\0\x05\0\0\x01\x7f\0\0\x01");
+        let relay = SocketAddr::from((
+            [127, 0, 0, 1],
+            u16::from_be_bytes([replies[10], replies[11]]),
+        ));
+        let wrap = |to: &str, payload: &[u8]| {
+            anyhow::Ok([&[0; 3], &socks_request(to)?[6..], payload].concat())
+        };
+
+        let socket = bind(rig.bed.client(), "127.0.0.1:0")?;
+        let mut ports = Vec::new();
+        for (to, from) in [
+            (ECHO, ECHO),
+            (ECHO_V6, ECHO_V6),
+            ("localhost:7", "127.0.0.1:7"),
+        ] {
+            let (answer, _) = ask(&socket, relay, &wrap(to, to.as_bytes())?, to.as_bytes())?;
+            let echo = answer
+                .strip_prefix(&wrap(from, b"")?[..])
+                .context("a wrong header")?;
+            ports.push(read_echo(echo)?.0.port());
+        }
+        assert_eq!(ports, [ports[0]; 3]);
+
+        for forbidden in [
+            "127.0.0.2:7",
+            "192.168.1.1:53",
+            "[::1]:7",
+            "[::ffff:127.0.0.2]:7",
+        ] {
+            socket.send_to(&wrap(forbidden, b"")?, relay)?;
+        }
+        status_until(rig.bed.server(), |status| count(status, "refused") == 4)?;
+
+        let other = bind(rig.bed.client(), "127.0.0.9:0")?;
+        other.send_to(&wrap(ECHO, b"other")?, relay)?;
+        assert!(other.recv(&mut [0]).is_err());
+
+        control.shutdown(std::net::Shutdown::Write)?;
+        assert_eq!(control.read(&mut [0])?, 0);
+        bind(rig.bed.client(), &relay.to_string()).map(drop)
+    });
+}
+
+#[test]
+fn a_forwarded_port_hears_only_its_destination() {
+    live_test(|| {
+        let rig = Rig::new()?;
+        let _daemons = start(&rig, "", "--forward-udp 5300=localhost:7")?;
+        let [first, second] = [(); 2].map(|()| bind(rig.bed.client(), "127.0.0.1:0").unwrap());
+        let seen = outside(&first, "127.0.0.1:5300", 2000)?;
+        assert_ne!(outside(&second, "127.0.0.1:5300", 2000)?, seen);
+
+        bind(rig.bed.server(), "127.0.0.1:0")?.send_to(b"stranger", seen)?;
+        status_until(rig.bed.server(), |status| count(status, "refused") == 1).map(drop)
+    });
+}
+
+#[test]
+fn the_hosts_own_traffic_is_bonded_and_survives_its_first_link() {
+    live_test(|| {
+        in_parallel(CARRIERS, |carrier| {
+            let (rig, both) = (Rig::new()?, format!("--carrier {carrier}"));
+            let _daemons = start(
+                &rig,
+                &both,
+                &format!("{both} --transparent-host --datagrams on"),
+            )?;
+            let (host, socket) = (rig.bed.client(), bind(rig.bed.client(), "0.0.0.0:0")?);
+            let first = outside(&socket, ECHO, 3000)?;
+            assert!(is_bonded(first));
+            let mut http = HttpClient::new(host.connect(Transport::Tcp, "10.9.0.2:8000".parse()?)?);
+            http.get(100_000)?;
+
+            rig.bed.cut(0)?;
+            http.get(100_000)?;
+            assert_eq!(outside(&socket, ECHO, 100)?, first);
+            ping(host, "fd00:9::1", 3000)
+        })
+    });
+}
+
+#[test]
+fn a_flood_of_new_flows_spares_a_call_and_tcp() {
+    live_test(|| {
+        let rig = Rig::new()?;
+        let [server, client] = start(&rig, "", TRANSPARENT)?;
+        let call = bind(rig.lan(), "0.0.0.0:0")?;
+        let first = outside(&call, ECHO, 160)?;
+        assert_eq!(outside(&call, ECHO, 160)?, first);
+        let before = [server.resident_bytes()?, client.resident_bytes()?];
+
+        rig.lan().enter(|| {
+            for port in 1024..30_000 {
+                UdpSocket::bind(("0.0.0.0", port))?.send_to(b"flood", "10.9.0.2:9")?;
+            }
+            anyhow::Ok(())
+        })??;
+        HttpClient::new(
+            rig.lan()
+                .connect(Transport::Tcp, "10.9.0.2:8000".parse()?)?,
+        )
+        .get(1_000_000)?;
+        assert_eq!(outside(&call, ECHO, 160)?, first);
+        let status = status(rig.bed.client())?;
+        assert!(
+            count(&status, "over_limit") > 0 && status["datagrams"]["flows"].as_u64() <= Some(4096)
+        );
+        for (daemon, before) in [server, client].iter().zip(before) {
+            assert!(daemon.resident_bytes()? < before + 30_000_000);
+        }
+        let tracked = rig
+            .bed
+            .client()
+            .run("cat /proc/sys/net/netfilter/nf_conntrack_count")?;
+        assert!(tracked.trim().parse::<u32>()? < 1000);
+        Ok(())
+    });
+}
