@@ -180,7 +180,7 @@ impl Share {
             let overdraft = OVERDRAFT_SEGMENTS * self.mss;
             room = (path.window.cwnd + overdraft).saturating_sub(path.in_flight);
             release_at = release_at.saturating_sub(path.pacing_time(overdraft));
-        } else if is_shared && room >= path.window.mss {
+        } else if self.member.is_some() && room >= path.window.mss {
             // The path wakes a sender when a segment of the path's size fits.
             room = room.max(self.mss);
         }

@@ -141,7 +141,8 @@ impl Path {
     }
 
     pub fn on_challenge(&mut self, token: u64) {
-        self.response = Some(token);
+        // If the response is lost, the ping's timeout brings another challenge.
+        (self.response, self.is_ping_due) = (Some(token), true);
     }
 
     pub fn on_ack(
@@ -168,11 +169,13 @@ impl Path {
 
     /// `is_busy` says whether the session is sending data.
     fn probe_at(&self, channel: &Channel, is_busy: bool) -> Option<Instant> {
-        let pause = match is_busy && !channel.backup {
-            true => Some(STANDBY_PROBE),
-            false => self.is_client.then_some(KEEPALIVE),
+        let at = match (is_busy && !channel.backup, self.is_client) {
+            (true, _) => self.last_asked_at + STANDBY_PROBE,
+            (false, true) => self.last_asked_at + KEEPALIVE,
+            // A server asks only when the client's keepalives have stopped.
+            (false, false) => self.last_asked_at.max(self.last_heard_at) + 2 * KEEPALIVE,
         };
-        Some(self.last_asked_at + pause.filter(|_| self.timeouts() == 0)?)
+        (self.timeouts() == 0).then_some(at)
     }
 
     pub fn deadline(&self, channel: &Channel, is_busy: bool) -> Option<Instant> {
@@ -344,7 +347,7 @@ impl Path {
         let is_due = |at: Option<Instant>| at.is_some_and(|at| at <= now);
         let pings =
             std::mem::take(&mut self.is_ping_due) || is_due(self.probe_at(channel, is_busy));
-        if !pings && self.response.is_none() && !is_due(channel.receipts.due_at()) {
+        if !pings && !is_due(channel.receipts.due_at()) {
             return;
         }
         channel.begin(now);

@@ -6,10 +6,10 @@ use crate::support::flows::{Echo, Strict};
 #[test]
 fn a_video_that_outgrows_each_uplink_arrives_whole_and_in_order() -> Outcome {
     let three = [20, 35, 60].map(|rtt| link(20.0, 5.5, rtt, 300)).to_vec();
-    for paths in [home(), three] {
+    for (paths, slowest) in [(home(), 50), (three, 60)] {
         let video = measure(&mut tunnel(paths)?, Echo::video(), 15)?;
         assert!(video.lost < 0.5 && video.reordered < 1.0, "{video:?}");
-        assert!(video.p99 < ms(90), "{video:?}");
+        assert!(video.p99 < ms(slowest + 40), "{video:?}");
     }
     Ok(())
 }

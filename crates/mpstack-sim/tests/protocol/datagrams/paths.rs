@@ -39,6 +39,19 @@ fn the_server_can_reach_a_client_that_has_long_been_idle() -> Outcome {
 }
 
 #[test]
+fn the_server_notices_a_link_that_is_gone_and_stops_sending_there() -> Outcome {
+    let mut net = tunnel(home())?;
+    net.set_interface_up(A, false);
+    net.run_for(secs(35))?;
+    let before = net.datagram_stats(Side::Server).paths.remove(A);
+    assert_eq!(before.state, PathState::Silent);
+    assert_eq!(measure(&mut net, Echo::call(), 5)?.lost, 0.0);
+    let after = net.datagram_stats(Side::Server).paths.remove(A);
+    assert_eq!(after.bytes_sent, before.bytes_sent);
+    Ok(())
+}
+
+#[test]
 fn every_size_passes_while_the_mtu_shrinks_without_icmp() -> Outcome {
     let mut net = tunnel(home())?;
     for mtu in [1500, 1400, 1280, 1000, 576] {

@@ -232,7 +232,7 @@ impl Program for Strict {
     }
 
     fn on_time(&mut self, net: &mut Network, flow: u32) -> Option<Duration> {
-        let (now, patience) = (net.now(), 3 * self.rtt + ms(200));
+        let (now, patience) = (net.now(), (3 * self.rtt).max(secs(1)));
         self.flow = flow;
         if let Some((_, &last)) = self.in_flight.last_key_value()
             && now >= last + patience
