@@ -125,7 +125,7 @@ fn flags_that_cannot_work_together_say_why() {
         ("--socks 1080 --server a:1", "--server needs --key-file"),
         (
             "--server a:1 --key-file k",
-            "--server needs --socks or --http-proxy or --transparent or --publish",
+            "--server needs --socks or --http-proxy or --transparent or --transparent-host or --forward-udp or --publish",
         ),
         (
             "--forward 1=a:1 --key-file k",

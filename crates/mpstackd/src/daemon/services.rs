@@ -183,6 +183,7 @@ impl Services {
         for Mapping { listen, to } in &settings.forward_udp {
             let socket =
                 datagrams::bind(listen.0).with_context(|| cannot_listen("forward-udp", *listen))?;
+            warn_if_public("forward-udp", *listen);
             self.note("forward-udp", socket.local_addr()?);
             exit.datagrams.demand();
             let serve = forward_udp::serve(exit.datagrams.clone(), socket, to.clone().into());
@@ -193,9 +194,7 @@ impl Services {
 
     fn listen_tcp(&mut self, name: &str, address: LocalAddress) -> Result<TcpListener> {
         let listener = tcp::listen(address.0).with_context(|| cannot_listen(name, address))?;
-        if !address.0.ip().is_loopback() {
-            warn!("{name} on {address} asks for no password: whoever can reach it can use it");
-        }
+        warn_if_public(name, address);
         self.note(name, listener.local_addr()?);
         Ok(listener)
     }
@@ -230,6 +229,12 @@ async fn open_gateway(
         shared.datagrams.clone(),
         shared.limit,
     ))
+}
+
+fn warn_if_public(name: &str, address: LocalAddress) {
+    if !address.0.ip().is_loopback() {
+        warn!("{name} on {address} asks for no password: whoever can reach it can use it");
+    }
 }
 
 fn cannot_listen(name: &str, address: LocalAddress) -> String {

@@ -47,8 +47,17 @@ pub fn examine(carrier: Carrier, paths: &[PathSpec]) -> (String, Result<()>) {
 /// Also tries a client's servers over each link, and fails if a link reaches none.
 pub fn examine_settings(settings: &Settings) -> (String, Result<()>) {
     let findings = diagnose(settings.carrier, &settings.paths());
-    let mut checks: Vec<_> = findings.into_iter().map(Check::from).collect();
+    let mut checks: Vec<_> = findings.iter().cloned().map(Check::from).collect();
     if settings.role == Some(Role::Client) {
+        if settings.carrier == Carrier::Tun && sends_datagrams(settings) {
+            // They leave by the kernel's sockets on either carrier.
+            let mut obstacles = diagnose(Carrier::Udp, &settings.paths());
+            obstacles.retain(|it| it.severity != Severity::Ok && !findings.contains(it));
+            checks.extend(obstacles.into_iter().map(|obstacle| Check {
+                subject: format!("UDP on {}", obstacle.subject),
+                ..obstacle.into()
+            }));
+        }
         let trials = links::try_all(settings).unwrap_or_else(|error| {
             vec![Check {
                 severity: Severity::Error,
@@ -66,6 +75,10 @@ pub fn examine_settings(settings: &Settings) -> (String, Result<()>) {
         settings.listen.is_some() && settings.datagrams.is_none_or(|switch| switch.0);
     checks.extend(takes_datagrams.then(check_ping));
     report(&checks)
+}
+
+fn sends_datagrams(settings: &Settings) -> bool {
+    settings.datagrams.is_some_and(|switch| switch.0) || !settings.forward_udp.is_empty()
 }
 
 fn check_ping() -> Check {

@@ -387,3 +387,33 @@ fn a_flood_of_new_flows_spares_a_call_and_tcp() {
         Ok(())
     });
 }
+
+#[test]
+fn datagrams_hold_up_no_exit_and_leave_nothing_on_the_host() {
+    live_test(|| {
+        let rig = Rig::new()?;
+        serve_echo(rig.bed.server(), ECHO)?;
+        let host = rig.bed.client();
+        let settings = || {
+            let forwarding = "grep -r . /proc/sys/net/ipv4/conf --include=forwarding";
+            let commands = ["ip -4 rule", "ip -6 rule", "nft list ruleset", forwarding];
+            commands
+                .into_iter()
+                .map(|command| host.run(command))
+                .collect::<Result<String>>()
+        };
+        let before = settings()?;
+        let server = format!("server --listen 10.9.0.2:4500 {ALLOW} --drain 600");
+        let client =
+            format!("client --server 10.9.0.2:4500 {TRANSPARENT} --transparent-host --drain 600");
+        let mut server = rig.daemon(rig.bed.server(), &server)?;
+        for leaves_first in ["client", "server"] {
+            let mut client = rig.daemon(host, &client)?;
+            outside(&bind(rig.lan(), "0.0.0.0:0")?, ECHO, 100)?;
+            ensure!(leaves_first == "client" || server.terminate()?.success());
+            ensure!(client.terminate()?.success());
+            assert_eq!(settings()?, before);
+        }
+        Ok(())
+    });
+}

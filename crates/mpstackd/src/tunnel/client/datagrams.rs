@@ -11,9 +11,17 @@ use crate::{datagrams::Switch, relay::Link, tunnel::message::Message};
 /// The least time from one attempt to the next.
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 
-/// Starts once a way in wants datagrams. The channel outlives an outage, and the flows' outside
-/// ports with it, unless another server takes over.
+/// Runs from when a way in wants datagrams until the daemon drains.
 pub async fn carry_datagrams(client: Arc<Client>, switch: Arc<Switch>) {
+    tokio::select! {
+        () = follow_servers(&client, &switch) => {}
+        () = client.shared.draining() => {}
+    }
+}
+
+/// The channel outlives an outage, and the flows' outside ports with it, unless another server
+/// takes over.
+async fn follow_servers(client: &Client, switch: &Switch) {
     switch.wanted().await;
     let mut servers = client.servers();
     let mut declined_by = None;
@@ -46,7 +54,7 @@ pub async fn carry_datagrams(client: Arc<Client>, switch: Arc<Switch>) {
                         .is_some_and(|now| now != index && all.reports[now].health == Health::Up)
                 };
                 tokio::select! {
-                    Err(error) = carry(&client.remotes[index], &switch) => {
+                    Err(error) = carry(&client.remotes[index], switch) => {
                         debug!("datagrams through {} have stopped: {error}", report.server);
                     }
                     _ = async { servers.wait_for(is_replaced).await.map(drop) } => continue,

@@ -28,7 +28,7 @@ fn doctor_fails_a_dead_link_and_a_wrong_key_and_leaves_the_host_as_it_was() {
             let examine = |key: &str| {
                 let config = format!(
                     "role = 'client'\ncarrier = '{carrier}'\nserver = '10.9.0.2:4500'\n\
-                     socks = 1080\nkey_file = '{key}'"
+                     socks = 1080\ndatagrams = true\nkey_file = '{key}'"
                 );
                 fs::write(file("client.toml"), config)?;
                 doctor(bed.client(), &format!("--config {}", file("client.toml")))
@@ -41,6 +41,12 @@ fn doctor_fails_a_dead_link_and_a_wrong_key_and_leaves_the_host_as_it_was() {
             let _server = bed
                 .server()
                 .mpstackd(&format!("server --listen 10.9.0.2:4500 {flags}"))?;
+            if carrier == "tun" {
+                for link in ["all", "wan2"] {
+                    bed.client()
+                        .set_sysctl(&format!("net.ipv4.conf.{link}.rp_filter"), "1")?;
+                }
+            }
             let [before, _] = settled_states(&bed)?;
 
             let (passed, report) = examine("key")?;
@@ -50,6 +56,10 @@ fn doctor_fails_a_dead_link_and_a_wrong_key_and_leaves_the_host_as_it_was() {
             let (passed, report) = examine("other")?;
             ensure!(!passed, "{report}");
             expect_line(&report, &["error ", "wan1", "key"])?;
+
+            if carrier == "tun" {
+                expect_line(&report, &["UDP on uplink wan2", "rp_filter"])?;
+            }
 
             bed.cut(1)?;
             let (passed, report) = examine("key")?;
