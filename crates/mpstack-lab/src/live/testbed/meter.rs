@@ -161,8 +161,13 @@ fn parse(packet: &[u8]) -> Option<(IpAddress, TcpPacket<&[u8]>)> {
             ip.payload(),
         )
     };
-    let tcp = TcpPacket::new_checked(payload).ok()?;
-    (protocol == IpProtocol::Tcp).then_some((address, tcp))
+    let segment = match protocol {
+        IpProtocol::Tcp => payload,
+        // The UDP carrier's header, after UDP's own.
+        IpProtocol::Udp => payload.get(8..)?.strip_prefix(b"MP\x01\0")?,
+        _ => return None,
+    };
+    Some((address, TcpPacket::new_checked(segment).ok()?))
 }
 
 /// The bodies of the MPTCP options, after kind and length.
