@@ -133,6 +133,11 @@ impl Share {
         self.path.lock().set_mss(mss);
     }
 
+    /// Says that the sender carries a call, or something else that is thin and lasts.
+    pub fn on_call(&mut self, now: Instant) {
+        self.path.lock().on_call(now);
+    }
+
     /// Says that `flows` take turns behind this sender, each of which deserves a sender's share.
     pub fn set_weight(&mut self, flows: usize) {
         if let (Some(member), Some(queue)) = (self.member, &mut self.path.lock().queue) {

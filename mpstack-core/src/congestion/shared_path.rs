@@ -321,6 +321,10 @@ impl SharedPath {
         self.controller.on_lost(bytes, sent_at);
     }
 
+    pub fn on_call(&mut self, now: Instant) {
+        self.controller.on_call(now);
+    }
+
     fn open_episode(&self) -> Option<&Episode> {
         self.episode.as_ref().filter(|episode| !episode.is_over)
     }

@@ -261,7 +261,7 @@ impl Session {
         let outlook =
             |(index, slot): (usize, &Slot)| slot.path.as_ref()?.outlook(index, slot.channel.backup);
         let outlooks = self.slots.iter().enumerate().filter_map(outlook);
-        self.outbound.plan = self.outbound.plan.next(outlooks.collect());
+        self.outbound.plan = self.outbound.plan.next(now, outlooks.collect());
         for (index, slot) in self.slots.iter_mut().enumerate() {
             if let Some(path) = &mut slot.path
                 && self
@@ -278,6 +278,12 @@ impl Session {
     }
 
     fn send_thin(&mut self, now: Instant, out: &mut Output<'_>) {
+        if std::mem::take(&mut self.outbound.has_call)
+            && let Some((first, _)) = self.outbound.plan.first
+            && let Some(path) = &mut self.slots[first].path
+        {
+            path.on_call(now);
+        }
         while let Some((piece, first, second)) = self.outbound.pop_thin() {
             for index in second.into_iter().chain([first]) {
                 if let Some(path) = &mut self.slots[index].path {

@@ -161,6 +161,9 @@ pub(crate) trait Controller: Send {
     /// Called once per window with loss. `used` is how much of the window was really in use.
     fn on_congestion(&mut self, now: Instant, window: &mut Window, used: u64);
 
+    /// A call crosses the path, for which a short queue matters more than the last of the rate.
+    fn on_call(&mut self, _now: Instant) {}
+
     /// Called for every loss but those of a timeout. The last of the bytes left at `sent_at`.
     fn on_lost(&mut self, _bytes: u64, _sent_at: Instant) {}
 

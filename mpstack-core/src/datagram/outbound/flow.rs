@@ -142,7 +142,12 @@ impl Flow {
         // Waiting for the fastest path costs nothing while the slowest would be no sooner.
         let target = plan.spread + buffer;
         let before = self.entries.len();
-        while self.waited(now) > target + STALE_TIME {
+        let is_stale = |entry: &Entry| now.since(entry.queued_at) > target + STALE_TIME;
+        while self.entries.get(self.placed).is_some_and(is_stale) {
+            self.drop_one();
+        }
+        // The receiver waits for those with a place, so they go only if no path takes them.
+        while self.waited(now) > 2 * (target + STALE_TIME) {
             self.remove(0);
         }
         // A sender needs one round trip to see a drop, and another to drain the queue.

@@ -33,6 +33,8 @@ const REPAIR_LAG: Duration = Duration::from_millis(3);
 
 pub(super) struct Outbound {
     pub plan: Plan,
+    /// Whether a thin flow that is not new has sent since the last poll.
+    pub has_call: bool,
     flows: BTreeMap<u32, Flow>,
     /// The flows that have a backlog, in turn.
     turns: VecDeque<u32>,
@@ -51,6 +53,7 @@ impl Outbound {
     pub fn new(duplicates: Option<f64>) -> Self {
         Self {
             plan: Plan::default(),
+            has_call: false,
             flows: BTreeMap::new(),
             turns: VecDeque::new(),
             backlog: 0,
@@ -77,6 +80,7 @@ impl Outbound {
             path.is_some_and(|(_, capacity)| budget.take(now, capacity, cost, is_new))
         };
         if is_thin && affords(&mut self.thin_budget, self.plan.first) {
+            self.has_call |= !is_new;
             let is_copied = affords(&mut self.copy_budget, self.plan.second)
                 && self.allowance.as_mut().is_none_or(|limit| limit.take(cost));
             return self.thin.push_back(Piece {

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
+use mpstack_sched::Instant;
 
 use crate::datagram::path::Outlook;
 use crate::datagram::wire::SLOTS;
@@ -15,6 +16,8 @@ const MAX_LAG: Duration = Duration::from_millis(150);
 const MAX_REPAIR_TIME: Duration = Duration::from_millis(300);
 /// What the receiver allows beyond the time that is expected.
 const SLACK: Duration = Duration::from_millis(10);
+/// Patience falls only after this long, since datagrams may still be on the path that needed it.
+const PATIENCE_MEMORY: Duration = Duration::from_secs(1);
 
 /// A path as fat flows see it.
 #[derive(Clone, Copy, Debug)]
@@ -39,6 +42,7 @@ pub(in crate::datagram) struct Plan {
     pub rtt: Duration,
     /// By how much a datagram can be late, repair included.
     pub patience: Duration,
+    patience_set_at: Instant,
 }
 
 /// Paths of a tier are used only if no lower tier has any. One timeout may be one lost packet,
@@ -54,7 +58,7 @@ fn tier(path: &Outlook) -> u8 {
 
 impl Plan {
     /// The plan that follows this one.
-    pub fn next(&self, mut paths: ArrayVec<Outlook, SLOTS>) -> Self {
+    pub fn next(&self, now: Instant, mut paths: ArrayVec<Outlook, SLOTS>) -> Self {
         let origin = paths.first().map_or(0, |path| path.transit);
         let micros = |path: &Outlook| i64::from(path.transit.wrapping_sub(origin) as i32);
         paths.sort_by_key(|path| {
@@ -84,15 +88,18 @@ impl Plan {
             |time: &dyn Fn(&Outlook) -> Duration| used().map(time).max().unwrap_or_default();
         let lateness = |path: &Outlook| match path.timeout <= MAX_REPAIR_TIME {
             true => path.timeout,
-            false => (2 * path.jitter).min(MAX_LAG),
+            false => (path.timeout - path.rtt).min(MAX_REPAIR_TIME),
         };
+        let needed = longest(&lateness) + longest(&lag) + SLACK;
+        let keeps = needed < self.patience && now.since(self.patience_set_at) < PATIENCE_MEMORY;
         Self {
             lanes: used().map(lane).collect(),
             first: Some((first.slot, first.capacity)),
             second: (paths[1..].iter().find(may_copy)).map(|path| (path.slot, path.capacity)),
             spread: longest(&lag),
             rtt: longest(&|path| path.rtt),
-            patience: longest(&lateness) + longest(&lag) + SLACK,
+            patience: if keeps { self.patience } else { needed },
+            patience_set_at: if keeps { self.patience_set_at } else { now },
         }
     }
 }

@@ -39,7 +39,6 @@ pub(super) struct Outlook {
     /// See [`Flight::transit`].
     pub transit: u32,
     pub rtt: Duration,
-    pub jitter: Duration,
     /// By when a loss is known.
     pub timeout: Duration,
     /// Bytes per second: the session's share, and the whole path's.
@@ -124,7 +123,6 @@ impl Path {
             timeouts: self.timeouts(),
             transit,
             rtt: rtt.smoothed(),
-            jitter: rtt.deviation(),
             timeout: self.flight.timeout(),
             rate: match view.pacing_rate {
                 0 => per_second(view.cwnd),
@@ -222,6 +220,10 @@ impl Path {
     pub fn close(&mut self, lost: &mut Vec<Piece>) {
         self.flight.rescue(lost);
         self.withdraw(lost);
+    }
+
+    pub fn on_call(&mut self, now: Instant) {
+        self.flight.share.on_call(now);
     }
 
     pub fn push_thin(&mut self, piece: Piece) {

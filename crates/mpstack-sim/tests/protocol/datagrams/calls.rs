@@ -50,8 +50,26 @@ fn a_call_does_not_wait_behind_downloads_and_uploads() -> Outcome {
         let call = measure(&mut net, Echo::call(), 6)?;
         let rate = mbit(read_by(&net, &downloads) - before, 8);
         println!("{rate:.1} of {capacity} Mbit/s");
-        assert!(call.lost < 0.3 && call.p99 < ms(rtt + 40), "{call:?}");
+        assert!(call.lost < 0.3 && call.p99 < ms(rtt + 25), "{call:?}");
         assert!(rate > 0.8 * capacity, "{rate}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_call_costs_the_downloads_little_on_uneven_links() -> Outcome {
+    let jittery = link(40.0, 10.0, 20, 200).links(|link| link.jitter(ms(8)));
+    let granted = link(40.0, 10.0, 40, 300).links(|link| link.grants(ms(8)));
+    for path in [jittery, granted] {
+        let mut rates = Vec::new();
+        for calls in [0, 1] {
+            let mut net = tunnel(vec![path.clone()])?;
+            let downloads = transfers(&mut net, Side::Server, 2)?;
+            flows::run(&mut net, &mut [&mut Echo::call() as _][..calls], secs(8))?;
+            rates.push(mbit(read_by(&net, &downloads), 8));
+        }
+        println!("{rates:.1?}");
+        assert!(rates[1] > 0.85 * rates[0], "{rates:?}");
     }
     Ok(())
 }

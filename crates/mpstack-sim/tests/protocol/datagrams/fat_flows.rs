@@ -34,7 +34,7 @@ fn a_flow_that_never_yields_is_dropped_when_stale_and_delays_no_other() -> Outco
     let (mut flood, mut video) = (Echo::new(1200, 4000), Echo::new(1200, 300));
     flows::run(&mut net, &mut [&mut flood, &mut video], secs(6))?;
     let [flood, video] = [flood, video].map(|echo| echo.quality(secs(4), net.now()));
-    assert!(flood.lost > 50.0 && flood.p99 < ms(500), "{flood:?}");
+    assert!(flood.lost > 50.0 && flood.p99 < ms(350), "{flood:?}");
     assert!(video.lost == 0.0 && video.p99 < ms(90), "{video:?}");
     Ok(())
 }
@@ -71,13 +71,14 @@ fn a_strict_sender_gets_the_sum_of_the_links() -> Outcome {
 #[test]
 fn a_strict_sender_is_never_worse_off_than_on_the_best_link() -> Outcome {
     let even = |mbit, rtt, queue| link(mbit, mbit, rtt, queue);
-    let jittery = even(40.0, 20, 50).links(|link| link.jitter(ms(25)));
+    let jittery = |by| even(40.0, 20, 50).links(|link| link.jitter(ms(by)));
     let policed = even(100.0, 40, 50).links(|link| link.policer(10.0, 300_000));
     let cases = [
         ([even(8.0, 20, 50), even(40.0, 60, 600)], 40.0),
         ([even(25.0, 15, 50), even(4.0, 70, 200)], 25.0),
         ([even(50.0, 10, 50), even(50.0, 100, 100)], 50.0),
-        ([jittery, even(40.0, 40, 100)], 40.0),
+        ([jittery(25), even(40.0, 40, 100)], 40.0),
+        ([jittery(50), even(40.0, 40, 100)], 40.0),
         ([policed, even(20.0, 30, 100)], 20.0),
         ([lossy(even(20.0, 10, 50), 0.1), even(20.0, 40, 100)], 20.0),
     ];

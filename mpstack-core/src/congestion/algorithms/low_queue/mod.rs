@@ -69,6 +69,12 @@ const MAX_REVERSE_QUEUE: f64 = 0.25;
 const TRAIN_DELAY: f64 = 0.25;
 /// Trains may claim one more multiple of the last sustained rate for each of these since.
 const TRAIN_TRUST: f64 = 2.0;
+/// During a call the queue is steered to this share of its target, and the estimate grows by steps
+/// of at most this. Chosen on the lab's `call-loaded` case.
+const CALL_TARGET: f64 = 0.25;
+const CALL_GROWTH: f64 = 0.03;
+/// A call is over after this long without a datagram.
+const CALL_TIME: Duration = Duration::from_millis(500);
 
 #[derive(Debug, Default)]
 pub(super) struct LowQueue {
@@ -86,6 +92,8 @@ pub(super) struct LowQueue {
     /// The window before a check or a timeout took it down.
     saved_cwnd: u64,
     has_lost: bool,
+    /// When a call last sent, until it is over.
+    call_at: Option<Instant>,
     /// Intervals in a row with a long queue and a well-used estimate.
     queued_intervals: u8,
     collector: Collector,
@@ -99,6 +107,14 @@ impl LowQueue {
         TARGET_TIME
             + TARGET_SEGMENTS * mss as f64 / self.rate.max(1.0)
             + TARGET_NOISE * self.floor.noise()
+    }
+
+    /// The queue to steer to. Below the noise, the rate would be steered down without end.
+    fn aim(&self, target: f64) -> f64 {
+        match self.call_at {
+            Some(_) => (CALL_TARGET * target).max(self.floor.noise()),
+            None => target,
+        }
     }
 
     /// The spacing of a short flight's ACKs shows the line's rate, which a policer behind it may
@@ -149,7 +165,7 @@ impl LowQueue {
         } else {
             let was_found = self.is_found;
             self.floor.measure_jitter(interval, target);
-            self.steer(interval, sampler.delivery_rate() as f64, target);
+            self.steer(interval, sampler.delivery_rate() as f64, self.aim(target));
             if was_found {
                 self.floor.on_interval(interval, self.rate, target);
             } else if self.is_found {
@@ -202,6 +218,7 @@ impl LowQueue {
                 true => (NEAR_GROWTH.0, NEAR_GROWTH.1),
                 false => (GROWTH.0, GROWTH.1),
             };
+            let most = self.call_at.map_or(most, |_| most.min(CALL_GROWTH));
             self.growth = (self.growth * ACCELERATION).clamp(first, most);
             let grown = (self.rate * (1.0 + self.growth)).min(MAX_LEAD * best);
             let followed = self.rate + 0.3 * (carried.min(best) - self.rate);
@@ -268,6 +285,7 @@ impl LowQueue {
 
 impl Controller for LowQueue {
     fn on_ack(&mut self, window: &mut Window, ack: &AckInfo<'_>) {
+        self.call_at.take_if(|at| ack.now.since(*at) > CALL_TIME);
         let sample = ack.rtt_sample.unwrap_or(ack.rtt.latest());
         let lowest = if self.floor.lowest() == 0.0 {
             ack.rtt.minimum()
@@ -291,6 +309,10 @@ impl Controller for LowQueue {
         if ack.in_flight <= window.cwnd {
             self.floor.on_drained(ack.now);
         }
+    }
+
+    fn on_call(&mut self, now: Instant) {
+        self.call_at = Some(now);
     }
 
     fn on_lost(&mut self, bytes: u64, sent_at: Instant) {
