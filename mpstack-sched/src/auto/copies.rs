@@ -1,12 +1,14 @@
 //! Duplicates, within a budget. They insure the end of a burst against loss and delay.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use super::Outlook;
 use super::budget::Budget;
 use super::exposure::{Exposure, Tail};
-use super::history::{History, TRAIN_SEGMENTS, seconds};
-use crate::{Backlog, Flight, MAX_PATHS, PathId, View};
+use super::history::{History, seconds};
+use crate::model::TRAIN_SEGMENTS;
+use crate::{Backlog, Flight, Instant, MAX_PATHS, PathId, View};
 
 /// A rate measured longer ago than this many seconds is worth measuring again.
 const RATE_LIFETIME: f64 = 2.0;
@@ -16,11 +18,14 @@ const SHORT_RTT: f64 = 0.002;
 const MAX_STEPS: usize = 16;
 /// A copy takes its path about this many seconds, before the offers are compared again.
 const STEP: f64 = 0.001;
+/// ACKs that come closer together than this change too little to plan again for each.
+const PLAN_INTERVAL: Duration = Duration::from_micros(250);
 /// A burst that is less likely than this to lose a segment is not insured against loss.
 const NEGLIGIBLE_RISK: f64 = 0.01;
 /// A copy must save this share of a round trip.
 const MIN_GAIN: f64 = 0.15;
-/// The chance that a path has just died.
+/// The chance that a path has just died. This and the next are weights set by hand, not measured;
+/// `mpstack-lab sweep --ablate` shows what the copies gain with them.
 const OUTAGE_CHANCE: f64 = 0.002;
 /// The chance that a path is as late as it has lately been at its worst.
 const BAD_LUCK_CHANCE: f64 = 0.02;
@@ -33,6 +38,7 @@ pub(super) struct Copies {
     sent_end: u64,
     /// Whether copies may be waiting in the backlog.
     has_queued: bool,
+    next_plan: Instant,
 }
 
 impl Copies {
@@ -51,8 +57,15 @@ impl Copies {
         }
     }
 
+    /// Whether anything has been sent since the last plan, or enough time has passed.
+    #[inline]
+    pub fn is_due(&self, now: Instant) -> bool {
+        now >= self.next_plan
+    }
+
     #[inline]
     pub fn on_sent(&mut self, flight: &Flight) {
+        self.next_plan = Instant::ZERO;
         let bytes = flight.range.end - flight.range.start;
         if flight.is_repeat {
             self.budget.spend(bytes);
@@ -66,6 +79,7 @@ impl Copies {
 
     /// A retransmission is the new end of its burst, and may be lost like any other.
     pub fn on_resent(&mut self, flight: &Flight) {
+        self.next_plan = Instant::ZERO;
         self.exposure.on_sent(flight);
     }
 
@@ -81,7 +95,8 @@ impl Copies {
         outlooks: &[Outlook],
         histories: Option<&mut [History; MAX_PATHS]>,
     ) {
-        if outlooks.iter().all(|outlook| outlook.rtt < SHORT_RTT) {
+        self.next_plan = view.now + PLAN_INTERVAL;
+        if self.budget.available() == 0 || outlooks.iter().all(|outlook| outlook.rtt < SHORT_RTT) {
             return;
         }
         let mut plan = Plan::new(view, outlooks, &self.budget, backlog);

@@ -69,6 +69,9 @@ impl Exposure {
     }
 
     pub fn tail(&self, path: &Path, acked: u64) -> Option<Tail> {
+        if path.in_flight == 0 {
+            return None;
+        }
         let runs = self.runs.iter().enumerate().rev();
         let (index, run) = runs
             .filter(|(_, run)| run.path == path.id)

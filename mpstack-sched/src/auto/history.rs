@@ -1,11 +1,10 @@
 //! What `auto` remembers of one path.
 
+use crate::model::TRAIN_SEGMENTS;
 use crate::{Ack, Flight, Instant, Path};
 
 /// Few enough to follow a change within a few objects, and enough that one stall does not bar a path.
 const SAMPLES: usize = 5;
-/// A flight of this many segments lets the transport measure the link's rate.
-pub(super) const TRAIN_SEGMENTS: u64 = 8;
 /// What is left of a stall's memory after each further flight.
 const STALL_FADE: f64 = 0.98;
 /// A delayed ACK covers this many bytes, whose time on the link is no stall.

@@ -14,7 +14,7 @@ use self::budget::Budget;
 use self::copies::Copies;
 use self::history::History;
 use self::outlook::Outlook;
-use crate::model::retag;
+use crate::model::{Coming, Inflow, measures_first, retag};
 use crate::time::nanos;
 use crate::{Ack, Backlog, Flight, MAX_PATHS, Path, PathId, Scheduler, View};
 
@@ -35,6 +35,7 @@ pub struct Auto {
     rescues: bool,
     sends_ahead: bool,
     copies: Copies,
+    inflow: Inflow,
     histories: [History; MAX_PATHS],
     /// The two lowest minimum round trips among the paths, in nanoseconds.
     nearest_rtts: [u64; 2],
@@ -48,6 +49,7 @@ impl Default for Auto {
             rescues: true,
             sends_ahead: true,
             copies: Copies::default(),
+            inflow: Inflow::default(),
             histories: Default::default(),
             nearest_rtts: Default::default(),
         }
@@ -85,7 +87,13 @@ impl Auto {
 
     /// Goes from the path that would deliver last to the one that would deliver first. Each takes part
     /// only if those that are left would not finish without it.
-    fn share_out(&self, view: &View<'_>, backlog: &mut Backlog, outlooks: &[Outlook]) {
+    fn share_out(
+        &self,
+        view: &View<'_>,
+        backlog: &mut Backlog,
+        outlooks: &[Outlook],
+        coming: Coming,
+    ) {
         let unsent = backlog.unsent() as f64;
         let mut order: [usize; MAX_PATHS] = std::array::from_fn(|index| index);
         let order = &mut order[..outlooks.len()];
@@ -104,19 +112,31 @@ impl Auto {
             if !path.can_send() {
                 continue;
             }
-            let mut quicker = order[..rank].iter().map(|&index| &outlooks[index]);
-            let ahead = quicker.try_fold((0.0, own.rate), |(bytes, rate), other| {
-                let bytes = bytes + other.delivers_by(own.cautious_next());
-                (bytes < unsent).then_some((bytes, rate + other.rate))
-            });
-            let Some((sooner, rate)) = ahead else {
+            let quicker = || order[..rank].iter().map(|&index| &outlooks[index]);
+            let (mut left, mut rate) = (unsent, own.rate);
+            for other in quicker() {
+                left -= other.delivers_by(own.cautious_next());
+                rate += other.rate;
+            }
+            let whole = left + coming.bytes as f64;
+            let wants_more = left * own.rate < path.room() as f64 * rate;
+            let sooner = unsent - left;
+            if rank > 0 && wants_more && whole > left.max(0.0) {
+                let early = left_for_early_start(own, quicker(), unsent, coming).min(whole);
+                let budget = || self.copies.budget.available();
+                if early > 0.0 && left <= 0.0 && measures_first(view, backlog, path, budget) {
+                    continue;
+                }
+                left = left.max(early);
+            }
+            if left <= 0.0 {
                 continue;
-            };
+            }
             let mss = path.segment();
-            let further = ((unsent - sooner - mss as f64) * own.rate / rate) as u64;
             let share = if rank == 0 {
                 path.sendable()
             } else {
+                let further = ((left - mss as f64) * own.rate / rate) as u64;
                 path.sendable().min(mss + further - further % mss)
             };
             let leads = may_lead && own.next - first.next > MIN_LEAD;
@@ -135,6 +155,25 @@ impl Auto {
     }
 }
 
+/// While an object is still being written, a far path's delay costs nothing, so it shares whatever
+/// would have to queue on the quicker ones. That is nothing if they keep up with the writer.
+fn left_for_early_start<'a>(
+    own: &Outlook,
+    quicker: impl Iterator<Item = &'a Outlook>,
+    unsent: f64,
+    coming: Coming,
+) -> f64 {
+    let (mut leave_sooner, mut while_written) = (0.0, 0.0);
+    for other in quicker {
+        leave_sooner += other.delivers_by(own.next - own.forward + other.forward);
+        while_written += other.delivers_by(coming.seconds() + other.forward);
+    }
+    match while_written < unsent + coming.bytes as f64 {
+        true => unsent - leave_sooner,
+        false => 0.0,
+    }
+}
+
 impl Scheduler for Auto {
     fn name(&self) -> &str {
         "auto"
@@ -142,8 +181,11 @@ impl Scheduler for Auto {
 
     fn schedule(&mut self, view: &View<'_>, backlog: &mut Backlog) {
         retag(view, backlog);
-        let mut outlooks = [Outlook::default(); MAX_PATHS];
         self.copies.observe(view, backlog);
+        if backlog.unsent() == 0 && !self.copies.is_due(view.now) {
+            return;
+        }
+        let mut outlooks = [Outlook::default(); MAX_PATHS];
         let [mut nearest, mut second] = [u64::MAX; 2];
         for (path, outlook) in view.paths.iter().zip(&mut outlooks) {
             let history = &mut self.histories[path.id.index()];
@@ -163,7 +205,8 @@ impl Scheduler for Auto {
         let outlooks = &outlooks[..view.paths.len().min(MAX_PATHS)];
 
         if backlog.unsent() > 0 && !outlooks.is_empty() {
-            self.share_out(view, backlog, outlooks);
+            let coming = self.inflow.observe(view);
+            self.share_out(view, backlog, outlooks, coming);
         } else if view
             .objects
             .last()

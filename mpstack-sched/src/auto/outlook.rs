@@ -13,6 +13,8 @@ pub(super) struct Outlook {
     /// In bytes per second.
     pub rate: f64,
     pub rtt: f64,
+    /// The one-way delay, without a queue of ours.
+    pub forward: f64,
     /// When all that is in flight will have arrived.
     pub drained: f64,
     /// What its varying delay and its losses may add.
@@ -56,7 +58,9 @@ impl Outlook {
                 .max(rtt - seconds(now, path.last_sent_at));
         }
         // A loss within the last round trip delays the end by about another.
-        let exposed = (path.in_flight as f64 + unsent).min(rate * rtt);
+        let exposed = (path.in_flight as f64 + unsent)
+            .min(rate * rtt)
+            .min(2.0 * window);
         let lost = path.loss_rate * exposed;
         let risk = history.spread + rtt * lost / (path.segment() as f64 + lost);
         let drained = last_ack - min_rtt / 2.0;
@@ -70,6 +74,7 @@ impl Outlook {
         Self {
             rate,
             rtt,
+            forward,
             drained,
             margin: caution * risk,
             bad_luck: (3.0 * history.spread).max(history.stall),

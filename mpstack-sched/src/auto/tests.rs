@@ -144,3 +144,37 @@ fn a_request_on_a_lossy_path_is_copied_to_another() {
     let copies = send(Auto::default(), paths, 200).1;
     assert_eq!(copies.map(|copies| total(&copies)), [0, 200]);
 }
+
+/// The far path's share among the first 20 segments of an object, written two every `gap_us`. The
+/// links take one segment a millisecond each, and no ACK comes.
+fn far_share_of_pieces(declared: u64, gap_us: u64) -> u64 {
+    let (mut auto, mut backlog, mut paths) = (without_copies(), Backlog::new(), Paths::new());
+    paths.push(path(0, 100, 1));
+    paths.push(path(1, 200, 1));
+    let objects = [crate::Object::new(0..declared * MSS, true)];
+    for piece in 0..10 {
+        let now = Instant::ZERO + Duration::from_micros(piece * gap_us);
+        backlog.push(2 * MSS);
+        while backlog.unsent() > 0 {
+            let mut view = View::new(now, &paths);
+            (view.written, view.objects) = ((piece + 1) * 2 * MSS, &objects);
+            auto.schedule(&view, &mut backlog);
+            for path in paths.as_mut_slice() {
+                if let Some(pulled) = backlog.pull(path.id, MSS, 0, u64::MAX) {
+                    (path.in_flight, path.last_sent_at) = (path.in_flight + MSS, now);
+                    auto.on_sent(&Flight::new(path.id, pulled.range, now));
+                }
+            }
+        }
+    }
+    paths.as_slice()[1].in_flight / MSS
+}
+
+#[test]
+fn a_far_path_starts_early_on_a_declared_object_only_if_it_will_be_needed() {
+    assert!((9..=11).contains(&far_share_of_pieces(200, 1000)));
+    // The near path would finish this one before the far path's first byte arrived.
+    assert_eq!(far_share_of_pieces(40, 1000), 0);
+    // It keeps up with this writer, which shows from the second piece on.
+    assert!(far_share_of_pieces(200, 4000) <= 1);
+}

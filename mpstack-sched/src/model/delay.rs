@@ -2,13 +2,14 @@
 //!
 //! A sample is a packet's round trip and the number n of packets in flight when it left. What the
 //! round trip exceeds the lowest by is the sum of n inter-packet delays. Samples are grouped by
-//! the power of two below n, and each group gives a mean and a Chernoff-Hoeffding bound.
+//! the power of two below n, and each group gives a mean and a bound.
 //!
 //! Times are nanoseconds.
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use statrs::distribution::{ContinuousCDF, Normal};
 use statrs::statistics::Statistics;
 
 use crate::time::nanos;
@@ -20,12 +21,18 @@ const GROUPS: usize = 20;
 /// New samples push out the old beyond this many.
 const MAX_SAMPLES: usize = 96;
 
-/// The range of fewer samples than this says little about their spread.
+/// Fewer samples than this say little about their spread.
 const FEW_SAMPLES: usize = 4;
+
+/// With fewer fresh samples than this a path's delay is in doubt, and old ones fill the gap.
+const ENOUGH_SAMPLES: usize = 8;
 
 /// Packets sent close together meet the same queue and tell the same story, so a group takes one
 /// sample per quarter of a round trip, and at most one in this time.
 const MIN_SPACING: Duration = Duration::from_millis(1);
+
+/// Longer than any link takes for a packet, so that it limits no estimate.
+const UNKNOWN_PACKET_TIME: f64 = 1e12;
 
 #[derive(Clone, Copy, Debug)]
 struct Sample {
@@ -46,6 +53,8 @@ impl Sample {
 pub(crate) struct DelayCurve {
     pub(super) mean: [f64; GROUPS + 1],
     pub(super) bound: [f64; GROUPS + 1],
+    /// How much too high the means may be, given how few fresh samples show them.
+    pub(super) doubt: f64,
 }
 
 impl DelayCurve {
@@ -57,7 +66,7 @@ impl DelayCurve {
         interpolate(&self.mean, packets)
     }
 
-    /// The delay that `packets` exceed with probability ε at most.
+    /// The delay that `packets` exceed with probability ε, if delays are normal.
     #[inline]
     pub fn bound(&self, packets: u32) -> f64 {
         interpolate(&self.bound, packets)
@@ -102,8 +111,13 @@ pub(crate) struct DelayEstimator {
     /// When the curve must be fitted again, and the ε that it was fitted for.
     valid_until: Instant,
     epsilon: f64,
+    /// The standard deviations by which a normal delay exceeds its mean with that probability. The
+    /// margin of equation 3 is over twice as wide, and leaves a varying path idle for too long.
+    deviations: f64,
     /// New samples wait until then, so that a busy path is fitted once per round trip.
     next_fit: Instant,
+    /// When the path was last seen repairing a loss.
+    recovering_at: Option<Instant>,
 }
 
 impl Default for DelayEstimator {
@@ -116,7 +130,9 @@ impl Default for DelayEstimator {
             curve: DelayCurve::default(),
             valid_until: Instant::ZERO,
             epsilon: 0.0,
+            deviations: 0.0,
             next_fit: Instant::ZERO,
+            recovering_at: None,
         }
     }
 }
@@ -129,7 +145,8 @@ impl DelayEstimator {
             .div_ceil(self.mss)
             .clamp(1, DelayCurve::MAX_PACKETS.into());
         let next_sample = &mut self.next_sample[packets.ilog2() as usize];
-        if ack.sent_at < *next_sample {
+        // During a repair, packets wait in the queue behind some that no longer count as in flight.
+        if ack.sent_at < *next_sample || Some(ack.sent_at) <= self.recovering_at {
             return;
         }
         *next_sample = ack.sent_at + self.spacing;
@@ -148,19 +165,33 @@ impl DelayEstimator {
     /// Fits the curve again if samples have come or expired, and says whether it did.
     #[inline]
     pub fn refresh(&mut self, now: Instant, path: &Path, epsilon: f64, max_age: Duration) -> bool {
+        if path.in_recovery {
+            self.recovering_at = Some(now);
+        }
         if now < self.valid_until && epsilon == self.epsilon {
             return false;
         }
-        while self
+        let old = self
             .samples
-            .pop_front_if(|oldest| now >= oldest.acked_at + max_age)
-            .is_some()
-        {}
-        self.valid_until = self.samples.front().map_or(now, |oldest| oldest.acked_at) + max_age;
+            .partition_point(|sample| now >= sample.acked_at + max_age);
+        let fresh = self.samples.len() - old;
+        self.valid_until = self.samples.get(old).map_or(now, |oldest| oldest.acked_at) + max_age;
+        self.samples
+            .drain(..old.saturating_sub(ENOUGH_SAMPLES.saturating_sub(fresh)));
         self.next_fit = now + path.min_rtt;
         self.spacing = (path.min_rtt / 4).max(MIN_SPACING);
+        if epsilon != self.epsilon {
+            self.deviations = -Normal::standard().inverse_cdf(epsilon.min(0.5));
+        }
         (self.mss, self.epsilon) = (path.segment(), epsilon);
-        self.fit(nanos(path.min_rtt) as f64);
+        let per_packet = match path.link_rate.max(path.delivery_rate) {
+            0 => UNKNOWN_PACKET_TIME,
+            rate => path.segment() as f64 * 1e9 / rate as f64,
+        };
+        self.fit(nanos(path.min_rtt) as f64, per_packet);
+        if fresh < ENOUGH_SAMPLES {
+            self.curve.doubt = f64::INFINITY;
+        }
         true
     }
 
@@ -169,7 +200,9 @@ impl DelayEstimator {
         &self.curve
     }
 
-    fn fit(&mut self, min_rtt: f64) {
+    /// Equation 10 makes delay proportional to the packets, which would multiply one packet's jitter
+    /// by hundreds. So each further packet adds at most `per_packet`, its time on the link.
+    fn fit(&mut self, min_rtt: f64, per_packet: f64) {
         let mut groups = [None; GROUPS + 1];
         let mut present = self
             .samples
@@ -177,25 +210,37 @@ impl DelayEstimator {
             .fold(0u32, |all, sample| all | 1 << sample.group());
         while present != 0 {
             let group = present.trailing_zeros() as usize;
-            groups[group] = Some(self.summarise(group, min_rtt));
+            groups[group] = Some(self.summarise(group, min_rtt, per_packet));
             present &= present - 1;
         }
-        let widest = groups
-            .iter()
-            .flatten()
-            .fold(0.0, |widest, group| group.range.max(widest));
-        // Equation 3, with the observed range for a and b.
-        let hoeffding = (-self.epsilon.ln() / 2.0).sqrt();
+        let known = || groups.iter().flatten();
+        let Some(smallest) = known().next() else {
+            return;
+        };
+        let widest = known().fold(0.0, |widest, group| group.deviation.max(widest));
+        let deviation = |group: &Summary| match group.count {
+            ..FEW_SAMPLES => widest,
+            _ => group.deviation,
+        };
+        let fewer =
+            |packets: f64| (smallest.mean - (smallest.packets - packets) * per_packet).max(0.0);
+        let error = deviation(smallest) / (smallest.count as f64).sqrt();
+        self.curve.doubt = self.deviations * error;
 
-        // Below the first known group the delay is zero: the lowest round trip alone.
-        let (mut mean, mut margin) = (0.0, 0.0);
+        let (mut mean, mut margin) = (0.0f64, 0.0);
         let (mut highest_mean, mut highest_bound) = (0.0f64, 0.0f64);
         for (knot, group) in groups.iter().enumerate() {
+            let packets = f64::from(1u32 << knot);
             (mean, margin) = match group {
-                Some(group) if group.count < FEW_SAMPLES => (group.mean, hoeffding * widest),
-                Some(group) => (group.mean, hoeffding * group.range),
-                // Equation 10 for twice the packets, and the square root of equation 2.
-                None => (mean * 2.0, margin * std::f64::consts::SQRT_2),
+                Some(group) => (group.mean, self.deviations * deviation(group)),
+                None if packets < smallest.packets => {
+                    (fewer(packets), self.deviations * deviation(smallest))
+                }
+                // Equation 10 for twice the packets, whose error doubles too.
+                None if mean <= packets / 2.0 * per_packet && margin <= mean => {
+                    (2.0 * mean, 2.0 * margin)
+                }
+                None => (mean + mean.min(packets / 2.0 * per_packet), margin),
             };
             highest_mean = highest_mean.max(mean);
             highest_bound = highest_bound.max(mean + margin);
@@ -203,19 +248,23 @@ impl DelayEstimator {
         }
     }
 
-    /// A group's delays, each scaled by equation 10 to the group's power of two.
-    fn summarise(&self, group: usize, min_rtt: f64) -> Summary {
+    /// A group's delays, each scaled to the group's power of two.
+    fn summarise(&self, group: usize, min_rtt: f64, per_packet: f64) -> Summary {
         let (mut delays, mut count) = ([0.0; MAX_SAMPLES], 0);
+        let packets = f64::from(1u32 << group);
         for sample in self.samples.iter().filter(|sample| sample.group() == group) {
             let delay = (f64::from(sample.rtt) - min_rtt).max(0.0);
-            delays[count] = delay * f64::from(1u32 << group) / f64::from(sample.packets);
+            let each = (delay / f64::from(sample.packets)).min(per_packet);
+            delays[count] = delay - each * (f64::from(sample.packets) - packets);
             count += 1;
         }
         let delays = &delays[..count];
-        let range = Statistics::max(delays) - Statistics::min(delays);
         Summary {
+            packets,
             mean: delays.mean(),
-            range,
+            // That of a further sample from this mean.
+            deviation: delays.population_std_dev()
+                * ((count + 1) as f64 / (count - 1).max(1) as f64).sqrt(),
             count,
         }
     }
@@ -223,8 +272,9 @@ impl DelayEstimator {
 
 #[derive(Clone, Copy)]
 struct Summary {
+    packets: f64,
     mean: f64,
-    range: f64,
+    deviation: f64,
     count: usize,
 }
 

@@ -3,6 +3,7 @@
 mod copies;
 mod delay;
 mod growth;
+mod inflow;
 mod split;
 mod tagging;
 mod unblock;
@@ -10,6 +11,7 @@ mod unblock;
 pub(crate) use copies::Copies;
 pub(crate) use delay::DelayEstimator;
 pub(crate) use growth::{GrowthMeter, Window};
+pub(crate) use inflow::{Coming, Inflow, TRAIN_SEGMENTS, measures_first, unwritten};
 pub(crate) use split::PathBound;
 pub(crate) use tagging::{MAX_RUNS, keep_tags, nearest, ranked, retag, starved};
 pub(crate) use unblock::Unblocker;

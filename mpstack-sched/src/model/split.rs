@@ -21,7 +21,7 @@ const TIE: f64 = 1e-3;
 pub(crate) struct PathBound {
     id: PathId,
     curve: DelayCurve,
-    /// The path's MSS, window, bytes in flight and pacing rate, as last seen.
+    /// The path's MSS, window, bytes in flight and rate, as last seen.
     seen: [u64; 4],
     cwnd: u32,
     in_flight: u32,
@@ -30,10 +30,16 @@ pub(crate) struct PathBound {
     /// E\[rtt\] of equation 8, and its w.
     rtt: f64,
     rtt_margin: f64,
+    /// What equation 7 would count twice. The next window leaves with the first ACK of this one, not
+    /// the last, and the partial window has a margin of its own.
+    overlap: f64,
     /// The bound of a full window.
     window_bound: f64,
-    /// The time between paced packets. The samples miss it, as they start when a packet leaves.
+    /// The least time between packets that the pacer and the link allow. The samples miss the
+    /// first, as they start when a packet leaves, and the second while no queue has formed.
     pace: f64,
+    /// Whether the delay varies too little to blur the measurement of the link's rate.
+    is_steady: bool,
 }
 
 impl PathBound {
@@ -47,8 +53,10 @@ impl PathBound {
             propagation: nanos(path.min_rtt).max(1) as f64 / 2.0,
             rtt: 0.0,
             rtt_margin: 0.0,
+            overlap: 0.0,
             window_bound: 0.0,
             pace: 0.0,
+            is_steady: curve.bound(1) - curve.mean(1) < nanos(path.min_rtt) as f64 / 2.0,
         };
         bound.update(path);
         bound
@@ -57,7 +65,13 @@ impl PathBound {
     #[inline]
     pub fn update(&mut self, path: &Path) {
         let mss = path.segment();
-        let now = [mss, path.cwnd, path.in_flight, path.pacing_rate];
+        let link_rate = path.link_rate.max(path.delivery_rate);
+        let rate = match path.pacing_rate {
+            rate if path.link_rate == 0 || !self.is_steady => rate,
+            0 => link_rate,
+            rate => rate.min(link_rate),
+        };
+        let now = [mss, path.cwnd, path.in_flight, rate];
         let before = std::mem::replace(&mut self.seen, now);
         let changed = |field: usize| before[field] != now[field] || before[0] != mss;
         let packets = |count: u64| count.min(DelayCurve::MAX_PACKETS.into()) as u32;
@@ -67,12 +81,13 @@ impl PathBound {
             self.window_bound = self.curve.bound(self.cwnd);
             self.rtt = 2.0 * self.propagation + window_mean;
             self.rtt_margin = self.window_bound - window_mean;
+            self.overlap = window_mean.min(2.0 * self.propagation) + self.rtt_margin;
         }
         if changed(2) {
             self.in_flight = packets(path.in_flight.div_ceil(mss));
         }
         if changed(3) {
-            let rate = path.pacing_rate as f64;
+            let rate = rate as f64;
             self.pace = if rate > 0.0 {
                 mss as f64 * 1e9 / rate
             } else {
@@ -86,10 +101,42 @@ impl PathBound {
         self.seen[0]
     }
 
+    /// P.
+    #[inline]
+    pub fn propagation(&self) -> f64 {
+        self.propagation
+    }
+
+    fn packets(&self, bytes: u64) -> u32 {
+        bytes
+            .div_ceil(self.mss())
+            .min(DelayCurve::MAX_PACKETS.into()) as u32
+    }
+
+    /// When `bytes` in flight will have arrived.
+    pub fn arrival_of(&self, bytes: u64) -> f64 {
+        self.propagation + self.curve.bound(self.packets(bytes))
+    }
+
+    /// When a packet behind `bytes` in flight arrives on average, if the samples have been unlucky.
+    pub fn at_best(&self, bytes: u64) -> f64 {
+        let ahead = self.packets(bytes);
+        let delay = self.curve.mean(ahead + 1) - self.curve.doubt;
+        self.propagation + delay.max(f64::from(ahead + 1) * self.pace)
+    }
+
+    /// The bytes per nanosecond that its window and pace allow.
+    #[inline]
+    pub fn rate(&self) -> f64 {
+        let cwnd = f64::from(self.cwnd);
+        cwnd * self.mss() as f64 / self.rtt.max(cwnd * self.pace)
+    }
+
     /// The first two terms of equation 7.
     #[inline]
     fn rounds(&self, rounds: u32) -> f64 {
-        f64::from(rounds) * self.rtt + self.rtt_margin * f64::from(rounds).sqrt()
+        let rounds = f64::from(rounds);
+        (rounds * self.rtt + self.rtt_margin * rounds.sqrt() - self.overlap).max(0.0)
     }
 
     /// Equation 7 plus P, for `packets` behind those in flight: at least one.
@@ -117,7 +164,7 @@ impl PathBound {
             self.curve.packets_within(delay, self.cwnd).into()
         } else {
             // `rounds` is a quadratic in the square root of its argument.
-            let (w, left) = (self.rtt_margin, delay - self.window_bound);
+            let (w, left) = (self.rtt_margin, delay - self.window_bound + self.overlap);
             let root = 2.0 * left / (w + (w * w + 4.0 * self.rtt * left).sqrt()).max(TIE);
             let full = ((root * root) as u32).saturating_add(1);
             let partial = self

@@ -16,6 +16,8 @@ pub struct Blest {
     lambda_range: RangeInclusive<f64>,
     increase: f64,
     decrease: f64,
+    slow_start_estimate: bool,
+    penalisation: bool,
     /// When the fast path's current round trip ends, and whether it has been blocked in it.
     round_ends: Option<Instant>,
     blocked: bool,
@@ -29,6 +31,8 @@ impl Default for Blest {
             lambda_range: 1.0..=1.3,
             increase: 0.04,
             decrease: 0.01,
+            slow_start_estimate: true,
+            penalisation: true,
             round_ends: None,
             blocked: false,
             unblocker: Unblocker::default(),
@@ -60,6 +64,34 @@ impl Blest {
         self
     }
 
+    /// Whether the estimate doubles the fast path's window in each round of its first slow start,
+    /// as the later Linux version does. The paper's adds one segment. On by default.
+    #[must_use]
+    pub fn slow_start_estimate(mut self, enabled: bool) -> Self {
+        self.slow_start_estimate = enabled;
+        self
+    }
+
+    /// Whether to halve the window of a path that blocks the connection all the same, as the later
+    /// Linux version does. The paper does not. On by default.
+    #[must_use]
+    pub fn penalisation(mut self, enabled: bool) -> Self {
+        self.penalisation = enabled;
+        self
+    }
+
+    /// Lines 4 and 5: X, the bytes that `fast` will send during one round trip of `slow`.
+    #[inline]
+    fn sent_meanwhile(&self, fast: &Path, slow: &Path) -> f64 {
+        let rtts = slow.rtt() as f64 / fast.rtt() as f64;
+        let linear = (fast.cwnd as f64 + fast.mss as f64 * (rtts - 1.0) / 2.0) * rtts;
+        if self.slow_start_estimate && fast.ssthresh == u64::MAX {
+            let doubled = fast.cwnd.saturating_mul((1 << (rtts as u32).min(32)) - 1);
+            return linear.max(doubled as f64);
+        }
+        linear
+    }
+
     fn adapt_lambda(&mut self, now: Instant, fast: &Path, blocked: bool) {
         if now >= *self.round_ends.get_or_insert(now + fast.srtt) {
             self.lambda += if self.blocked {
@@ -75,13 +107,6 @@ impl Blest {
         }
         self.blocked |= blocked;
     }
-}
-
-/// Lines 4 and 5: X, the bytes that `fast` will send during one round trip of `slow`.
-#[inline]
-fn sent_meanwhile(fast: &Path, slow: &Path) -> f64 {
-    let rtts = slow.rtt() as f64 / fast.rtt() as f64;
-    (fast.cwnd as f64 + fast.mss as f64 * (rtts - 1.0) / 2.0) * rtts
 }
 
 impl Scheduler for Blest {
@@ -118,11 +143,12 @@ impl Scheduler for Blest {
         for slow in ranked(view.paths, |p| {
             (is_slow(p) && p.can_send()).then(|| p.rtt())
         }) {
-            let spare = window.saturating_sub((sent_meanwhile(fast, slow) * self.lambda) as u64);
+            let spare =
+                window.saturating_sub((self.sent_meanwhile(fast, slow) * self.lambda) as u64);
             window -= backlog.tag(slow.id, slow.sendable().min(spare - spare % slow.segment()));
         }
 
-        // BLEST replaces penalisation, but a wrong estimate still needs the retransmission.
-        self.unblocker.run(view, backlog, false);
+        // For when the estimate was wrong.
+        self.unblocker.run(view, backlog, self.penalisation);
     }
 }

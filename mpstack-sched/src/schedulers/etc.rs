@@ -4,14 +4,17 @@
 //! The listing passes over the initial path, which suits only the authors' MPQUIC, and sets its
 //! running minimum once. We use every probed path, and seek the minimum anew in each round.
 
-use crate::model::{Copies, GrowthMeter, keep_tags, nearest, starved};
+use crate::model::{
+    Copies, GrowthMeter, Unblocker, Window, keep_tags, nearest, ranked, starved, unwritten,
+};
 use crate::{Backlog, Flight, Instant, MAX_PATHS, Path, PathId, Scheduler, View};
 
 /// The least length of one cycle of the weighted round robin, in bytes.
 const CYCLE: u64 = 48 * 1024;
 
 /// Simulates the transfer of a 4 MB unit, ACK round by ACK round, and deals the stream out in the
-/// proportions found. It plans again after each unit and after each loss.
+/// proportions found. It plans again after each unit and after each loss. For less than a
+/// unit it plans at every ACK.
 #[derive(Clone, Debug)]
 pub struct Etc {
     unit: u64,
@@ -25,6 +28,7 @@ pub struct Etc {
     unit_end: u64,
     growth: [GrowthMeter; MAX_PATHS],
     probes: Copies,
+    unblocker: Unblocker,
 }
 
 impl Default for Etc {
@@ -37,6 +41,7 @@ impl Default for Etc {
             unit_end: 0,
             growth: Default::default(),
             probes: Copies::default(),
+            unblocker: Unblocker::default(),
         }
     }
 }
@@ -53,11 +58,7 @@ impl Etc {
     /// afterwards. We cannot, so each window grows as it has been seen to.
     fn simulate(&mut self, view: &View<'_>) {
         let mut paths = [None; MAX_PATHS];
-        for path in view
-            .paths
-            .iter()
-            .filter(|path| self.planned & bit(path) != 0)
-        {
+        for path in self.planned(view) {
             paths[path.id.index()] = Some((path, path.window_segments() as f64, path.rtt()));
         }
         let (mut assigned, mut total) = ([0.0; MAX_PATHS], 0.0);
@@ -97,6 +98,54 @@ impl Etc {
             }
         }
     }
+
+    /// Deals out cycles until every path with room has tags. Returns false if the weights no longer
+    /// serve: they give such a path nothing, another has fallen a window behind them, or the tags
+    /// would reach past the peer's window.
+    fn deal_out(&mut self, view: &View<'_>, backlog: &mut Backlog) -> bool {
+        while let Some(hungry) = self.planned(view).find(|path| starved(path, backlog)) {
+            if self.weights[hungry.id.index()] == 0.0
+                || view
+                    .paths
+                    .iter()
+                    .any(|path| backlog.tagged(path.id) > path.cwnd)
+                || backlog.untagged() == 0
+                || backlog.first_unsent() + backlog.horizon() + CYCLE > view.window_end
+            {
+                return false;
+            }
+            self.deal(view, backlog);
+        }
+        true
+    }
+
+    /// The simulation's first round for the `left` bytes: each path sends what the others would not
+    /// have had acknowledged before its own first ACK.
+    fn fill_windows(&self, view: &View<'_>, backlog: &mut Backlog, left: u64) {
+        backlog.untag_all();
+        let has_room = |path: &Path| self.planned & bit(path) != 0 && path.can_send();
+        for path in ranked(view.paths, |path| has_room(path).then(|| path.rtt())) {
+            let nearer = self.planned(view).filter(|other| other.rtt() < path.rtt());
+            let wanted = nearer.fold(left, |left, other| {
+                let later = match (path.rtt() - 1) / other.rtt() - 1 {
+                    0 => 0,
+                    rounds => Window::of(other).sent_in_next(rounds),
+                };
+                let sooner = later
+                    .saturating_mul(other.segment())
+                    .saturating_add(other.room());
+                left.saturating_sub(sooner)
+            });
+            backlog.tag(path.id, wanted.min(path.sendable()));
+        }
+    }
+
+    fn planned<'a>(&self, view: &View<'a>) -> impl Iterator<Item = &'a Path> + use<'a> {
+        let planned = self.planned;
+        view.paths
+            .iter()
+            .filter(move |path| planned & bit(path) != 0)
+    }
 }
 
 impl Scheduler for Etc {
@@ -133,14 +182,11 @@ impl Scheduler for Etc {
             self.simulate(view);
         }
 
-        while backlog.untagged() > 0
-            && view
-                .paths
-                .iter()
-                .any(|p| self.weights[p.id.index()] > 0.0 && starved(p, backlog))
-        {
-            self.deal(view, backlog);
+        let left = left_to_share(view, backlog);
+        if left < self.unit || !self.deal_out(view, backlog) {
+            self.fill_windows(view, backlog, left);
         }
+        self.unblocker.run(view, backlog, false);
     }
 
     fn on_sent(&mut self, flight: &Flight) {
@@ -156,6 +202,18 @@ impl Scheduler for Etc {
         self.growth[path.index()] = GrowthMeter::default();
         self.probes.forget(path);
     }
+}
+
+/// What is known to be left of the stream, but no more than one path can be ahead of another.
+#[inline]
+fn left_to_share(view: &View<'_>, backlog: &Backlog) -> u64 {
+    let buffer = view.buffer_end.saturating_sub(view.acked);
+    // A writer that keeps the buffer nearly full has more to write.
+    let left = match view.buffer_end.saturating_sub(view.written) < buffer / 4 {
+        true => buffer,
+        false => backlog.unsent() + unwritten(view),
+    };
+    left.min(view.window_end.saturating_sub(view.acked))
 }
 
 #[inline]

@@ -5,7 +5,7 @@
 //! service time S is the round trip without the local wait. Packets go, first come first served,
 //! to the facility with the least (n + 1)·S.
 
-use crate::model::{Unblocker, keep_tags};
+use crate::model::{Unblocker, keep_tags, starved};
 use crate::time::nanos;
 use crate::{Ack, Backlog, MAX_PATHS, Path, PathId, Scheduler, View};
 
@@ -28,6 +28,9 @@ struct Server {
     rate: u64,
 }
 
+/// S, the segments that we hold for the path, and (n + 1)·S.
+type Facility = (f64, u64, f64);
+
 impl Default for QAware {
     fn default() -> Self {
         Self {
@@ -49,8 +52,9 @@ impl QAware {
     }
 
     /// The most segments that wait for one path inside the transport: at least one, by default
-    /// 16. When the best path has that many, the stream waits. Lower values keep the uplinks'
-    /// queues shorter, and higher ones allow longer bursts.
+    /// 16. When the best path has that many, another gets data only if its window has room and its
+    /// own queue is shorter than that. Lower values keep the uplinks' queues shorter, and higher
+    /// ones allow longer bursts.
     #[must_use]
     pub fn queue_limit(mut self, segments: u32) -> Self {
         self.queue_limit = segments.max(1).into();
@@ -71,6 +75,33 @@ impl QAware {
         });
         service_time
     }
+
+    /// The place in the view of the path with the least wait or, if its queue is full, of the best
+    /// that would otherwise stand idle.
+    #[inline]
+    fn choose(&self, view: &View<'_>, backlog: &Backlog, all: &[Facility]) -> Option<usize> {
+        let indices = 0..view.paths.len();
+        let better = |best: usize, next: usize| {
+            if all[next].2 < all[best].2 {
+                next
+            } else {
+                best
+            }
+        };
+        let best = indices.clone().reduce(better)?;
+        if all[best].1 < self.queue_limit {
+            return Some(best);
+        }
+        let would_idle = |&index: &usize| {
+            let path = &view.paths[index];
+            all[index].1 + u64::from(path.local_queue) < self.queue_limit && starved(path, backlog)
+        };
+        // The best path's queue is still to be sent, unless its window holds it up.
+        indices
+            .filter(|_| !starved(&view.paths[best], backlog))
+            .filter(would_idle)
+            .reduce(better)
+    }
 }
 
 impl Scheduler for QAware {
@@ -85,7 +116,6 @@ impl Scheduler for QAware {
     fn schedule(&mut self, view: &View<'_>, backlog: &mut Backlog) {
         keep_tags(view, backlog);
 
-        // For each path: S, the segments that we hold for it, and (n + 1)·S.
         let mut facilities = [(0.0, 0, f64::INFINITY); MAX_PATHS];
         for (facility, path) in facilities.iter_mut().zip(view.paths) {
             let service_time = self.observe(path);
@@ -96,14 +126,10 @@ impl Scheduler for QAware {
 
         // Equation 3.
         while backlog.untagged() > 0 {
-            let all = facilities.iter_mut().zip(view.paths);
-            let best = all.reduce(|best, next| if next.0.2 < best.0.2 { next } else { best });
-            let Some(((service_time, ours, wait), path)) = best else {
+            let Some(index) = self.choose(view, backlog, &facilities) else {
                 break;
             };
-            if *ours >= self.queue_limit {
-                break;
-            }
+            let ((service_time, ours, wait), path) = (&mut facilities[index], &view.paths[index]);
             backlog.tag(path.id, path.segment());
             *ours += 1;
             *wait += *service_time;

@@ -6,18 +6,23 @@
 
 use std::time::Duration;
 
-use crate::model::{DelayEstimator, PathBound, Unblocker, ranked, retag};
-use crate::{Ack, Backlog, Instant, MAX_PATHS, Object, Path, PathId, Scheduler, View};
+use crate::model::{
+    DelayEstimator, Inflow, PathBound, Unblocker, measures_first, ranked, retag, unwritten,
+};
+use crate::{Ack, Backlog, Flight, Instant, MAX_PATHS, Object, Path, PathId, Scheduler, View};
 
 /// On paths fast enough for bursts this long, objects that end within a few bursts of each other
 /// are planned as one. Splitting each would cut the bursts short to gain microseconds.
 const LONG_BURST: u64 = 32 * 1024;
 
+/// The most segments that are copied to measure a path: enough to show how delay grows with them.
+const PROBE_SEGMENTS: u64 = 16;
+
 /// Splits each object so that the time by which all of it has arrived, with probability 1 − ε,
 /// is as low as possible. A path whose delay varies gets less, or nothing.
 ///
 /// It plans for the whole of a declared object, also for bytes not yet written, and plans again
-/// for everything unsent at each ACK.
+/// for everything unsent at each ACK. It measures an avoided path with copies.
 #[derive(Clone, Debug)]
 pub struct Sos {
     epsilon: f64,
@@ -29,6 +34,11 @@ pub struct Sos {
     unsent: u64,
     /// For each path, where among the objects it last had a share.
     last_object: [usize; MAX_PATHS],
+    inflow: Inflow,
+    /// What each path has sent of the object that is being written.
+    carried: [u64; MAX_PATHS],
+    /// The highest bytes sent, back to where another path's end, until a probe has been considered.
+    tail: Option<Flight>,
     unblocker: Unblocker,
 }
 
@@ -75,6 +85,9 @@ impl Default for Sos {
             settled: None,
             unsent: 0,
             last_object: [0; MAX_PATHS],
+            inflow: Inflow::default(),
+            carried: [0; MAX_PATHS],
+            tail: None,
             unblocker: Unblocker::default(),
         }
     }
@@ -89,9 +102,8 @@ impl Sos {
         self
     }
 
-    /// How long a delay sample counts. A path without samples looks as good as its lowest RTT,
-    /// so this is also how soon an avoided path is tried again. The paper gives no value; the
-    /// default is 10 s.
+    /// How long a delay sample counts. This is also how soon an avoided path is measured again.
+    /// The paper gives no value; the default is 10 s.
     #[must_use]
     pub fn max_sample_age(mut self, age: Duration) -> Self {
         self.max_sample_age = age;
@@ -127,6 +139,19 @@ impl Sos {
             *slot = bound(path)?;
         }
         let all = all.get(..view.paths.len())?;
+        // No path need start early on an object if one alone keeps up with its writer.
+        let coming = self.inflow.observe(view);
+        let nearest = all
+            .iter()
+            .min_by(|a, b| a.propagation().total_cmp(&b.propagation()))?;
+        let whole = backlog.unsent() + coming.bytes;
+        let lags = coming.bytes > 0 && nearest.rate() * coming.seconds() * 1e9 < whole as f64;
+        let whole = if lags { whole } else { backlog.unsent() };
+        let admitted = backlog.unsent()
+            - view
+                .written
+                .saturating_sub(view.window_end)
+                .min(backlog.unsent());
         let slack = if burst >= LONG_BURST {
             2 * all.len() as u64 * burst
         } else {
@@ -139,33 +164,65 @@ impl Sos {
             let bound = bound(path).filter(|_| path.can_send())?;
             Some(if alone { 0 } else { bound.time(1).to_bits() })
         };
-        let (mut shares, mut count) = ([Share::NONE; MAX_PATHS], 0);
+        let (mut shares, mut count) = ([(PathId::new(0), 0, 0); MAX_PATHS], 0);
         let mut settled = true;
         for path in ranked(view.paths, first_arrival) {
             // The others deliver this much sooner, so the objects before that point leave nothing
             // for this path, and count as data in flight (section III-B2).
             let sooner = bound(path)?.sooner(all, 1);
+            if sooner >= admitted && admitted < backlog.unsent() {
+                break;
+            }
             let hint = &mut self.last_object[path.id.index()];
-            let size =
-                through_object_at(view, backlog, path.id, sooner.saturating_add(slack), hint);
+            let skip = sooner.saturating_add(slack);
+            let size = through_object_at(view, backlog, path.id, skip, hint).unwrap_or(whole);
             if sooner >= size {
                 break;
             }
-            let room = path.room() / path.segment();
+            if sooner >= backlog.unsent() && measures_first(view, backlog, path, || u64::MAX) {
+                settled = false;
+                continue;
+            }
+            let room = path.room().min(admitted + path.segment() - 1) / path.segment();
             let bytes = bound(path)?.share(all, size, room) * path.segment();
-            let unwritten = size > backlog.unsent();
-            shares[count] = Share {
-                path: path.id,
-                mss: path.segment(),
-                sooner,
-                bytes,
-                unwritten,
+            let (sooner, bytes) = match size > backlog.unsent() && sooner > 0 {
+                // It takes the last that is written, and leaves the rest to the quicker paths.
+                true => {
+                    let bytes = bytes.min(due(view, backlog, path, &self.carried));
+                    (sooner.min(backlog.unsent().saturating_sub(bytes)), bytes)
+                }
+                false => (sooner, bytes),
             };
+            shares[count] = (path.id, sooner, bytes);
             count += 1;
             settled &= size >= backlog.unsent() || bytes >= room * path.segment();
         }
-        tag(&shares[..count], backlog);
+        // The paper leaves open which bytes make up a share. Those that arrive in order need the
+        // least buffer.
+        let shares = &mut shares[..count];
+        if lags {
+            shares.reverse();
+        }
+        for &mut (path, sooner, bytes) in shares {
+            backlog.tag_at(path, sooner, bytes);
+        }
         Some(settled)
+    }
+
+    /// Copies the end of an object onto each little-used path that might have brought it sooner. The
+    /// paper measures such a path with the only copy, which is late if the path is still bad.
+    fn probe(&self, view: &View<'_>, backlog: &mut Backlog, tail: &Flight) -> Option<()> {
+        let bound = |path: &Path| Some(&self.models[path.id.index()].as_deref()?.1);
+        let holder = view.path(tail.path)?;
+        let finish = bound(holder)?.arrival_of(holder.in_flight);
+        for path in view.paths.iter().filter(|path| path.id != holder.id) {
+            let train = (PROBE_SEGMENTS * path.segment()).saturating_sub(path.in_flight);
+            if bound(path)?.at_best(path.in_flight) < finish {
+                let start = tail.range.end.saturating_sub(train.min(path.sendable()));
+                backlog.duplicate(path.id, start.max(tail.range.start)..tail.range.end);
+            }
+        }
+        Some(())
     }
 
     /// Section III-B1: resends what blocks the window, if it is late or a copy would overtake it.
@@ -181,65 +238,21 @@ impl Sos {
     }
 }
 
-/// What a path can send now of its part of an object.
-#[derive(Clone, Copy)]
-struct Share {
-    path: PathId,
-    mss: u64,
-    /// The bytes that other paths deliver before its first.
-    sooner: u64,
-    bytes: u64,
-    /// Whether the object has bytes still to be written.
-    unwritten: bool,
-}
-
-impl Share {
-    const NONE: Self = Self {
-        path: PathId::new(0),
-        mss: 1,
-        sooner: 0,
-        bytes: 0,
-        unwritten: false,
+/// How much of what is written `path` may take, so that all carry the object in the ratio of their
+/// rates. A far path then works while that costs nothing, and the nearest has no queue at the end.
+fn due(view: &View<'_>, backlog: &Backlog, path: &Path, carried: &[u64; MAX_PATHS]) -> u64 {
+    let rate = |path: &Path| match path.link_rate.max(path.delivery_rate) {
+        0 => path.cwnd.max(1) as f64 * 1e9 / path.rtt() as f64,
+        rate => rate as f64,
     };
-}
-
-/// The paper leaves open which bytes make up a share.
-#[inline]
-fn tag(shares: &[Share], backlog: &mut Backlog) {
-    let written = backlog.unsent();
-    let wanted = shares
-        .iter()
-        .fold(0, |sum: u64, share| sum.saturating_add(share.bytes));
-    match shares {
-        // Too little is written for all. Each gets its part of that, so that the far paths work
-        // while it costs nothing, and the nearest has no queue when the end comes.
-        [first, others @ ..] if first.unwritten && wanted > written => {
-            let mut end = written;
-            for share in others.iter().rev() {
-                let part = share.bytes as f64 * written as f64 / wanted as f64;
-                let bytes = (part / share.mss as f64 + 0.5) as u64 * share.mss;
-                end = end.saturating_sub(bytes);
-                backlog.tag_at(share.path, end, bytes);
-            }
-            backlog.tag(first.path, first.bytes);
-        }
-        // Bytes that arrive in order need the least buffer. If they are not written yet, the path
-        // takes the last that are.
-        _ => {
-            for share in shares {
-                let latest = if share.unwritten {
-                    written.saturating_sub(share.bytes)
-                } else {
-                    written
-                };
-                backlog.tag_at(share.path, share.sooner.min(latest), share.bytes);
-            }
-        }
-    }
+    let part = rate(path) / view.paths.iter().map(rate).sum::<f64>();
+    let written = carried.iter().sum::<u64>() + backlog.unsent();
+    let owed = part * written as f64 - carried[path.id.index()] as f64;
+    (owed / path.segment() as f64 + 0.5) as u64 * path.segment()
 }
 
 /// The bytes still to send up to the end of the object that holds the unsent byte number `skip`,
-/// or the last one written.
+/// if all of that object is written.
 #[inline]
 fn through_object_at(
     view: &View<'_>,
@@ -247,28 +260,16 @@ fn through_object_at(
     path: PathId,
     skip: u64,
     hint: &mut usize,
-) -> u64 {
-    let offset = backlog
-        .offset_after(skip, path)
-        .unwrap_or(view.written.saturating_sub(1));
+) -> Option<u64> {
+    let offset = backlog.offset_after(skip, path)?;
     // A path moves through the objects about as fast as they are acknowledged.
     let holds = |object: &Object| (object.start..object.end).contains(&offset);
     if !view.objects.get(*hint).is_some_and(holds) {
         *hint = view.objects.partition_point(|object| object.end <= offset);
     }
-    match view.objects.get(*hint) {
-        Some(object) if object.end <= view.written && offset < object.end => {
-            backlog.unsent_below(object.end, path)
-        }
-        // A size is trusted only as far as the buffers reach, so a wrong one does little harm.
-        Some(object) if object.start <= offset => {
-            let end = object.end.min(view.buffer_end).min(view.window_end);
-            backlog
-                .unsent()
-                .saturating_add(end.saturating_sub(view.written))
-        }
-        _ => backlog.unsent(),
-    }
+    let object = view.objects.get(*hint)?;
+    (object.end <= view.written && offset < object.end)
+        .then(|| backlog.unsent_below(object.end, path))
 }
 
 impl Scheduler for Sos {
@@ -282,12 +283,31 @@ impl Scheduler for Sos {
         if !only_sent || self.settled != Some(situation) {
             let burst = retag(view, backlog);
             self.settled = None;
-            if backlog.unsent() > 0 && view.paths.iter().any(Path::can_send) {
+            let is_open = backlog.first_unsent() < view.window_end;
+            if backlog.unsent() > 0 && is_open && view.paths.iter().any(Path::can_send) {
                 self.update_models(view);
                 self.settled = (self.plan(view, backlog, burst) == Some(true)).then_some(situation);
             }
         }
+        if unwritten(view) == 0 {
+            self.carried = [0; MAX_PATHS];
+            if let Some(tail) = self.tail.take_if(|_| backlog.unsent() == 0) {
+                self.probe(view, backlog, &tail);
+            }
+        }
         self.resend_on_blocking(view, backlog);
+    }
+
+    fn on_sent(&mut self, flight: &Flight) {
+        self.carried[flight.path.index()] += flight.range.end - flight.range.start;
+        match &mut self.tail {
+            _ if flight.is_repeat => {}
+            Some(tail) if (tail.path, tail.range.end) == (flight.path, flight.range.start) => {
+                tail.range.end = flight.range.end;
+            }
+            Some(tail) if tail.range.end > flight.range.end => {}
+            tail => *tail = Some(flight.clone()),
+        }
     }
 
     fn on_ack(&mut self, ack: &Ack) {

@@ -8,7 +8,7 @@
 
 use std::time::Duration;
 
-use crate::model::{Window, ranked, retag};
+use crate::model::{Unblocker, Window, ranked, retag};
 use crate::time::nanos;
 use crate::{Backlog, Path, Scheduler, View};
 
@@ -17,12 +17,14 @@ use crate::{Backlog, Path, Scheduler, View};
 #[derive(Clone, Debug)]
 pub struct Sttf {
     stale_after: Duration,
+    unblocker: Option<Unblocker>,
 }
 
 impl Default for Sttf {
     fn default() -> Self {
         Self {
             stale_after: Duration::from_millis(200),
+            unblocker: Some(Unblocker::default()),
         }
     }
 }
@@ -34,6 +36,14 @@ impl Sttf {
     #[must_use]
     pub fn stale_after(mut self, age: Duration) -> Self {
         self.stale_after = age;
+        self
+    }
+
+    /// Whether data that blocks the connection's window is sent again on a nearer path, as in the
+    /// later Linux version. On by default.
+    #[must_use]
+    pub fn opportunistic_retransmission(mut self, enabled: bool) -> Self {
+        self.unblocker = enabled.then(Unblocker::default);
         self
     }
 
@@ -87,6 +97,9 @@ impl Scheduler for Sttf {
             if self.is_stale(view, next) {
                 backlog.reset_rtt(next.id);
             }
+        }
+        if let Some(unblocker) = &mut self.unblocker {
+            unblocker.run(view, backlog, false);
         }
     }
 }

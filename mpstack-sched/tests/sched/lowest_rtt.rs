@@ -1,6 +1,6 @@
 //! `minrtt`, and the two schedulers that teach it to wait: `blest` and `ecf`.
 
-use mpstack_sched::{Blest, Ecf, Flight, MinRtt};
+use mpstack_sched::{Blest, Ecf, Flight, MinRtt, Sttf};
 
 use crate::frozen::{Frozen, MSS, id, ms};
 use crate::transport::Transport;
@@ -90,10 +90,37 @@ fn blest_leaves_the_near_path_the_window_that_it_will_need() {
         let mut frozen = Frozen::new(&NEAR_AND_FAR, 15);
         (frozen.window_end, frozen.paths[1].in_flight) = (window * MSS, in_flight * MSS);
         assert_eq!(
-            frozen.schedule(&mut Blest::default()),
+            frozen.schedule(&mut Blest::default().slow_start_estimate(false)),
             [10, far],
             "window {window}"
         );
+    }
+}
+
+/// In its first slow start, the near path sends 10 × (2^10 − 1) segments in ten rounds.
+#[test]
+fn blest_expects_a_window_in_its_first_slow_start_to_double() {
+    for (window, ssthresh, far) in [
+        (10_230, u64::MAX, 0),
+        (10_232, u64::MAX, 2),
+        (900, 99 * MSS, 5),
+    ] {
+        let mut frozen = Frozen::new(&NEAR_AND_FAR, 15);
+        (frozen.window_end, frozen.paths[0].ssthresh) = (window * MSS, ssthresh);
+        assert_eq!(frozen.schedule(&mut Blest::default()), [10, far]);
+    }
+}
+
+#[test]
+fn blest_penalises_and_sttf_resends_unless_told_to_follow_their_paper() {
+    for enabled in [false, true] {
+        let mut frozen = blocked((100, 10));
+        frozen.schedule(&mut Blest::default().penalisation(enabled));
+        assert_eq!(frozen.backlog.take_requests().penalised(id(1)), enabled);
+
+        let mut frozen = blocked((100, 10));
+        frozen.schedule(&mut Sttf::default().opportunistic_retransmission(enabled));
+        assert_eq!(frozen.pull(0) == [1, 2], enabled);
     }
 }
 
@@ -110,7 +137,9 @@ fn blest_delivers_the_15_segments_in_15_ms() {
 
 #[test]
 fn blest_raises_lambda_after_blocking_and_lowers_it_without() {
-    let mut scheduler = Blest::default().lambda_steps(0.2, 0.1);
+    let mut scheduler = Blest::default()
+        .lambda_steps(0.2, 0.1)
+        .slow_start_estimate(false);
     let mut frozen = blocked((100, 100));
     frozen.schedule(&mut scheduler);
     // The window is 200 and the far path holds 2. X·λ is 174, 159.5, 145 and then stays.

@@ -4,25 +4,20 @@ use mpstack_sched::{Ack, Etc, Flight, Object, Scheduler, Sos};
 
 use crate::frozen::{Frozen, MSS, id, ms};
 
-/// Zeng et al., figure 4: by 80 ms, eight rounds at 10 ms (20 + ... + 27 = 188 segments) and two
-/// at 35 ms (23 + 24 = 47). That is four to one.
-fn figure_4() -> (Frozen, Etc) {
-    let mut frozen = Frozen::new(&[(10, 20), (35, 23)], 5000);
-    frozen.leave_slow_start();
-    (frozen, Etc::default().unit(235 * MSS as u32))
-}
-
-/// Sends about `segments` as fast as they are tagged, and returns the second path's part.
-fn second_share(frozen: &mut Frozen, scheduler: &mut Etc, segments: usize) -> f64 {
-    let mut sent = [0, 0];
-    while sent[0] + sent[1] < segments {
-        frozen.schedule(scheduler);
-        for (slot, sent) in sent.iter_mut().enumerate() {
-            *sent += frozen.pull(slot).len();
-            frozen.paths[slot].in_flight = 0;
+/// The second path's part of `count` cycles of the round robin, each set off by one ACK on the first.
+fn second_share(frozen: &mut Frozen, scheduler: &mut Etc, count: usize) -> f64 {
+    let mut dealt = [0, 0];
+    for round in 0..=count {
+        let tagged = frozen.schedule(scheduler);
+        for slot in 0..2 {
+            // The first round only fills the windows.
+            dealt[slot] += if round > 0 { tagged[slot] } else { 0 };
+            frozen.pull(slot);
+            frozen.paths[slot].in_flight = frozen.paths[slot].cwnd;
         }
+        frozen.paths[0].in_flight -= MSS;
     }
-    sent[1] as f64 / (sent[0] + sent[1]) as f64
+    dealt[1] as f64 / (dealt[0] + dealt[1]) as f64
 }
 
 #[track_caller]
@@ -30,46 +25,74 @@ fn assert_near(share: f64, expected: f64) {
     assert!((share - expected).abs() < 0.01, "{share} is not {expected}");
 }
 
+/// Zeng et al., figure 4: by 80 ms, eight rounds at 10 ms (200 + ... + 207 = 1,628 segments) and two
+/// at 35 ms (230 + 231 = 461).
 #[test]
 fn etc_shares_a_unit_as_its_simulation_of_ack_rounds_does() {
-    let (mut frozen, mut scheduler) = figure_4();
-    assert_near(
-        second_share(&mut frozen, &mut scheduler, 2000),
-        47.0 / 235.0,
-    );
+    let mut frozen = Frozen::new(&[(10, 200), (35, 230)], 50_000);
+    frozen.leave_slow_start();
+    let etc = || Etc::default().unit(2089 * MSS as u32);
+    assert_near(second_share(&mut frozen, &mut etc(), 20), 461.0 / 2089.0);
 
-    // In slow start: 20, 40 and 80 by 30 ms, 23 at 35 ms, and 160 at 40 ms.
-    let (mut frozen, mut scheduler) = figure_4();
-    frozen
-        .paths
-        .iter_mut()
-        .for_each(|path| path.ssthresh = u64::MAX);
-    assert_near(
-        second_share(&mut frozen, &mut scheduler, 2000),
-        23.0 / 323.0,
-    );
+    // In slow start: 200, 400 and 800 by 30 ms, 230 at 35 ms, and 1,600 at 40 ms.
+    let mut frozen = Frozen::new(&[(10, 200), (35, 230)], 50_000);
+    assert_near(second_share(&mut frozen, &mut etc(), 20), 230.0 / 3230.0);
 }
 
 #[test]
 fn etc_plans_again_after_a_loss_and_after_a_unit_but_not_before() {
-    // On like paths, 4 MB are 18 rounds of each (1,953 segments) and one more of the first.
-    let even = 1953.0 / (2.0 * 1953.0 + 118.0);
-    for loss in [false, true] {
-        let mut frozen = Frozen::new(&[(10, 100), (1000, 100)], 20_000);
+    // Ten rounds of the first path to one of the second; on like paths, one each.
+    for (loss, rounds, expected) in [(false, 20, 0.08), (true, 20, 0.5), (false, 90, 0.5)] {
+        let mut frozen = Frozen::new(&[(10, 100), (100, 100)], 50_000);
         frozen.leave_slow_start();
         let mut scheduler = Etc::default();
-        assert_near(second_share(&mut frozen, &mut scheduler, 1000), 0.0);
+        second_share(&mut frozen, &mut scheduler, rounds);
         frozen.paths[1].srtt = ms(10);
         if loss {
             scheduler.on_loss(id(0), frozen.now);
         }
-        assert_near(
-            second_share(&mut frozen, &mut scheduler, 2500),
-            if loss { even } else { 0.0 },
-        );
-        second_share(&mut frozen, &mut scheduler, 500);
-        assert_near(second_share(&mut frozen, &mut scheduler, 2000), even);
+        if rounds > 20 {
+            second_share(&mut frozen, &mut scheduler, rounds);
+        }
+        let share = second_share(&mut frozen, &mut scheduler, 20);
+        assert!((share - expected).abs() < 0.03, "{loss}, {rounds}: {share}");
     }
+}
+
+/// The near path's three rounds of 10, 20 and 40 segments are acknowledged before the far one's first.
+#[test]
+fn etc_simulates_no_more_than_is_left_or_than_the_window_admits() {
+    for (segments, window, far) in [
+        (70, 9000, 0),
+        (75, 9000, 5),
+        (9000, 70, 0),
+        (9000, 9000, 10),
+    ] {
+        let mut frozen = Frozen::new(&[(10, 10), (35, 10)], segments);
+        frozen.window_end = window * MSS;
+        assert_eq!(frozen.schedule(&mut Etc::default()), [10, far]);
+    }
+}
+
+#[test]
+fn etc_piles_no_tags_on_a_path_that_lags() {
+    let (mut frozen, mut scheduler) = (Frozen::new(&[(10, 50), (10, 50)], 50_000), Etc::default());
+    for _ in 0..50 {
+        let tagged = frozen.schedule(&mut scheduler);
+        assert!(tagged[0] >= 50 && tagged[1] <= 100, "{tagged:?}");
+        frozen.pull(0);
+        (frozen.paths[0].in_flight, frozen.paths[1].in_flight) = (0, 50 * MSS);
+    }
+}
+
+#[test]
+fn etc_resends_what_blocks_the_window() {
+    let mut frozen = Frozen::new(&[(10, 10), (100, 10)], 50);
+    frozen.backlog.tag(id(1), MSS);
+    frozen.pull(1);
+    (frozen.oldest, frozen.window_end) = (Some(Flight::new(id(1), 0..MSS, frozen.now)), MSS);
+    frozen.schedule(&mut Etc::default());
+    assert_eq!(frozen.pull(0), [1]);
 }
 
 #[test]
@@ -131,16 +154,21 @@ fn sos_counts_packets_in_flight_and_replans() {
     assert_eq!(frozen.schedule(&mut scheduler), [15, 0]);
 }
 
-/// A spread of 20 ms adds 10 ms to the mean and 27.2 ms of margin, so the first path's bound is
-/// 42.2 + n ms.
 #[test]
-fn sos_leaves_a_varying_path_and_tries_it_again_when_its_samples_have_aged() {
-    let (mut frozen, mut scheduler) = (Frozen::new(&[(10, 100), (40, 100)], 20), Sos::default());
-    teach(&mut frozen, &mut scheduler, 0, 1, 20);
-    teach(&mut frozen, &mut scheduler, 1, 1, 0);
-    assert_eq!(frozen.schedule(&mut scheduler), [0, 20]);
-    frozen.now += ms(10_000);
-    assert_eq!(frozen.schedule(&mut scheduler), [20, 0]);
+fn sos_leaves_a_varying_path_and_measures_it_with_copies_when_its_samples_have_aged() {
+    for (age_ms, copies) in [(0, vec![]), (10_000, vec![1, 2])] {
+        let (mut frozen, mut scheduler) = (Frozen::new(&[(10, 100), (11, 100)], 2), Sos::default());
+        for _ in 0..2 {
+            teach(&mut frozen, &mut scheduler, 0, 1, 40);
+        }
+        teach(&mut frozen, &mut scheduler, 1, 1, 0);
+        frozen.now += ms(age_ms);
+        assert_eq!(frozen.schedule(&mut scheduler), [0, 2]);
+        frozen.pull(1);
+        scheduler.on_sent(&Flight::new(id(1), 0..2 * MSS, frozen.now));
+        frozen.schedule(&mut scheduler);
+        assert_eq!(frozen.pull(0), copies);
+    }
 }
 
 #[test]
@@ -163,7 +191,7 @@ fn sos_plans_for_the_unwritten_part_of_a_declared_object() {
     for (declared_end, second) in [(3, 0), (200, 3)] {
         let (mut frozen, mut scheduler) = taught(3);
         (frozen.paths[0].cwnd, frozen.paths[0].in_flight) = (4 * MSS, 4 * MSS);
-        frozen.paths[1].min_rtt = ms(60);
+        (frozen.paths[1].min_rtt, frozen.paths[1].link_rate) = (ms(60), 100_000 * MSS);
         frozen.objects = vec![Object::new(0..declared_end * MSS, true)];
         assert_eq!(frozen.schedule(&mut scheduler), [0, second]);
     }
@@ -182,28 +210,39 @@ fn sos_resends_what_blocks_the_window() {
 }
 
 #[test]
-fn sos_divides_a_first_piece_in_the_ratio_of_the_whole_object() {
-    // The whole 55 segments split 35 and 20.
-    let (mut frozen, mut scheduler) = taught(11);
+fn sos_divides_a_first_piece_in_the_ratio_of_the_rates() {
+    let (mut frozen, mut scheduler) = taught(12);
     frozen.objects = vec![Object::new(0..55 * MSS, true)];
-    assert_eq!(frozen.schedule(&mut scheduler), [7, 4]);
+    (frozen.paths[0].link_rate, frozen.paths[1].link_rate) = (1000 * MSS, 500 * MSS);
+    assert_eq!(frozen.schedule(&mut scheduler), [8, 4]);
 }
 
-/// Under a coupled control, the second path's window stays at 10 while the first gains one segment
-/// a round. By the tenth round the unit has 10 + ... + 19 = 145 segments and 100.
+#[test]
+fn sos_measures_a_far_path_with_copies_before_it_starts_early_on_it() {
+    let (mut frozen, mut scheduler) = taught(10);
+    frozen.objects = vec![Object::new(0..200 * MSS, true)];
+    assert_eq!(frozen.schedule(&mut scheduler), [10, 0]);
+    frozen.pull(0);
+    frozen.write(2);
+    assert_eq!(frozen.schedule(&mut scheduler), [2, 0]);
+    assert_eq!(frozen.pull(1), [3, 4, 5, 6, 7, 8, 9, 10]);
+}
+
+/// Under a coupled control, the second path's window stays at 40 while the first gains one segment
+/// a round. By the twentieth round the unit has 40 + ... + 59 = 990 segments and 800.
 #[test]
 fn etc_grows_each_window_as_its_congestion_control_does() {
-    let mut frozen = Frozen::new(&[(10, 10), (10, 10)], 0);
+    let mut frozen = Frozen::new(&[(10, 40), (10, 40)], 0);
     frozen.leave_slow_start();
-    let mut scheduler = Etc::default().unit(245 * MSS as u32);
+    let mut scheduler = Etc::default().unit(1790 * MSS as u32);
     for _ in 0..500 {
-        frozen.paths[1].bytes_acked += 10 * MSS;
+        frozen.paths[1].bytes_acked += 40 * MSS;
         frozen.schedule(&mut scheduler);
     }
     scheduler.on_loss(id(0), frozen.now);
-    frozen.write(5000);
+    frozen.write(50_000);
     assert_near(
-        second_share(&mut frozen, &mut scheduler, 2000),
-        100.0 / 245.0,
+        second_share(&mut frozen, &mut scheduler, 20),
+        800.0 / 1790.0,
     );
 }

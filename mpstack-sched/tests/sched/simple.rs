@@ -27,6 +27,14 @@ fn qaware_waits_for_the_best_path_rather_than_lengthen_another_queue() {
     );
 }
 
+#[test]
+fn qaware_feeds_an_idle_path_while_the_best_is_full() {
+    let mut frozen = Frozen::new(&[(10, 50), (500, 5)], 100);
+    assert_eq!(frozen.schedule(&mut QAware::default()), [16, 0]);
+    frozen.paths[0].in_flight = 50 * MSS;
+    assert_eq!(frozen.schedule(&mut QAware::default()), [16, 5]);
+}
+
 /// Equation 2: a round trip of 100 ms of which 40 were local gives 0.8 × 10 + 0.2 × 60 = 20 ms.
 #[test]
 fn qaware_averages_the_round_trip_without_the_local_wait() {

@@ -13,6 +13,7 @@ fn curve(mu_ms: f64, w_ms: f64) -> DelayCurve {
     DelayCurve {
         mean: std::array::from_fn(|knot| packets(knot) * mu_ms * MS),
         bound: std::array::from_fn(|k| (packets(k) * mu_ms + packets(k).sqrt() * w_ms) * MS),
+        doubt: 0.0,
     }
 }
 
@@ -39,7 +40,8 @@ fn a_share_of_several_windows_follows_equation_7() {
     let curve = curve(0.5, 2.0);
     let bound = PathBound::new(&path(0, 40, 16, 0, 0), &curve);
     // 68 packets are 4 windows and 4 packets. E[rtt] = 40 + 16 × 0.5, and its w is √16 × 2.
-    let expected = 4.0 * 48.0 + 8.0 * 2.0 + (4.0 * 0.5 + 2.0 * 2.0) + 20.0;
+    // The second window leaves with the first ACK, 16 × 0.5 before the last.
+    let expected = 4.0 * 48.0 - 8.0 + 8.0 * (2.0 - 1.0) + (4.0 * 0.5 + 2.0 * 2.0) + 20.0;
     assert_eq!(bound.time(68), expected * MS);
     // Packets in flight count as part of the share.
     assert_eq!(
