@@ -1,33 +1,29 @@
-//! Every scheduler's cost, for each number of paths and of segments waiting. One iteration is
-//! one segment.
+//! Every scheduler's cost, under each load and number of paths. One iteration is one segment.
 
 use std::time::{Duration, Instant};
 
 use criterion::{Criterion, SamplingMode, Throughput, criterion_main};
-use mpstack_benches::scheduling::{PATHS, Subject, WAITING};
+use mpstack_benches::scheduling::Case;
 
 fn schedulers() {
-    // There are over a hundred cases, so each gets half a second.
+    // There are some 250 cases, so each gets a quarter of a second.
     let mut criterion = Criterion::default()
-        .warm_up_time(Duration::from_millis(100))
-        .measurement_time(Duration::from_millis(400))
+        .warm_up_time(Duration::from_millis(50))
+        .measurement_time(Duration::from_millis(200))
         .sample_size(20)
-        .nresamples(5000)
+        .nresamples(2000)
         .configure_from_args();
 
-    for subject in Subject::all() {
-        let mut group = criterion.benchmark_group(subject.name());
+    let cases: Vec<_> = Case::all().collect();
+    for cases in cases.chunk_by(|a, b| a.scheduler() == b.scheduler()) {
+        let mut group = criterion.benchmark_group(cases[0].scheduler());
         group
             .throughput(Throughput::Elements(1))
             .sampling_mode(SamplingMode::Flat);
-        for (paths, waiting) in PATHS
-            .iter()
-            .flat_map(|&paths| WAITING.map(|waiting| (paths, waiting)))
-        {
+        for case in cases {
             let mut connection = None;
-            group.bench_function(format!("{paths}-paths/{waiting}-waiting"), |bencher| {
-                let connection =
-                    connection.get_or_insert_with(|| subject.connection(paths, waiting));
+            group.bench_function(case.id(), |bencher| {
+                let connection = connection.get_or_insert_with(|| case.connection());
                 bencher.iter_custom(|segments| {
                     let start = Instant::now();
                     let sent = connection.send(segments);

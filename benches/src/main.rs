@@ -1,76 +1,82 @@
-//! Prints what each scheduler costs: `cargo run --release -p mpstack-benches [NAME...]`.
+//! Prints what each scheduler costs, from the estimates that `cargo bench` has left:
+//! `cargo run -p mpstack-benches [NAME...]`.
 
-use std::process::ExitCode;
-use std::time::{Duration, Instant};
+use std::path::{Path, PathBuf};
+use std::{env, fs};
 
-use mpstack_benches::scheduling::{Connection, PATHS, SEGMENT_BITS, Subject, WAITING};
+use anyhow::{Context, Result, ensure};
+use mpstack_benches::scheduling::{Case, SEGMENT_BITS};
 
-/// Other work on the machine can only add time, so each figure is the lowest of several samples,
-/// taken in separate passes over the table.
-const PASSES: usize = 5;
-const SAMPLE_TIME: Duration = Duration::from_millis(15);
-
-/// Nanoseconds per segment.
-fn cost(connection: &mut dyn Connection) -> f64 {
-    let mut segments = 1;
-    loop {
-        let start = Instant::now();
-        let sent = connection.send(segments);
-        match start.elapsed() {
-            elapsed if elapsed < SAMPLE_TIME => segments *= 2,
-            elapsed => return elapsed.as_nanos() as f64 / sent as f64,
-        }
-    }
+/// Where criterion keeps its results.
+fn criterion_home() -> PathBuf {
+    let in_workspace = || Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("target");
+    let target = env::var_os("CARGO_TARGET_DIR").map_or_else(in_workspace, PathBuf::from);
+    env::var_os("CRITERION_HOME").map_or(target.join("criterion"), PathBuf::from)
 }
 
-fn main() -> ExitCode {
-    let wanted: Vec<_> = std::env::args()
+/// Criterion's median, in nanoseconds per segment.
+fn cost(case: &Case) -> Result<f64> {
+    let folder = criterion_home().join(case.scheduler()).join(case.id());
+    let file = folder.join("new/estimates.json");
+    let read = || {
+        let estimates: serde_json::Value = serde_json::from_slice(&fs::read(&file)?)?;
+        estimates["median"]["point_estimate"]
+            .as_f64()
+            .context("no median")
+    };
+    let command = "cargo bench -p mpstack-benches --bench schedulers";
+    read().with_context(|| format!("cannot read {}: run `{command}` first", file.display()))
+}
+
+fn row(cases: &[Case]) -> Result<String> {
+    let mut row = format!("| {} | {} |", cases[0].scheduler(), cases[0].paths());
+    let mut worst = 0.0f64;
+    for case in cases {
+        let cost = cost(case)?;
+        // At 1 Gbit/s a segment lasts as many nanoseconds as it has bits.
+        let share = 100.0 * cost * case.gbit() as f64 / SEGMENT_BITS;
+        if case.gbit() > 1 {
+            return Ok(format!("{row} {worst:.2}% | {share:.2}% |"));
+        }
+        row += &format!(" {cost:.0} |");
+        worst = worst.max(share);
+    }
+    Ok(format!("{row} {worst:.2}% | |"))
+}
+
+fn main() -> Result<()> {
+    let wanted: Vec<_> = env::args()
         .skip(1)
         .map(|name| name.to_lowercase())
         .collect();
-    let names: Vec<_> = Subject::all().map(Subject::name).collect();
-    if let Some(unknown) = wanted.iter().find(|name| !names.contains(&name.as_str())) {
-        eprintln!(
-            "unknown scheduler {unknown:?}; choose from {}",
-            names.join(", ")
+    let mut cases: Vec<_> = Case::all().collect();
+    let mut names: Vec<_> = cases.iter().map(Case::scheduler).collect();
+    names.dedup();
+    for name in &wanted {
+        let choices = names.join(", ");
+        ensure!(
+            names.contains(&&name[..]),
+            "unknown scheduler {name:?}; choose from {choices}"
         );
-        return ExitCode::FAILURE;
     }
-    if cfg!(debug_assertions) {
-        eprintln!("warning: this is not a release build, so the figures are too high");
-    }
+    cases.retain(|case| wanted.is_empty() || wanted.iter().any(|name| name == case.scheduler()));
 
-    let chosen =
-        |subject: &Subject| wanted.is_empty() || wanted.iter().any(|name| name == subject.name());
-    let mut rows: Vec<_> = Subject::all()
-        .filter(chosen)
-        .flat_map(|subject| PATHS.map(|paths| (subject, paths, [f64::INFINITY; 3])))
+    let rows = cases.chunk_by(|a, b| (a.scheduler(), a.paths()) == (b.scheduler(), b.paths()));
+    let rows: Vec<_> = rows.collect();
+    let lines = rows
+        .iter()
+        .map(|cases| row(cases))
+        .collect::<Result<Vec<_>>>()?;
+    let loads: Vec<_> = rows[0]
+        .iter()
+        .filter(|case| case.gbit() == 1)
+        .map(Case::load)
         .collect();
-    for _ in 0..PASSES {
-        for (subject, paths, costs) in &mut rows {
-            for (lowest, waiting) in costs.iter_mut().zip(WAITING) {
-                *lowest = lowest.min(cost(&mut *subject.connection(*paths, waiting)));
-            }
-        }
-    }
-
     println!(
-        "Nanoseconds per segment by the segments waiting, and the worst as a share of one core.\n"
+        "| Scheduler | Paths | {} | 1 Gbit/s | 10 Gbit/s |",
+        loads.join(" | ")
     );
-    let [few, some, many] = WAITING;
-    println!("| Scheduler   | Paths | {few:>9} | {some:>9} | {many:>9} | 1 Gbit/s | 10 Gbit/s |");
-    println!("|-------------|------:|----------:|----------:|----------:|---------:|----------:|");
-    for (subject, paths, [few, some, many]) in rows {
-        // At 1 Gbit/s a segment lasts as many nanoseconds as it has bits.
-        let share = 100.0 * few.max(some).max(many) / SEGMENT_BITS;
-        let (name, costs) = (
-            subject.name(),
-            format!("{few:>9.0} | {some:>9.0} | {many:>9.0}"),
-        );
-        println!(
-            "| {name:<11} | {paths:>5} | {costs} | {share:>7.2}% | {:>8.1}% |",
-            share * 10.0
-        );
-    }
-    ExitCode::SUCCESS
+    println!("|---|{}", "--:|".repeat(loads.len() + 3));
+    println!("{}", lines.join("\n"));
+    Ok(())
 }

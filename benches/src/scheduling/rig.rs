@@ -1,6 +1,5 @@
-//! Paths that share 1 Gbit/s, with round trips spread evenly over 10 to 100 ms and windows to
-//! match. Every second segment is acknowledged, and the application tops the backlog up after
-//! each ACK. The rig's own work is part of every figure.
+//! Paths that share a [`Load`]'s rate, with windows to match their round trips, and an application
+//! that writes after each ACK. The rig's own work is part of every figure.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -8,13 +7,17 @@ use std::time::Duration;
 
 use mpstack_sched::{Ack, Flight, Instant, MAX_PATHS, Object, Path, PathId, Paths, View};
 
+use super::load::{Load, Traffic};
 use super::{Connection, SEGMENT_BITS};
 
 pub const MSS: u64 = 1428;
 const BURST: u64 = 45 * MSS;
-/// The application declares objects of this size.
+/// An endless stream is declared as objects of this size.
 const OBJECT: u64 = 100 * MSS;
 const ACKS_PER_LOSS: u64 = 5000;
+const INITIAL_WINDOW: u64 = 10 * MSS;
+/// What the paths report under [`Traffic::Objects`].
+const LOSS_RATE: f64 = 0.01;
 
 /// A send queue with its scheduler.
 pub trait Queue {
@@ -22,13 +25,22 @@ pub trait Queue {
     fn unsent(&self) -> u64;
     fn first_unsent(&self) -> u64;
     fn schedule(&mut self, view: &View<'_>);
-    fn pull(&mut self, path: PathId, max: u64, acked: u64, now: Instant) -> Option<Range<u64>>;
+    /// A range within the peer's `window`, and whether it is a copy.
+    fn pull(
+        &mut self,
+        path: PathId,
+        max: u64,
+        window: Range<u64>,
+        now: Instant,
+    ) -> Option<(Range<u64>, bool)>;
     fn on_ack(&mut self, ack: &Ack, loss: bool);
 }
 
 #[derive(Default)]
 struct Link {
     rtt: u64,
+    /// The window that fills it.
+    full: u64,
     flights: VecDeque<Sent>,
     /// When the bottleneck is next free.
     free_at: u64,
@@ -42,31 +54,38 @@ struct Sent {
 
 pub struct Rig<Q> {
     queue: Q,
-    waiting: u64,
+    load: Load,
     paths: Paths,
     links: Vec<Link>,
     /// For each path: when its next ACK comes, and the first byte that it covers.
     next_ack: [u64; MAX_PATHS],
     oldest: [u64; MAX_PATHS],
-    /// The nanoseconds for which two segments occupy a bottleneck.
+    /// The nanoseconds for which the segments of one ACK occupy a bottleneck.
     ack_spacing: u64,
     objects: Vec<Object>,
     first_object: usize,
     now: u64,
     written: u64,
     acked: u64,
+    /// New segments.
     sent: u64,
+    pulls: u64,
     acks: u64,
+    objects_begun: usize,
 }
 
 impl<Q: Queue> Rig<Q> {
-    pub fn new(queue: Q, count: usize, waiting: u64) -> Self {
-        let segment_time = SEGMENT_BITS as u64 * count as u64;
+    pub fn new(queue: Q, count: usize, load: Load) -> Self {
+        let segment_time = SEGMENT_BITS as u64 * count as u64 / load.gbit;
+        let [nearest, farthest] = load.rtts;
         let (mut paths, mut links) = (Paths::new(), Vec::new());
         for slot in 0..count {
-            let rtt = 10_000_000 + 90_000_000 * slot as u64 / (count as u64 - 1);
+            let rtt = nearest + (farthest - nearest) * slot as u64 / (count as u64 - 1);
             let mut path = Path::new(PathId::new(slot));
-            (path.mss, path.cwnd) = (MSS, (rtt / segment_time).next_multiple_of(2) * MSS);
+            (path.mss, path.cwnd) = (
+                MSS,
+                (rtt / segment_time).next_multiple_of(load.per_ack) * MSS,
+            );
             (path.ssthresh, path.bytes_acked) = (path.cwnd, 1);
             path.srtt = Duration::from_nanos(rtt);
             (path.min_rtt, path.latest_rtt, path.rttvar) = (path.srtt, path.srtt, path.srtt / 50);
@@ -76,29 +95,41 @@ impl<Q: Queue> Rig<Q> {
             paths.push(path);
             links.push(Link {
                 rtt,
+                full: path.cwnd,
                 ..Link::default()
             });
         }
         Self {
             queue,
-            waiting,
+            load,
             paths,
             links,
             next_ack: [u64::MAX; MAX_PATHS],
             oldest: [u64::MAX; MAX_PATHS],
-            ack_spacing: 2 * segment_time,
-            objects: vec![Object::new(0..OBJECT, true)],
+            ack_spacing: load.per_ack * segment_time,
+            objects: Vec::new(),
             first_object: 0,
             now: 0,
             written: 0,
             acked: 0,
             sent: 0,
+            pulls: 0,
             acks: 0,
+            objects_begun: 0,
         }
     }
 
     pub fn now(&self) -> Instant {
         Instant::from_nanos(self.now)
+    }
+
+    /// What each path has carried, copies included.
+    #[cfg(test)]
+    pub fn path_bytes(&self) -> Vec<u64> {
+        let paths = self.paths.as_slice().iter();
+        paths
+            .map(|path| path.bytes_acked + path.in_flight)
+            .collect()
     }
 
     fn acknowledge(&mut self) {
@@ -116,10 +147,11 @@ impl<Q: Queue> Rig<Q> {
         let now = Instant::from_nanos(self.now);
         let mut ack = Ack::new(PathId::new(slot), now, Instant::from_nanos(first.at));
 
-        while ack.bytes < 2 * MSS
+        let per_ack = self.load.per_ack * MSS;
+        while ack.bytes < per_ack
             && let Some(sent) = link.flights.front_mut()
         {
-            let bytes = (sent.range.end - sent.range.start).min(2 * MSS - ack.bytes);
+            let bytes = (sent.range.end - sent.range.start).min(per_ack - ack.bytes);
             (sent.range.start, sent.in_flight) = (sent.range.start + bytes, sent.in_flight + bytes);
             (ack.bytes, ack.in_flight_at_send) = (ack.bytes + bytes, sent.in_flight);
             link.flights.pop_front_if(|sent| sent.range.is_empty());
@@ -133,6 +165,9 @@ impl<Q: Queue> Rig<Q> {
         (path.in_flight, path.bytes_acked) =
             (path.in_flight - ack.bytes, path.bytes_acked + ack.bytes);
         (path.rtt_sampled_at, path.last_acked_at) = (now, now);
+        if path.cwnd < link.full {
+            path.cwnd = link.full.min(path.cwnd + ack.bytes);
+        }
         self.note_oldest(slot);
 
         let in_flight = slots.map(|slot| self.oldest[slot]);
@@ -151,13 +186,30 @@ impl<Q: Queue> Rig<Q> {
         };
     }
 
+    fn is_idle(&self) -> bool {
+        self.next_ack[..self.links.len()]
+            .iter()
+            .all(|&at| at == u64::MAX)
+    }
+
     fn write(&mut self) {
-        let bytes = self.waiting * MSS - self.queue.unsent();
+        match self.load.traffic {
+            Traffic::Endless(waiting) => self.top_up(waiting),
+            Traffic::Objects(sizes) if self.is_idle() && self.queue.unsent() == 0 => {
+                self.begin_object(sizes[self.objects_begun % sizes.len()] * MSS);
+            }
+            Traffic::Objects(_) => {}
+        }
+    }
+
+    fn top_up(&mut self, waiting: u64) {
+        let bytes = waiting * MSS - self.queue.unsent();
         self.queue.write(bytes);
         self.written += bytes;
-        while let Some(last) = self.objects.last().filter(|last| last.end <= self.written) {
-            self.objects
-                .push(Object::new(last.end..last.end + OBJECT, true));
+        while let end = self.objects.last().map_or(0, |last| last.end)
+            && end <= self.written
+        {
+            self.objects.push(Object::new(end..end + OBJECT, true));
         }
         while self.objects[self.first_object].end <= self.acked {
             self.first_object += 1;
@@ -167,12 +219,28 @@ impl<Q: Queue> Rig<Q> {
         }
     }
 
+    fn begin_object(&mut self, bytes: u64) {
+        self.objects.clear();
+        self.objects
+            .push(Object::new(self.written..self.written + bytes, true));
+        self.queue.write(bytes);
+        (self.written, self.objects_begun) = (self.written + bytes, self.objects_begun + 1);
+        for path in self.paths.as_mut_slice() {
+            (path.cwnd, path.loss_rate) = (INITIAL_WINDOW, LOSS_RATE);
+        }
+    }
+
+    fn window(&self) -> Range<u64> {
+        self.acked..self.acked + self.load.window * MSS
+    }
+
     /// Schedules and pulls, and again for as long as that leaves a path with room and no tags.
     fn transmit(&mut self) {
         let now = self.now();
         loop {
             let mut view = View::new(now, &self.paths);
             (view.acked, view.written) = (self.acked, self.written);
+            view.window_end = self.window().end;
             view.objects = &self.objects[self.first_object..];
             if let Some(slot) = self.oldest.iter().position(|&start| start == self.acked) {
                 let sent = &self.links[slot].flights[0];
@@ -181,11 +249,11 @@ impl<Q: Queue> Rig<Q> {
             }
             self.queue.schedule(&view);
 
-            let (before, mut room_left) = (self.sent, false);
+            let (before, mut room_left) = (self.pulls, false);
             for slot in 0..self.links.len() {
                 room_left |= self.fill(slot);
             }
-            if self.sent == before || !room_left {
+            if self.pulls == before || !room_left {
                 return;
             }
         }
@@ -193,16 +261,17 @@ impl<Q: Queue> Rig<Q> {
 
     /// Returns whether the path still has room.
     fn fill(&mut self, slot: usize) -> bool {
-        let now = self.now();
+        let (now, window) = (self.now(), self.window());
         while self.paths.as_slice()[slot].room() >= MSS {
             let path = &mut self.paths.as_mut_slice()[slot];
             let max = (path.room() / MSS * MSS).min(BURST);
-            let Some(range) = self.queue.pull(path.id, max, self.acked, now) else {
+            let Some((range, is_copy)) = self.queue.pull(path.id, max, window.clone(), now) else {
                 return true;
             };
             let (len, in_flight) = (range.end - range.start, path.in_flight);
             (path.in_flight, path.last_sent_at) = (in_flight + len, now);
-            self.sent += len.div_ceil(MSS);
+            self.sent += if is_copy { 0 } else { len.div_ceil(MSS) };
+            self.pulls += 1;
             self.links[slot].flights.push_back(Sent {
                 range,
                 at: self.now,
@@ -223,10 +292,7 @@ impl<Q: Queue> Connection for Rig<Q> {
             self.acknowledge();
             self.write();
             self.transmit();
-            assert!(
-                self.next_ack.iter().any(|&at| at != u64::MAX),
-                "the scheduler has stalled"
-            );
+            assert!(!self.is_idle(), "the scheduler has stalled");
         }
         self.sent - start
     }

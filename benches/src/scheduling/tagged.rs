@@ -38,14 +38,18 @@ impl Queue for Tagged {
         std::hint::black_box(self.backlog.take_requests());
     }
 
-    fn pull(&mut self, path: PathId, max: u64, acked: u64, now: Instant) -> Option<Range<u64>> {
-        let flight = Flight::new(
-            path,
-            self.backlog.pull(path, max, acked, u64::MAX)?.range,
-            now,
-        );
+    fn pull(
+        &mut self,
+        path: PathId,
+        max: u64,
+        window: Range<u64>,
+        now: Instant,
+    ) -> Option<(Range<u64>, bool)> {
+        let pulled = self.backlog.pull(path, max, window.start, window.end)?;
+        let mut flight = Flight::new(path, pulled.range, now);
+        flight.is_repeat = pulled.duplicate;
         self.scheduler.on_sent(&flight);
-        Some(flight.range)
+        Some((flight.range, flight.is_repeat))
     }
 
     fn on_ack(&mut self, ack: &Ack, loss: bool) {
