@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::stats::Estimate;
+
 /// What a paper says, and when we accept it.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Claim {
@@ -13,8 +15,30 @@ pub(super) struct Claim {
     pub assumed: &'static str,
     /// What is cut without `--full`.
     pub shortened: &'static str,
-    /// The cause that we found for a failure. It is shown only beside one.
-    pub reason: &'static str,
+}
+
+/// A suspected cause of a miss, and what an experiment on it showed.
+pub(super) struct Cause {
+    pub suspected: &'static str,
+    pub finding: String,
+    pub confirmed: bool,
+}
+
+pub(super) const UNEXPLAINED: &str = "Unexplained.";
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self {
+            suspected, finding, ..
+        } = self;
+        match self.confirmed {
+            true => write!(f, "Confirmed that {suspected}: {finding}."),
+            false => write!(
+                f,
+                "{UNEXPLAINED} We could not confirm that {suspected}: {finding}."
+            ),
+        }
+    }
 }
 
 #[derive(Debug, serde::Serialize)]
@@ -28,7 +52,8 @@ pub(super) struct Verdict {
     /// For the whole paper, then for this claim.
     pub assumed: [&'static str; 2],
     pub shortened: Option<&'static str>,
-    pub reason: Option<&'static str>,
+    /// Only beside a miss.
+    pub reason: Option<String>,
 }
 
 impl fmt::Display for Verdict {
@@ -41,7 +66,7 @@ impl fmt::Display for Verdict {
             ("rule", self.rule),
             ("assumed", self.assumed[1]),
             ("shortened", self.shortened.unwrap_or_default()),
-            ("reason", self.reason.unwrap_or_default()),
+            ("reason", self.reason.as_deref().unwrap_or_default()),
         ];
         let mut filled = fields.iter().filter(|(_, text)| !text.is_empty());
         filled.try_for_each(|(label, text)| write!(f, "\n{}", field(label, text)))
@@ -66,11 +91,6 @@ pub(super) fn field(label: &str, text: &str) -> String {
     out
 }
 
-/// How much shorter `time` is than `baseline`, in per cent.
-pub(super) fn saving(time: f64, baseline: f64) -> f64 {
-    100.0 * (1.0 - time / baseline)
-}
-
 /// The highest and the lowest of some values.
 pub(super) fn extremes(values: impl IntoIterator<Item = f64>) -> (f64, f64) {
     let start = (f64::NEG_INFINITY, f64::INFINITY);
@@ -85,4 +105,17 @@ pub(super) fn list(values: impl IntoIterator<Item = f64>, decimals: usize) -> St
     let scale = 10f64.powi(decimals as i32);
     let text = |value: f64| format!("{:.decimals$}", (value * scale).round() / scale + 0.0);
     values.into_iter().map(text).collect::<Vec<_>>().join(" / ")
+}
+
+/// Like [`list`], each with the half-width of its interval unless that rounds to nothing.
+pub(super) fn intervals(estimates: impl IntoIterator<Item = Estimate>, decimals: usize) -> String {
+    let text = |Estimate { value, margin }| {
+        let (value, margin) = (list([value], decimals), list(margin, decimals));
+        match margin.trim_matches(['0', '.']) {
+            "" => value,
+            _ => format!("{value} ±{margin}"),
+        }
+    };
+    let texts: Vec<_> = estimates.into_iter().map(text).collect();
+    texts.join(" / ")
 }

@@ -1,47 +1,76 @@
-//! What the experiments share: the papers' kind of TCP, and running a grid of setups.
+//! What the experiments share: a study's conditions, and running a grid of setups under them.
 
 use std::time::Duration;
 
 use anyhow::Result;
-use mpstack_core::{CongestionControl, IdleRestart};
-use mpstack_sched::SchedulerKind;
+use mpstack_sched::SchedulerFactory;
 use rand::{SeedableRng, seq::SliceRandom};
 use rand_chacha::ChaCha8Rng;
 use statrs::distribution::{ContinuousCDF, LogNormal};
 
 use super::{
     Study,
-    claim::{Claim, Verdict},
+    claim::{Cause, Claim, UNEXPLAINED, Verdict},
+    runs::Runs,
 };
 use crate::{
     parallel,
     report::Chart,
     scenario::{Objects, PathSpec, Scenario, Workload},
-    sim::{Delays, Outcome, Setup},
-    stats,
+    sim::Setup,
 };
 
 /// The payload of a full segment over IPv4.
-pub(super) const SEGMENT: u64 = 1428;
+pub(super) const SEGMENT: u64 = 1424;
 
 /// Collects one paper's verdicts and plots.
 pub(super) struct Lab {
     paper: &'static str,
     assumed: &'static str,
+    /// All of it counts but its paths, events and workload, which each experiment sets.
+    conditions: Scenario,
     full: bool,
     pub verdicts: Vec<Verdict>,
     pub charts: Vec<(&'static str, Chart)>,
 }
 
 impl Lab {
-    pub fn new(study: &Study, full: bool) -> Self {
+    pub fn new(study: &Study, conditions: Scenario, full: bool) -> Self {
         Self {
             paper: study.name,
             assumed: study.assumed,
+            conditions,
             full,
             verdicts: Vec::new(),
             charts: Vec::new(),
         }
+    }
+
+    /// A lab with one condition changed, to test a suspected cause.
+    pub fn varied(&self, change: impl FnOnce(&mut Scenario)) -> Self {
+        let mut conditions = self.conditions.clone();
+        change(&mut conditions);
+        Self {
+            conditions,
+            verdicts: Vec::new(),
+            charts: Vec::new(),
+            ..*self
+        }
+    }
+
+    /// A run under the study's conditions.
+    pub fn setup(
+        &self,
+        paths: Vec<PathSpec>,
+        workload: Workload,
+        scheduler: impl Into<SchedulerFactory>,
+    ) -> Setup {
+        let scenario = Scenario {
+            paths,
+            events: Vec::new(),
+            ..self.conditions.clone()
+        };
+        Setup::new(&scenario, &workload, scheduler)
     }
 
     /// `short`, or with `--full` the paper's value.
@@ -82,70 +111,19 @@ impl Lab {
             rule: claim.rule,
             assumed: [self.assumed, claim.assumed],
             shortened: given(claim.shortened).filter(|_| !self.full),
-            reason: given(claim.reason).filter(|_| !holds),
+            reason: (!holds).then(|| UNEXPLAINED.into()),
         });
     }
-}
 
-/// The runs of one setup.
-pub(super) struct Runs(Vec<Outcome>);
-
-impl Runs {
-    pub fn mean(&self, value: impl Fn(&Outcome) -> f64) -> f64 {
-        stats::mean(&self.0.iter().map(value).collect::<Vec<_>>())
+    /// If the last claim missed, runs an experiment on why.
+    pub fn explain(&mut self, experiment: impl FnOnce(&Self) -> Result<Cause>) -> Result<()> {
+        if let Some(index) = self.verdicts.len().checked_sub(1)
+            && !self.verdicts[index].holds
+        {
+            self.verdicts[index].reason = Some(experiment(self)?.to_string());
+        }
+        Ok(())
     }
-
-    pub fn times_ms(&self) -> Vec<f64> {
-        self.0
-            .iter()
-            .flat_map(|run| &run.times_ms)
-            .copied()
-            .collect()
-    }
-
-    pub fn mean_ms(&self) -> f64 {
-        stats::mean(&self.times_ms())
-    }
-
-    /// The mean time of the objects within pages.
-    pub fn object_ms(&self) -> f64 {
-        self.mean(|run| stats::mean(&run.object_ms))
-    }
-
-    pub fn goodput(&self) -> f64 {
-        self.mean(|run| run.goodput_mbit)
-    }
-
-    /// The first path's part of the traffic, in per cent.
-    pub fn first_share(&self) -> f64 {
-        self.mean(|run| {
-            100.0 * run.path_bytes[0] as f64 / run.path_bytes.iter().sum::<u64>() as f64
-        })
-    }
-
-    pub fn out_of_order_ms(&self) -> f64 {
-        let mut all = Delays::default();
-        self.0.iter().for_each(|run| all.merge(&run.out_of_order));
-        all.mean_ms()
-    }
-}
-
-/// TCP as the papers had it: no pacing, a window that restarts after idle time, and connections
-/// that learn nothing from each other.
-pub(super) fn classic(
-    paths: Vec<PathSpec>,
-    workload: Workload,
-    scheduler: SchedulerKind,
-    cc: CongestionControl,
-) -> Setup {
-    let mut setup = Setup::new(&Scenario::new("paper", paths), &workload, scheduler);
-    setup.config = setup
-        .config
-        .congestion_control(cc)
-        .pacing(false)
-        .idle_restart(IdleRestart::Reset);
-    setup.endpoint = setup.endpoint.share_path_estimates(false);
-    setup
 }
 
 /// A path whose queue holds so many full frames.

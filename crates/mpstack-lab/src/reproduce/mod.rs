@@ -9,6 +9,7 @@ mod ecf;
 mod etc;
 mod lab;
 mod qaware;
+mod runs;
 mod sos;
 #[cfg(test)]
 mod tests;
@@ -16,11 +17,12 @@ mod tests;
 use std::{
     fs,
     io::{self, Write},
-    path::PathBuf,
+    path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result};
 
+use crate::scenario::Scenario;
 use claim::Verdict;
 use lab::Lab;
 
@@ -36,6 +38,9 @@ pub struct Args {
     /// Use the papers' own lengths and repetitions, which takes far longer
     #[arg(long)]
     full: bool,
+    /// Take the congestion control, buffers and [tcp] table from this scenario, not the paper's
+    #[arg(long, value_name = "FILE", requires = "paper")]
+    conditions: Option<PathBuf>,
     /// Print JSON in place of text
     #[arg(long)]
     json: bool,
@@ -56,9 +61,17 @@ enum Paper {
 /// What a paper's file provides.
 struct Study {
     name: &'static str,
-    /// The conditions of all its experiments that the paper does not give.
+    /// The conditions of all its experiments, as a scenario file.
+    conditions: &'static str,
+    /// Those conditions in words, and what else the paper leaves open.
     assumed: &'static str,
     experiments: &'static [Experiment],
+}
+
+impl Study {
+    fn conditions(&self) -> Result<Scenario> {
+        Scenario::parse(self.conditions, Path::new(self.name))
+    }
 }
 
 impl Paper {
@@ -82,8 +95,16 @@ pub fn run(args: &Args) -> Result<()> {
     let all = <Paper as clap::ValueEnum>::value_variants().iter().copied();
     let mut verdicts = Vec::new();
     for paper in all.filter(|&paper| args.paper.is_none_or(|chosen| chosen == paper)) {
-        let study = paper.study();
-        let mut lab = Lab::new(&study, args.full);
+        let mut study = paper.study();
+        let conditions = match &args.conditions {
+            Some(file) => {
+                study.assumed =
+                    "The conditions of the file given, on the paper's links and traffic.";
+                Scenario::load(file)?
+            }
+            None => study.conditions()?,
+        };
+        let mut lab = Lab::new(&study, conditions, args.full);
         for experiment in study.experiments {
             experiment(&mut lab).with_context(|| format!("reproducing {}", study.name))?;
         }

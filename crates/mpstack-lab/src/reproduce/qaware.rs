@@ -4,22 +4,23 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use mpstack_core::CongestionControl::Reno;
 use mpstack_sched::SchedulerKind::{MinRtt, QAware};
 
 use super::{
     Study,
-    claim::{Claim, list, saving},
-    lab::{Lab, Runs, classic, once, path},
+    claim::{Cause, Claim, intervals, list},
+    lab::{Lab, once, path},
+    runs::{Runs, at_least, goodput, mean_ms},
 };
-use crate::scenario::{Bulk, Objects, PathSpec, Workload};
+use crate::scenario::{Bulk, Objects, PathSpec, Scenario, Workload};
 
 pub(super) const STUDY: Study = Study {
     name: "qaware",
+    conditions: include_str!("../../scenarios/papers/qaware.toml"),
     assumed: "Our copy of the paper has lost its figures, so only ratios compare. WiFi runs at \
         6 Mbit/s (the faster one at 12) with a round trip of 10 ms, and 4G at 12 Mbit/s and 60 ms; \
-        the errors are 1% loss; each device queue holds 100 packets, ns-3's default; Reno. minSRTT \
-        is minrtt.",
+        the errors are 1% loss; each device queue holds 100 packets and each socket buffer 131,072 \
+        bytes, ns-3's defaults; Reno. minSRTT is minrtt.",
     experiments: &[small_upload, bulk_upload],
 };
 
@@ -39,59 +40,65 @@ fn second_paths() -> [PathSpec; 4] {
     ]
 }
 
+fn beside_wifi(second: &PathSpec) -> Vec<PathSpec> {
+    vec![path(6.0, 10.0, 100), second.clone()]
+}
+
 fn compare(lab: &Lab, seconds: &[PathSpec], workload: &Workload) -> Result<Vec<[Runs; 2]>> {
     lab.grid(seconds, [MinRtt, QAware], RUNS, |second, kind, _| {
-        classic(
-            vec![path(6.0, 10.0, 100), second.clone()],
-            workload.clone(),
-            kind,
-            Reno,
-        )
+        lab.setup(beside_wifi(second), workload.clone(), kind)
     })
 }
 
 /// Table 1.
 fn small_upload(lab: &mut Lab) -> Result<()> {
-    let claim = |claim, published| Claim {
-        claim,
-        published,
-        rule: "QAware saves at least half of the published share",
-        assumed: "A file of 2 MB.",
-        reason: "Our minSRTT already runs both links at their rate, so nothing is left to \
-            gain. The paper's left one link idle for long stretches.",
-        ..Claim::default()
-    };
     let claims = [
         (
-            claim(
-                "A small upload on two WiFi links",
-                "minSRTT / QAware 1.456 / 1.327 s, 9% less",
-            ),
+            "A small upload on two WiFi links",
+            "minSRTT / QAware 1.456 / 1.327 s, 9% less",
             8.9,
         ),
         (
-            claim("The same with errors on one", "2.527 / 2.204 s, 13% less"),
+            "The same with errors on one",
+            "2.527 / 2.204 s, 13% less",
             12.8,
         ),
-        (
-            claim("The same on WiFi and 4G", "2.439 / 1.812 s, 26% less"),
-            25.7,
-        ),
+        ("The same on WiFi and 4G", "2.439 / 1.812 s, 26% less", 25.7),
     ];
-    let upload = Workload::Objects(Objects {
+    let upload = Objects {
         upload: true,
         request: false,
         ..once(2_000_000)
-    });
-    let grid = compare(lab, &second_paths()[..3], &upload)?;
-    for ((claim, published), runs) in claims.into_iter().zip(grid) {
-        let times @ [minrtt, qaware] = runs.each_ref().map(|runs| runs.mean_ms() / 1e3);
-        let saved = saving(qaware, minrtt);
+    };
+    let seconds = &second_paths()[..3];
+    let grid = compare(lab, seconds, &Workload::Objects(upload.clone()))?;
+    for (((claim, published, share), [minrtt, qaware]), second) in
+        claims.into_iter().zip(grid).zip(seconds)
+    {
+        let claim = Claim {
+            claim,
+            published,
+            rule: "QAware's saving is above zero, and at least half of the published one",
+            assumed: "A file of 2 MB.",
+            ..Claim::default()
+        };
+        let times = [&minrtt, &qaware].map(|runs| runs.value(mean_ms) / 1e3);
+        let saved = qaware.saving(&minrtt, mean_ms);
+        let measured = format!("{} s, {}% less", list(times, 3), intervals([saved], 0));
         lab.judge(
             claim,
-            format!("{} s, {}% less", list(times, 3), list([saved], 0)),
-            saved >= published / 2.0,
+            measured,
+            at_least(saved) > 0.0 && saved.value >= share / 2.0,
         );
+        lab.explain(|_| {
+            let limit = Scenario::new("links", beside_wifi(second)).limit_ms(&upload);
+            let most = 100.0 * (1.0 - limit / minrtt.value(mean_ms));
+            Ok(Cause {
+                suspected: "minSRTT leaves less than that to gain",
+                finding: format!("both links at their full rate would save {most:.0}%"),
+                confirmed: most < share / 2.0,
+            })
+        })?;
     }
     Ok(())
 }
@@ -101,26 +108,37 @@ fn bulk_upload(lab: &mut Lab) -> Result<()> {
     let claim = Claim {
         claim: "Bulk uploads beside an equal link, a lossy one, 4G and a faster one",
         published: "QAware has the higher total goodput",
-        rule: "QAware is at least 1% higher in all four",
+        rule: "QAware's gain is at least 1% in all four",
         assumed: "An application that always has data, for 60 s.",
         shortened: "20 s in place of 60 s",
-        reason: "Our minSRTT already runs both links at their rate, so nothing is left to \
-            gain.",
     };
     let bulk = Bulk {
         duration: Duration::from_secs(lab.length(20, 60)),
         upload: true,
     };
-    let grid = compare(lab, &second_paths(), &Workload::Bulk(bulk))?;
-    let [minrtt, qaware] =
-        [0, 1].map(|column| list(grid.iter().map(|runs| runs[column].goodput()), 1));
-    let holds = grid
-        .iter()
-        .all(|[minrtt, qaware]| qaware.goodput() >= 1.01 * minrtt.goodput());
-    lab.judge(
-        claim,
-        format!("minSRTT {minrtt} Mbit/s; QAware {qaware}"),
-        holds,
+    let seconds = second_paths();
+    let grid = compare(lab, &seconds, &Workload::Bulk(bulk))?;
+    let gains: Vec<_> = (grid.iter())
+        .map(|[minrtt, qaware]| qaware.gain(minrtt, goodput))
+        .collect();
+    let measured = format!(
+        "minSRTT {} Mbit/s; QAware gains {}%",
+        list(grid.iter().map(|[minrtt, _]| minrtt.value(goodput)), 1),
+        intervals(gains.clone(), 0)
     );
-    Ok(())
+    let missed: Vec<_> = (0..gains.len())
+        .filter(|&case| at_least(gains[case]) < 1.0)
+        .collect();
+    lab.judge(claim, measured, missed.is_empty());
+    lab.explain(|_| {
+        let used = missed.iter().map(|&case| {
+            let capacity = Scenario::new("links", beside_wifi(&seconds[case])).capacity_mbit(true);
+            100.0 * grid[case][0].value(goodput) / capacity
+        });
+        Ok(Cause {
+            suspected: "minSRTT already fills the links where QAware gains nothing",
+            finding: format!("there it has {}% of their capacity", list(used.clone(), 0)),
+            confirmed: used.clone().all(|percent| percent >= 99.0),
+        })
+    })
 }

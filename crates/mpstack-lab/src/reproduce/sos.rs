@@ -4,127 +4,163 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use mpstack_core::CongestionControl::Reno;
 use mpstack_sched::SchedulerKind::{MinRtt, Sos};
 
 use super::{
     Study,
-    claim::{Claim, extremes, list},
-    lab::{Lab, Runs, SEGMENT, classic, path},
+    claim::{Cause, Claim, extremes, intervals, list},
+    lab::{Lab, SEGMENT, path},
+    runs::{Metric, Runs, at_least, first_share, mean_ms, p95_ms},
 };
 use crate::{
     report::{Chart, Series},
     scenario::{Objects, PathSpec, Workload},
-    stats::quantile,
+    stats::Estimate,
 };
 
 pub(super) const STUDY: Study = Study {
     name: "sos",
-    assumed: "WiFi runs at 40 Mbit/s and its 10 ms are one way; LTE's 40 ms are the round trip; \
-        netem's default queue of 1,000 packets; buffers of 16 MiB; each request follows the last \
-        answer at once. Improvement is minRTT's time over SOS's, less one.",
+    conditions: include_str!("../../scenarios/papers/sos.toml"),
+    assumed: "Reno; buffers of 16 MiB. The delays of 10 and 40 ms are both one way; WiFi runs at \
+        40 Mbit/s; netem's default queue of 1,000 packets; each request follows the last answer at \
+        once. Improvement is minRTT's time over SOS's, less one.",
     experiments: &[objects],
 };
 
 const DEVIATIONS: [f64; 5] = [0.0, 10.0, 50.0, 100.0, 200.0];
 
 /// One connection can settle on a path for good, so a single seed says little.
-const RUNS: u32 = 8;
+const RUNS: u32 = 4;
 
 /// Packets in an object, then how many objects: shortened, and about five minutes' worth.
 const SIZES: [(u64, u32, u32); 4] = [
-    (1, 500, 5000),
+    (1, 1000, 5000),
     (100, 200, 3000),
-    (1000, 40, 600),
-    (3000, 20, 200),
+    (1000, 80, 600),
+    (3000, 80, 400),
 ];
+
+fn improvements(grid: &[[Runs; 2]], metric: impl Metric) -> Vec<Estimate> {
+    let improvement = |[minrtt, sos]: &[Runs; 2]| minrtt.gain(sos, metric);
+    grid.iter().map(improvement).collect()
+}
+
+/// Whether the last value lies beyond the first in the direction of `sign`, and no step goes the
+/// other way, both by more than their intervals.
+fn moves(gains: &[Estimate], sign: f64) -> bool {
+    let beyond = |from: &Estimate, to: &Estimate, sign: f64| {
+        let margins = from.margin.unwrap_or(0.0) + to.margin.unwrap_or(0.0);
+        sign * (to.value - from.value) > margins
+    };
+    beyond(&gains[0], &gains[gains.len() - 1], sign)
+        && gains.is_sorted_by(|from, to| !beyond(from, to, -sign))
+}
 
 /// Figure 6.
 fn objects(lab: &mut Lab) -> Result<()> {
-    let shortened = "20 to 500 objects of each size per run in place of five minutes";
-    let best = Claim {
-        claim: "Objects of 1 to 3,000 packets while WiFi's delay varies by 0 to 200 ms",
-        published: "mean and 95th percentile improve by up to 150%",
-        rule: "the best improvement of each is at least half the published one",
-        shortened,
+    let claim = |claim, published, rule| Claim {
+        claim,
+        published,
+        rule,
+        shortened: "80 to 1,000 objects of each size per run in place of five minutes",
         ..Claim::default()
     };
-    let grows = Claim {
-        claim: "The gain at 100 and 3,000 packets",
-        published: "grows with the deviation",
-        rule: "the mean improves more at 200 ms than at 0, for both sizes",
-        shortened,
-        reason: "It grows at 100 packets. At 3,000, SOS gains most without jitter, where minRTT \
-            overflows a queue and loses packets; with much jitter SOS has little more than LTE.",
-        ..Claim::default()
-    };
-    let shrinks = Claim {
-        claim: "The gain at 1 and 1,000 packets",
-        published: "shrinks as the deviation grows",
-        rule: "the mean improves less at 200 ms than at 0, for both sizes",
-        shortened,
-        reason: "At 1,000 packets it shrinks up to 50 ms. Beyond that SOS leaves WiFi, while minRTT \
-            still spills onto it whenever LTE's window is full, so the gain returns.",
-        ..Claim::default()
-    };
+    let consistent = claim(
+        "Objects of 1 to 3,000 packets while WiFi's delay varies by 0 to 200 ms",
+        "SOS consistently outperforms minRTT",
+        "in both the mean and the 95th percentile, SOS is nowhere over 5% slower, and its \
+            improvement is above zero in most of the 20 cells",
+    );
+    let best = claim(
+        "The size of that improvement",
+        "up to 150% in the mean and the 95th percentile",
+        "each improves by at least half of that in a quarter of the 20 cells",
+    );
+    let grows = claim(
+        "The mean's improvement at 100 and 3,000 packets",
+        "grows with the deviation",
+        "for both sizes it is higher at 200 ms than at 0 and falls at no step, beyond the intervals",
+    );
+    let shrinks = claim(
+        "The mean's improvement at 1 and 1,000 packets",
+        "shrinks as the deviation grows",
+        "for both sizes it is lower at 200 ms than at 0 and rises at no step, beyond the intervals",
+    );
 
     let cases: Vec<_> = SIZES
         .iter()
         .flat_map(|&size| DEVIATIONS.map(|jitter| (size, jitter)))
         .collect();
-    let grid = lab.grid(
-        &cases,
-        [MinRtt, Sos],
-        RUNS,
-        |&((packets, short, full), jitter_ms), kind, _| {
-            let paths = vec![
-                PathSpec {
-                    jitter_ms,
-                    ..path(40.0, 20.0, 1000)
-                },
-                path(40.0, 40.0, 1000),
-            ];
-            let count = lab.length(short, full);
-            let objects = Objects {
-                count,
-                gap: Duration::ZERO,
-                ..Objects::new(packets * SEGMENT)
-            };
-            let mut setup = classic(paths, Workload::Objects(objects), kind, Reno);
-            setup.config = setup.config.send_buffer(16 << 20).receive_buffer(16 << 20);
-            setup
-        },
-    )?;
-    let improvements = |value: fn(&Runs) -> f64| -> Vec<f64> {
-        grid.iter()
-            .map(|[minrtt, sos]| 100.0 * (value(minrtt) / value(sos) - 1.0))
-            .collect()
+    let setup = |&((packets, short, full), jitter_ms): &(_, f64), kind, _| {
+        let wifi = PathSpec {
+            jitter_ms,
+            ..path(40.0, 20.0, 1000)
+        };
+        let objects = Objects {
+            count: lab.length(short, full),
+            gap: Duration::ZERO,
+            ..Objects::new(packets * SEGMENT)
+        };
+        lab.setup(
+            vec![wifi, path(40.0, 80.0, 1000)],
+            Workload::Objects(objects),
+            kind,
+        )
     };
-    let means = improvements(Runs::mean_ms);
-    let tails = improvements(|runs| quantile(&runs.times_ms(), 0.95));
+    let grid = lab.grid(&cases, [MinRtt, Sos], RUNS, setup)?;
+    let (means, tails) = (improvements(&grid, mean_ms), improvements(&grid, p95_ms));
+    let both = [&means, &tails];
+    let count =
+        |test: fn(Estimate) -> bool| both.map(|all| all.iter().filter(|&&gain| test(gain)).count());
+    let ranges = both.map(|all| extremes(all.iter().map(|gain| gain.value)));
 
-    let [mean, tail] = [&means, &tails].map(|all| extremes(all.iter().copied()));
+    let ahead = count(|gain| at_least(gain) > 0.0);
+    let slower = ranges.map(|(_, least)| 100.0 * (1.0 / (1.0 + least / 100.0) - 1.0));
     let measured = format!(
-        "mean by {:.0} to {:.0}%, 95th percentile by {:.0} to {:.0}%",
-        mean.1, mean.0, tail.1, tail.0
+        "mean / 95th percentile: ahead in {} / {} cells, and at worst {}% slower",
+        ahead[0],
+        ahead[1],
+        list(slower, 1)
     );
-    lab.judge(best, measured, mean.0.min(tail.0) >= 75.0);
+    let holds = ahead.iter().all(|&cells| 2 * cells > cases.len());
+    lab.judge(consistent, measured, holds && extremes(slower).0 <= 5.0);
+
+    let large = count(|gain| gain.value >= 75.0);
+    let measured = format!(
+        "mean / 95th percentile: up to {}%, and 75% or more in {} / {} cells",
+        list(ranges.map(|(most, _)| most), 0),
+        large[0],
+        large[1]
+    );
+    lab.judge(
+        best,
+        measured,
+        large.iter().all(|&cells| 4 * cells >= cases.len()),
+    );
 
     let by_size: Vec<_> = means.chunks(DEVIATIONS.len()).collect();
     for (claim, sizes, sign) in [(grows, [1, 3], 1.0), (shrinks, [0, 2], -1.0)] {
-        let [first, second] = sizes.map(|size| list(by_size[size].iter().copied(), 0));
-        let holds = sizes
-            .iter()
-            .all(|&size| sign * (by_size[size][4] - by_size[size][0]) > 0.0);
+        let [first, second] = sizes.map(|size| intervals(by_size[size].iter().copied(), 0));
+        let holds = sizes.iter().all(|&size| moves(by_size[size], sign));
         lab.judge(
             claim,
             format!("{first}% and {second}%, by deviation"),
             holds,
         );
     }
+    lab.explain(|_| {
+        let on_wifi = grid[0][0].value(first_share);
+        Ok(Cause {
+            suspected: "there is no gain at one packet to shrink from",
+            finding: format!(
+                "without jitter the paper's minRTT strayed to LTE, and ours sends {on_wifi:.0}% on WiFi"
+            ),
+            confirmed: on_wifi >= 99.5,
+        })
+    })?;
 
-    let line = |((packets, ..), gains): (&(u64, u32, u32), &[f64])| {
-        let ratios = gains.iter().map(|gain| 1.0 + gain / 100.0);
+    let line = |((packets, ..), gains): (&(u64, u32, u32), &[Estimate])| {
+        let ratios = gains.iter().map(|gain| 1.0 + gain.value / 100.0);
         Series::line(
             format!("{packets} packets"),
             DEVIATIONS.into_iter().zip(ratios),

@@ -7,8 +7,9 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::{
-    Action, Event, PathSpec, Policer, Scenario,
+    Action, Event, PathSpec, Policer, Scenario, Tcp, Workload,
     neighbours::{self, ClientTable, RivalTable},
+    origin::OriginTable,
     source::{Field, Number, Source},
     workload_file::WorkloadTable,
 };
@@ -39,6 +40,9 @@ struct ScenarioTable {
     #[serde(default)]
     client: Vec<Spanned<ClientTable>>,
     workload: Field<WorkloadTable>,
+    #[serde(default)]
+    tcp: Tcp,
+    origin: Field<OriginTable>,
 }
 
 #[derive(Deserialize)]
@@ -94,7 +98,7 @@ pub(super) fn parse(source: &Source<'_>) -> Result<Scenario> {
         .workload
         .map(|table| WorkloadTable::check(source, &table));
     let name = source.file.file_stem().unwrap_or_default();
-    let scenario = Scenario {
+    let mut scenario = Scenario {
         name: name.to_string_lossy().into_owned(),
         seed: source
             .whole("seed", &table.seed, 0..=MAX_SEED)?
@@ -110,7 +114,18 @@ pub(super) fn parse(source: &Source<'_>) -> Result<Scenario> {
         workload: workload.transpose()?,
         send_buffer: buffer("send_buffer", &table.send_buffer)?,
         receive_buffer: buffer("receive_buffer", &table.receive_buffer)?,
+        tcp: table.tcp,
+        origin: None,
     };
+    if scenario.tcp.linux_buffers
+        && let Some(Workload::Household(_) | Workload::Burst(_)) = scenario.workload
+    {
+        let cause = "linux_buffers does not apply to the tunnel's workloads, household and burst";
+        return Err(source.error(workload_span.unwrap_or_default(), cause));
+    }
+    if let Some(origin) = &table.origin {
+        scenario.origin = Some(OriginTable::check(source, origin, &scenario)?);
+    }
     let too_large = |error| source.error(workload_span.unwrap_or_default(), error);
     scenario.check_size().map_err(too_large)?;
     Ok(scenario)

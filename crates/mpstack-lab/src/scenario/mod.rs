@@ -4,7 +4,9 @@ mod built_in;
 mod file;
 mod limit;
 mod neighbours;
+mod origin;
 mod source;
+mod tcp;
 #[cfg(test)]
 mod tests;
 mod workload;
@@ -18,7 +20,9 @@ use mpstack_sim::{LinkConfig, Trace};
 
 pub use built_in::{BUILT_IN, print_built_in};
 pub use neighbours::{Load, Rival};
+pub use origin::Origin;
 pub use source::read_trace;
+pub use tcp::Tcp;
 pub use workload::{Bulk, Burst, Cadence, Dash, Household, Objects, Page, Workload};
 
 /// One experiment.
@@ -46,6 +50,10 @@ pub struct Scenario {
     pub send_buffer: Option<usize>,
     /// A fixed receive buffer in bytes, in place of a self-tuning one.
     pub receive_buffer: Option<usize>,
+    /// How the simulated hosts depart from today's stack.
+    pub tcp: Tcp,
+    /// Where the server gets its objects, if it does not have them at once.
+    pub origin: Option<Origin>,
 }
 
 /// One link between the client and the server.
@@ -167,6 +175,8 @@ impl Scenario {
             workload: None,
             send_buffer: None,
             receive_buffer: None,
+            tcp: Tcp::default(),
+            origin: None,
         }
     }
 

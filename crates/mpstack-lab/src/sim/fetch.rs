@@ -5,6 +5,9 @@ use std::{collections::VecDeque, time::Duration};
 use anyhow::{Result, bail};
 use mpstack_sim::{Network, Socket};
 
+use super::piecemeal;
+use crate::scenario::Origin;
+
 /// About the size of a bare HTTP request.
 pub(super) const REQUEST_BYTES: u64 = 100;
 pub(super) const STALL_LIMIT: Duration = Duration::from_secs(600);
@@ -15,6 +18,7 @@ pub(super) struct Fetcher {
     /// Whether the receiver asks for each object.
     pub request: bool,
     pub declare: bool,
+    pub origin: Option<Origin>,
     /// How many objects each connection may have under way.
     pub outstanding: usize,
 }
@@ -93,9 +97,10 @@ impl Fetcher {
     }
 
     fn send(&self, net: &mut Network, sender: Socket, size: u64) {
-        match self.declare {
-            true => net.send_object(sender, size),
-            false => net.send(sender, size),
+        match self.origin {
+            Some(origin) => piecemeal::write(net, sender, origin, 0..size),
+            None if self.declare => net.send_object(sender, size),
+            None => net.send(sender, size),
         }
     }
 

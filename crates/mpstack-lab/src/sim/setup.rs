@@ -3,13 +3,13 @@
 use std::{fs::File, io::BufWriter, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, bail};
-use mpstack_core::{ConnectionConfig, EndpointConfig};
+use mpstack_core::{ConnectionConfig, EndpointConfig, IdleRestart};
 use mpstack_sched::SchedulerFactory;
 use mpstack_sim::{Network, Path, Side, Socket};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use super::{Outcome, workloads};
+use super::{Outcome, linux_buffers, small_queues, workloads};
 use crate::scenario::{Scenario, Workload};
 
 const JOIN_LIMIT: Duration = Duration::from_secs(120);
@@ -56,9 +56,20 @@ impl Setup {
         workload: &Workload,
         scheduler: impl Into<SchedulerFactory>,
     ) -> Self {
+        let scheduler = match scenario.tcp.small_queues {
+            true => small_queues::throttled(scheduler.into()),
+            false => scheduler.into(),
+        };
         let mut config = ConnectionConfig::default()
             .scheduler(scheduler)
-            .congestion_control(scenario.cc.unwrap_or_default());
+            .congestion_control(scenario.cc.unwrap_or_default())
+            .pacing(scenario.tcp.pacing);
+        if scenario.tcp.idle_reset {
+            config = config.idle_restart(IdleRestart::Reset);
+        }
+        if scenario.tcp.linux_buffers {
+            config = linux_buffers::at_first(config);
+        }
         if let Some(bytes) = scenario.send_buffer {
             config = config.send_buffer(bytes);
         }
@@ -69,10 +80,10 @@ impl Setup {
             scenario: scenario.clone(),
             workload: workload.clone(),
             config,
-            endpoint: EndpointConfig::default(),
+            endpoint: EndpointConfig::default().share_path_estimates(scenario.tcp.share_estimates),
             run: 0,
             declare: true,
-            wait_for_joins: true,
+            wait_for_joins: scenario.tcp.wait_for_joins,
             warm_up_bytes: 0,
             queue_packets: Vec::new(),
             timeline: false,
@@ -151,7 +162,9 @@ impl Setup {
         let mut senders = Vec::new();
         for _ in 0..connections {
             let (client, server) = net.connect()?;
-            senders.push(if upload { client } else { server });
+            let sender = if upload { client } else { server };
+            linux_buffers::tune(net, sender, &self.scenario);
+            senders.push(sender);
         }
         for &sender in senders.iter().filter(|_| self.wait_for_joins) {
             wait_for_joins(net, sender)?;

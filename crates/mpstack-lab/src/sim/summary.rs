@@ -92,6 +92,9 @@ impl Comparison<'_> {
     /// The workload, with the best that the links allow where that is known.
     pub fn title(&self) -> String {
         let workload = &self.workload;
+        if let Some(origin) = self.scenario.origin {
+            return format!("{workload} {origin}");
+        }
         match (workload, self.limit_ms()) {
             (_, Some(limit)) => format!("{workload} (limit {limit:.1} ms)"),
             (Workload::Bulk(bulk), _) if self.scenario.is_clean() => {

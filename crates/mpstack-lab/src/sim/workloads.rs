@@ -69,6 +69,7 @@ fn on_connections(
         senders,
         request: true,
         declare: setup.declare,
+        origin: setup.scenario.origin,
         outstanding: 1,
     };
     let outcome = workload(net, fetcher, meter)?;

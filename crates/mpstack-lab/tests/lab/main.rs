@@ -2,6 +2,7 @@
 
 mod files;
 mod households;
+mod papers;
 mod sim;
 mod sweep;
 

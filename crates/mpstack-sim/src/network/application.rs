@@ -40,6 +40,8 @@ struct Write {
     to_declare: bool,
 }
 
+pub(super) type OnWake = Box<dyn FnMut(Duration, &mut Stream<'_>)>;
+
 pub(super) struct Application {
     pub socket: Socket,
     /// None until the server accepts, and again once the socket is closed or its host restarted.
@@ -52,6 +54,7 @@ pub(super) struct Application {
     pub is_watched: bool,
     /// Whether the network has yet to tell of a change in the status.
     pub has_news: bool,
+    pub on_wake: Option<OnWake>,
 }
 
 impl Application {
@@ -66,6 +69,7 @@ impl Application {
             is_released: false,
             is_watched: false,
             has_news: false,
+            on_wake: None,
         }
     }
 
@@ -95,6 +99,9 @@ impl Application {
                 Ok(None) => self.status.ended = true,
                 Err(_) => break,
             }
+        }
+        if let Some(on_wake) = &mut self.on_wake {
+            on_wake(now, stream);
         }
         if self.write(stream).is_ok() && std::mem::take(&mut self.finish_after_writes) {
             stream.finish();

@@ -192,6 +192,16 @@ impl Network {
         self.work(socket);
     }
 
+    /// Calls `act` with the time and the stream whenever the application at this end wakes, after
+    /// it has read and before it writes.
+    pub fn on_wake(
+        &mut self,
+        socket: Socket,
+        act: impl FnMut(Duration, &mut Stream<'_>) + 'static,
+    ) {
+        self.application(socket).on_wake = Some(Box::new(act));
+    }
+
     /// Makes one read of up to `max` bytes on a paused socket.
     pub fn read(&mut self, socket: Socket, max: usize) {
         self.with_stream(socket, |application, now, stream| {

@@ -78,12 +78,13 @@ impl Frames {
     /// The payload's length, and whether a message ends with it.
     fn parse_header(&self) -> Option<(u64, bool)> {
         match self.format {
-            // RFC 8446 5.1
+            // RFC 8446 5.1. No byte of a record can be decrypted before its last, so each is an
+            // object (Fahmi et al., III-B3).
             Format::Tls => {
                 let [kind, major, minor, high, low, ..] = self.header;
                 let length = u64::from(u16::from_be_bytes([high, low]));
                 let valid = (20..=24).contains(&kind) && major == 3 && minor <= 4;
-                (valid && length <= TLS_MAX_RECORD).then_some((length, false))
+                (valid && length <= TLS_MAX_RECORD).then_some((length, true))
             }
             // RFC 9113 4.1. Unknown frame types are legal, so only the first frame, which must be
             // SETTINGS on stream 0, can show that this is some other protocol.

@@ -16,7 +16,7 @@ use http1::{Exchange, Switch};
 pub struct Boundary {
     /// One past the object's last byte, counted from the first outbound byte.
     pub end: u64,
-    /// Whether a message ends here, rather than one chunk, frame or record of several.
+    /// Whether a message or a TLS record ends here, rather than one chunk or frame of several.
     pub ends_message: bool,
 }
 

@@ -6,9 +6,9 @@ use super::{Boundary, Detector, Protocol, frames::HTTP2_PREFACE};
 #[derive(Clone, Copy)]
 enum Part<'a> {
     In(&'a [u8]),
-    /// Outbound bytes that are exactly one message.
+    /// Outbound bytes that are exactly one message or TLS record.
     Message(&'a [u8]),
-    /// Outbound bytes that are exactly one chunk, frame or record.
+    /// Outbound bytes that are exactly one chunk or frame.
     Piece(&'a [u8]),
     /// Outbound bytes at whose end there is no boundary.
     Out(&'a [u8]),
@@ -174,7 +174,7 @@ fn tls_is_found_inside_connect() {
         In(b"CONNECT a:443 HTTP/1.1\r\n\r\n"),
         Message(b"HTTP/1.1 200 OK\r\n\r\n"),
         In(CLIENT_HELLO),
-        Piece(b"\x16\x03\x03\0\x02hi"),
+        Message(b"\x16\x03\x03\0\x02hi"),
     ]);
 }
 
@@ -212,10 +212,10 @@ fn tls_records_until_one_is_malformed() {
         b"\x17\x03\x03\xff\xffx",
     ] {
         check(&[
-            Piece(CLIENT_HELLO),
+            Message(CLIENT_HELLO),
             In(data),
-            Piece(data),
-            Piece(empty),
+            Message(data),
+            Message(empty),
             Out(bad),
             Out(data),
         ]);

@@ -15,7 +15,7 @@ pub struct Declarer {
 }
 
 impl Declarer {
-    /// Declares the objects that begin in `data`, which is about to be written. Frames, records and
+    /// Declares the objects that begin in `data`, which is about to be written. Frames and
     /// chunks that were read together count as one object, up to the end of the last or of their
     /// message: planning for each alone would hide from the scheduler how much is waiting.
     pub fn outbound(
@@ -80,9 +80,9 @@ mod tests {
     }
 
     #[test]
-    fn records_read_together_are_one_object() {
+    fn each_tls_record_is_an_object() {
         let read = b"\x16\x03\x03\0\x01a\x17\x03\x03\0\x01b\x17\x03\x03\x01\0c";
-        assert_eq!(sizes(b"\x16", &[read], |size| size), [6 + 6 + 5 + 256]);
+        assert_eq!(sizes(b"\x16", &[read], |size| size), [6, 6, 5 + 256]);
     }
 
     #[test]

@@ -15,7 +15,7 @@ use super::contender::{Contender, Kind, Settings, kernel_cc};
 use super::results::Cell;
 use super::trial::{Interrupted, Trial};
 use crate::scenario::{
-    BUILT_IN, Bulk, Household, Objects, PathSpec, Scenario, Workload, read_trace,
+    BUILT_IN, Bulk, Household, Objects, Origin, PathSpec, Scenario, Tcp, Workload, read_trace,
 };
 
 /// The cases that a run without arguments includes, of all that take several minutes.
@@ -52,8 +52,8 @@ pub struct CompareArgs {
     #[arg(long, value_name = "KIND", value_delimiter = ',', ignore_case = true)]
     pub(crate) contenders: Vec<Kind>,
     /// What to run in place of the scenario's workload: object sizes (22000, 150k, 1M), objects
-    /// (the three standard sizes), bulk, upload, failover, load, fairness, aggregation, call, video,
-    /// quic, quic-upload
+    /// (the three standard sizes), piecemeal, bulk, upload, failover, load, fairness, aggregation,
+    /// call, video, quic, quic-upload
     #[arg(long, value_name = "WHAT", value_delimiter = ',')]
     pub(crate) workload: Vec<Choice>,
     /// Run households in place of the scenario's workload: `8` is eight downloads, and `8+4` adds
@@ -93,6 +93,7 @@ pub struct CompareArgs {
 pub enum Choice {
     Size(u64),
     Objects,
+    Piecemeal,
     Bulk,
     Upload,
     Failover,
@@ -111,6 +112,7 @@ impl FromStr for Choice {
         let text = text.trim().to_ascii_lowercase();
         Ok(match text.as_str() {
             "objects" => Self::Objects,
+            "piecemeal" => Self::Piecemeal,
             "bulk" => Self::Bulk,
             "upload" => Self::Upload,
             "failover" => Self::Failover,
@@ -129,7 +131,7 @@ impl FromStr for Choice {
                 });
                 let size = sizes.find(|size| (1.0..=1e10).contains(size));
                 Self::Size(size.ok_or(
-                    "expected a size from 1 to 10G, objects, bulk, upload, failover, load, fairness, aggregation, call, video, quic or quic-upload",
+                    "expected a size from 1 to 10G, objects, piecemeal, bulk, upload, failover, load, fairness, aggregation, call, video, quic or quic-upload",
                 )? as u64)
             }
         })
@@ -213,13 +215,20 @@ impl CompareArgs {
         );
         let has_many_flows = |trial: &Trial| matches!(trial, Trial::Household(_) | Trial::Burst(_));
         ensure!(
+            scenario.tcp == Tcp::default(),
+            "{}: only `sim` runs a [tcp] table",
+            scenario.name
+        );
+        ensure!(
             scenario.clients.is_empty() || trials.iter().all(has_many_flows),
             "{}: [[client]] needs a household or a burst",
             scenario.name
         );
         let cells = trials.into_iter().map(|mut trial| {
             match (&mut trial, self.count, self.seconds) {
-                (Trial::Objects(objects), Some(count), _) => objects.count = count,
+                (Trial::Objects(objects) | Trial::Piecemeal(objects, _), Some(count), _) => {
+                    objects.count = count
+                }
                 (Trial::Bulk(bulk) | Trial::Quic { bulk, .. }, _, Some(seconds)) => {
                     bulk.duration = Duration::from_secs(seconds)
                 }
@@ -264,6 +273,7 @@ impl CompareArgs {
                 Choice::Failover => others.extend((0..scenario.paths.len()).flat_map(|path| {
                     Interrupted::ALL.map(|during| Trial::Failover { path, during })
                 })),
+                Choice::Piecemeal => others.extend(piecemeal_trials(scenario)),
                 Choice::Aggregation => others.push(Trial::Aggregation),
                 Choice::Call | Choice::Video => others.push(Trial::Household(Household {
                     fetches: 0,
@@ -283,7 +293,10 @@ impl CompareArgs {
             }
         }
         let trials = workloads.into_iter().map(|workload| match workload {
-            Workload::Objects(objects) => Ok(Trial::Objects(objects)),
+            Workload::Objects(objects) => Ok(match scenario.origin {
+                Some(origin) => Trial::Piecemeal(objects, origin),
+                None => Trial::Objects(objects),
+            }),
             Workload::Bulk(bulk) => Ok(Trial::Bulk(bulk)),
             Workload::Household(household) => Ok(Trial::Household(household)),
             Workload::Burst(burst) => Ok(Trial::Burst(burst)),
@@ -355,6 +368,18 @@ impl CompareArgs {
     }
 }
 
+/// Objects of 1 MB that come at the links' rate: undeclared and declared, in clear and in TLS.
+fn piecemeal_trials(scenario: &Scenario) -> [Trial; 4] {
+    [(false, false), (false, true), (true, false), (true, true)].map(|(tls, declare)| {
+        let origin = Origin {
+            tls,
+            declare,
+            ..Origin::new(scenario.capacity_mbit(false))
+        };
+        Trial::Piecemeal(Objects::new(1_000_000), origin)
+    })
+}
+
 fn each_or<T: Clone>(chosen: &[T], default: Option<T>) -> Vec<Option<T>> {
     match chosen {
         [] => vec![default],
@@ -374,7 +399,7 @@ fn is_standard(trial: &Trial, scenario: &str) -> bool {
         Trial::UnderLoad => scenario == "dsl-bloated-lte",
         Trial::Fairness => scenario == "equal",
         Trial::Aggregation => scenario.starts_with("aggregation"),
-        Trial::Objects(_) | Trial::Bulk(_) => {
+        Trial::Objects(_) | Trial::Piecemeal(..) | Trial::Bulk(_) => {
             let is_for_households = ["home", "policed"].contains(&scenario);
             !is_for_households && BUILT_IN.iter().any(|&(name, _)| name == scenario)
         }

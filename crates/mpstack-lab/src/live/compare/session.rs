@@ -1,6 +1,6 @@
 //! One contender, set up on its own copy of a scenario's links.
 
-use std::net::{Ipv4Addr, TcpListener, UdpSocket};
+use std::net::{Ipv4Addr, TcpListener, TcpStream, UdpSocket};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Mutex, PoisonError};
 use std::thread;
@@ -77,17 +77,25 @@ impl<'a> Session<'a> {
 
     /// Opens a connection and waits until every subflow has joined.
     pub fn connect(&self) -> Result<HttpClient> {
+        self.connect_with(|stream| {
+            let mut http = HttpClient::new(stream);
+            http.get(1)?;
+            Ok(http)
+        })
+    }
+
+    /// The same for any client. `open` must exchange data: a Linux client joins only once it has
+    /// seen a DATA_ACK.
+    pub fn connect_with<T>(&self, open: impl FnOnce(TcpStream) -> Result<T>) -> Result<T> {
         let mut before = self.traffic(Direction::Down)?;
         let contender = self.contender;
         if self.bed.lan().is_some() && contender.kind == Kind::Mpstack {
             // The tunnel's connections were opened, and may have joined, before this one.
             before.fill(Traffic::default());
         }
-        let mut http = HttpClient::new(self.entrance(0).connect()?);
-        // A Linux client joins only once it has seen a DATA_ACK.
-        http.get(1)?;
+        let client = open(self.entrance(0).connect()?)?;
         if contender.kind == Kind::Tcp {
-            return Ok(http);
+            return Ok(client);
         }
         let deadline = Instant::now() + JOIN_TIMEOUT;
         for (path, spec) in self.scenario.paths.iter().enumerate() {
@@ -108,7 +116,7 @@ impl<'a> Session<'a> {
             .map(|path| path.rtt_ms)
             .fold(0.0, f64::max);
         thread::sleep(Duration::from_secs_f64(slowest / 1e3));
-        Ok(http)
+        Ok(client)
     }
 
     /// A UDP socket of the first client's. Only the tunnel bonds its datagrams: with any other

@@ -133,7 +133,8 @@ impl Judge<'_> {
             Trial::Aggregation => self.aggregation(),
             Trial::UnderLoad => self.at_most("under load: p95 ms", P95, Some(60.0)),
             Trial::Fairness => self.at_most("fair: x a Linux flow", |m| m.rival_ratio, Some(1.25)),
-            Trial::Household(_)
+            Trial::Piecemeal(..)
+            | Trial::Household(_)
             | Trial::Burst(_)
             | Trial::StoppedReaders
             | Trial::Uploader

@@ -168,3 +168,22 @@ fn a_call_and_quic_cross_one_link_and_show_its_faults() {
         Ok(())
     });
 }
+
+#[test]
+fn a_piecemeal_object_arrives_whole_and_no_sooner_than_it_is_written() {
+    live_test(|| {
+        let mut cells = plan("near-far --contenders linux --workload piecemeal --count 1")?;
+        for cell in &mut cells {
+            if let Trial::Piecemeal(objects, origin) = &mut cell.trial {
+                (objects.size, objects.warm, origin.rate_mbit) = (100_000, 0, 4.0);
+            }
+        }
+        measure(&mut cells, usize::MAX, Trial::run)?;
+        let rows = results::to_json(&cells);
+        assert_eq!(rows.len(), 4);
+        for row in &rows {
+            assert!(row["mean_ms"].as_f64() > Some(195.0), "{row}");
+        }
+        Ok(())
+    });
+}

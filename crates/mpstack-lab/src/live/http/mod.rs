@@ -1,6 +1,7 @@
 //! HTTP/1.1 traffic in which every byte can be checked.
 
 mod client;
+mod distant;
 mod pattern;
 mod progress;
 mod responder;
@@ -8,6 +9,7 @@ mod server;
 mod transfer;
 
 pub use client::HttpClient;
+pub use distant::DistantSite;
 pub use pattern::{check_pattern, pattern};
 pub use responder::Responder;
 pub use server::HttpServer;

@@ -5,7 +5,7 @@ use std::io::{self, BufReader, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
@@ -34,6 +34,7 @@ struct Shared {
 struct State {
     connections: HashMap<RawFd, Arc<TcpStream>>,
     last_response: Option<Instant>,
+    wants_next: Option<mpsc::Sender<TcpStream>>,
     /// By the path that each is posted to.
     watched_uploads: HashMap<String, Progress>,
 }
@@ -81,6 +82,13 @@ impl HttpServer {
         path
     }
 
+    /// Leaves the next connection for the caller to serve.
+    pub fn hand_over_next(&self) -> mpsc::Receiver<TcpStream> {
+        let (sender, receiver) = mpsc::channel();
+        self.shared.state().wants_next = Some(sender);
+        receiver
+    }
+
     /// How many connections are open.
     pub fn connections(&self) -> usize {
         self.shared.state().connections.len()
@@ -113,6 +121,10 @@ impl Shared {
                 );
                 continue;
             };
+            if let Some(taker) = self.state().wants_next.take() {
+                let _ = taker.send(stream);
+                continue;
+            }
             let (stream, shared) = (Arc::new(stream), Arc::clone(&self));
             self.state()
                 .connections

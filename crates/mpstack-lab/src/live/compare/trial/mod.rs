@@ -6,6 +6,7 @@ mod exchanges;
 mod failover;
 mod household;
 mod objects;
+mod piecemeal;
 mod quic;
 
 use std::fmt;
@@ -17,7 +18,7 @@ use super::contender::Contender;
 use super::session::Session;
 use crate::household::Figures;
 use crate::live::testbed::{Direction, Traffic};
-use crate::scenario::{Bulk, Burst, Household, Objects, Scenario, Workload};
+use crate::scenario::{Bulk, Burst, Household, Objects, Origin, Scenario, Workload};
 use crate::stats::{mean, quantile};
 pub use buffers::STOPPED_READERS;
 pub use failover::Interrupted;
@@ -30,6 +31,7 @@ pub const AGGREGATION_BYTES: u64 = 16 << 20;
 #[derive(Clone, Debug, PartialEq)]
 pub enum Trial {
     Objects(Objects),
+    Piecemeal(Objects, Origin),
     Bulk(Bulk),
     /// The longest gap after a path silently fails.
     Failover {
@@ -121,6 +123,9 @@ impl Trial {
         };
         match self {
             Self::Objects(objects) => in_session(&|session| objects::run(session, objects)),
+            Self::Piecemeal(objects, origin) => {
+                in_session(&|session| piecemeal::run(session, objects, *origin))
+            }
             Self::Bulk(bulk) => in_session(&|session| bulk::run(session, bulk)),
             Self::Aggregation => {
                 in_session(&|session| objects::run(session, &aggregation_object()))
@@ -155,7 +160,7 @@ impl Trial {
     pub fn load(&self, scenario: &Scenario, contender: &Contender) -> (f64, f64) {
         let peak = contender.peak_mbit(scenario);
         match self {
-            Self::Objects(objects) => {
+            Self::Objects(objects) | Self::Piecemeal(objects, _) => {
                 let megabits = objects.size as f64 * 8.0 / 1e6;
                 let rtt = scenario.paths[contender.only_path.unwrap_or(0)].rtt_ms / 1e3;
                 let each = megabits / peak + rtt + objects.gap.as_secs_f64();
@@ -186,6 +191,9 @@ impl Trial {
     pub fn label(&self, scenario: &Scenario) -> String {
         match self {
             Self::Objects(objects) => Workload::Objects(objects.clone()).to_string(),
+            Self::Piecemeal(objects, origin) => {
+                format!("{} {origin}", Workload::Objects(objects.clone()))
+            }
             Self::Bulk(bulk) => Workload::Bulk(bulk.clone()).to_string(),
             Self::Failover { path, during } => {
                 format!("{} cut {during}", scenario.paths[*path].name)
