@@ -45,7 +45,10 @@ fuzz_target!(|input: &[u8]| {
     let (mut now, ticket) = (Instant::ZERO, || Ticket::from_bytes([0; 32]));
     let mut client = Session::client(now, config.clone(), ticket(), &[address]);
     let mut server = Session::server(now, config, ticket(), [0; 32]);
-    client.set_uplinks(now, &[1, 2].map(|link| Uplink::new([10, 0, 0, link].into(), link.into())));
+    client.set_uplinks(
+        now,
+        &[1, 2].map(|link| Uplink::new([10, 0, 0, link].into(), link.into())),
+    );
     for _ in 0..4 {
         now += Duration::from_millis(5);
         carry(now, &mut client, &mut server);
@@ -59,7 +62,11 @@ fuzz_target!(|input: &[u8]| {
         (frames, input) = rest.split_at(rest.len().min(length.into()));
         // Its bits choose the slot, the source, a gap in the numbers, our own traffic and a pause.
         number += 1 + u64::from(mood >> 2 & 1);
-        let header = [&b"MP\x02"[..], &[mood & 1, 0, 0, 0, 0], &number.to_be_bytes()[2..]];
+        let header = [
+            &b"MP\x02"[..],
+            &[mood & 1, 0, 0, 0, 0],
+            &number.to_be_bytes()[2..],
+        ];
         let packet = [&header.concat(), frames, &[0; 16]].concat();
         let source = [10, 0, 0, 1 + (mood & 3)];
         let route = Route::new(address.ip(), (source, 1).into());
@@ -69,7 +76,11 @@ fuzz_target!(|input: &[u8]| {
         while let Some((_, datagram)) = server.recv() {
             assert!(datagram.len() <= MAX_DATAGRAM);
         }
-        assert!(server.handle_packet(now, route, &mut packet.clone()).is_err());
+        assert!(
+            server
+                .handle_packet(now, route, &mut packet.clone())
+                .is_err()
+        );
 
         let size = [0, 100, 1400, 30_000][usize::from(mood >> 3 & 3)];
         server.send(now, 0, vec![0; size].into()).unwrap();

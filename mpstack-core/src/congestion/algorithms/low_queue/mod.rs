@@ -69,10 +69,11 @@ const MAX_REVERSE_QUEUE: f64 = 0.25;
 const TRAIN_DELAY: f64 = 0.25;
 /// Trains may claim one more multiple of the last sustained rate for each of these since.
 const TRAIN_TRUST: f64 = 2.0;
-/// During a call the queue is steered to this share of its target, and the estimate grows by steps
-/// of at most this. Chosen on the lab's `call-loaded` case.
+/// During a call the queue is steered to this share of its target, the estimate grows by smaller
+/// steps, and the window is tighter. Chosen on the lab's `call-loaded` case.
 const CALL_TARGET: f64 = 0.25;
 const CALL_GROWTH: f64 = 0.03;
+const CALL_WINDOW_GAIN: f64 = 1.1;
 /// A call is over after this long without a datagram.
 const CALL_TIME: Duration = Duration::from_millis(500);
 
@@ -246,9 +247,12 @@ impl LowQueue {
             (false, false) => {
                 // ACKs that bunch behind a queue of our own are no reason to send more.
                 let gaps = u64::from(self.gain > DRAINING) * self.aggregation.allowance(rate);
-                bytes_in(WINDOW_GAIN * (self.floor.rtt() + waits) + self.target(mss))
-                    + gaps
-                    + bursts
+                let (gain, gaps) = match self.call_at {
+                    Some(_) => (CALL_WINDOW_GAIN, gaps / 2),
+                    None => (WINDOW_GAIN, gaps),
+                };
+                let queue = self.aim(self.target(mss));
+                bytes_in(gain * (self.floor.rtt() + waits) + queue) + gaps + bursts
             }
         };
         flight.max(MIN_SEGMENTS * mss)
