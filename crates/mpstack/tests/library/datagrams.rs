@@ -100,13 +100,15 @@ fn bonds_its_uplinks(carrier: Carrier) -> Result<()> {
         until("the new address is up", || up() == ["10.1.2.7"]).await?;
         echo(&socket, 3000).await?;
 
+        // The last packets of a session that has ended count as forged too.
+        let before = far.datagram_rejections().forged;
         let stranger = tokio::net::UdpSocket::bind("0.0.0.0:0").await?;
         stranger.send_to(b"MP\x02", ADDRESS).await?;
         let forged = [&b"MP\x02"[..], &[0; 100]].concat();
         stranger.send_to(&forged, ADDRESS).await?;
         until("both are counted", || {
             let counts = far.datagram_rejections();
-            (counts.truncated, counts.forged) == (1, 1)
+            counts.truncated == 1 && counts.forged > before
         })
         .await?;
         ensure!(stranger.try_recv(&mut [0]).is_err(), "it was answered");

@@ -81,6 +81,11 @@ impl Flow {
         self.datagrams <= NEW_DATAGRAMS
     }
 
+    /// The first burst of a fat flow is thin too, but has no pauses.
+    pub fn is_like_a_call(&self) -> bool {
+        !self.is_fat && !self.is_new() && !self.follows_closely
+    }
+
     pub fn is_fat(&self) -> bool {
         self.is_fat
     }

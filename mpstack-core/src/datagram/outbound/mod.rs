@@ -33,7 +33,7 @@ const REPAIR_LAG: Duration = Duration::from_millis(3);
 
 pub(super) struct Outbound {
     pub plan: Plan,
-    /// Whether a thin flow that is not new has sent since the last poll.
+    /// Whether something like a call has sent since the last poll.
     pub has_call: bool,
     flows: BTreeMap<u32, Flow>,
     /// The flows that have a backlog, in turn.
@@ -80,7 +80,7 @@ impl Outbound {
             path.is_some_and(|(_, capacity)| budget.take(now, capacity, cost, is_new))
         };
         if is_thin && affords(&mut self.thin_budget, self.plan.first) {
-            self.has_call |= !is_new;
+            self.has_call |= flow.is_like_a_call();
             let is_copied = affords(&mut self.copy_budget, self.plan.second)
                 && self.allowance.as_mut().is_none_or(|limit| limit.take(cost));
             return self.thin.push_back(Piece {
