@@ -36,7 +36,9 @@ fn every_path_carries_data_under_every_load() {
         } else {
             0.7
         };
-        if carried < case.paths || (is_unlimited && !(least..1.1).contains(&used)) {
+        // SOS leaves the farthest path idle while the bytes due on it lie past the window.
+        let may_idle = usize::from(kind == SchedulerKind::Sos && case.load == Load::WINDOW);
+        if carried + may_idle < case.paths || (is_unlimited && !(least..1.1).contains(&used)) {
             idle.push(format!(
                 "{kind} {}: {carried} paths, {used:.2} of the rate",
                 case.id()

@@ -225,6 +225,20 @@ impl Sos {
         Some(())
     }
 
+    /// A stream that never pauses has no end to copy, so a path that it has long avoided gets copies
+    /// of the oldest data instead.
+    fn probe_avoided(&self, view: &View<'_>, backlog: &mut Backlog) {
+        for path in view.paths.iter().filter(|path| path.in_flight == 0) {
+            if view.now.since(path.last_sent_at) > self.max_sample_age
+                && path.bytes_acked > 0
+                && backlog.tagged(path.id) + backlog.duplicates_waiting(path.id) == 0
+            {
+                let train = path.sendable().min(PROBE_SEGMENTS * path.segment());
+                backlog.duplicate(path.id, view.acked..view.acked.saturating_add(train));
+            }
+        }
+    }
+
     /// Section III-B1: resends what blocks the window, if it is late or a copy would overtake it.
     fn resend_on_blocking(&mut self, view: &View<'_>, backlog: &mut Backlog) {
         let Some(blocking) = Unblocker::blocking(view, backlog) else {
@@ -288,6 +302,9 @@ impl Scheduler for Sos {
                 self.update_models(view);
                 self.settled = (self.plan(view, backlog, burst) == Some(true)).then_some(situation);
             }
+        }
+        if backlog.untagged() > 0 {
+            self.probe_avoided(view, backlog);
         }
         if unwritten(view) == 0 {
             self.carried = [0; MAX_PATHS];

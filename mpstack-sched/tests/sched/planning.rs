@@ -228,6 +228,18 @@ fn sos_measures_a_far_path_with_copies_before_it_starts_early_on_it() {
     assert_eq!(frozen.pull(1), [3, 4, 5, 6, 7, 8, 9, 10]);
 }
 
+#[test]
+fn sos_measures_a_path_that_a_stream_without_pauses_has_long_avoided() {
+    for (idle_ms, copies) in [(0, 0), (10_001, 16)] {
+        let (mut frozen, mut scheduler) = (Frozen::new(&[(10, 20), (900, 20)], 40), Sos::default());
+        frozen.schedule(&mut scheduler);
+        frozen.pull(0);
+        frozen.now += ms(idle_ms);
+        frozen.schedule(&mut scheduler);
+        assert_eq!(frozen.backlog.duplicates_waiting(id(1)), copies * MSS);
+    }
+}
+
 /// Under a coupled control, the second path's window stays at 40 while the first gains one segment
 /// a round. By the twentieth round the unit has 40 + ... + 59 = 990 segments and 800.
 #[test]

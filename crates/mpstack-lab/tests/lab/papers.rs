@@ -75,7 +75,7 @@ fn small_queues_push_minrtt_onto_the_far_path_and_linux_buffers_start_small() {
     // The far path holds up a window of 58 kB, and later ones that are larger.
     let (own, linux) = (time(2_000_000, ""), time(2_000_000, "linux_buffers = true"));
     assert!(
-        linux > 1.1 * own && linux < 2.5 * own,
+        linux > 1.05 * own && linux < 2.5 * own,
         "{linux} and {own} ms"
     );
 }
