@@ -108,13 +108,19 @@ impl Table {
                     lane.public
                 ));
             }
-            // Until we have overtaken a new routing rule it may lead elsewhere. The kernel would
-            // then forget the translation, and reset the subflow.
-            self.forward.push(format!(
-                "{ip} saddr {private} oif != {link} oifname != {stacks} drop"
-            ));
         }
-        if !host.lanes.is_empty() {
+        if !host.uplinks.is_empty() {
+            // Until we have overtaken a new routing rule it may lead into a VPN. The kernel would
+            // then forget the translation, and reset the subflow.
+            let uplinks: Vec<_> = host.uplinks.iter().map(u32::to_string).collect();
+            self.forward.extend(Family::BOTH.map(|family| {
+                format!(
+                    "{} saddr {} oif != {{ {} }} oifname != {stacks} drop",
+                    family.keyword(),
+                    host.plan.lane_network(family),
+                    uplinks.join(", ")
+                )
+            }));
             // A segment that conntrack calls invalid is not translated, so it reaches the kernel's
             // TCP, which answers with a reset that the peer takes for ours.
             let rule = "tcp flags & rst == rst tcp sport >= 1024 ct state invalid drop";

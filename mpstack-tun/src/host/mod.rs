@@ -14,7 +14,7 @@ mod routing;
 mod rules;
 pub(crate) mod sysctls;
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::io;
 use std::net::IpAddr;
 
@@ -48,6 +48,8 @@ pub struct Host {
     /// The families that the device carries, once there is one.
     device: Option<&'static [Family]>,
     lanes: Vec<Lane>,
+    /// The links that have had a lane. It outlasts a flap, so that the table need not change.
+    uplinks: BTreeSet<u32>,
     exposures: Vec<Exposure>,
     interceptions: Vec<Interception>,
     captures: Vec<Capture>,
@@ -83,6 +85,7 @@ impl Host {
                 netlink,
                 device: None,
                 lanes: Vec::new(),
+                uplinks: BTreeSet::new(),
                 exposures: Vec::new(),
                 interceptions: Vec::new(),
                 captures: Vec::new(),
@@ -133,6 +136,9 @@ impl Host {
     /// Routes `lanes`, and repairs whatever else no longer fits the host as `snapshot` shows it.
     pub fn update(&mut self, snapshot: &Snapshot, lanes: &[Lane]) -> io::Result<()> {
         self.lanes = lanes.to_vec();
+        self.uplinks
+            .retain(|&index| snapshot.links.iter().any(|link| link.index == index));
+        self.uplinks.extend(lanes.iter().map(|lane| lane.link));
         self.install(snapshot)
     }
 
