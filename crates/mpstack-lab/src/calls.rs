@@ -1,4 +1,4 @@
-//! The figures of calls and videos, worked out the same way for simulated and live runs.
+//! The datagrams and figures of calls and videos, the same for simulated and live runs.
 
 use std::time::Duration;
 
@@ -36,6 +36,19 @@ pub struct CallFigures {
     pub reordered: f64,
     /// How many came back twice or changed.
     pub faulty: u64,
+}
+
+/// The datagram of this number: the number, then bytes that depend on it and on their place.
+pub fn datagram(number: u64, size: usize) -> Vec<u8> {
+    // A prime, so that a piece misplaced by a power of two does not match.
+    let filling = (number..).map(|place| (place % 251) as u8);
+    (number.to_be_bytes().into_iter().chain(filling).take(size)).collect()
+}
+
+/// The number of a datagram that has come back intact.
+pub fn number_of(received: &[u8], size: usize) -> Option<u64> {
+    let number = u64::from_be_bytes(*received.first_chunk()?);
+    (number <= u32::MAX.into() && received == datagram(number, size)).then_some(number)
 }
 
 impl Echoes {
@@ -123,6 +136,18 @@ impl CallFigures {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_changed_or_shortened_datagram_has_no_number() {
+        let intact = datagram(7, 200);
+        assert_eq!(number_of(&intact, 200), Some(7));
+        assert_eq!(number_of(&intact[..199], 200), None);
+        for place in [0, 7, 8, 199] {
+            let mut changed = intact.clone();
+            changed[place] ^= 0xff;
+            assert_eq!(number_of(&changed, 200), None);
+        }
+    }
 
     #[test]
     fn losses_gaps_reordering_and_copies_are_counted_in_the_timed_part() {

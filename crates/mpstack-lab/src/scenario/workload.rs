@@ -198,6 +198,11 @@ impl Household {
         }
     }
 
+    /// Whether it has a call or a video.
+    pub fn has_datagrams(&self) -> bool {
+        self.calls + self.videos > 0
+    }
+
     /// The calls, then the videos.
     pub fn cadences(&self) -> impl Iterator<Item = Cadence> {
         repeat_n(Cadence::CALL, self.calls).chain(repeat_n(self.video, self.videos))

@@ -11,11 +11,12 @@ use mpstack_sim::{Network, Side, Socket};
 
 use super::{
     Setup,
+    calls::Calls,
     fetch::REQUEST_BYTES,
     setup::{ENDLESS, wait_for_joins},
     tunnel::Tunnel,
 };
-use crate::scenario::Load;
+use crate::scenario::{Load, Workload};
 
 /// What a flow does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,6 +59,7 @@ pub(super) struct Flows {
     declare: bool,
     answers: VecDeque<Answer>,
     pub fetched_bytes: u64,
+    pub calls: Calls,
 }
 
 impl Flow {
@@ -78,6 +80,12 @@ impl Flows {
         let clients = 0..=setup.scenario.clients.len() as u8;
         let tunnels = clients.map(|client| Tunnel::open(net, setup, client));
         let tunnels = tunnels.collect::<Result<Vec<_>>>()?;
+        if matches!(&setup.workload, Workload::Household(household) if household.has_datagrams()) {
+            for path in 0..net.path_count() {
+                net.block_udp(path, setup.only_path.is_some_and(|only| only != path));
+            }
+            tunnels[0].open_datagrams(net);
+        }
         for socket in tunnels.iter().flat_map(Tunnel::pooled) {
             wait_for_joins(net, socket)?;
         }
@@ -87,6 +95,7 @@ impl Flows {
             declare: setup.declare,
             answers: VecDeque::new(),
             fetched_bytes: 0,
+            calls: Calls::default(),
         })
     }
 
@@ -151,6 +160,7 @@ impl Flows {
                 while let Some(socket) = net.next_changed() {
                     self.serve(net, socket);
                 }
+                self.calls.serve(net);
                 !self.answers.is_empty()
             })?;
         }

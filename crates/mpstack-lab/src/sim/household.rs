@@ -2,17 +2,19 @@
 
 use std::{cmp::Reverse, collections::BinaryHeap, time::Duration};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use mpstack_sim::{Network, Side, Socket};
 
 use super::{
     Outcome, Setup,
+    calls::Calls,
     fetch::STALL_LIMIT,
     flows::{Answer, Flows, Kind},
     surroundings::Surroundings,
     workloads::millis,
 };
 use crate::{
+    calls::Echoes,
     household::Record,
     scenario::{Burst, Household},
 };
@@ -34,10 +36,6 @@ struct Visits<'a> {
 }
 
 pub(super) fn run(setup: &Setup, net: &mut Network, household: &Household) -> Result<Outcome> {
-    ensure!(
-        household.cadences().next().is_none(),
-        "only `compare` runs calls and videos"
-    );
     let mut flows = Flows::connect(net, setup)?;
     let chats = (0..household.chats).map(|_| flows.open(net, Kind::Chat));
     let chats = chats.collect::<Result<Vec<_>>>()?;
@@ -45,6 +43,7 @@ pub(super) fn run(setup: &Setup, net: &mut Network, household: &Household) -> Re
 
     let surroundings = start(setup, net, &mut flows)?;
     flows.start_load(net, 0, household.load)?;
+    flows.calls = Calls::start(net, household);
     let mut visits = Visits::new(household, net.now(), &chats);
     visits.run_for(net, &mut flows, household.settle)?;
 
@@ -59,20 +58,25 @@ pub(super) fn run(setup: &Setup, net: &mut Network, household: &Household) -> Re
         rival_bytes: differences(&surroundings.rival_bytes(net), &rivals_before),
         fetched_bytes: flows.fetched_bytes,
         idle_ms,
-        chat_ms: visits.chat_ms,
-        fetch_ms: visits.fetch_ms,
+        chat_ms: std::mem::take(&mut visits.chat_ms),
+        fetch_ms: std::mem::take(&mut visits.fetch_ms),
         frames: counts.frames,
         refused: counts.refused,
         ..Record::default()
     };
     add_open_flows(&mut record, &flows, net.now());
+    if household.has_datagrams() {
+        visits.run_for(net, &mut flows, Echoes::GRACE)?;
+        record.echoes = flows.calls.echoes();
+    }
     let bulk_bytes: u64 = record.flow_bytes.iter().flatten().flatten().sum();
+    let bytes = bulk_bytes + record.fetched_bytes;
     Ok(Outcome {
         times_ms: record.fetch_ms.clone(),
         longest_gap_ms: Some(millis(record.longest_stall)),
         link_log: surroundings.link_log(),
         household: Some(record),
-        ..counts.outcome(bulk_bytes + flows.fetched_bytes, household.duration)
+        ..counts.outcome(bytes, household.duration)
     })
 }
 

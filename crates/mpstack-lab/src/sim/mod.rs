@@ -1,5 +1,6 @@
 //! `mpstack-lab sim`: a scenario on the real core and a virtual clock.
 
+mod calls;
 mod command;
 mod fetch;
 mod flows;

@@ -16,6 +16,7 @@ const WARM: usize = 8;
 pub(super) struct Tunnel {
     client: u8,
     config: ConnectionConfig,
+    server_config: ConnectionConfig,
     server: SocketAddr,
     /// The one that was last used comes first, and those still in their handshake last.
     pool: VecDeque<Socket>,
@@ -28,14 +29,21 @@ impl Tunnel {
             true => config,
             false => config.group(Group::new()),
         };
+        let server_config = grouped(setup.config.clone());
         let mut tunnel = Self {
             client,
             config: grouped(setup.config_of(net, client)),
-            server: net.open_port(grouped(setup.config.clone()))?,
+            server: net.open_port(server_config.clone())?,
+            server_config,
             pool: VecDeque::new(),
         };
         tunnel.refill(net)?;
         Ok(tunnel)
+    }
+
+    /// Opens the network's datagram session in this tunnel's groups.
+    pub fn open_datagrams(&self, net: &mut Network) {
+        net.open_datagrams(&self.config, &self.server_config, None);
     }
 
     /// The connections that wait for a flow.

@@ -15,10 +15,12 @@ const MAX_FLOWS: f64 = 200.0;
 const TIMED_MEGABITS: f64 = 200.0;
 /// The least gives the chat about 100 samples.
 const SECONDS: std::ops::RangeInclusive<f64> = 4.0..=20.0;
-/// Chats and fetches each ask for at most this share of the capacity.
+/// Chats, fetches and calls each ask for at most this share of the capacity.
 const LIGHT_SHARE: f64 = 0.1;
 /// What one chat puts on a link, headers included.
 const CHAT_MBIT: f64 = 0.06;
+/// The same for a call, with its copies.
+const CALL_MBIT: f64 = 0.25;
 
 /// A scenario file and its summary, written side by side.
 #[derive(Default)]
@@ -37,7 +39,7 @@ struct Rates {
 
 impl Recipe {
     /// Two to four paths of 0.3-300 Mbit/s with every feature of the link model, and 1-200 flows
-    /// beside one chat.
+    /// beside one chat. Some have calls or a video too.
     pub fn household(&self, index: u32) -> Case {
         let rng = &mut self.rng(u64::from(index) | 1 << 32);
         let mut links = Draft::default();
@@ -56,6 +58,7 @@ impl Recipe {
             "[workload]\nkind = \"household\"\nsettle_s = {settle}\nseconds = {seconds}"
         );
         let has_downloads = load.flows(rng, down, up);
+        load.datagrams(&mut self.rng(u64::from(index) | 2 << 32), up);
         if rng.random_bool(0.15) {
             let (path, upload) = (rng.random_range(1..=count), rng.random_bool(0.3));
             _ = writeln!(
@@ -168,6 +171,22 @@ impl Draft {
             "",
         );
         bulk > uploads
+    }
+
+    fn datagrams(&mut self, rng: &mut ChaCha8Rng, up_mbit: f64) {
+        let most_calls = (up_mbit * LIGHT_SHARE / CALL_MBIT).floor();
+        if rng.random_bool(0.5) && most_calls >= 1.0 {
+            self.key(
+                "calls",
+                most_calls.min(rng.random_range(1..=4).into()),
+                ", # call",
+            );
+        }
+        if rng.random_bool(0.2) {
+            let mbit = (up_mbit * rng.random_range(0.05..0.3)).clamp(0.1, 12.0);
+            self.key("videos", 1.0, "");
+            self.key("video_mbit", tenths(mbit), ", video #M");
+        }
     }
 
     /// One path changes its rate or its loss, at some time before `latest_s`.

@@ -2,12 +2,13 @@
 
 use std::{fmt, path::Path};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use mpstack_core::CongestionControl;
 use serde::Serialize;
 
 use super::{Case, Variant};
 use crate::{
+    calls::CallFigures,
     household::Figures,
     parallel::run_all,
     scenario::{Scenario, Workload},
@@ -126,6 +127,11 @@ fn run_case(case: &Case, (_, scheduler): &Variant, rules: Rules) -> Result<Verdi
         Ok(Figures::new(scenario, household, &[&record]))
     };
     let figures = run(&scenario, rules.independent)?;
+    let mut datagrams = figures.calls.iter().chain(&figures.videos);
+    ensure!(
+        datagrams.all(|flows| flows.faulty == 0),
+        "a datagram came back twice or changed"
+    );
     scenario.cc = Some(CongestionControl::Bbr);
     let baseline = rules.baseline.then(|| run(&scenario, true));
     let baseline = baseline.transpose().context("independent connections")?;
@@ -135,6 +141,39 @@ fn run_case(case: &Case, (_, scheduler): &Variant, rules: Rules) -> Result<Verdi
         figures,
         independent_p95_ms: baseline.map(|figures| figures.chat_p95_ms),
     })
+}
+
+impl Verdicts {
+    /// A line on one kind of flow, if any household has it.
+    fn write_datagrams(
+        &self,
+        f: &mut fmt::Formatter<'_>,
+        kind: &str,
+        of: fn(&Figures) -> Option<&CallFigures>,
+    ) -> fmt::Result {
+        let households = self.households.iter();
+        let all: Vec<_> = households
+            .filter_map(|each| Some((each, of(&each.figures)?)))
+            .collect();
+        let Some((worst, most)) = all.iter().max_by(|a, b| a.1.lost.total_cmp(&b.1.lost)) else {
+            return Ok(());
+        };
+        let lost: Vec<_> = all.iter().map(|(_, flows)| flows.lost * 100.0).collect();
+        let delays = all
+            .iter()
+            .filter_map(|(each, flows)| Some(flows.p99_ms? - each.figures.idle_ms));
+        writeln!(
+            f,
+            "{kind} in {}: the median loses {:.1}%, the 95th percentile {:.1}% and {} {:.1}%; \
+             the median p99 is {:.0} ms over idle",
+            all.len(),
+            quantile(&lost, 0.5),
+            quantile(&lost, 0.95),
+            worst.case,
+            most.lost * 100.0,
+            quantile(&delays.collect::<Vec<_>>(), 0.5),
+        )
+    }
 }
 
 impl fmt::Display for Verdicts {
@@ -148,6 +187,8 @@ impl fmt::Display for Verdicts {
         table.row(["all of these".into(), percent(self.passed)]);
         let count = self.households.len();
         write!(f, "{count} random households, {}\n{table}", self.scheduler)?;
+        self.write_datagrams(f, "calls", |figures| figures.calls.as_ref())?;
+        self.write_datagrams(f, "videos", |figures| figures.videos.as_ref())?;
 
         for criterion in self.criteria.iter().filter(|each| !each.worst.is_empty()) {
             let worst = criterion.worst.iter().map(|&index| &self.households[index]);

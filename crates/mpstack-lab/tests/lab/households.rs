@@ -84,6 +84,30 @@ fn a_burst_is_no_faster_than_its_limit_and_has_a_log_of_the_links() {
 }
 
 #[test]
+fn calls_and_videos_come_back_unless_the_links_cannot_carry_them() {
+    let folder = Folder::new();
+    let light = folder.simulate(include_str!("../stored/calls.toml"));
+    for kind in ["calls", "videos"] {
+        assert!(
+            light[kind]["lost"] == 0.0 && light[kind]["faulty"] == 0,
+            "{light}"
+        );
+        assert!(
+            (40.0..70.0).contains(&number(&light[kind]["p50_ms"])),
+            "{light}"
+        );
+    }
+    let heavy = folder.simulate(&format!(
+        "{LINK}[workload]\ndownloads = 0\nfetches = 0\nvideos = 1\nvideo_mbit = 8\nseconds = 3"
+    ));
+    assert!(
+        (0.75..0.95).contains(&number(&heavy["videos"]["lost"])),
+        "{heavy}"
+    );
+    assert!(heavy["calls"].is_null());
+}
+
+#[test]
 fn a_stored_household_opens_whole_and_repeats() {
     let folder = Folder::new();
     let result = folder.simulate(STORED);

@@ -8,8 +8,7 @@ use std::thread::{self, JoinHandle, sleep};
 use std::time::{Duration, Instant};
 
 use super::{MAX_DATAGRAM, POLL};
-use crate::calls::Echoes;
-use crate::live::http::pattern;
+use crate::calls::{Echoes, datagram, number_of};
 use crate::scenario::Cadence;
 
 /// A call or a video in the background.
@@ -50,19 +49,4 @@ impl Call {
     pub fn finish(self) -> io::Result<Echoes> {
         (self.0.join()).map_err(|_| io::Error::other("the call panicked"))
     }
-}
-
-/// The number, then the pattern from there on.
-fn datagram(number: u64, size: usize) -> Vec<u8> {
-    let head = number.to_be_bytes();
-    [
-        &head,
-        pattern(number, size.saturating_sub(head.len()) as u64),
-    ]
-    .concat()
-}
-
-fn number_of(received: &[u8], size: usize) -> Option<u64> {
-    let number = u64::from_be_bytes(*received.first_chunk()?);
-    (received == datagram(number, size)).then_some(number)
 }

@@ -101,7 +101,7 @@ impl Trial {
 
     pub fn has_datagrams(&self) -> bool {
         match self {
-            Self::Household(household) => household.cadences().next().is_some(),
+            Self::Household(household) => household.has_datagrams(),
             _ => matches!(self, Self::Quic { .. }),
         }
     }
@@ -177,12 +177,12 @@ impl Trial {
             Self::Aggregation => (peak, AGGREGATION_BYTES as f64 * 8e-6 / peak),
             // Many flows wake many threads, and a burst needs the cores all at once.
             Self::Household(household) => (
-                peak * 1.25,
+                peak * 3.0,
                 (household.settle + household.duration).as_secs_f64(),
             ),
             Self::Burst(burst) => (peak * 4.0, burst.gap.as_secs_f64() * f64::from(burst.count)),
             Self::StoppedReaders | Self::Uploader => (peak, buffers::TIME.as_secs_f64()),
-            Self::Quic { bulk, .. } => (peak * 2.0, bulk.duration.as_secs_f64()),
+            Self::Quic { bulk, .. } => (peak * 3.0, bulk.duration.as_secs_f64()),
             Self::UnderLoad => (peak, 12.0),
             Self::Fairness => (peak, bulk::FAIRNESS_TIME.as_secs_f64()),
         }
