@@ -26,6 +26,19 @@ const PUSH_MEMORY: Duration = Duration::from_secs(10);
 /// one sudden change hardly counts.
 const NOISE_STEP: f64 = 0.001;
 
+/// The number of intervals that each moving average covers.
+struct Memory {
+    spread: f64,
+    noise: f64,
+    floor: f64,
+}
+
+const MEMORY: Memory = Memory {
+    spread: 8.0,
+    noise: 10.0,
+    floor: 12.0,
+};
+
 #[derive(Clone, Copy, Debug)]
 struct Check {
     /// Since when the flight has been small enough.
@@ -127,7 +140,7 @@ impl Floor {
     /// Takes any interval outside a check.
     pub fn measure_jitter(&mut self, interval: &Interval, target: f64) {
         let spread = (interval.mean_rtt - interval.min_rtt).min(2.0 * self.spread + target);
-        self.spread += (spread - self.spread) / 8.0;
+        self.spread += (spread - self.spread) / MEMORY.spread;
         let [last, before] = self.last_min_rtts;
         self.last_min_rtts = [interval.min_rtt, last];
         // A queue that builds or drains at a steady pace leaves the second difference at zero.
@@ -135,7 +148,7 @@ impl Floor {
         self.noise += (step
             .min(2.0 * self.noise + NOISE_STEP + 0.25 * (interval.min_rtt - self.lowest()).abs())
             - self.noise)
-            / 10.0;
+            / MEMORY.noise;
     }
 
     /// Takes an interval outside a check, at whose end the sender's estimate is `rate`. `target` is
@@ -143,7 +156,7 @@ impl Floor {
     pub fn on_interval(&mut self, interval: &Interval, rate: f64, target: f64) {
         let (now, queue) = (interval.ended_at, interval.min_rtt - self.rtt());
         if queue < -self.noise && !self.is_contested {
-            self.measured += (queue + self.noise) / 12.0;
+            self.measured += (queue + self.noise) / MEMORY.floor;
         }
         if interval.min_rtt < self.lowest() + target / 3.0 && !self.is_contested {
             self.checked_at = now;
@@ -187,7 +200,7 @@ impl Floor {
         self.measured = (interval.mean_rtt - self.spread).max(interval.min_rtt);
         let is_steady = (self.measured - before).abs() < target / 2.0;
         if self.is_contested {
-            let is_empty = self.measured < self.lowest() + 1.0 * target;
+            let is_empty = self.measured < self.lowest() + target;
             self.calm_checks = if is_steady { self.calm_checks + 1 } else { 0 };
             self.is_contested = !is_empty && self.calm_checks < 2;
             self.pushed_at = Some(now);
@@ -196,7 +209,7 @@ impl Floor {
         let is_foreign = match check.cause {
             Cause::Routine => self.measured > before + target,
             Cause::Startup => self.measured > before + target / 3.0,
-            Cause::Squeezed(_) => !is_steady && self.measured > self.lowest() + 1.0 * target,
+            Cause::Squeezed(_) => !is_steady && self.measured > self.lowest() + target,
         };
         if is_steady
             && matches!(check.cause, Cause::Routine)

@@ -42,6 +42,10 @@ const GROWTH: (f64, f64) = (0.004, 0.12);
 const NEAR_GROWTH: (f64, f64) = (0.0002, 0.02);
 /// The factor from each step to the next.
 const ACCELERATION: f64 = 1.5;
+/// The least weight of one interval's delivery rate in the estimate.
+const RATE_WEIGHT: f64 = 0.3;
+/// A queue of this many times the target is long, whatever the noise.
+const LONG_QUEUE: f64 = 2.0;
 /// The estimate runs at most this far ahead of what is delivered.
 const MAX_LEAD: f64 = 2.0;
 /// A queue that lasts this many intervals is standing, whoever limits the senders.
@@ -53,6 +57,7 @@ const STARTUP_GAIN: f64 = 2.885;
 const HEAD_GAIN: f64 = 1.5;
 const FLIGHT_GAIN: f64 = 1.25;
 const GENTLE_GAIN: f64 = 1.03;
+/// The window, in bandwidth-delay products: enough that only the pacer limits a steady sender.
 const WINDOW_GAIN: f64 = 1.3;
 /// Beside a rival the window is this many times the rate times the floor, which is the rival's part
 /// of the round trip. The two then settle at about equal windows.
@@ -110,6 +115,10 @@ impl LowQueue {
             + TARGET_NOISE * self.floor.noise()
     }
 
+    fn queue_stands(&self) -> bool {
+        self.queued_intervals >= STANDING_INTERVALS
+    }
+
     /// The queue to steer to. Below the noise, the rate would be steered down without end.
     fn aim(&self, target: f64) -> f64 {
         match self.call_at {
@@ -138,18 +147,17 @@ impl LowQueue {
     fn on_interval(&mut self, mut interval: Interval, sampler: &RateSampler, window: &mut Window) {
         let (now, mss) = (interval.ended_at, window.mss);
         let target = self.target(mss);
+        let is_long = interval.min_rtt > self.floor.rtt() + LONG_QUEUE * target;
         // Senders that something else holds back can keep a queue standing all the same.
-        let fills =
-            interval.min_rtt > self.floor.rtt() + 2.0 * target && interval.rate() > self.rate / 2.0;
-        self.queued_intervals = if fills {
+        self.queued_intervals = if is_long && interval.rate() > self.rate / 2.0 {
             self.queued_intervals.saturating_add(1)
         } else {
             0
         };
-        interval.app_limited &= self.queued_intervals < STANDING_INTERVALS;
+        interval.app_limited &= !self.queue_stands();
         let interval = &interval;
         self.reverse_queue = interval.reverse_queue.min(MAX_REVERSE_QUEUE);
-        if interval.min_rtt > self.floor.rtt() + 2.0 * target && !self.floor.is_contested() {
+        if is_long && !self.floor.is_contested() {
             self.overload.excuse(now);
         }
         let verdict = self.overload.on_interval(interval, self.rate, mss as f64);
@@ -207,7 +215,7 @@ impl LowQueue {
             let least = self.rate / (1.0 + 2.0 * excess / interval.length);
             let is_settled = self.is_found && self.growth < GROWTH.1;
             let weight = match is_settled {
-                true => (0.3 + excess / interval.mean_rtt).min(1.0),
+                true => (RATE_WEIGHT + excess / interval.mean_rtt).min(1.0),
                 false => 1.0,
             };
             self.rate += weight * (carried.max(least) - self.rate);
@@ -222,7 +230,7 @@ impl LowQueue {
             let most = self.call_at.map_or(most, |_| most.min(CALL_GROWTH));
             self.growth = (self.growth * ACCELERATION).clamp(first, most);
             let grown = (self.rate * (1.0 + self.growth)).min(MAX_LEAD * best);
-            let followed = self.rate + 0.3 * (carried.min(best) - self.rate);
+            let followed = self.rate + RATE_WEIGHT * (carried.min(best) - self.rate);
             self.rate = self.rate.max(grown).max(followed);
         }
     }
@@ -237,12 +245,10 @@ impl LowQueue {
             (true, true) => (CONTESTED_CHECK_SHARE * self.saved_cwnd as f64) as u64,
             (true, false) => bytes_in(CHECK_SHARE * (self.floor.lowest() + waits)),
             (false, true) => {
-                bytes_in(CONTESTED_WINDOW_GAIN * self.floor.rtt() + waits)
-                    + self
-                        .aggregation
-                        .allowance(rate)
-                        .min(bytes_in(4.0 * self.floor.spread()))
-                    + bursts
+                // The rival's bursts bunch our ACKs too, so only gaps that jitter explains count.
+                let jitter = bytes_in(4.0 * self.floor.spread());
+                let gaps = self.aggregation.allowance(rate).min(jitter);
+                bytes_in(CONTESTED_WINDOW_GAIN * self.floor.rtt() + waits) + gaps + bursts
             }
             (false, false) => {
                 // ACKs that bunch behind a queue of our own are no reason to send more.
@@ -291,21 +297,20 @@ impl Controller for LowQueue {
     fn on_ack(&mut self, window: &mut Window, ack: &AckInfo<'_>) {
         self.call_at.take_if(|at| ack.now.since(*at) > CALL_TIME);
         let sample = ack.rtt_sample.unwrap_or(ack.rtt.latest());
+        // The handshake's round trip met no queue of ours.
         let lowest = if self.floor.lowest() == 0.0 {
             ack.rtt.minimum()
         } else {
             sample
         };
         self.floor.on_sample(ack.now, lowest.as_secs_f64());
-        let rtt = ack.rtt.smoothed().as_secs_f64();
-        if let Some(interval) = self.collector.on_ack(
-            ack,
-            window.mss,
-            rtt.min(2.0 * self.floor.rtt() + 8.0 * self.floor.noise()),
-        ) {
+        // Jitter needs longer intervals. A long queue must not make them so, and delay its own cure.
+        let longest = 2.0 * self.floor.rtt() + 8.0 * self.floor.noise();
+        let rtt = ack.rtt.smoothed().as_secs_f64().min(longest);
+        if let Some(interval) = self.collector.on_ack(ack, window.mss, rtt) {
             self.on_interval(interval, ack.rate, window);
         }
-        if (ack.app_limited && self.queued_intervals < STANDING_INTERVALS) || !self.is_found {
+        if (ack.app_limited && !self.queue_stands()) || !self.is_found {
             self.rate = self.rate_for_flights(ack.now, ack.rate);
         }
         self.aggregation.update(ack, self.rate as u64, window.cwnd);
@@ -357,7 +362,7 @@ impl Controller for LowQueue {
             true => self.rate,
             false => sampler.delivery_rate().max(sampler.link_rate()) as f64,
         };
-        let is_flight = sampler.is_app_limited() && self.queued_intervals < STANDING_INTERVALS;
+        let is_flight = sampler.is_app_limited() && !self.queue_stands();
         let may_be_shallow = self.has_lost && (self.is_found || sampler.link_was_full());
         let paced = if !self.is_found && !sampler.link_was_full() {
             let first_window = window.cwnd.min(10 * window.mss) as f64;
