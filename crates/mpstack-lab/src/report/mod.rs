@@ -83,9 +83,10 @@ fn paths_table(scenario: &Scenario) -> Table {
             path.jitter_ms.to_string(),
             events.count().to_string(),
             (path.policer.map(|policer| policer.down_mbit.to_string())).unwrap_or_default(),
-            (path.grant_ms > 0.0)
-                .then(|| path.grant_ms.to_string())
-                .unwrap_or_default(),
+            match path.grant_ms > 0.0 {
+                true => path.grant_ms.to_string(),
+                false => String::new(),
+            },
         ]);
     }
     table
