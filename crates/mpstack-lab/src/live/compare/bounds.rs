@@ -4,8 +4,8 @@ use super::trial::{Measurement, STOPPED_READERS};
 use crate::calls::CallFigures;
 use crate::household::Figures;
 
-/// What a daemon may hold for each connection outside `--max-memory`; see `docs/daemon.md`.
-const CONNECTION_KIB: f64 = 80.0;
+/// What a daemon may hold for each stalled connection outside `--max-memory`; see `docs/daemon.md`.
+const CONNECTION_BYTES: f64 = 128e3;
 
 /// A figure, and how far it may go.
 #[derive(Clone, Copy)]
@@ -146,8 +146,8 @@ pub fn client_memory(megabytes: f64) -> Bound {
 }
 
 pub fn within_max_memory(limit_mib: u32) -> Vec<Bound> {
-    let kib = f64::from(limit_mib) * 1024.0 + STOPPED_READERS as f64 * CONNECTION_KIB;
-    let megabytes = kib * 1024.0 / 1e6;
+    let bytes = f64::from(limit_mib << 20) + STOPPED_READERS as f64 * CONNECTION_BYTES;
+    let megabytes = bytes / 1e6;
     let server = at_most(
         "memory: the server's peak, MB",
         |m| m.server_peak_mb,
