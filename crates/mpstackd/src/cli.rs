@@ -52,6 +52,17 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Measure each link of a running client, and all together
+    Speedtest {
+        #[command(flatten)]
+        admin: Admin,
+        /// Also measure links that are metered or have a cap
+        #[arg(long)]
+        metered: bool,
+        /// Print JSON instead of a table
+        #[arg(long)]
+        json: bool,
+    },
     /// Check that this host can run the daemon, and say how to fix what is wrong
     Doctor {
         /// The carrier to check for: tun or udp
@@ -144,6 +155,11 @@ impl Command {
             Self::Check { config } => check(&config),
             Self::Keygen { file } => key::create(&file),
             Self::Status { admin, json } => print(&admin::query(admin.address()?, json)?),
+            Self::Speedtest {
+                admin,
+                metered,
+                json,
+            } => print(&admin::speedtest::ask(admin.address()?, metered, json)?),
             Self::Doctor {
                 carrier,
                 path,

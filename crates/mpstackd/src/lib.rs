@@ -17,6 +17,7 @@ mod relay;
 mod shared;
 mod tally;
 mod tunnel;
+mod usage;
 
 #[doc(hidden)]
 pub use cli::main;

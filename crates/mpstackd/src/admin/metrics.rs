@@ -27,6 +27,7 @@ pub fn render(status: &Status) -> String {
     metrics.gauges("settings", "The settings in effect", [(settings, 1.0)]);
     metrics.gauge("uptime_seconds", "Time since the start", status.uptime_s);
     metrics.paths(&status.paths);
+    metrics.usage(&status.paths);
     metrics.clients(&status.clients);
     let published = status.published.iter();
     let published =
@@ -133,6 +134,25 @@ impl Metrics {
         );
         let received = paths.iter().map(|path| (label(path), path.bytes_received));
         self.counters("path_received_bytes", "Payload received", received);
+    }
+
+    fn usage(&mut self, paths: &[PathStatus]) {
+        let each = |figure: fn(&PathStatus) -> Option<u64>| {
+            paths.iter().filter_map(move |path| {
+                Some((vec![("path", path.name.clone())], figure(path)? as f64))
+            })
+        };
+        self.gauges(
+            "path_used_bytes",
+            "By the interface's counters",
+            each(|it| Some(it.used_bytes)),
+        );
+        self.gauges("path_cap_bytes", "The cap", each(|it| it.cap_bytes));
+        self.gauges(
+            "path_warning",
+            "Whether it is near its cap",
+            each(|it| Some(it.warning.is_some().into())),
+        );
     }
 
     fn clients(&mut self, clients: &[ClientStatus]) {

@@ -1,8 +1,11 @@
-//! `--admin`: the status page, `/status` and `/metrics`. All of it is read-only.
+//! `--admin`: the status page, `/status`, `/history` and `/metrics`. All of it is read-only.
 
 mod datagrams;
+mod history;
 mod metrics;
 mod query;
+mod source;
+pub mod speedtest;
 mod status;
 mod table;
 
@@ -26,7 +29,8 @@ use tokio::{
 
 use crate::net::{response, retry_accept, tcp};
 pub use query::query;
-pub use status::{PathStatus, Source};
+pub use source::Source;
+pub use status::PathStatus;
 
 const MAX_CLIENTS: usize = 64;
 const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -83,6 +87,11 @@ fn route(request: &Request<Incoming>, source: &Source) -> Response<Full<Bytes>> 
             StatusCode::OK,
             "application/json",
             source.status().to_json(),
+        ),
+        "/history" => response(
+            StatusCode::OK,
+            "application/json",
+            source.history().to_json(),
         ),
         "/metrics" => response(
             StatusCode::OK,

@@ -1,19 +1,11 @@
 //! One snapshot of the daemon, from which the JSON, the table, the page and the metrics all come.
 
-use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Instant};
+use std::{collections::BTreeMap, net::IpAddr};
 
-use mpstack::{UplinkState, UplinkStatus};
+use mpstack::UplinkState;
 use serde::{Deserialize, Serialize};
-use tokio::sync::watch;
 
 use super::datagrams::DatagramStatus;
-use crate::{
-    config::Settings,
-    datagrams::Switch,
-    ingress::publish::Publisher,
-    shared::Shared,
-    tunnel::{Account, Accounts, Client, Health, Report},
-};
 
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default)]
@@ -30,6 +22,7 @@ pub struct Status {
     pub tunnel: Option<TunnelStatus>,
     pub published: Vec<PublishedStatus>,
     pub clients: Vec<ClientStatus>,
+    pub outages: Vec<Outage>,
     pub datagrams: Option<DatagramStatus>,
     pub connections: Connections,
     pub objects: Objects,
@@ -54,6 +47,16 @@ pub struct PathStatus {
     pub local_queue: u32,
     /// Whether UDP passes on it, where datagrams have tried.
     pub udp: Option<bool>,
+    /// What is wrong with it although it is in use.
+    pub warning: Option<String>,
+    /// Payload, over the last second.
+    pub down_mbit: f32,
+    pub up_mbit: f32,
+    /// It is marked so, or has a cap.
+    pub metered: bool,
+    /// By the interface's counters: in its period if it has a cap, and otherwise since it appeared.
+    pub used_bytes: u64,
+    pub cap_bytes: Option<u64>,
 }
 
 #[derive(Default, Deserialize, Serialize)]
@@ -87,6 +90,16 @@ pub struct Connections {
     pub per_worker: Vec<usize>,
 }
 
+/// Of a link or a server. Times are as `uptime_s`.
+#[derive(Clone, Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct Outage {
+    pub name: String,
+    pub cause: String,
+    pub began_s: f64,
+    pub ended_s: Option<f64>,
+}
+
 /// One `--publish`.
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default)]
@@ -107,6 +120,8 @@ pub struct ClientStatus {
     pub links: Vec<IpAddr>,
     pub connections: usize,
     pub ports: Vec<String>,
+    pub down_mbit: f32,
+    pub up_mbit: f32,
     pub bytes_sent: u64,
     pub bytes_received: u64,
 }
@@ -124,6 +139,8 @@ impl PathStatus {
     /// While every server is silent, nothing can be said of a link that looks connected.
     pub const NO_SERVER: &str = "no-server";
 
+    pub const CAPPED: &str = "capped";
+
     pub fn works(&self) -> bool {
         [UplinkState::Up.name(), UplinkState::Backup.name()].contains(&&*self.state)
     }
@@ -132,191 +149,5 @@ impl PathStatus {
 impl Status {
     pub fn to_json(&self) -> String {
         serde_json::to_string_pretty(self).unwrap_or_default() + "\n"
-    }
-}
-
-pub struct Source {
-    shared: Arc<Shared>,
-    settings: watch::Receiver<Settings>,
-    pub tunnel: Option<Arc<Client>>,
-    pub accounts: Option<Arc<Accounts>>,
-    pub publishers: Vec<Arc<Publisher>>,
-    pub datagrams: Option<Arc<Switch>>,
-    started: Instant,
-}
-
-impl Source {
-    pub fn new(shared: Arc<Shared>, settings: watch::Receiver<Settings>) -> Self {
-        Self {
-            shared,
-            settings,
-            tunnel: None,
-            accounts: None,
-            publishers: Vec::new(),
-            datagrams: None,
-            started: Instant::now(),
-        }
-    }
-
-    pub fn clients(&self) -> Vec<ClientStatus> {
-        let accounts = self.accounts.as_ref().map(|accounts| accounts.all());
-        let accounts = accounts.unwrap_or_default();
-        accounts.iter().map(|account| (&**account).into()).collect()
-    }
-
-    pub fn paths(&self) -> Vec<PathStatus> {
-        let uplinks = self.shared.stack.uplinks().into_iter();
-        let mut paths: Vec<_> = uplinks.map(PathStatus::from).collect();
-        let passing = self.shared.datagrams.uplinks();
-        for path in paths.iter_mut().filter(|path| path.works()) {
-            let tried = passing.iter().filter(|(name, _)| *name == path.name);
-            path.udp = tried.map(|&(_, passes)| passes).max();
-        }
-        let Some(servers) = self.tunnel.as_deref().map(Client::servers) else {
-            return paths;
-        };
-        let servers = servers.borrow();
-        let is_silent = |report: &Report| matches!(report.health, Health::Silent(_));
-        if servers.reports.iter().all(is_silent) {
-            let server = &servers.reports[0].server;
-            let reason = format!("the server {server} answers over no link");
-            for path in &mut paths {
-                if path.works() || path.state == UplinkState::Silent.name() {
-                    path.state = PathStatus::NO_SERVER.into();
-                    (path.reason, path.fix) = (Some(reason.clone()), None);
-                }
-            }
-        }
-        paths
-    }
-
-    pub fn status(&self) -> Status {
-        let (stack, tally, settings) = (
-            &self.shared.stack,
-            &self.shared.tally,
-            self.settings.borrow(),
-        );
-        let tunnel_counters = [
-            ("tunnel_handshakes_failed", tally.handshakes_failed.get()),
-            (
-                "tunnel_destinations_refused",
-                tally.destinations_refused.get(),
-            ),
-        ];
-        let stack_counters = stack.counters();
-        let counters = stack_counters.iter().chain(tunnel_counters);
-        Status {
-            version: env!("CARGO_PKG_VERSION").into(),
-            role: settings
-                .role
-                .map(|role| role.to_string())
-                .unwrap_or_default(),
-            carrier: settings.carrier.to_string(),
-            scheduler: settings.scheduler.to_string(),
-            cc: settings.cc.to_string(),
-            offload: stack.offloads(),
-            uptime_s: self.started.elapsed().as_millis() as f64 / 1e3,
-            draining: self.shared.is_draining(),
-            paths: self.paths(),
-            tunnel: self
-                .tunnel
-                .as_deref()
-                .map(|client| tunnel_status(client, &settings)),
-            published: self.publishers.iter().map(|it| (&**it).into()).collect(),
-            clients: self.clients(),
-            datagrams: DatagramStatus::of(&self.shared, self.datagrams.as_deref()),
-            connections: Connections {
-                open: self.shared.open_connections(),
-                limit: self.shared.limit,
-                total: tally.relayed.get(),
-                reset: tally.reset.get(),
-                refused: tally.refused.get(),
-                per_worker: stack.connections_per_worker(),
-            },
-            objects: Objects {
-                declared: tally.objects.get(),
-                bytes: tally.object_bytes.get(),
-                largest: tally.largest_object.get(),
-            },
-            counters: counters
-                .map(|(name, value)| (name.to_owned(), value))
-                .collect(),
-        }
-    }
-}
-
-fn tunnel_status(client: &Client, settings: &Settings) -> TunnelStatus {
-    let (warm, servers) = (client.warm(), client.servers());
-    let servers = servers.borrow();
-    TunnelStatus {
-        active: servers.active().unwrap_or(&servers.reports[0]).into(),
-        warm,
-        when_down: settings.when_down.unwrap_or_default().to_string(),
-        servers: servers.reports.iter().map(ServerStatus::from).collect(),
-    }
-}
-
-impl From<&Publisher> for PublishedStatus {
-    fn from(publisher: &Publisher) -> Self {
-        let (state, error) = match publisher.outcome() {
-            None => ("connecting", None),
-            Some(Ok(())) => ("up", None),
-            Some(Err(cause)) => ("refused", Some(cause.into())),
-        };
-        Self {
-            port: publisher.spec.port.to_string(),
-            to: publisher.spec.to.to_string(),
-            state: state.into(),
-            error,
-        }
-    }
-}
-
-impl From<&Account> for ClientStatus {
-    fn from(account: &Account) -> Self {
-        let roster = &account.roster;
-        Self {
-            name: account.name(),
-            online_s: roster.present_for().map(|time| time.as_secs()),
-            links: roster.peer_addresses().into_iter().collect(),
-            connections: account.open_connections(),
-            ports: account.ports().iter().map(ToString::to_string).collect(),
-            bytes_sent: roster.traffic().sent.get(),
-            bytes_received: roster.traffic().received.get(),
-        }
-    }
-}
-
-impl From<&Report> for ServerStatus {
-    fn from(report: &Report) -> Self {
-        let state = match report.health {
-            Health::Unknown => "connecting",
-            Health::Up => "up",
-            Health::Failing(_) | Health::Silent(_) => "down",
-        };
-        Self {
-            server: report.server.to_string(),
-            state: state.into(),
-            error: report.health.cause().map(String::from),
-        }
-    }
-}
-
-impl From<UplinkStatus> for PathStatus {
-    fn from(uplink: UplinkStatus) -> Self {
-        Self {
-            name: uplink.name,
-            state: uplink.state.to_string(),
-            reason: uplink.cause,
-            fix: uplink.fix,
-            backup: uplink.backup,
-            addresses: uplink.addresses,
-            rtt_ms: uplink.rtt.unwrap_or_default().as_micros() as f64 / 1e3,
-            bytes_sent: uplink.bytes_sent,
-            bytes_received: uplink.bytes_received,
-            subflows: uplink.subflows,
-            local_queue: uplink.local_queue,
-            udp: None,
-        }
     }
 }

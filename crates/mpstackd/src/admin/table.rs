@@ -65,6 +65,8 @@ pub fn render(status: &Status) -> String {
         let fix =
             |path: &PathStatus| Some(format!("fix for {}: {}", path.name, path.fix.as_ref()?));
         lines.extend(status.paths.iter().filter_map(fix));
+        lines.push(String::new());
+        lines.extend(usage_table(&status.paths));
     } else if role == "client" {
         lines.push("no uplink has an address and a default route; try `mpstackd doctor`".into());
     }
@@ -99,6 +101,22 @@ fn path_table(paths: &[PathStatus]) -> Vec<String> {
     align(&rows)
 }
 
+fn usage_table(paths: &[PathStatus]) -> Vec<String> {
+    let mut rows = vec![["NOW", "", "DOWN", "UP", "USED", "CAP", ""].map(String::from)];
+    rows.extend(paths.iter().map(|path| {
+        [
+            path.name.clone(),
+            String::new(),
+            format!("{:.1} Mbit/s", path.down_mbit),
+            format!("{:.1} Mbit/s", path.up_mbit),
+            size(path.used_bytes),
+            path.cap_bytes.map_or("-".into(), size),
+            path.warning.clone().unwrap_or_default(),
+        ]
+    }));
+    align(&rows)
+}
+
 fn client_table(clients: &[ClientStatus]) -> Vec<String> {
     let mut rows = vec![
         [
@@ -124,7 +142,7 @@ fn client_table(clients: &[ClientStatus]) -> Vec<String> {
 }
 
 /// The first two columns and the last are text, and the rest figures.
-fn align<const N: usize>(rows: &[[String; N]]) -> Vec<String> {
+pub fn align<const N: usize>(rows: &[[String; N]]) -> Vec<String> {
     let width = |column: usize| {
         rows.iter()
             .map(|row| row[column].chars().count())
@@ -149,11 +167,7 @@ fn align<const N: usize>(rows: &[[String; N]]) -> Vec<String> {
 }
 
 fn size(bytes: u64) -> String {
-    let units = [(1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")];
-    match units.into_iter().find(|(scale, _)| bytes as f64 >= *scale) {
-        Some((scale, unit)) => format!("{:.1} {unit}", bytes as f64 / scale),
-        None => format!("{bytes} B"),
-    }
+    bytesize::ByteSize(bytes).display().si().to_string()
 }
 
 #[cfg(test)]

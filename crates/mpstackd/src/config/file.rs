@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow};
 
 use super::{Settings, text};
 
-/// Reads and checks a config file. A relative `key_file` counts from the file's folder.
+/// Reads and checks a config file. A relative path in it counts from the file's folder.
 pub fn load(path: &Path) -> Result<Settings> {
     let bytes = text::read(path).with_context(|| format!("cannot read {}", path.display()))?;
     let mut settings = parse(&bytes).with_context(|| path.display().to_string())?;
@@ -14,8 +14,9 @@ pub fn load(path: &Path) -> Result<Settings> {
         .client
         .iter_mut()
         .map(|client| &mut client.key_file);
-    for key_file in settings.key_file.iter_mut().chain(of_clients) {
-        *key_file = std::path::absolute(path.parent().unwrap_or(path).join(&key_file))?;
+    let own = settings.key_file.iter_mut().chain(&mut settings.state_dir);
+    for file in own.chain(of_clients) {
+        *file = std::path::absolute(path.parent().unwrap_or(path).join(&file))?;
     }
     Ok(settings)
 }

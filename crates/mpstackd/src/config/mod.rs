@@ -6,6 +6,7 @@ mod spelling;
 #[cfg(test)]
 mod tests;
 pub mod text;
+mod uplink;
 mod validate;
 mod values;
 
@@ -17,8 +18,9 @@ use serde::{Deserialize, Serialize};
 use crate::net::{Destination, Ports};
 pub use file::{load, parse};
 use spelling::{as_text, list, one_or_list};
+pub use uplink::{Cap, Uplink};
 pub use values::{
-    Announced, Client, LocalAddress, Mapping, Publish, Range, Role, Switch, Uplink, WhenDown,
+    Announced, Client, LocalAddress, Mapping, Publish, Range, Role, Switch, WhenDown,
 };
 
 const CLIENT: &str = "Client";
@@ -53,9 +55,12 @@ pub struct Settings {
     pub log_level: tracing::Level,
 
     /// An uplink, by name or by a pattern such as 'wwan*' [default: all with a default route]
-    #[arg(long, value_name = "IFACE[,backup]", help_heading = CLIENT)]
+    #[arg(long, value_name = "IFACE[,backup][,metered][,cap=SIZE][,reset-day=N]", help_heading = CLIENT)]
     #[serde(deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
     pub path: Vec<Uplink>,
+    /// Where the use of capped links is kept [default: /var/lib/mpstackd]
+    #[arg(long, value_name = "DIR", help_heading = CLIENT)]
+    pub state_dir: Option<PathBuf>,
     /// Start even if a named uplink does not exist yet
     #[arg(long, help_heading = CLIENT)]
     #[serde(skip_serializing_if = "std::ops::Not::not")]
@@ -193,6 +198,7 @@ impl Default for Settings {
             carrier: Carrier::default(),
             log_level: tracing::Level::INFO,
             path: Vec::new(),
+            state_dir: None,
             allow_absent_paths: false,
             forward: Vec::new(),
             server: Vec::new(),
@@ -232,11 +238,26 @@ impl Default for Settings {
 
 impl Settings {
     pub fn paths(&self) -> Vec<PathSpec> {
-        self.path.iter().map(|uplink| uplink.0.clone()).collect()
+        self.path.iter().map(|uplink| uplink.spec.clone()).collect()
+    }
+
+    pub fn state_dir(&self) -> PathBuf {
+        self.state_dir.clone().unwrap_or("/var/lib/mpstackd".into())
+    }
+
+    /// Whether speculative copies could cost money. A backup gets none anyway.
+    pub fn wants_no_copies(&self) -> bool {
+        self.path
+            .iter()
+            .any(|uplink| uplink.is_metered && !uplink.spec.is_backup())
     }
 
     pub fn scheduler_factory(&self) -> SchedulerFactory {
-        match (self.scheduler, self.duplicates) {
+        self.scheduler_with(self.wants_no_copies().then_some(0).or(self.duplicates))
+    }
+
+    pub fn scheduler_with(&self, duplicates: Option<u8>) -> SchedulerFactory {
+        match (self.scheduler, duplicates) {
             (SchedulerKind::Auto, Some(percent)) => SchedulerFactory::new(move || {
                 Box::new(Auto::default().duplicate_budget(f64::from(percent) / 100.0))
             }),

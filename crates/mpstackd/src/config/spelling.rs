@@ -6,13 +6,15 @@ use std::{
     str::FromStr,
 };
 
-use mpstack::PathSpec;
 use serde::{
     Deserialize, Deserializer, Serialize, Serializer,
     de::{self, DeserializeOwned, value::MapAccessDeserializer},
 };
 
-use super::{Announced, LocalAddress, Mapping, Publish, Range, Role, Switch, Uplink, WhenDown};
+use super::{
+    Announced, Cap, LocalAddress, Mapping, Publish, Range, Role, Switch, Uplink, WhenDown,
+    uplink::UplinkTable,
+};
 use crate::net::{Destination, Port, Ports};
 
 /// A value written as its flag would take it. Ports and switches need no quotes.
@@ -78,7 +80,8 @@ serde_as_text!(
     Destination,
     WhenDown,
     Port,
-    Ports
+    Ports,
+    Cap
 );
 
 /// The value of a flag that may be repeated.
@@ -164,31 +167,6 @@ impl Repeated for Destination {
 
 impl Repeated for Announced {
     type Table = AnnouncedTable;
-}
-
-#[derive(Deserialize, Serialize)]
-#[serde(deny_unknown_fields)]
-pub struct UplinkTable {
-    #[serde(with = "as_text")]
-    interface: PathSpec,
-    #[serde(default)]
-    backup: bool,
-}
-
-impl From<Uplink> for UplinkTable {
-    fn from(Uplink(spec): Uplink) -> Self {
-        Self {
-            backup: spec.is_backup(),
-            interface: spec.backup(false),
-        }
-    }
-}
-
-impl From<UplinkTable> for Uplink {
-    fn from(UplinkTable { interface, backup }: UplinkTable) -> Self {
-        let backup = backup || interface.is_backup();
-        Self(interface.backup(backup))
-    }
 }
 
 #[derive(Deserialize)]

@@ -99,7 +99,7 @@ fn mistakes_name_their_line_and_the_likely_word() {
         (
             "backup",
             "zzz",
-            "line 9: unknown key `zzz`; the keys here are interface, backup",
+            "line 9: unknown key `zzz`; the keys here are interface, backup, metered, cap, reset_day",
         ),
         ("backup", "cc", "line 9: `cc` does not belong in this table"),
         (
@@ -173,5 +173,29 @@ fn pasted_typography_is_named() {
         ("role = “client”", "curly quotes"),
     ] {
         assert!(error_of(parse(line.as_bytes())).contains(culprit));
+    }
+}
+
+#[test]
+fn caps_read_as_people_type_them() {
+    let cap = |text: &str| {
+        let file = format!(
+            "role = 'client'\nforward = '1=a:1'\npath = 'lte, Metered, cap={text}, reset-day=31'"
+        );
+        let settings = parse(file.as_bytes())?;
+        assert_same(toml::to_string(&settings)?, &settings);
+        anyhow::Ok(settings.path[0].cap.map(|cap| cap.0))
+    };
+    for (text, megabytes) in [
+        ("20GB", 20_000),
+        ("20 gb", 20_000),
+        ("1.5TB", 1_500_000),
+        ("500M", 500),
+    ] {
+        assert_eq!(cap(text).unwrap(), Some(megabytes * 1_000_000), "{text}");
+    }
+    assert_eq!(cap("1 GiB").unwrap(), Some(1 << 30));
+    for bad in ["20", "", "-1GB", "1,5TB", "lots"] {
+        assert!(cap(bad).is_err(), "{bad}");
     }
 }

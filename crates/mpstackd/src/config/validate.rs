@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use anyhow::{Result, bail, ensure};
 use mpstack::{PathSpec, sched::MAX_PATHS};
 
-use super::{DEFAULT_WARM, DEFAULT_WARM_BUSY, Publish, Role, Settings};
+use super::{DEFAULT_WARM, DEFAULT_WARM_BUSY, Publish, Role, Settings, Uplink};
 
 /// Each costs a standing connection.
 const MAX_SERVERS: usize = 16;
@@ -50,6 +50,7 @@ impl Role {
             Self::Client => &[
                 "path",
                 "allow_absent_paths",
+                "state_dir",
                 "forward",
                 "server",
                 "socks",
@@ -194,6 +195,11 @@ impl Settings {
             "{} must be a name in UTF-8",
             spell("key_file")
         );
+        ensure!(
+            self.state_dir().to_str().is_some(),
+            "{} must be a name in UTF-8",
+            spell("state_dir")
+        );
         Ok(())
     }
 
@@ -207,6 +213,19 @@ impl Settings {
                 spell("path")
             );
             names.push(name);
+        }
+        for uplink in &self.path {
+            let (name, key) = (uplink.spec.interface(), spell("path"));
+            ensure!(
+                uplink.cap.is_some() || uplink.reset_day.is_none(),
+                "{key} \"{name}\" has a reset day and no cap"
+            );
+            let overlaps =
+                |other: &&Uplink| other.covers(name) || uplink.covers(other.spec.interface());
+            ensure!(
+                uplink.cap.is_none() || self.path.iter().filter(overlaps).count() == 1,
+                "{key} \"{name}\" has a cap, which another that matches the same interface would undo"
+            );
         }
         for lan in &self.transparent {
             let key = spell("transparent");
@@ -256,6 +275,12 @@ impl Settings {
             let name = &client.name;
             ensure!(!name.trim().is_empty(), "a client's `name` is empty");
             ensure!(names.insert(name), "two clients are named {name:?}");
+            ensure!(
+                client
+                    .max_memory
+                    .is_none_or(|mib| (1..=usize::MAX >> 20).contains(&mib)),
+                "client {name:?}: `max_memory` is not a number of MiB that can be used"
+            );
             ensure!(
                 client.max_connections != Some(0),
                 "client {name:?}: `max_connections` is 0; to shut it out, remove it"

@@ -8,7 +8,6 @@ use std::{
 };
 
 use ipnet::IpNet;
-use mpstack::PathSpec;
 use serde::{Deserialize, Serialize};
 
 use super::spelling::optional_list;
@@ -208,21 +207,8 @@ pub struct Client {
     #[serde(default, skip_serializing_if = "Ports::is_empty")]
     pub ports: Ports,
     pub max_connections: Option<usize>,
-}
-
-/// One `--path`.
-#[derive(Clone, Serialize)]
-#[serde(into = "super::spelling::UplinkTable")]
-pub struct Uplink(pub PathSpec);
-
-impl FromStr for Uplink {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        PathSpec::from_str(text)
-            .map(Self)
-            .map_err(|error| error.to_string())
-    }
+    /// In MiB.
+    pub max_memory: Option<usize>,
 }
 
 macro_rules! display_inner {

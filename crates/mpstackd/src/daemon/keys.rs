@@ -33,6 +33,7 @@ impl KeyFiles {
                 .collect(),
             ports: settings.ports.clone().unwrap_or_default(),
             max_connections: None,
+            max_memory: None,
         };
         let mut files = Vec::from_iter(settings.key_file.iter().map(|file| (file, common.clone())));
         files.extend(settings.client.iter().map(|client| {
@@ -41,6 +42,7 @@ impl KeyFiles {
                 allow: networks(client.allow.as_ref().unwrap_or(&settings.allow)),
                 ports: client.ports.clone(),
                 max_connections: client.max_connections,
+                max_memory: client.max_memory.map(|mib| (mib << 20) / settings.workers),
                 ..common.clone()
             };
             (&client.key_file, grant)

@@ -53,8 +53,8 @@ impl Link {
         } else if self.silent_since.get_or_insert_with(Instant::now).elapsed() < SILENCE_SETTLES {
             return;
         }
-        // The tunnel's own line says more.
-        if path.state == PathStatus::NO_SERVER {
+        // The tunnel's own line says more, and so does the cap's.
+        if [PathStatus::NO_SERVER, PathStatus::CAPPED].contains(&&*path.state) {
             return;
         }
         let line = describe(path);

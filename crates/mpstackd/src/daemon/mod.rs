@@ -24,6 +24,7 @@ use crate::{
     config::{self, Role, Settings},
     log,
     shared::Shared,
+    usage::Usage,
 };
 pub use keys::KeyFiles;
 use keys::Keys;
@@ -55,18 +56,25 @@ async fn start_and_serve(settings: Settings, config: Option<&Path>) -> Result<()
     // Caught before the host is touched, so that a signal during start-up still restores it.
     let mut signals = Signals::new().context("cannot catch signals")?;
     let keys = Keys::new(&settings, KeyFiles::read(&settings)?);
+    let usage = Usage::open(&settings)?;
     let limit = connection_limit(settings.max_connections);
-    let shared = Shared::new(build_stack(&settings, limit).await?, limit);
+    let shared = Shared::new(build_stack(&settings, &usage, limit).await?, limit);
     let settings = watch::Sender::new(settings);
 
+    let caps = tokio::spawn(
+        usage
+            .clone()
+            .enforce(shared.stack.clone(), settings.subscribe()),
+    );
+
     let served = async {
-        let mut services = Services::start(&shared, settings.subscribe(), &keys).await?;
+        let mut services = Services::start(&shared, settings.subscribe(), &keys, &usage).await?;
         // Whoever started us may have closed stdout, which is no reason to stop.
         writeln!(std::io::stdout(), "ready {}", services.describe()).ok();
         loop {
             tokio::select! {
                 () = signals.stop.recv() => break,
-                _ = signals.reload.recv() => match reload(&shared.stack, &settings, &keys, config).await {
+                _ = signals.reload.recv() => match reload(&shared.stack, &settings, &keys, &usage, config).await {
                     Ok(what) => info!("reloaded {what}"),
                     Err(cause) => error!("keeping the old settings: {cause:#}"),
                 },
@@ -84,6 +92,13 @@ async fn start_and_serve(settings: Settings, config: Option<&Path>) -> Result<()
         restored = shared.stack.shutdown(grace) => restored,
         () = signals.stop.recv() => shared.stack.shutdown(Duration::ZERO).await,
     };
+    caps.abort();
+    if let Err(cause) = usage
+        .count(&settings.borrow().path)
+        .and_then(|_| usage.save())
+    {
+        error!("{cause:#}");
+    }
     served.and(restored.context("cannot restore the host's network settings"))
 }
 
@@ -109,6 +124,7 @@ async fn reload(
     stack: &Stack,
     settings: &watch::Sender<Settings>,
     keys: &Keys,
+    usage: &Usage,
     config: Option<&Path>,
 ) -> Result<&'static str> {
     let what = match (config, keys) {
@@ -127,10 +143,13 @@ async fn reload(
     let key_files = KeyFiles::read(&new)?;
 
     if config.is_some() && old.role == Some(Role::Client) {
-        stack.set_paths(new.paths()).await?;
+        usage.count(&new.path)?;
+        stack.set_paths(usage.usable(&new.path)).await?;
     }
     // Setting the same scheduler again would make every connection forget what it has learnt.
-    if (new.scheduler, new.duplicates) != (old.scheduler, old.duplicates) {
+    if (new.scheduler, new.duplicates, new.wants_no_copies())
+        != (old.scheduler, old.duplicates, old.wants_no_copies())
+    {
         stack.set_scheduler(new.scheduler_factory());
     }
     keys.replace(key_files);
@@ -151,7 +170,7 @@ async fn reload(
     Ok(what)
 }
 
-async fn build_stack(settings: &Settings, limit: usize) -> Result<Stack> {
+async fn build_stack(settings: &Settings, usage: &Usage, limit: usize) -> Result<Stack> {
     let options = Options::default()
         .scheduler(settings.scheduler_factory())
         .congestion_control(settings.cc)
@@ -168,8 +187,8 @@ async fn build_stack(settings: &Settings, limit: usize) -> Result<Stack> {
         .max_connections(limit + SPARE_CONNECTIONS)
         .max_memory(settings.max_memory << 20)
         .options(options);
-    let builder = settings
-        .paths()
+    let builder = usage
+        .usable(&settings.path)
         .into_iter()
         .fold(builder, |builder, path| builder.path(path));
     let builder = settings

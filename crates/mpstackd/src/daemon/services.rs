@@ -21,6 +21,7 @@ use crate::{
     net::{Groups, tcp},
     shared::Shared,
     tunnel::{Client, Server, Warmth},
+    usage::Usage,
 };
 
 pub struct Services {
@@ -36,6 +37,7 @@ impl Services {
         shared: &Arc<Shared>,
         live: watch::Receiver<Settings>,
         keys: &Keys,
+        usage: &Arc<Usage>,
     ) -> Result<Self> {
         let settings = live.borrow().clone();
         let mut services = Self {
@@ -63,7 +65,7 @@ impl Services {
                 exposed.clone(),
             ));
         }
-        let mut source = admin::Source::new(shared.clone(), live);
+        let mut source = admin::Source::new(shared.clone(), live.clone(), usage.clone());
         if let (Some(address), Keys::Server(accounts)) = (settings.listen, keys) {
             let listener = services.listen_multipath("listen", address).await?;
             let gateway = open_gateway(shared, &settings, &listener).await;
@@ -75,6 +77,7 @@ impl Services {
             }
             services.accepting.spawn(Server::run(
                 shared.clone(),
+                live,
                 accounts.clone(),
                 listener,
                 gateway,
@@ -97,6 +100,7 @@ impl Services {
                 key.subscribe(),
                 warmth,
                 keeps_watch,
+                settings.wants_no_copies(),
             )?;
             let switch = Switch::new(settings.duplicates, shared.datagrams.clone());
             source.datagrams = Some(switch.clone());
@@ -124,6 +128,15 @@ impl Services {
         ));
         if let Some(address) = settings.admin {
             let listener = services.listen_tcp("admin", address)?;
+            match admin::speedtest::listen(listener.local_addr()?) {
+                Ok(local) => drop(
+                    services
+                        .accepting
+                        .spawn(admin::speedtest::serve(local, source.clone())),
+                ),
+                Err(cause) => warn!("`mpstackd speedtest` cannot reach this daemon: {cause}"),
+            }
+            tokio::spawn(source.clone().keep_history());
             tokio::spawn(admin::serve(listener, source));
         }
         Ok(services)

@@ -40,7 +40,7 @@ pub async fn connect_multipath(
     race(hosts.clone(), connect).await
 }
 
-async fn race<T, F: Future<Output = io::Result<T>>>(
+pub async fn race<T, F: Future<Output = io::Result<T>>>(
     addresses: Vec<SocketAddr>,
     connect: impl Fn(SocketAddr) -> F,
 ) -> io::Result<T> {

@@ -12,7 +12,7 @@ pub mod tcp;
 
 pub use accept::retry_accept;
 pub use destination::Destination;
-pub use dial::{connect_multipath, connect_tcp};
+pub use dial::{connect_multipath, connect_tcp, race};
 pub use groups::Groups;
 pub use guard::{Guard, Reach, Rule, has_route};
 pub use port::{Port, Ports};

@@ -8,7 +8,7 @@ use std::{
 };
 
 use bytes::{Buf, Bytes};
-use mpstack::Stream;
+use mpstack::{Control, Stream};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{
@@ -30,6 +30,15 @@ pub struct Channel {
     end_waits: bool,
     version: Version,
     enrolment: Option<Enrolment>,
+}
+
+/// Resets a stream, unless it is taken out first.
+pub struct ResetOnDrop(pub Option<Control>);
+
+impl Drop for ResetOnDrop {
+    fn drop(&mut self) {
+        self.0.iter().for_each(Control::abort);
+    }
 }
 
 impl Channel {

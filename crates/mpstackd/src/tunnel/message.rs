@@ -11,6 +11,7 @@ const DESCRIBE: u8 = 2;
 const INTRODUCE: u8 = 3;
 const PUBLISH: u8 = 4;
 const CLAIM: u8 = 5;
+const MEASURE: u8 = 7;
 const DATAGRAMS: u8 = 16;
 
 /// Stands for one connection to a published port.
@@ -28,6 +29,10 @@ pub(super) enum Message {
     Publish(Port),
     /// Like an open, for the connection that has this ticket.
     Claim(Ticket),
+    /// After a positive answer, one end sends zeros until the client resets the channel.
+    Measure {
+        is_download: bool,
+    },
     /// After a positive answer, the channel belongs to the client's datagrams.
     Datagrams,
 }
@@ -44,6 +49,7 @@ impl Message {
                 &port.number.get().to_be_bytes(),
             ]
             .concat(),
+            Self::Measure { is_download } => vec![MEASURE, (*is_download).into()],
             Self::Claim(ticket) => [&[CLAIM][..], ticket].concat(),
         }
     }
@@ -57,6 +63,9 @@ impl Message {
                 number: u16::from_be_bytes([high, low]).try_into().ok()?,
                 is_udp: protocol == 1,
             })),
+            &[MEASURE, way @ (0 | 1)] => Some(Self::Measure {
+                is_download: way == 1,
+            }),
             [CLAIM, ticket @ ..] => ticket.try_into().ok().map(Self::Claim),
             _ => Request::decode(record).map(Self::Request),
         }

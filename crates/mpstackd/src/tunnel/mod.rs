@@ -8,6 +8,7 @@ mod client;
 pub mod greeting;
 pub mod handshake;
 pub mod key;
+mod measure;
 pub mod message;
 pub mod records;
 mod roster;

@@ -1,6 +1,7 @@
 //! The daemon as its users meet it: commands, the tunnel and its ways in, monitoring and restarts.
 
 mod buffers;
+mod caps;
 mod clients;
 mod commands;
 mod compatibility;

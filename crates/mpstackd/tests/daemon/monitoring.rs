@@ -3,8 +3,9 @@
 use anyhow::Result;
 use mpstack_lab::live::{
     http::HttpClient,
-    testbed::{Process, find_tool, live_test},
+    testbed::{Direction, Link, Process, find_tool, live_test},
 };
+use serde_json::Value;
 
 use crate::rig::{Rig, WEB};
 
@@ -101,6 +102,10 @@ fn the_page_draws_each_path_in_a_browser() {
             "{page}"
         );
         assert!(page.contains(&format!("Unused: {reason}")), "{page}");
+        assert!(
+            page.contains(">wan1 is down</h1>") && page.contains(" so far: "),
+            "{page}"
+        );
         for series in ["rtt", "received", "sent"] {
             let start = format!("<path class=\"{series}\" d=\"M");
             let lines = page.split(&start).skip(1);
@@ -111,6 +116,51 @@ fn the_page_draws_each_path_in_a_browser() {
                 "{page}"
             );
         }
+        Ok(())
+    });
+}
+
+#[test]
+fn the_speed_test_fills_each_link_and_the_history_shows_it() {
+    live_test(|| {
+        let rig = Rig::with_links([Link::emulated(8.0, 20), Link::emulated(8.0, 20)])?;
+        rig.bed.reconfigure(0, |way, link| {
+            link.rate(if way == Direction::Up { 2.0 } else { 8.0 })
+        })?;
+        let (_server, _client) = (
+            rig.server("")?,
+            rig.client("--warm 1 --path wan1 --path wan2,metered")?,
+        );
+        rig.warmed(1)?;
+        let speeds = rig
+            .bed
+            .client()
+            .run("mpstackd speedtest --admin 9100 --json")?;
+        let speeds: Value = serde_json::from_str(&speeds)?;
+        assert!(speeds["paths"][1]["skipped"].is_string() && speeds["bond"]["skipped"].is_string());
+        assert!(rig.bed.uplink_bytes(1)?.received < 100_000);
+
+        // Wide enough for a busy machine, and yet each tells the two directions apart.
+        let is_near = |figure: &Value, rate: f64| {
+            (rate / 2.0..rate * 1.9).contains(&figure.as_f64().unwrap_or(0.0))
+        };
+        let link = &speeds["paths"][0];
+        assert!(
+            is_near(&link["down_mbit"], 8.0) && is_near(&link["up_mbit"], 2.0),
+            "{speeds}"
+        );
+        let history = rig
+            .bed
+            .client()
+            .run("env -i curl -qsSf http://127.0.0.1:9100/history")?;
+        let samples = serde_json::from_str::<Value>(&history)?["wan1"].take();
+        assert!(
+            samples
+                .as_array()
+                .unwrap()
+                .iter()
+                .any(|sample| is_near(&sample[1], 8.0))
+        );
         Ok(())
     });
 }

@@ -55,16 +55,16 @@ impl Dialer {
     /// In the version that the server is known to speak.
     pub async fn dial(&self) -> io::Result<Channel> {
         match self.is_old.load(Relaxed) {
-            true => self.dial_in(Version::Unnamed).await,
+            true => self.dial_in(Version::Unnamed, None).await,
             false => self.dial_afresh().await,
         }
     }
 
     /// In the newest version that the server takes.
     pub async fn dial_afresh(&self) -> io::Result<Channel> {
-        match self.dial_in(Version::Named).await {
+        match self.dial_in(Version::Named, None).await {
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-                self.dial_in(Version::Unnamed).await
+                self.dial_in(Version::Unnamed, None).await
             }
             dialled => dialled,
         }
@@ -74,7 +74,12 @@ impl Dialer {
         self.is_old.store(is_old, Relaxed);
     }
 
-    async fn dial_in(&self, version: Version) -> io::Result<Channel> {
+    /// Over one link alone.
+    pub async fn dial_through(&self, uplink: &str) -> io::Result<Channel> {
+        self.dial_in(Version::Named, Some(uplink)).await
+    }
+
+    async fn dial_in(&self, version: Version, uplink: Option<&str>) -> io::Result<Channel> {
         let addresses = self.resolver.addresses().await?;
         let options = self
             .stack
@@ -83,7 +88,15 @@ impl Dialer {
             .group(self.group.clone());
         let key = self.key.borrow().clone();
         let dial = async {
-            let stream = net::connect_multipath(&self.stack, addresses, options).await?;
+            let stream = match uplink {
+                None => net::connect_multipath(&self.stack, addresses, options).await?,
+                Some(uplink) => {
+                    net::race(addresses, |to| {
+                        self.stack.connect_through(uplink, to, options.clone())
+                    })
+                    .await?
+                }
+            };
             Channel::initiate(stream, &key, version).await
         };
         let mut channel = timeout(HANDSHAKE_TIMEOUT, dial).await.map_err(silence)??;

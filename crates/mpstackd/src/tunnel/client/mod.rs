@@ -10,13 +10,17 @@ mod servers;
 use std::{io, sync::Arc};
 
 use mpstack::Group;
-use tokio::{sync::watch, time::Instant};
+use tokio::{
+    sync::watch,
+    time::{Instant, timeout},
+};
 use tracing::debug;
 
 use super::{
-    Channel,
+    Channel, HANDSHAKE_TIMEOUT,
     greeting::Introduction,
     key::Key,
+    measure,
     message::{Message, Refusal, Request, Ticket},
 };
 use crate::{
@@ -41,7 +45,7 @@ pub struct Client {
 
 /// A flow, on a channel that its pool wants back.
 pub struct Lease {
-    flow: Flow<Channel>,
+    flow: Box<Flow<Channel>>,
     pool: Arc<Pool>,
 }
 
@@ -80,13 +84,13 @@ impl Claim {
 impl Lease {
     fn new(channel: Channel, remote: &Remote, shared: &Shared) -> Self {
         Self {
-            flow: Flow::new(channel, &shared.tally),
+            flow: Flow::new(channel, &shared.tally).into(),
             pool: remote.pool.clone(),
         }
     }
 
     pub fn end(&mut self) -> &mut (dyn End + 'static) {
-        &mut self.flow
+        &mut *self.flow
     }
 
     /// For a flow whose two directions have both ended cleanly.
@@ -103,8 +107,12 @@ impl Client {
         key: watch::Receiver<Key>,
         warmth: Warmth,
         keeps_watch: bool,
+        wants_no_copies: bool,
     ) -> io::Result<Arc<Self>> {
-        let mut introduction = Introduction { client: [0; _] };
+        let mut introduction = Introduction {
+            client: [0; _],
+            wants_no_copies,
+        };
         getrandom::fill(&mut introduction.client)?;
         let servers = watch::Sender::new(Servers::new(names));
         let group = Group::new();
@@ -155,10 +163,7 @@ impl Client {
     async fn request(&self, message: &Message) -> Option<(&Arc<Remote>, Result<Channel, Refusal>)> {
         // A refused port is asked for again and again, which is no sign of use.
         if !matches!(message, Message::Publish(_)) {
-            self.servers.send_if_modified(|servers| {
-                servers.used_at = Instant::now();
-                false
-            });
+            self.note_use();
         }
         let mut untried: Vec<_> = self.remotes.iter().collect();
         loop {
@@ -180,8 +185,50 @@ impl Client {
 
     /// The channels that are ready at the server in use.
     pub fn warm(&self) -> usize {
-        let active = self.servers.borrow().active_index();
-        active.map_or(0, |index| self.remotes[index].pool.len())
+        self.active().map_or(0, |remote| remote.pool.len())
+    }
+
+    pub fn can_measure(&self) -> io::Result<()> {
+        match self.servers.borrow().active() {
+            None => Err(io::Error::other("no server answers")),
+            Some(Report {
+                health: Health::Up,
+                offer: None,
+                ..
+            }) => Err(io::Error::other("the server's release has no speed test")),
+            Some(_) => Ok(()),
+        }
+    }
+
+    /// Fills one link, or with `None` all of them, for a few seconds. Returns Mbit/s.
+    pub async fn measure(&self, uplink: Option<&str>, is_download: bool) -> io::Result<f64> {
+        let dialer = &self
+            .active()
+            .ok_or(io::Error::other("no server answers"))?
+            .dialer;
+        self.note_use();
+        let mut channel = match uplink {
+            Some(uplink) => dialer.dial_through(uplink).await?,
+            None => dialer.dial().await?,
+        };
+        let answer = timeout(
+            HANDSHAKE_TIMEOUT,
+            channel.ask(&Message::Measure { is_download }),
+        )
+        .await??;
+        answer.map_err(io::Error::other)?;
+        measure::rate(channel, is_download).await
+    }
+
+    fn active(&self) -> Option<&Remote> {
+        Some(&self.remotes[self.servers.borrow().active_index()?])
+    }
+
+    fn note_use(&self) {
+        self.servers.send_if_modified(|servers| {
+            servers.used_at = Instant::now();
+            false
+        });
     }
 }
 

@@ -19,6 +19,7 @@ use crate::{
     shared::Shared,
     tunnel::{
         Channel, HANDSHAKE_TIMEOUT, OPEN_TIMEOUT,
+        channel::ResetOnDrop,
         key::Key,
         message::{Answer, Message},
     },
@@ -34,15 +35,6 @@ pub struct Remote {
     index: usize,
     servers: watch::Sender<Servers>,
     pub dialer: Arc<Dialer>,
-}
-
-/// A request that was given up must not arrive later, and open a connection that nobody wants.
-struct ResetOnDrop(Option<Control>);
-
-impl Drop for ResetOnDrop {
-    fn drop(&mut self) {
-        self.0.iter().for_each(Control::abort);
-    }
 }
 
 impl Remote {
@@ -139,6 +131,7 @@ impl Remote {
 
     async fn ask_on(mut channel: Channel, request: &Message) -> io::Result<(Channel, Answer)> {
         let patience = OPEN_TIMEOUT + HANDSHAKE_TIMEOUT;
+        // A request that was given up must not arrive later, and open a connection that nobody wants.
         let mut unanswered = ResetOnDrop(Some(channel.stream().control().clone()));
         let answer = timeout(patience, channel.ask(request)).await??;
         unanswered.0 = None;

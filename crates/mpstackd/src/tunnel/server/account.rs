@@ -23,6 +23,8 @@ pub struct Grant {
     pub announced: Vec<IpAddr>,
     pub ports: Ports,
     pub max_connections: Option<usize>,
+    /// In bytes, for each worker.
+    pub max_memory: Option<usize>,
 }
 
 /// Whose connections share their links.
@@ -67,6 +69,7 @@ impl Account {
     pub(super) fn set_grant(&self, grant: Grant) {
         if self.grant(|old| *old == grant) != Some(true) {
             let guard = Guard::new(grant.allow.clone(), grant.announced.clone());
+            self.groups.of(Member::Whole).limit_memory(grant.max_memory);
             self.terms.send_replace(Some((grant, guard.into())));
         }
     }

@@ -18,7 +18,7 @@ use crate::tunnel::{
 };
 
 /// A hello that names no key is tried against this many in a row, and then all such hellos rest.
-/// A try takes about 10 µs, so they get under a tenth of one core.
+/// That leaves most of a core to everyone else, whatever the number of keys.
 const TRIES_PER_TURN: usize = 16;
 const REST: Duration = Duration::from_millis(2);
 const MAX_REMEMBERED: usize = 16_384;

@@ -14,15 +14,20 @@ use std::{
 };
 
 use mpstack::{Listener, Options, Stream};
-use tokio::{sync::mpsc, time::timeout};
+use tokio::{
+    sync::{mpsc, watch},
+    time::timeout,
+};
 use tracing::{debug, info};
 
 use super::{
     Channel, IDLE_TIMEOUT, OPEN_TIMEOUT,
     greeting::Offer,
+    measure,
     message::{Message, Refusal, Request},
 };
 use crate::{
+    config::Settings,
     datagrams::Gateway,
     log::warn_throttled,
     net::{self, Destination, Port, retry_accept},
@@ -41,6 +46,7 @@ const MAX_UNANNOUNCED: usize = 1024;
 
 pub struct Server {
     shared: Arc<Shared>,
+    settings: watch::Receiver<Settings>,
     /// Where it listens, and so where ports are published.
     ip: IpAddr,
     door: Door,
@@ -51,12 +57,14 @@ pub struct Server {
 impl Server {
     pub async fn run(
         shared: Arc<Shared>,
+        settings: watch::Receiver<Settings>,
         accounts: Arc<Accounts>,
         listener: Listener,
         gateway: Option<Gateway>,
     ) {
         let server = Arc::new(Self {
             shared,
+            settings,
             ip: listener.local_addr().ip(),
             door: Door::new(accounts),
             visitors: Visitors::default(),
@@ -95,7 +103,22 @@ impl Server {
         channel.stream().control().set_group(&group)?;
         loop {
             match message {
-                Message::Introduce(_) => {}
+                Message::Introduce(introduction) => {
+                    if introduction.wants_no_copies {
+                        let scheduler = self.settings.borrow().scheduler_with(Some(0));
+                        channel.stream().control().set_scheduler(scheduler)?;
+                    }
+                }
+                Message::Measure { is_download } => {
+                    let seat = account.admit(&self.shared).ok_or(Refusal::Busy);
+                    channel
+                        .answer(seat.as_ref().map(drop).map_err(|busy| *busy))
+                        .await?;
+                    if seat.is_ok() {
+                        Box::pin(measure::serve(channel, is_download)).await;
+                        return Ok(());
+                    }
+                }
                 Message::Describe => {
                     let guard = account.guard().ok_or(io::ErrorKind::PermissionDenied)?;
                     let rules = guard.rules()?.to_vec();

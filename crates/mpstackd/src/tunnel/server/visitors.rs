@@ -13,8 +13,10 @@ use super::{
 };
 use crate::tunnel::{OPEN_TIMEOUT, message::Ticket};
 
+type Waiting = HashMap<Ticket, (Arc<Account>, Visitor, Seat)>;
+
 #[derive(Clone, Default)]
-pub struct Visitors(Arc<Mutex<HashMap<Ticket, (Arc<Account>, Visitor, Seat)>>>);
+pub struct Visitors(Arc<Mutex<Waiting>>);
 
 impl Visitors {
     /// One that is not claimed in time is reset.
@@ -38,7 +40,7 @@ impl Visitors {
         Some((visitor, seat))
     }
 
-    fn waiting(&self) -> MutexGuard<'_, HashMap<Ticket, (Arc<Account>, Visitor, Seat)>> {
+    fn waiting(&self) -> MutexGuard<'_, Waiting> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -1,0 +1,99 @@
+//! The file that keeps the counts of capped links.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File},
+    io::{self, Write},
+    path::Path,
+};
+
+use anyhow::{Context, Result, bail};
+use serde::{Deserialize, Serialize};
+use tracing::error;
+
+use super::count::Count;
+use crate::config::text;
+
+const VERSION: u32 = 1;
+const NAME: &str = "usage.json";
+
+#[derive(Clone, Deserialize, Serialize)]
+pub struct Ledger {
+    version: u32,
+    /// The interfaces' counters start from zero at each boot.
+    boot_id: String,
+    /// By the name or pattern in `--path`.
+    pub links: BTreeMap<String, Count>,
+    /// The counts before this one were lost.
+    #[serde(skip)]
+    pub replaces_damaged: bool,
+}
+
+impl Ledger {
+    /// A damaged file is set aside, since a router that does not start helps nobody.
+    pub fn open(folder: &Path) -> Result<Self> {
+        let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id");
+        let mut ledger = Self {
+            version: VERSION,
+            boot_id: boot_id.unwrap_or_default().trim().into(),
+            links: BTreeMap::new(),
+            replaces_damaged: false,
+        };
+        let path = folder.join(NAME);
+        let name = path.display();
+        let file = match text::read(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(ledger),
+            file => file.with_context(|| format!("cannot read {name}"))?,
+        };
+        let text = text::decode(&file).unwrap_or_default();
+        let version = serde_json::from_str::<serde_json::Value>(&text).ok();
+        if let Some(version @ 2..) = version.and_then(|file| file["version"].as_u64()) {
+            bail!("{name} is in version {version}, and this mpstackd reads version {VERSION}");
+        }
+        match serde_json::from_str::<Self>(&text) {
+            Ok(stored) => {
+                ledger.links = stored.links;
+                if stored.boot_id != ledger.boot_id {
+                    ledger
+                        .links
+                        .values_mut()
+                        .for_each(|count| count.counters.clear());
+                }
+            }
+            Err(cause) => {
+                let names = (1..).map(|number| folder.join(format!("{NAME}.damaged{number}")));
+                let kept = names
+                    .into_iter()
+                    .find(|name| !name.exists())
+                    .unwrap_or_default();
+                fs::rename(&path, &kept)
+                    .with_context(|| format!("{name} is damaged, and cannot be moved"))?;
+                error!(
+                    "{name} is damaged ({cause}), and kept as {}; caps count only what was carried since the boot",
+                    kept.display()
+                );
+                ledger.replaces_damaged = true;
+            }
+        }
+        Ok(ledger)
+    }
+
+    /// A power cut leaves the old file or the new one.
+    pub fn save(&self, folder: &Path) -> Result<()> {
+        let write = || {
+            fs::create_dir_all(folder)?;
+            let draft = folder.join(format!("{NAME}.new"));
+            let mut file = File::create(&draft)?;
+            file.write_all(&serde_json::to_vec_pretty(self)?)?;
+            file.sync_all()?;
+            fs::rename(draft, folder.join(NAME))?;
+            File::open(folder)?.sync_all()
+        };
+        write().with_context(|| {
+            format!(
+                "cannot keep the count of capped links in {} (--state-dir)",
+                folder.display()
+            )
+        })
+    }
+}
