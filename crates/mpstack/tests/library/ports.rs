@@ -180,12 +180,14 @@ fn the_udp_carrier_counts_junk_and_answers_none_of_it() {
             &b""[..],
             b"GET / HTTP/1.0\r\n\r\n",
             b"MP\x01\0short",
+            &[b'M', b'P', 3, 0].repeat(9),
+            // Version 2 is a datagram session's, and this one belongs to none.
             &[b'M', b'P', 2, 0].repeat(9),
         ] {
             socket.send_to(junk, "127.0.0.1:80")?;
         }
         machine.run(until("all are counted", || {
-            server.counters().malformed_packets == 4
+            server.counters().malformed_packets == 4 && server.datagram_rejections().forged == 1
         }))?;
         socket.set_nonblocking(true)?;
         assert!(socket.recv(&mut [0; 100]).is_err());

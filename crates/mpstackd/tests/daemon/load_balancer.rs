@@ -39,9 +39,10 @@ fn joins_reach_the_server_that_has_the_connection() {
                     &format!("server --listen 0.0.0.0:4500 --allow 127.0.0.1 {own} {common}"),
                 )?);
             }
+            // Flows take the newest channels. In a larger pool those may all be one server's.
             daemons.push(rig.daemon(
                 rig.bed.client(),
-                &format!("client --server 203.0.113.1:4500 --socks 1080 {common}"),
+                &format!("client --server 203.0.113.1:4500 --socks 1080 --warm 8 {common}"),
             )?);
             rig.warmed(8)?;
 
