@@ -8,19 +8,17 @@ use std::time::Duration;
 use mpstack_sched::Instant;
 
 use super::ack_aggregation::AckAggregation;
-use super::{AckInfo, Controller, RateSampler, Rtt, Window, bytes_in};
+use super::{
+    AckInfo, Controller, GENTLE_GAIN, HEAD_GAIN, MIN_SEGMENTS, RateSampler, Rtt, STARTUP_GAIN,
+    Window, bytes_in,
+};
 use crate::congestion::pacer::burst_size;
 
-/// 2 / ln 2, which doubles the rate in each round.
-const STARTUP_GAIN: f64 = 2.885;
 const PROBE_GAIN: f64 = 1.25;
-const HEAD_GAIN: f64 = 1.5;
-const GENTLE_GAIN: f64 = 1.03;
 const GAIN_CYCLE: [f64; 8] = [PROBE_GAIN, 0.75, 1.0, 1.0, 1.0, 1.0, 1.0, 1.0];
 /// The rate is a maximum, and so a little high. Without this a standing queue creeps up.
 const PACING_MARGIN: f64 = 0.99;
 const WINDOW_GAIN: f64 = 2.0;
-const MIN_SEGMENTS: u64 = 4;
 const FLAT_ROUNDS: u32 = 3;
 const MIN_RTT_LIFETIME: Duration = Duration::from_secs(10);
 const PROBE_RTT_TIME: Duration = Duration::from_millis(200);

@@ -17,6 +17,16 @@ use mpstack_sched::Instant;
 use super::rate::RateSampler;
 use super::rtt::Rtt;
 
+// What `bbr` and `lowq` have in common.
+/// 2 / ln 2, which doubles the rate in each round (BBR).
+const STARTUP_GAIN: f64 = 2.885;
+/// For the first segments after a pause, which look for a higher rate.
+const HEAD_GAIN: f64 = 1.5;
+/// For the rest of a short flight, where the queue may be shallow.
+const GENTLE_GAIN: f64 = 1.03;
+/// The least window, as in BBR.
+const MIN_SEGMENTS: u64 = 4;
+
 /// The congestion control algorithms.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]

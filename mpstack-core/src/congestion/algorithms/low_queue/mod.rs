@@ -20,7 +20,10 @@ use self::floor::{Cause, Floor};
 use self::interval::{Collector, Interval};
 use self::overload::Overload;
 use super::ack_aggregation::AckAggregation;
-use super::{AckInfo, Controller, RateSampler, Rtt, Window};
+use super::{
+    AckInfo, Controller, GENTLE_GAIN, HEAD_GAIN, MIN_SEGMENTS, RateSampler, Rtt, STARTUP_GAIN,
+    Window,
+};
 use crate::congestion::pacer::burst_size;
 
 /// The queue to aim for is this long, plus the time of [`TARGET_SEGMENTS`].
@@ -50,13 +53,8 @@ const LONG_QUEUE: f64 = 2.0;
 const MAX_LEAD: f64 = 2.0;
 /// A queue that lasts this many intervals is standing, whoever limits the senders.
 const STANDING_INTERVALS: u8 = 4;
-/// 2 / ln 2, which doubles the rate in each round (BBR).
-const STARTUP_GAIN: f64 = 2.885;
-/// The gains of a sender that does not fill the path: for its first segments after a pause, which
-/// look for a higher rate, for the rest, and for the rest where the queue may be shallow.
-const HEAD_GAIN: f64 = 1.5;
+/// The gain of a sender that does not fill the path, after its first segments.
 const FLIGHT_GAIN: f64 = 1.25;
-const GENTLE_GAIN: f64 = 1.03;
 /// The window, in bandwidth-delay products: enough that only the pacer limits a steady sender.
 const WINDOW_GAIN: f64 = 1.3;
 /// Beside a rival the window is this many times the rate times the floor, which is the rival's part
@@ -65,7 +63,6 @@ const CONTESTED_WINDOW_GAIN: f64 = 1.5;
 /// A check keeps this share of what the empty path holds in flight, or of a contested window.
 const CHECK_SHARE: f64 = 0.85;
 const CONTESTED_CHECK_SHARE: f64 = 0.25;
-const MIN_SEGMENTS: u64 = 4;
 /// A process cannot answer ACKs faster than it is scheduled, however short the path.
 const MIN_WINDOW_TIME: f64 = 0.001;
 /// The window makes up for no longer a queue of ACKs, in case our ACKs are what fills it.
