@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use super::Cipher;
+use super::wire::Cost;
 use crate::congestion::PathSettings;
 use crate::{ConnectionConfig, Group};
 
@@ -62,7 +63,7 @@ pub struct Uplink {
     pub(super) ip: IpAddr,
     pub(super) link: u32,
     pub(super) mtu: u16,
-    pub(super) backup: bool,
+    pub(super) cost: Cost,
     pub(super) address_id: u8,
 }
 
@@ -73,7 +74,7 @@ impl Uplink {
             ip,
             link,
             mtu: 1500,
-            backup: false,
+            cost: Cost::default(),
             address_id: 0,
         }
     }
@@ -84,8 +85,15 @@ impl Uplink {
     }
 
     /// A backup carries datagrams, in either direction, only while no regular link answers.
-    pub fn backup(self, backup: bool) -> Self {
-        Self { backup, ..self }
+    pub fn backup(mut self, backup: bool) -> Self {
+        self.cost.backup = backup;
+        self
+    }
+
+    /// A metered link gets no copies, in either direction, and few probes.
+    pub fn metered(mut self, metered: bool) -> Self {
+        self.cost.metered = metered;
+        self
     }
 
     /// The address's ID in MPTCP, by which a server tells two links behind one NAT apart.

@@ -124,7 +124,7 @@ impl Session {
         dialer.set_uplinks(uplinks);
         for (index, slot) in self.slots.iter_mut().enumerate() {
             let choice = dialer.choice(index);
-            slot.channel.backup = choice.is_some_and(|(uplink, _)| uplink.backup);
+            slot.channel.cost = choice.map(|(uplink, _)| uplink.cost).unwrap_or_default();
             if slot.path.as_ref().map(|path| path.route) != choice.map(|(_, route)| route) {
                 let path = |(uplink, route)| Path::new(now, self.settings, route, Some(uplink));
                 slot.replace(choice.map(path), &mut self.lost);
@@ -175,7 +175,7 @@ impl Session {
         if let Role::Server(random) = &mut self.role
             && opened.is_newest
         {
-            slot.channel.backup = header.backup;
+            slot.channel.cost = header.cost;
             slot.note_source(route, random);
         }
         let was_up = (slot.path.as_ref()).is_some_and(|path| path.state() == PathState::Up);
@@ -184,7 +184,11 @@ impl Session {
         }
         for frame in opened.frames.flatten() {
             match (frame, &mut slot.path) {
-                (Frame::Data(label, bytes), _) => self.inbound.on_data(now, &label, bytes),
+                (Frame::Data(label, bytes), path) => {
+                    path.iter_mut()
+                        .for_each(|path| path.payload_received += bytes.len() as u64);
+                    self.inbound.on_data(now, &label, bytes);
+                }
                 (Frame::Ack(ack), Some(path)) => {
                     let ack = (&ack, opened.timestamp);
                     path.on_ack(now, &mut slot.channel, ack, &mut self.lost);
@@ -259,7 +263,7 @@ impl Session {
             }
         }
         let outlook =
-            |(index, slot): (usize, &Slot)| slot.path.as_ref()?.outlook(index, slot.channel.backup);
+            |(index, slot): (usize, &Slot)| slot.path.as_ref()?.outlook(index, slot.channel.cost);
         let outlooks = self.slots.iter().enumerate().filter_map(outlook);
         self.outbound.plan = self.outbound.plan.next(now, outlooks.collect());
         for (index, slot) in self.slots.iter_mut().enumerate() {

@@ -53,6 +53,10 @@ pub struct PathStats {
     pub bytes_sent: u64,
     /// UDP payload, of all authentic packets.
     pub bytes_received: u64,
+    /// The datagrams' own bytes, copies included, since the path took these addresses.
+    pub payload_sent: u64,
+    /// The same for what has arrived.
+    pub payload_received: u64,
 }
 
 /// Whether UDP passes on a path.

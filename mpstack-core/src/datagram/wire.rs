@@ -15,6 +15,7 @@ pub const MAX_DATAGRAM: usize = 65_535 + 256;
 /// The UDP carrier has version 1 after the same two letters.
 const MAGIC: [u8; 3] = *b"MP\x02";
 const BACKUP: u8 = 0x80;
+const METERED: u8 = 0x40;
 pub(super) const SLOTS: usize = 8;
 pub(super) const HEADER_LEN: usize = 14;
 pub(super) const TAG_LEN: usize = 16;
@@ -52,11 +53,24 @@ pub(super) fn timestamp(time: Instant) -> u32 {
     (time.as_nanos() / 1000) as u32
 }
 
+/// Why a link is to be spared.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Cost {
+    pub backup: bool,
+    pub metered: bool,
+}
+
+impl Cost {
+    pub fn is_free(self) -> bool {
+        self == Self::default()
+    }
+}
+
 /// It travels in the clear, and is authenticated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Header {
     pub slot: u8,
-    pub backup: bool,
+    pub cost: Cost,
     pub session: u32,
     pub number: u64,
 }
@@ -69,8 +83,11 @@ impl Header {
         let mut rest = packet.strip_prefix(&MAGIC).ok_or(Rejection::Forged)?;
         let flags = rest.get_u8();
         let header = Self {
-            slot: flags & !BACKUP,
-            backup: flags & BACKUP != 0,
+            slot: flags & !(BACKUP | METERED),
+            cost: Cost {
+                backup: flags & BACKUP != 0,
+                metered: flags & METERED != 0,
+            },
             session: rest.get_u32(),
             number: rest.get_uint(6),
         };
@@ -83,7 +100,9 @@ impl Header {
     pub fn write(self, now: Instant, packet: &mut Vec<u8>) {
         packet.clear();
         packet.put_slice(&MAGIC);
-        packet.put_u8(self.slot | if self.backup { BACKUP } else { 0 });
+        let flag = |is_set, flag| if is_set { flag } else { 0 };
+        packet
+            .put_u8(self.slot | flag(self.cost.backup, BACKUP) | flag(self.cost.metered, METERED));
         packet.put_u32(self.session);
         packet.put_uint(self.number, 6);
         packet.put_u32(timestamp(now));
@@ -288,7 +307,10 @@ mod tests {
     fn a_packet_has_the_documented_bytes() {
         let header = Header {
             slot: 1,
-            backup: true,
+            cost: Cost {
+                backup: true,
+                metered: false,
+            },
             session: 0x0a0b_0c0d,
             number: 7,
         };

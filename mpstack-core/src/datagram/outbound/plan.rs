@@ -48,7 +48,7 @@ pub(in crate::datagram) struct Plan {
 /// Paths of a tier are used only if no lower tier has any. One timeout may be one lost packet,
 /// which is no reason to pay for a backup.
 fn tier(path: &Outlook) -> u8 {
-    match (path.backup, path.timeouts) {
+    match (path.cost.backup, path.timeouts) {
         (false, 0) => 0,
         (false, 1) => 1,
         (true, 0) => 2,
@@ -83,7 +83,9 @@ impl Plan {
                 overtaken_by: used().map(carried).sum::<f64>() as u64,
             }
         };
-        let may_copy = |path: &&Outlook| path.backup == first.backup && path.timeouts <= 2;
+        let may_copy = |path: &&Outlook| {
+            path.cost.backup == first.cost.backup && !path.cost.metered && path.timeouts <= 2
+        };
         let longest =
             |time: &dyn Fn(&Outlook) -> Duration| used().map(time).max().unwrap_or_default();
         let lateness = |path: &Outlook| match path.timeout <= MAX_REPAIR_TIME {

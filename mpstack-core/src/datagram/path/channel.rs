@@ -4,7 +4,7 @@ use mpstack_sched::Instant;
 
 use super::receipts::Receipts;
 use crate::datagram::crypto::{Opener, Sealer};
-use crate::datagram::wire::{Frame, Frames, Header, TAG_LEN};
+use crate::datagram::wire::{Cost, Frame, Frames, Header, TAG_LEN};
 use crate::datagram::{Rejection, Route, SessionConfig, Ticket};
 
 /// Where finished packets go.
@@ -20,7 +20,7 @@ pub(in crate::datagram) struct Opened<'a> {
 pub(in crate::datagram) struct Channel {
     session: u32,
     slot: u8,
-    pub backup: bool,
+    pub cost: Cost,
     pub(super) sealer: Sealer,
     opener: Opener,
     pub(super) receipts: Receipts,
@@ -40,7 +40,7 @@ impl Channel {
         Self {
             session: ticket.session_id(),
             slot,
-            backup: false,
+            cost: Cost::default(),
             sealer: Sealer::new(now, config.cipher.clone(), ticket.secret(is_client, slot)),
             opener: Opener::new(config.cipher.clone(), ticket.secret(!is_client, slot)),
             receipts: Receipts::new(),
@@ -81,7 +81,7 @@ impl Channel {
     pub(super) fn begin(&mut self, now: Instant) {
         let header = Header {
             slot: self.slot,
-            backup: self.backup,
+            cost: self.cost,
             session: self.session,
             number: self.sealer.next_number(),
         };

@@ -16,13 +16,15 @@ use self::flight::{Content, Flight, SEGMENT};
 use self::liveness::Liveness;
 use self::mtu::Mtu;
 use super::piece::{Piece, STALE_TIME, Treatment};
-use super::wire::{Ack, Frame, MAX_DATA_HEADER, OVERHEAD};
+use super::wire::{Ack, Cost, Frame, MAX_DATA_HEADER, OVERHEAD};
 use super::{PathState, PathStats, Route, Uplink};
 use crate::Group;
 use crate::congestion::{Class, PathKey, PathSettings, Wakeup};
 
 /// How often a client probes an idle path. NATs forget UDP after as little as 20 s.
 const KEEPALIVE: Duration = Duration::from_secs(15);
+/// The same on a backup or metered link, as for a subflow. It comes to 0.3 MB a day.
+const SPARING_KEEPALIVE: Duration = Duration::from_secs(45);
 /// How often a path is probed while others carry data, so that its delay and health are known.
 const STANDBY_PROBE: Duration = Duration::from_millis(250);
 /// After this many timeouts, what is in flight no longer holds the window.
@@ -34,7 +36,7 @@ const MIN_PART: usize = 64;
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Outlook {
     pub slot: usize,
-    pub backup: bool,
+    pub cost: Cost,
     pub timeouts: u32,
     /// See [`Flight::transit`].
     pub transit: u32,
@@ -63,6 +65,8 @@ pub(super) struct Path {
     /// Whether it asked its share for a grant in this poll, and in the one before.
     has_asked: [bool; 2],
     packets_sent: u64,
+    payload_sent: u64,
+    pub payload_received: u64,
 }
 
 impl Path {
@@ -84,6 +88,8 @@ impl Path {
             last_heard_at: now,
             has_asked: [false; 2],
             packets_sent: 0,
+            payload_sent: 0,
+            payload_received: 0,
         }
     }
 
@@ -110,7 +116,7 @@ impl Path {
         self.flight.share.join(now, group, &key, wakeup);
     }
 
-    pub fn outlook(&self, slot: usize, backup: bool) -> Option<Outlook> {
+    pub fn outlook(&self, slot: usize, cost: Cost) -> Option<Outlook> {
         let Flight { share, rtt, .. } = &self.flight;
         let transit = (self.flight.transit).filter(|_| self.state() == PathState::Up)?;
         let mut view = mpstack_sched::Path::new(PathId::new(0));
@@ -119,7 +125,7 @@ impl Path {
         let (_, measured) = share.demand(Class::Bulk, Duration::ZERO);
         Some(Outlook {
             slot,
-            backup,
+            cost,
             timeouts: self.timeouts(),
             transit,
             rtt: rtt.smoothed(),
@@ -167,11 +173,17 @@ impl Path {
 
     /// `is_busy` says whether the session is sending data.
     fn probe_at(&self, channel: &Channel, is_busy: bool) -> Option<Instant> {
-        let at = match (is_busy && !channel.backup, self.is_client) {
+        let is_free = channel.cost.is_free();
+        let keepalive = if is_free {
+            KEEPALIVE
+        } else {
+            SPARING_KEEPALIVE
+        };
+        let at = match (is_busy && is_free, self.is_client) {
             (true, _) => self.last_asked_at + STANDBY_PROBE,
-            (false, true) => self.last_asked_at + KEEPALIVE,
+            (false, true) => self.last_asked_at + keepalive,
             // A server asks only when the client's keepalives have stopped.
-            (false, false) => self.last_asked_at.max(self.last_heard_at) + 2 * KEEPALIVE,
+            (false, false) => self.last_asked_at.max(self.last_heard_at) + 2 * keepalive,
         };
         (self.timeouts() == 0).then_some(at)
     }
@@ -304,6 +316,7 @@ impl Path {
                 piece = front;
             }
             channel.put(&Frame::Data(piece.label, &piece.bytes));
+            self.payload_sent += piece.bytes.len() as u64;
             pieces.push(piece);
         }
         if pieces.is_empty() {
@@ -371,13 +384,15 @@ impl Path {
             local: self.route.local,
             remote: self.route.remote,
             state: self.state(),
-            backup: channel.backup,
+            backup: channel.cost.backup,
             rtt: self.flight.rtt.smoothed(),
             mtu: self.flight.mtu.size(),
             packets_sent: self.packets_sent,
             packets_lost: self.flight.packets_lost,
             bytes_sent: channel.bytes_sent,
             bytes_received: channel.bytes_received,
+            payload_sent: self.payload_sent,
+            payload_received: self.payload_received,
         }
     }
 }

@@ -27,6 +27,8 @@ pub(super) struct Mtu {
     is_probing: bool,
     probes_lost: u8,
     search_began: Instant,
+    /// Whether large data has crossed since then. An idle link is not worth a search's 10 kB.
+    is_wanted: bool,
     /// The last packet above the fallback size that arrived, and how many have been lost after it.
     large_acked: u64,
     large_lost: u8,
@@ -42,6 +44,7 @@ impl Mtu {
             is_probing: false,
             probes_lost: 0,
             search_began: now,
+            is_wanted: false,
             large_acked: 0,
             large_lost: 0,
         }
@@ -64,7 +67,7 @@ impl Mtu {
         if self.is_probing {
             return None;
         }
-        if now.since(self.search_began) > RAISE_TIME {
+        if now.since(self.search_began) > RAISE_TIME && std::mem::take(&mut self.is_wanted) {
             (self.ceiling, self.search_began) = (self.limit, now);
         }
         let size = match self.ceiling.saturating_sub(self.size) {
@@ -80,6 +83,7 @@ impl Mtu {
         if is_probe {
             (self.size, self.is_probing, self.probes_lost) = (self.size.max(size), false, 0);
         }
+        self.is_wanted |= !is_probe && size > self.size / 2;
         if size > self.fallback() {
             (self.large_acked, self.large_lost) = (self.large_acked.max(number), 0);
         }
@@ -104,5 +108,26 @@ impl Mtu {
     /// The probe was lost with everything else, which says nothing of its size.
     pub fn on_outage(&mut self) {
         self.is_probing = false;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_narrow_path_is_searched_again_only_if_it_carries_large_data() {
+        let mut mtu = Mtu::new(Instant::ZERO, MAX_SIZE);
+        while let Some(size) = mtu.next_probe(Instant::ZERO) {
+            match size {
+                ..=1400 => mtu.on_acked(0, size, true),
+                _ => mtu.on_lost(Instant::ZERO, 0, size, true),
+            }
+        }
+        let later = Instant::ZERO + 2 * RAISE_TIME;
+        mtu.on_acked(1, 100, false);
+        assert_eq!(mtu.next_probe(later), None);
+        mtu.on_acked(2, 1300, false);
+        assert_eq!(mtu.next_probe(later), Some(MAX_SIZE));
     }
 }
