@@ -48,6 +48,8 @@ pub(crate) struct Outbound {
     /// When to act on a DATA_ACK that does not move, and how often we have.
     pub stall_at: Option<Instant>,
     pub stalls: u32,
+    /// Whether the last of them found the peer's window closed.
+    pub window_was_closed: bool,
 }
 
 impl Outbound {

@@ -45,7 +45,9 @@ impl Connection {
                 subflow.probe(now);
             }
         }
-        if window_is_closed {
+        // A window that has opened since the last look may have done so just now.
+        if std::mem::replace(&mut outbound.window_was_closed, window_is_closed) || window_is_closed
+        {
             outbound.progress_at = now;
         } else if now.since(outbound.progress_at) > self.config.timeout {
             return self.fail(now, host, StreamError::TimedOut, true);

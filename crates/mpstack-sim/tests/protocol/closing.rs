@@ -236,3 +236,19 @@ fn reply_follows_a_data_fin_that_came_with_a_fin() -> Outcome {
     })?;
     net.failed(client)
 }
+
+#[test]
+fn a_pause_is_not_counted_as_a_timeout_whenever_it_ends() -> Outcome {
+    for pause in (4000..6000).step_by(40).map(ms) {
+        let config = config().timeout(secs(1)).receive_buffer(64 << 10);
+        let mut net = usual().config(config).build();
+        let (client, server) = net.establish()?;
+        net.pause_reading(client, true);
+        net.send(server, 200_000);
+        net.run_for(pause)?;
+        net.pause_reading(client, false);
+        net.drain(server)?;
+        assert_eq!(net.status(client).received, 200_000);
+    }
+    Ok(())
+}
