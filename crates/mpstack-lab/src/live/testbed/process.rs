@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::fs;
 use std::io::{BufRead, BufReader, Read};
 use std::process::{Child, ExitStatus};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -17,7 +18,10 @@ use super::Namespace;
 /// Older lines of output are forgotten.
 const KEPT_LINES: usize = 2_000;
 
-/// A running program. Dropping it kills it, and prints its log if a test is failing.
+/// Whether this is a test, whose output the harness shows only if it fails.
+pub(super) static IS_TEST: AtomicBool = AtomicBool::new(false);
+
+/// A running program. Dropping it kills it, and prints its log for a test that fails.
 #[derive(Debug)]
 pub struct Process {
     name: String,
@@ -144,7 +148,7 @@ impl Drop for Process {
     fn drop(&mut self) {
         let _ = self.child.kill();
         let _ = self.child.wait();
-        if thread::panicking() {
+        if IS_TEST.load(Ordering::Relaxed) {
             eprintln!("--- log of {} ---\n{}", self.name, self.stderr());
         }
     }

@@ -68,6 +68,7 @@ pub fn raise_descriptor_limit() -> Result<()> {
 ///
 /// If the body fails.
 pub fn live_test(body: impl FnOnce() -> Result<()>) {
+    super::process::IS_TEST.store(true, std::sync::atomic::Ordering::Relaxed);
     match privileged_copy() {
         Ok(None) => body().unwrap_or_else(|error| panic!("{error:?}")),
         Ok(Some(mut copy)) => {
