@@ -46,8 +46,9 @@ pub trait End: Send {
         limit: usize,
     ) -> Poll<io::Result<usize>>;
 
-    /// Follows each read: the sink's [`Self::share`] if that held the read back.
-    fn note_share(&mut self, _: Option<usize>) {}
+    /// Follows each read of so many bytes, says whether the sink held it back, and gives the sink's
+    /// [`Self::share`].
+    fn on_read(&mut self, _: usize, _: bool, _: &dyn Fn() -> Option<usize>) {}
 
     /// About half a second of what it can send, where it knows that.
     fn share(&self) -> Option<usize> {

@@ -84,7 +84,7 @@ impl Direction {
                 let read = ready!(source.poll_read(cx, sink.queue(), room));
                 match read.map_err(|error| self.cut(error))? {
                     0 => *self = Self::Ending,
-                    len => source.note_share((len >= room).then(|| sink.share()).flatten()),
+                    len => source.on_read(len, len >= room, &|| sink.share()),
                 }
                 sink.poll_flush(cx).map_err(Failure::Sink)
             }

@@ -122,7 +122,8 @@ impl End for Socket {
         loop {
             ready!(self.stream.poll_read_ready(cx))?;
             let mut buffer = Buffer::take();
-            let read = self.read(&mut buffer[..limit.min(CHUNK)]);
+            let limit = limit.min(CHUNK).min(self.receive_buffer.limit());
+            let read = self.read(&mut buffer[..limit]);
             match read.inspect_err(|error| self.note(error))? {
                 None => {}
                 Some(0) if self.is_cut => {
@@ -136,8 +137,8 @@ impl End for Socket {
         }
     }
 
-    fn note_share(&mut self, share: Option<usize>) {
-        self.receive_buffer.follow(&self.stream, share);
+    fn on_read(&mut self, len: usize, was_held_back: bool, share: &dyn Fn() -> Option<usize>) {
+        (self.receive_buffer).follow(&self.stream, len, was_held_back, share);
     }
 
     fn queue(&mut self) -> &mut Vec<Bytes> {

@@ -4,7 +4,7 @@ use std::{io::Write, thread, time::Duration};
 
 use mpstack_lab::live::{
     http::{HttpClient, pattern},
-    testbed::{Link, live_test, raise_descriptor_limit},
+    testbed::{Link, Transport, live_test, raise_descriptor_limit},
 };
 use socket2::SockRef;
 
@@ -15,10 +15,11 @@ fn an_uploader_on_slow_links_is_at_most_three_seconds_ahead() {
     const BYTES_PER_SECOND: u64 = 230_000;
     live_test(|| {
         let rig = Rig::with_links([Link::emulated(1.0, 20), Link::emulated(1.0, 40)])?;
-        let (_server, _client) = (rig.server("")?, rig.client("--warm 1")?);
+        let _server = rig.server("--allow 10.9.0.2")?;
+        let _client = rig.client("--warm 1 --transparent lan0")?;
         rig.warmed(1)?;
-        let mut upload = rig.socks(WEB)?;
-        SockRef::from(&upload).set_send_buffer_size(64_000)?;
+        let mut upload = (rig.lan()).connect(Transport::Tcp, "10.9.0.2:8000".parse()?)?;
+        SockRef::from(&upload).set_send_buffer_size(32_000)?;
         upload.write_all(b"POST / HTTP/1.1\r\nContent-Length: 100000000\r\n\r\n")?;
         let mut sent = 0;
         while rig.web.uploaded_bytes() < 3 * BYTES_PER_SECOND {
