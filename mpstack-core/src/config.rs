@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use mpstack_sched::{MAX_PATHS, SchedulerFactory};
 
-use crate::congestion::{CongestionControl, Group, IdleRestart, Priority};
+use crate::congestion::{CongestionControl, ControllerFactory, Group, IdleRestart, Priority};
 
 /// Settings that hold for a whole [`Endpoint`](crate::Endpoint).
 #[derive(Clone, Debug)]
@@ -87,7 +87,9 @@ pub struct ConnectionConfig {
     pub(crate) congestion_control: CongestionControl,
     pub(crate) group: Option<Group>,
     pub(crate) priority: Priority,
+    pub(crate) controller: Option<ControllerFactory>,
     pub(crate) multipath: bool,
+    pub(crate) unsent_limit: Option<u64>,
     pub(crate) checksum: bool,
     pub(crate) send_buffer: Option<u64>,
     pub(crate) receive_buffer: Option<u64>,
@@ -108,7 +110,9 @@ impl Default for ConnectionConfig {
             congestion_control: CongestionControl::default(),
             group: None,
             priority: Priority::default(),
+            controller: None,
             multipath: true,
+            unsent_limit: None,
             checksum: false,
             send_buffer: None,
             receive_buffer: None,
@@ -146,7 +150,21 @@ impl ConnectionConfig {
 
     /// The congestion control of every subflow.
     pub fn congestion_control(mut self, algorithm: CongestionControl) -> Self {
-        self.congestion_control = algorithm;
+        (self.congestion_control, self.controller) = (algorithm, None);
+        self
+    }
+
+    /// Congestion control of your own, in place of a built-in algorithm. On a path that a group
+    /// shares, that of the first connection to use it counts.
+    pub fn controller(mut self, factory: ControllerFactory) -> Self {
+        self.controller = Some(factory);
+        self
+    }
+
+    /// Takes writes only while fewer than this many bytes are unsent, as `TCP_NOTSENT_LOWAT` does,
+    /// so that the application chooses its data late.
+    pub fn unsent_limit(mut self, bytes: usize) -> Self {
+        self.unsent_limit = Some((bytes as u64).max(1));
         self
     }
 

@@ -68,6 +68,12 @@ pub enum StreamError {
     /// A router said that it cannot reach the destination, or may not.
     #[error("no route to host")]
     HostUnreachable,
+    /// The frame is larger than 64 MiB.
+    #[error("a frame may have 64 MiB at most")]
+    FrameTooLarge,
+    /// The application's scheduler or congestion controller panicked.
+    #[error("the connection's scheduler or congestion controller panicked")]
+    Panicked,
 }
 
 impl From<StreamError> for io::Error {
@@ -80,6 +86,8 @@ impl From<StreamError> for io::Error {
             StreamError::Aborted => io::ErrorKind::ConnectionAborted,
             StreamError::NetworkUnreachable => io::ErrorKind::NetworkUnreachable,
             StreamError::HostUnreachable => io::ErrorKind::HostUnreachable,
+            StreamError::FrameTooLarge => io::ErrorKind::InvalidInput,
+            StreamError::Panicked => io::ErrorKind::Other,
             StreamError::Finished => io::ErrorKind::BrokenPipe,
             StreamError::TooManyObjects => io::ErrorKind::QuotaExceeded,
         };

@@ -37,23 +37,25 @@ pub enum Event {
     /// The connection is over; [`Stream::error`](crate::Stream::error) says whether it failed. Data
     /// that had arrived can still be read.
     Closed,
-    /// The peer has all of a declared object.
+    /// The peer has all of a declared object or a frame.
     ObjectDelivered(ObjectReport),
+    /// A [`Frame`](crate::Frame) could not arrive in time, and none of it was sent.
+    FrameDropped(ObjectReport),
     /// A subflow changed state.
     Path(PathEvent),
     /// The connection goes on as plain TCP.
     FellBack,
 }
 
-/// The delivery of one declared object.
+/// What became of one declared object or frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ObjectReport {
-    /// What [`Stream::declare_object`](crate::Stream::declare_object) returned.
+    /// What the call that declared, ended or sent it returned.
     pub id: u64,
     /// Its size in bytes.
     pub size: u64,
-    /// From the writing of its first byte to the acknowledgement of its last.
+    /// From the writing of its first byte to the acknowledgement of its last, or to its dropping.
     pub elapsed: Duration,
 }
 

@@ -62,8 +62,11 @@ mod transmit;
 mod wire;
 
 pub use config::{ConnectionConfig, EndpointConfig};
-pub use congestion::{CongestionControl, Group, IdleRestart, Priority, UnknownCongestionControl};
-pub use connection::Stream;
+pub use congestion::{
+    AckReport, CongestionControl, CongestionController, ControllerFactory, Group, IdleRestart,
+    Priority, UnknownCongestionControl,
+};
+pub use connection::{Frame, Stream};
 pub use endpoint::Endpoint;
 pub use error::{OpenError, StreamError};
 pub use event::{ConnectionId, Event, ObjectReport, PathChange, PathEvent};

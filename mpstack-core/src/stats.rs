@@ -53,6 +53,15 @@ pub struct SubflowStats {
     pub bytes_received: u64,
     /// How often an idle period or a timeout took the congestion window back to its start.
     pub window_resets: u64,
+    /// The payload that it can carry from this end, in bits per second, once that has been measured.
+    pub bandwidth: Option<u64>,
+    /// The same for its whole path, which a group may share.
+    pub capacity: Option<u64>,
+    /// The share of segments from this end that its path has lately lost, from 0 to 1.
+    pub loss: f64,
+    /// The ID of the client's address (RFC 8684 3.2), which is the same at both ends. The address
+    /// of the first subflow has 0.
+    pub client_address_id: u8,
 }
 
 /// Whether a subflow can carry data.

@@ -50,8 +50,9 @@ pub use capture::Capture;
 pub use intercept::Interceptor;
 pub use listener::Listener;
 pub use mpstack_core::{
-    CongestionControl, ConnectionStats, Counters, Group, ObjectReport, PathChange, PathEvent,
-    Priority, SubflowState, SubflowStats, UnknownCongestionControl,
+    AckReport, CongestionControl, CongestionController, ConnectionStats, ControllerFactory,
+    Counters, Frame, Group, ObjectReport, PathChange, PathEvent, Priority, SubflowState,
+    SubflowStats, UnknownCongestionControl,
 };
 #[doc(no_inline)]
 pub use mpstack_sched as sched;

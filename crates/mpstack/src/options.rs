@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use mpstack_core::{CongestionControl, ConnectionConfig, Group, Priority};
+use mpstack_core::{CongestionControl, ConnectionConfig, ControllerFactory, Group, Priority};
 use mpstack_sched::SchedulerFactory;
 
 /// The settings of one connection, or of all that a listener accepts.
@@ -60,6 +60,17 @@ impl Options {
     /// Its claim on the paths that it shares with its [`group`](Self::group).
     pub fn priority(self, priority: Priority) -> Self {
         self.with(|config| config.priority(priority))
+    }
+
+    /// Congestion control of your own, in place of a built-in algorithm.
+    pub fn controller(self, factory: ControllerFactory) -> Self {
+        self.with(|config| config.controller(factory))
+    }
+
+    /// Takes writes only while fewer than this many bytes are unsent, as `TCP_NOTSENT_LOWAT` does,
+    /// so that the application chooses its data late.
+    pub fn unsent_limit(self, bytes: usize) -> Self {
+        self.with(|config| config.unsent_limit(bytes))
     }
 
     /// With `false`, speaks plain TCP on one path.

@@ -18,7 +18,9 @@ mod validation;
 mod wakeups;
 
 pub(crate) use algorithms::Sibling;
-pub use algorithms::{CongestionControl, UnknownCongestionControl};
+pub use algorithms::{
+    AckReport, CongestionControl, CongestionController, ControllerFactory, UnknownCongestionControl,
+};
 pub(crate) use fair_queue::Class;
 pub(crate) use flow::Flow;
 pub use flow::Priority;

@@ -31,6 +31,8 @@ pub(crate) struct Load {
 pub(crate) struct Experience {
     pub delivered: u64,
     pub link_rate: u64,
+    /// When a train last showed that rate.
+    pub measured_at: Instant,
     pub cwnd: u64,
     pub min_rtt: Duration,
     pub loss: LossRate,
@@ -93,7 +95,7 @@ impl Share {
             None => self.path.clone(),
             Some(_) => {
                 let old = self.path.lock();
-                let mut new = SharedPath::new(old.settings, Rtt::guess(old.rtt.smoothed()));
+                let mut new = SharedPath::new(old.settings.clone(), Rtt::guess(old.rtt.smoothed()));
                 new.set_mss(self.mss);
                 PathHandle::new(new)
             }
@@ -212,6 +214,11 @@ impl Share {
             return room.min(path.burst(self.mss));
         }
         0
+    }
+
+    /// When the path last answered any sender of its group.
+    pub fn answered_at(&self) -> Option<Instant> {
+        self.member.map(|_| self.path.lock().rtt.sampled_at())
     }
 
     /// Call when the sender has taken all that it wants for now.
@@ -382,6 +389,7 @@ impl Share {
         Experience {
             delivered: path.rate.delivered(),
             link_rate: path.link_rate(),
+            measured_at: path.rate.train_ended_at(),
             cwnd: path.window.cwnd,
             min_rtt: path.rtt.minimum(),
             loss: path.loss,

@@ -10,17 +10,19 @@ use super::fair_queue::FairQueue;
 use super::pacer::{MAX_BURST, Pacer};
 use super::rate::RateSampler;
 use super::validation::Validation;
-use super::{CongestionControl, IdleRestart, LossRate, Rtt, Stamp};
+use super::{CongestionControl, ControllerFactory, IdleRestart, LossRate, Rtt, Stamp};
 
 /// The first congestion window (RFC 6928).
 const INITIAL_SEGMENTS: u64 = 10;
 /// Senders renew a report of silence at each timeout, so one that is older has nobody behind it.
 const SILENCE_LIFETIME: Duration = Duration::from_secs(3);
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 #[cfg_attr(test, derive(Default))]
 pub(crate) struct PathSettings {
     pub algorithm: CongestionControl,
+    /// Takes the place of `algorithm`.
+    pub custom: Option<ControllerFactory>,
     pub idle_restart: IdleRestart,
     pub pacing: bool,
 }
@@ -106,7 +108,7 @@ impl PathHandle {
 impl SharedPath {
     pub fn new(settings: PathSettings, rtt: Rtt) -> Self {
         Self {
-            settings,
+            settings: settings.clone(),
             window: Window {
                 cwnd: 1,
                 ssthresh: u64::MAX,
@@ -118,7 +120,8 @@ impl SharedPath {
             queue: None,
             in_flight: 0,
             busy_senders: 0,
-            controller: settings.algorithm.build(),
+            controller: (settings.custom.as_ref())
+                .map_or_else(|| settings.algorithm.build(), ControllerFactory::build),
             validation: Validation::new(settings.idle_restart),
             pacer: settings.pacing.then(|| Pacer::new(INITIAL_SEGMENTS * 1460)),
             pacing_rate: 0,

@@ -226,10 +226,20 @@ impl Connection {
             }
         }
         self.outbound.queue.free_below(u64::MAX);
+        self.outbound.frames = Default::default();
         if !matches!(self.phase, Phase::Closed { .. }) {
             host.counters.connections_failed +=
                 u64::from(self.is_open() || self.role == Role::Client);
             self.enter_closed(now, host, Some(error));
+        }
+    }
+
+    pub(super) fn fail_if_panicked(&mut self, now: Instant, host: &mut Host) {
+        let controller = self.config.controller.as_ref();
+        if (self.planning.has_panicked() || controller.is_some_and(|c| c.has_panicked()))
+            && !matches!(self.phase, Phase::Closed { .. })
+        {
+            self.fail(now, host, StreamError::Panicked, true);
         }
     }
 
@@ -239,7 +249,7 @@ impl Connection {
     }
 
     fn has_exchanged_everything(&self) -> bool {
-        self.outbound.finishing && self.outbound.unacknowledged() == 0 && self.inbound.is_complete()
+        self.outbound.finishing && self.outbound.is_delivered() && self.inbound.is_complete()
     }
 
     pub(super) fn close_if_done(&mut self, now: Instant, host: &mut Host) {
@@ -289,7 +299,7 @@ impl Connection {
         self.outbound.progress_at = now;
         self.outbound.taken_at = now;
         let drops_data = self.is_open() && self.inbound.reassembly.span() > 0;
-        if drops_data || (self.phase == Phase::Opening && self.outbound.queue.end() == 0) {
+        if drops_data || (self.phase == Phase::Opening && self.outbound.is_delivered()) {
             self.fail(now, host, StreamError::Aborted, true);
         } else {
             self.finish(now);

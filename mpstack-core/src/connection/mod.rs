@@ -2,11 +2,15 @@
 //!
 //! [`Connection`] joins parts that own their state: its [`Mode`], its subflows, the two streams, the
 //! scheduler and the path manager. Its methods pass events between them, grouped by job: `open` and
-//! `join` for handshakes, `input` and `receive` on the way up, `planning` and `output` on the way
-//! down, then `paths`, `reinjection`, `fallback`, `close` and `timers`.
+//! `join` for handshakes, `input` and `receive` on the way up, `admission`, `planning` and `output`
+//! on the way down, then `paths`, `reinjection`, `fallback`, `close` and `timers`.
 
+mod admission;
 mod close;
 mod fallback;
+mod forecast;
+mod frames;
+mod guard;
 mod inbound;
 mod input;
 mod join;
@@ -21,6 +25,7 @@ mod reassembly;
 mod receive;
 mod reinjection;
 mod session;
+mod sounding;
 mod stream;
 mod timers;
 
@@ -29,6 +34,7 @@ use std::sync::Arc;
 
 use mpstack_sched::Instant;
 
+pub use frames::Frame;
 pub(crate) use open::SynRequest;
 pub use stream::Stream;
 
@@ -36,6 +42,7 @@ use self::inbound::Inbound;
 use self::mode::Mode;
 use self::outbound::Outbound;
 use self::planning::Planning;
+use self::sounding::Sounding;
 use crate::congestion::{Flow, PathKey};
 use crate::host::Host;
 use crate::memory::{Buffer, Loan, Memory};
@@ -81,6 +88,8 @@ pub(crate) struct Connection {
     race: Option<Box<Race>>,
     manager: PathManager,
     signals: Signals,
+    /// Once the application has asked for its bandwidth.
+    sounding: Option<Box<Sounding>>,
     /// When the connection fails, and how, unless a subflow works by then.
     give_up: Option<(Instant, StreamError)>,
     /// Until then the peer is presumed dead once no subflow works, because one of its sockets closed.
@@ -172,7 +181,7 @@ impl Connection {
 
     /// The payload that it buffers, in bytes.
     pub fn memory(&self) -> u64 {
-        self.outbound.queue.held() + self.inbound.reassembly.span() + self.held_on_subflows()
+        self.outbound.held() + self.inbound.reassembly.span() + self.held_on_subflows()
     }
 
     fn held_on_subflows(&self) -> u64 {
@@ -186,7 +195,7 @@ impl Connection {
             _ => self.inbound.promised().max(self.held_on_subflows()),
         };
         memory.record(&mut self.loan, Buffer::Receive, promised);
-        memory.record(&mut self.loan, Buffer::Send, self.outbound.queue.held());
+        memory.record(&mut self.loan, Buffer::Send, self.outbound.held());
     }
 
     /// Offers the peer as much window as the reader's pace and the endpoint's memory allow.

@@ -18,6 +18,8 @@ struct Declared {
     id: u64,
     range: Range<u64>,
     started_at: Instant,
+    /// Its end is where the writer put it, and no guess.
+    is_ended: bool,
 }
 
 #[derive(Debug, Default)]
@@ -28,6 +30,8 @@ pub(super) struct Objects {
     declared: VecDeque<Declared>,
     declared_end: u64,
     next_id: u64,
+    /// When the first byte past the last declared object was written.
+    undeclared_since: Option<Instant>,
     /// Whether the buffer cut the last write short, so that the next one continues it.
     last_write_was_cut: bool,
 }
@@ -38,23 +42,75 @@ impl Objects {
     }
 
     pub fn declare(&mut self, now: Instant, written: u64, size: u64) -> Result<u64, StreamError> {
-        if self.declared.len() >= MAX_DECLARED {
-            return Err(StreamError::TooManyObjects);
-        }
+        let id = self.new_id()?;
+        self.undeclared_since = None;
         let start = self.declared_end.max(written);
         self.declared_end = start.saturating_add(size).min(MAX_OFFSET);
         let range = start..self.declared_end;
         if !range.is_empty() {
             self.all.push(Object::new(range.clone(), true));
         }
-        let id = self.next_id;
-        self.next_id += 1;
         self.declared.push_back(Declared {
             id,
             range,
             started_at: now,
+            is_ended: false,
         });
         Ok(id)
+    }
+
+    pub fn new_id(&mut self) -> Result<u64, StreamError> {
+        if self.declared.len() >= MAX_DECLARED {
+            return Err(StreamError::TooManyObjects);
+        }
+        self.next_id += 1;
+        Ok(self.next_id - 1)
+    }
+
+    /// Ends the oldest object that the writer has begun and not ended, or else makes one of all
+    /// that follows the last. Objects that were declared after it keep their sizes.
+    pub fn end(&mut self, now: Instant, written: u64) -> Result<u64, StreamError> {
+        let is_open = |object: &Declared| !object.is_ended && object.range.start <= written;
+        let Some(position) = self.declared.iter().position(is_open) else {
+            let (id, started_at) = (self.new_id()?, self.undeclared_since.unwrap_or(now));
+            self.claim(id, self.declared_end.min(written)..written, started_at);
+            return Ok(id);
+        };
+        let object = &mut self.declared[position];
+        (object.range.end, object.is_ended) = (written, true);
+        let id = object.id;
+        self.lay_out_from(position);
+        Ok(id)
+    }
+
+    /// Makes an object of the last bytes written. Declarations that reach into them give way.
+    pub fn claim(&mut self, id: u64, range: Range<u64>, started_at: Instant) {
+        let position = (self.declared).partition_point(|other| other.range.start < range.start);
+        if let Some(before) = position.checked_sub(1).map(|last| &mut self.declared[last]) {
+            before.range.end = before.range.end.min(range.start);
+        }
+        let object = Declared {
+            id,
+            range,
+            started_at,
+            is_ended: true,
+        };
+        self.declared.insert(position, object);
+        self.lay_out_from(position);
+    }
+
+    /// Has the declared objects after `position` follow it without a gap.
+    fn lay_out_from(&mut self, position: usize) {
+        let mut start = self.declared[position].range.start;
+        self.truncate(start);
+        for object in self.declared.range_mut(position..) {
+            let end = (start + (object.range.end - object.range.start)).min(MAX_OFFSET);
+            object.range = start..end;
+            self.all
+                .extend((start < end).then(|| Object::new(start..end, true)));
+            start = end;
+        }
+        (self.declared_end, self.undeclared_since) = (start, None);
     }
 
     pub fn on_write(&mut self, now: Instant, range: Range<u64>, was_cut: bool) {
@@ -71,6 +127,9 @@ impl Objects {
         let continues = std::mem::replace(&mut self.last_write_was_cut, was_cut)
             || self.pending().len() >= MAX_UNDECLARED;
         let undeclared = range.start.max(self.declared_end)..range.end;
+        if !undeclared.is_empty() {
+            self.undeclared_since.get_or_insert(now);
+        }
         match self.all[self.first..].last_mut() {
             _ if undeclared.is_empty() => {}
             Some(last) if continues && !last.declared => last.end = undeclared.end,
@@ -152,6 +211,30 @@ mod tests {
         });
         assert_eq!(reports, [(0, 100, 15), (1, 0, 13), (2, 50, 13)]);
         assert_eq!(objects.pending().len(), 1);
+    }
+
+    #[test]
+    fn ending_an_object_corrects_its_size_and_keeps_the_next_in_place() {
+        let mut objects = Objects::default();
+        for size in [100, 50, 70] {
+            objects.declare(at(0), 0, size).unwrap();
+        }
+        // The first grows by a record's overhead, the second is skipped, and the third falls short.
+        objects.on_write(at(0), 0..129, false);
+        assert_eq!([(); 2].map(|()| objects.end(at(0), 129)), [Ok(0), Ok(1)]);
+        objects.on_write(at(1), 129..150, false);
+        assert_eq!(objects.end(at(1), 150), Ok(2));
+        objects.on_write(at(2), 150..160, false);
+        objects.on_write(at(3), 160..170, false);
+        assert_eq!(objects.end(at(3), 170), Ok(3));
+        let expected = [0..129, 129..150, 150..170].map(|range| Object::new(range, true));
+        assert_eq!(objects.pending(), expected);
+
+        let mut reports = Vec::new();
+        objects.on_acked(at(9), 170, |r| {
+            reports.push((r.size, r.elapsed.as_millis()))
+        });
+        assert_eq!(reports, [(129, 9), (0, 9), (21, 8), (20, 7)]);
     }
 
     #[test]

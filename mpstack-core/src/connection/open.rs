@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use mpstack_sched::Instant;
 
+use super::guard::Guarded;
 use super::session::Session;
 use super::{Connection, Inbound, Mode, Outbound, Phase, Planning, Role};
 use crate::congestion::Flow;
@@ -40,8 +41,11 @@ impl Connection {
         role: Role,
         tuple: FourTuple,
         offer: Option<(Key, bool)>,
-        config: Arc<ConnectionConfig>,
+        mut config: Arc<ConnectionConfig>,
     ) -> Self {
+        if let Some(factory) = config.controller.as_ref().map(|f| f.for_connection()) {
+            Arc::make_mut(&mut config).controller = Some(factory);
+        }
         let token = offer.map(|(key, _)| key.token);
         host.tokens.extend(token.map(|token| (token, id.index)));
         let mut loan = Loan::default();
@@ -63,10 +67,11 @@ impl Connection {
             inbound: Inbound::new(now, config.receive_buffer),
             loan,
             flow: Flow::new(config.priority),
-            planning: Planning::new(config.scheduler.build()),
+            planning: Planning::new(Guarded::build(&config.scheduler)),
             race: None,
             manager: PathManager::default(),
             signals: Signals::default(),
+            sounding: None,
             give_up: Some((
                 now + config.timeout.min(OPEN_TIMEOUT),
                 StreamError::TimedOut,

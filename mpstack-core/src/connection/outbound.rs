@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use mpstack_sched::{Backlog, Instant};
 
+use super::frames::Frames;
 use super::objects::Objects;
 use super::{Connection, Mode};
 use crate::Event;
@@ -28,6 +29,7 @@ pub(crate) struct Outbound {
     pub queue: SendQueue,
     pub backlog: Backlog,
     pub(super) objects: Objects,
+    pub(super) frames: Frames,
     /// The DATA_ACK.
     pub acked: u64,
     pub window_end: u64,
@@ -67,6 +69,21 @@ impl Outbound {
         self.queue.end() - self.acked
     }
 
+    /// Bytes that have never left, those of waiting frames included.
+    pub fn unsent(&self) -> u64 {
+        self.backlog.unsent() + self.frames.bytes()
+    }
+
+    /// The bytes that it keeps in memory.
+    pub fn held(&self) -> u64 {
+        self.queue.held() + self.frames.bytes()
+    }
+
+    /// Whether the peer has all that the application has handed over.
+    pub fn is_delivered(&self) -> bool {
+        self.unacknowledged() == 0 && self.frames.is_empty()
+    }
+
     pub fn reinject(&mut self, range: Range<u64>) {
         (self.reinjections).insert(range.start.max(self.acked)..range.end);
     }
@@ -83,7 +100,7 @@ impl Outbound {
 
     /// Whether everything is sent, and the peer has yet to confirm that no more will come.
     pub fn owes_fin(&self) -> bool {
-        self.finishing && !self.fin_acked && self.backlog.unsent() == 0
+        self.finishing && !self.fin_acked && self.backlog.unsent() == 0 && self.frames.is_empty()
     }
 }
 
@@ -135,7 +152,7 @@ impl Connection {
     pub(super) fn class(&self) -> Class {
         let outbound = &self.outbound;
         self.flow
-            .class(outbound.backlog.unsent(), outbound.unacknowledged())
+            .class(outbound.unsent(), outbound.unacknowledged())
     }
 
     /// Takes the peer's word that it has everything below `offset`.
@@ -157,14 +174,7 @@ impl Connection {
             .for_each(|subflow| subflow.forget_below(offset));
         self.report_objects(now, host);
         self.planning.is_stale = true;
-        if self.outbound.writer_waits {
-            let size = self.send_buffer(host);
-            // Waking the writer for every ACK would have it write in crumbs.
-            if size.saturating_sub(self.outbound.unacknowledged()) >= (size / 8).min(256 << 10) {
-                self.outbound.writer_waits = false;
-                self.notify(host, Event::Writable);
-            }
-        }
+        self.wake_writer(host);
     }
 
     pub(super) fn report_objects(&mut self, now: Instant, host: &mut Host) {

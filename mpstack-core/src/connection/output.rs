@@ -37,12 +37,19 @@ impl Connection {
             }
         }
         if self.is_open() {
-            if let Some(assignment) = self.next_assignment(now, host) {
+            self.admit_frame(now, host);
+            if let Some(assignment) =
+                (self.next_assignment(now, host)).or_else(|| self.next_sounding(now))
+            {
                 self.send_assignment(now, host, assignment, out);
+                if self.config.unsent_limit.is_some() {
+                    self.wake_writer(host);
+                }
                 return true;
             }
             self.send_fin_if_owed();
         }
+        self.fail_if_panicked(now, host);
         let control = self.next_signal(now).or_else(|| {
             self.subflows
                 .ids()

@@ -160,6 +160,7 @@ impl Connection {
             is_working: subflow.is_working(),
             any_works: self.subflows.any_works(),
             last_data_at: self.last_data_at,
+            carried: self.outbound.queue.end() + self.inbound.reassembly.next(),
             // Only a client can reopen a NAT, and its probes spare the server from asking.
             keepalive: self.config.keepalive * if self.role == Role::Client { 1 } else { 3 },
         })

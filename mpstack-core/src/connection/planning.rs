@@ -5,15 +5,17 @@
 
 use std::ops::Range;
 
-use mpstack_sched::{Ack, Backlog, Flight, Instant, Path, PathId, Paths, Scheduler, View};
+use mpstack_sched::{Ack, Backlog, Flight, Instant, PathId, Paths, Scheduler, View};
 
 use super::Connection;
+use super::guard::Guarded;
+use super::sounding::MIN_COPY;
 use crate::congestion::Class;
 use crate::host::Host;
 use crate::subflow::{Subflow, SubflowId};
 
 pub(crate) struct Planning {
-    scheduler: Box<dyn Scheduler>,
+    scheduler: Guarded,
     /// Something changed since the scheduler last ran.
     pub is_stale: bool,
     pulled_since_run: bool,
@@ -33,7 +35,7 @@ pub(super) struct Assignment {
 }
 
 impl Planning {
-    pub(super) fn new(scheduler: Box<dyn Scheduler>) -> Self {
+    pub(super) fn new(scheduler: Guarded) -> Self {
         Self {
             scheduler,
             is_stale: true,
@@ -47,27 +49,31 @@ impl Planning {
 
     pub(super) fn on_ack(&mut self, ack: Option<Ack>, loss: Option<(PathId, Instant)>) {
         if let Some(ack) = ack {
-            self.scheduler.on_ack(&ack);
+            self.scheduler.call(|s| s.on_ack(&ack));
         }
         if let Some((path, now)) = loss {
-            self.scheduler.on_loss(path, now);
+            self.scheduler.call(|s| s.on_loss(path, now));
         }
         self.is_stale = true;
     }
 
     pub(super) fn on_sent(&mut self, flight: &Flight) {
-        self.scheduler.on_sent(flight);
+        self.scheduler.call(|s| s.on_sent(flight));
         self.pulled_since_run = true;
     }
 
     pub(super) fn on_resent(&mut self, flight: &Flight) {
-        self.scheduler.on_resent(flight);
+        self.scheduler.call(|s| s.on_resent(flight));
         self.is_stale = true;
     }
 
     pub(super) fn forget(&mut self, path: PathId, backlog: &mut Backlog) {
         backlog.untag_path(path);
-        self.scheduler.on_path_removed(path);
+        self.scheduler.call(|s| s.on_path_removed(path));
+    }
+
+    pub(super) fn has_panicked(&self) -> bool {
+        self.scheduler.has_panicked()
     }
 
     /// The first unsent bytes leave on any subflow with room, whatever their tag.
@@ -81,7 +87,7 @@ impl Connection {
         self.outbound.backlog.untag_all();
         self.planning = Planning {
             uses_backups: self.planning.uses_backups,
-            ..Planning::new(scheduler)
+            ..Planning::new(Guarded::new(scheduler))
         };
     }
 
@@ -103,6 +109,11 @@ impl Connection {
         } else if self.give_up.is_none() {
             self.give_up = Some(self.patience_without_paths(now));
         }
+    }
+
+    /// The subflows that take new data now.
+    pub(super) fn usable(&self) -> impl Iterator<Item = &Subflow> {
+        (self.subflows.iter()).filter(|subflow| self.is_usable(subflow.id()))
     }
 
     fn is_usable(&self, id: SubflowId) -> bool {
@@ -132,7 +143,7 @@ impl Connection {
     /// With nothing left but copies, it takes only what the other connections leave.
     fn class_of_assignments(&self) -> Class {
         let outbound = &self.outbound;
-        let only_copies = outbound.backlog.unsent() == 0 && outbound.reinjections.is_empty();
+        let only_copies = outbound.unsent() == 0 && outbound.reinjections.is_empty();
         match self.class() {
             Class::Fresh | Class::Bulk if only_copies => Class::Spare,
             class => class,
@@ -189,7 +200,7 @@ impl Connection {
     }
 
     /// The usable subflow with the lowest RTT among those that may send now, and its budget.
-    fn quickest_with_room(&mut self, now: Instant) -> Option<(SubflowId, u64)> {
+    pub(super) fn quickest_with_room(&mut self, now: Instant) -> Option<(SubflowId, u64)> {
         let budgets = self
             .subflows
             .ids()
@@ -198,6 +209,29 @@ impl Connection {
             .filter(|&(budget, ..)| budget > 0)
             .min_by_key(|&(_, rtt, _)| rtt)
             .map(|(budget, _, id)| (id, budget))
+    }
+
+    /// Copies that measure a path, when nothing else waits.
+    pub(super) fn next_sounding(&mut self, now: Instant) -> Option<Assignment> {
+        let unacknowledged = self.outbound.acked..self.outbound.queue.end();
+        if self.outbound.unacknowledged() < MIN_COPY
+            || self.outbound.unsent() > 0
+            || !self.mode.may_join()
+        {
+            return None;
+        }
+        let mut sounding = self.sounding.take()?;
+        let chosen = sounding.choose(now, self.usable()).map(Subflow::id);
+        let assignment = chosen.and_then(|id| {
+            let range = sounding.take(unacknowledged, self.budget(now, id))?;
+            Some(Assignment {
+                id,
+                range,
+                is_repeat: true,
+            })
+        });
+        self.sounding = Some(sounding);
+        assignment
     }
 
     fn next_reinjection(&mut self, now: Instant) -> Option<Assignment> {
@@ -278,11 +312,9 @@ impl Connection {
         let class = self.class();
         let is_offered = |subflow: &&Subflow| subflow.is_working() && !subflow.is_shunned;
         for subflow in self.subflows.iter().filter(is_offered) {
-            let Some(mut path) = subflow.slot.map(Path::new) else {
+            let Some(mut path) = subflow.describe(class) else {
                 continue;
             };
-            subflow.tcb.sender.describe(class, &mut path);
-            path.backup = subflow.is_backup();
             path.local_queue = host.paths.addresses.local_queue(subflow.path().local);
             paths.push(path);
         }
@@ -302,7 +334,7 @@ impl Connection {
         view.oldest = holders.min_by_key(|flight| flight.sent_at);
         self.planning
             .scheduler
-            .schedule(&view, &mut self.outbound.backlog);
+            .call(|s| s.schedule(&view, &mut self.outbound.backlog));
 
         let requests = self.outbound.backlog.take_requests();
         self.planning.wake_at = requests.wake_at.filter(|&at| at > now);
@@ -311,7 +343,7 @@ impl Connection {
             // With one path there is nowhere to turn, and a backup waits for a real timeout.
             subflow.liveness.patience = path
                 .filter(|_| view.paths.len() > 1)
-                .and_then(|path| self.planning.scheduler.silence_limit(path));
+                .and_then(|path| self.planning.scheduler.call(|s| s.silence_limit(path))?);
             let Some(path) = path else { continue };
             if requests.penalised(path.id) {
                 subflow.tcb.sender.penalise(now);

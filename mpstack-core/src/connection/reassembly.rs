@@ -136,6 +136,18 @@ impl Reassembly {
         }
     }
 
+    /// Copies as much of what is in order as fits, and returns how much that was.
+    pub fn peek(&self, buffer: &mut [u8]) -> usize {
+        let wanted = self.readable().min(buffer.len() as u64) as usize;
+        let mut filled = 0;
+        for page in &self.pages {
+            let length = page.len().min(wanted - filled);
+            buffer[filled..filled + length].copy_from_slice(&page[..length]);
+            filled += length;
+        }
+        filled
+    }
+
     /// Takes up to `limit` bytes that are in order.
     pub fn take(&mut self, limit: usize) -> Bytes {
         let length = self

@@ -2,12 +2,13 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use mpstack_sched::{Instant, Scheduler};
 
-use super::Connection;
-use crate::config::fixed_buffer;
+use super::{Connection, Frame, Role};
+use crate::config::{MAX_TUNED_BUFFER, fixed_buffer};
 use crate::congestion::Flow;
 use crate::host::Host;
 use crate::send_queue::SendQueue;
@@ -34,10 +35,11 @@ impl Stream<'_> {
     /// How many bytes a write would take now, at least one. Writing may begin before the handshake ends.
     pub fn send_capacity(&mut self) -> Result<usize, StreamError> {
         self.check_writable()?;
-        let free = self
-            .connection
-            .send_buffer(self.host)
-            .saturating_sub(self.connection.outbound.unacknowledged());
+        // A write may be taken in part, and a frame must not land in the middle of it.
+        let free = match self.connection.outbound.frames.is_empty() {
+            true => self.connection.room(self.host),
+            false => 0,
+        };
         self.connection.outbound.writer_waits |= free == 0;
         if free == 0 {
             Err(StreamError::WouldBlock)
@@ -67,32 +69,8 @@ impl Stream<'_> {
             return self.check_writable().map(|()| 0);
         }
         let length = offered.min(self.send_capacity()?);
-        let Connection {
-            outbound,
-            subflows,
-            planning,
-            manager,
-            flow,
-            ..
-        } = &mut *self.connection;
-        if outbound.unacknowledged() == 0 {
-            outbound.progress_at = self.now;
-            manager.on_activity(self.now);
-            for subflow in subflows.working_mut() {
-                self.host.paths.estimates.seed(self.now, &mut subflow.tcb);
-            }
-        }
-        if outbound.backlog.unsent() == 0 {
-            flow.on_resume(self.now);
-        }
-        let start = outbound.queue.end();
-        push(&mut outbound.queue, length);
-        outbound.backlog.push(length as u64);
-        outbound
-            .objects
-            .on_write(self.now, start..start + length as u64, length < offered);
-        planning.is_stale = true;
-        self.connection.record_memory(&mut self.host.memory);
+        let push = |queue: &mut SendQueue| push(queue, length);
+        (self.connection).append(self.now, self.host, length, length < offered, push);
         Ok(length)
     }
 
@@ -109,6 +87,76 @@ impl Stream<'_> {
         self.connection.planning.is_stale = true;
         self.connection.report_objects(self.now, self.host);
         Ok(id)
+    }
+
+    /// Ends the current object after the last byte written, and returns its id.
+    ///
+    /// That is the oldest declared object that was not ended yet, whatever size was declared.
+    /// Without one, it is all that was written since the last object.
+    pub fn end_object(&mut self) -> Result<u64, StreamError> {
+        self.check_writable()?;
+        let outbound = &mut self.connection.outbound;
+        let id = outbound.objects.end(self.now, outbound.queue.end())?;
+        self.connection.planning.is_stale = true;
+        self.connection.report_objects(self.now, self.host);
+        Ok(id)
+    }
+
+    /// Takes all of `frame`, if the send buffer has any room. Returns the id under which its
+    /// delivery or its dropping is reported. Writes wait until no frame does.
+    pub fn send_frame(&mut self, frame: &Frame) -> Result<u64, StreamError> {
+        self.check_writable()?;
+        let connection = &mut *self.connection;
+        if frame.size() > MAX_TUNED_BUFFER {
+            return Err(StreamError::FrameTooLarge);
+        }
+        let has_room = connection.room(self.host) > 0 && !connection.outbound.frames.is_full();
+        let Some(Ok(id)) = has_room.then(|| connection.outbound.objects.new_id()) else {
+            connection.outbound.writer_waits = true;
+            return Err(StreamError::WouldBlock);
+        };
+        connection.outbound.frames.push(self.now, id, frame);
+        connection.record_memory(&mut self.host.memory);
+        self.host.counters.objects_declared += 1;
+        Ok(id)
+    }
+
+    /// The payload that the paths in use can carry for this connection, in bits per second. `None`
+    /// until one has been measured, which takes a few segments in a row; 0 while no path works.
+    ///
+    /// For 2 s after a call, a path whose data is too thin to measure also carries six segments of
+    /// copies, up to five times a second and an eighth of its rate.
+    pub fn bandwidth(&mut self) -> Option<u64> {
+        (self.connection.sounding.get_or_insert_default()).on_question(self.now);
+        let rates = self.connection.usable().filter_map(Subflow::bandwidth);
+        let is_cut_off = self.connection.is_open() && !self.connection.subflows.any_works();
+        (rates.reduce(|sum, rate| sum + rate).map(|rate| 8 * rate)).or(is_cut_off.then_some(0))
+    }
+
+    /// The bytes that were written or wait in frames, and have not left yet.
+    pub fn unsent(&self) -> u64 {
+        self.connection.outbound.unsent()
+    }
+
+    /// Changes [`ConnectionConfig::unsent_limit`](crate::ConnectionConfig::unsent_limit).
+    pub fn set_unsent_limit(&mut self, bytes: usize) {
+        Arc::make_mut(&mut self.connection.config).unsent_limit = Some((bytes as u64).max(1));
+        self.connection.wake_writer(self.host);
+    }
+
+    /// How long the last of `size` bytes that are written now should take to reach the peer. `None`
+    /// while no path works.
+    pub fn delivery_time(&self, size: u64) -> Option<Duration> {
+        (self.connection.forecast(self.now, self.unsent())).delivery_time(size)
+    }
+
+    /// Like [`read`](Self::read), but leaves the bytes to be read again.
+    pub fn peek(&mut self, buffer: &mut [u8]) -> Result<usize, StreamError> {
+        let reassembly = &self.connection.inbound.reassembly;
+        match reassembly.readable() {
+            0 => self.read(buffer),
+            _ => Ok(reassembly.peek(buffer)),
+        }
     }
 
     /// Takes up to `limit` bytes. `None` means that the peer finished the stream and all of it was
@@ -221,7 +269,7 @@ impl Stream<'_> {
     pub fn is_acknowledged(&self) -> bool {
         let Connection { outbound, .. } = &*self.connection;
         let awaits_end = outbound.finishing && !outbound.fin_acked && self.error().is_none();
-        outbound.unacknowledged() == 0 && !awaits_end
+        outbound.is_delivered() && !awaits_end
     }
 
     /// Whether it is plain TCP, although a new connection to the same peer would probably be MPTCP.
@@ -249,7 +297,11 @@ impl Stream<'_> {
             bytes_acked: connection.outbound.acked,
             bytes_received: connection.inbound.reassembly.next(),
             duplicate_bytes: connection.outbound.duplicate_bytes,
-            subflows: connection.subflows.iter().map(Subflow::stats).collect(),
+            subflows: connection
+                .subflows
+                .iter()
+                .map(|subflow| subflow.stats(connection.role == Role::Client))
+                .collect(),
         }
     }
 }

@@ -53,6 +53,7 @@ impl Connection {
         [
             self.manager.deadline(),
             self.outbound.stall_at,
+            self.outbound.frames.deadline(),
             self.planning.wake_at,
             self.mode.deadline(),
             signal_at,
@@ -73,6 +74,7 @@ impl Connection {
             }
         }
         self.run_race(now, host);
+        self.drop_overdue_frames(now, host);
         if !self.is_open() {
             return;
         }

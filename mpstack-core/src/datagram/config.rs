@@ -26,6 +26,7 @@ impl SessionConfig {
             cipher,
             settings: PathSettings {
                 algorithm: connections.congestion_control,
+                custom: None,
                 idle_restart: connections.idle_restart,
                 pacing: connections.pacing,
             },

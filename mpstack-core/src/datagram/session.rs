@@ -126,7 +126,8 @@ impl Session {
             let choice = dialer.choice(index);
             slot.channel.cost = choice.map(|(uplink, _)| uplink.cost).unwrap_or_default();
             if slot.path.as_ref().map(|path| path.route) != choice.map(|(_, route)| route) {
-                let path = |(uplink, route)| Path::new(now, self.settings, route, Some(uplink));
+                let path =
+                    |(uplink, route)| Path::new(now, self.settings.clone(), route, Some(uplink));
                 slot.replace(choice.map(path), &mut self.lost);
             }
         }
@@ -196,7 +197,7 @@ impl Session {
                 (Frame::Challenge(token), Some(path)) => path.on_challenge(token),
                 (Frame::Response { token, address_id }, _) => {
                     if let Some(proven) = slot.candidate.take_if(|asked| asked.token == token) {
-                        let mut path = Path::new(now, self.settings, proven.route, None);
+                        let mut path = Path::new(now, self.settings.clone(), proven.route, None);
                         path.address_id = address_id;
                         slot.replace(Some(path), &mut self.lost);
                     }
@@ -257,7 +258,7 @@ impl Session {
                 && let Role::Client(dialer) = &mut self.role
                 && let Some((uplink, route)) = dialer.advance(index)
             {
-                let next = Path::new(now, self.settings, route, Some(uplink));
+                let next = Path::new(now, self.settings.clone(), route, Some(uplink));
                 let earlier = std::mem::replace(path, next);
                 path.succeed(earlier);
             }

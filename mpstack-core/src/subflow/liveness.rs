@@ -1,7 +1,8 @@
 //! Whether a subflow still works.
 //!
 //! A sender learns it from missing ACKs. A receiver, and anyone on an unused path, must ask: about
-//! once a second while the connection carries data, and at the keepalive interval otherwise.
+//! once a second while the connection carries data, and at the keepalive interval otherwise. In a
+//! group, an answer to one subflow speaks for the others on its path.
 
 use std::time::Duration;
 
@@ -15,6 +16,11 @@ use crate::wire::mptcp::reason;
 const ACTIVE_PROBE_INTERVAL: Duration = Duration::from_secs(1);
 /// Backup links are usually metered.
 const BACKUP_PROBE_INTERVAL: Duration = Duration::from_secs(10);
+/// A backup is watched that closely only once the connection has carried more than a few pings.
+const BACKUP_PROBE_BYTES: u64 = 4096;
+/// A subflow that has heard nothing for this many intervals asks, whatever the others have heard:
+/// its own NAT mapping may be gone.
+const SHARED_INTERVALS: u32 = 10;
 const PROBES_UNTIL_SILENT: u32 = 2;
 /// A silent subflow is reset after this long if another works.
 const SILENT_LIFETIME: Duration = Duration::from_secs(15);
@@ -31,6 +37,8 @@ pub(crate) struct Circumstances {
     /// Whether any subflow can.
     pub any_works: bool,
     pub last_data_at: Instant,
+    /// The bytes of both streams so far.
+    pub carried: u64,
     pub keepalive: Duration,
 }
 
@@ -65,6 +73,8 @@ pub(crate) struct Liveness {
     /// The timestamp that the answer will echo. The peer's own probe may arrive before that answer.
     probe_timestamp: Option<u32>,
     probed_at: Instant,
+    /// What the connection had carried at the last probe of the timer's.
+    carried: u64,
     /// How long the scheduler lets data go unacknowledged, if less than the retransmission timeout.
     pub patience: Option<Duration>,
 }
@@ -78,6 +88,7 @@ impl Liveness {
             probe: None,
             probe_timestamp: None,
             probed_at: now,
+            carried: 0,
             patience: None,
         }
     }
@@ -126,15 +137,19 @@ impl Liveness {
         if let Some(unanswered) = self.probe {
             return Some(self.probed_at + backed_off(sender.rtt.timeout(), unanswered));
         }
-        if around.last_data_at > self.probed_at || self.is_silent() {
-            let interval = if around.is_backup {
-                BACKUP_PROBE_INTERVAL
-            } else {
-                ACTIVE_PROBE_INTERVAL
-            };
-            return Some(self.probed_at.max(sender.rtt.sampled_at()) + interval);
-        }
-        Some(tcb.last_received_at + around.keepalive)
+        let (interval, least) = match around.is_backup {
+            true => (BACKUP_PROBE_INTERVAL, BACKUP_PROBE_BYTES),
+            false => (ACTIVE_PROBE_INTERVAL, 0),
+        };
+        let is_active =
+            around.last_data_at > self.probed_at && around.carried >= self.carried + least;
+        let (since, interval) = match is_active || self.is_silent() {
+            true => (self.probed_at.max(sender.rtt.sampled_at()), interval),
+            false => (tcb.last_received_at, around.keepalive),
+        };
+        let latest = tcb.last_received_at + interval * (SHARED_INTERVALS - 1);
+        let answered_at = sender.share.answered_at().filter(|_| !self.is_silent());
+        Some(answered_at.map_or(since, |at| since.max(at.min(latest))) + interval)
     }
 
     pub fn deadline(&self, tcb: &Tcb, around: Circumstances) -> Option<Instant> {
@@ -171,6 +186,7 @@ impl Liveness {
                 (verdict.is_silent, verdict.unanswered_at) = (true, Some(self.probed_at));
             }
             self.send_probe(now, tcb, unanswered);
+            self.carried = around.carried;
             verdict.is_idle = now.since(around.last_data_at) >= ACTIVE_PROBE_INTERVAL / 2;
         }
         if verdict.is_silent {

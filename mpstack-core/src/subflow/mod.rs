@@ -18,6 +18,7 @@ pub(crate) use set::{SubflowId, Subflows};
 
 use self::liveness::Liveness;
 use self::mappings::Mappings;
+use crate::congestion::Class;
 use crate::tcp::{Mapping, Scoreboard, SubflowSeq, Tcb};
 use crate::wire::Path;
 use crate::{SubflowState, SubflowStats};
@@ -128,6 +129,25 @@ impl Subflow {
         &self.tcb.sender.scoreboard
     }
 
+    /// The subflow as a scheduler sees it, while it has a slot.
+    pub fn describe(&self, class: Class) -> Option<mpstack_sched::Path> {
+        let mut path = mpstack_sched::Path::new(self.slot?);
+        self.tcb.sender.describe(class, &mut path);
+        path.backup = self.is_backup();
+        Some(path)
+    }
+
+    /// Its share of the path in bytes per second, once that has been measured.
+    pub fn bandwidth(&self) -> Option<u64> {
+        let link_rate = self.describe(Class::Bulk)?.link_rate;
+        (link_rate > 0).then_some(link_rate)
+    }
+
+    /// When a train of segments last showed the path's rate.
+    pub fn measured_at(&self) -> Instant {
+        self.tcb.sender.share.experience().measured_at
+    }
+
     /// Asks for a sign of life, unless the question is already out.
     pub fn probe(&mut self, now: Instant) {
         self.liveness.probe(now, &mut self.tcb);
@@ -185,7 +205,8 @@ impl Subflow {
         self.tcb.sender.scoreboard.shrink();
     }
 
-    pub fn stats(&self) -> SubflowStats {
+    pub fn stats(&self, is_client: bool) -> SubflowStats {
+        let path = self.tcb.sender.share.experience();
         let sender = &self.tcb.sender;
         let state = match self.stage {
             Stage::Ready if self.is_working() => SubflowState::Active,
@@ -207,6 +228,14 @@ impl Subflow {
             bytes_retransmitted: sender.bytes_retransmitted,
             bytes_received: self.tcb.receiver.bytes_received,
             window_resets: sender.window_resets,
+            bandwidth: self.bandwidth().map(|rate| 8 * rate),
+            capacity: (path.link_rate > 0).then_some(8 * path.link_rate),
+            loss: path.loss.share(),
+            client_address_id: if is_client {
+                self.local_id
+            } else {
+                self.remote_id
+            },
         }
     }
 }

@@ -55,6 +55,7 @@ impl Sender {
     pub(super) fn new(config: &ConnectionConfig, rtt_guess: Duration) -> Self {
         let settings = PathSettings {
             algorithm: config.congestion_control,
+            custom: config.controller.clone(),
             idle_restart: config.idle_restart,
             pacing: config.pacing,
         };

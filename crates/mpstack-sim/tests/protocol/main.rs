@@ -3,6 +3,8 @@
 mod basics;
 mod closing;
 mod datagrams;
+mod estimates;
+mod extensions;
 mod fairness;
 mod families;
 mod faults;

@@ -1,6 +1,7 @@
 //! Socket options, statistics and events of a connection.
 
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 use std::{fmt, io};
 
 use mpstack_core::{ConnectionId, ConnectionStats, Group, ObjectReport, PathEvent, Priority};
@@ -44,8 +45,10 @@ pub struct Control {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Event {
-    /// The peer has all of an object that was [declared](Control::declare_object).
+    /// The peer has all of an object that was [declared](Control::declare_object), or of a frame.
     ObjectDelivered(ObjectReport),
+    /// A [`Frame`](crate::Frame) could not arrive in time, and none of it was sent.
+    FrameDropped(ObjectReport),
     /// A subflow joined, went silent, recovered or closed.
     Path(PathEvent),
     /// The connection goes on as plain TCP, on one path.
@@ -91,6 +94,41 @@ impl Control {
         Ok(self.act(|stream| stream.declare_object(size))??)
     }
 
+    /// Ends the current object after the last byte written, and returns its `id`. Call it after
+    /// flushing TLS or any other layer that changes sizes.
+    ///
+    /// That is the oldest declared object that was not ended yet, whatever size was declared.
+    /// Without one, it is all that was written since the last object.
+    pub fn end_object(&self) -> io::Result<u64> {
+        Ok(self.act(|stream| stream.end_object())??)
+    }
+
+    /// The payload that the paths in use can carry for this connection, in bits per second. `None`
+    /// until one has been measured, which takes a few segments in a row; 0 while no path works.
+    /// [`stats`](Self::stats) has each path's.
+    ///
+    /// For 2 s after a call, a path whose data is too thin to measure also carries six segments of
+    /// copies, up to five times a second and an eighth of its rate. A backup in reserve never does.
+    pub fn bandwidth(&self) -> io::Result<Option<u64>> {
+        self.look(|stream| stream.bandwidth())
+    }
+
+    /// The bytes that were written or wait in frames, and have not left yet.
+    pub fn unsent(&self) -> io::Result<u64> {
+        self.look(|stream| stream.unsent())
+    }
+
+    /// Changes [`Options::unsent_limit`](crate::Options::unsent_limit).
+    pub fn set_unsent_limit(&self, bytes: usize) -> io::Result<()> {
+        self.act(|stream| stream.set_unsent_limit(bytes))
+    }
+
+    /// How long the last of `size` bytes that are written now should take to reach the peer. `None`
+    /// while no path works.
+    pub fn delivery_time(&self, size: u64) -> io::Result<Option<Duration>> {
+        self.look(|stream| stream.delivery_time(size))
+    }
+
     /// Changes the scheduler of this connection.
     pub fn set_scheduler(&self, scheduler: impl Into<SchedulerFactory>) -> io::Result<()> {
         let scheduler = scheduler.into().build();
@@ -116,8 +154,7 @@ impl Control {
 
     /// The present size of the send buffer. In a group it follows the connection's share of the paths.
     pub fn send_buffer_size(&self) -> io::Result<usize> {
-        let mut state = self.worker.lock();
-        Ok(state.stream(self.worker.now(), self.id)?.send_buffer_size() as usize)
+        self.look(|stream| stream.send_buffer_size() as usize)
     }
 
     /// The state of the connection and of each subflow.
@@ -133,8 +170,7 @@ impl Control {
     /// Whether the connection is plain TCP, although a new one to the same peer would probably be
     /// MPTCP. A pool should replace such a connection.
     pub fn could_bond(&self) -> bool {
-        let mut state = self.worker.lock();
-        (state.stream(self.worker.now(), self.id)).is_ok_and(|stream| stream.could_bond())
+        self.look(|stream| stream.could_bond()).unwrap_or(false)
     }
 
     /// Resets the connection, and discards what was not yet delivered.
@@ -178,6 +214,11 @@ impl Control {
                 .slot(self.id)
                 .and_then(|slot| slot.subscribe()),
         )
+    }
+
+    fn look<T>(&self, question: impl FnOnce(&mut mpstack_core::Stream<'_>) -> T) -> io::Result<T> {
+        let mut state = self.worker.lock();
+        Ok(question(&mut state.stream(self.worker.now(), self.id)?))
     }
 
     pub(super) fn act<T>(

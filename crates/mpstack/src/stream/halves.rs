@@ -7,6 +7,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::{Control, Stream};
+use crate::Frame;
 
 /// The receiving direction of a [`Stream`]. The rest of the stream is behind `as_ref`.
 #[derive(Debug)]
@@ -29,6 +30,11 @@ impl OwnedReadHalf {
         poll_fn(|cx| self.0.poll_read_bytes(cx, max)).await
     }
 
+    /// See [`Stream::peek`].
+    pub async fn peek(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        poll_fn(|cx| self.0.poll_peek(cx, buffer)).await
+    }
+
     /// See [`Stream::read_chunks`].
     pub async fn read_chunks(&mut self, chunks: &mut Vec<Bytes>, max: usize) -> io::Result<usize> {
         poll_fn(|cx| self.0.poll_read_chunks(cx, chunks, max)).await
@@ -44,6 +50,11 @@ impl OwnedWriteHalf {
     /// See [`Stream::write_bytes`].
     pub async fn write_bytes(&mut self, data: &mut Bytes) -> io::Result<()> {
         self.0.write_all_bytes(data).await
+    }
+
+    /// See [`Stream::send_frame`].
+    pub async fn send_frame(&mut self, frame: Frame) -> io::Result<u64> {
+        poll_fn(|cx| self.0.poll_send_frame(cx, &frame)).await
     }
 
     /// See [`Stream::send_capacity`].

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use mpstack_core::{ConnectionId, ConnectionStats, StreamError};
+use mpstack_core::{ConnectionId, ConnectionStats, Frame, StreamError};
 
 use crate::Stack;
 use crate::worker::{Wait, Worker};
@@ -133,6 +133,39 @@ impl Stream {
             poll_fn(|cx| self.poll_write_bytes(cx, data)).await?;
         }
         Ok(())
+    }
+
+    /// Sends `frame` whole, or drops it whole if it cannot arrive by its deadline. It waits only
+    /// while the send buffer is full. Returns the `id` of the [`Event::ObjectDelivered`] or
+    /// [`Event::FrameDropped`] that follows. Ordinary writes wait until no frame does.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    ///
+    /// use mpstack::{Frame, Stream};
+    ///
+    /// async fn send(stream: &mut Stream, picture: Vec<u8>) -> std::io::Result<u64> {
+    ///     stream.send_frame(Frame::new(picture).deadline(Duration::from_millis(150))).await
+    /// }
+    /// ```
+    pub async fn send_frame(&mut self, frame: Frame) -> io::Result<u64> {
+        poll_fn(|cx| self.poll_send_frame(cx, &frame)).await
+    }
+
+    /// The poll form of [`send_frame`](Self::send_frame).
+    pub fn poll_send_frame(&self, cx: &mut Context<'_>, frame: &Frame) -> Poll<io::Result<u64>> {
+        self.poll(cx, Wait::Writable, |stream| stream.send_frame(frame))
+    }
+
+    /// Waits for data and copies it into `buffer`, but leaves it to be read. Returns the number of
+    /// bytes, which is 0 at the end of the stream.
+    pub async fn peek(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        poll_fn(|cx| self.poll_peek(cx, buffer)).await
+    }
+
+    /// The poll form of [`peek`](Self::peek).
+    pub fn poll_peek(&self, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
+        self.poll(cx, Wait::Readable, |stream| stream.peek(buffer))
     }
 
     /// Waits for room in the send buffer and returns how much there is, at least one byte. A relay

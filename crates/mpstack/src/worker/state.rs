@@ -251,6 +251,7 @@ impl State {
             core::Event::ObjectDelivered(report) => {
                 self.publish(id, Event::ObjectDelivered(report))
             }
+            core::Event::FrameDropped(report) => self.publish(id, Event::FrameDropped(report)),
             core::Event::Path(mut path) => {
                 (path.local, path.remote) = self.real_addresses(path.local, path.remote);
                 tracing::debug!(

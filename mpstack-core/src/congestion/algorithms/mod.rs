@@ -4,6 +4,7 @@ mod ack_aggregation;
 mod bbr;
 mod coupled;
 mod cubic;
+mod custom;
 mod hystart;
 mod low_queue;
 mod reno;
@@ -13,6 +14,8 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use mpstack_sched::Instant;
+
+pub use custom::{AckReport, CongestionController, ControllerFactory};
 
 use super::rate::RateSampler;
 use super::rtt::Rtt;
