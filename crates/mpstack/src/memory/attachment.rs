@@ -1,6 +1,6 @@
 //! A stack's end of its in-memory links.
 
-use std::collections::BTreeMap;
+use std::collections::VecDeque;
 use std::io;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
@@ -23,7 +23,7 @@ pub(crate) struct Attachment {
     next_arrival: Pin<Box<Sleep>>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Packet {
     bytes: Vec<u8>,
     /// The sender's route, if the bytes are a UDP payload and no IP packet.
@@ -36,25 +36,28 @@ impl Packet {
     }
 }
 
-/// Packets on their way to one host.
+/// Packets that have reached one host.
 #[derive(Debug, Default)]
 pub(super) struct Inbox(Mutex<Arrivals>);
 
 #[derive(Debug, Default)]
 struct Arrivals {
-    /// By time of arrival, then by order of sending.
-    packets: BTreeMap<(Instant, u64), Packet>,
-    count: u64,
+    packets: VecDeque<Packet>,
     driver: Option<Waker>,
 }
 
 impl Inbox {
-    pub(super) fn put(&self, arrival: Instant, packet: Packet) {
-        let mut arrivals = lock(&self.0);
-        arrivals.count += 1;
-        let key = (arrival, arrivals.count);
-        arrivals.packets.insert(key, packet);
-        arrivals.driver.take().into_iter().for_each(Waker::wake);
+    pub(super) fn put(&self, packet: Packet) {
+        lock(&self.0).packets.push_back(packet);
+        self.wake();
+    }
+
+    pub(super) fn wake(&self) {
+        lock(&self.0)
+            .driver
+            .take()
+            .into_iter()
+            .for_each(Waker::wake);
     }
 }
 
@@ -62,14 +65,13 @@ impl Attachment {
     pub(crate) fn new(links: &[Link]) -> io::Result<Self> {
         let inbox = Arc::new(Inbox::default());
         for link in links {
-            link.change(|conditions| {
-                if conditions.host.strong_count() > 0 {
-                    let message = format!("a stack already has the address {}", link.address);
-                    return Err(io::Error::new(io::ErrorKind::AddrInUse, message));
-                }
-                conditions.host = Arc::downgrade(&inbox);
-                Ok(())
-            })?;
+            let mut fabric = link.network.lock();
+            let (access, _) = fabric.access(link.address);
+            if access.host.strong_count() > 0 {
+                let message = format!("a stack already has the address {}", link.address);
+                return Err(io::Error::new(io::ErrorKind::AddrInUse, message));
+            }
+            access.host = Arc::downgrade(&inbox);
         }
         let next_arrival = Box::pin(tokio::time::sleep_until(Instant::now()));
         Ok(Self {
@@ -85,19 +87,20 @@ impl Attachment {
         mut deliver: impl FnMut(&[u8], Checksum),
         mut foreign: impl FnMut(Foreign<'_>) -> Option<bool>,
     ) -> bool {
-        let mut arrivals = lock(&self.inbox.0);
-        arrivals.driver = Some(cx.waker().clone());
-        let (now, mut budget) = (Instant::now(), Budget::default());
+        // Set first, so that a packet which is sent from now on is not slept through.
+        lock(&self.inbox.0).driver = Some(cx.waker().clone());
+        let networks = self.links.iter().map(|link| &link.network);
+        let next = networks
+            .filter_map(|network| network.lock().advance())
+            .min();
+        let mut budget = Budget::default();
         while budget.remains() {
-            let Some(first) = arrivals.packets.first_entry() else {
-                return false;
+            let Some(mut packet) = lock(&self.inbox.0).packets.pop_front() else {
+                return next.is_some_and(|next| {
+                    self.next_arrival.as_mut().reset(next);
+                    self.next_arrival.as_mut().poll(cx).is_ready()
+                });
             };
-            let (arrival, _) = *first.key();
-            if arrival > now {
-                self.next_arrival.as_mut().reset(arrival);
-                return self.next_arrival.as_mut().poll(cx).is_ready();
-            }
-            let mut packet = first.remove();
             budget.spend(packet.len());
             let Some(route) = packet.route else {
                 deliver(&packet.bytes, Checksum::Trusted);
@@ -124,7 +127,9 @@ impl Attachment {
         for index in 0..burst.segment_count() {
             let mut bytes = Vec::new();
             burst.write_segment(index, &mut bytes);
-            link.network.carry(from, to, Packet { bytes, route: None });
+            link.network
+                .lock()
+                .send(from, to, Packet { bytes, route: None });
         }
     }
 
@@ -137,7 +142,9 @@ impl Attachment {
                 bytes: payload.to_vec(),
                 route: Some(*route),
             };
-            link.network.carry(route.local, route.remote.ip(), packet);
+            link.network
+                .lock()
+                .send(route.local, route.remote.ip(), packet);
         }
     }
 }

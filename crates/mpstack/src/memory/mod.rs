@@ -1,7 +1,8 @@
 //! Links inside the process, for testing programs that use mpstack.
 //!
 //! They need no privilege and touch no kernel interface. They follow tokio's clock, so with
-//! `#[tokio::test(start_paused = true)]` a minute's outage passes at once.
+//! `#[tokio::test(start_paused = true)]` a minute's outage passes at once. Rate, queue,
+//! loss and jitter are those of the simulator's links.
 //!
 //! ```
 //! use std::time::Duration;
@@ -31,26 +32,24 @@
 //! ```
 
 mod attachment;
+mod fabric;
 
-use std::collections::HashMap;
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use tokio::time::Instant;
+use mpstack_sim::LinkConfig;
 
 use crate::lock;
 pub(crate) use attachment::Attachment;
-use attachment::{Inbox, Packet};
+use fabric::Fabric;
 
-/// A link with a rate drops what would wait longer than this.
-const QUEUE_TIME: Duration = Duration::from_millis(50);
 const MAX_DELAY: Duration = Duration::from_secs(86_400);
 
 /// Joins [`Link`]s: each reaches every other.
 #[derive(Clone, Debug, Default)]
 pub struct Network {
-    links: Arc<Mutex<HashMap<IpAddr, Conditions>>>,
+    fabric: Arc<Mutex<Fabric>>,
 }
 
 /// One host's access to a [`Network`]. Clones are the same link, so it can be changed while in use.
@@ -59,16 +58,6 @@ pub struct Link {
     network: Network,
     pub(crate) name: String,
     pub(crate) address: IpAddr,
-}
-
-#[derive(Debug, Default)]
-struct Conditions {
-    delay: Duration,
-    bits_per_second: Option<u64>,
-    cut: bool,
-    /// Until when it is busy, from its host and towards it.
-    busy_until: [Option<Instant>; 2],
-    host: Weak<Inbox>,
 }
 
 impl Network {
@@ -86,63 +75,57 @@ impl Network {
         }
     }
 
-    fn lock(&self) -> MutexGuard<'_, HashMap<IpAddr, Conditions>> {
-        lock(&self.links)
-    }
-
-    fn carry(&self, from: IpAddr, to: IpAddr, packet: Packet) -> Option<()> {
-        let mut links = self.lock();
-        let (mut sent, mut delay) = (Instant::now(), Duration::ZERO);
-        for (direction, address) in [from, to].into_iter().enumerate() {
-            let link = links.get_mut(&address)?;
-            sent = link.pass(direction, sent, packet.len())?;
-            delay += link.delay;
-        }
-        links.get(&to)?.host.upgrade()?.put(sent + delay, packet);
-        Some(())
+    fn lock(&self) -> MutexGuard<'_, Fabric> {
+        lock(&self.fabric)
     }
 }
 
 impl Link {
     /// Delays each packet by this much, in each direction, but by a day at most.
     pub fn delay(self, one_way: Duration) -> Self {
-        self.change(|link| link.delay = one_way.min(MAX_DELAY));
-        self
+        self.configure(|link| link.delay(one_way.min(MAX_DELAY)))
     }
 
-    /// Limits each direction to this rate, behind a queue of 50 ms.
+    /// Limits each direction to this rate, counted in Ethernet frames, behind a [`queue`](Self::queue).
     pub fn rate(self, bits_per_second: u64) -> Self {
-        self.change(|link| link.bits_per_second = Some(bits_per_second.max(1)));
-        self
+        self.configure(|link| link.rate(bits_per_second.max(1) as f64 / 1e6))
     }
 
-    /// Silently drops every packet from now on.
+    /// Drops the packets that would wait longer than this for the rate. The default is 50 ms.
+    pub fn queue(self, time: Duration) -> Self {
+        self.configure(|link| link.queue(time))
+    }
+
+    /// Loses each packet with this probability, from 0 to 1, in each direction.
+    pub fn loss(self, probability: f64) -> Self {
+        self.configure(|link| link.loss(probability))
+    }
+
+    /// Adds Gaussian noise of this deviation to each packet's delay. Packets keep their order.
+    pub fn jitter(self, deviation: Duration) -> Self {
+        self.configure(|link| link.jitter(deviation.min(MAX_DELAY)))
+    }
+
+    /// Silently drops every packet from now on, those on their way included.
     pub fn cut(&self) {
-        self.change(|link| link.cut = true);
+        self.change(|direction, _| direction.cut());
     }
 
     /// Ends a [`cut`](Self::cut).
     pub fn mend(&self) {
-        self.change(|link| link.cut = false);
+        self.change(|direction, _| direction.mend());
     }
 
-    fn change<T>(&self, change: impl FnOnce(&mut Conditions) -> T) -> T {
-        change(self.network.lock().entry(self.address).or_default())
+    fn configure(self, change: impl Fn(LinkConfig) -> LinkConfig) -> Self {
+        self.change(|direction, now| direction.reconfigure(now, &change));
+        self
     }
-}
 
-impl Conditions {
-    /// When a packet that comes at `time` has been sent, unless it is dropped.
-    fn pass(&mut self, direction: usize, time: Instant, bytes: usize) -> Option<Instant> {
-        let Some(rate) = self.bits_per_second else {
-            return (!self.cut).then_some(time);
-        };
-        let start = self.busy_until[direction].map_or(time, |busy| busy.max(time));
-        if self.cut || start - time > QUEUE_TIME {
-            return None;
-        }
-        let end = start + Duration::from_nanos(bytes as u64 * 8_000_000_000 / rate);
-        self.busy_until[direction] = Some(end);
-        Some(end)
+    fn change(&self, change: impl Fn(&mut fabric::Direction, Duration)) {
+        let mut fabric = self.network.lock();
+        let (access, now) = fabric.access(self.address);
+        (access.directions.iter_mut()).for_each(|direction| change(direction, now));
+        // What is queued may now arrive sooner than anybody has set a timer for.
+        access.host.upgrade().inspect(|host| host.wake());
     }
 }

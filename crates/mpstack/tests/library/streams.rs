@@ -227,3 +227,34 @@ async fn a_stream_that_is_always_ready_lets_other_tasks_run() -> Result<()> {
     assert!(other.is_finished());
     Ok(())
 }
+
+/// Sends 300 kB over one link with these conditions, and returns the sender's subflow.
+async fn upload_over(
+    conditions: impl FnOnce(mpstack::memory::Link) -> mpstack::memory::Link,
+) -> Result<mpstack::SubflowStats> {
+    let pair = Pair::with(Stack::builder().options(Options::default().multipath(false))).await?;
+    _ = conditions(pair.links[0].clone().rate(2_000_000));
+    let options = pair
+        .client
+        .options()
+        .congestion_control(mpstack::CongestionControl::Reno);
+    let mut near = pair.client.connect_with(SERVER, options).await?;
+    let (_far, _) = pair.listener.accept().await?;
+    near.write_all(&pattern(300_000)).await?;
+    near.acknowledged().await?;
+    Ok(near.stats()?.subflows.remove(0))
+}
+
+#[tokio::test(start_paused = true)]
+async fn in_memory_links_have_a_queue_loss_and_jitter() -> Result<()> {
+    let (deep, ms) = (Duration::from_secs(10), Duration::from_millis);
+    let bloated = upload_over(|link| link.queue(deep)).await?;
+    assert!(bloated.srtt > ms(300) && bloated.bytes_retransmitted == 0);
+    let shallow = upload_over(|link| link.queue(ms(10))).await?;
+    assert!(shallow.srtt < ms(40) && shallow.bytes_retransmitted > 0);
+    let lossy = upload_over(|link| link.queue(deep).loss(0.05)).await?;
+    assert!(lossy.bytes_retransmitted > 5000);
+    let jittery = upload_over(|link| link.queue(ms(10)).jitter(ms(80))).await?;
+    assert!(jittery.srtt > ms(60));
+    Ok(())
+}
