@@ -2,7 +2,8 @@
 //!
 //! A sender learns it from missing ACKs. A receiver, and anyone on an unused path, must ask: about
 //! once a second while the connection carries data, and at the keepalive interval otherwise. In a
-//! group, an answer to one subflow speaks for the others on its path.
+//! group, an answer to one subflow speaks for the others on its path, but each keeps its own NAT
+//! mapping alive.
 
 use std::time::Duration;
 
@@ -19,7 +20,7 @@ const BACKUP_PROBE_INTERVAL: Duration = Duration::from_secs(10);
 /// A backup is watched that closely only once the connection has carried more than a few pings.
 const BACKUP_PROBE_BYTES: u64 = 4096;
 /// A subflow that has heard nothing for this many intervals asks, whatever the others have heard:
-/// its own NAT mapping may be gone.
+/// it may have been cut off alone.
 const SHARED_INTERVALS: u32 = 10;
 const PROBES_UNTIL_SILENT: u32 = 2;
 /// A silent subflow is reset after this long if another works.
@@ -143,13 +144,17 @@ impl Liveness {
         };
         let is_active =
             around.last_data_at > self.probed_at && around.carried >= self.carried + least;
-        let (since, interval) = match is_active || self.is_silent() {
-            true => (self.probed_at.max(sender.rtt.sampled_at()), interval),
-            false => (tcb.last_received_at, around.keepalive),
-        };
-        let latest = tcb.last_received_at + interval * (SHARED_INTERVALS - 1);
-        let answered_at = sender.share.answered_at().filter(|_| !self.is_silent());
-        Some(answered_at.map_or(since, |at| since.max(at.min(latest))) + interval)
+        let since = self.probed_at.max(sender.rtt.sampled_at());
+        if self.is_silent() {
+            return Some(since + interval);
+        }
+        let keepalive_at = tcb.last_received_at + around.keepalive;
+        if !is_active {
+            return Some(keepalive_at);
+        }
+        let latest = keepalive_at.min(tcb.last_received_at + interval * SHARED_INTERVALS);
+        let vouched_until = (sender.share.answered_at()).map(|at| latest.min(at + interval));
+        Some((since + interval).max(vouched_until.unwrap_or_default()))
     }
 
     pub fn deadline(&self, tcb: &Tcb, around: Circumstances) -> Option<Instant> {

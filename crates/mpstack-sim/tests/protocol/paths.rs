@@ -203,7 +203,7 @@ fn a_group_shares_its_probes_and_spares_an_idle_backup() -> Outcome {
     }
     let [main, backup] = [A, B].map(|path| packets(&net, path) - before[path]);
     assert!(
-        main < 2 * 50 * 30 && backup < 10,
+        main < 2 * 50 * 30 && backup < 2 * 50,
         "{main} and {backup} packets"
     );
 
