@@ -59,6 +59,8 @@ pub struct SubflowStats {
     pub capacity: Option<u64>,
     /// The share of segments from this end that its path has lately lost, from 0 to 1.
     pub loss: f64,
+    /// Whether its link is known to be metered.
+    pub metered: bool,
     /// The ID of the client's address (RFC 8684 3.2), which is the same at both ends. The address
     /// of the first subflow has 0.
     pub client_address_id: u8,

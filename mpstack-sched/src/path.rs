@@ -39,6 +39,8 @@ pub struct Path {
     pub id: PathId,
     /// Whether the path is to be used only when no regular one works.
     pub backup: bool,
+    /// Whether its bytes cost money, so that it should carry no speculative copies.
+    pub metered: bool,
     /// The payload of a full segment.
     pub mss: u64,
     /// The congestion window.
@@ -86,6 +88,7 @@ impl Path {
         Self {
             id,
             backup: false,
+            metered: false,
             mss: MSS,
             cwnd: 10 * MSS,
             ssthresh: u64::MAX,

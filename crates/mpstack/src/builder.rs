@@ -233,7 +233,7 @@ impl Builder {
     }
 
     /// Starts a stack on `links`, the first of which opens connections. The carrier, offload and
-    /// workers do not apply, and a [`path`](Self::path) only marks the link of that name as a backup.
+    /// workers do not apply, and a [`path`](Self::path) only marks the link of that name as a backup or metered.
     ///
     /// # Errors
     ///

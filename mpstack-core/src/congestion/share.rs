@@ -40,6 +40,13 @@ pub(crate) struct Experience {
     pub has_window: bool,
 }
 
+/// When any sender of the group last had an answer on the path, and last asked for one.
+pub(crate) struct SignsOfLife {
+    pub answered_at: Instant,
+    pub probed_at: Instant,
+    pub is_metered: bool,
+}
+
 pub(crate) struct Share {
     path: PathHandle,
     /// Its place in the path's queue, if the path is a group's.
@@ -216,9 +223,27 @@ impl Share {
         0
     }
 
-    /// When the path last answered any sender of its group.
-    pub fn answered_at(&self) -> Option<Instant> {
-        self.member.map(|_| self.path.lock().rtt.sampled_at())
+    /// Says whether the path's bytes cost money, for all its senders.
+    pub fn set_metered(&self, is_metered: bool) {
+        self.path.lock().is_metered = is_metered;
+    }
+
+    pub fn is_metered(&self) -> bool {
+        self.path.lock().is_metered
+    }
+
+    pub fn on_probe(&self, now: Instant) {
+        self.path.lock().probed_at = now;
+    }
+
+    pub fn signs_of_life(&self) -> SignsOfLife {
+        let path = self.path.lock();
+        let of_group = |at| self.member.map_or(Instant::ZERO, |_| at);
+        SignsOfLife {
+            answered_at: of_group(path.rtt.sampled_at()),
+            probed_at: of_group(path.probed_at),
+            is_metered: path.is_metered,
+        }
     }
 
     /// Call when the sender has taken all that it wants for now.

@@ -70,6 +70,8 @@ pub(super) struct SharedPath {
     pub in_flight: u64,
     /// The senders that have unacknowledged data.
     pub busy_senders: usize,
+    pub is_metered: bool,
+    pub probed_at: Instant,
     controller: Box<dyn Controller>,
     validation: Validation,
     pacer: Option<Pacer>,
@@ -120,6 +122,8 @@ impl SharedPath {
             queue: None,
             in_flight: 0,
             busy_senders: 0,
+            is_metered: false,
+            probed_at: Instant::ZERO,
             controller: (settings.custom.as_ref())
                 .map_or_else(|| settings.algorithm.build(), ControllerFactory::build),
             validation: Validation::new(settings.idle_restart),
@@ -448,6 +452,7 @@ impl SharedPath {
             0 | u64::MAX => whole,
             _ => ((whole as f64 * share) as u64).max(1),
         };
+        path.metered = self.is_metered;
         path.cwnd = part(self.window.cwnd);
         path.ssthresh = part(self.window.ssthresh);
         path.srtt = self.rtt.smoothed();

@@ -86,10 +86,12 @@ pub(crate) struct Connection {
     planning: Planning,
     /// While a client is opening.
     race: Option<Box<Race>>,
-    manager: PathManager,
+    pub manager: PathManager,
     signals: Signals,
     /// Once the application has asked for its bandwidth.
     sounding: Option<Box<Sounding>>,
+    /// At a server: the IDs of the client's metered addresses, once the application has named them.
+    metered_ids: Option<Box<[u8]>>,
     /// When the connection fails, and how, unless a subflow works by then.
     give_up: Option<(Instant, StreamError)>,
     /// Until then the peer is presumed dead once no subflow works, because one of its sockets closed.
@@ -179,6 +181,11 @@ impl Connection {
         assert!(!self.is_open() || self.subflows.any_works() || self.give_up.is_some());
     }
 
+    /// The bytes of both streams so far.
+    fn carried(&self) -> u64 {
+        self.outbound.queue.end() + self.inbound.reassembly.next()
+    }
+
     /// The payload that it buffers, in bytes.
     pub fn memory(&self) -> u64 {
         self.outbound.held() + self.inbound.reassembly.span() + self.held_on_subflows()
@@ -213,7 +220,7 @@ impl Connection {
     /// Puts each established subflow on its group's path. A join can show where the first one belongs.
     fn share_paths(&mut self, now: Instant, host: &Host) {
         let Some(group) = &self.config.group else {
-            return;
+            return self.mark_metered(host);
         };
         let is_client = self.role == Role::Client;
         let place = |subflow: &Subflow| {
@@ -235,6 +242,19 @@ impl Connection {
             };
             let wakeup = host.wakeups.of(self.id.index);
             subflow.tcb.sender.share.join(now, group, &key, wakeup);
+        }
+        self.mark_metered(host);
+    }
+
+    /// A server that was told nothing leaves its paths as others in the group have marked them.
+    fn mark_metered(&self, host: &Host) {
+        for subflow in self.subflows.ready() {
+            let is_metered = match (self.role, &self.metered_ids) {
+                (Role::Client, _) => host.paths.addresses.is_metered(subflow.path().local),
+                (_, Some(ids)) => ids.contains(&subflow.remote_id),
+                (_, None) => continue,
+            };
+            subflow.tcb.sender.share.set_metered(is_metered);
         }
     }
 

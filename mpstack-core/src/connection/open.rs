@@ -72,6 +72,7 @@ impl Connection {
             manager: PathManager::default(),
             signals: Signals::default(),
             sounding: None,
+            metered_ids: None,
             give_up: Some((
                 now + config.timeout.min(OPEN_TIMEOUT),
                 StreamError::TimedOut,

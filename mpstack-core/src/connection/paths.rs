@@ -24,6 +24,10 @@ impl Connection {
                     subflows: &self.subflows,
                     remote: self.tuple.remote,
                 };
+                let (keepers, own) = (&mut host.paths.keepers, (self.id, self.carried()));
+                if let Some(at) = self.manager.standby.review(now, &situation, keepers, own) {
+                    self.manager.review_by(at);
+                }
                 let idle_since = (self.outbound.unacknowledged() == 0).then_some(self.last_data_at);
                 for action in self.manager.review(now, &situation, idle_since) {
                     self.carry_out(now, host, action);
@@ -38,6 +42,7 @@ impl Connection {
             Action::Cancel(id) => {
                 self.end_subflow(now, host, id, Ending::Reset(reason::UNSPECIFIED))
             }
+            Action::Retire(id) => self.retire(now, id),
             Action::Join { path, remote_id } => match host.free_tuple(path) {
                 Some(tuple) => self.start_join(now, host, tuple, remote_id),
                 None => self.manager.on_ports_exhausted(now),
@@ -58,8 +63,10 @@ impl Connection {
         reason.filter(|&reason| self.is_multipath() || reason != Health::OverLimit)
     }
 
-    /// A local address was added, or its priority changed.
-    pub fn on_address_set(&mut self, now: Instant, ip: IpAddr, backup: bool) {
+    /// A local address was added, or its settings changed.
+    pub fn on_address_set(&mut self, now: Instant, host: &Host, ip: IpAddr) {
+        let backup = host.paths.addresses.is_backup(ip);
+        self.mark_metered(host);
         for subflow in self.subflows.iter_mut().filter(|s| s.path().local == ip) {
             let has_changed = std::mem::replace(&mut subflow.local_backup, backup) != backup;
             if has_changed && self.mode.is_confirmed() {
@@ -160,9 +167,10 @@ impl Connection {
             is_working: subflow.is_working(),
             any_works: self.subflows.any_works(),
             last_data_at: self.last_data_at,
-            carried: self.outbound.queue.end() + self.inbound.reassembly.next(),
-            // Only a client can reopen a NAT, and its probes spare the server from asking.
-            keepalive: self.config.keepalive * if self.role == Role::Client { 1 } else { 3 },
+            carried: self.carried(),
+            is_client: self.role == Role::Client,
+            watches: self.manager.standby.watches(),
+            keepalive: self.config.keepalive,
         })
     }
 

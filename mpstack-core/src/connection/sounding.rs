@@ -50,7 +50,7 @@ impl Sounding {
             return usable.find(|subflow| subflow.slot == Some(slot));
         }
         let (subflow, slot) = usable.find_map(|subflow| {
-            let slot = subflow.slot?;
+            let slot = (subflow.slot).filter(|_| !subflow.tcb.sender.share.is_metered())?;
             let spaced = SHARE * TRAIN_SEGMENTS * subflow.tcb.sender.mss() * 1000;
             let rest =
                 (subflow.bandwidth()).map_or(INTERVAL, |rate| Duration::from_millis(spaced / rate));

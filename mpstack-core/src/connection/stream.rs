@@ -221,6 +221,14 @@ impl Stream<'_> {
         connection.planning.is_stale = true;
     }
 
+    /// Tells a server which of the client's links are metered, by the
+    /// [`client_address_id`](crate::SubflowStats::client_address_id) of this connection's subflows.
+    /// It holds for every connection of the group on the same paths.
+    pub fn set_metered(&mut self, address_ids: &[u8]) {
+        self.connection.metered_ids = Some(address_ids.into());
+        self.connection.mark_metered(self.host);
+    }
+
     /// Changes its claim on the paths that it shares with its group.
     pub fn set_priority(&mut self, priority: Priority) {
         self.connection.flow.priority = priority;

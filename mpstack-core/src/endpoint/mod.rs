@@ -53,9 +53,8 @@ impl Endpoint {
     /// addresses that work equally well, new connections prefer the one added first.
     pub fn add_address(&mut self, now: Instant, address: LocalAddress) {
         if self.host.paths.addresses.set(address) {
-            self.connections.update_all(|connection| {
-                connection.on_address_set(now, address.ip, address.backup)
-            });
+            self.connections
+                .update_all(|connection| connection.on_address_set(now, &self.host, address.ip));
         }
     }
 
@@ -151,6 +150,9 @@ impl Endpoint {
                     outgoing: &self.outgoing,
                     owner: None,
                 });
+            }
+            if self.host.paths.take_alarm(now) {
+                (self.connections).update_all(|connection| connection.manager.review_by(now));
             }
             (self.host.wakeups).drain(|index| self.connections.wake(index));
             if self.connections.first_ready()?.poll_transmit(

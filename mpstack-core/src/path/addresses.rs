@@ -22,6 +22,7 @@ pub struct LocalAddress {
     mtu: u16,
     overhead: u16,
     pub(crate) backup: bool,
+    metered: bool,
     uplink: bool,
     link: Option<u32>,
 }
@@ -34,6 +35,7 @@ impl LocalAddress {
             mtu: DEFAULT_MTU,
             overhead: 0,
             backup: false,
+            metered: false,
             uplink: true,
             link: None,
         }
@@ -55,6 +57,13 @@ impl LocalAddress {
     /// A backup carries data, in either direction, only while no other path works.
     pub fn backup(mut self, backup: bool) -> Self {
         self.backup = backup;
+        self
+    }
+
+    /// A metered link carries its share of the data, but no speculative copies from this end and
+    /// few probes. Connections open on other links first.
+    pub fn metered(mut self, metered: bool) -> Self {
+        self.metered = metered;
         self
     }
 
@@ -105,6 +114,7 @@ impl Entry {
 pub(crate) struct Addresses {
     entries: Vec<Entry>,
     last_id: u8,
+    pub(super) one_fell_silent: bool,
 }
 
 impl Addresses {
@@ -177,6 +187,15 @@ impl Addresses {
         self.get(ip).is_some_and(|entry| entry.address.backup)
     }
 
+    pub fn is_metered(&self, ip: IpAddr) -> bool {
+        self.get(ip).is_some_and(|entry| entry.address.metered)
+    }
+
+    /// Whether idle traffic on it is likely to cost money.
+    pub fn is_costly(&self, ip: IpAddr) -> bool {
+        self.is_backup(ip) || self.is_metered(ip)
+    }
+
     pub fn is_silent(&self, ip: IpAddr) -> bool {
         self.get(ip).is_some_and(|entry| entry.is_silent)
     }
@@ -210,9 +229,11 @@ impl Addresses {
 
     /// Something sent at `sent_at` got no answer. That is the link's fault only if nobody else answered either.
     pub fn note_unanswered(&mut self, ip: IpAddr, sent_at: Instant) {
+        let was_silent = self.is_silent(ip);
         self.update(ip, |entry| {
             entry.is_silent |= entry.heard_at.is_none_or(|heard| heard <= sent_at)
         });
+        self.one_fell_silent |= self.is_silent(ip) && !was_silent;
     }
 
     pub fn blame(&mut self, now: Instant, path: Path, health: Health) {

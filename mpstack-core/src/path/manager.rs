@@ -10,6 +10,7 @@ use mpstack_sched::{Instant, MAX_PATHS};
 
 use super::addresses::Addresses;
 use super::attempts::Attempts;
+use super::standby::Standby;
 use crate::subflow::{Stage, Subflow, SubflowId, Subflows};
 use crate::tcp::earliest;
 use crate::wire::Path;
@@ -37,6 +38,8 @@ pub(crate) struct Situation<'a> {
 pub(crate) enum Action {
     /// Reset a join that is not needed any more.
     Cancel(SubflowId),
+    /// Close a subflow that would cost more to keep than to open again.
+    Retire(SubflowId),
     Join {
         path: Path,
         remote_id: u8,
@@ -74,6 +77,7 @@ pub(crate) struct PathManager {
     /// The server's other addresses, with their IDs.
     announced: Vec<(u8, SocketAddr)>,
     pub attempts: Attempts,
+    pub standby: Standby,
     /// A retry was put off because the connection is idle.
     is_dozing: bool,
 }
@@ -158,7 +162,10 @@ impl PathManager {
         let remotes: Vec<_> = (known.map(|remote| (0, remote)))
             .chain(self.announced.iter().copied())
             .collect();
-        let mut locals: Vec<_> = addresses.usable(config.local_ip).collect();
+        let rests = self.standby.rests();
+        let is_spared = |ip| rests && addresses.is_costly(ip);
+        let locals = addresses.usable(config.local_ip);
+        let mut locals: Vec<_> = locals.filter(|&ip| !is_spared(ip)).collect();
         locals.sort_by_key(|&ip| addresses.is_backup(ip));
         self.attempts.retain(|path| {
             locals.contains(&path.local) && remotes.iter().any(|&(_, known)| known == path.remote)
@@ -168,6 +175,8 @@ impl PathManager {
         let is_idle =
             subflows.any_works() && idle_since.is_some_and(|at| now.since(at) > IDLE_AFTER);
         let mut plan = Plan::new(now, situation, is_idle, &self.announced);
+        let spared = subflows.working().filter(|s| is_spared(s.path().local));
+        (plan.actions).extend(spared.map(|subflow| Action::Retire(subflow.id())));
         for &local in &locals {
             if !plan.covers(local) {
                 self.join_soonest(&mut plan, remotes.iter().map(|&remote| (local, remote)));

@@ -10,6 +10,7 @@ mod history;
 mod manager;
 mod race;
 mod signals;
+mod standby;
 mod table;
 
 pub use addresses::LocalAddress;

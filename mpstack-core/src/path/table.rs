@@ -9,6 +9,7 @@ use mpstack_sched::Instant;
 use super::addresses::Addresses;
 use super::estimates::Estimates;
 use super::history::{Finding, History};
+use super::standby::Keepers;
 use crate::subflow::Subflow;
 use crate::tcp::Tcb;
 use crate::wire::Path;
@@ -19,6 +20,7 @@ const SHARE_INTERVAL: Duration = Duration::from_millis(100);
 pub(crate) struct PathTable {
     pub addresses: Addresses,
     pub estimates: Estimates,
+    pub keepers: Keepers,
     pub(super) history: History,
 }
 
@@ -27,6 +29,7 @@ impl PathTable {
         Self {
             addresses: Addresses::default(),
             estimates: Estimates::new(shares_estimates, hasher.clone()),
+            keepers: Keepers::default(),
             history: History::new(hasher),
         }
     }
@@ -37,7 +40,13 @@ impl PathTable {
         self.history.forget(ip);
     }
 
-    /// Every path to the peer, the best first: one that works, is no backup and keeps options.
+    /// Whether every connection should review its paths, because some rest.
+    pub fn take_alarm(&mut self, now: Instant) -> bool {
+        let a_link_fell_silent = std::mem::take(&mut self.addresses.one_fell_silent);
+        self.keepers.take_alarm(now, a_link_fell_silent)
+    }
+
+    /// Every path to the peer, the best first: one that works, is no backup, keeps options and is free.
     pub fn ranked(&self, now: Instant, config: &ConnectionConfig, remote: SocketAddr) -> Vec<Path> {
         let from_each_address = |remote: SocketAddr| {
             let locals = self.addresses.usable(config.local_ip);
@@ -51,6 +60,7 @@ impl PathTable {
                 self.addresses.is_silent(path.local) || self.history.has_failed(now, path),
                 self.addresses.is_backup(path.local),
                 self.history.may_strip(now, path),
+                self.addresses.is_metered(path.local),
             )
         });
         paths

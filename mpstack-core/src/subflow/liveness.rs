@@ -17,11 +17,13 @@ use crate::wire::mptcp::reason;
 const ACTIVE_PROBE_INTERVAL: Duration = Duration::from_secs(1);
 /// Backup links are usually metered.
 const BACKUP_PROBE_INTERVAL: Duration = Duration::from_secs(10);
-/// A backup is watched that closely only once the connection has carried more than a few pings.
-const BACKUP_PROBE_BYTES: u64 = 4096;
+/// A backup or metered link is probed only once the connection has carried more than a few pings.
+const COSTLY_PROBE_BYTES: u64 = 4096;
 /// A subflow that has heard nothing for this many intervals asks, whatever the others have heard:
 /// it may have been cut off alone.
 const SHARED_INTERVALS: u32 = 10;
+/// Only a client can reopen a NAT, so a server waits this many keepalive intervals for it to ask.
+const SERVER_KEEPALIVES: u32 = 3;
 const PROBES_UNTIL_SILENT: u32 = 2;
 /// A silent subflow is reset after this long if another works.
 const SILENT_LIFETIME: Duration = Duration::from_secs(15);
@@ -40,6 +42,9 @@ pub(crate) struct Circumstances {
     pub last_data_at: Instant,
     /// The bytes of both streams so far.
     pub carried: u64,
+    pub is_client: bool,
+    /// Other connections count on it to notice when a free link fails.
+    pub watches: bool,
     pub keepalive: Duration,
 }
 
@@ -122,6 +127,7 @@ impl Liveness {
         self.probe = Some(unanswered);
         self.probe_timestamp = Some(tcb.timestamp(now));
         self.probed_at = now;
+        tcb.sender.share.on_probe(now);
         tcb.probe();
     }
 
@@ -138,23 +144,37 @@ impl Liveness {
         if let Some(unanswered) = self.probe {
             return Some(self.probed_at + backed_off(sender.rtt.timeout(), unanswered));
         }
-        let (interval, least) = match around.is_backup {
-            true => (BACKUP_PROBE_INTERVAL, BACKUP_PROBE_BYTES),
-            false => (ACTIVE_PROBE_INTERVAL, 0),
+        let interval = match around.is_backup {
+            true => BACKUP_PROBE_INTERVAL,
+            false => ACTIVE_PROBE_INTERVAL,
         };
-        let is_active =
-            around.last_data_at > self.probed_at && around.carried >= self.carried + least;
-        let since = self.probed_at.max(sender.rtt.sampled_at());
+        let own_turn = self.probed_at.max(sender.rtt.sampled_at()) + interval;
         if self.is_silent() {
-            return Some(since + interval);
+            return Some(own_turn);
         }
-        let keepalive_at = tcb.last_received_at + around.keepalive;
-        if !is_active {
+        let keepalives = if around.is_client {
+            1
+        } else {
+            SERVER_KEEPALIVES
+        };
+        let keepalive_at = tcb.last_received_at + around.keepalive * keepalives;
+        let has_carried = around.last_data_at > self.probed_at;
+        if !has_carried && !around.watches {
             return Some(keepalive_at);
         }
+        let path = sender.share.signs_of_life();
+        let vouched_at = if around.is_backup || path.is_metered {
+            let is_busy = around.carried >= self.carried + COSTLY_PROBE_BYTES;
+            if !is_busy || (around.is_backup && !around.is_client) {
+                return Some(keepalive_at);
+            }
+            // Without waiting for the answer, or all would ask at once.
+            path.answered_at.max(path.probed_at)
+        } else {
+            path.answered_at
+        };
         let latest = keepalive_at.min(tcb.last_received_at + interval * SHARED_INTERVALS);
-        let vouched_until = (sender.share.answered_at()).map(|at| latest.min(at + interval));
-        Some((since + interval).max(vouched_until.unwrap_or_default()))
+        Some(own_turn.max(latest.min(vouched_at + interval)))
     }
 
     pub fn deadline(&self, tcb: &Tcb, around: Circumstances) -> Option<Instant> {

@@ -160,7 +160,7 @@ impl<'a> Plan<'a> {
         for (index, (path, outlook)) in view.paths.iter().zip(outlooks).enumerate() {
             plan.helpers[index] = Helper {
                 next: outlook.next,
-                room: path.sendable(),
+                room: if path.metered { 0 } else { path.sendable() },
             };
             plan.account(index, plan.backlog.duplicates_waiting(path.id));
         }

@@ -35,7 +35,7 @@ pub(crate) fn measures_first(
     path: &Path,
     budget: impl FnOnce() -> u64,
 ) -> bool {
-    if path.link_rate > 0 || path.in_flight > 0 {
+    if path.link_rate > 0 || path.in_flight > 0 || path.metered {
         return false;
     }
     let train = (TRAIN_SEGMENTS * path.segment()).min(path.sendable());

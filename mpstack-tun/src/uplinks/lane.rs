@@ -25,6 +25,8 @@ pub struct Lane {
     pub mtu: u16,
     /// Whether it is held in reserve.
     pub backup: bool,
+    /// Whether its bytes cost money.
+    pub metered: bool,
     pub(crate) link: u32,
     pub(crate) number: u16,
     pub(crate) routes: Vec<Route>,

@@ -311,12 +311,14 @@ impl Uplinks {
             Some(lane) => lane.number,
             None => self.fresh_number(others)?,
         };
+        let spec = self.specs.iter().find(|spec| spec.matches(&link.name));
         Some(Lane {
             private: self.plan.address(family, number),
             public: source.public,
             name: name_of(link, further_gateway),
             mtu: mtu.min(MAX_MTU.into()) as u16,
             backup,
+            metered: spec.is_some_and(PathSpec::is_metered),
             link: link.index,
             number,
             routes,

@@ -14,6 +14,7 @@ use crate::Snapshot;
 pub struct PathSpec {
     interface: String,
     backup: bool,
+    metered: bool,
 }
 
 impl PathSpec {
@@ -22,6 +23,7 @@ impl PathSpec {
         Self {
             interface: interface.into(),
             backup: false,
+            metered: false,
         }
     }
 
@@ -29,6 +31,14 @@ impl PathSpec {
     #[must_use]
     pub fn backup(mut self, backup: bool) -> Self {
         self.backup = backup;
+        self
+    }
+
+    /// Spares them speculative copies and most probes, and opens connections on other uplinks first.
+    /// They still carry their share of the data. The text form leaves this out.
+    #[must_use]
+    pub fn metered(mut self, metered: bool) -> Self {
+        self.metered = metered;
         self
     }
 
@@ -40,6 +50,11 @@ impl PathSpec {
     /// Whether they are held in reserve.
     pub fn is_backup(&self) -> bool {
         self.backup
+    }
+
+    /// Whether their bytes cost money.
+    pub fn is_metered(&self) -> bool {
+        self.metered
     }
 
     /// Whether the name has wildcards. A pattern takes only interfaces with a default route.

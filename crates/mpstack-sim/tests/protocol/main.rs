@@ -2,6 +2,7 @@
 
 mod basics;
 mod closing;
+mod costly_links;
 mod datagrams;
 mod estimates;
 mod extensions;

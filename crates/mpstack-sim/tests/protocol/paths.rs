@@ -1,7 +1,7 @@
 //! Path management: joins, announced and removed addresses, and priorities.
 
 use mpstack_core::EndpointConfig;
-use mpstack_sim::{MptcpOption, Network, Path, Segment, Side, Wire};
+use mpstack_sim::{MptcpOption, Segment, Side, Wire};
 
 use crate::support::*;
 
@@ -173,41 +173,5 @@ fn subflow_limit_holds_at_either_end() -> Outcome {
         );
         close_cleanly(&mut net, client)?;
     }
-    Ok(())
-}
-
-/// Fifty connections of one group take turns, each with a small message every two seconds.
-#[test]
-fn a_group_shares_its_probes_and_spares_an_idle_backup() -> Outcome {
-    let [a, b] = [
-        Path::new(10.0, ms(20)),
-        Path::new(10.0, ms(60)).backup(true),
-    ];
-    let grouped = || config().group(mpstack_core::Group::new());
-    let mut net = (Network::builder().paths([a, b]))
-        .config_at(Side::Client, grouped())
-        .config_at(Side::Server, grouped())
-        .build();
-    let mut clients = Vec::new();
-    for _ in 0..50 {
-        clients.push(net.establish()?.0);
-    }
-    net.run_for(secs(5))?;
-    let packets = |net: &Network, path| net.traffic(path, Side::Server).packets_sent;
-    let before = [A, B].map(|path| packets(&net, path));
-    for _ in 0..30 {
-        for &client in &clients {
-            net.send(client, 20);
-            net.run_for(ms(40))?;
-        }
-    }
-    let [main, backup] = [A, B].map(|path| packets(&net, path) - before[path]);
-    assert!(
-        main < 2 * 50 * 30 && backup < 2 * 50,
-        "{main} and {backup} packets"
-    );
-
-    net.cut(A);
-    assert!(exchange(&mut net, clients[0])? < secs(3));
     Ok(())
 }

@@ -97,6 +97,7 @@ impl Site {
             public,
             mtu,
             backup,
+            metered: lane.metered,
             link: Some(lane.uplink_id()),
             uplink: true,
         });

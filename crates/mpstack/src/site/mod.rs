@@ -105,15 +105,14 @@ impl Site {
         let site = Self::new(builder, Backend::Memory, workers);
         for (index, link) in (0..).zip(links) {
             let (ip, name, uplink) = (link.address, link.name.clone(), !builder.accept_only);
-            let backup = builder
-                .paths
-                .iter()
-                .any(|path| path.interface() == name && path.is_backup());
+            let spec = builder.paths.iter().find(|path| path.interface() == name);
+            let backup = spec.is_some_and(PathSpec::is_backup);
             let source = Source {
                 private: ip,
                 public: ip,
                 mtu: ETHERNET_MTU,
                 backup,
+                metered: spec.is_some_and(PathSpec::is_metered),
                 link: uplink.then_some(index),
                 uplink,
             };
@@ -157,6 +156,7 @@ impl Site {
             public,
             mtu,
             backup: false,
+            metered: false,
             link: None,
             uplink: false,
         });

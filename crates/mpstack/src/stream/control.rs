@@ -152,6 +152,13 @@ impl Control {
         self.act(|stream| stream.start_flow())
     }
 
+    /// Tells a server which of the client's links are [metered](crate::PathSpec::metered), by the
+    /// [`client_address_id`](crate::SubflowStats::client_address_id) of this connection's subflows.
+    /// It holds for every connection of the group on the same paths.
+    pub fn set_metered(&self, address_ids: &[u8]) -> io::Result<()> {
+        self.act(|stream| stream.set_metered(address_ids))
+    }
+
     /// The present size of the send buffer. In a group it follows the connection's share of the paths.
     pub fn send_buffer_size(&self) -> io::Result<usize> {
         self.look(|stream| stream.send_buffer_size() as usize)

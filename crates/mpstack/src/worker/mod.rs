@@ -38,6 +38,7 @@ pub(crate) struct Source {
     pub public: IpAddr,
     pub mtu: u16,
     pub backup: bool,
+    pub metered: bool,
     /// The same for the addresses of one uplink.
     pub link: Option<u32>,
     /// Outgoing connections open subflows from it.

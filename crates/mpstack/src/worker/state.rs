@@ -64,7 +64,7 @@ impl State {
 
     pub(crate) fn add_address(&mut self, now: Instant, source: &super::Source) {
         let address = LocalAddress::new(source.private).mtu(source.mtu);
-        let address = address.overhead(self.wire.overhead());
+        let address = (address.overhead(self.wire.overhead())).metered(source.metered);
         let address = source.link.map_or(address, |id| address.link(id));
         self.endpoint
             .add_address(now, address.backup(source.backup).uplink(source.uplink));
@@ -73,7 +73,8 @@ impl State {
             let id = self.endpoint.address_id(source.private).unwrap_or(0);
             let uplink = Uplink::new(source.private, link)
                 .address_id(id)
-                .backup(source.backup);
+                .backup(source.backup)
+                .metered(source.metered);
             let mtu = source.mtu.saturating_add(self.wire.overhead());
             self.datagrams.add_uplink(now, uplink.mtu(mtu));
         }

@@ -130,7 +130,8 @@ fn a_writer_on_slow_links_is_not_far_ahead_of_its_peer() -> Outcome {
     for count in [1, 40] {
         let mut net = Network::builder().paths(slow.clone()).build();
         Household::new(&mut net, 0, config())?.download(&mut net, count)?;
-        net.run_for(secs(20))?;
+        // Forty head starts of 100 kB take these links 20 s.
+        net.run_for(secs(25))?;
         // A second of the links, beyond twice the guaranteed buffer: a write is freed only whole.
         let held = net.endpoint(Side::Server).buffered_bytes();
         assert!(

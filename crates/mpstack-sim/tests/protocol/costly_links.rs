@@ -1,0 +1,137 @@
+//! What backup and metered links cost while they are not needed, and how soon they take over.
+
+use std::{cell::Cell, rc::Rc, time::Duration};
+
+use mpstack_core::{Group, LocalAddress};
+use mpstack_sim::{Network, Path, Side, SimError, Socket};
+
+use crate::support::*;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Cost {
+    Backup,
+    Metered,
+}
+
+/// The client's ends of one group's connections. B is the costly link.
+fn group(cost: Cost, count: usize, paths: [Path; 2]) -> Result<(Network, Vec<Socket>), SimError> {
+    let grouped = || config().group(Group::new());
+    let mut net = (Network::builder().paths(paths))
+        .config_at(Side::Client, grouped())
+        .config_at(Side::Server, grouped())
+        .build();
+    let (now, address) = (net.instant(), LocalAddress::new(net.client_ip(B)));
+    let address = (address.backup(cost == Cost::Backup)).metered(cost == Cost::Metered);
+    net.endpoint(Side::Client).add_address(now, address);
+    let clients = (0..count).map(|_| Ok(net.establish()?.0));
+    let clients = clients.collect::<Result<Vec<_>, SimError>>()?;
+    let subflows = net.stats(clients[0]).unwrap().subflows;
+    let metered = subflows.iter().filter(|subflow| subflow.metered);
+    let ids: Vec<_> = metered.map(|subflow| subflow.client_address_id).collect();
+    net.stream(clients[0].peer()).unwrap().set_metered(&ids);
+    Ok((net, clients))
+}
+
+/// What B carries both ways in ten minutes of `each_second`, as MB a day.
+fn daily_cost(
+    net: &mut Network,
+    mut each_second: impl FnMut(&mut Network, usize),
+) -> Result<f64, SimError> {
+    net.run_for(secs(30))?;
+    let bytes = Rc::new(Cell::new(0));
+    let count = bytes.clone();
+    net.on_delivery(move |delivery| {
+        const ETHERNET_HEADER: usize = 14;
+        if delivery.path == B {
+            count.set(count.get() + ETHERNET_HEADER + delivery.packet.len());
+        }
+    });
+    for second in 0..600 {
+        each_second(net, second);
+        net.run_for(secs(1))?;
+    }
+    Ok(bytes.get() as f64 * 144.0 / 1e6)
+}
+
+#[test]
+fn an_idle_link_costs_under_2_mb_a_day_and_takes_over_within_a_second() -> Outcome {
+    for (cost, count) in [1, 50]
+        .map(|n| [(Cost::Backup, n), (Cost::Metered, n)])
+        .concat()
+    {
+        // The oldest connection keeps its subflow on B. The youngest of many has closed it, so its
+        // server has to wait until the client notices.
+        for (index, from, limit) in [
+            (0, Side::Client, secs(1)),
+            (0, Side::Server, secs(1)),
+            (count - 1, Side::Client, secs(1)),
+            (count - 1, Side::Server, secs(2)),
+        ] {
+            let (mut net, clients) = group(cost, count, usual_paths())?;
+            // Each has a heartbeat, both ways.
+            let daily = daily_cost(&mut net, |net, second| {
+                for side in Side::BOTH.into_iter().filter(|_| second % 50 < count) {
+                    net.send(clients[second % 50].at(side), 40);
+                }
+            })?;
+            net.cut(A);
+            let took = net.transfer(clients[index].at(from), 1000)?;
+            let case = format!("{cost:?}, {index} of {count}, from the {from:?}");
+            println!("{case}: {daily:.2} MB a day, {took:.2?}");
+            assert!(daily < 2.0 && took < limit, "{case}");
+            for &client in &clients {
+                let took = exchange(&mut net, client)?;
+                assert!(took < secs(2), "{case}: {client:?} took {took:?}");
+            }
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_backup_costs_under_2_mb_a_day_beside_busy_connections() -> Outcome {
+    let (mut net, clients) = group(Cost::Backup, 20, usual_paths())?;
+    let daily = daily_cost(&mut net, |net, _| {
+        (clients[..3].iter()).for_each(|client| net.send(client.peer(), 10_000));
+    })?;
+    assert!(daily < 2.0, "{daily:.2}");
+    Ok(())
+}
+
+#[test]
+fn a_quiet_connection_stays_reachable_and_bonds_again_when_it_gets_busy() -> Outcome {
+    let (mut net, clients) = group(Cost::Metered, 10, usual_paths())?;
+    net.run_for(secs(200))?;
+    for &client in &clients {
+        assert!(net.transfer(client.peer(), 100)? < ms(20));
+    }
+    assert_eq!(active_subflows(&mut net, clients[9]), 1);
+    net.send(clients[9].peer(), ENDLESS);
+    wait_until_used(&mut net, B, Side::Client, Duration::from_millis(700))
+}
+
+#[test]
+fn only_the_metered_link_is_spared_copies() -> Outcome {
+    let lossy = [(20, 0.05), (30, 0.0)]
+        .map(|(rtt, loss)| Path::new(20.0, ms(rtt)).links(|link| link.loss(loss)));
+    for (from, is_told) in [
+        (Side::Client, true),
+        (Side::Server, true),
+        (Side::Server, false),
+    ] {
+        let (mut net, clients) = group(Cost::Metered, 2, lossy.clone())?;
+        if !is_told {
+            net.stream(clients[0].peer()).unwrap().set_metered(&[]);
+        }
+        let sender = clients[1].at(from);
+        for _ in 0..200 {
+            net.transfer(sender, 500)?;
+            net.run_for(ms(200))?;
+        }
+        // What A has timed out on moves to B all the same.
+        let on_b = carried(&net, B, from.other());
+        assert_eq!(on_b < 10_000, is_told, "{from:?}: {on_b}");
+        assert!(net.stats(sender).unwrap().duplicate_bytes > 50_000);
+    }
+    Ok(())
+}
