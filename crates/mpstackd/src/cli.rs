@@ -135,10 +135,9 @@ pub fn main() -> ExitCode {
 /// Both roles share one set of flags; each one's help leaves out those of the other.
 fn definition() -> clap::Command {
     let hide = |command: clap::Command, role: Role| {
-        // A server's clients have no flag.
-        let keys = role.own_keys().iter().filter(|&&key| key != "client");
-        keys.fold(command, |command, key| {
-            command.mut_arg(key, |flag| flag.hide(true))
+        command.mut_args(|flag| {
+            let is_foreign = role.owns(&flag);
+            flag.hide(is_foreign)
         })
     };
     Command::command()

@@ -109,10 +109,11 @@ pub struct Settings {
     #[arg(long, value_name = "PORT[/udp]=HOST:PORT", help_heading = CLIENT)]
     #[serde(deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
     pub publish: Vec<Publish>,
-    /// Tunnel connections to keep ready [default: 8]
+    /// Tunnel connections to keep ready [default: 8, or 1 with a backup or metered link]
     #[arg(long, value_name = "COUNT", help_heading = CLIENT)]
     pub warm: Option<usize>,
-    /// The same, for two minutes after each new flow [default: 48, or --warm if that is given]
+    /// The same, for two minutes after each new flow [default: --warm if that is given; else 48, or 8
+    /// with such a link]
     #[arg(long, value_name = "COUNT", help_heading = CLIENT)]
     pub warm_busy: Option<usize>,
 
@@ -185,10 +186,6 @@ pub struct Settings {
     pub drain: u32,
 }
 
-const DEFAULT_WARM: usize = 8;
-/// More than the 40 or so connections that a large web page opens at once.
-const DEFAULT_WARM_BUSY: usize = 48;
-
 impl Default for Settings {
     fn default() -> Self {
         Self {
@@ -237,6 +234,18 @@ impl Default for Settings {
 }
 
 impl Settings {
+    /// The flags of both roles.
+    fn flags() -> clap::Command {
+        <Self as clap::Args>::augment_args(clap::Command::new(""))
+    }
+
+    /// Whether any link should see as little idle traffic as possible.
+    pub fn spares_a_link(&self) -> bool {
+        self.path
+            .iter()
+            .any(|uplink| uplink.is_metered || uplink.spec.is_backup())
+    }
+
     pub fn paths(&self) -> Vec<PathSpec> {
         self.path.iter().map(|uplink| uplink.spec.clone()).collect()
     }

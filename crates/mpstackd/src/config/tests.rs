@@ -1,4 +1,4 @@
-use clap::{Args, FromArgMatches};
+use clap::FromArgMatches;
 
 use super::{Role, Settings, parse};
 
@@ -18,7 +18,7 @@ to = "10.9.0.2:8000"
 "#;
 
 fn from_flags(role: Role, flags: &str) -> anyhow::Result<Settings> {
-    let command = Settings::augment_args(clap::Command::new("").no_binary_name(true));
+    let command = Settings::flags().no_binary_name(true);
     Settings::from_arg_matches(&command.try_get_matches_from(flags.split_whitespace())?)?
         .with_role(role)
 }
@@ -63,7 +63,7 @@ fn files_read_the_same_however_they_were_saved() {
         &expected,
     );
     assert_same(
-        CLIENT
+        windows
             .encode_utf16()
             .flat_map(u16::to_be_bytes)
             .collect::<Vec<_>>(),
@@ -94,12 +94,12 @@ fn mistakes_name_their_line_and_the_likely_word() {
         (
             "backup",
             "bakup",
-            "line 9: unknown key `bakup`; did you mean `backup`?",
+            "line 9: unknown field `bakup`, expected one of `interface`, `backup`",
         ),
         (
-            "backup",
-            "zzz",
-            "line 9: unknown key `zzz`; the keys here are interface, backup, metered, cap, reset_day",
+            "[[forward]]",
+            "[[foward]]",
+            "line 11: unknown key `foward`; did you mean `forward`?",
         ),
         ("backup", "cc", "line 9: `cc` does not belong in this table"),
         (
@@ -158,6 +158,28 @@ fn flags_that_cannot_work_together_say_why() {
     ] {
         assert_eq!(error_of(from_flags(Role::Client, flags)), expected);
     }
+}
+
+#[test]
+fn each_flag_of_one_role_is_refused_in_the_other() {
+    let values = ["", "direct", "1", "a:1", "1=a:1", "10.0.0.1"];
+    for (role, other) in [(Role::Client, Role::Server), (Role::Server, Role::Client)] {
+        for flag in Settings::flags()
+            .get_arguments()
+            .filter(|it| other.owns(it))
+        {
+            let flag = flag.get_long().unwrap();
+            let expected = format!("--{flag} is a setting of the {other}, and this is a {role}");
+            let error = |value| error_of(from_flags(role, &format!("--{flag} {value}")));
+            assert!(values.map(error).contains(&expected), "{flag}");
+        }
+    }
+}
+
+#[test]
+fn a_value_in_another_encoding_is_refused() {
+    let file = b"role = 'server'\nkey_file = 'B\xfcro.key'";
+    assert!(error_of(parse(file)).starts_with("line 2: not UTF-8"));
 }
 
 #[test]

@@ -5,10 +5,15 @@ use std::collections::HashSet;
 use anyhow::{Result, bail, ensure};
 use mpstack::{PathSpec, sched::MAX_PATHS};
 
-use super::{DEFAULT_WARM, DEFAULT_WARM_BUSY, Publish, Role, Settings, Uplink};
+use super::{CLIENT, Publish, Role, SERVER, Settings, Uplink};
 
 /// Each costs a standing connection.
 const MAX_SERVERS: usize = 16;
+
+/// Connections kept ready while idle, and while busy: a large web page opens about 40 at once.
+const DEFAULT_WARM: (usize, usize) = (8, 48);
+/// The same beside a backup or metered link, where each one costs 0.3 MB a day.
+const SPARING_WARM: (usize, usize) = (1, 8);
 
 /// Each setting on the left is useless without one of those on the right.
 const NEEDS: &[(&str, &[&str])] = &[
@@ -44,41 +49,46 @@ const NEEDS: &[(&str, &[&str])] = &[
 ];
 
 impl Role {
-    /// The settings that only this role takes.
-    pub fn own_keys(self) -> &'static [&'static str] {
-        match self {
-            Self::Client => &[
-                "path",
-                "allow_absent_paths",
-                "state_dir",
-                "forward",
-                "server",
-                "socks",
-                "http_proxy",
-                "transparent",
-                "transparent_host",
-                "forward_udp",
-                "bypass",
-                "bypass_source",
-                "publish",
-                "warm",
-                "warm_busy",
-                "when_down",
-            ],
-            Self::Server => &[
-                "expose",
-                "listen",
-                "allow",
-                "ports",
-                "client",
-                "announce",
-                "deny_initial_joins",
-            ],
-        }
+    /// Whether only this role takes the flag, as its place in the help says.
+    pub fn owns(self, flag: &clap::Arg) -> bool {
+        flag.get_help_heading() == Some(if self == Self::Client { CLIENT } else { SERVER })
     }
 }
 
 impl Settings {
+    /// The keys that are set, of those that belong to one role or depend on another key.
+    fn given(&self) -> Vec<&'static str> {
+        let keys = [
+            ("key_file", self.key_file.is_some()),
+            ("datagrams", self.datagrams.is_some()),
+            ("path", !self.path.is_empty()),
+            ("state_dir", self.state_dir.is_some()),
+            ("allow_absent_paths", self.allow_absent_paths),
+            ("forward", !self.forward.is_empty()),
+            ("server", !self.server.is_empty()),
+            ("when_down", self.when_down.is_some()),
+            ("socks", self.socks.is_some()),
+            ("http_proxy", self.http_proxy.is_some()),
+            ("transparent", !self.transparent.is_empty()),
+            ("transparent_host", self.transparent_host),
+            ("forward_udp", !self.forward_udp.is_empty()),
+            ("bypass", !self.bypass.is_empty()),
+            ("bypass_source", !self.bypass_source.is_empty()),
+            ("publish", !self.publish.is_empty()),
+            ("warm", self.warm.is_some()),
+            ("warm_busy", self.warm_busy.is_some()),
+            ("expose", !self.expose.is_empty()),
+            ("listen", self.listen.is_some()),
+            ("allow", !self.allow.is_empty()),
+            ("ports", self.ports.is_some()),
+            ("client", !self.client.is_empty()),
+            ("announce", !self.announce.is_empty()),
+            ("deny_initial_joins", self.deny_initial_joins),
+        ];
+        let set = keys.into_iter().filter(|&(_, is_set)| is_set);
+        set.map(|(key, _)| key).collect()
+    }
+
     /// Completes and checks settings that came from flags.
     pub fn with_role(self, role: Role) -> Result<Self> {
         Self {
@@ -100,8 +110,8 @@ impl Settings {
             )
         };
         self.check_values(spell)?;
-        let given = self.differences(&Self::default());
-        let has = |key: &&str| given.iter().any(|given| given == key);
+        let given = self.given();
+        let has = |key: &&str| given.contains(key);
         let either = |keys: &[&str]| {
             keys.iter()
                 .map(|key| spell(key))
@@ -113,7 +123,9 @@ impl Settings {
             Role::Client => (Role::Server, ["forward", "server"]),
             Role::Server => (Role::Client, ["expose", "listen"]),
         };
-        if let Some(key) = other.own_keys().iter().copied().find(has) {
+        let flags = Self::flags();
+        let foreign = flags.get_arguments().filter(|flag| other.owns(flag));
+        if let Some(key) = foreign.map(|flag| flag.get_id().as_str()).find(has) {
             bail!(
                 "{} is a setting of the {other}, and this is a {role}",
                 spell(key)
@@ -142,10 +154,13 @@ impl Settings {
         );
 
         if !self.server.is_empty() {
-            let busy = *self
-                .warm_busy
-                .get_or_insert(self.warm.unwrap_or(DEFAULT_WARM_BUSY));
-            let idle = *self.warm.get_or_insert(DEFAULT_WARM.min(busy));
+            let (idle, busy) = if self.spares_a_link() {
+                SPARING_WARM
+            } else {
+                DEFAULT_WARM
+            };
+            let busy = *self.warm_busy.get_or_insert(self.warm.unwrap_or(busy));
+            let idle = *self.warm.get_or_insert(idle.min(busy));
             ensure!(
                 idle <= busy,
                 "{} is less than {}",
@@ -160,8 +175,6 @@ impl Settings {
         Ok(self)
     }
 
-    /// Comes first, since settings are compared as TOML, which has neither numbers past 2^63 nor
-    /// file names outside UTF-8.
     fn check_values(&self, spell: fn(&str) -> String) -> Result<()> {
         for (key, value, range) in [
             ("workers", self.workers, 1..=64),
@@ -189,16 +202,6 @@ impl Settings {
             self.announce.len() <= MAX_PATHS,
             "{} takes at most {MAX_PATHS} addresses",
             spell("announce")
-        );
-        ensure!(
-            self.key_file.iter().all(|file| file.to_str().is_some()),
-            "{} must be a name in UTF-8",
-            spell("key_file")
-        );
-        ensure!(
-            self.state_dir().to_str().is_some(),
-            "{} must be a name in UTF-8",
-            spell("state_dir")
         );
         Ok(())
     }

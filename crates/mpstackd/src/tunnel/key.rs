@@ -26,7 +26,7 @@ pub struct Key(pub(super) [u8; 32]);
 impl Key {
     /// Reads the contents of a key file. No error quotes them.
     pub fn parse(file: &[u8]) -> Result<Self> {
-        let text = text::decode(file)?.to_ascii_lowercase();
+        let text = text::decode(file).to_ascii_lowercase();
         let lines = text
             .lines()
             .filter(|line| !line.trim_start().starts_with('#'));

@@ -173,13 +173,25 @@ mod tests {
         assert!(open(&mut client, &seal(&mut server, b"next"), 99).is_err());
     }
 
+    /// Each end is held against bare Noise, since two ends that never rekey agree too.
     #[test]
-    fn both_ends_change_keys_in_step() {
-        let (mut client, mut server) = session(Cipher::fastest());
+    fn both_directions_change_keys_after_2_to_the_20_records() {
+        let (
+            mut ours,
+            Records {
+                noise: mut peer, ..
+            },
+        ) = session(Cipher::fastest());
         let (mut sealed, mut out) = ([0; HEADER + TAG], [0; TAG]);
-        for _ in 0..=RECORDS_PER_KEY {
-            client.seal(&[], &mut sealed).unwrap();
-            assert_eq!(server.open(&mut &sealed[..], &mut out).unwrap(), Some(0));
+        for record in 0..=1 << 20 {
+            if record == 1 << 20 {
+                peer.rekey_incoming();
+                peer.rekey_outgoing();
+            }
+            ours.seal(&[], &mut sealed).unwrap();
+            peer.read_message(&sealed[HEADER..], &mut out).unwrap();
+            peer.write_message(&[], &mut sealed[HEADER..]).unwrap();
+            assert_eq!(ours.open(&mut &sealed[..], &mut out).unwrap(), Some(0));
         }
     }
 

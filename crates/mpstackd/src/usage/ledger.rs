@@ -45,7 +45,7 @@ impl Ledger {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(ledger),
             file => file.with_context(|| format!("cannot read {name}"))?,
         };
-        let text = text::decode(&file).unwrap_or_default();
+        let text = text::decode(&file);
         let version = serde_json::from_str::<serde_json::Value>(&text).ok();
         if let Some(version @ 2..) = version.and_then(|file| file["version"].as_u64()) {
             bail!("{name} is in version {version}, and this mpstackd reads version {VERSION}");
