@@ -39,5 +39,5 @@ pub use host::{Host, InterceptRules, Verdict};
 pub use netlink::{Monitor, QueueProbe, Snapshot};
 pub use readable::Readable;
 pub use sys::{Timer, unacknowledged_bytes, unlock_buffer_sizes};
-pub use tap::{Captured, Protocol, Tap, TapBuffer};
+pub use tap::{Captured, IcmpError, Protocol, Tap, TapBuffer};
 pub use uplinks::{Lane, LinkProblem, PathSpec, Uplink, Uplinks};

@@ -57,7 +57,7 @@ pub use mpstack_core::{
 #[doc(no_inline)]
 pub use mpstack_sched as sched;
 pub use mpstack_sched::{SchedulerFactory, SchedulerKind};
-pub use mpstack_tun::{Captured, InterceptRules, PathSpec, Protocol, Verdict};
+pub use mpstack_tun::{Captured, IcmpError, InterceptRules, PathSpec, Protocol, Verdict};
 pub use options::Options;
 pub use stack::Stack;
 pub use status::{UplinkState, UplinkStatus};

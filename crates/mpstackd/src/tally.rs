@@ -35,3 +35,10 @@ impl Count {
         self.0.load(Relaxed)
     }
 }
+
+/// The payload to and from one peer.
+#[derive(Default)]
+pub struct Traffic {
+    pub sent: Count,
+    pub received: Count,
+}

@@ -28,6 +28,7 @@ struct Piece<'a> {
     key: Key,
     offset: usize,
     is_last: bool,
+    hop_limit: u8,
     bytes: &'a [u8],
 }
 
@@ -39,7 +40,10 @@ impl Reassembly {
         let key = piece.key;
         let finish = |whole: &[u8]| {
             if let Some(datagram) = packet::read(key.source, key.destination, key.protocol, whole) {
-                deliver(datagram);
+                deliver(Captured {
+                    hop_limit: piece.hop_limit,
+                    ..datagram
+                });
             }
         };
         if piece.offset == 0 && piece.is_last {
@@ -74,6 +78,7 @@ impl<'a> Piece<'a> {
                 },
                 offset: ip.frag_offset().into(),
                 is_last: !ip.more_frags(),
+                hop_limit: ip.hop_limit(),
                 bytes: ip.payload(),
             });
         }
@@ -95,6 +100,7 @@ impl<'a> Piece<'a> {
             },
             offset: u16::from_be_bytes([high, low & !7]).into(),
             is_last: low & 1 == 0,
+            hop_limit: ip.hop_limit(),
             bytes,
         })
     }

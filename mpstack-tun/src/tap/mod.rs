@@ -4,7 +4,7 @@ mod fragments;
 mod packet;
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
@@ -34,6 +34,37 @@ pub struct Captured<'a> {
     pub outer: SocketAddr,
     /// What follows the UDP header, or the echo's identifier.
     pub payload: &'a [u8],
+    /// On the way out, the hops that it has left.
+    pub hop_limit: u8,
+    /// On the way back, makes it an error about a datagram that the inner end has sent.
+    pub error: Option<IcmpError>,
+}
+
+/// Why a datagram did not arrive: "destination unreachable" or "time exceeded" (RFC 792, RFC 4443).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct IcmpError {
+    /// Who says so.
+    pub reporter: IpAddr,
+    /// The ICMP type, in the reporter's family.
+    pub kind: u8,
+    /// The ICMP code.
+    pub code: u8,
+}
+
+impl IcmpError {
+    /// `None` for other types, and for "fragmentation needed", which is for whoever fragments.
+    pub fn new(reporter: IpAddr, kind: u8, code: u8) -> Option<Self> {
+        let is_known = match reporter {
+            IpAddr::V4(_) => matches!(kind, 3 | 11) && (kind, code) != (3, 4),
+            IpAddr::V6(_) => matches!(kind, 1 | 3),
+        };
+        is_known.then_some(Self {
+            reporter,
+            kind,
+            code,
+        })
+    }
 }
 
 impl<'a> Captured<'a> {
@@ -49,6 +80,8 @@ impl<'a> Captured<'a> {
             inner,
             outer,
             payload,
+            hop_limit: u8::MAX,
+            error: None,
         }
     }
 }
@@ -102,8 +135,12 @@ impl Tap {
     /// Sends `answer` from its outer end to its inner one.
     pub fn send(&self, answer: Captured<'_>) -> io::Result<()> {
         let id = self.last_id.fetch_add(1, Relaxed);
-        let packets = packet::write(answer, id, self.mtu).ok_or(io::ErrorKind::InvalidInput)?;
+        let packets = match answer.error {
+            Some(error) => packet::write_error(answer, error).map(|packet| vec![packet]),
+            None => packet::write(answer, id, self.mtu),
+        };
         packets
+            .ok_or(io::ErrorKind::InvalidInput)?
             .iter()
             .try_for_each(|packet| self.queue.send_packet(packet))
     }

@@ -1,18 +1,23 @@
 //! UDP (RFC 768) and echo messages (RFC 792, RFC 4443), from and to their IP packets.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use smoltcp::wire::{
     IPV6_HEADER_LEN, Icmpv4Message, Icmpv4Packet, Icmpv6Message, Icmpv6Packet, IpProtocol,
     Ipv4Packet, UDP_HEADER_LEN, UdpPacket,
 };
 
-use super::{Captured, Protocol};
+use super::{Captured, IcmpError, Protocol};
 use crate::udp::frame::append_packet;
 
 /// The type, code, checksum and identifier.
 const BEFORE_SEQUENCE: usize = 6;
 const FRAGMENT_HEADER_LEN: usize = 8;
+/// ICMP types in IPv4 and IPv6.
+const ECHO_REQUEST: [u8; 2] = [8, 128];
+const ECHO_REPLY: [u8; 2] = [0, 129];
+/// Keeps an error within 576 bytes (RFC 1812 4.3.2.3).
+const MAX_QUOTED: usize = 512;
 
 /// `None` for anything but sound UDP or an echo request.
 pub(super) fn read(
@@ -54,7 +59,10 @@ pub(super) fn read(
 /// The packets of an answer. `None` if its ends differ in family, or no packet can hold it.
 pub(super) fn write(answer: Captured<'_>, id: u32, mtu: usize) -> Option<Vec<Vec<u8>>> {
     let (from, to) = (answer.outer.ip(), answer.inner.ip());
-    let (protocol, message) = message(answer)?;
+    let (protocol, message) = match answer.protocol {
+        Protocol::Udp => udp(answer.outer, answer.inner, answer.payload)?,
+        Protocol::Ping => echo(from, to, ECHO_REPLY, answer.inner.port(), answer.payload)?,
+    };
     let wrap = |protocol, bytes: &[u8]| {
         let mut packet = Vec::with_capacity(IPV6_HEADER_LEN + bytes.len());
         append_packet(from, to, protocol, bytes, &mut packet).map(|()| packet)
@@ -84,37 +92,58 @@ pub(super) fn write(answer: Captured<'_>, id: u32, mtu: usize) -> Option<Vec<Vec
     message.chunks(size).enumerate().map(fragment).collect()
 }
 
-fn message(answer: Captured<'_>) -> Option<(IpProtocol, Vec<u8>)> {
-    let Captured {
-        inner,
-        outer,
-        payload,
-        ..
-    } = answer;
-    let behind = |header| [&[0; UDP_HEADER_LEN][..header], payload].concat();
-    match (answer.protocol, outer.ip(), inner.ip()) {
-        (Protocol::Udp, from, to) if from.is_ipv4() == to.is_ipv4() => {
-            let mut udp = UdpPacket::new_unchecked(behind(UDP_HEADER_LEN));
-            udp.set_src_port(outer.port());
-            udp.set_dst_port(inner.port());
-            udp.set_len(u16::try_from(UDP_HEADER_LEN + payload.len()).ok()?);
-            udp.fill_checksum(&from.into(), &to.into());
-            Some((IpProtocol::Udp, udp.into_inner()))
+/// An error that quotes the start of what the inner end has `sent`.
+pub(super) fn write_error(sent: Captured<'_>, error: IcmpError) -> Option<Vec<u8>> {
+    let Captured { inner, outer, .. } = sent;
+    let quoted = &sent.payload[..sent.payload.len().min(MAX_QUOTED)];
+    let (protocol, original) = match sent.protocol {
+        Protocol::Udp => udp(inner, outer, quoted)?,
+        Protocol::Ping => echo(inner.ip(), outer.ip(), ECHO_REQUEST, inner.port(), quoted)?,
+    };
+    let mut message = vec![error.kind, error.code, 0, 0, 0, 0, 0, 0];
+    append_packet(inner.ip(), outer.ip(), protocol, &original, &mut message)?;
+    let (protocol, message) = seal_icmp(error.reporter, inner.ip(), message)?;
+    let mut packet = Vec::new();
+    append_packet(error.reporter, inner.ip(), protocol, &message, &mut packet).map(|()| packet)
+}
+
+fn udp(from: SocketAddr, to: SocketAddr, payload: &[u8]) -> Option<(IpProtocol, Vec<u8>)> {
+    if from.is_ipv4() != to.is_ipv4() {
+        return None;
+    }
+    let mut udp = UdpPacket::new_unchecked([&[0; UDP_HEADER_LEN], payload].concat());
+    udp.set_src_port(from.port());
+    udp.set_dst_port(to.port());
+    udp.set_len(u16::try_from(UDP_HEADER_LEN + payload.len()).ok()?);
+    udp.fill_checksum(&from.ip().into(), &to.ip().into());
+    Some((IpProtocol::Udp, udp.into_inner()))
+}
+
+fn echo(
+    from: IpAddr,
+    to: IpAddr,
+    types: [u8; 2],
+    id: u16,
+    payload: &[u8],
+) -> Option<(IpProtocol, Vec<u8>)> {
+    let head = [types[usize::from(to.is_ipv6())], 0, 0, 0];
+    seal_icmp(from, to, [&head[..], &id.to_be_bytes(), payload].concat())
+}
+
+/// Fills in the checksum.
+fn seal_icmp(from: IpAddr, to: IpAddr, mut message: Vec<u8>) -> Option<(IpProtocol, Vec<u8>)> {
+    match (from, to) {
+        (IpAddr::V4(_), IpAddr::V4(_)) => {
+            Icmpv4Packet::new_checked(&mut message)
+                .ok()?
+                .fill_checksum();
+            Some((IpProtocol::Icmp, message))
         }
-        (Protocol::Ping, IpAddr::V4(_), IpAddr::V4(_)) => {
-            let mut icmp = Icmpv4Packet::new_checked(behind(BEFORE_SEQUENCE)).ok()?;
-            icmp.set_msg_type(Icmpv4Message::EchoReply);
-            icmp.set_echo_ident(inner.port());
-            icmp.fill_checksum();
-            Some((IpProtocol::Icmp, icmp.into_inner()))
-        }
-        (Protocol::Ping, IpAddr::V6(from), IpAddr::V6(to)) => {
-            let mut icmp = Icmpv6Packet::new_unchecked(behind(BEFORE_SEQUENCE));
-            icmp.set_msg_type(Icmpv6Message::EchoReply);
-            icmp.check_len().ok()?;
-            icmp.set_echo_ident(inner.port());
-            icmp.fill_checksum(&from, &to);
-            Some((IpProtocol::Icmpv6, icmp.into_inner()))
+        (IpAddr::V6(from), IpAddr::V6(to)) => {
+            Icmpv6Packet::new_checked(&mut message)
+                .ok()?
+                .fill_checksum(&from, &to);
+            Some((IpProtocol::Icmpv6, message))
         }
         _ => None,
     }

@@ -8,6 +8,7 @@ mod source;
 pub mod speedtest;
 mod status;
 mod table;
+mod totals;
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 

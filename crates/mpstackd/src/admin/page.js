@@ -86,7 +86,7 @@ function showPath(path, time) {
   say(card.node, ".reason", path.reason && `Unused: ${path.reason}${path.fix ? `. Fix: ${path.fix}` : ""}`);
   say(card.node, ".warning", path.warning);
   facts(card.node.querySelector("dl"), {
-    Carried: path.state !== "capped" && `↓ ${size(path.bytes_received)} ↑ ${size(path.bytes_sent)}`,
+    Carried: `↓ ${size(path.bytes_received)} ↑ ${size(path.bytes_sent)}`,
     Cap: path.cap_bytes && `${size(path.used_bytes)} of ${size(path.cap_bytes)}`,
     Carries: path.udp === false && "TCP only: UDP does not pass",
     Addresses: path.addresses.join(", "),

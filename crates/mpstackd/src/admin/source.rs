@@ -15,6 +15,7 @@ use super::{
         ClientStatus, Connections, Objects, PathStatus, PublishedStatus, ServerStatus, Status,
         TunnelStatus,
     },
+    totals::{self, Totals},
 };
 use crate::{
     config::{Settings, Uplink},
@@ -36,6 +37,7 @@ pub struct Source {
     pub datagrams: Option<Arc<Switch>>,
     usage: Arc<Usage>,
     history: Mutex<History>,
+    totals: Mutex<Totals>,
     started: Instant,
 }
 
@@ -54,6 +56,7 @@ impl Source {
             datagrams: None,
             usage,
             history: Mutex::default(),
+            totals: Mutex::default(),
             started: Instant::now(),
         }
     }
@@ -108,10 +111,23 @@ impl Source {
             path.udp = tried.map(|&(_, passes)| passes).max();
         }
         let chosen = self.settings.borrow().path.clone();
+        let payloads = self.shared.datagrams.payloads();
+        let mut totals = self.totals.lock().unwrap_or_else(PoisonError::into_inner);
+        for path in &mut paths {
+            let its = payloads
+                .iter()
+                .filter(|(ip, _)| path.addresses.contains(ip));
+            let datagrams = its.map(|&(_, bytes)| bytes).reduce(totals::add);
+            let tcp = [path.bytes_sent, path.bytes_received];
+            [path.bytes_sent, path.bytes_received] = totals.read(&path.name, tcp, datagrams);
+        }
+        let has_cap = |name: &str| chosen.iter().any(|it| it.cap.is_some() && it.covers(name));
+        totals.retain(|name| has_cap(name) || paths.iter().any(|path| path.name == name));
         for (place, uplink) in chosen.iter().enumerate() {
             // The stack knows nothing of a link that is at its cap.
             if self.usage.left(uplink) == Some(0) {
                 paths.retain(|path| !uplink.covers(&path.name));
+                let [bytes_sent, bytes_received] = totals.sum(|name| uplink.covers(name));
                 paths.insert(
                     place.min(paths.len()),
                     PathStatus {
@@ -119,6 +135,8 @@ impl Source {
                         state: PathStatus::CAPPED.into(),
                         reason: Some("it has reached its cap, until its reset day".into()),
                         backup: uplink.spec.is_backup(),
+                        bytes_sent,
+                        bytes_received,
                         ..PathStatus::default()
                     },
                 );

@@ -11,16 +11,16 @@ use super::{Keys, links};
 use crate::{
     admin,
     config::{LocalAddress, Mapping, Settings},
-    datagrams::{self, Gateway, Switch},
+    datagrams::{self, Gateway, Switch, forward},
     ingress::{
-        Exit, forward_udp, http_proxy, plain,
+        Exit, http_proxy, plain,
         publish::Publisher,
         socks,
         transparent::{Origin, Transparent},
     },
     net::{Groups, tcp},
     shared::Shared,
-    tunnel::{Client, Server, Warmth},
+    tunnel::{Client, Server},
     usage::Usage,
 };
 
@@ -85,24 +85,8 @@ impl Services {
             source.accounts = Some(accounts.clone());
         }
         if let Keys::Client(key) = keys {
-            let warmth = Warmth {
-                idle: settings.warm.unwrap_or_default(),
-                busy: settings.warm_busy.unwrap_or_default(),
-            };
-            let keeps_watch = warmth.idle > 0
-                || !settings.transparent.is_empty()
-                || settings.transparent_host
-                || !settings.forward_udp.is_empty()
-                || !settings.publish.is_empty();
-            let client = Client::start(
-                shared.clone(),
-                &settings.server,
-                key.subscribe(),
-                warmth,
-                keeps_watch,
-                settings.wants_no_copies(),
-            )?;
-            let switch = Switch::new(settings.duplicates, shared.datagrams.clone());
+            let client = Client::start(shared.clone(), &settings, key.subscribe())?;
+            let switch = Switch::new(shared.datagrams.clone());
             source.datagrams = Some(switch.clone());
             let exit = Exit::new(
                 client.clone(),
@@ -199,8 +183,9 @@ impl Services {
             warn_if_public("forward-udp", *listen);
             self.note("forward-udp", socket.local_addr()?);
             exit.datagrams.demand();
-            let serve = forward_udp::serve(exit.datagrams.clone(), socket, to.clone().into());
-            self.accepting.spawn(serve);
+            let (switch, to) = (exit.datagrams.clone(), to.clone().into());
+            self.accepting
+                .spawn(async move { match forward::serve(&switch, socket, to).await {} });
         }
         Ok(())
     }

@@ -2,16 +2,17 @@
 
 use std::{
     collections::VecDeque,
-    future::{pending, poll_fn},
+    future::pending,
     io,
+    net::SocketAddr,
     sync::{Arc, Mutex},
     time::Duration,
 };
 
-use bytes::{Buf, BufMut, Bytes, BytesMut};
+use bytes::{Bytes, BytesMut};
 use mpstack::{
-    Control,
-    datagram::{MAX_DATAGRAM, Session},
+    Stack,
+    datagram::{MAX_DATAGRAM, Port, Session, SessionOptions, Ticket},
 };
 use tokio::{
     sync::Notify,
@@ -19,13 +20,12 @@ use tokio::{
 };
 
 use super::{
+    frames::{Frames, append_frame, split_frame},
     lock,
     meter::{Meter, Metered},
 };
-use crate::relay::{CHUNK, Link};
+use crate::{relay::Link, tally::Traffic};
 
-/// The length and the flow.
-const FRAME_HEADER: usize = 8;
 /// A datagram that would wait this much longer than a round trip is dropped.
 const STALE_AFTER: Duration = Duration::from_millis(150);
 const MAX_QUEUED: usize = 512 << 10;
@@ -36,91 +36,69 @@ const SILENCE: Duration = Duration::from_secs(300);
 pub struct Conduit {
     session: Option<Metered>,
     meter: Arc<Meter>,
+    /// Counts the session's bytes. The channel counts its own.
+    traffic: Arc<Traffic>,
     /// Frames for the TCP, and when the first was added.
     queue: Mutex<(BytesMut, Instant)>,
     queued: Notify,
 }
 
-/// Frames on a channel of the tunnel. An empty one is a keepalive.
-pub struct Frames<L> {
-    link: Mutex<L>,
-    control: Control,
-    unread: Mutex<BytesMut>,
+/// A conduit with the channel that it lives by.
+pub struct Opened<L> {
+    pub(super) conduit: Arc<Conduit>,
+    frames: Frames<L>,
 }
 
-impl<L: Link> Frames<L> {
-    pub fn new(link: L) -> Self {
-        Self {
-            control: link.stream().control().clone(),
-            link: link.into(),
-            unread: Mutex::default(),
-        }
+impl<L: Link> Opened<L> {
+    /// The client's end, on a channel that the server has just granted. `server` lists its addresses.
+    pub async fn connect(
+        channel: L,
+        stack: &Stack,
+        server: &[SocketAddr],
+        options: &SessionOptions,
+        meter: &Arc<Meter>,
+    ) -> io::Result<Self> {
+        let frames = Frames::new(channel);
+        let session = match frames.read().await?.1[..]
+            .try_into()
+            .map(Ticket::from_bytes)
+        {
+            Ok(ticket) => Some(stack.connect_datagrams(server, ticket, options).await?),
+            Err(_) => None,
+        };
+        let conduit = Conduit::new(session, meter, Arc::default());
+        Ok(Self { conduit, frames })
     }
 
-    pub async fn read(&self) -> io::Result<(u32, Bytes)> {
-        loop {
-            if let Some(frame) = split_frame(&mut lock(&self.unread))? {
-                return Ok(frame);
-            }
-            let mut chunks = Vec::new();
-            if poll_fn(|cx| lock(&self.link).poll_decode(cx, &mut chunks, CHUNK)).await? == 0 {
-                return Err(io::ErrorKind::UnexpectedEof.into());
-            }
-            lock(&self.unread).extend(chunks);
-        }
+    /// The server's end. Without a port, datagrams travel in the channel.
+    pub(super) async fn accept(
+        channel: L,
+        port: Option<&Port>,
+        options: &SessionOptions,
+        meter: &Arc<Meter>,
+        traffic: Arc<Traffic>,
+    ) -> io::Result<Self> {
+        let (session, ticket) = port.map(|port| port.accept(options)).transpose()?.unzip();
+        let (frames, ticket) = (Frames::new(channel), ticket.map(|ticket| ticket.to_bytes()));
+        frames
+            .write_one(0, ticket.as_slice().as_flattened())
+            .await?;
+        let conduit = Conduit::new(session, meter, traffic);
+        Ok(Self { conduit, frames })
     }
 
-    pub async fn write_one(&self, flow: u32, payload: &[u8]) -> io::Result<()> {
-        let mut frame = BytesMut::new();
-        append_frame(&mut frame, flow, payload);
-        self.write(frame.freeze()).await
+    /// Moves datagrams until the channel fails. `deliver` gets those that arrive.
+    pub(super) async fn run(&self, deliver: impl Fn(u32, &[u8])) -> io::Error {
+        self.conduit.run(&self.frames, deliver).await
     }
-
-    async fn write(&self, mut frames: Bytes) -> io::Result<()> {
-        while !frames.is_empty() {
-            let part = frames.split_to(frames.len().min(CHUNK));
-            let mut sealed = lock(&self.link).encode(part)?;
-            while !sealed.is_empty() {
-                poll_fn(|cx| lock(&self.link).stream().poll_write_bytes(cx, &mut sealed)).await?;
-            }
-        }
-        Ok(())
-    }
-}
-
-/// Nobody wants what is still on its way.
-impl<L> Drop for Frames<L> {
-    fn drop(&mut self) {
-        self.control.abort();
-    }
-}
-
-fn append_frame(out: &mut BytesMut, flow: u32, payload: &[u8]) {
-    out.put_u32(payload.len() as u32);
-    out.put_u32(flow);
-    out.put_slice(payload);
-}
-
-/// Takes the first frame from `input`, if all of it is there.
-pub fn split_frame(input: &mut BytesMut) -> io::Result<Option<(u32, Bytes)>> {
-    let Some(mut header) = input.get(..FRAME_HEADER) else {
-        return Ok(None);
-    };
-    let (length, flow) = (header.get_u32() as usize, header.get_u32());
-    if length > MAX_DATAGRAM {
-        return Err(io::Error::other(
-            "the peer sent a datagram that is too long",
-        ));
-    }
-    let end = FRAME_HEADER + length;
-    Ok((input.len() >= end).then(|| (flow, input.split_to(end).freeze().slice(FRAME_HEADER..))))
 }
 
 impl Conduit {
-    pub fn new(session: Option<Session>, meter: &Arc<Meter>) -> Arc<Self> {
+    fn new(session: Option<Session>, meter: &Arc<Meter>, traffic: Arc<Traffic>) -> Arc<Self> {
         Arc::new(Self {
             session: session.map(|session| meter.watch(session)),
             meter: meter.clone(),
+            traffic,
             queue: Mutex::new((BytesMut::new(), Instant::now())),
             queued: Notify::new(),
         })
@@ -139,7 +117,10 @@ impl Conduit {
     pub fn send(&self, flow: u32, message: Bytes) {
         self.meter.sent.add(1);
         let is_taken = match self.usable_session() {
-            Some(session) => session.send(flow, message).is_ok(),
+            Some(session) => {
+                self.traffic.sent.add(message.len() as u64);
+                session.send(flow, message).is_ok()
+            }
             None => self.enqueue(flow, &message),
         };
         self.meter.stale.add((!is_taken).into());
@@ -163,8 +144,7 @@ impl Conduit {
         fits
     }
 
-    /// Moves datagrams until the channel fails. `deliver` gets those that arrive.
-    pub async fn run(&self, frames: Frames<impl Link>, deliver: impl Fn(u32, &[u8])) -> io::Error {
+    async fn run(&self, frames: &Frames<impl Link>, deliver: impl Fn(u32, &[u8])) -> io::Error {
         let deliver = |(flow, message): (u32, Bytes)| {
             if !message.is_empty() {
                 self.meter.received.add(1);
@@ -182,14 +162,16 @@ impl Conduit {
                 return pending().await;
             };
             loop {
-                deliver(session.recv().await?);
+                let (flow, message) = session.recv().await?;
+                self.traffic.received.add(message.len() as u64);
+                deliver((flow, message));
                 tokio::task::coop::consume_budget().await;
             }
         };
         let Err(error): io::Result<std::convert::Infallible> = tokio::select! {
             ended = from_tcp => ended,
             ended = from_udp => ended,
-            ended = self.write_to(&frames) => ended,
+            ended = self.write_to(frames) => ended,
         };
         error
     }

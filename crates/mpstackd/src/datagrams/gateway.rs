@@ -6,13 +6,12 @@ use mpstack::{Options, datagram::Port};
 use tokio::sync::Semaphore;
 
 use super::{
-    Meter, Screen,
-    cipher::session_options,
-    conduit::{Conduit, Frames},
-    keep_sweeping,
+    Meter, Opened, Screen, keep_sweeping,
+    message::{CLOSE, Message},
     nat::Nat,
+    session_options,
 };
-use crate::relay::Link;
+use crate::{relay::Link, tally::Traffic};
 
 /// Flows of all clients together. Each has a socket, and TCP must keep most of the descriptors.
 const MAX_SOCKETS: usize = 16_384;
@@ -41,32 +40,29 @@ impl Gateway {
         }
     }
 
-    /// Serves a client's datagrams for as long as its channel lasts.
-    pub async fn serve(
+    /// For a channel that was just granted.
+    pub async fn accept<L: Link>(
         &self,
-        channel: impl Link,
+        channel: L,
         options: &Options,
-        screen: Screen,
-    ) -> io::Result<()> {
-        let accepted = self
-            .port
-            .as_ref()
-            .map(|port| port.accept(&session_options(options, self.duplicates)));
-        let (session, ticket) = accepted.transpose()?.unzip();
-        let frames = Frames::new(channel);
-        let ticket = ticket.map(|ticket| ticket.to_bytes());
-        frames
-            .write_one(0, ticket.as_slice().as_flattened())
-            .await?;
+        traffic: Arc<Traffic>,
+    ) -> io::Result<Opened<L>> {
+        let options = session_options(options, self.duplicates);
+        Opened::accept(channel, self.port.as_ref(), &options, &self.meter, traffic).await
+    }
 
-        let conduit = Conduit::new(session, &self.meter);
-        let answer = {
-            let conduit = conduit.clone();
-            move |flow, message| conduit.send(flow, message)
-        };
+    /// Sends a client's datagrams into the world for as long as its channel lasts.
+    pub async fn serve(&self, opened: Opened<impl Link>, screen: Screen) -> io::Error {
+        let conduit = opened.conduit.clone();
+        let answer = move |flow, message: Message<'_>| conduit.send(flow, message.encode());
         let nat = Nat::new(screen, answer, self.sockets.clone(), self.meter.clone());
+        let deliver = |flow, bytes: &[u8]| match Message::decode(bytes) {
+            Some(message) => nat.send(flow, &message),
+            None if bytes == CLOSE => nat.close(flow),
+            None => {}
+        };
         tokio::select! {
-            error = conduit.run(frames, |flow, message| nat.send(flow, message)) => Err(error),
+            error = opened.run(deliver) => error,
             never = keep_sweeping(|| nat.sweep()) => match never {},
         }
     }

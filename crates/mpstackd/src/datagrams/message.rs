@@ -6,6 +6,7 @@ use std::{
 };
 
 use bytes::Bytes;
+use mpstack::IcmpError;
 
 use crate::net::Destination;
 
@@ -14,6 +15,9 @@ const IPV4: u8 = 1;
 const NAME: u8 = 3;
 const IPV6: u8 = 4;
 const DNS_PORT: u16 = 53;
+/// Added to the kind when a note follows it.
+const HOP_LIMIT: u8 = 0x40;
+const ERROR: u8 = 0x80;
 
 /// From the client, alone: nobody wants the flow's answers any more.
 pub(super) const CLOSE: &[u8] = &[0];
@@ -38,6 +42,15 @@ pub enum Peer {
     Name(Destination),
 }
 
+/// What IP and ICMP say about a datagram.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Note {
+    /// From the client: it may go only this far, as for traceroute.
+    HopLimit(u8),
+    /// From the server: a datagram for the peer did not arrive, and the payload is its start.
+    Error(IcmpError),
+}
+
 /// One datagram, in either direction.
 #[derive(Debug, PartialEq)]
 pub struct Message<'a> {
@@ -47,24 +60,59 @@ pub struct Message<'a> {
     pub peer: Peer,
     /// The application's bytes.
     pub payload: &'a [u8],
+    /// Few have one.
+    pub note: Option<Note>,
 }
 
 impl<'a> Message<'a> {
+    pub(crate) fn new(kind: Kind, peer: Peer, payload: &'a [u8]) -> Self {
+        Self {
+            kind,
+            peer,
+            payload,
+            note: None,
+        }
+    }
+
     /// Its bytes.
     pub fn encode(&self) -> Bytes {
-        self.peer.frame(&[self.kind as u8], self.payload).into()
+        let kind = self.kind as u8;
+        let head: &[u8] = match self.note {
+            None => &[kind],
+            Some(Note::HopLimit(hops)) => &[kind | HOP_LIMIT, hops],
+            Some(Note::Error(error)) => &Peer::Address((error.reporter, 0).into())
+                .frame(&[kind | ERROR, error.kind, error.code], &[]),
+        };
+        self.peer.frame(head, self.payload).into()
     }
 
     /// `None` if it is malformed, or of a later release's kind.
     pub fn decode(bytes: &'a [u8]) -> Option<Self> {
         let (&code, rest) = bytes.split_first()?;
         let kinds = [Kind::Open, Kind::Connected, Kind::Ping];
-        let kind = kinds.into_iter().find(|&kind| kind as u8 == code)?;
+        let kind = kinds
+            .into_iter()
+            .find(|&kind| kind as u8 == code & !(HOP_LIMIT | ERROR))?;
+        let (note, rest) = match (code & (HOP_LIMIT | ERROR), rest) {
+            (0, _) => (None, rest),
+            (HOP_LIMIT, [hops @ 1..=u8::MAX, rest @ ..]) => (Some(Note::HopLimit(*hops)), rest),
+            (ERROR, [kind, code, rest @ ..]) => {
+                let (Peer::Address(reporter), rest) = Peer::read(rest)? else {
+                    return None;
+                };
+                (
+                    Some(Note::Error(IcmpError::new(reporter.ip(), *kind, *code)?)),
+                    rest,
+                )
+            }
+            _ => return None,
+        };
         let (peer, payload) = Peer::read(rest)?;
         Some(Self {
             kind,
             peer,
             payload,
+            note,
         })
     }
 
@@ -131,19 +179,35 @@ mod tests {
 
     #[test]
     fn messages_have_the_documented_bytes_and_a_cut_header_is_refused() {
-        for (kind, peer, header) in [
+        let closed = IcmpError::new([192, 0, 2, 9].into(), 3, 3).map(Note::Error);
+        for (kind, note, peer, header) in [
             (
                 Kind::Open,
+                None,
                 "192.0.2.1:53",
                 &b"\x01\x01\xc0\0\x02\x01\0\x35"[..],
             ),
             (
                 Kind::Connected,
+                None,
                 "a.example:443",
                 b"\x02\x03\x09a.example\x01\xbb",
             ),
             (
+                Kind::Open,
+                Some(Note::HopLimit(2)),
+                "192.0.2.1:53",
+                b"\x41\x02\x01\xc0\0\x02\x01\0\x35",
+            ),
+            (
+                Kind::Open,
+                closed,
+                "192.0.2.1:53",
+                b"\x81\x03\x03\x01\xc0\0\x02\x09\0\0\x01\xc0\0\x02\x01\0\x35",
+            ),
+            (
                 Kind::Ping,
+                None,
                 "[::1]:1",
                 b"\x03\x04\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\x01\0\x01",
             ),
@@ -153,6 +217,7 @@ mod tests {
                 kind,
                 peer,
                 payload: b"hi",
+                note,
             };
             let bytes = message.encode();
             assert_eq!(bytes, [header, b"hi"].concat());

@@ -1,6 +1,7 @@
 //! Counts of what became of datagrams, over all sessions.
 
 use std::{
+    net::IpAddr,
     sync::{
         Arc, Mutex,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -90,6 +91,15 @@ impl Meter {
             ],
             held_for: repairs.held_for,
         }
+    }
+
+    /// The payload sent and received on each path of the open sessions, by this end's address.
+    pub fn payloads(&self) -> Vec<(IpAddr, [u64; 2])> {
+        let (open, _) = &*lock(&self.sessions);
+        let paths = open.iter().flat_map(|session| session.stats().paths);
+        paths
+            .map(|path| (path.local, [path.payload_sent, path.payload_received]))
+            .collect()
     }
 
     /// At a client: whether UDP passes on each uplink, by its name, where that is known.

@@ -9,6 +9,8 @@
 mod budget;
 mod cipher;
 mod conduit;
+pub mod forward;
+mod frames;
 mod gateway;
 pub mod message;
 mod meter;
@@ -22,7 +24,9 @@ use std::{
     time::Duration,
 };
 
-pub use conduit::split_frame;
+pub use cipher::session_options;
+pub use conduit::Opened;
+pub use frames::split_frame;
 pub use gateway::Gateway;
 pub use meter::{Meter, Reading};
 pub use nat::{Screen, can_ping};

@@ -51,7 +51,9 @@ pub async fn for_each(socket: &UdpSocket, mut take: impl FnMut(SocketAddr, &[u8]
 /// Drops what the kernel cannot take at once, as a full queue would.
 pub fn send_to(socket: &UdpSocket, payload: &[u8], to: SocketAddr) {
     // Tokio's own `try_send_to` refuses until its reactor has seen a new socket.
-    if let Err(error) = SockRef::from(socket).send_to(payload, &to.into()) {
+    let send = || SockRef::from(socket).send_to(payload, &to.into());
+    // The first attempt may only report an earlier datagram's ICMP error.
+    if let Err(error) = send().or_else(|_| send()) {
         debug!("cannot send a datagram to {to}: {error}");
     }
 }

@@ -1,4 +1,4 @@
-//! The client's end: numbers the flows of all ways in, and leads their answers back.
+//! The near end: numbers the flows of all ways in, and leads their answers back.
 
 use std::{
     collections::HashMap,
@@ -10,7 +10,6 @@ use std::{
     time::Duration,
 };
 
-use mpstack::{Options, Stack, datagram::Ticket};
 use tokio::{
     sync::{Semaphore, SetOnce, watch},
     time::timeout,
@@ -19,8 +18,7 @@ use tokio::{
 use super::{
     MAX_FLOWS, Meter, Screen,
     budget::Budget,
-    cipher::session_options,
-    conduit::{Conduit, Frames},
+    conduit::{Conduit, Opened},
     keep_sweeping, lock,
     message::{CLOSE, Kind, Message, Peer},
     meter::Counted,
@@ -35,12 +33,18 @@ const NEW_FLOWS: u32 = 500;
 /// Inner hosts share this many budgets, so that forged addresses take no memory.
 const BUDGETS: usize = 16;
 
+/// How long a way in waits for the tunnel at its start.
 const FIRST_ROUTE: Duration = Duration::from_secs(3);
 
 /// A way in.
 pub trait Way: Send + Sync {
     /// Passes on what `from` has sent to the flow of `inner`.
-    fn answer(&self, inner: SocketAddr, kind: Kind, from: SocketAddr, payload: &[u8]);
+    fn answer(&self, inner: SocketAddr, from: SocketAddr, message: &Message<'_>);
+
+    /// Whether it can pass on a message that is an ICMP error.
+    fn takes_errors(&self) -> bool {
+        false
+    }
 }
 
 pub struct Switch {
@@ -48,7 +52,6 @@ pub struct Switch {
     route: watch::Sender<Route>,
     /// Set once any way in needs the tunnel to carry datagrams.
     wanted: SetOnce<()>,
-    duplicates: Option<u8>,
     meter: Arc<Meter>,
 }
 
@@ -79,7 +82,7 @@ struct Flow {
 }
 
 impl Switch {
-    pub fn new(duplicates: Option<u8>, meter: Arc<Meter>) -> Arc<Self> {
+    pub fn new(meter: Arc<Meter>) -> Arc<Self> {
         let flows = Flows {
             table: Table::new(MAX_FLOWS),
             by_number: HashMap::new(),
@@ -91,7 +94,6 @@ impl Switch {
             flows: flows.into(),
             route: watch::Sender::default(),
             wanted: SetOnce::new(),
-            duplicates,
             meter,
         })
     }
@@ -138,7 +140,7 @@ impl Switch {
         match &*self.route.borrow() {
             Route {
                 direct: Some(nat), ..
-            } => nat.send(number, &message.encode()),
+            } => nat.send(number, message),
             Route {
                 tunnel: Some(conduit),
                 ..
@@ -148,7 +150,7 @@ impl Switch {
     }
 
     /// Returns whether anybody still has the flow.
-    fn answer(&self, number: u32, message: &[u8]) -> bool {
+    fn answer(&self, number: u32, message: &Message<'_>) -> bool {
         let flow = lock(&self.flows)
             .by_number
             .get(&number)
@@ -156,26 +158,17 @@ impl Switch {
         let Some((way, flow)) = flow.and_then(|flow| Some((flow.way.upgrade()?, flow))) else {
             return false;
         };
-        if let Some(Message {
-            peer: Peer::Address(from),
-            payload,
-            ..
-        }) = Message::decode(message)
+        if let Peer::Address(from) = message.peer
+            && message.kind == flow.kind
+            && (message.note.is_none() || way.takes_errors())
         {
-            way.answer(flow.inner, flow.kind, from, payload);
+            way.answer(flow.inner, from, message);
         }
         true
     }
 
-    /// Carries datagrams for as long as `channel` lasts, on which they have just been asked for.
-    /// `server` lists the addresses of its peer.
-    pub async fn carry(
-        &self,
-        stack: &Stack,
-        channel: impl Link,
-        server: &[SocketAddr],
-        options: &Options,
-    ) -> io::Result<Infallible> {
+    /// Carries datagrams for as long as the channel lasts.
+    pub async fn carry(&self, opened: Opened<impl Link>) -> io::Error {
         struct Disconnect<'a>(&'a watch::Sender<Route>);
         impl Drop for Disconnect<'_> {
             fn drop(&mut self) {
@@ -183,27 +176,15 @@ impl Switch {
             }
         }
 
-        let frames = Frames::new(channel);
-        let session = match frames.read().await?.1[..]
-            .try_into()
-            .map(Ticket::from_bytes)
-        {
-            Ok(ticket) => Some(
-                stack
-                    .connect_datagrams(server, ticket, &session_options(options, self.duplicates))
-                    .await?,
-            ),
-            Err(_) => None,
-        };
-        let (conduit, _disconnect) = (Conduit::new(session, &self.meter), Disconnect(&self.route));
+        let (conduit, _disconnect) = (&opened.conduit, Disconnect(&self.route));
         self.route
             .send_modify(|route| route.tunnel = Some(conduit.clone()));
-        let deliver = |number, message: &[u8]| {
-            if !self.answer(number, message) {
+        let deliver = |number, bytes: &[u8]| {
+            if Message::decode(bytes).is_some_and(|message| !self.answer(number, &message)) {
                 conduit.send(number, CLOSE.into());
             }
         };
-        Err(conduit.run(frames, deliver).await)
+        opened.run(deliver).await
     }
 
     /// For when the server may have restarted.
@@ -226,7 +207,7 @@ impl Switch {
             return;
         }
         let switch = Arc::downgrade(self);
-        let answer = move |number, message: bytes::Bytes| {
+        let answer = move |number, message: Message<'_>| {
             switch
                 .upgrade()
                 .map(|switch| switch.answer(number, &message));

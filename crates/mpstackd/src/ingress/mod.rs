@@ -1,7 +1,6 @@
 //! The ways in: each accepts connections and hands them to the relay.
 
 mod exit;
-pub mod forward_udp;
 pub mod http_proxy;
 pub mod plain;
 pub mod publish;

@@ -4,21 +4,20 @@
 
 use std::{
     io,
-    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
     sync::{Arc, Mutex, PoisonError},
     time::Duration,
 };
 
 use bytes::Bytes;
-use tokio::{net::UdpSocket, time::timeout};
-use tracing::{info, warn};
+use tokio::time::timeout;
+use tracing::{debug, info, warn};
 
 use super::{Onward, spawn};
 use crate::{
     config::Publish,
+    datagrams::forward,
     log::warn_throttled,
-    net::{self, Destination},
-    relay::{Datagrams, relay},
+    net,
     shared::Shared,
     tunnel::{Claim, Client, Health, Servers, message::Refusal},
 };
@@ -78,18 +77,39 @@ impl Publisher {
         let mut publication = match tunnel.publish(self.spec.port).await {
             Some(Ok(publication)) => publication,
             Some(Err(Refusal::NotAllowed)) => {
-                return "the server does not allow it (see its `ports`)";
+                return match self.spec.port.is_udp {
+                    true => "the server does not allow it (see its `ports` and `datagrams`)",
+                    false => "the server does not allow it (see its `ports`)",
+                };
             }
             Some(Err(_)) => return "the server cannot open it: is it in use there?",
             None => return "no server answers",
         };
         self.report(Ok(()));
-        while let Ok(claim) = publication.next().await {
-            match shared.admit() {
-                Some(admission) => spawn(admission, self.clone().lead_in(claim)),
-                None => drop(tokio::spawn(claim.take())),
-            }
-        }
+        let cause = match self.spec.port.is_udp {
+            true => match publication.into_datagrams(tunnel).await {
+                Ok(opened) => {
+                    forward::lead_to(
+                        opened,
+                        self.spec.to.clone().into(),
+                        shared.datagrams.clone(),
+                    )
+                    .await
+                }
+                Err(cause) => cause,
+            },
+            false => loop {
+                let claim = match publication.next().await {
+                    Ok(claim) => claim,
+                    Err(cause) => break cause,
+                };
+                match shared.admit() {
+                    Some(admission) => spawn(admission, self.clone().lead_in(claim)),
+                    None => drop(tokio::spawn(claim.take())),
+                }
+            },
+        };
+        debug!("the channel of port {} has ended: {cause}", self.spec.port);
         "the server has closed it"
     }
 
@@ -97,13 +117,7 @@ impl Publisher {
     async fn lead_in(self: Arc<Self>, claim: Claim) -> io::Result<()> {
         let to = &self.spec.to;
         let complain = |error: &io::Error| warn_throttled!("cannot connect to {to}: {error}");
-        let mut lease = claim.take().await?;
-        if self.spec.port.is_udp {
-            let mut datagrams = connect_udp(to).await.inspect_err(complain)?;
-            relay(&mut datagrams, lease.end()).await?;
-            lease.recycle();
-            return Ok(());
-        }
+        let lease = claim.take().await?;
         let stream = async { net::connect_tcp(to.resolve().await?).await };
         let stream = stream.await.inspect_err(complain)?;
         Onward::Tunnel(lease).relay(stream, Bytes::new()).await
@@ -119,20 +133,4 @@ impl Publisher {
             }
         }
     }
-}
-
-async fn connect_udp(to: &Destination) -> io::Result<Datagrams> {
-    // Nothing tells which address listens, and more services do on IPv4.
-    let peer = to
-        .resolve()
-        .await?
-        .into_iter()
-        .min_by_key(SocketAddr::is_ipv6);
-    let peer = peer.ok_or(io::ErrorKind::HostUnreachable)?;
-    let socket = match peer {
-        SocketAddr::V4(_) => UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).await?,
-        SocketAddr::V6(_) => UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0)).await?,
-    };
-    socket.connect(peer).await?;
-    Ok(Datagrams::new(socket.into(), peer, None))
 }

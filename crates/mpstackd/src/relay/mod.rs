@@ -5,7 +5,6 @@
 //! that came before it.
 
 mod buffer;
-mod datagrams;
 mod declare;
 mod flow;
 mod io_adapter;
@@ -23,7 +22,6 @@ use std::{
 use bytes::Bytes;
 
 pub use buffer::{Buffer, CHUNK};
-pub use datagrams::Datagrams;
 pub use flow::{Flow, Link};
 pub use io_adapter::EndIo;
 use pump::{Direction, Side};

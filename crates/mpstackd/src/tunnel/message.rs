@@ -25,7 +25,7 @@ pub(super) enum Message {
     Describe,
     /// Gets no answer.
     Introduce(Introduction),
-    /// After a positive answer, the channel carries only the server's tickets.
+    /// After a positive answer, the channel carries only the server's tickets, or a UDP port's datagrams.
     Publish(Port),
     /// Like an open, for the connection that has this ticket.
     Claim(Ticket),

@@ -17,9 +17,7 @@ mod server;
 use std::time::Duration;
 
 pub use channel::Channel;
-pub use client::{
-    Claim, Client, Health, Lease, Report, Servers, Warmth, carry_datagrams, try_server,
-};
+pub use client::{Claim, Client, Health, Lease, Report, Servers, carry_datagrams, try_server};
 pub use server::{Account, Accounts, Grant, Server};
 
 /// How long a peer has to prove that it holds the key.

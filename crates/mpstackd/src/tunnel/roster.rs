@@ -9,19 +9,15 @@ use std::{
 
 use mpstack::{Control, SubflowState};
 
-use crate::tally::Count;
+use crate::tally::Traffic;
 
 /// How many channels are looked at to learn the peer's links.
 const SAMPLE: usize = 8;
 
 #[derive(Clone, Default)]
-pub struct Roster(Arc<(Mutex<Members>, Traffic)>);
-
-/// The bytes of all flows so far.
-#[derive(Default)]
-pub struct Traffic {
-    pub sent: Count,
-    pub received: Count,
+pub struct Roster {
+    members: Arc<Mutex<Members>>,
+    traffic: Arc<Traffic>,
 }
 
 #[derive(Default)]
@@ -81,8 +77,8 @@ impl Roster {
         has_heard
     }
 
-    pub fn traffic(&self) -> &Traffic {
-        &self.0.1
+    pub fn traffic(&self) -> &Arc<Traffic> {
+        &self.traffic
     }
 
     /// How long there has been a channel, if there is one.
@@ -100,6 +96,6 @@ impl Roster {
     }
 
     fn members(&self) -> MutexGuard<'_, Members> {
-        self.0.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.members.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -38,6 +38,8 @@ fn a_link_stops_at_its_cap_and_stays_stopped_after_a_kill() {
             carried()?,
             &status(rig.bed.client())?["paths"][0]["used_bytes"],
         );
+        let payload = status(rig.bed.client())?["paths"][0]["bytes_received"].as_u64();
+        assert!(payload > Some(CAP / 2), "{payload:?}");
         assert!((CAP..CAP * 6 / 5).contains(&at_cap), "{at_cap}");
         assert!(
             at_cap.abs_diff(used.as_u64().unwrap()) < CAP / 20,

@@ -1,7 +1,7 @@
 //! UDP and ping through the tunnel, by every way in.
 
 use std::{
-    io::{Read, Write},
+    io::{ErrorKind, Read, Write},
     net::{IpAddr, SocketAddr, UdpSocket},
     thread,
     time::{Duration, Instant},
@@ -12,6 +12,7 @@ use mpstack_lab::live::{
     http::HttpClient,
     testbed::{Namespace, Process, Transport, live_test},
 };
+use nix::sys::socket::{setsockopt, sockopt};
 use serde_json::Value;
 use socket2::{Domain, Protocol, Socket, Type};
 
@@ -175,8 +176,64 @@ fn a_lans_udp_and_ping_keep_one_outside_port_across_cuts() {
             }
             rig.bed.renumber_nat(0, 1)?;
             assert_eq!(outside(&socket, ECHO, 160)?, first);
+
+            rig.bed.unplug(1)?;
+            rig.bed.client().ip(
+                "address del 10.1.1.2/24 dev wan1\naddress add 10.1.1.77/24 dev wan1\n\
+                 route add default via 10.1.1.1 dev wan1 metric 100",
+            )?;
+            assert_eq!(outside(&socket, ECHO, 160)?, first);
             Ok(())
         })
+    });
+}
+
+#[test]
+fn icmp_errors_come_back_and_datagrams_count_on_their_link() {
+    live_test(|| {
+        let rig = Rig::new()?;
+        // Only a hop limit that was passed on lets a packet expire at the router, which drops the rest.
+        rig.bed.router().ip("route add 198.51.100.1 via 10.9.0.2")?;
+        rig.silence(1, true)?;
+        let _daemons = start(&rig, "", TRANSPARENT)?;
+        let first_error = |to: &str, hops| {
+            let to: SocketAddr = to.parse()?;
+            let socket = bind(rig.lan(), "[::]:0")?;
+            setsockopt(&socket, sockopt::Ipv4RecvErr, &true)?;
+            setsockopt(&socket, sockopt::Ipv6RecvErr, &true)?;
+            socket.set_ttl(hops)?;
+            let started = Instant::now();
+            while started.elapsed() < PATIENCE {
+                let sent = socket.send_to(b"anybody?", to);
+                match sent.and_then(|_| socket.recv(&mut [0])) {
+                    Err(error) if error.kind() != ErrorKind::WouldBlock => return Ok(error.kind()),
+                    _ => {}
+                }
+            }
+            bail!("no error from {to}")
+        };
+        assert_eq!(first_error("10.9.0.2:1", 64)?, ErrorKind::ConnectionRefused);
+        assert_eq!(
+            first_error("[fd00:9::2]:1", 64)?,
+            ErrorKind::ConnectionRefused
+        );
+        assert_eq!(
+            first_error("198.51.100.1:1", 2)?,
+            ErrorKind::HostUnreachable
+        );
+
+        let socket = bind(rig.lan(), "0.0.0.0:0")?;
+        (0..10).try_for_each(|_| outside(&socket, ECHO, 9000).map(drop))?;
+        let carried = |status: &Value, list: &str| {
+            let all = status[list].as_array().into_iter().flatten();
+            all.filter_map(|it| it["bytes_received"].as_u64())
+                .sum::<u64>()
+        };
+        rig.client_until(|status| carried(status, "paths") > 90_000)?;
+        status_until(rig.bed.server(), |status| {
+            carried(status, "clients") > 90_000
+        })
+        .map(drop)
     });
 }
 

@@ -1,6 +1,7 @@
 //! Where flows leave for the world: each by a socket of its own, whatever the destination, at which
 //! anybody can answer it (RFC 4787 REQ-1, REQ-8).
 
+mod errors;
 mod names;
 mod outside;
 
@@ -9,7 +10,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use bytes::Bytes;
+use mpstack::IcmpError;
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore},
     task::AbortHandle,
@@ -19,7 +20,7 @@ use super::{
     MAX_FLOWS, Meter,
     budget::Budget,
     lock,
-    message::{CLOSE, Kind, Message, Peer},
+    message::{Kind, Message, Note, Peer},
     meter::Counted,
     table::Table,
 };
@@ -39,6 +40,8 @@ const PACKET_OVERHEAD: usize = 80;
 /// Whether the guard lets an address be sent to, and answer.
 pub type Screen = Arc<dyn Fn(IpAddr) -> bool + Send + Sync>;
 
+type Answer = dyn Fn(u32, Message<'_>) + Send + Sync;
+
 pub struct Nat {
     /// UDP, then ping.
     flows: [Mutex<Table<u32, Mapping>>; 2],
@@ -50,7 +53,7 @@ pub struct Nat {
 /// The way back to the client.
 struct Inside {
     screen: Screen,
-    answer: Box<dyn Fn(u32, Bytes) + Send + Sync>,
+    answer: Box<Answer>,
     strangers: Mutex<Budget>,
     meter: Arc<Meter>,
 }
@@ -64,7 +67,7 @@ struct Mapping {
 impl Nat {
     pub fn new(
         screen: Screen,
-        answer: impl Fn(u32, Bytes) + Send + Sync + 'static,
+        answer: impl Fn(u32, Message<'_>) + Send + Sync + 'static,
         sockets: Arc<Semaphore>,
         meter: Arc<Meter>,
     ) -> Self {
@@ -81,17 +84,13 @@ impl Nat {
         }
     }
 
-    /// Acts on a client's message.
-    pub fn send(&self, flow: u32, message: &[u8]) {
-        if message == CLOSE {
-            return self
-                .flows
-                .iter()
-                .for_each(|flows| lock(flows).expire(&flow));
-        }
-        let Some(message) = Message::decode(message) else {
-            return;
-        };
+    pub fn close(&self, flow: u32) {
+        self.flows
+            .iter()
+            .for_each(|flows| lock(flows).expire(&flow));
+    }
+
+    pub fn send(&self, flow: u32, message: &Message<'_>) {
         if let Peer::Address(to) = message.peer
             && !(self.inside.screen)(to.ip())
         {
@@ -100,9 +99,15 @@ impl Nat {
             );
             return self.inside.meter.refused.add(1);
         }
-        match (self.outside(flow, &message), message.peer) {
-            (Some(outside), Peer::Address(to)) => outside.send(to, message.payload),
-            (Some(outside), Peer::Name(to)) => self.names.send(outside, to, message.payload),
+        let hop_limit = match message.note {
+            Some(Note::HopLimit(hops)) => Some(hops),
+            _ => None,
+        };
+        match (self.outside(flow, message), &message.peer) {
+            (Some(outside), &Peer::Address(to)) => outside.send(to, message.payload, hop_limit),
+            (Some(outside), Peer::Name(to)) => {
+                self.names.send(outside, to.clone(), message.payload)
+            }
             (None, _) => self.inside.meter.over_limit.add(1),
         }
     }
@@ -136,8 +141,13 @@ impl Nat {
         let outside = Arc::new(opened.ok()?);
         let (socket, inside, kind) = (outside.clone(), self.inside.clone(), first.kind);
         let reader = tokio::spawn(async move {
-            let take =
-                |from, is_known, payload: &[u8]| inside.take(flow, kind, from, is_known, payload);
+            let take = |peer: SocketAddr, payload: &[u8], error: Option<IcmpError>| {
+                let message = Message {
+                    note: error.map(Note::Error),
+                    ..Message::new(kind, Peer::Address(peer), payload)
+                };
+                inside.take(flow, message, socket.has_sent_to(peer));
+            };
             socket.for_each(take).await
         });
         Some(Mapping {
@@ -149,25 +159,24 @@ impl Nat {
 }
 
 impl Inside {
-    fn take(&self, flow: u32, kind: Kind, from: SocketAddr, is_known: bool, payload: &[u8]) {
-        if !is_known {
-            if kind != Kind::Open || !(self.screen)(from.ip()) {
-                return self.meter.refused.add(1);
-            }
-            if !lock(&self.strangers).spend(payload.len() + PACKET_OVERHEAD) {
-                return self.meter.over_limit.add(1);
-            }
+    /// `is_known` says whether the flow has sent to the message's peer.
+    fn take(&self, flow: u32, message: Message<'_>, is_known: bool) {
+        let is_error = message.note.is_some();
+        let is_welcome = || {
+            let is_permitted =
+                matches!(message.peer, Peer::Address(from) if (self.screen)(from.ip()));
+            message.kind == Kind::Open && is_permitted && !is_error
+        };
+        if !is_known && !is_welcome() {
+            return self.meter.refused.add(1);
         }
-        let peer = Peer::Address(from);
-        (self.answer)(
-            flow,
-            Message {
-                kind,
-                peer,
-                payload,
-            }
-            .encode(),
-        );
+        // Anybody can forge an error.
+        if (is_error || !is_known)
+            && !lock(&self.strangers).spend(message.payload.len() + PACKET_OVERHEAD)
+        {
+            return self.meter.over_limit.add(1);
+        }
+        (self.answer)(flow, message);
     }
 }
 

@@ -48,7 +48,7 @@ impl Names {
         match known.as_deref().and_then(OnceCell::get) {
             Some(&Some(address)) if (self.screen)(address.ip()) => {
                 lookups.renew(&to, REMEMBERED_FOR);
-                return outside.send(address, payload);
+                return outside.send(address, payload, None);
             }
             Some(_) => return self.meter.refused.add(1),
             None => {}
@@ -67,7 +67,7 @@ impl Names {
         let (screen, meter, payload) = (self.screen.clone(), self.meter.clone(), payload.to_vec());
         tokio::spawn(async move {
             match *lookup.get_or_init(|| resolve(&to, screen)).await {
-                Some(address) => outside.send(address, &payload),
+                Some(address) => outside.send(address, &payload, None),
                 None => meter.refused.add(1),
             }
             drop(permit);

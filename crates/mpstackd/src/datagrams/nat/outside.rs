@@ -8,10 +8,12 @@ use std::{
     sync::Mutex,
 };
 
+use mpstack::IcmpError;
 use smoltcp::wire::{Icmpv4Packet, Ipv4Packet};
-use socket2::{Domain, Protocol, Socket, Type};
+use socket2::{Domain, Protocol, SockRef, Socket, Type};
 use tokio::net::UdpSocket;
 
+use super::errors;
 use crate::datagrams::{lock, socket};
 
 /// A flow remembers between one and two times this many of its latest destinations.
@@ -19,6 +21,8 @@ const CONTACTS: usize = 128;
 /// The types of an echo request and of its reply (RFC 792, RFC 4443).
 const ECHO_V4: [u8; 2] = [8, 0];
 const ECHO_V6: [u8; 2] = [128, 129];
+/// The kernel reads this as -1, which stands for the route's hop limit.
+const DEFAULT_HOPS: u32 = u32::MAX;
 
 pub struct Outside {
     socket: UdpSocket,
@@ -77,6 +81,7 @@ impl Outside {
     }
 
     fn new(socket: UdpSocket, echo: Option<Echo>) -> Self {
+        errors::enable(&socket);
         Self {
             socket,
             echo,
@@ -84,29 +89,55 @@ impl Outside {
         }
     }
 
-    pub fn send(&self, to: SocketAddr, payload: &[u8]) {
+    pub fn send(&self, to: SocketAddr, payload: &[u8], hop_limit: Option<u8>) {
+        // The lock also keeps other datagrams from leaving with this one's hop limit.
         let [latest, earlier] = &mut *lock(&self.contacts);
         if latest.insert(to) && latest.len() >= CONTACTS {
             *earlier = mem::take(latest);
         }
+        let socket = SockRef::from(&self.socket);
+        let set_hops = |hops| match to {
+            SocketAddr::V4(_) => socket.set_ttl_v4(hops),
+            SocketAddr::V6(_) => socket.set_unicast_hops_v6(hops),
+        };
+        let is_limited = hop_limit.is_some_and(|hops| set_hops(hops.into()).is_ok());
         match self.echo {
             None => socket::send_to(&self.socket, payload, to),
             Some(echo) => {
                 socket::send_to(&self.socket, &echo.request(payload), (to.ip(), 0).into())
             }
         }
+        if is_limited {
+            set_hops(DEFAULT_HOPS).ok();
+        }
     }
 
-    /// Calls `take` with each answer's source, whether the flow has sent there, and the payload.
-    pub async fn for_each(&self, take: impl Fn(SocketAddr, bool, &[u8])) -> Infallible {
-        let each = |from: SocketAddr, bytes: &[u8]| {
-            let from = SocketAddr::new(from.ip(), self.echo.map_or(from.port(), |_| 0));
-            if let Some(payload) = self.echo.map_or(Some(bytes), |echo| echo.reply(bytes)) {
-                let is_known = lock(&self.contacts).iter().any(|set| set.contains(&from));
-                take(from, is_known, payload);
+    pub fn has_sent_to(&self, peer: SocketAddr) -> bool {
+        lock(&self.contacts).iter().any(|set| set.contains(&peer))
+    }
+
+    /// Calls `take` with each answer's source and payload, and with the destination and the start of
+    /// each datagram that brought an error.
+    pub async fn for_each(
+        &self,
+        take: impl Fn(SocketAddr, &[u8], Option<IcmpError>),
+    ) -> Infallible {
+        let each = |peer: SocketAddr, bytes: &[u8], error: Option<IcmpError>| {
+            let Some(echo) = self.echo else {
+                return take(SocketAddr::new(peer.ip(), peer.port()), bytes, error);
+            };
+            let payload = match error {
+                Some(_) => echo.payload(echo.types[0], bytes),
+                None => echo.reply(bytes),
+            };
+            if let Some(payload) = payload {
+                take(SocketAddr::new(peer.ip(), 0), payload, error);
             }
         };
-        socket::for_each(&self.socket, each).await
+        tokio::select! {
+            never = socket::for_each(&self.socket, |from, bytes| each(from, bytes, None)) => never,
+            never = errors::for_each(&self.socket, |to, quote, error| each(to, quote, Some(error))) => never,
+        }
     }
 }
 
@@ -129,7 +160,12 @@ impl Echo {
                 .ok()
                 .filter(Icmpv4Packet::verify_checksum)?;
         }
-        let (&[kind, _, _, _, high, low], payload) = bytes.split_first_chunk()?;
-        (kind == self.types[1] && self.id.is_none_or(|id| id == [high, low])).then_some(payload)
+        self.payload(self.types[1], bytes)
+    }
+
+    /// What follows the identifier, if the message has this type and is ours.
+    fn payload(self, wanted: u8, message: &[u8]) -> Option<&[u8]> {
+        let (&[kind, _, _, _, high, low], payload) = message.split_first_chunk()?;
+        (kind == wanted && self.id.is_none_or(|id| id == [high, low])).then_some(payload)
     }
 }

@@ -22,8 +22,8 @@ const WHOLE: [u8; 3] = [0; 3];
 struct Association(UdpSocket);
 
 impl Way for Association {
-    fn answer(&self, inner: SocketAddr, _: Kind, from: SocketAddr, payload: &[u8]) {
-        datagrams::send_to(&self.0, &Peer::Address(from).frame(&WHOLE, payload), inner);
+    fn answer(&self, inner: SocketAddr, _: SocketAddr, message: &Message<'_>) {
+        datagrams::send_to(&self.0, &message.peer.frame(&WHOLE, message.payload), inner);
     }
 }
 
@@ -48,16 +48,7 @@ pub async fn serve(mut control: TcpStream, switch: &Switch) -> io::Result<()> {
     let send = |inner: SocketAddr, datagram: &[u8]| {
         let addressed = datagram.strip_prefix(&WHOLE).and_then(Peer::read);
         if let Some((peer, payload)) = addressed.filter(|_| inner.ip() == client) {
-            let kind = Kind::Open;
-            switch.send(
-                &way,
-                inner,
-                &Message {
-                    kind,
-                    peer,
-                    payload,
-                },
-            );
+            switch.send(&way, inner, &Message::new(Kind::Open, peer, payload));
         }
     };
     let mut nowhere = tokio::io::sink();

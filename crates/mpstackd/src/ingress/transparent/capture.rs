@@ -8,19 +8,30 @@ use tracing::{debug, error};
 use super::policy::Origin;
 use crate::datagrams::{
     Switch, Way,
-    message::{Kind, Message, Peer},
+    message::{Kind, Message, Note, Peer},
 };
 
+/// A hop limit up to this is traceroute's, which tries 30. Systems start at 64 or more.
+const MAX_TRACED: u8 = 32;
+
 impl Way for Capture {
-    fn answer(&self, inner: SocketAddr, kind: Kind, from: SocketAddr, payload: &[u8]) {
-        let protocol = if kind == Kind::Ping {
+    fn answer(&self, inner: SocketAddr, outer: SocketAddr, message: &Message<'_>) {
+        let protocol = if message.kind == Kind::Ping {
             Protocol::Ping
         } else {
             Protocol::Udp
         };
-        if let Err(error) = self.answer(Captured::new(protocol, inner, from, payload)) {
-            debug!("cannot pass on a datagram from {from} to {inner}: {error}");
+        let mut datagram = Captured::new(protocol, inner, outer, message.payload);
+        if let Some(Note::Error(error)) = message.note {
+            datagram.error = Some(error);
         }
+        if let Err(error) = self.answer(datagram) {
+            debug!("cannot pass on a datagram from {outer} to {inner}: {error}");
+        }
+    }
+
+    fn takes_errors(&self) -> bool {
+        true
     }
 }
 
@@ -36,6 +47,7 @@ pub async fn serve(capture: &Arc<Capture>, origin: Origin, switch: &Switch) {
                 },
                 peer: Peer::Address(got.outer),
                 payload: got.payload,
+                note: (got.hop_limit <= MAX_TRACED).then_some(Note::HopLimit(got.hop_limit)),
             };
             switch.send(capture, got.inner, &message);
         }

@@ -5,8 +5,12 @@ use std::{convert::Infallible, io, net::SocketAddr, sync::Arc, time::Duration};
 use tokio::time::{Instant, sleep_until};
 use tracing::{debug, warn};
 
-use super::{Client, Health, Remote, Servers};
-use crate::{datagrams::Switch, relay::Link, tunnel::message::Message};
+use super::{Client, Dialer, Health, Remote, Servers};
+use crate::{
+    datagrams::{Opened, Switch, session_options},
+    relay::Link,
+    tunnel::{Channel, message::Message},
+};
 
 /// The least time from one attempt to the next.
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
@@ -54,7 +58,7 @@ async fn follow_servers(client: &Client, switch: &Switch) {
                         .is_some_and(|now| now != index && all.reports[now].health == Health::Up)
                 };
                 tokio::select! {
-                    Err(error) = carry(&client.remotes[index], switch) => {
+                    Err(error) = carry(client, &client.remotes[index], switch) => {
                         debug!("datagrams through {} have stopped: {error}", report.server);
                     }
                     _ = async { servers.wait_for(is_replaced).await.map(drop) } => continue,
@@ -81,21 +85,38 @@ async fn follow_servers(client: &Client, switch: &Switch) {
     }
 }
 
-async fn carry(remote: &Remote, switch: &Switch) -> io::Result<Infallible> {
+async fn carry(client: &Client, remote: &Remote, switch: &Switch) -> io::Result<Infallible> {
     let (channel, answer) = remote.request(&Message::Datagrams).await?;
     answer.map_err(io::Error::other)?;
+    Err(switch
+        .carry(open_conduit(client, remote, channel).await?)
+        .await)
+}
+
+/// On a channel that the server has just granted to datagrams.
+pub async fn open_conduit(
+    client: &Client,
+    remote: &Remote,
+    channel: Channel,
+) -> io::Result<Opened<Channel>> {
+    let Dialer {
+        stack,
+        resolver,
+        group,
+        ..
+    } = &*remote.dialer;
     // Another address of the same family may be another host.
     let peer = channel.stream().peer_addr();
     let is_twin = |other: &SocketAddr| other.is_ipv4() != peer.is_ipv4();
-    let twin = remote
-        .dialer
-        .resolver
-        .addresses()
-        .await?
-        .into_iter()
-        .find(is_twin);
+    let twin = resolver.addresses().await?.into_iter().find(is_twin);
     let addresses: Vec<_> = [peer].into_iter().chain(twin).collect();
-    let stack = &remote.dialer.stack;
-    let options = stack.options().group(remote.dialer.group.clone());
-    switch.carry(stack, channel, &addresses, &options).await
+    let options = session_options(&stack.options().group(group.clone()), client.duplicates);
+    Opened::connect(
+        channel,
+        stack,
+        &addresses,
+        &options,
+        &client.shared.datagrams,
+    )
+    .await
 }

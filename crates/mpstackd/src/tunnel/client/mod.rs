@@ -24,6 +24,8 @@ use super::{
     message::{Message, Refusal, Request, Ticket},
 };
 use crate::{
+    config::Settings,
+    datagrams::Opened,
     net::{Destination, Port},
     relay::{End, Flow},
     shared::Shared,
@@ -31,8 +33,7 @@ use crate::{
 pub use datagrams::carry_datagrams;
 use dialer::Dialer;
 pub use dialer::try_server;
-use pool::Pool;
-pub use pool::Warmth;
+use pool::{Pool, Warmth};
 use remote::Remote;
 pub use servers::{Health, Report, Servers};
 
@@ -41,6 +42,8 @@ pub struct Client {
     /// In the order of `servers`.
     remotes: Vec<Arc<Remote>>,
     servers: watch::Sender<Servers>,
+    /// The limit on copies, in percent.
+    duplicates: Option<u8>,
 }
 
 /// A flow, on a channel that its pool wants back.
@@ -64,6 +67,12 @@ pub struct Claim {
 }
 
 impl Publication {
+    /// For a UDP port.
+    pub async fn into_datagrams(self, client: &Client) -> io::Result<Opened<Channel>> {
+        datagrams::open_conduit(client, &self.remote, self.channel).await
+    }
+
+    /// For a TCP port.
     pub async fn next(&mut self) -> io::Result<Claim> {
         Ok(Claim {
             ticket: self.channel.next_ticket().await?,
@@ -100,18 +109,25 @@ impl Lease {
 }
 
 impl Client {
-    /// Keeps channels ready and, with `keeps_watch`, an eye on each server, until the daemon drains.
+    /// Keeps channels ready, and checks on each server, until the daemon drains.
     pub fn start(
         shared: Arc<Shared>,
-        names: &[Destination],
+        settings: &Settings,
         key: watch::Receiver<Key>,
-        warmth: Warmth,
-        keeps_watch: bool,
-        wants_no_copies: bool,
     ) -> io::Result<Arc<Self>> {
+        let names = &settings.server;
+        let warmth = Warmth {
+            idle: settings.warm.unwrap_or_default(),
+            busy: settings.warm_busy.unwrap_or_default(),
+        };
+        let keeps_watch = warmth.idle > 0
+            || !settings.transparent.is_empty()
+            || settings.transparent_host
+            || !settings.forward_udp.is_empty()
+            || !settings.publish.is_empty();
         let mut introduction = Introduction {
             client: [0; _],
-            wants_no_copies,
+            wants_no_copies: settings.wants_no_copies(),
         };
         getrandom::fill(&mut introduction.client)?;
         let servers = watch::Sender::new(Servers::new(names));
@@ -137,6 +153,7 @@ impl Client {
             shared,
             remotes,
             servers,
+            duplicates: settings.duplicates,
         }))
     }
 

@@ -13,11 +13,8 @@ use std::{
     sync::Arc,
 };
 
-use mpstack::{Listener, Options, Stream};
-use tokio::{
-    sync::{mpsc, watch},
-    time::timeout,
-};
+use mpstack::{Group, Listener, Stream};
+use tokio::{net::TcpListener, sync::watch, time::timeout};
 use tracing::{debug, info};
 
 use super::{
@@ -28,7 +25,7 @@ use super::{
 };
 use crate::{
     config::Settings,
-    datagrams::Gateway,
+    datagrams::{Gateway, Opened, forward},
     log::warn_throttled,
     net::{self, Destination, Port, retry_accept},
     relay::{Flow, Link, Socket, relay},
@@ -38,11 +35,8 @@ pub use account::{Account, Grant};
 use account::{Member, Seat};
 pub use accounts::Accounts;
 use door::{Door, Entered};
-use published::Visitor;
+use published::Tenancy;
 use visitors::Visitors;
-
-/// The visitors of one port that may wait to be announced. More are reset.
-const MAX_UNANNOUNCED: usize = 1024;
 
 pub struct Server {
     shared: Arc<Shared>,
@@ -52,6 +46,12 @@ pub struct Server {
     door: Door,
     visitors: Visitors,
     gateway: Option<Gateway>,
+}
+
+/// Whose a channel is.
+struct Holder {
+    account: Arc<Account>,
+    group: Arc<Group>,
 }
 
 impl Server {
@@ -101,6 +101,8 @@ impl Server {
             _ => Member::Address(peer.ip()),
         });
         channel.stream().control().set_group(&group)?;
+        let holder = Holder { account, group };
+        let account = &holder.account;
         loop {
             match message {
                 Message::Introduce(introduction) => {
@@ -132,25 +134,24 @@ impl Server {
                 }
                 Message::Request(Request::Ping) => channel.answer(Ok(())).await?,
                 Message::Request(Request::Open(to)) => {
-                    let opened = Box::pin(self.connect(&account, &to)).await;
+                    let opened = Box::pin(self.connect(account, &to)).await;
                     let opened = opened.inspect_err(|cause| debug!("no flow to {to}: {cause}"));
                     channel = self.carry(channel, opened).await?;
                 }
-                Message::Publish(port) => {
-                    if Box::pin(self.publish(&account, &mut channel, port)).await? {
-                        return Ok(());
+                Message::Publish(port) => match Box::pin(self.open_port(account, port)).await {
+                    Ok(opened) => {
+                        return Box::pin(self.publish(&holder, channel, port, opened)).await;
                     }
-                }
+                    Err(refusal) => channel.answer(Err(refusal)).await?,
+                },
                 Message::Datagrams => match &self.gateway {
                     Some(gateway) => {
-                        let options = self.shared.stack.options().group((*group).clone());
-                        return Box::pin(self.carry_datagrams(gateway, account, channel, &options))
-                            .await;
+                        return Box::pin(self.carry_datagrams(gateway, &holder, channel)).await;
                     }
                     None => channel.answer(Err(Refusal::NotAllowed)).await?,
                 },
                 Message::Claim(ticket) => {
-                    let claimed = self.visitors.claim(&account, ticket);
+                    let claimed = self.visitors.claim(account, ticket);
                     channel = self
                         .carry(channel, claimed.ok_or(Refusal::TimedOut))
                         .await?;
@@ -168,39 +169,50 @@ impl Server {
     async fn carry(
         &self,
         mut channel: Channel,
-        opened: Result<(Visitor, Seat), Refusal>,
+        opened: Result<(Socket, Seat), Refusal>,
     ) -> io::Result<Channel> {
         channel
             .answer(opened.as_ref().map(drop).map_err(|refusal| *refusal))
             .await?;
-        let Ok((outside, seat)) = opened else {
+        let Ok((mut outside, seat)) = opened else {
             return Ok(channel);
         };
         let mut flow = Flow::new(channel, &self.shared.tally);
-        match outside {
-            Visitor::Udp(mut datagrams) => relay(&mut datagrams, &mut flow).await?,
-            Visitor::Tcp(mut socket) => {
-                relay(&mut socket, &mut flow).await?;
-                tokio::spawn(async move {
-                    socket.close().await;
-                    drop(seat);
-                });
-            }
-        }
+        relay(&mut outside, &mut flow).await?;
+        tokio::spawn(async move {
+            outside.close().await;
+            drop(seat);
+        });
         Ok(flow.into_link())
+    }
+
+    /// Grants the channel to datagrams.
+    async fn open_conduit(
+        &self,
+        gateway: &Gateway,
+        holder: &Holder,
+        mut channel: Channel,
+    ) -> io::Result<Opened<Channel>> {
+        channel.answer(Ok(())).await?;
+        let options = self.shared.stack.options().group((*holder.group).clone());
+        gateway
+            .accept(channel, &options, holder.account.roster.traffic().clone())
+            .await
     }
 
     async fn carry_datagrams(
         &self,
         gateway: &Gateway,
-        account: Arc<Account>,
-        mut channel: Channel,
-        options: &Options,
+        holder: &Holder,
+        channel: Channel,
     ) -> io::Result<()> {
-        channel.answer(Ok(())).await?;
+        let (opened, account) = (
+            self.open_conduit(gateway, holder, channel).await?,
+            holder.account.clone(),
+        );
         let screen = move |ip| account.guard().is_some_and(|guard| guard.permits(ip));
         tokio::select! {
-            ended = gateway.serve(channel, options, Arc::new(screen)) => ended,
+            error = gateway.serve(opened, Arc::new(screen)) => Err(error),
             () = self.shared.draining() => Ok(()),
         }
     }
@@ -209,7 +221,7 @@ impl Server {
         &self,
         account: &Account,
         to: &Destination,
-    ) -> Result<(Visitor, Seat), Refusal> {
+    ) -> Result<(Socket, Seat), Refusal> {
         let seat = account.admit(&self.shared).ok_or(Refusal::Busy)?;
         let connect = async {
             let mut addresses = to.resolve().await.map_err(|_| Refusal::UnknownName)?;
@@ -221,58 +233,86 @@ impl Server {
                 return Err(Refusal::NotAllowed);
             }
             let stream = net::connect_tcp(addresses).await?;
-            Ok((Visitor::Tcp(Socket::new(stream)), seat))
+            Ok((Socket::new(stream), seat))
         };
         timeout(OPEN_TIMEOUT, connect)
             .await
             .unwrap_or(Err(Refusal::TimedOut))
     }
 
-    /// Announces the port's visitors for as long as both last. Returns `false` if it was refused.
-    async fn publish(
+    async fn open_port(
         &self,
-        account: &Arc<Account>,
-        channel: &mut Channel,
+        account: &Account,
         port: Port,
-    ) -> io::Result<bool> {
+    ) -> Result<(Tenancy, published::Listener), Refusal> {
         let name = account.name();
         if !account.may_publish(port) {
             warn_throttled!("refused to publish {port} for {name:?}: its `ports` do not cover it");
-            return channel
-                .answer(Err(Refusal::NotAllowed))
-                .await
-                .map(|()| false);
+            return Err(Refusal::NotAllowed);
         }
-        let tenancy = match account.published.open(self.ip, port).await {
-            Ok(tenancy) => tenancy,
-            Err(error) => {
+        if port.is_udp && self.gateway.is_none() {
+            warn_throttled!("refused to publish {port} for {name:?}: `datagrams` is off");
+            return Err(Refusal::NotAllowed);
+        }
+        let opened = account
+            .published
+            .open(self.ip, port)
+            .await
+            .map_err(|error| {
                 warn_throttled!("cannot publish {port} for {name:?}: {error}");
-                return channel.answer(Err(Refusal::Busy)).await.map(|()| false);
-            }
-        };
+                Refusal::Busy
+            })?;
         info!("published {port} for {name:?}");
-        let (tickets, mut unannounced) = mpsc::channel(MAX_UNANNOUNCED);
-        let arrive = |visitor| {
-            if let (Ok(place), Some(seat)) = (tickets.try_reserve(), account.admit(&self.shared))
-                && let Some(ticket) = self.visitors.admit(account, visitor, seat)
-            {
-                place.send(ticket);
-            }
-        };
-        let announce = async {
-            channel.answer(Ok(())).await?;
-            loop {
-                tokio::select! {
-                    Some(ticket) = unannounced.recv() => channel.announce(ticket).await?,
-                    () = channel.broken() => return Ok(true),
+        Ok(opened)
+    }
+
+    /// Serves the port for as long as it is this channel's.
+    async fn publish(
+        &self,
+        holder: &Holder,
+        channel: Channel,
+        port: Port,
+        (mut tenancy, listener): (Tenancy, published::Listener),
+    ) -> io::Result<()> {
+        let serve = async move {
+            match (listener, &self.gateway) {
+                (published::Listener::Tcp(listener), _) => {
+                    self.announce_visitors(&holder.account, channel, listener)
+                        .await
                 }
+                (published::Listener::Udp(socket), Some(gateway)) => {
+                    let opened = self.open_conduit(gateway, holder, channel).await?;
+                    Err(forward::publish(opened, socket, self.shared.datagrams.clone()).await)
+                }
+                (published::Listener::Udp(_), None) => Ok(()),
             }
         };
         tokio::select! {
-            ended = announce => ended,
-            () = tenancy.serve(arrive) => Ok(true),
-            () = account.loses(port) => Ok(true),
-            () = self.shared.draining() => Ok(true),
+            ended = serve => ended,
+            () = tenancy.superseded() => Ok(()),
+            () = holder.account.loses(port) => Ok(()),
+            () = self.shared.draining() => Ok(()),
+        }
+    }
+
+    async fn announce_visitors(
+        &self,
+        account: &Arc<Account>,
+        mut channel: Channel,
+        listener: TcpListener,
+    ) -> io::Result<()> {
+        channel.answer(Ok(())).await?;
+        loop {
+            let (stream, _) = tokio::select! {
+                accepted = retry_accept(|| listener.accept()) => accepted,
+                () = channel.broken() => return Ok(()),
+            };
+            let visitor = Socket::new(stream);
+            if let Some(seat) = account.admit(&self.shared)
+                && let Some(ticket) = self.visitors.admit(account, visitor, seat)
+            {
+                channel.announce(ticket).await?;
+            }
         }
     }
 }

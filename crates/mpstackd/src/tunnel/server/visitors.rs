@@ -7,20 +7,20 @@ use std::{
 
 use tokio::time::sleep;
 
-use super::{
-    account::{Account, Seat},
-    published::Visitor,
+use super::account::{Account, Seat};
+use crate::{
+    relay::Socket,
+    tunnel::{OPEN_TIMEOUT, message::Ticket},
 };
-use crate::tunnel::{OPEN_TIMEOUT, message::Ticket};
 
-type Waiting = HashMap<Ticket, (Arc<Account>, Visitor, Seat)>;
+type Waiting = HashMap<Ticket, (Arc<Account>, Socket, Seat)>;
 
 #[derive(Clone, Default)]
 pub struct Visitors(Arc<Mutex<Waiting>>);
 
 impl Visitors {
     /// One that is not claimed in time is reset.
-    pub fn admit(&self, account: &Arc<Account>, visitor: Visitor, seat: Seat) -> Option<Ticket> {
+    pub fn admit(&self, account: &Arc<Account>, visitor: Socket, seat: Seat) -> Option<Ticket> {
         // Random, so that a ticket from before a restart, or of another server, claims nobody.
         let ticket = getrandom::u64().ok()?.to_be_bytes();
         self.waiting()
@@ -33,7 +33,7 @@ impl Visitors {
         Some(ticket)
     }
 
-    pub fn claim(&self, account: &Arc<Account>, ticket: Ticket) -> Option<(Visitor, Seat)> {
+    pub fn claim(&self, account: &Arc<Account>, ticket: Ticket) -> Option<(Socket, Seat)> {
         let mut waiting = self.waiting();
         let (owner, ..) = waiting.get(&ticket)?;
         let (_, visitor, seat) = Arc::ptr_eq(owner, account).then(|| waiting.remove(&ticket))??;
