@@ -2,6 +2,7 @@
 
 use mpstack_sched::Instant;
 
+use super::receiver::Report;
 use super::{State, SubflowSeq, Tcb, Timestamps};
 use crate::congestion::backed_off;
 use crate::wire::{Flags, Header};
@@ -78,14 +79,14 @@ impl Tcb {
 
     pub fn ack(&mut self, now: Instant, window: u64) -> Header {
         let mut header = self.header(now, self.send_next(), Flags::ACK, window);
-        let blocks = self.receiver.take_blocks();
+        let Report { next, blocks } = self.receiver.take_report();
+        header.ack = self.wire_ack(next);
         if self.sender.recovery.peer_sacks {
             header.options.sack = blocks
                 .iter()
                 .map(|block| (self.wire_ack(block.start), self.wire_ack(block.end)))
                 .collect();
         }
-        self.receiver.on_ack_sent();
         header
     }
 

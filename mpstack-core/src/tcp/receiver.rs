@@ -2,6 +2,7 @@
 //!
 //! Payload is not kept here. It goes straight to the connection's reassembly.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::Duration;
 
@@ -13,8 +14,17 @@ use crate::range_set::RangeSet;
 
 /// Segments that would open more holes than this are dropped.
 const MAX_HOLES: usize = 4096;
+/// The most ACKs that one batch of segments draws, besides its last.
+const MAX_EARLIER_REPORTS: usize = 256;
 const MIN_ACK_DELAY: Duration = Duration::from_millis(1);
 const MAX_ACK_DELAY: Duration = Duration::from_millis(25);
+
+/// What one ACK says.
+#[derive(Debug)]
+pub(crate) struct Report {
+    pub next: SubflowSeq,
+    pub blocks: ArrayVec<Range<SubflowSeq>, 4>,
+}
 
 #[derive(Debug)]
 pub(crate) struct Receiver {
@@ -22,6 +32,11 @@ pub(crate) struct Receiver {
     ahead: RangeSet<SubflowSeq>,
     /// A byte from each of the blocks that changed last, newest first (RFC 2018 4).
     recent: [SubflowSeq; 3],
+    /// Whether the first of them has changed since it was last reported.
+    is_unreported: bool,
+    /// ACKs that were due within this batch. Only two blocks fit beside a DATA_ACK, and the sender
+    /// takes a block that it never hears of for lost.
+    earlier: VecDeque<Report>,
     duplicate: Option<Range<SubflowSeq>>,
     /// RCV.NXT in the last ACK.
     acked: SubflowSeq,
@@ -36,6 +51,8 @@ impl Receiver {
             next: SubflowSeq::FIRST_DATA,
             ahead: RangeSet::default(),
             recent: [SubflowSeq::SYN; 3],
+            is_unreported: false,
+            earlier: VecDeque::new(),
             duplicate: None,
             acked: SubflowSeq::FIRST_DATA,
             largest_segment: 0,
@@ -66,7 +83,7 @@ impl Receiver {
     }
 
     pub fn has_blocks(&self) -> bool {
-        !self.ahead.is_empty() || self.duplicate.is_some()
+        !self.ahead.is_empty() || self.duplicate.is_some() || !self.earlier.is_empty()
     }
 
     /// The parts of `range` that have not arrived yet.
@@ -101,6 +118,12 @@ impl Receiver {
             self.duplicate = Some(range);
             return;
         }
+        let newest = self.ahead.containing(self.recent[0]);
+        let is_another = newest.is_some_and(|block| block.end != range.start);
+        if self.is_unreported && is_another && self.earlier.len() < MAX_EARLIER_REPORTS {
+            let report = self.report();
+            self.earlier.push_back(report);
+        }
         self.ahead.insert(range.start.max(self.next)..range.end);
         if let Some(filled) = self.ahead.first().filter(|block| block.start == self.next) {
             self.next = filled.end;
@@ -112,7 +135,7 @@ impl Receiver {
                 .position(|seq| block.contains(seq))
                 .unwrap_or(self.recent.len() - 1);
             self.recent[..=superseded].rotate_right(1);
-            self.recent[0] = range.start;
+            (self.recent[0], self.is_unreported) = (range.start, true);
         }
     }
 
@@ -137,7 +160,17 @@ impl Receiver {
         self.ack_now();
     }
 
-    pub fn take_blocks(&mut self) -> ArrayVec<Range<SubflowSeq>, 4> {
+    /// What the next ACK says. Another is due at once if that is not all.
+    pub fn take_report(&mut self) -> Report {
+        self.earlier.pop_front().unwrap_or_else(|| {
+            self.earlier.shrink_to_fit();
+            self.on_ack_sent();
+            self.report()
+        })
+    }
+
+    fn report(&mut self) -> Report {
+        self.is_unreported &= self.duplicate.is_some();
         let mut blocks: ArrayVec<_, 4> = self.duplicate.take().into_iter().collect();
         let duplicates = blocks.len();
         // RFC 2883 4: the block that encloses a duplicate comes second, even if the two are equal.
@@ -150,12 +183,16 @@ impl Receiver {
                 blocks.push(block);
             }
         }
-        blocks
+        Report {
+            next: self.next,
+            blocks,
+        }
     }
 
     pub fn on_ack_sent(&mut self) {
         self.acked = self.next;
         self.ack_at = None;
+        self.earlier.clear();
     }
 }
 
@@ -194,7 +231,20 @@ mod tests {
     fn the_newest_block_comes_first() {
         let mut receiver = after(&[5000..6000, 1000..2000, 3000..4000]);
         let expected = [3000..4000, 1000..2000, 5000..6000].map(bytes);
-        assert_eq!(receiver.take_blocks().as_slice(), expected);
+        assert_eq!(receiver.report().blocks.as_slice(), expected);
+    }
+
+    #[test]
+    fn every_block_of_a_batch_is_reported_twice_and_in_order() {
+        let blocks = [1000..2000, 3000..5000, 6000..7000, 8000..9000];
+        let mut receiver = after(&[1000..2000, 3000..4000, 4000..5000, 6000..7000, 8000..9000]);
+        for (index, block) in blocks.iter().enumerate() {
+            assert!(receiver.ack_is_due(Instant::ZERO));
+            let reported = receiver.take_report().blocks;
+            assert_eq!(reported[0], bytes(block.clone()));
+            assert!(index == 0 || reported[1] == bytes(blocks[index - 1].clone()));
+        }
+        assert!(!receiver.ack_is_due(Instant::ZERO));
     }
 
     #[test]
@@ -202,8 +252,8 @@ mod tests {
         for duplicate in [5000..5500, 5000..6000] {
             let mut receiver = after(&[5000..6000, 1000..2000, 3000..4000, duplicate.clone()]);
             let expected = [duplicate, 5000..6000, 3000..4000, 1000..2000].map(bytes);
-            assert_eq!(receiver.take_blocks().as_slice(), expected);
-            assert_eq!(receiver.take_blocks().len(), 3);
+            assert_eq!(receiver.report().blocks.as_slice(), expected);
+            assert_eq!(receiver.report().blocks.len(), 3);
         }
     }
 
