@@ -32,6 +32,7 @@ impl Connection {
                     flight.is_repeat = true;
                     self.planning.on_resent(&flight);
                 }
+                self.reinject_if_overdue(now, id, range.start);
                 self.write_data(now, host, id, mapping, range, true, out);
                 return true;
             }

@@ -201,10 +201,15 @@ impl Connection {
 
     /// The usable subflow with the lowest RTT among those that may send now, and its budget.
     pub(super) fn quickest_with_room(&mut self, now: Instant) -> Option<(SubflowId, u64)> {
-        let budgets = self
-            .subflows
-            .ids()
-            .map(|id| (self.budget(now, id), self.subflows[id].srtt(), id));
+        self.quickest_of(now, self.subflows.ids())
+    }
+
+    fn quickest_of(
+        &mut self,
+        now: Instant,
+        ids: impl Iterator<Item = SubflowId>,
+    ) -> Option<(SubflowId, u64)> {
+        let budgets = ids.map(|id| (self.budget(now, id), self.subflows[id].srtt(), id));
         budgets
             .filter(|&(budget, ..)| budget > 0)
             .min_by_key(|&(_, rtt, _)| rtt)
@@ -240,7 +245,7 @@ impl Connection {
             .reinjections
             .first()
             .filter(|_| self.mode.is_sound() && self.mode.is_confirmed())?;
-        let (id, budget) = self.quickest_with_room(now)?;
+        let (id, budget) = self.quickest_of(now, self.rescuers().into_iter())?;
         let range = owed.start..owed.end.min(owed.start + budget);
         self.outbound.reinjections.remove(range.clone());
         Some(Assignment {

@@ -1,18 +1,49 @@
 //! Sending data again on another subflow (RFC 8684 3.3.6), and what to do when the DATA_ACK stands still.
 
-use mpstack_sched::Instant;
+use arrayvec::ArrayVec;
+use mpstack_sched::{Instant, MAX_PATHS};
 
 use super::Connection;
 use crate::StreamError;
 use crate::congestion::backed_off;
 use crate::host::Host;
-use crate::subflow::Ending;
+use crate::subflow::{Ending, Subflow, SubflowId};
+use crate::tcp::SubflowSeq;
 use crate::wire::mptcp::reason;
 
 /// How much a first stall sends again. Each further one doubles it.
 const STALL_RESEND: u64 = 64 << 10;
+/// A first repair leaves little more than a round trip after the data, and a tail-loss probe two.
+const OVERDUE_ROUNDS: f64 = 2.25;
+/// A path that loses this much is given no reinjections beside one that loses less.
+const HEAVY_LOSS: f64 = 0.1;
 
 impl Connection {
+    /// The subflow resends `seq`. If that is not its first try, the stream would wait on it
+    /// until the buffers are full and every path stands still, so another carries what it lost. Only
+    /// for a scheduler that takes data back from silent paths.
+    pub(super) fn reinject_if_overdue(&mut self, now: Instant, id: SubflowId, seq: SubflowSeq) {
+        let own = &self.subflows[id];
+        let age = now.since(own.scoreboard().first_sent_at(seq));
+        let is_better = |other: &Subflow| {
+            other.id() != id && other.srtt() < age && other.loss() < own.loss() / 2.0
+        };
+        if own.liveness.patience.is_some()
+            && age > own.srtt().mul_f64(OVERDUE_ROUNDS)
+            && self.usable().any(is_better)
+        {
+            let missing = self.subflows[id].tcb.sender.scoreboard.take_missing();
+            missing.for_each(|range| self.outbound.reinject(range));
+        }
+    }
+
+    /// The subflows that may take reinjections.
+    pub(super) fn rescuers(&self) -> ArrayVec<SubflowId, MAX_PATHS> {
+        let least = self.usable().map(Subflow::loss).fold(1.0, f64::min);
+        let fit = (self.usable()).filter(|subflow| subflow.loss() <= HEAVY_LOSS.max(2.0 * least));
+        fit.map(Subflow::id).collect()
+    }
+
     /// The subflows get the first try at repair, so this waits for twice the slowest one's timeout.
     pub(super) fn arm_stall_timer(&mut self, now: Instant) {
         let outbound = &mut self.outbound;

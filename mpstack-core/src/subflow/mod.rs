@@ -121,6 +121,11 @@ impl Subflow {
         self.tcb.sender.rtt.smoothed()
     }
 
+    /// The share of segments that its path loses.
+    pub fn loss(&self) -> f64 {
+        self.tcb.sender.share.experience().loss.share()
+    }
+
     pub fn rto(&self) -> Duration {
         self.tcb.sender.rtt.timeout()
     }

@@ -54,6 +54,8 @@ pub(crate) struct Scoreboard {
     lost: RangeSet<SubflowSeq>,
     /// Every first transmission below this was delivered or judged lost.
     frontier: SubflowSeq,
+    /// Where the frontier stood at the last [`Self::take_missing`].
+    taken: SubflowSeq,
     /// Retransmissions in flight, oldest first.
     resends: VecDeque<Resend>,
     highest_delivered: SubflowSeq,
@@ -71,6 +73,7 @@ impl Scoreboard {
             sacked: RangeSet::default(),
             lost: RangeSet::default(),
             frontier: start,
+            taken: start,
             resends: VecDeque::new(),
             highest_delivered: start,
             lost_sent_at: Instant::ZERO,
@@ -131,6 +134,25 @@ impl Scoreboard {
                 .gaps(mapping.seq.max(self.unacked)..mapping.end())
                 .map(|gap| mapping.offsets(&gap))
         })
+    }
+
+    /// The stream ranges that were judged lost since the last call, and are still not confirmed.
+    pub fn take_missing(&mut self) -> impl Iterator<Item = Range<u64>> {
+        let from = std::mem::replace(&mut self.taken, self.frontier).max(self.unacked);
+        let (sacked, until) = (&self.sacked, self.frontier);
+        let first = (self.bursts).partition_point(|burst| burst.mapping.end() <= from);
+        let mappings = self.bursts.range(first..).map(|burst| burst.mapping);
+        mappings
+            .take_while(move |mapping| mapping.seq < until)
+            .flat_map(move |mapping| {
+                let gaps = sacked.gaps(mapping.seq.max(from)..mapping.end().min(until));
+                gaps.map(move |gap| mapping.offsets(&gap))
+            })
+    }
+
+    /// When this unacknowledged byte first left.
+    pub fn first_sent_at(&self, seq: SubflowSeq) -> Instant {
+        self.burst_at(seq).stamp.sent_at
     }
 
     /// The burst that holds `seq`, which must be outstanding.
