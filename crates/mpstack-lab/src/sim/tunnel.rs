@@ -11,6 +11,8 @@ use super::Setup;
 
 /// The daemon's default for `--warm`.
 const WARM: usize = 8;
+/// How many more it keeps after a burst of flows. It closes them after 20 s unused, which is left out.
+const MAX_SURPLUS: usize = 64;
 
 /// Connections are named by their client's end.
 pub(super) struct Tunnel {
@@ -66,8 +68,7 @@ impl Tunnel {
     /// Takes back a connection whose flow is over.
     pub fn put_back(&mut self, net: &mut Network, socket: Socket) {
         self.pool.push_front(socket);
-        // One to spare, so that a flow at a time needs no new connection.
-        if self.pool.len() > WARM + 1
+        if self.pool.len() > WARM + MAX_SURPLUS
             && let Some(extra) = self.pool.pop_back()
         {
             net.close(extra);
