@@ -8,6 +8,8 @@ use mpstack_sched::Instant;
 pub(crate) const MAX_BURST: u64 = 65_535 - 100;
 /// A burst carries what the rate allows in this share of a second. Queues of a millisecond exist.
 const BURSTS_PER_SECOND: u64 = 2000;
+/// Below this rate, about 1.4 Mbit/s, a second segment would add 8 ms or more to the queue.
+const SLOW_SEGMENTS_PER_SECOND: u64 = 125;
 /// The credit of a sender that was not waiting for the pacer.
 const RESUME_CREDIT: Duration = Duration::from_micros(100);
 
@@ -15,9 +17,14 @@ const RESUME_CREDIT: Duration = Duration::from_micros(100);
 /// many milliseconds late, and what was not sent meanwhile would pass for the path's rate.
 const MAX_CATCH_UP: Duration = Duration::from_millis(50);
 
-/// The payload of one burst at `rate`: at least two segments.
+/// The payload of one burst at `rate`: two segments or more, unless the link is slow.
 pub(crate) fn burst_size(rate: u64, mss: u64) -> u64 {
-    (rate / BURSTS_PER_SECOND).max(2 * mss).min(MAX_BURST)
+    let least = if rate < SLOW_SEGMENTS_PER_SECOND * mss {
+        1
+    } else {
+        2
+    };
+    (rate / BURSTS_PER_SECOND).max(least * mss).min(MAX_BURST)
 }
 
 /// A token bucket, kept as the time at which the next burst may leave.

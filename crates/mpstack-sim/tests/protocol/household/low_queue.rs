@@ -68,6 +68,40 @@ fn bunched_acks_build_no_queue() -> Outcome {
     Ok(())
 }
 
+/// One ACK has room for two SACK blocks, and a bunch here has more holes than that.
+#[test]
+fn segments_that_arrive_in_bunches_are_resent_only_if_lost() -> Outcome {
+    let got = run(
+        down(90.0, 80, |link| link.loss(0.02).grants(ms(12))),
+        |_| {},
+    )?;
+    assert!(got.resent < 0.025, "{}", got.resent);
+    assert!(got.mbit > 0.85 * payload(90.0), "{}", got.mbit);
+    Ok(())
+}
+
+#[test]
+fn jitter_on_a_far_path_is_not_taken_for_a_queue() -> Outcome {
+    let mbit = run(down(70.0, 110, |link| link.jitter(ms(15))), |_| {})?.mbit;
+    assert!(mbit > 0.85 * payload(70.0), "{mbit}");
+    Ok(())
+}
+
+#[test]
+fn a_link_that_starts_to_lose_half_does_not_hold_up_the_other() -> Outcome {
+    for (bad, good_mbit) in [(A, 30.0), (B, 50.0)] {
+        let mut net = usual().build();
+        let reader = Household::new(&mut net, 0, config())?.download(&mut net, 1)?[0];
+        net.run_for(secs(3))?;
+        for side in Side::BOTH {
+            net.change_link_to(bad, side, |link| link.loss(0.5));
+        }
+        let mbit = mbit_over(&mut net, reader, secs(3))?;
+        assert!(mbit > 0.95 * payload(good_mbit), "without {bad}: {mbit}");
+    }
+    Ok(())
+}
+
 #[test]
 fn the_rate_follows_the_link_down_and_up() -> Outcome {
     for (before, after) in [(60.0, 4.0), (4.0, 60.0)] {

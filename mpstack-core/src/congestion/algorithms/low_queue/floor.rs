@@ -101,6 +101,13 @@ impl Floor {
         self.noise
     }
 
+    /// How much more delay may come of jitter alone as the flight grows: where the order is kept, a
+    /// packet waits for the latest of those before it. A rival raises the floor without that spread,
+    /// and our own bursts spread round trips by the time of a `segment`.
+    pub fn jitter(&self, segment: f64) -> f64 {
+        (2.0 * (self.spread - segment).max(0.0)).min((self.rtt() - self.lowest()) / 2.0)
+    }
+
     pub fn is_contested(&self) -> bool {
         self.is_contested
     }

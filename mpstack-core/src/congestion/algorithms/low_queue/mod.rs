@@ -31,6 +31,9 @@ const TARGET_TIME: f64 = 0.002;
 /// A slower sender thus aims for a longer queue than a faster one, and they converge on equal rates,
 /// as in TCP Vegas. Two of these are a burst's own time on the link.
 const TARGET_SEGMENTS: f64 = 4.0;
+/// On a slow link those take long, and a burst is one segment. So they count for at most this many
+/// segments and seconds.
+const SLOW_TARGET: (f64, f64) = (1.5, 0.015);
 /// And this many times the noise in the measurements.
 const TARGET_NOISE: f64 = 2.5;
 /// The queue is steered to its target over this many round trips. Fewer would oscillate.
@@ -50,7 +53,7 @@ const RATE_WEIGHT: f64 = 0.3;
 /// A queue of this many times the target is long, whatever the noise.
 const LONG_QUEUE: f64 = 2.0;
 /// The estimate runs at most this far ahead of what is delivered.
-const MAX_LEAD: f64 = 2.0;
+const MAX_LEAD: f64 = 1.3;
 /// A queue that lasts this many intervals is standing, whoever limits the senders.
 const STANDING_INTERVALS: u8 = 4;
 /// The gain of a sender that does not fill the path, after its first segments.
@@ -71,6 +74,8 @@ const MAX_REVERSE_QUEUE: f64 = 0.25;
 const TRAIN_DELAY: f64 = 0.25;
 /// Trains may claim one more multiple of the last sustained rate for each of these since.
 const TRAIN_TRUST: f64 = 2.0;
+/// A path that delivers this many times what the trains showed has disproved them.
+const TRAIN_ERROR: f64 = 1.1;
 /// During a call the queue is steered to this share of its target, the estimate grows by smaller
 /// steps, and the window is tighter. Chosen on the lab's `call-loaded` case.
 const CALL_TARGET: f64 = 0.25;
@@ -107,9 +112,11 @@ pub(super) struct LowQueue {
 
 impl LowQueue {
     fn target(&self, mss: u64) -> f64 {
+        let segment = mss as f64 / self.rate.max(1.0);
         TARGET_TIME
-            + TARGET_SEGMENTS * mss as f64 / self.rate.max(1.0)
+            + (TARGET_SEGMENTS * segment).min(SLOW_TARGET.0 * segment + SLOW_TARGET.1)
             + TARGET_NOISE * self.floor.noise()
+            + self.floor.jitter(segment)
     }
 
     fn queue_stands(&self) -> bool {
@@ -157,7 +164,7 @@ impl LowQueue {
         if is_long && !self.floor.is_contested() {
             self.overload.excuse(now);
         }
-        let verdict = self.overload.on_interval(interval, self.rate, mss as f64);
+        let verdict = (self.overload).on_interval(interval, self.rate, mss as f64);
         if self.floor.is_checking() {
             match self.floor.on_check_interval(interval, target) {
                 Some(Cause::Squeezed(from)) => self.rate = self.rate.max(from),
@@ -171,7 +178,12 @@ impl LowQueue {
         } else {
             let was_found = self.is_found;
             self.floor.measure_jitter(interval, target);
-            self.steer(interval, sampler.delivery_rate() as f64, self.aim(target));
+            self.steer(
+                interval,
+                sampler.delivery_rate() as f64,
+                self.aim(target),
+                mss as f64,
+            );
             if was_found {
                 self.floor.on_interval(interval, self.rate, target);
             } else if self.is_found {
@@ -196,7 +208,7 @@ impl LowQueue {
     }
 
     /// `best` is the highest delivery rate of the last ten round trips.
-    fn steer(&mut self, interval: &Interval, best: f64, target: f64) {
+    fn steer(&mut self, interval: &Interval, best: f64, target: f64, mss: f64) {
         let excess = interval.min_rtt - self.floor.rtt() - target;
         let steering = STEERING_ROUNDS * interval.mean_rtt.max(2.0 * interval.length);
         self.gain = (1.0 - excess / steering).clamp(MIN_GAIN, MAX_GAIN);
@@ -226,7 +238,15 @@ impl LowQueue {
             };
             let most = self.call_at.map_or(most, |_| most.min(CALL_GROWTH));
             self.growth = (self.growth * ACCELERATION).clamp(first, most);
-            let grown = (self.rate * (1.0 + self.growth)).min(MAX_LEAD * best);
+            if self.overload.is_losing() {
+                self.growth = self.growth.min(NEAR_GROWTH.1);
+            }
+            let delivered = self
+                .overload
+                .delivery_rate(mss)
+                .map_or(best, |mean| mean.min(best));
+            let most = MAX_LEAD * delivered / (1.0 - self.overload.background());
+            let grown = (self.rate * (1.0 + self.growth)).min(most);
             let followed = self.rate + RATE_WEIGHT * (carried.min(best) - self.rate);
             self.rate = self.rate.max(grown).max(followed);
         }
@@ -361,7 +381,10 @@ impl Controller for LowQueue {
         };
         let is_flight = sampler.is_app_limited() && !self.queue_stands();
         let may_be_shallow = self.has_lost && (self.is_found || sampler.link_was_full());
-        let paced = if !self.is_found && !sampler.link_was_full() {
+        // Jitter stretches trains too.
+        let trains_hold =
+            sampler.link_was_full() && rate <= TRAIN_ERROR * sampler.link_rate() as f64;
+        let paced = if !self.is_found && !trains_hold {
             let first_window = window.cwnd.min(10 * window.mss) as f64;
             STARTUP_GAIN * rate.max(first_window / rtt.minimum().as_secs_f64())
         } else if self.floor.is_checking() {

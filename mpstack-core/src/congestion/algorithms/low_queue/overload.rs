@@ -32,6 +32,12 @@ const DOUBLING_SECONDS: f64 = 2.0;
 const DOUBLING_ROUNDS: f64 = 40.0;
 /// Meeting the same limit again makes that time this much longer, up to the second factor.
 const PATIENCE: (f64, f64) = (2.0, 4.0);
+/// A path's first limit comes of start-up's overshoot and is often far too low, so it is soon tested.
+const FIRST_PATIENCE: f64 = 0.25;
+/// A few blocks show the rate to within this factor.
+const RATE_ERROR: f64 = 1.1;
+/// The weight that each interval leaves to those before it in the mean delivery rate.
+const RECENT_MEMORY: f64 = 0.7;
 
 /// In segments and seconds.
 #[derive(Clone, Copy, Debug, Default)]
@@ -87,6 +93,9 @@ pub(super) struct Overload {
     block: Tally,
     streak: Streak,
     limit: Option<Limit>,
+    was_limited: bool,
+    /// The last few intervals in which the path was filled.
+    recent: Tally,
     background: f64,
 }
 
@@ -115,6 +124,18 @@ impl Overload {
         self.streak.heavy_rate.is_some()
     }
 
+    /// Whether loss has been above the tolerated share for more than one block.
+    pub fn is_losing(&self) -> bool {
+        self.streak.blocks > 1
+    }
+
+    /// The mean rate of late, on a path that has been overloaded. Its best samples show only what a
+    /// token bucket held.
+    pub fn delivery_rate(&self, mss: f64) -> Option<f64> {
+        (self.was_limited && self.recent.seconds > 0.0)
+            .then(|| self.recent.delivered * mss / self.recent.seconds)
+    }
+
     /// The most to send, if the path was lately overloaded.
     pub fn ceiling(&self) -> Option<f64> {
         let rise = |limit: &Limit| (limit.rise + 4.0 * limit.rise.powi(3)) / 5.0;
@@ -130,6 +151,9 @@ impl Overload {
             delivered: interval.delivered / mss,
             seconds: interval.length,
         };
+        if !interval.app_limited {
+            self.recent.add(tally, RECENT_MEMORY);
+        }
         if interval.first_sent_at < self.answered_until {
             return None;
         }
@@ -187,10 +211,19 @@ impl Overload {
     fn respond(&mut self, rate: f64, streak: Streak, mss: f64) -> f64 {
         let tally = streak.tally;
         let (loss, last) = (tally.loss(), self.limit.take());
+        let got_through = tally.delivered * mss / tally.seconds;
+        // An estimate that was still rising is ahead of what the loss is about.
+        let sent = rate.min(RATE_ERROR * got_through / (1.0 - loss).max(HEAVY));
         let (origin, patience) = match last {
             Some(last) if rate <= last.rate => (last.origin, last.patience),
-            Some(last) => ((rate, loss), (last.patience * PATIENCE.0).min(PATIENCE.1)),
-            None => ((rate, loss), 1.0),
+            Some(last) => (
+                (sent, loss),
+                (last.patience * PATIENCE.0).clamp(1.0, PATIENCE.1),
+            ),
+            None if !std::mem::replace(&mut self.was_limited, true) => {
+                ((sent, loss), FIRST_PATIENCE)
+            }
+            None => ((sent, loss), 1.0),
         };
         // Had the first loss been an overload, there would be room to spare by now.
         let (first_rate, first_loss) = origin;
@@ -200,9 +233,8 @@ impl Overload {
             return first_rate;
         }
         // If little was lost, little got through only because little was sent.
-        let got_through = tally.delivered * mss / tally.seconds;
         let limit = match loss < MAX_BACKGROUND {
-            true => got_through.clamp(rate * (1.0 - 2.0 * loss), rate * (1.0 - loss)),
+            true => got_through.clamp(sent * (1.0 - 2.0 * loss), rate * (1.0 - loss)),
             // Heavy loss stalls senders, and the mean counts those pauses.
             false => (got_through.max(streak.heavy_rate.unwrap_or(0.0) * mss)).min(rate),
         };
@@ -210,11 +242,14 @@ impl Overload {
             rate: limit,
             // Heavy loss tells too little of where the limit lies.
             origin: if first_loss >= MAX_BACKGROUND {
-                (rate, loss)
+                (sent, loss)
             } else {
                 origin
             },
-            hold: (HOLD_ROUNDS, HOLD_SEGMENTS),
+            hold: (
+                HOLD_ROUNDS * patience.min(1.0),
+                HOLD_SEGMENTS * patience.min(1.0),
+            ),
             rise: 0.0,
             patience,
         });
