@@ -34,6 +34,6 @@ pub mod parsers {
         },
         net::Destination,
         objects::{Boundary, Detector},
-        tunnel::{greeting, handshake, key::Key, message, records},
+        tunnel::{gauge::Gauge, greeting, handshake, key::Key, message, records},
     };
 }

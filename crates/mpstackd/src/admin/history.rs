@@ -11,6 +11,10 @@ const KEPT_S: f64 = 3600.0;
 const MAX_OUTAGES: usize = 50;
 /// A link is silent for less than this now and then, without harm.
 const MIN_OUTAGE_S: f64 = 3.0;
+/// What a link carried over this many samples proves its rate.
+const PROOF: usize = 5;
+/// A link is slow when its capacity falls below this part of what it has lately carried.
+const SLOW: f32 = 1.0 / 3.0;
 
 #[derive(Default)]
 pub struct History {
@@ -27,6 +31,7 @@ struct Sample(f64, f32, f32, f32);
 struct Link {
     meter: Meter,
     samples: VecDeque<Sample>,
+    loaded_rtt_ms: Option<f64>,
 }
 
 /// Turns counts of bytes down and up into rates.
@@ -60,6 +65,11 @@ impl History {
                 .read(time, [path.bytes_received, path.bytes_sent]);
             let rtt = if path.works() { path.rtt_ms } else { 0.0 };
             link.samples.push_back(Sample(time, down, up, rtt as f32));
+            let is_loaded =
+                |rate: f32, capacity: Option<f32>| capacity.is_some_and(|it| rate > it / 2.0);
+            if is_loaded(down, path.down_capacity_mbit) || is_loaded(up, path.up_capacity_mbit) {
+                link.loaded_rtt_ms = Some(path.rtt_ms);
+            }
         }
         self.links.retain(|_, link| {
             link.samples.pop_front_if(|sample| sample.0 < time - KEPT_S);
@@ -127,9 +137,23 @@ impl History {
     }
 
     pub fn complete_path(&self, path: &mut PathStatus) {
-        if let Some(link) = self.links.get(&path.name) {
-            [path.down_mbit, path.up_mbit] = link.meter.mbit;
-        }
+        let Some(link) = self.links.get(&path.name) else {
+            return;
+        };
+        [path.down_mbit, path.up_mbit] = link.meter.mbit;
+        path.loaded_rtt_ms = link.loaded_rtt_ms;
+        let slow = |way, capacity: Option<f32>, rate: fn(&Sample) -> f32| {
+            let rates: Vec<_> = link.samples.iter().map(rate).collect();
+            let sums = rates.windows(PROOF).map(|rates| rates.iter().sum::<f32>());
+            let usual = sums.fold(0.0, f32::max) / PROOF as f32;
+            let now = capacity.filter(|&now| now < SLOW * usual)?;
+            Some(format!(
+                "slow: about {now:.1} Mbit/s {way}, where it carried {usual:.1} within the hour"
+            ))
+        };
+        let down = slow("down", path.down_capacity_mbit, |sample| sample.1);
+        let slow = down.or_else(|| slow("up", path.up_capacity_mbit, |sample| sample.2));
+        path.warning = path.warning.take().or(slow);
     }
 
     pub fn complete_client(&self, client: &mut ClientStatus) {
@@ -149,24 +173,42 @@ impl History {
 mod tests {
     use super::*;
 
-    fn path(state: &str, bytes_received: u64) -> PathStatus {
+    fn path(state: &str, bytes_received: u64, capacity: f32) -> PathStatus {
         PathStatus {
             name: "wan1".into(),
             state: state.into(),
             reason: (state != "up").then(|| "why".into()),
             bytes_received,
+            down_capacity_mbit: Some(capacity),
             ..PathStatus::default()
         }
     }
 
     #[test]
-    fn an_hour_of_rates_is_kept() {
+    fn a_link_is_slow_beside_what_it_carried_within_the_hour() {
         let mut history = History::default();
+        let warning = |history: &History, capacity| {
+            let mut path = path("up", 0, capacity);
+            history.complete_path(&mut path);
+            path.warning
+        };
         for second in 0..4000 {
-            history.record_links(second as f64, &[path("up", second * 3_750_000)], &[]);
+            history.record_links(
+                second as f64,
+                &[path("up", second.min(10) * 3_750_000, 30.0)],
+                &[],
+            );
+            if second == 100 {
+                assert_eq!(warning(&history, 20.0), None);
+                assert!(
+                    warning(&history, 4.0)
+                        .unwrap()
+                        .contains("4.0 Mbit/s down, where it carried 30.0")
+                );
+            }
         }
-        let samples = &history.links["wan1"].samples;
-        assert_eq!((samples.len(), samples[0].1), (3601, 30.0));
+        assert_eq!(warning(&history, 4.0), None);
+        assert_eq!(history.links["wan1"].samples.len(), 3601);
     }
 
     #[test]
@@ -176,7 +218,7 @@ mod tests {
             let is_out = second == 3 || (10..20).contains(&second);
             history.record_links(
                 second.into(),
-                &[path(if is_out { "silent" } else { "up" }, 0)],
+                &[path(if is_out { "silent" } else { "up" }, 0, 1.0)],
                 &[],
             );
         }

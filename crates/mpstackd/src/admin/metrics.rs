@@ -27,7 +27,7 @@ pub fn render(status: &Status) -> String {
     metrics.gauges("settings", "The settings in effect", [(settings, 1.0)]);
     metrics.gauge("uptime_seconds", "Time since the start", status.uptime_s);
     metrics.paths(&status.paths);
-    metrics.usage(&status.paths);
+    metrics.quality(&status.paths);
     metrics.clients(&status.clients);
     let published = status.published.iter();
     let published =
@@ -136,23 +136,55 @@ impl Metrics {
         self.counters("path_received_bytes", "Payload received", received);
     }
 
-    fn usage(&mut self, paths: &[PathStatus]) {
-        let each = |figure: fn(&PathStatus) -> Option<u64>| {
-            paths.iter().filter_map(move |path| {
-                Some((vec![("path", path.name.clone())], figure(path)? as f64))
-            })
-        };
-        self.gauges(
-            "path_used_bytes",
-            "By the interface's counters",
-            each(|it| Some(it.used_bytes)),
-        );
-        self.gauges("path_cap_bytes", "The cap", each(|it| it.cap_bytes));
-        self.gauges(
-            "path_warning",
-            "Whether it is near its cap",
-            each(|it| Some(it.warning.is_some().into())),
-        );
+    fn quality(&mut self, paths: &[PathStatus]) {
+        type Figure = fn(&PathStatus) -> Option<f64>;
+        fn bytes(mbit: Option<f32>) -> Option<f64> {
+            Some(f64::from(mbit?) * 125e3)
+        }
+        let figures: [(_, _, Figure); _] = [
+            (
+                "path_down_capacity_bytes_per_second",
+                "Estimated by the server",
+                |it| bytes(it.down_capacity_mbit),
+            ),
+            (
+                "path_up_capacity_bytes_per_second",
+                "Estimated by the client",
+                |it| bytes(it.up_capacity_mbit),
+            ),
+            (
+                "path_down_loss_ratio",
+                "Recent loss towards the client",
+                |it| it.down_loss,
+            ),
+            (
+                "path_up_loss_ratio",
+                "Recent loss towards the server",
+                |it| it.up_loss,
+            ),
+            (
+                "path_idle_rtt_seconds",
+                "The lowest recent round trip",
+                |it| Some(it.idle_rtt_ms? / 1e3),
+            ),
+            (
+                "path_loaded_rtt_seconds",
+                "The round trip when last loaded",
+                |it| Some(it.loaded_rtt_ms? / 1e3),
+            ),
+            ("path_used_bytes", "By the interface's counters", |it| {
+                Some(it.used_bytes as f64)
+            }),
+            ("path_cap_bytes", "The cap", |it| Some(it.cap_bytes? as f64)),
+            ("path_warning", "Whether it is slow or near its cap", |it| {
+                Some(it.warning.is_some().into())
+            }),
+        ];
+        for (name, help, figure) in figures {
+            let sample =
+                |path: &PathStatus| Some((vec![("path", path.name.clone())], figure(path)?));
+            self.gauges(name, help, paths.iter().filter_map(sample));
+        }
     }
 
     fn clients(&mut self, clients: &[ClientStatus]) {

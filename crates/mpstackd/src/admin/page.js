@@ -81,11 +81,16 @@ function showPath(path, time) {
   card.samples = card.samples.filter((sample) => sample.time < time && sample.time > time - KEPT_S);
   card.samples.push({ time, rtt: (works(path) && path.rtt_ms) || undefined, received: path.down_mbit, sent: path.up_mbit });
 
+  const percent = (share) => (share === null ? null : 100 * share);
+  const ms = (value, when) => (value ? [`${value.toFixed(0)} ms ${when}`] : []);
   say(card.node, "h2", path.name);
   say(card.node, ".state", path.state);
   say(card.node, ".reason", path.reason && `Unused: ${path.reason}${path.fix ? `. Fix: ${path.fix}` : ""}`);
   say(card.node, ".warning", path.warning);
   facts(card.node.querySelector("dl"), {
+    Capacity: (path.down_capacity_mbit ?? path.up_capacity_mbit) && pair(path.down_capacity_mbit, path.up_capacity_mbit, "Mbit/s"),
+    Loss: (path.down_loss ?? path.up_loss) !== null && pair(percent(path.down_loss), percent(path.up_loss), "%"),
+    Delay: [...ms(path.idle_rtt_ms, "idle"), ...ms(path.loaded_rtt_ms, "loaded")].join(", "),
     Carried: `↓ ${size(path.bytes_received)} ↑ ${size(path.bytes_sent)}`,
     Cap: path.cap_bytes && `${size(path.used_bytes)} of ${size(path.cap_bytes)}`,
     Carries: path.udp === false && "TCP only: UDP does not pass",

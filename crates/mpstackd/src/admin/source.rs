@@ -22,7 +22,7 @@ use crate::{
     datagrams::Switch,
     ingress::publish::Publisher,
     shared::Shared,
-    tunnel::{Account, Accounts, Client, Health, Report},
+    tunnel::{Account, Accounts, Client, Health, LinkGauges, Report},
     usage::{self, Usage},
 };
 
@@ -105,10 +105,21 @@ impl Source {
     pub fn paths(&self) -> Vec<PathStatus> {
         let uplinks = self.shared.stack.uplinks().into_iter();
         let mut paths: Vec<_> = uplinks.map(PathStatus::from).collect();
+        let gauged = self
+            .tunnel
+            .as_deref()
+            .map(Client::links)
+            .unwrap_or_default();
         let passing = self.shared.datagrams.uplinks();
         for path in paths.iter_mut().filter(|path| path.works()) {
             let tried = passing.iter().filter(|(name, _)| *name == path.name);
             path.udp = tried.map(|&(_, passes)| passes).max();
+            if let Some(gauges) = gauged
+                .iter()
+                .find(|it| path.addresses.contains(&it.subflow.local.ip()))
+            {
+                add_gauges(path, gauges);
+            }
         }
         let chosen = self.settings.borrow().path.clone();
         let payloads = self.shared.datagrams.payloads();
@@ -234,6 +245,14 @@ impl Source {
                 .collect(),
         }
     }
+}
+
+fn add_gauges(path: &mut PathStatus, LinkGauges { subflow, down }: &LinkGauges) {
+    let mbit = |bits_per_second: u64| (bits_per_second / 1000) as f32 / 1e3;
+    path.up_capacity_mbit = subflow.capacity.map(mbit);
+    path.down_capacity_mbit = down.and_then(|down| down.capacity).map(mbit);
+    (path.up_loss, path.down_loss) = (Some(subflow.loss), down.map(|down| down.loss));
+    path.idle_rtt_ms = Some(subflow.min_rtt.as_micros() as f64 / 1e3);
 }
 
 fn tunnel_status(client: &Client, settings: &Settings) -> TunnelStatus {

@@ -52,6 +52,14 @@ pub struct PathStatus {
     /// Payload, over the last second.
     pub down_mbit: f32,
     pub up_mbit: f32,
+    pub down_capacity_mbit: Option<f32>,
+    pub up_capacity_mbit: Option<f32>,
+    /// As shares of 1.
+    pub down_loss: Option<f64>,
+    pub up_loss: Option<f64>,
+    pub idle_rtt_ms: Option<f64>,
+    /// When it last carried half its capacity or more.
+    pub loaded_rtt_ms: Option<f64>,
     /// It is marked so, or has a cap.
     pub metered: bool,
     /// By the interface's counters: in its period if it has a cap, and otherwise since it appeared.

@@ -66,7 +66,7 @@ pub fn render(status: &Status) -> String {
             |path: &PathStatus| Some(format!("fix for {}: {}", path.name, path.fix.as_ref()?));
         lines.extend(status.paths.iter().filter_map(fix));
         lines.push(String::new());
-        lines.extend(usage_table(&status.paths));
+        lines.extend(quality_table(&status.paths));
     } else if role == "client" {
         lines.push("no uplink has an address and a default route; try `mpstackd doctor`".into());
     }
@@ -101,16 +101,35 @@ fn path_table(paths: &[PathStatus]) -> Vec<String> {
     align(&rows)
 }
 
-fn usage_table(paths: &[PathStatus]) -> Vec<String> {
-    let mut rows = vec![["NOW", "", "DOWN", "UP", "USED", "CAP", ""].map(String::from)];
+fn quality_table(paths: &[PathStatus]) -> Vec<String> {
+    let pair = |figures: [Option<f64>; 2]| {
+        figures
+            .map(|it| it.map_or("-".into(), |it| format!("{it:.1}")))
+            .join("/")
+    };
+    let heads = [
+        "DOWN/UP",
+        "",
+        "MBIT/S",
+        "CAPACITY",
+        "LOSS %",
+        "IDLE/LOADED MS",
+        "CAP",
+        "",
+    ];
+    let mut rows = vec![heads.map(String::from)];
     rows.extend(paths.iter().map(|path| {
+        let cap = path
+            .cap_bytes
+            .map(|cap| format!("{} of {}", size(path.used_bytes), size(cap)));
         [
             path.name.clone(),
             String::new(),
-            format!("{:.1} Mbit/s", path.down_mbit),
-            format!("{:.1} Mbit/s", path.up_mbit),
-            size(path.used_bytes),
-            path.cap_bytes.map_or("-".into(), size),
+            pair([path.down_mbit, path.up_mbit].map(|it| Some(it.into()))),
+            pair([path.down_capacity_mbit, path.up_capacity_mbit].map(|it| it.map(f64::from))),
+            pair([path.down_loss, path.up_loss].map(|it| Some(100.0 * it?))),
+            pair([path.idle_rtt_ms, path.loaded_rtt_ms]),
+            cap.unwrap_or("-".into()),
             path.warning.clone().unwrap_or_default(),
         ]
     }));

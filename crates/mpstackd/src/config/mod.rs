@@ -109,11 +109,11 @@ pub struct Settings {
     #[arg(long, value_name = "PORT[/udp]=HOST:PORT", help_heading = CLIENT)]
     #[serde(deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
     pub publish: Vec<Publish>,
-    /// Tunnel connections to keep ready [default: 8, or 1 with a backup or metered link]
+    /// Tunnel connections to keep ready [default: 8]
     #[arg(long, value_name = "COUNT", help_heading = CLIENT)]
     pub warm: Option<usize>,
     /// The same, for two minutes after each new flow [default: --warm if that is given; else 48, or 8
-    /// with such a link]
+    /// with a backup or metered link]
     #[arg(long, value_name = "COUNT", help_heading = CLIENT)]
     pub warm_busy: Option<usize>,
 
@@ -243,7 +243,7 @@ impl Settings {
     pub fn spares_a_link(&self) -> bool {
         self.path
             .iter()
-            .any(|uplink| uplink.is_metered || uplink.spec.is_backup())
+            .any(|uplink| uplink.spec.is_metered() || uplink.spec.is_backup())
     }
 
     pub fn paths(&self) -> Vec<PathSpec> {
@@ -254,19 +254,8 @@ impl Settings {
         self.state_dir.clone().unwrap_or("/var/lib/mpstackd".into())
     }
 
-    /// Whether speculative copies could cost money. A backup gets none anyway.
-    pub fn wants_no_copies(&self) -> bool {
-        self.path
-            .iter()
-            .any(|uplink| uplink.is_metered && !uplink.spec.is_backup())
-    }
-
     pub fn scheduler_factory(&self) -> SchedulerFactory {
-        self.scheduler_with(self.wants_no_copies().then_some(0).or(self.duplicates))
-    }
-
-    pub fn scheduler_with(&self, duplicates: Option<u8>) -> SchedulerFactory {
-        match (self.scheduler, duplicates) {
+        match (self.scheduler, self.duplicates) {
             (SchedulerKind::Auto, Some(percent)) => SchedulerFactory::new(move || {
                 Box::new(Auto::default().duplicate_budget(f64::from(percent) / 100.0))
             }),

@@ -19,7 +19,6 @@ const MIN_CAP: u64 = 1_000_000;
 #[serde(into = "UplinkTable")]
 pub struct Uplink {
     pub spec: PathSpec,
-    pub is_metered: bool,
     pub cap: Option<Cap>,
     pub reset_day: Option<ResetDay>,
 }
@@ -33,7 +32,7 @@ impl Uplink {
     }
 
     pub fn costs_by_the_byte(&self) -> bool {
-        self.is_metered || self.cap.is_some()
+        self.spec.is_metered() || self.cap.is_some()
     }
 }
 
@@ -45,7 +44,6 @@ impl FromStr for Uplink {
         let spec = PathSpec::from_str(parts.next().unwrap_or(text));
         let mut uplink = Self {
             spec: spec.map_err(|error| error.to_string())?,
-            is_metered: false,
             cap: None,
             reset_day: None,
         };
@@ -53,7 +51,7 @@ impl FromStr for Uplink {
             let (name, value) = option.split_once('=').unwrap_or((option, ""));
             match (&*name.trim().to_ascii_lowercase(), value.trim()) {
                 ("backup", "") => uplink.spec = uplink.spec.backup(true),
-                ("metered", "") => uplink.is_metered = true,
+                ("metered", "") => uplink.spec = uplink.spec.metered(true),
                 ("cap", size) => uplink.cap = Some(size.parse()?),
                 ("reset-day" | "reset_day", day) => uplink.reset_day = Some(day.parse()?),
                 _ => {
@@ -135,8 +133,8 @@ impl From<Uplink> for UplinkTable {
     fn from(uplink: Uplink) -> Self {
         Self {
             backup: uplink.spec.is_backup(),
+            metered: uplink.spec.is_metered(),
             interface: uplink.spec.backup(false),
-            metered: uplink.is_metered,
             cap: uplink.cap,
             reset_day: uplink.reset_day,
         }
@@ -147,8 +145,7 @@ impl From<UplinkTable> for Uplink {
     fn from(table: UplinkTable) -> Self {
         let backup = table.backup || table.interface.is_backup();
         Self {
-            spec: table.interface.backup(backup),
-            is_metered: table.metered,
+            spec: table.interface.backup(backup).metered(table.metered),
             cap: table.cap,
             reset_day: table.reset_day,
         }

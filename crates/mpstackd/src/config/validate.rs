@@ -10,10 +10,9 @@ use super::{CLIENT, Publish, Role, SERVER, Settings, Uplink};
 /// Each costs a standing connection.
 const MAX_SERVERS: usize = 16;
 
-/// Connections kept ready while idle, and while busy: a large web page opens about 40 at once.
-const DEFAULT_WARM: (usize, usize) = (8, 48);
-/// The same beside a backup or metered link, where each one costs 0.3 MB a day.
-const SPARING_WARM: (usize, usize) = (1, 8);
+const DEFAULT_WARM: usize = 8;
+/// More than the 40 or so connections that a large web page opens at once.
+const DEFAULT_WARM_BUSY: usize = 48;
 
 /// Each setting on the left is useless without one of those on the right.
 const NEEDS: &[(&str, &[&str])] = &[
@@ -154,13 +153,14 @@ impl Settings {
         );
 
         if !self.server.is_empty() {
-            let (idle, busy) = if self.spares_a_link() {
-                SPARING_WARM
-            } else {
+            // Each new connection joins a backup or metered link too, and pays for that.
+            let busy = if self.spares_a_link() {
                 DEFAULT_WARM
+            } else {
+                DEFAULT_WARM_BUSY
             };
             let busy = *self.warm_busy.get_or_insert(self.warm.unwrap_or(busy));
-            let idle = *self.warm.get_or_insert(idle.min(busy));
+            let idle = *self.warm.get_or_insert(DEFAULT_WARM.min(busy));
             ensure!(
                 idle <= busy,
                 "{} is less than {}",

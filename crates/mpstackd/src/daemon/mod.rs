@@ -147,9 +147,7 @@ async fn reload(
         stack.set_paths(usage.usable(&new.path)).await?;
     }
     // Setting the same scheduler again would make every connection forget what it has learnt.
-    if (new.scheduler, new.duplicates, new.wants_no_copies())
-        != (old.scheduler, old.duplicates, old.wants_no_copies())
-    {
+    if (new.scheduler, new.duplicates) != (old.scheduler, old.duplicates) {
         stack.set_scheduler(new.scheduler_factory());
     }
     keys.replace(key_files);

@@ -65,7 +65,7 @@ impl Services {
                 exposed.clone(),
             ));
         }
-        let mut source = admin::Source::new(shared.clone(), live.clone(), usage.clone());
+        let mut source = admin::Source::new(shared.clone(), live, usage.clone());
         if let (Some(address), Keys::Server(accounts)) = (settings.listen, keys) {
             let listener = services.listen_multipath("listen", address).await?;
             let gateway = open_gateway(shared, &settings, &listener).await;
@@ -77,7 +77,6 @@ impl Services {
             }
             services.accepting.spawn(Server::run(
                 shared.clone(),
-                live,
                 accounts.clone(),
                 listener,
                 gateway,

@@ -44,20 +44,20 @@ impl Publisher {
     /// Keeps the port published at whichever server is in use.
     pub async fn serve(self: Arc<Self>, shared: Arc<Shared>, tunnel: Arc<Client>) {
         let mut servers = tunnel.servers();
-        let session = |all: &Servers| {
+        let contact = |all: &Servers| {
             let active = all.active().filter(|report| report.health == Health::Up);
             active.map(|report| {
                 (
                     report.server.clone(),
-                    report.sessions,
+                    report.contacts,
                     report.offer.is_some(),
                 )
             })
         };
         loop {
-            let current = session(&servers.borrow());
+            let current = contact(&servers.borrow());
             let is_down = servers.borrow().active().is_none();
-            let moved = async { drop(servers.wait_for(|all| session(all) != current).await) };
+            let moved = async { drop(servers.wait_for(|all| contact(all) != current).await) };
             tokio::pin!(moved);
             let cause = match &current {
                 Some((_, _, true)) => tokio::select! {

@@ -12,6 +12,7 @@ use mpstack::{Control, Stream};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{
+    gauge::{Gauge, active_subflows},
     greeting::{Introduction, Offer},
     handshake::{Cipher, Initiator, Version, Welcome},
     key::Key,
@@ -102,6 +103,17 @@ impl Channel {
     pub(super) async fn ask(&mut self, message: &Message) -> io::Result<Answer> {
         self.send(&message.encode()).await?;
         self.receive(message::decode_answer).await
+    }
+
+    pub async fn ask_for_gauges(&mut self, metered: Vec<u8>) -> io::Result<Vec<Gauge>> {
+        self.send(&Message::Gauge { metered }.encode()).await?;
+        self.receive(Gauge::decode_all).await
+    }
+
+    pub async fn send_gauges(&mut self) -> io::Result<()> {
+        let subflows = active_subflows(&self.stream);
+        let fields = subflows.iter().flat_map(|it| Gauge::from(it).encode());
+        self.send(&Vec::from_iter(fields)).await
     }
 
     pub async fn announce(&mut self, ticket: Ticket) -> io::Result<()> {

@@ -10,7 +10,6 @@ use crate::net::{Reach, Rule};
 
 const CLIENT_ID: u8 = 1;
 const RULE: u8 = 2;
-const NO_COPIES: u8 = 3;
 const DATAGRAMS: u8 = 16;
 
 /// Random, and the same on all of one client process's connections.
@@ -20,8 +19,6 @@ pub type ClientId = [u8; 16];
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Introduction {
     pub(super) client: ClientId,
-    /// One of its links is metered.
-    pub(super) wants_no_copies: bool,
 }
 
 /// From the server.
@@ -35,21 +32,13 @@ pub struct Offer {
 impl Introduction {
     /// Its fields.
     pub fn encode(&self) -> Vec<u8> {
-        let mut record = field(CLIENT_ID, &self.client);
-        if self.wants_no_copies {
-            record.extend(field(NO_COPIES, &[]));
-        }
-        record
+        field(CLIENT_ID, &self.client)
     }
 
     /// `None` if it is malformed.
     pub fn decode(record: &[u8]) -> Option<Self> {
         let client = values(record, CLIENT_ID)?.pop()?.try_into().ok()?;
-        let wants_no_copies = !values(record, NO_COPIES)?.is_empty();
-        Some(Self {
-            client,
-            wants_no_copies,
-        })
+        Some(Self { client })
     }
 }
 
@@ -99,12 +88,12 @@ impl Offer {
     }
 }
 
-fn field(kind: u8, value: &[u8]) -> Vec<u8> {
+pub(super) fn field(kind: u8, value: &[u8]) -> Vec<u8> {
     [&[kind][..], &(value.len() as u16).to_be_bytes(), value].concat()
 }
 
 /// The values of the fields of one kind.
-fn values(mut record: &[u8], wanted: u8) -> Option<Vec<&[u8]>> {
+pub(super) fn values(mut record: &[u8], wanted: u8) -> Option<Vec<&[u8]>> {
     let mut values = Vec::new();
     while !record.is_empty() {
         let (&[kind, high, low], rest) = record.split_first_chunk()?;
@@ -130,10 +119,7 @@ mod tests {
                 rules: vec![rule],
                 takes_datagrams: true,
             },
-            Introduction {
-                client: [7; 16],
-                wants_no_copies: false,
-            },
+            Introduction { client: [7; 16] },
         );
         assert_eq!(offer.encode(), b"\x02\0\x06\x01\x08\x0a\0\0\0\x10\0\0");
         assert_eq!(introduction.encode(), [&[1, 0, 16][..], &[7; 16]].concat());

@@ -11,6 +11,7 @@ const DESCRIBE: u8 = 2;
 const INTRODUCE: u8 = 3;
 const PUBLISH: u8 = 4;
 const CLAIM: u8 = 5;
+const GAUGE: u8 = 6;
 const MEASURE: u8 = 7;
 const DATAGRAMS: u8 = 16;
 
@@ -29,6 +30,11 @@ pub(super) enum Message {
     Publish(Port),
     /// Like an open, for the connection that has this ticket.
     Claim(Ticket),
+    /// Asks what the server knows of this channel's links, and names the metered ones by their
+    /// address IDs.
+    Gauge {
+        metered: Vec<u8>,
+    },
     /// After a positive answer, one end sends zeros until the client resets the channel.
     Measure {
         is_download: bool,
@@ -49,6 +55,7 @@ impl Message {
                 &port.number.get().to_be_bytes(),
             ]
             .concat(),
+            Self::Gauge { metered } => [&[GAUGE], &metered[..]].concat(),
             Self::Measure { is_download } => vec![MEASURE, (*is_download).into()],
             Self::Claim(ticket) => [&[CLAIM][..], ticket].concat(),
         }
@@ -63,6 +70,9 @@ impl Message {
                 number: u16::from_be_bytes([high, low]).try_into().ok()?,
                 is_udp: protocol == 1,
             })),
+            [GAUGE, metered @ ..] => Some(Self::Gauge {
+                metered: metered.into(),
+            }),
             &[MEASURE, way @ (0 | 1)] => Some(Self::Measure {
                 is_download: way == 1,
             }),

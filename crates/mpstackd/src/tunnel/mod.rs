@@ -5,6 +5,7 @@
 
 mod channel;
 mod client;
+pub mod gauge;
 pub mod greeting;
 pub mod handshake;
 pub mod key;
@@ -17,7 +18,9 @@ mod server;
 use std::time::Duration;
 
 pub use channel::Channel;
-pub use client::{Claim, Client, Health, Lease, Report, Servers, carry_datagrams, try_server};
+pub use client::{
+    Claim, Client, Health, Lease, LinkGauges, Report, Servers, carry_datagrams, try_server,
+};
 pub use server::{Account, Accounts, Grant, Server};
 
 /// How long a peer has to prove that it holds the key.

@@ -128,6 +128,10 @@ fn one_household_publishes_and_is_revoked_while_the_other_goes_on() {
         [&b""[..], b"hello", &[7; 3000]]
             .iter()
             .try_for_each(|it| ask_echo(&caller, it))?;
+        status_until(rig.bed.server(), |it| {
+            let count = |name: &str| it["datagrams"]["counts"][name].as_u64();
+            ask_echo(&caller, b"outside TCP").is_ok() && count("sent") > count("sent_in_tcp")
+        })?;
         rig.bed.cut(0)?;
         web.post(500_000)?;
         ask_echo(&caller, b"again")?;
@@ -154,6 +158,12 @@ fn one_household_publishes_and_is_revoked_while_the_other_goes_on() {
         assert_reset(web.stream());
         assert_reset(&flow);
         assert!(visit(8100).is_err());
+        rig.client_until(|_| {
+            rig.bed
+                .server()
+                .bind_udp(([10, 9, 0, 2], 8100).into())
+                .is_ok()
+        })?;
         assert_eq!(rig.socks_reply(WEB)?.0, 1);
         download.wait_for_more(1_000_000)?;
         Ok(download.stop()?)

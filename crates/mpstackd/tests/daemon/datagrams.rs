@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use mpstack_lab::live::{
     http::HttpClient,
-    testbed::{Namespace, Process, Transport, live_test},
+    testbed::{Link, Namespace, Process, Transport, live_test},
 };
 use nix::sys::socket::{setsockopt, sockopt};
 use serde_json::Value;
@@ -238,6 +238,37 @@ fn icmp_errors_come_back_and_datagrams_count_on_their_link() {
 }
 
 #[test]
+fn a_call_is_copied_to_a_second_link_unless_that_is_metered() {
+    live_test(|| {
+        in_parallel([("", true), (",metered", false)], |&(option, is_copied)| {
+            let rig = Rig::with_links([Link::emulated(10.0, 10), Link::emulated(10.0, 100)])?;
+            let _daemons = start(
+                &rig,
+                "",
+                &format!("{TRANSPARENT} --warm 1 --path wan1 --path wan2{option}"),
+            )?;
+            let socket = bind(rig.lan(), "0.0.0.0:0")?;
+            let call = || (0..50).try_for_each(|_| outside(&socket, ECHO, 200).map(drop));
+            rig.client_until(|status| status["paths"][1]["udp"] == true)?;
+            call()?;
+            let before = status(rig.bed.client())?;
+            call()?;
+            let after = status(rig.bed.client())?;
+            for key in ["bytes_sent", "bytes_received"] {
+                let [before, after] =
+                    [&before, &after].map(|it| it["paths"][1][key].as_u64().unwrap());
+                assert_eq!(
+                    after - before > 5000,
+                    is_copied,
+                    "{key}: {before}, then {after}"
+                );
+            }
+            Ok(())
+        })
+    });
+}
+
+#[test]
 fn where_udp_does_not_pass_datagrams_travel_in_tcp_and_the_status_says_so() {
     live_test(|| {
         in_parallel(["filtered", "taken"], |&obstacle| {
@@ -370,7 +401,7 @@ fn socks_relays_for_its_client_alone_and_for_as_long_as_it_stays() {
 }
 
 #[test]
-fn a_forwarded_port_hears_only_its_destination() {
+fn a_forwarded_port_hears_only_its_destination_and_the_server_only_its_client() {
     live_test(|| {
         let rig = Rig::new()?;
         let _daemons = start(&rig, "", "--forward-udp 5300=localhost:7")?;
@@ -379,7 +410,18 @@ fn a_forwarded_port_hears_only_its_destination() {
         assert_ne!(outside(&second, "127.0.0.1:5300", 2000)?, seen);
 
         bind(rig.bed.server(), "127.0.0.1:0")?.send_to(b"stranger", seen)?;
-        status_until(rig.bed.server(), |status| count(status, "refused") == 1).map(drop)
+        let outsider = bind(rig.bed.router(), "0.0.0.0:0")?;
+        for length in [10, 100] {
+            outsider.send_to(
+                &[&b"MP\x02"[..], &vec![0; length]].concat(),
+                "10.9.0.2:4500",
+            )?;
+        }
+        let counts =
+            |status: &Value| ["refused", "forged", "truncated"].map(|name| count(status, name));
+        status_until(rig.bed.server(), |status| counts(status) == [1; 3])?;
+        assert!(outsider.recv(&mut [0]).is_err());
+        Ok(())
     });
 }
 

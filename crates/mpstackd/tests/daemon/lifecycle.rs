@@ -208,3 +208,15 @@ fn sighup_takes_a_new_key_and_ends_the_old_ones_connections() {
         rig.fetch(1000)
     });
 }
+
+#[test]
+fn settings_that_are_likely_mistakes_get_a_warning() {
+    live_test(|| {
+        let rig = Rig::new()?;
+        let server = rig.daemon(rig.bed.server(), "server --listen 4500")?;
+        server.wait_for_log("which no other host can reach", PATIENCE)?;
+        let client = rig.client("--transparent wan2 --http-proxy 0.0.0.0:3128")?;
+        client.wait_for_log("\"wan2\" is an uplink", PATIENCE)?;
+        client.wait_for_log("http-proxy on 0.0.0.0:3128 asks for no password", PATIENCE)
+    });
+}

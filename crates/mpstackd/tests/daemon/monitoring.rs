@@ -121,7 +121,7 @@ fn the_page_draws_each_path_in_a_browser() {
 }
 
 #[test]
-fn the_speed_test_fills_each_link_and_the_history_shows_it() {
+fn the_speed_test_fills_each_link_and_the_status_keeps_its_figures() {
     live_test(|| {
         let rig = Rig::with_links([Link::emulated(8.0, 20), Link::emulated(8.0, 20)])?;
         rig.bed.reconfigure(0, |way, link| {
@@ -149,6 +149,13 @@ fn the_speed_test_fills_each_link_and_the_history_shows_it() {
             is_near(&link["down_mbit"], 8.0) && is_near(&link["up_mbit"], 2.0),
             "{speeds}"
         );
+        rig.client_until(|status| {
+            let link = &status["paths"][0];
+            is_near(&link["down_capacity_mbit"], 8.0)
+                && is_near(&link["up_capacity_mbit"], 2.0)
+                && link["loaded_rtt_ms"].is_number()
+                && link["down_loss"].is_number()
+        })?;
         let history = rig
             .bed
             .client()

@@ -49,9 +49,9 @@ async fn follow_servers(client: &Client, switch: &Switch) {
                 declined_by = None;
                 switch.set_declined(false);
                 let started = Instant::now();
-                let mut sessions = report.sessions;
+                let mut contacts = report.contacts;
                 let is_replaced = |all: &Servers| {
-                    if std::mem::replace(&mut sessions, all.reports[index].sessions) != sessions {
+                    if std::mem::replace(&mut contacts, all.reports[index].contacts) != contacts {
                         switch.probe();
                     }
                     all.active_index()

@@ -5,6 +5,7 @@ mod dialer;
 mod monitor;
 mod pool;
 mod remote;
+mod sentinel;
 mod servers;
 
 use std::{io, sync::Arc};
@@ -33,8 +34,10 @@ use crate::{
 pub use datagrams::carry_datagrams;
 use dialer::Dialer;
 pub use dialer::try_server;
+use monitor::Pace;
 use pool::{Pool, Warmth};
 use remote::Remote;
+pub use sentinel::LinkGauges;
 pub use servers::{Health, Report, Servers};
 
 pub struct Client {
@@ -121,14 +124,17 @@ impl Client {
             busy: settings.warm_busy.unwrap_or_default(),
         };
         let keeps_watch = warmth.idle > 0
+            || settings.path.iter().any(|uplink| uplink.spec.is_metered())
             || !settings.transparent.is_empty()
             || settings.transparent_host
             || !settings.forward_udp.is_empty()
             || !settings.publish.is_empty();
-        let mut introduction = Introduction {
-            client: [0; _],
-            wants_no_copies: settings.wants_no_copies(),
+        let pace = if settings.spares_a_link() {
+            Pace::SPARING
+        } else {
+            Pace::USUAL
         };
+        let mut introduction = Introduction { client: [0; _] };
         getrandom::fill(&mut introduction.client)?;
         let servers = watch::Sender::new(Servers::new(names));
         let group = Group::new();
@@ -140,7 +146,7 @@ impl Client {
                 introduction,
                 group.clone(),
             );
-            let remote = Arc::new(Remote::new(index, servers.clone(), dialer, warmth));
+            let remote = Arc::new(Remote::new(index, servers.clone(), dialer, warmth, pace));
             tokio::spawn(
                 remote
                     .clone()
@@ -203,6 +209,13 @@ impl Client {
     /// The channels that are ready at the server in use.
     pub fn warm(&self) -> usize {
         self.active().map_or(0, |remote| remote.pool.len())
+    }
+
+    /// Towards the server in use.
+    pub fn links(&self) -> Vec<LinkGauges> {
+        self.active()
+            .map(|remote| remote.monitor.links())
+            .unwrap_or_default()
     }
 
     pub fn can_measure(&self) -> io::Result<()> {

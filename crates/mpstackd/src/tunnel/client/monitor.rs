@@ -4,7 +4,13 @@
 //! it may wait in a link's queue: the server is silent only if no other channel hears from it
 //! either. That verdict ends no flow and closes no channel, so a wrong one is soon undone.
 
-use std::{convert::Infallible, future::pending, io, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    future::pending,
+    io,
+    sync::{Arc, Mutex, PoisonError},
+    time::Duration,
+};
 
 use tokio::{
     sync::{Notify, watch},
@@ -16,14 +22,14 @@ use tracing::{info, warn};
 use super::{
     dialer::{Dialer, SILENCE},
     pool::Pool,
+    sentinel::{LinkGauges, Sentinel},
     servers::{Health, Servers},
 };
-use crate::relay::Link;
-use crate::tunnel::{Channel, HANDSHAKE_TIMEOUT, greeting::Offer};
+use crate::{relay::Link, tunnel::PING_INTERVAL};
 
 const BUSY_INTERVAL: Duration = Duration::from_secs(1);
-/// Under the 30 s after which some NATs forget a UDP flow. An offer is renewed as often.
-const IDLE_INTERVAL: Duration = Duration::from_secs(25);
+/// A tunnel that moves this many bytes in that time is busy, even without new flows.
+const BUSY_BYTES: u64 = 100_000;
 /// The silence that is put up with, beside three round trips of the slowest link: time for a ping
 /// to time out on a dead link and cross another.
 const PATIENCE: Duration = Duration::from_millis(1400);
@@ -34,18 +40,34 @@ const LISTEN_INTERVAL: Duration = Duration::from_millis(200);
 const REDIAL_AFTER: Duration = Duration::from_millis(600);
 const LAST_RETRY: Duration = Duration::from_secs(4);
 
+/// How often an idle client asks.
+#[derive(Clone, Copy)]
+pub struct Pace {
+    idle_interval: Duration,
+    offer_life: Duration,
+}
+
+impl Pace {
+    /// Under the 30 s after which some NATs forget a UDP flow.
+    pub const USUAL: Self = Self {
+        idle_interval: Duration::from_secs(25),
+        offer_life: Duration::from_secs(25),
+    };
+    /// Beside a backup or metered link.
+    pub const SPARING: Self = Self {
+        idle_interval: PING_INTERVAL,
+        offer_life: Duration::from_secs(300),
+    };
+}
+
 pub struct Monitor {
     index: usize,
     servers: watch::Sender<Servers>,
     dialer: Arc<Dialer>,
     pool: Arc<Pool>,
+    pace: Pace,
     doubt: Notify,
-}
-
-struct Sentinel {
-    channel: Channel,
-    /// With the time when it was made. An older server makes none.
-    offer: Option<(Offer, Instant)>,
+    links: Mutex<Vec<LinkGauges>>,
 }
 
 impl Monitor {
@@ -54,19 +76,30 @@ impl Monitor {
         servers: watch::Sender<Servers>,
         dialer: Arc<Dialer>,
         pool: Arc<Pool>,
+        pace: Pace,
     ) -> Self {
         Self {
             index,
             servers,
             dialer,
             pool,
+            pace,
             doubt: Notify::new(),
+            links: Mutex::default(),
         }
     }
 
     /// Asks for a check now.
     pub fn doubt(&self) {
         self.doubt.notify_one();
+    }
+
+    /// As of the last check.
+    pub fn links(&self) -> Vec<LinkGauges> {
+        self.links
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .clone()
     }
 
     pub fn health(&self) -> Health {
@@ -107,9 +140,15 @@ impl Monitor {
             return self.doubt.notified().await;
         };
         let due = async {
-            for _ in 0..IDLE_INTERVAL.as_secs() / BUSY_INTERVAL.as_secs() {
+            let traffic = self.dialer.roster.traffic();
+            let moved = || traffic.sent.get() + traffic.received.get();
+            for _ in 0..self.pace.idle_interval.as_secs() / BUSY_INTERVAL.as_secs() {
+                let before = moved();
                 sleep(BUSY_INTERVAL).await;
-                if self.servers.borrow().is_busy(self.index) {
+                if self.servers.borrow().is_busy(self.index)
+                    || moved() - before > BUSY_BYTES
+                    || sentinel.has_news()
+                {
                     break;
                 }
             }
@@ -130,7 +169,11 @@ impl Monitor {
         let mut dials = JoinSet::new();
         let ping = async {
             let mut sentinel = old.take()?;
-            sentinel.ping().await.ok().map(|()| sentinel)
+            sentinel
+                .ping(self.pace.offer_life)
+                .await
+                .ok()
+                .map(|()| sentinel)
         };
         tokio::pin!(ping);
         if !has_old {
@@ -138,25 +181,25 @@ impl Monitor {
         }
         loop {
             tokio::select! {
-                           answered = &mut ping, if has_old => match answered {
-                               Some(sentinel) => return Ok(sentinel),
-                               None => (has_old, dial_at) = (false, Instant::now()),
-                           },
-                           () = sleep_until(dial_at) => {
-                               dials.spawn(Sentinel::dial(self.dialer.clone()));
-                               dial_at = Instant::now() + retry_pause(up_at, Duration::from_secs(1));
-                           }
-                           Some(Ok(dialled)) = dials.join_next() => match dialled {
-                               Ok(sentinel) => {
-                                   // The server may have restarted, and forgotten every channel.
-                                   self.pool.verify();
-            self.servers.send_modify(|all| all.reports[self.index].sessions += 1);
-                                   return Ok(sentinel);
-                               }
-                               Err(error) if has_old || error.kind() == io::ErrorKind::TimedOut => {}
-                               Err(error) => return Err(error),
-                           },
-                       }
+                answered = &mut ping, if has_old => match answered {
+                    Some(sentinel) => return Ok(sentinel),
+                    None => (has_old, dial_at) = (false, Instant::now()),
+                },
+                () = sleep_until(dial_at) => {
+                    dials.spawn(Sentinel::dial(self.dialer.clone()));
+                    dial_at = Instant::now() + retry_pause(up_at, Duration::from_secs(1));
+                }
+                Some(Ok(dialled)) = dials.join_next() => match dialled {
+                    Ok(sentinel) => {
+                        // The server may have restarted, and forgotten every channel.
+                        self.pool.verify();
+                        self.servers.send_modify(|all| all.reports[self.index].contacts += 1);
+                        return Ok(sentinel);
+                    }
+                    Err(error) if has_old || error.kind() == io::ErrorKind::TimedOut => {}
+                    Err(error) => return Err(error),
+                },
+            }
         }
     }
 
@@ -186,7 +229,8 @@ impl Monitor {
     }
 
     fn report_up(&self, sentinel: &Sentinel) {
-        let offer = sentinel.offer.as_ref().map(|(offer, _)| offer);
+        *self.links.lock().unwrap_or_else(PoisonError::into_inner) = sentinel.links();
+        let offer = sentinel.offer();
         self.dialer.set_old(offer.is_none());
         self.servers.send_if_modified(|servers| {
             let known = &mut servers.reports[self.index].offer;
@@ -218,28 +262,4 @@ impl Monitor {
 /// An eighth of the outage so far, so that a restart is seen at once and a long outage costs little.
 fn retry_pause(up_at: Instant, least: Duration) -> Duration {
     (up_at.elapsed() / 8).clamp(least, LAST_RETRY)
-}
-
-impl Sentinel {
-    async fn dial(dialer: Arc<Dialer>) -> io::Result<Self> {
-        let mut channel = dialer.dial_afresh().await?;
-        let offer = match channel.is_old() {
-            true => timeout(HANDSHAKE_TIMEOUT, channel.ping())
-                .await?
-                .map(|()| None)?,
-            false => Some(timeout(HANDSHAKE_TIMEOUT, channel.ask_for_offer()).await??),
-        };
-        let offer = offer.map(|offer| (offer, Instant::now()));
-        Ok(Self { channel, offer })
-    }
-
-    async fn ping(&mut self) -> io::Result<()> {
-        match &mut self.offer {
-            Some(offer) if offer.1.elapsed() >= IDLE_INTERVAL => {
-                *offer = (self.channel.ask_for_offer().await?, Instant::now());
-                Ok(())
-            }
-            _ => self.channel.ping().await,
-        }
-    }
 }

@@ -120,13 +120,13 @@ impl Pool {
             // Most flows soon bring their channel back, so only the least is replaced at once.
             let mut goal = usize::MAX;
             tokio::select! {
-                           _ = reviews.tick() => {
-            let wanted = self.wanted(index, &servers.borrow());
-            self.review(wanted).await;
+                _ = reviews.tick() => {
+                    let wanted = self.wanted(index, &servers.borrow());
+                    self.review(wanted).await;
+                }
+                _ = servers.changed() => {}
+                () = self.taken.notified() => goal = self.warmth.idle,
             }
-                           _ = servers.changed() => {}
-                           () = self.taken.notified() => goal = self.warmth.idle,
-                       }
             let missing = || {
                 let wanted = self.wanted(index, &servers.borrow());
                 goal.min(wanted).saturating_sub(self.len())

@@ -10,7 +10,7 @@ use tokio::{
 
 use super::{
     dialer::Dialer,
-    monitor::Monitor,
+    monitor::{Monitor, Pace},
     pool::{Pool, Warmth},
     servers::{Health, Servers},
 };
@@ -43,11 +43,12 @@ impl Remote {
         servers: watch::Sender<Servers>,
         dialer: Dialer,
         warmth: Warmth,
+        pace: Pace,
     ) -> Self {
         let dialer = Arc::new(dialer);
         let pool = Pool::new(dialer.clone(), warmth);
         Self {
-            monitor: Monitor::new(index, servers.clone(), dialer.clone(), pool.clone()),
+            monitor: Monitor::new(index, servers.clone(), dialer.clone(), pool.clone(), pace),
             pool,
             index,
             servers,

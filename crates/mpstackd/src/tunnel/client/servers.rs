@@ -26,7 +26,7 @@ pub struct Report {
     /// The latest, if it has ever made one.
     pub offer: Option<Offer>,
     /// Counts the times that contact was made anew, after which the server may remember nothing.
-    pub sessions: u64,
+    pub contacts: u64,
 }
 
 pub struct Servers {
@@ -51,7 +51,7 @@ impl Servers {
             server: server.clone(),
             health: Health::Unknown,
             offer: None,
-            sessions: 0,
+            contacts: 0,
         };
         Self {
             reports: servers.iter().map(unknown).collect(),

@@ -14,7 +14,7 @@ use std::{
 };
 
 use mpstack::{Group, Listener, Stream};
-use tokio::{net::TcpListener, sync::watch, time::timeout};
+use tokio::{net::TcpListener, time::timeout};
 use tracing::{debug, info};
 
 use super::{
@@ -24,7 +24,6 @@ use super::{
     message::{Message, Refusal, Request},
 };
 use crate::{
-    config::Settings,
     datagrams::{Gateway, Opened, forward},
     log::warn_throttled,
     net::{self, Destination, Port, retry_accept},
@@ -40,7 +39,6 @@ use visitors::Visitors;
 
 pub struct Server {
     shared: Arc<Shared>,
-    settings: watch::Receiver<Settings>,
     /// Where it listens, and so where ports are published.
     ip: IpAddr,
     door: Door,
@@ -57,14 +55,12 @@ struct Holder {
 impl Server {
     pub async fn run(
         shared: Arc<Shared>,
-        settings: watch::Receiver<Settings>,
         accounts: Arc<Accounts>,
         listener: Listener,
         gateway: Option<Gateway>,
     ) {
         let server = Arc::new(Self {
             shared,
-            settings,
             ip: listener.local_addr().ip(),
             door: Door::new(accounts),
             visitors: Visitors::default(),
@@ -105,11 +101,10 @@ impl Server {
         let account = &holder.account;
         loop {
             match message {
-                Message::Introduce(introduction) => {
-                    if introduction.wants_no_copies {
-                        let scheduler = self.settings.borrow().scheduler_with(Some(0));
-                        channel.stream().control().set_scheduler(scheduler)?;
-                    }
+                Message::Introduce(_) => {}
+                Message::Gauge { metered } => {
+                    channel.stream().control().set_metered(&metered)?;
+                    channel.send_gauges().await?;
                 }
                 Message::Measure { is_download } => {
                     let seat = account.admit(&self.shared).ok_or(Refusal::Busy);

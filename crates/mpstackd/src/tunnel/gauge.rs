@@ -1,0 +1,72 @@
+//! What each end knows of a link. Only a sender knows capacity and loss, so the client asks the
+//! server for the other direction.
+
+use mpstack::{Stream, SubflowState, SubflowStats};
+
+use super::greeting::{field, values};
+
+const GAUGE: u8 = 4;
+/// A loss travels as this many parts.
+const WHOLE: f64 = 10_000.0;
+
+/// One direction of a link.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Gauge {
+    /// MPTCP's ID of the client's address, which no NAT changes.
+    pub(crate) address_id: u8,
+    /// Bits per second.
+    pub(crate) capacity: Option<u64>,
+    pub(crate) loss: f64,
+}
+
+/// The subflows of a stream that work.
+pub(super) fn active_subflows(stream: &Stream) -> Vec<SubflowStats> {
+    let mut subflows = stream.stats().unwrap_or_default().subflows;
+    subflows.retain(|subflow| subflow.state == SubflowState::Active);
+    subflows
+}
+
+impl From<&SubflowStats> for Gauge {
+    fn from(subflow: &SubflowStats) -> Self {
+        Self {
+            address_id: subflow.client_address_id,
+            capacity: subflow.capacity,
+            loss: subflow.loss,
+        }
+    }
+}
+
+impl Gauge {
+    /// Its field.
+    pub fn encode(self) -> Vec<u8> {
+        let loss = ((self.loss * WHOLE).round() as u16).to_be_bytes();
+        let capacity = self.capacity.unwrap_or(0).to_be_bytes();
+        field(GAUGE, &[&[self.address_id][..], &loss, &capacity].concat())
+    }
+
+    /// `None` if one is malformed.
+    pub fn decode_all(record: &[u8]) -> Option<Vec<Self>> {
+        let decode = |value: &[u8]| {
+            let (&[address_id, high, low], capacity) = value.split_first_chunk()?;
+            Some(Self {
+                address_id,
+                capacity: Some(u64::from_be_bytes(*capacity.first_chunk()?))
+                    .filter(|&rate| rate > 0),
+                loss: f64::from(u16::from_be_bytes([high, low])) / WHOLE,
+            })
+        };
+        values(record, GAUGE)?.into_iter().map(decode).collect()
+    }
+}
+
+#[test]
+fn a_gauge_has_the_documented_bytes() {
+    let gauge = Gauge {
+        address_id: 2,
+        capacity: Some(0x0102_0304),
+        loss: 0.03,
+    };
+    let bytes = b"\x04\0\x0b\x02\x01\x2c\0\0\0\0\x01\x02\x03\x04";
+    assert_eq!(gauge.encode(), bytes);
+    assert_eq!(Gauge::decode_all(bytes), Some(vec![gauge]));
+}
