@@ -11,10 +11,10 @@ const KEPT_S: f64 = 3600.0;
 const MAX_OUTAGES: usize = 50;
 /// A link is silent for less than this now and then, without harm.
 const MIN_OUTAGE_S: f64 = 3.0;
-/// What a link carried over this many samples proves its rate.
-const PROOF: usize = 5;
+/// What a link carried over this many samples in a row counts as its usual rate.
+const USUAL_SAMPLES: usize = 5;
 /// A link is slow when its capacity falls below this part of what it has lately carried.
-const SLOW: f32 = 1.0 / 3.0;
+const SLOW_SHARE: f32 = 1.0 / 3.0;
 
 #[derive(Default)]
 pub struct History {
@@ -142,11 +142,23 @@ impl History {
         };
         [path.down_mbit, path.up_mbit] = link.meter.mbit;
         path.loaded_rtt_ms = link.loaded_rtt_ms;
+        // The stack forgets its minimum during a long transfer.
+        let measured = link
+            .samples
+            .iter()
+            .map(|sample| f64::from(sample.3))
+            .filter(|&rtt| rtt > 0.0);
+        path.idle_rtt_ms = measured
+            .chain(path.idle_rtt_ms)
+            .reduce(f64::min)
+            .map(|rtt| (rtt * 1e3).round() / 1e3);
         let slow = |way, capacity: Option<f32>, rate: fn(&Sample) -> f32| {
             let rates: Vec<_> = link.samples.iter().map(rate).collect();
-            let sums = rates.windows(PROOF).map(|rates| rates.iter().sum::<f32>());
-            let usual = sums.fold(0.0, f32::max) / PROOF as f32;
-            let now = capacity.filter(|&now| now < SLOW * usual)?;
+            let sums = rates
+                .windows(USUAL_SAMPLES)
+                .map(|rates| rates.iter().sum::<f32>());
+            let usual = sums.fold(0.0, f32::max) / USUAL_SAMPLES as f32;
+            let now = capacity.filter(|&now| now < SLOW_SHARE * usual)?;
             Some(format!(
                 "slow: about {now:.1} Mbit/s {way}, where it carried {usual:.1} within the hour"
             ))

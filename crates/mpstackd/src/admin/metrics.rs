@@ -139,7 +139,7 @@ impl Metrics {
     fn quality(&mut self, paths: &[PathStatus]) {
         type Figure = fn(&PathStatus) -> Option<f64>;
         fn bytes(mbit: Option<f32>) -> Option<f64> {
-            Some(f64::from(mbit?) * 125e3)
+            Some((f64::from(mbit?) * 125e3).round())
         }
         let figures: [(_, _, Figure); _] = [
             (

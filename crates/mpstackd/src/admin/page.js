@@ -124,7 +124,7 @@ function troubles({ draining, role, paths, tunnel, published }) {
     role === "client" && !paths.length && "No uplink has an address and a default route",
     ...(tunnel?.servers ?? []).map(({ server, error }) => error && `The server ${server} is down`),
     isDirect && "New connections go direct, outside the tunnel",
-    ...paths.map((path) => (works(path) ? path.warning && `${path.name}: ${path.warning}` : path.state !== "no-server" && `${path.name} is ${path.state}`)),
+    ...paths.map((path) => (works(path) ? path.warning && `${path.name}: ${path.warning.split(":")[0]}` : path.state !== "no-server" && `${path.name} is ${path.state}`)),
     ...published.map(({ port, error }) => error && `Port ${port} is not published`),
   ].filter(Boolean);
 }

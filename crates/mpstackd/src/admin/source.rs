@@ -247,7 +247,16 @@ impl Source {
     }
 }
 
-fn add_gauges(path: &mut PathStatus, LinkGauges { subflow, down }: &LinkGauges) {
+fn add_gauges(path: &mut PathStatus, gauges: &LinkGauges) {
+    let LinkGauges {
+        subflow,
+        down,
+        read_at,
+    } = gauges;
+    // The stack's figure may be that of a subflow that only receives, and so times nothing.
+    if read_at.elapsed() < 3 * SAMPLE_INTERVAL {
+        path.rtt_ms = subflow.srtt.as_micros() as f64 / 1e3;
+    }
     let mbit = |bits_per_second: u64| (bits_per_second / 1000) as f32 / 1e3;
     path.up_capacity_mbit = subflow.capacity.map(mbit);
     path.down_capacity_mbit = down.and_then(|down| down.capacity).map(mbit);

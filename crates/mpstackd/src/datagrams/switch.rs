@@ -128,6 +128,14 @@ impl Switch {
         })
     }
 
+    pub fn is_on_udp(&self) -> bool {
+        self.route
+            .borrow()
+            .tunnel
+            .as_ref()
+            .is_some_and(|conduit| conduit.is_on_udp())
+    }
+
     pub fn is_direct(&self) -> bool {
         self.route.borrow().direct.is_some()
     }

@@ -89,12 +89,12 @@ fn a_stored_count_goes_on_and_a_damaged_one_is_reported_and_kept() {
 }
 
 #[test]
-fn neither_end_sends_copies_beside_a_metered_link() {
+fn neither_end_sends_copies_to_a_metered_link() {
     live_test(|| {
         let rig = Rig::with_links([Link::emulated(20.0, 20), Link::emulated(20.0, 30)])?;
         rig.bed.reconfigure(0, |_, link| link.loss(0.02))?;
         let _server = rig.server("--duplicates 100")?;
-        let _client = client(&rig, "--duplicates 100 --path wan1 --path wan2,metered")?;
+        let _client = client(&rig, "--duplicates 100 --path wan*,metered")?;
         rig.warmed(1)?;
         let mut web = HttpClient::new(rig.socks(WEB)?);
         (0..40).try_for_each(|_| web.get(10_000).and_then(|()| web.post(10_000)))?;

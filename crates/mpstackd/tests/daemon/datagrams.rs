@@ -348,6 +348,32 @@ fn datagrams_follow_when_down_and_come_back_with_the_server() {
 }
 
 #[test]
+fn a_call_alone_finds_out_that_the_server_is_silent() {
+    live_test(|| {
+        let rig = Rig::new()?;
+        // Beside a metered link the next ping is 15 s away or more.
+        let _daemons = start(
+            &rig,
+            "",
+            "--forward-udp 5300=localhost:7 --path wan*,metered",
+        )?;
+        let socket = bind(rig.bed.client(), "127.0.0.1:0")?;
+        outside(&socket, "127.0.0.1:5300", 100)?;
+        rig.client_until(|status| {
+            status["paths"][0]["down_loss"].is_number() && status["uptime_s"].as_f64() > Some(2.5)
+        })?;
+        rig.silence(4500, true)?;
+        let silenced = Instant::now();
+        rig.client_until(|status| {
+            socket.send_to(b"hello?", "127.0.0.1:5300").ok();
+            status["tunnel"]["state"] == "down"
+        })?;
+        assert!(silenced.elapsed() < Duration::from_secs(12));
+        Ok(())
+    });
+}
+
+#[test]
 fn socks_relays_for_its_client_alone_and_for_as_long_as_it_stays() {
     live_test(|| {
         let rig = Rig::new()?;

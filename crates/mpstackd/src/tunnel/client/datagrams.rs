@@ -2,7 +2,7 @@
 
 use std::{convert::Infallible, io, net::SocketAddr, sync::Arc, time::Duration};
 
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{debug, warn};
 
 use super::{Client, Dialer, Health, Remote, Servers};
@@ -88,9 +88,21 @@ async fn follow_servers(client: &Client, switch: &Switch) {
 async fn carry(client: &Client, remote: &Remote, switch: &Switch) -> io::Result<Infallible> {
     let (channel, answer) = remote.request(&Message::Datagrams).await?;
     answer.map_err(io::Error::other)?;
-    Err(switch
-        .carry(open_conduit(client, remote, channel).await?)
-        .await)
+    let opened = open_conduit(client, remote, channel).await?;
+    // A call opens no flow that would show the server to be gone, and idle pings are far apart.
+    let doubt_when_udp_stops = async {
+        let mut was_on_udp = false;
+        loop {
+            sleep(RETRY_INTERVAL).await;
+            if std::mem::replace(&mut was_on_udp, switch.is_on_udp()) && !was_on_udp {
+                remote.monitor.doubt();
+            }
+        }
+    };
+    tokio::select! {
+        error = switch.carry(opened) => Err(error),
+        never = doubt_when_udp_stops => never,
+    }
 }
 
 /// On a channel that the server has just granted to datagrams.

@@ -129,11 +129,7 @@ impl Client {
             || settings.transparent_host
             || !settings.forward_udp.is_empty()
             || !settings.publish.is_empty();
-        let pace = if settings.spares_a_link() {
-            Pace::SPARING
-        } else {
-            Pace::USUAL
-        };
+        let pace = Pace::of(settings);
         let mut introduction = Introduction { client: [0; _] };
         getrandom::fill(&mut introduction.client)?;
         let servers = watch::Sender::new(Servers::new(names));

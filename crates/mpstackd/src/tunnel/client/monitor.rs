@@ -12,6 +12,7 @@ use std::{
     time::Duration,
 };
 
+use mpstack::PathSpec;
 use tokio::{
     sync::{Notify, watch},
     task::JoinSet,
@@ -25,10 +26,10 @@ use super::{
     sentinel::{LinkGauges, Sentinel},
     servers::{Health, Servers},
 };
-use crate::{relay::Link, tunnel::PING_INTERVAL};
+use crate::{config::Settings, relay::Link, tunnel::PING_INTERVAL};
 
-const BUSY_INTERVAL: Duration = Duration::from_secs(1);
-/// A tunnel that moves this many bytes in that time is busy, even without new flows.
+const TICK: Duration = Duration::from_secs(1);
+/// After a tick in which flows moved this much, a ping costs little and keeps the gauges fresh.
 const BUSY_BYTES: u64 = 100_000;
 /// The silence that is put up with, beside three round trips of the slowest link: time for a ping
 /// to time out on a dead link and cross another.
@@ -40,24 +41,34 @@ const LISTEN_INTERVAL: Duration = Duration::from_millis(200);
 const REDIAL_AFTER: Duration = Duration::from_millis(600);
 const LAST_RETRY: Duration = Duration::from_secs(4);
 
-/// How often an idle client asks.
+/// How often the client pings.
 #[derive(Clone, Copy)]
 pub struct Pace {
-    idle_interval: Duration,
+    idle: Duration,
+    /// While flows are being opened.
+    busy: Duration,
     offer_life: Duration,
 }
 
 impl Pace {
-    /// Under the 30 s after which some NATs forget a UDP flow.
-    pub const USUAL: Self = Self {
-        idle_interval: Duration::from_secs(25),
-        offer_life: Duration::from_secs(25),
-    };
-    /// Beside a backup or metered link.
-    pub const SPARING: Self = Self {
-        idle_interval: PING_INTERVAL,
-        offer_life: Duration::from_secs(300),
-    };
+    pub fn of(settings: &Settings) -> Self {
+        // 25 s is under the 30 s after which some NATs forget a UDP flow.
+        let (idle, offer_life) = match settings.spares_a_link() {
+            true => (PING_INTERVAL, Duration::from_secs(300)),
+            false => (Duration::from_secs(25), Duration::from_secs(25)),
+        };
+        // Pings take the fastest link that is no backup, at 27 MB a day if there is one every second.
+        let may_carry_pings = |spec: &PathSpec| spec.is_metered() && !spec.is_backup();
+        let busy = match settings.paths().iter().any(may_carry_pings) {
+            true => 15 * TICK,
+            false => TICK,
+        };
+        Self {
+            idle,
+            busy,
+            offer_life,
+        }
+    }
 }
 
 pub struct Monitor {
@@ -142,12 +153,16 @@ impl Monitor {
         let due = async {
             let traffic = self.dialer.roster.traffic();
             let moved = || traffic.sent.get() + traffic.received.get();
-            for _ in 0..self.pace.idle_interval.as_secs() / BUSY_INTERVAL.as_secs() {
+            for ticks in 1.. {
                 let before = moved();
-                sleep(BUSY_INTERVAL).await;
-                if self.servers.borrow().is_busy(self.index)
-                    || moved() - before > BUSY_BYTES
-                    || sentinel.has_news()
+                sleep(TICK).await;
+                let is_busy = self.servers.borrow().is_busy(self.index);
+                let interval = if is_busy {
+                    self.pace.busy
+                } else {
+                    self.pace.idle
+                };
+                if ticks * TICK >= interval || moved() - before > BUSY_BYTES || sentinel.has_news()
                 {
                     break;
                 }

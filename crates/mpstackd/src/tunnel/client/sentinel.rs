@@ -30,6 +30,7 @@ pub struct Sentinel {
 pub struct LinkGauges {
     pub subflow: SubflowStats,
     pub down: Option<Gauge>,
+    pub read_at: Instant,
 }
 
 impl Sentinel {
@@ -81,6 +82,7 @@ impl Sentinel {
                 .find(|down| down.address_id == subflow.client_address_id)
                 .copied(),
             subflow,
+            read_at: Instant::now(),
         };
         active_subflows(self.channel.stream())
             .into_iter()
