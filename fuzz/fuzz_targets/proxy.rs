@@ -5,7 +5,7 @@
 
 use libfuzzer_sys::fuzz_target;
 use mpstackd::parsers::{
-    Destination, Gauge, Key, address_to_origin,
+    Destination, Gauges, Key, address_to_origin,
     datagram::Message,
     destination,
     greeting::{Introduction, Offer},
@@ -41,8 +41,8 @@ fn url(input: &[u8]) {
 fn messages(input: &[u8]) {
     assert!(socks::greeting(input).is_none_or(|(_, length)| length <= input.len()));
     decode_answer(input);
-    for gauge in Gauge::decode_all(input).into_iter().flatten() {
-        assert_eq!(Gauge::decode_all(&gauge.encode()), Some(vec![gauge]));
+    if let Some(gauges) = Gauges::decode(input) {
+        assert_eq!(Gauges::decode(&gauges.encode()), Some(gauges));
     }
     if let Some(message) = Message::decode(input) {
         assert_eq!(Message::decode(&message.encode()), Some(message));

@@ -34,6 +34,6 @@ pub mod parsers {
         },
         net::Destination,
         objects::{Boundary, Detector},
-        tunnel::{gauge::Gauge, greeting, handshake, key::Key, message, records},
+        tunnel::{gauge::Gauges, greeting, handshake, key::Key, message, records},
     };
 }

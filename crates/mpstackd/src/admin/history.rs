@@ -19,7 +19,7 @@ const SLOW_SHARE: f32 = 1.0 / 3.0;
 #[derive(Default)]
 pub struct History {
     links: BTreeMap<String, Link>,
-    clients: HashMap<String, Meter>,
+    clients: HashMap<String, Rates>,
     outages: VecDeque<Outage>,
 }
 
@@ -29,19 +29,19 @@ struct Sample(f64, f32, f32, f32);
 
 #[derive(Default)]
 struct Link {
-    meter: Meter,
+    rates: Rates,
     samples: VecDeque<Sample>,
     loaded_rtt_ms: Option<f64>,
 }
 
 /// Turns counts of bytes down and up into rates.
 #[derive(Default)]
-struct Meter {
+struct Rates {
     last: Option<(f64, [u64; 2])>,
     mbit: [f32; 2],
 }
 
-impl Meter {
+impl Rates {
     fn read(&mut self, time: f64, bytes: [u64; 2]) -> [f32; 2] {
         if let Some((then, before)) = self
             .last
@@ -61,7 +61,7 @@ impl History {
         for path in paths {
             let link = self.links.entry(path.name.clone()).or_default();
             let [down, up] = link
-                .meter
+                .rates
                 .read(time, [path.bytes_received, path.bytes_sent]);
             let rtt = if path.works() { path.rtt_ms } else { 0.0 };
             link.samples.push_back(Sample(time, down, up, rtt as f32));
@@ -92,9 +92,9 @@ impl History {
     pub fn record_clients(&mut self, time: f64, clients: impl Iterator<Item = (String, [u64; 2])>) {
         let mut before = std::mem::take(&mut self.clients);
         for (name, bytes) in clients {
-            let mut meter = before.remove(&name).unwrap_or_default();
-            meter.read(time, bytes);
-            self.clients.insert(name, meter);
+            let mut rates = before.remove(&name).unwrap_or_default();
+            rates.read(time, bytes);
+            self.clients.insert(name, rates);
         }
     }
 
@@ -140,7 +140,7 @@ impl History {
         let Some(link) = self.links.get(&path.name) else {
             return;
         };
-        [path.down_mbit, path.up_mbit] = link.meter.mbit;
+        [path.down_mbit, path.up_mbit] = link.rates.mbit;
         path.loaded_rtt_ms = link.loaded_rtt_ms;
         // The stack forgets its minimum during a long transfer.
         let measured = link
@@ -169,8 +169,8 @@ impl History {
     }
 
     pub fn complete_client(&self, client: &mut ClientStatus) {
-        if let Some(meter) = self.clients.get(&client.name) {
-            [client.down_mbit, client.up_mbit] = meter.mbit;
+        if let Some(rates) = self.clients.get(&client.name) {
+            [client.down_mbit, client.up_mbit] = rates.mbit;
         }
     }
 

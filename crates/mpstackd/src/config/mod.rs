@@ -20,7 +20,7 @@ pub use file::{load, parse};
 use spelling::{as_text, list, one_or_list};
 pub use uplink::{Cap, Uplink};
 pub use values::{
-    Announced, Client, LocalAddress, Mapping, Publish, Range, Role, Switch, WhenDown,
+    Announced, ClientEntry, LocalAddress, Mapping, OnOff, Publish, Range, Role, WhenDown,
 };
 
 const CLIENT: &str = "Client";
@@ -48,7 +48,7 @@ pub struct Settings {
     /// On a client, whether the transparent modes take UDP and ping [default: off]. On a server,
     /// whether the tunnel carries any [default: on]
     #[arg(long, value_name = "on|off")]
-    pub datagrams: Option<Switch>,
+    pub datagrams: Option<OnOff>,
     /// error, warn, info, debug or trace
     #[arg(long, value_name = "LEVEL", default_value = "info")]
     #[serde(with = "as_text")]
@@ -133,7 +133,7 @@ pub struct Settings {
     pub ports: Option<Ports>,
     #[arg(skip)]
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub client: Vec<Client>,
+    pub client: Vec<ClientEntry>,
     /// Tell clients of another address or port that reaches this very server
     #[arg(long, value_name = "ADDR[:PORT]", help_heading = SERVER)]
     #[serde(deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
@@ -159,11 +159,11 @@ pub struct Settings {
     pub cc: CongestionControl,
     /// Segmentation and checksum offloads
     #[arg(long, value_name = "on|off", default_value_t = Self::default().offload, help_heading = TUNING)]
-    pub offload: Switch,
+    pub offload: OnOff,
     /// Ask for DSS checksums, which catch middleboxes that rewrite payload
     #[arg(long, value_name = "on|off", default_value_t = Self::default().checksum, help_heading = TUNING)]
     #[arg(num_args = 0..=1, default_missing_value = "on")]
-    pub checksum: Switch,
+    pub checksum: OnOff,
     /// Threads that share the connections
     #[arg(long, value_name = "COUNT", default_value_t = Self::default().workers, help_heading = TUNING)]
     pub workers: usize,
@@ -221,8 +221,8 @@ impl Default for Settings {
             scheduler: SchedulerKind::default(),
             duplicates: None,
             cc: CongestionControl::default(),
-            offload: Switch(true),
-            checksum: Switch(false),
+            offload: OnOff(true),
+            checksum: OnOff(false),
             workers: 1,
             max_connections: 65_536,
             max_memory: machine::default_memory(),

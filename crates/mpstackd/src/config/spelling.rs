@@ -12,7 +12,7 @@ use serde::{
 };
 
 use super::{
-    Announced, Cap, LocalAddress, Mapping, Publish, Range, Role, Switch, Uplink, WhenDown,
+    Announced, Cap, LocalAddress, Mapping, OnOff, Publish, Range, Role, Uplink, WhenDown,
     uplink::UplinkTable,
 };
 use crate::net::{Destination, Port, Ports};
@@ -73,7 +73,7 @@ macro_rules! serde_as_text {
 }
 serde_as_text!(
     Role,
-    Switch,
+    OnOff,
     LocalAddress,
     Announced,
     Range,

@@ -43,9 +43,9 @@ impl Display for Role {
 
 /// On or off.
 #[derive(Clone, Copy)]
-pub struct Switch(pub bool);
+pub struct OnOff(pub bool);
 
-impl FromStr for Switch {
+impl FromStr for OnOff {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -57,7 +57,7 @@ impl FromStr for Switch {
     }
 }
 
-impl Display for Switch {
+impl Display for OnOff {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(if self.0 { "on" } else { "off" })
     }
@@ -198,7 +198,7 @@ impl FromStr for Publish {
 /// One `[[client]]` of a server.
 #[derive(Clone, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
-pub struct Client {
+pub struct ClientEntry {
     pub name: String,
     pub key_file: PathBuf,
     /// In place of the server's.

@@ -214,7 +214,7 @@ async fn open_gateway(
     settings: &Settings,
     listener: &Listener,
 ) -> Option<Gateway> {
-    if settings.datagrams.is_some_and(|switch| !switch.0) {
+    if settings.datagrams.is_some_and(|given| !given.0) {
         return None;
     }
     let port = listener.datagram_port().await;

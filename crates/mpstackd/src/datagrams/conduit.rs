@@ -22,7 +22,7 @@ use tokio::{
 use super::{
     frames::{Frames, append_frame, split_frame},
     lock,
-    meter::{Meter, Metered},
+    meter::{Meter, Watched},
 };
 use crate::{relay::Link, tally::Traffic};
 
@@ -34,7 +34,7 @@ const KEEPALIVE: Duration = Duration::from_secs(120);
 const SILENCE: Duration = Duration::from_secs(300);
 
 pub struct Conduit {
-    session: Option<Metered>,
+    session: Option<Watched>,
     meter: Arc<Meter>,
     /// Counts the session's bytes. The channel counts its own.
     traffic: Arc<Traffic>,
@@ -158,7 +158,7 @@ impl Conduit {
             }
         };
         let from_udp = async {
-            let Some(Metered { session, .. }) = &self.session else {
+            let Some(Watched { session, .. }) = &self.session else {
                 return pending().await;
             };
             loop {

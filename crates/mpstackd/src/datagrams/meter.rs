@@ -51,7 +51,7 @@ pub struct Reading {
 pub(super) struct Counted(Arc<Meter>);
 
 /// A session whose figures count.
-pub(super) struct Metered {
+pub(super) struct Watched {
     pub session: Arc<Session>,
     meter: Arc<Meter>,
 }
@@ -62,10 +62,10 @@ impl Meter {
         Counted(self.clone())
     }
 
-    pub(super) fn watch(self: &Arc<Self>, session: Session) -> Metered {
+    pub(super) fn watch(self: &Arc<Self>, session: Session) -> Watched {
         let session = Arc::new(session);
         lock(&self.sessions).0.push(session.clone());
-        Metered {
+        Watched {
             session,
             meter: self.clone(),
         }
@@ -133,7 +133,7 @@ impl Drop for Counted {
     }
 }
 
-impl Drop for Metered {
+impl Drop for Watched {
     fn drop(&mut self) {
         let (open, ended) = &mut *lock(&self.meter.sessions);
         open.retain(|other| !Arc::ptr_eq(other, &self.session));

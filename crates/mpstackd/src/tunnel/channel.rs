@@ -12,11 +12,11 @@ use mpstack::{Control, Stream};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{
-    gauge::{Gauge, active_subflows},
+    gauge::{Gauge, Gauges, active_subflows},
     greeting::{Introduction, Offer},
     handshake::{Cipher, Initiator, Version, Welcome},
     key::Key,
-    message::{self, Answer, Message, Request, Ticket},
+    message::{self, Answer, Message, Request, VisitorId},
     records::{MAX_SEALED, Records, sealed_size},
     roster::{Enrolment, Roster},
 };
@@ -105,22 +105,31 @@ impl Channel {
         self.receive(message::decode_answer).await
     }
 
-    pub async fn ask_for_gauges(&mut self, metered: Vec<u8>) -> io::Result<Vec<Gauge>> {
+    pub async fn ask_for_gauges(&mut self, metered: Vec<u8>) -> io::Result<Gauges> {
         self.send(&Message::Gauge { metered }.encode()).await?;
-        self.receive(Gauge::decode_all).await
+        self.receive(Gauges::decode).await
     }
 
-    pub async fn send_gauges(&mut self) -> io::Result<()> {
-        let subflows = active_subflows(&self.stream);
-        let fields = subflows.iter().flat_map(|it| Gauge::from(it).encode());
-        self.send(&Vec::from_iter(fields)).await
+    pub async fn send_gauges(&mut self, has_new_offer: bool) -> io::Result<()> {
+        let links = active_subflows(&self.stream)
+            .iter()
+            .map(Gauge::from)
+            .collect();
+        self.send(
+            &Gauges {
+                links,
+                has_new_offer,
+            }
+            .encode(),
+        )
+        .await
     }
 
-    pub async fn announce(&mut self, ticket: Ticket) -> io::Result<()> {
-        self.send(&ticket).await
+    pub async fn announce(&mut self, visitor_id: VisitorId) -> io::Result<()> {
+        self.send(&visitor_id).await
     }
 
-    pub async fn next_ticket(&mut self) -> io::Result<Ticket> {
+    pub async fn next_visitor(&mut self) -> io::Result<VisitorId> {
         self.receive(|record| record.try_into().ok()).await
     }
 

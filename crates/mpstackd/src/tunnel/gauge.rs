@@ -6,8 +6,17 @@ use mpstack::{Stream, SubflowState, SubflowStats};
 use super::greeting::{field, values};
 
 const GAUGE: u8 = 4;
+const NEW_OFFER: u8 = 5;
 /// A loss travels as this many parts.
 const WHOLE: f64 = 10_000.0;
+
+/// The server's answer.
+#[derive(Debug, PartialEq)]
+pub struct Gauges {
+    pub(super) links: Vec<Gauge>,
+    /// An offer is long, so the client asks for it only when it has changed.
+    pub(super) has_new_offer: bool,
+}
 
 /// One direction of a link.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -36,37 +45,56 @@ impl From<&SubflowStats> for Gauge {
     }
 }
 
-impl Gauge {
-    /// Its field.
-    pub fn encode(self) -> Vec<u8> {
-        let loss = ((self.loss * WHOLE).round() as u16).to_be_bytes();
-        let capacity = self.capacity.unwrap_or(0).to_be_bytes();
-        field(GAUGE, &[&[self.address_id][..], &loss, &capacity].concat())
+impl Gauges {
+    /// Its fields.
+    pub fn encode(&self) -> Vec<u8> {
+        let encode = |gauge: &Gauge| {
+            let loss = ((gauge.loss * WHOLE).round() as u16).to_be_bytes();
+            let capacity = gauge.capacity.unwrap_or(0).to_be_bytes();
+            field(GAUGE, &[&[gauge.address_id][..], &loss, &capacity].concat())
+        };
+        let news = self.has_new_offer.then(|| field(NEW_OFFER, &[]));
+        self.links
+            .iter()
+            .map(encode)
+            .chain(news)
+            .flatten()
+            .collect()
     }
 
-    /// `None` if one is malformed.
-    pub fn decode_all(record: &[u8]) -> Option<Vec<Self>> {
+    /// `None` if it is malformed.
+    pub fn decode(record: &[u8]) -> Option<Self> {
         let decode = |value: &[u8]| {
             let (&[address_id, high, low], capacity) = value.split_first_chunk()?;
-            Some(Self {
+            Some(Gauge {
                 address_id,
                 capacity: Some(u64::from_be_bytes(*capacity.first_chunk()?))
                     .filter(|&rate| rate > 0),
                 loss: f64::from(u16::from_be_bytes([high, low])) / WHOLE,
             })
         };
-        values(record, GAUGE)?.into_iter().map(decode).collect()
+        Some(Self {
+            links: values(record, GAUGE)?
+                .into_iter()
+                .map(decode)
+                .collect::<Option<_>>()?,
+            has_new_offer: !values(record, NEW_OFFER)?.is_empty(),
+        })
     }
 }
 
 #[test]
-fn a_gauge_has_the_documented_bytes() {
-    let gauge = Gauge {
+fn gauges_have_the_documented_bytes() {
+    let links = vec![Gauge {
         address_id: 2,
         capacity: Some(0x0102_0304),
         loss: 0.03,
+    }];
+    let gauges = Gauges {
+        links,
+        has_new_offer: true,
     };
-    let bytes = b"\x04\0\x0b\x02\x01\x2c\0\0\0\0\x01\x02\x03\x04";
-    assert_eq!(gauge.encode(), bytes);
-    assert_eq!(Gauge::decode_all(bytes), Some(vec![gauge]));
+    let bytes = b"\x04\0\x0b\x02\x01\x2c\0\0\0\0\x01\x02\x03\x04\x05\0\0";
+    assert_eq!(gauges.encode(), bytes);
+    assert_eq!(Gauges::decode(bytes), Some(gauges));
 }

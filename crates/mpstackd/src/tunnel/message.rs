@@ -16,7 +16,7 @@ const MEASURE: u8 = 7;
 const DATAGRAMS: u8 = 16;
 
 /// Stands for one connection to a published port.
-pub(crate) type Ticket = [u8; 8];
+pub(crate) type VisitorId = [u8; 8];
 
 /// All that a client may say. Version 1 has only requests.
 #[derive(Debug, PartialEq)]
@@ -26,10 +26,10 @@ pub(super) enum Message {
     Describe,
     /// Gets no answer.
     Introduce(Introduction),
-    /// After a positive answer, the channel carries only the server's tickets, or a UDP port's datagrams.
+    /// After a positive answer, the channel carries only the IDs of visitors, or a UDP port's datagrams.
     Publish(Port),
-    /// Like an open, for the connection that has this ticket.
-    Claim(Ticket),
+    /// Like an open, for the connection that has this ID.
+    Claim(VisitorId),
     /// Asks what the server knows of this channel's links, and names the metered ones by their
     /// address IDs.
     Gauge {
@@ -57,7 +57,7 @@ impl Message {
             .concat(),
             Self::Gauge { metered } => [&[GAUGE], &metered[..]].concat(),
             Self::Measure { is_download } => vec![MEASURE, (*is_download).into()],
-            Self::Claim(ticket) => [&[CLAIM][..], ticket].concat(),
+            Self::Claim(visitor_id) => [&[CLAIM][..], visitor_id].concat(),
         }
     }
 
@@ -76,7 +76,7 @@ impl Message {
             &[MEASURE, way @ (0 | 1)] => Some(Self::Measure {
                 is_download: way == 1,
             }),
-            [CLAIM, ticket @ ..] => ticket.try_into().ok().map(Self::Claim),
+            [CLAIM, visitor_id @ ..] => visitor_id.try_into().ok().map(Self::Claim),
             _ => Request::decode(record).map(Self::Request),
         }
     }

@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    io::{Read, Write},
+    io::{self, Read, Write},
     net::UdpSocket,
     thread,
     time::Duration,
@@ -200,6 +200,64 @@ fn sighup_adds_a_client_and_changes_its_terms() {
         })?;
         assert_eq!(south_reply(&rig, WEB)?.0, 0);
         Ok(HttpClient::new(only).get(1000)?)
+    });
+}
+
+#[test]
+fn a_lan_follows_a_change_in_what_the_server_allows() {
+    live_test(|| {
+        let rig = Rig::new()?;
+        rig.make_router()?;
+        configure(&rig, NORTH)?;
+        let (mut server, _client) = (
+            start_server(&rig)?,
+            rig.client("--warm 1 --transparent lan0")?,
+        );
+        let fetch = || {
+            let stream = rig
+                .lan()
+                .connect(Transport::Tcp, "10.9.0.2:8000".parse()?)?;
+            anyhow::Ok(HttpClient::new(stream).get(100)?)
+        };
+        fetch()?;
+        assert_eq!(status(rig.bed.server())?["connections"]["total"], 0);
+        configure(&rig, &format!("{NORTH}allow = '10.9.0.2'"))?;
+        server.signal(Signal::SIGHUP)?;
+        status_until(rig.bed.server(), |status| {
+            fetch().is_ok() && status["connections"]["total"] != 0
+        })
+        .map(drop)
+    });
+}
+
+#[test]
+fn a_client_keeps_to_its_share_of_the_memory() {
+    live_test(|| {
+        let rig = Rig::new()?;
+        configure(&rig, &format!("{NORTH}max_memory = 1"))?;
+        let (_server, _client) = (start_server(&rig)?, rig.client("--warm 1 --path wan1")?);
+        let (backend, address) = rig.backend()?;
+        let mut stalled = Vec::new();
+        for _ in 0..4 {
+            let (mut writer, (reader, _)) = (rig.socks(&address)?, backend.accept()?);
+            thread::spawn(move || io::copy(&mut io::repeat(0), &mut writer));
+            // The windows grow while it reads.
+            io::copy(&mut (&reader).take(4_000_000), &mut io::sink())?;
+            stalled.push(reader);
+        }
+        thread::sleep(Duration::from_secs(1));
+        let client = status(rig.bed.client())?;
+        let passed_on = status(rig.bed.server())?["clients"][0]["bytes_received"]
+            .as_i64()
+            .unwrap();
+        let [sent, resent] = [
+            &client["paths"][0]["bytes_sent"],
+            &client["counters"]["retransmitted_bytes"],
+        ]
+        .map(|bytes| bytes.as_i64().unwrap());
+        let held = sent - resent - passed_on;
+        assert!(held < 2_500_000, "the server holds {held} bytes");
+        Ok(())
     });
 }
 

@@ -128,14 +128,6 @@ fn start(rig: &Rig, server: &str, client: &str) -> Result<[Process; 2]> {
     ])
 }
 
-/// Makes the client a router that translates for its LAN.
-fn make_router(rig: &Rig) -> Result<()> {
-    rig.bed.client().set_sysctl("net.ipv4.ip_forward", "1")?;
-    rig.bed.client().nft(
-        "table ip home { chain out { type nat hook postrouting priority 100; ip saddr 10.7.0.0/24 masquerade; }; }",
-    )
-}
-
 #[test]
 fn a_lans_udp_and_ping_keep_one_outside_port_across_cuts() {
     live_test(|| {
@@ -306,7 +298,7 @@ fn what_the_server_does_not_take_keeps_the_ordinary_route() {
         ];
         in_parallel(cases, |&(server, client, to)| {
             let rig = Rig::new()?;
-            make_router(&rig)?;
+            rig.make_router()?;
             serve_echo(rig.bed.router(), "[::]:7")?;
             let [_server, daemon] = start(&rig, server, &format!("{TRANSPARENT} {client}"))?;
             let seen = outside(&bind(rig.lan(), "0.0.0.0:0")?, to, 100)?;
@@ -324,7 +316,7 @@ fn datagrams_follow_when_down_and_come_back_with_the_server() {
     live_test(|| {
         in_parallel(["block", "direct"], |&when_down| {
             let rig = Rig::new()?;
-            make_router(&rig)?;
+            rig.make_router()?;
             let [mut server, _client] =
                 start(&rig, "", &format!("{TRANSPARENT} --when-down {when_down}"))?;
             let socket = bind(rig.lan(), "0.0.0.0:0")?;

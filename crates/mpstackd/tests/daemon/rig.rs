@@ -77,6 +77,14 @@ impl Rig {
         self.bed.lan().expect("the rig has a LAN")
     }
 
+    /// Makes the client a router that translates for its LAN.
+    pub fn make_router(&self) -> Result<()> {
+        self.bed.client().set_sysctl("net.ipv4.ip_forward", "1")?;
+        self.bed.client().nft(
+        "table ip home { chain out { type nat hook postrouting priority 100; ip saddr 10.7.0.0/24 masquerade; }; }",
+    )
+    }
+
     /// Drops, at the router, all that goes to this port of the server, or stops doing so.
     pub fn silence(&self, port: u16, is_silent: bool) -> Result<()> {
         self.bed.router().nft(&match is_silent {

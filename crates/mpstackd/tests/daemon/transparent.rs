@@ -18,9 +18,8 @@ fn fetch(rig: &Rig, address: &str) -> Result<()> {
 fn a_modems_page_keeps_the_ordinary_route_with_or_without_the_server() {
     live_test(|| {
         let rig = Rig::new()?;
-        let (home, modem) = (rig.bed.client(), rig.bed.router());
-        home.set_sysctl("net.ipv4.ip_forward", "1")?;
-        home.nft("table ip home { chain out { type nat hook postrouting priority 100; ip saddr 10.7.0.0/24 masquerade; }; }")?;
+        let modem = rig.bed.router();
+        rig.make_router()?;
         modem.ip("address add 192.168.100.1/32 dev lo")?;
         let _page = HttpServer::start(modem.listen(Transport::Tcp, "0.0.0.0:80".parse()?)?)?;
 

@@ -27,6 +27,9 @@ const QUANTUM: isize = 1500;
 /// A search looks at so many flows, which are others each time since they take turns.
 const SAMPLE: usize = 16;
 const FLOW_LIFETIME: Duration = Duration::from_secs(10);
+/// A new flow's datagram, such as a DNS query, stays fresh this long: time for a backup to take over,
+/// and no longer than its sender would wait to ask again (RFC 6298 2.1).
+const QUERY_TIME: Duration = Duration::from_secs(1);
 const SWEEP_INTERVAL: Duration = Duration::from_millis(200);
 /// A lane that lags by more than this leaves repairs to faster ones.
 const REPAIR_LAG: Duration = Duration::from_millis(3);
@@ -83,6 +86,7 @@ impl Outbound {
             self.has_call |= flow.is_like_a_call();
             let is_copied = affords(&mut self.copy_budget, self.plan.second)
                 && self.allowance.as_mut().is_none_or(|limit| limit.take(cost));
+            let lifetime = if is_new { QUERY_TIME } else { STALE_TIME };
             return self.thin.push_back(Piece {
                 label: flow.label_thin(id, &bytes, &mut self.numbers, &self.plan),
                 bytes,
@@ -90,7 +94,7 @@ impl Outbound {
                     true => Treatment::Copied,
                     false => Treatment::Thin,
                 },
-                expires_at: now + STALE_TIME.max(self.plan.patience),
+                expires_at: now + lifetime.max(self.plan.patience),
             });
         }
         flow.push(now, bytes);

@@ -144,3 +144,16 @@ fn a_lone_query_is_answered_although_the_first_link_died_while_all_was_idle() ->
     }
     Ok(())
 }
+
+#[test]
+fn a_lone_query_waits_for_the_backup_to_take_over() -> Outcome {
+    let mut net = tunnel(vec![
+        link(30.0, 6.0, 100, 200),
+        link(40.0, 10.0, 50, 500).nat(secs(60)).backup(true),
+    ])?;
+    net.run_for(secs(600))?;
+    net.cut(A);
+    let query = measure(&mut net, Echo::new(40, 1), 0)?;
+    assert!(query.lost == 0.0 && query.p99 < secs(1), "{query:?}");
+    Ok(())
+}

@@ -43,7 +43,7 @@ impl Transparent {
         let mut servers = exit.tunnel.servers();
         let is_known = |all: &Servers| all.active().is_none_or(|it| it.health == Health::Up);
         timeout(FIRST_OFFER, servers.wait_for(is_known)).await.ok();
-        let wants_datagrams = settings.datagrams.is_some_and(|switch| switch.0);
+        let wants_datagrams = settings.datagrams.is_some_and(|given| given.0);
         if wants_datagrams {
             exit.datagrams.demand();
             if servers

@@ -22,7 +22,7 @@ use super::{
     greeting::Introduction,
     key::Key,
     measure,
-    message::{Message, Refusal, Request, Ticket},
+    message::{Message, Refusal, Request, VisitorId},
 };
 use crate::{
     config::Settings,
@@ -64,7 +64,7 @@ pub struct Publication {
 
 /// A connection that waits at a published port.
 pub struct Claim {
-    ticket: Ticket,
+    visitor_id: VisitorId,
     remote: Arc<Remote>,
     shared: Arc<Shared>,
 }
@@ -78,7 +78,7 @@ impl Publication {
     /// For a TCP port.
     pub async fn next(&mut self) -> io::Result<Claim> {
         Ok(Claim {
-            ticket: self.channel.next_ticket().await?,
+            visitor_id: self.channel.next_visitor().await?,
             remote: self.remote.clone(),
             shared: self.shared.clone(),
         })
@@ -87,7 +87,8 @@ impl Publication {
 
 impl Claim {
     pub async fn take(self) -> io::Result<Lease> {
-        let (channel, answer) = Box::pin(self.remote.request(&Message::Claim(self.ticket))).await?;
+        let (channel, answer) =
+            Box::pin(self.remote.request(&Message::Claim(self.visitor_id))).await?;
         answer.map_err(|_| io::Error::other("the server has no such connection"))?;
         Ok(Lease::new(channel, &self.remote, &self.shared))
     }

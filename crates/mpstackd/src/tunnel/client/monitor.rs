@@ -47,15 +47,15 @@ pub struct Pace {
     idle: Duration,
     /// While flows are being opened.
     busy: Duration,
-    offer_life: Duration,
 }
 
 impl Pace {
     pub fn of(settings: &Settings) -> Self {
         // 25 s is under the 30 s after which some NATs forget a UDP flow.
-        let (idle, offer_life) = match settings.spares_a_link() {
-            true => (PING_INTERVAL, Duration::from_secs(300)),
-            false => (Duration::from_secs(25), Duration::from_secs(25)),
+        let idle = if settings.spares_a_link() {
+            PING_INTERVAL
+        } else {
+            25 * TICK
         };
         // Pings take the fastest link that is no backup, at 27 MB a day if there is one every second.
         let may_carry_pings = |spec: &PathSpec| spec.is_metered() && !spec.is_backup();
@@ -63,11 +63,7 @@ impl Pace {
             true => 15 * TICK,
             false => TICK,
         };
-        Self {
-            idle,
-            busy,
-            offer_life,
-        }
+        Self { idle, busy }
     }
 }
 
@@ -162,8 +158,7 @@ impl Monitor {
                 } else {
                     self.pace.idle
                 };
-                if ticks * TICK >= interval || moved() - before > BUSY_BYTES || sentinel.has_news()
-                {
+                if ticks * TICK >= interval || moved() - before > BUSY_BYTES {
                     break;
                 }
             }
@@ -171,6 +166,7 @@ impl Monitor {
         tokio::select! {
             () = due => {}
             () = self.doubt.notified() => {}
+            () = sentinel.news() => {}
             () = sentinel.channel.broken() => {}
         }
     }
@@ -184,11 +180,7 @@ impl Monitor {
         let mut dials = JoinSet::new();
         let ping = async {
             let mut sentinel = old.take()?;
-            sentinel
-                .ping(self.pace.offer_life)
-                .await
-                .ok()
-                .map(|()| sentinel)
+            sentinel.ping().await.ok().map(|()| sentinel)
         };
         tokio::pin!(ping);
         if !has_old {
@@ -245,7 +237,7 @@ impl Monitor {
 
     fn report_up(&self, sentinel: &Sentinel) {
         *self.links.lock().unwrap_or_else(PoisonError::into_inner) = sentinel.links();
-        let offer = sentinel.offer();
+        let offer = sentinel.offer.as_ref();
         self.dialer.set_old(offer.is_none());
         self.servers.send_if_modified(|servers| {
             let known = &mut servers.reports[self.index].offer;

@@ -1,6 +1,6 @@
 //! The channel on which a client checks on a server, and learns its offer and its view of the links.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{io, sync::Arc};
 
 use mpstack::SubflowStats;
 use tokio::time::{Instant, timeout};
@@ -17,8 +17,8 @@ use crate::{
 
 pub struct Sentinel {
     pub channel: Channel,
-    /// With the time when it was made. An older server makes none.
-    offer: Option<(Offer, Instant)>,
+    /// An older server makes none.
+    pub offer: Option<Offer>,
     /// The server's latest.
     gauges: Vec<Gauge>,
     /// The metered subflows that the server has been told of.
@@ -44,34 +44,36 @@ impl Sentinel {
         };
         Ok(Self {
             channel,
-            offer: offer.map(|offer| (offer, Instant::now())),
+            offer,
             gauges: Vec::new(),
             told: Vec::new(),
         })
     }
 
-    /// Renews the gauges, and an offer that is older than `offer_life`.
-    pub async fn ping(&mut self, offer_life: Duration) -> io::Result<()> {
-        let Some(offer) = &mut self.offer else {
+    /// Renews the gauges, and the offer if that has changed.
+    pub async fn ping(&mut self) -> io::Result<()> {
+        if self.offer.is_none() {
             return self.channel.ping().await;
-        };
-        if offer.1.elapsed() >= offer_life {
-            *offer = (self.channel.ask_for_offer().await?, Instant::now());
         }
         self.told = self.metered_subflows();
         let metered = self.told.iter().map(|it| it.client_address_id).collect();
-        self.gauges = self.channel.ask_for_gauges(metered).await?;
+        let gauges = self.channel.ask_for_gauges(metered).await?;
+        self.gauges = gauges.links;
+        if gauges.has_new_offer {
+            self.offer = Some(self.channel.ask_for_offer().await?);
+        }
         Ok(())
     }
 
-    pub fn offer(&self) -> Option<&Offer> {
-        self.offer.as_ref().map(|(offer, _)| offer)
-    }
-
-    /// Whether a metered link has joined since the last ping.
-    pub fn has_news(&self) -> bool {
+    /// Waits until a metered link has joined that the server does not know to be metered.
+    pub async fn news(&self) {
+        let mut events = self.channel.stream().control().events();
         let is_told = |new: &SubflowStats| self.told.iter().any(|old| old.local == new.local);
-        self.offer.is_some() && !self.metered_subflows().iter().all(is_told)
+        while self.offer.is_none() || self.metered_subflows().iter().all(is_told) {
+            if events.next().await.is_none() {
+                return;
+            }
+        }
     }
 
     pub fn links(&self) -> Vec<LinkGauges> {

@@ -11,6 +11,7 @@ use std::{
     io,
     net::{IpAddr, SocketAddr},
     sync::Arc,
+    time::{Duration, Instant},
 };
 
 use mpstack::{Group, Listener, Stream};
@@ -34,8 +35,11 @@ pub use account::{Account, Grant};
 use account::{Member, Seat};
 pub use accounts::Accounts;
 use door::{Door, Entered};
-use published::Tenancy;
+use published::{PortListener, Tenancy};
 use visitors::Visitors;
+
+/// Making an offer reads the host's addresses and routes, which is too much for every ping.
+const OFFER_CHECK_INTERVAL: Duration = Duration::from_secs(5);
 
 pub struct Server {
     shared: Arc<Shared>,
@@ -99,12 +103,20 @@ impl Server {
         channel.stream().control().set_group(&group)?;
         let holder = Holder { account, group };
         let account = &holder.account;
+        let mut offered: Option<(Offer, Instant)> = None;
         loop {
             match message {
                 Message::Introduce(_) => {}
                 Message::Gauge { metered } => {
                     channel.stream().control().set_metered(&metered)?;
-                    channel.send_gauges().await?;
+                    let mut has_new_offer = false;
+                    if let Some((offer, checked_at)) = &mut offered
+                        && checked_at.elapsed() > OFFER_CHECK_INTERVAL
+                    {
+                        (has_new_offer, *checked_at) =
+                            (*offer != self.offer(account)?, Instant::now());
+                    }
+                    channel.send_gauges(has_new_offer).await?;
                 }
                 Message::Measure { is_download } => {
                     let seat = account.admit(&self.shared).ok_or(Refusal::Busy);
@@ -117,15 +129,9 @@ impl Server {
                     }
                 }
                 Message::Describe => {
-                    let guard = account.guard().ok_or(io::ErrorKind::PermissionDenied)?;
-                    let rules = guard.rules()?.to_vec();
-                    let takes_datagrams = self.gateway.is_some();
-                    channel
-                        .offer(&Offer {
-                            rules,
-                            takes_datagrams,
-                        })
-                        .await?;
+                    let offer = self.offer(account)?;
+                    channel.offer(&offer).await?;
+                    offered = Some((offer, Instant::now()));
                 }
                 Message::Request(Request::Ping) => channel.answer(Ok(())).await?,
                 Message::Request(Request::Open(to)) => {
@@ -145,8 +151,8 @@ impl Server {
                     }
                     None => channel.answer(Err(Refusal::NotAllowed)).await?,
                 },
-                Message::Claim(ticket) => {
-                    let claimed = self.visitors.claim(account, ticket);
+                Message::Claim(visitor_id) => {
+                    let claimed = self.visitors.claim(account, visitor_id);
                     channel = self
                         .carry(channel, claimed.ok_or(Refusal::TimedOut))
                         .await?;
@@ -158,6 +164,14 @@ impl Server {
                 message = timeout(IDLE_TIMEOUT, channel.next_message()) => message??,
             };
         }
+    }
+
+    fn offer(&self, account: &Account) -> io::Result<Offer> {
+        let guard = account.guard().ok_or(io::ErrorKind::PermissionDenied)?;
+        Ok(Offer {
+            rules: guard.rules()?.to_vec(),
+            takes_datagrams: self.gateway.is_some(),
+        })
     }
 
     /// Answers, and relays the flow if there is one. Returns the channel for the next.
@@ -239,7 +253,7 @@ impl Server {
         &self,
         account: &Account,
         port: Port,
-    ) -> Result<(Tenancy, published::Listener), Refusal> {
+    ) -> Result<(Tenancy, PortListener), Refusal> {
         let name = account.name();
         if !account.may_publish(port) {
             warn_throttled!("refused to publish {port} for {name:?}: its `ports` do not cover it");
@@ -267,19 +281,19 @@ impl Server {
         holder: &Holder,
         channel: Channel,
         port: Port,
-        (mut tenancy, listener): (Tenancy, published::Listener),
+        (mut tenancy, listener): (Tenancy, PortListener),
     ) -> io::Result<()> {
         let serve = async move {
             match (listener, &self.gateway) {
-                (published::Listener::Tcp(listener), _) => {
+                (PortListener::Tcp(listener), _) => {
                     self.announce_visitors(&holder.account, channel, listener)
                         .await
                 }
-                (published::Listener::Udp(socket), Some(gateway)) => {
+                (PortListener::Udp(socket), Some(gateway)) => {
                     let opened = self.open_conduit(gateway, holder, channel).await?;
                     Err(forward::publish(opened, socket, self.shared.datagrams.clone()).await)
                 }
-                (published::Listener::Udp(_), None) => Ok(()),
+                (PortListener::Udp(_), None) => Ok(()),
             }
         };
         tokio::select! {
@@ -304,9 +318,9 @@ impl Server {
             };
             let visitor = Socket::new(stream);
             if let Some(seat) = account.admit(&self.shared)
-                && let Some(ticket) = self.visitors.admit(account, visitor, seat)
+                && let Some(visitor_id) = self.visitors.admit(account, visitor, seat)
             {
-                channel.announce(ticket).await?;
+                channel.announce(visitor_id).await?;
             }
         }
     }

@@ -34,7 +34,7 @@ pub struct Tenancy {
     _turn: OwnedMutexGuard<()>,
 }
 
-pub enum Listener {
+pub enum PortListener {
     Tcp(TcpListener),
     Udp(UdpSocket),
 }
@@ -42,7 +42,7 @@ pub enum Listener {
 impl Published {
     /// Takes the port from whichever of the account's channels has it: a client that restarted
     /// cannot close its old one.
-    pub async fn open(&self, ip: IpAddr, port: Port) -> io::Result<(Tenancy, Listener)> {
+    pub async fn open(&self, ip: IpAddr, port: Port) -> io::Result<(Tenancy, PortListener)> {
         let slot = self.slots().entry(port).or_default().clone();
         let mut number = 0;
         slot.requests.send_modify(|requests| {
@@ -52,8 +52,8 @@ impl Published {
         let turn = slot.turn.clone().lock_owned().await;
         let address = SocketAddr::new(ip, port.number.get());
         let listener = match port.is_udp {
-            true => Listener::Udp(datagrams::bind(address)?),
-            false => Listener::Tcp(tcp::listen(address)?),
+            true => PortListener::Udp(datagrams::bind(address)?),
+            false => PortListener::Tcp(tcp::listen(address)?),
         };
         Ok((
             Tenancy {

@@ -10,33 +10,34 @@ use tokio::time::sleep;
 use super::account::{Account, Seat};
 use crate::{
     relay::Socket,
-    tunnel::{OPEN_TIMEOUT, message::Ticket},
+    tunnel::{OPEN_TIMEOUT, message::VisitorId},
 };
 
-type Waiting = HashMap<Ticket, (Arc<Account>, Socket, Seat)>;
+type Waiting = HashMap<VisitorId, (Arc<Account>, Socket, Seat)>;
 
 #[derive(Clone, Default)]
 pub struct Visitors(Arc<Mutex<Waiting>>);
 
 impl Visitors {
     /// One that is not claimed in time is reset.
-    pub fn admit(&self, account: &Arc<Account>, visitor: Socket, seat: Seat) -> Option<Ticket> {
-        // Random, so that a ticket from before a restart, or of another server, claims nobody.
-        let ticket = getrandom::u64().ok()?.to_be_bytes();
+    pub fn admit(&self, account: &Arc<Account>, visitor: Socket, seat: Seat) -> Option<VisitorId> {
+        // Random, so that an ID from before a restart, or of another server, claims nobody.
+        let visitor_id = getrandom::u64().ok()?.to_be_bytes();
         self.waiting()
-            .insert(ticket, (account.clone(), visitor, seat));
+            .insert(visitor_id, (account.clone(), visitor, seat));
         let visitors = self.clone();
         tokio::spawn(async move {
             sleep(OPEN_TIMEOUT).await;
-            visitors.waiting().remove(&ticket);
+            visitors.waiting().remove(&visitor_id);
         });
-        Some(ticket)
+        Some(visitor_id)
     }
 
-    pub fn claim(&self, account: &Arc<Account>, ticket: Ticket) -> Option<(Socket, Seat)> {
+    pub fn claim(&self, account: &Arc<Account>, visitor_id: VisitorId) -> Option<(Socket, Seat)> {
         let mut waiting = self.waiting();
-        let (owner, ..) = waiting.get(&ticket)?;
-        let (_, visitor, seat) = Arc::ptr_eq(owner, account).then(|| waiting.remove(&ticket))??;
+        let (owner, ..) = waiting.get(&visitor_id)?;
+        let (_, visitor, seat) =
+            Arc::ptr_eq(owner, account).then(|| waiting.remove(&visitor_id))??;
         Some((visitor, seat))
     }
 
