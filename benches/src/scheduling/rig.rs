@@ -242,7 +242,8 @@ impl<Q: Queue> Rig<Q> {
             (view.acked, view.written) = (self.acked, self.written);
             view.window_end = self.window().end;
             view.objects = &self.objects[self.first_object..];
-            if let Some(slot) = self.oldest.iter().position(|&start| start == self.acked) {
+            if let Some(slot) = (0..self.links.len()).find(|&slot| self.oldest[slot] == self.acked)
+            {
                 let sent = &self.links[slot].flights[0];
                 let sent_at = Instant::from_nanos(sent.at);
                 view.oldest = Some(Flight::new(PathId::new(slot), sent.range.clone(), sent_at));

@@ -30,15 +30,10 @@ fn every_path_carries_data_under_every_load() {
             .count();
         let is_unlimited =
             ![Load::WINDOW, Load::OBJECTS].contains(&case.load) && kind != SchedulerKind::Redundant;
-        // DAPS deals out whole windows, and waits for each to be written.
-        let least = if kind == SchedulerKind::Daps {
-            0.5
-        } else {
-            0.7
-        };
-        // SOS leaves the farthest path idle while the bytes due on it lie past the window.
-        let may_idle = usize::from(kind == SchedulerKind::Sos && case.load == Load::WINDOW);
-        if carried + may_idle < case.paths || (is_unlimited && !(least..1.1).contains(&used)) {
+        // DAPS gives each path a whole window in turn, and a backlog of ten cannot feed several at once.
+        let starves = kind == SchedulerKind::Daps && case.load == Load::ALL[0] && case.paths > 2;
+        let least = if starves { 0.55 } else { 0.7 };
+        if carried < case.paths || (is_unlimited && !(least..1.05).contains(&used)) {
             idle.push(format!(
                 "{kind} {}: {carried} paths, {used:.2} of the rate",
                 case.id()
@@ -89,4 +84,13 @@ fn the_baselines_use_the_far_path_for_a_bulk_flow_without_rescheduling() {
         moving
     );
     assert!(moving[1] > moving[0] / 2, "{moving:?}");
+}
+
+#[test]
+fn every_subject_sends_with_a_backlog_of_the_callers_choice() {
+    let names: Vec<_> = Subject::all().map(Subject::name).collect();
+    assert_eq!((names[0], names[names.len() - 1]), ("auto", "sttf-moving"));
+    for subject in Subject::all() {
+        assert!(subject.connection(3, 50).send(100) >= 100, "{subject:?}");
+    }
 }

@@ -1,6 +1,6 @@
 //! What `auto` remembers of one path.
 
-use crate::model::TRAIN_SEGMENTS;
+use crate::model::{Limits, TRAIN_SEGMENTS};
 use crate::{Ack, Flight, Instant, Path};
 
 /// Few enough to follow a change within a few objects, and enough that one stall does not bar a path.
@@ -70,8 +70,8 @@ impl History {
     #[inline]
     pub fn on_ack(&mut self, ack: &Ack) {
         self.oldest_sent_at = self.oldest_sent_at.max(ack.sent_at);
-        let overdue =
-            (seconds(ack.now, ack.sent_at) - self.base_rtt).min(seconds(ack.now, self.last_ack_at));
+        let overdue = (seconds(ack.now, ack.sent_at) - self.base_rtt)
+            .at_most(seconds(ack.now, self.last_ack_at));
         self.last_ack_at = ack.now;
         if overdue > self.stall && self.rate > 0.0 && self.base_rtt > 0.0 {
             self.stall = self

@@ -14,7 +14,7 @@ use self::budget::Budget;
 use self::copies::Copies;
 use self::history::History;
 use self::outlook::Outlook;
-use crate::model::{Coming, Inflow, measures_first, retag};
+use crate::model::{Coming, Inflow, Limits, can_send_new, measures_first, retag};
 use crate::time::nanos;
 use crate::{Ack, Backlog, Flight, MAX_PATHS, Path, PathId, Scheduler, View};
 
@@ -85,30 +85,54 @@ impl Auto {
         ]
     }
 
+    /// Shares out what is unsent among up to `N` paths, or else copies what has been sent.
+    #[inline(always)]
+    fn plan<const N: usize>(&mut self, view: &View<'_>, paths: &[Path], backlog: &mut Backlog) {
+        let (unsent, coming) = (backlog.unsent(), self.inflow.observe(view));
+        if unsent > 0 && !can_send_new(view, backlog) {
+            return;
+        }
+        let mut outlooks = [Outlook::default(); N];
+        for (path, outlook) in paths.iter().zip(&mut outlooks) {
+            let history = &self.histories[path.id.index()];
+            *outlook = Outlook::of(view.now, path, history, unsent as f64, self.caution);
+        }
+        let outlooks = &outlooks[..paths.len().min(N)];
+
+        if unsent > 0 {
+            self.share_out::<N>(view, paths, backlog, outlooks, coming);
+        } else if (view.objects.last()).is_none_or(|object| object.end <= view.written) {
+            let histories = self.probes.then_some(&mut self.histories);
+            self.copies.plan(view, backlog, outlooks, histories);
+        }
+    }
+
     /// Goes from the path that would deliver last to the one that would deliver first. Each takes part
     /// only if those that are left would not finish without it.
-    fn share_out(
+    #[inline(always)]
+    fn share_out<const N: usize>(
         &self,
         view: &View<'_>,
+        paths: &[Path],
         backlog: &mut Backlog,
         outlooks: &[Outlook],
         coming: Coming,
     ) {
         let unsent = backlog.unsent() as f64;
-        let mut order: [usize; MAX_PATHS] = std::array::from_fn(|index| index);
+        let mut order: [usize; N] = std::array::from_fn(|index| index);
         let order = &mut order[..outlooks.len()];
-        order.sort_unstable_by(|&a, &b| {
-            outlooks[a]
-                .cautious_next()
-                .total_cmp(&outlooks[b].cautious_next())
-        });
+        let next = |index: usize| outlooks[index].cautious_next();
+        match order {
+            [_, _] if next(1) < next(0) => order.reverse(),
+            [_, _] => {}
+            _ => order.sort_unstable_by(|&a, &b| next(a).total_cmp(&next(b))),
+        }
         let first = &outlooks[order[0]];
         // The gaps that one path leaves must fit the others' segments, or they would leave as runts.
-        let may_lead =
-            self.sends_ahead && view.paths.iter().all(|path| path.mss == view.paths[0].mss);
+        let may_lead = self.sends_ahead && paths.iter().all(|path| path.mss == paths[0].mss);
         let mut any_leads = false;
         for rank in (0..order.len()).rev() {
-            let (path, own) = (&view.paths[order[rank]], &outlooks[order[rank]]);
+            let (path, own) = (&paths[order[rank]], &outlooks[order[rank]]);
             if !path.can_send() {
                 continue;
             }
@@ -121,7 +145,7 @@ impl Auto {
             let whole = left + coming.bytes as f64;
             let wants_more = left * own.rate < path.room() as f64 * rate;
             let sooner = unsent - left;
-            if rank > 0 && wants_more && whole > left.max(0.0) {
+            if rank > 0 && wants_more && whole > left.at_least(0.0) {
                 let early = left_for_early_start(own, quicker(), unsent, coming).min(whole);
                 let budget = || self.copies.budget.available();
                 if early > 0.0 && left <= 0.0 && measures_first(view, backlog, path, budget) {
@@ -185,35 +209,18 @@ impl Scheduler for Auto {
         if backlog.unsent() == 0 && !self.copies.is_due(view.now) {
             return;
         }
-        let mut outlooks = [Outlook::default(); MAX_PATHS];
         let [mut nearest, mut second] = [u64::MAX; 2];
-        for (path, outlook) in view.paths.iter().zip(&mut outlooks) {
-            let history = &mut self.histories[path.id.index()];
-            history.observe(view.now, path);
-            *outlook = Outlook::of(
-                view.now,
-                path,
-                history,
-                backlog.unsent() as f64,
-                self.caution,
-            );
-
+        for path in view.paths {
+            self.histories[path.id.index()].observe(view.now, path);
             let rtt = nanos(path.min_rtt);
             (nearest, second) = (nearest.min(rtt), second.min(nearest.max(rtt)));
         }
         self.nearest_rtts = [nearest, second];
-        let outlooks = &outlooks[..view.paths.len().min(MAX_PATHS)];
 
-        if backlog.unsent() > 0 && !outlooks.is_empty() {
-            let coming = self.inflow.observe(view);
-            self.share_out(view, backlog, outlooks, coming);
-        } else if view
-            .objects
-            .last()
-            .is_none_or(|object| object.end <= view.written)
-        {
-            let histories = self.probes.then_some(&mut self.histories);
-            self.copies.plan(view, backlog, outlooks, histories);
+        // Two paths are the usual case, and the compiler unrolls their loops.
+        match view.paths {
+            paths @ [_, _] => self.plan::<2>(view, paths, backlog),
+            paths => self.plan::<MAX_PATHS>(view, paths, backlog),
         }
     }
 

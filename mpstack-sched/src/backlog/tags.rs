@@ -170,6 +170,7 @@ impl Tags {
                 self.runs[before].len += after.len;
                 self.runs.drain(index..index + 2);
             }
+            (_, None) => self.runs.truncate(index),
             _ => drop(self.runs.remove(index)),
         }
     }

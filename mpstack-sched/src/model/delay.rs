@@ -1,8 +1,9 @@
 //! How long a path takes to deliver n packets, learned from its ACKs (Fahmi et al., IV-A2).
 //!
-//! A sample is a packet's round trip and the number n of packets in flight when it left. What the
-//! round trip exceeds the lowest by is the sum of n inter-packet delays. Samples are grouped by
-//! the power of two below n, and each group gives a mean and a bound.
+//! A sample is a packet's round trip and the number n of packets in flight when it left. If they
+//! left together, what the round trip exceeds the lowest by is the sum of n inter-packet delays. In
+//! a running stream the first of them left up to a round trip earlier, and that is added. Samples
+//! are grouped by the power of two below n, and each group gives a mean and a bound.
 //!
 //! Times are nanoseconds.
 
@@ -24,6 +25,9 @@ const MAX_SAMPLES: usize = 96;
 /// Fewer samples than this say little about their spread.
 const FEW_SAMPLES: usize = 4;
 
+/// A group with this many times the samples of another is trusted over it.
+const OVERRULES: usize = 3;
+
 /// With fewer fresh samples than this a path's delay is in doubt, and old ones fill the gap.
 const ENOUGH_SAMPLES: usize = 8;
 
@@ -39,6 +43,8 @@ struct Sample {
     acked_at: Instant,
     rtt: f32,
     packets: u32,
+    /// Whether it left in the first round trip after a pause.
+    is_early: bool,
 }
 
 impl Sample {
@@ -55,6 +61,10 @@ pub(crate) struct DelayCurve {
     pub(super) bound: [f64; GROUPS + 1],
     /// How much too high the means may be, given how few fresh samples show them.
     pub(super) doubt: f64,
+    /// A packet's time on the link, or zero while that has not been measured.
+    pub(super) per_packet: f64,
+    /// The widest standard deviation of any group.
+    pub deviation: f64,
 }
 
 impl DelayCurve {
@@ -66,7 +76,7 @@ impl DelayCurve {
         interpolate(&self.mean, packets)
     }
 
-    /// The delay that `packets` exceed with probability ε, if delays are normal.
+    /// The delay that `packets` exceed with probability ε, as far as the samples show.
     #[inline]
     pub fn bound(&self, packets: u32) -> f64 {
         interpolate(&self.bound, packets)
@@ -118,6 +128,8 @@ pub(crate) struct DelayEstimator {
     next_fit: Instant,
     /// When the path was last seen repairing a loss.
     recovering_at: Option<Instant>,
+    /// When that first round trip ends.
+    early_until: Instant,
 }
 
 impl Default for DelayEstimator {
@@ -133,6 +145,7 @@ impl Default for DelayEstimator {
             deviations: 0.0,
             next_fit: Instant::ZERO,
             recovering_at: None,
+            early_until: Instant::ZERO,
         }
     }
 }
@@ -158,6 +171,7 @@ impl DelayEstimator {
             acked_at: ack.now,
             rtt,
             packets: packets as u32,
+            is_early: ack.sent_at < self.early_until,
         });
         self.valid_until = self.valid_until.min(self.next_fit);
     }
@@ -167,6 +181,9 @@ impl DelayEstimator {
     pub fn refresh(&mut self, now: Instant, path: &Path, epsilon: f64, max_age: Duration) -> bool {
         if path.in_recovery {
             self.recovering_at = Some(now);
+        }
+        if path.in_flight == 0 {
+            self.early_until = now + path.min_rtt;
         }
         if now < self.valid_until && epsilon == self.epsilon {
             return false;
@@ -188,6 +205,7 @@ impl DelayEstimator {
             0 => UNKNOWN_PACKET_TIME,
             rate => path.segment() as f64 * 1e9 / rate as f64,
         };
+        self.curve.per_packet = if path.link_rate > 0 { per_packet } else { 0.0 };
         self.fit(nanos(path.min_rtt) as f64, per_packet);
         if fresh < ENOUGH_SAMPLES {
             self.curve.doubt = f64::INFINITY;
@@ -218,6 +236,7 @@ impl DelayEstimator {
             return;
         };
         let widest = known().fold(0.0, |widest, group| group.deviation.max(widest));
+        self.curve.deviation = widest;
         let deviation = |group: &Summary| match group.count {
             ..FEW_SAMPLES => widest,
             _ => group.deviation,
@@ -242,32 +261,64 @@ impl DelayEstimator {
                 }
                 None => (mean + mean.min(packets / 2.0 * per_packet), margin),
             };
-            highest_mean = highest_mean.max(mean);
-            highest_bound = highest_bound.max(mean + margin);
+            // Fewer packets take no longer than more do, so a larger group with far more samples
+            // overrules this one. Without the link's rate, the groups are scaled too unlike for that.
+            let needed = OVERRULES * group.map_or(0, |group| group.count).max(FEW_SAMPLES);
+            let larger = groups[knot..].iter().flatten();
+            let surer =
+                larger.filter(|larger| larger.count >= needed && self.curve.per_packet > 0.0);
+            let bound = surer.fold(mean + margin, |bound, surer| {
+                bound.min(surer.mean + self.deviations * surer.deviation)
+            });
+            highest_mean = highest_mean.max(mean.min(bound));
+            highest_bound = highest_bound.max(bound);
             (self.curve.mean[knot], self.curve.bound[knot]) = (highest_mean, highest_bound);
         }
     }
 
     /// A group's delays, each scaled to the group's power of two.
     fn summarise(&self, group: usize, min_rtt: f64, per_packet: f64) -> Summary {
-        let (mut delays, mut count) = ([0.0; MAX_SAMPLES], 0);
+        let (mut delays, mut shrunk, mut count) = ([0.0; MAX_SAMPLES], 0.0, 0);
         let packets = f64::from(1u32 << group);
-        for sample in self.samples.iter().filter(|sample| sample.group() == group) {
-            let delay = (f64::from(sample.rtt) - min_rtt).max(0.0);
-            let each = (delay / f64::from(sample.packets)).min(per_packet);
-            delays[count] = delay - each * (f64::from(sample.packets) - packets);
+        let members = || self.samples.iter().filter(|sample| sample.group() == group);
+        // A first flight also waits for its own jitter, which a running stream overlaps. Mixing the
+        // two would pass for spread, and a long transfer ends as a running stream.
+        let is_running = members().filter(|sample| !sample.is_early).count() >= ENOUGH_SAMPLES;
+        for sample in members().filter(|sample| !(is_running && sample.is_early)) {
+            let in_flight = f64::from(sample.packets);
+            let waited = (f64::from(sample.rtt) - min_rtt).max(0.0);
+            let delay = (in_flight * self.curve.per_packet).clamp(waited, waited + min_rtt);
+            let each = (delay / in_flight).min(per_packet);
+            delays[count] = delay - each * (in_flight - packets);
+            // Scaling in proportion divides the variance by n², where equation 2 has it grow with n.
+            shrunk += if self.curve.per_packet == 0.0 {
+                in_flight / packets
+            } else {
+                1.0
+            };
             count += 1;
         }
-        let delays = &delays[..count];
+        let (delays, samples) = (&delays[..count], count as f64);
+        let (mean, deviation) = (delays.mean(), delays.population_std_dev());
+        let cubed = |delay: &f64| ((delay - mean) / deviation.max(1.0)).powi(3);
+        let skewness = delays.iter().map(cubed).mean();
+        // That of a further sample from this mean.
+        let further = (shrunk / samples * (samples + 1.0) / (samples - 1.0).max(1.0)).sqrt();
         Summary {
             packets,
-            mean: delays.mean(),
-            // That of a further sample from this mean.
-            deviation: delays.population_std_dev()
-                * ((count + 1) as f64 / (count - 1).max(1) as f64).sqrt(),
+            mean,
+            deviation: deviation * further * widening(self.deviations, count, skewness),
             count,
         }
     }
+}
+
+/// How much wider than the normal quantile `z` a margin must be: Student's correction for few
+/// samples, and Cornish and Fisher's for a long tail, each to the first order.
+fn widening(z: f64, samples: usize, skewness: f64) -> f64 {
+    let freedom = (samples.max(FEW_SAMPLES) - 1) as f64;
+    let student = 1.0 / (1.0 - (z * z + 1.0) / (4.0 * freedom)).max(0.5);
+    student + skewness.max(0.0) * (z - 1.0 / z).max(0.0) / 6.0
 }
 
 #[derive(Clone, Copy)]

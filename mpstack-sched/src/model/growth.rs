@@ -48,6 +48,17 @@ impl Window {
     }
 }
 
+/// The rounds after this one that arrive before what another path sends now: those k ≥ 1 for which
+/// k·rtt + rtt/2 is below `other_rtt`/2.
+#[inline]
+pub(crate) fn later_rounds_sooner(rtt: u64, other_rtt: u64) -> u64 {
+    if other_rtt <= rtt.saturating_mul(3) {
+        0
+    } else {
+        (other_rtt - rtt - 1) / (2 * rtt)
+    }
+}
+
 /// How fast a path's window has been growing in congestion avoidance. Coupled controls give a
 /// weak path far less than Reno's one segment per round, and CUBIC can give it far more.
 #[derive(Clone, Copy, Debug)]

@@ -79,7 +79,7 @@ impl Coming {
 }
 
 impl Inflow {
-    #[inline]
+    #[inline(always)]
     pub fn observe(&mut self, view: &View<'_>) -> Coming {
         let bytes = unwritten(view);
         if bytes == 0 {

@@ -67,6 +67,14 @@ pub(crate) fn keep_tags(view: &View<'_>, backlog: &mut Backlog) {
     }
 }
 
+/// Whether any unsent byte could leave now, whatever its tag.
+#[inline]
+pub(crate) fn can_send_new(view: &View<'_>, backlog: &Backlog) -> bool {
+    backlog.unsent() > 0
+        && backlog.first_unsent() < view.window_end
+        && view.paths.iter().any(Path::can_send)
+}
+
 /// Whether the window of `path` has room for a segment beyond those already tagged for it.
 #[inline]
 pub(crate) fn starved(path: &Path, backlog: &Backlog) -> bool {

@@ -5,7 +5,8 @@
 //! running minimum once. We use every probed path, and seek the minimum anew in each round.
 
 use crate::model::{
-    Copies, GrowthMeter, Unblocker, Window, keep_tags, nearest, ranked, starved, unwritten,
+    Copies, GrowthMeter, Unblocker, Window, keep_tags, later_rounds_sooner, nearest, ranked,
+    starved, unwritten,
 };
 use crate::{Backlog, Flight, Instant, MAX_PATHS, Path, PathId, Scheduler, View};
 
@@ -120,14 +121,14 @@ impl Etc {
     }
 
     /// The simulation's first round for the `left` bytes: each path sends what the others would not
-    /// have had acknowledged before its own first ACK.
+    /// deliver sooner. The paper orders rounds by their ACKs, but a transfer ends on arrival.
     fn fill_windows(&self, view: &View<'_>, backlog: &mut Backlog, left: u64) {
         backlog.untag_all();
         let has_room = |path: &Path| self.planned & bit(path) != 0 && path.can_send();
         for path in ranked(view.paths, |path| has_room(path).then(|| path.rtt())) {
             let nearer = self.planned(view).filter(|other| other.rtt() < path.rtt());
             let wanted = nearer.fold(left, |left, other| {
-                let later = match (path.rtt() - 1) / other.rtt() - 1 {
+                let later = match later_rounds_sooner(other.rtt(), path.rtt()) {
                     0 => 0,
                     rounds => Window::of(other).sent_in_next(rounds),
                 };
@@ -171,6 +172,9 @@ impl Scheduler for Etc {
         else {
             return;
         };
+        // Copies cost money on a metered path, so new data probes it.
+        let metered = view.paths.iter().filter(|path| path.metered);
+        let probed = metered.fold(probed, |all, path| all | bit(path));
         for path in view.paths.iter().filter(|path| probed & bit(path) == 0) {
             self.probes.catch_up(view, backlog, path);
         }

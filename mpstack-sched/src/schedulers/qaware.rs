@@ -5,7 +5,7 @@
 //! service time S is the round trip without the local wait. Packets go, first come first served,
 //! to the facility with the least (n + 1)·S.
 
-use crate::model::{Unblocker, keep_tags, starved};
+use crate::model::{Limits, Unblocker, keep_tags, starved};
 use crate::time::nanos;
 use crate::{Ack, Backlog, MAX_PATHS, Path, PathId, Scheduler, View};
 
@@ -65,7 +65,7 @@ impl QAware {
     #[inline]
     fn observe(&mut self, path: &Path) -> f64 {
         let server = &mut self.servers[path.id.index()];
-        let service_time = server.map_or(path.rtt() as f64, |server| server.service_time);
+        let service_time = server.map_or_else(|| path.rtt() as f64, |server| server.service_time);
         let min_rtt = nanos(path.min_rtt).max(1);
         *server = Some(Server {
             service_time,
@@ -78,9 +78,9 @@ impl QAware {
 
     /// The place in the view of the path with the least wait or, if its queue is full, of the best
     /// that would otherwise stand idle.
-    #[inline]
-    fn choose(&self, view: &View<'_>, backlog: &Backlog, all: &[Facility]) -> Option<usize> {
-        let indices = 0..view.paths.len();
+    #[inline(always)]
+    fn choose(&self, paths: &[Path], backlog: &Backlog, all: &[Facility]) -> Option<usize> {
+        let indices = 0..all.len();
         let better = |best: usize, next: usize| {
             if all[next].2 < all[best].2 {
                 next
@@ -93,14 +93,39 @@ impl QAware {
             return Some(best);
         }
         let would_idle = |&index: &usize| {
-            let path = &view.paths[index];
+            let path = &paths[index];
             all[index].1 + u64::from(path.local_queue) < self.queue_limit && starved(path, backlog)
         };
         // The best path's queue is still to be sent, unless its window holds it up.
-        indices
-            .filter(|_| !starved(&view.paths[best], backlog))
-            .filter(would_idle)
-            .reduce(better)
+        if starved(&paths[best], backlog) {
+            return None;
+        }
+        let mut idle = None;
+        for index in indices.filter(|&index| index != best).filter(would_idle) {
+            idle = Some(idle.map_or(index, |other| better(other, index)));
+        }
+        idle
+    }
+
+    /// Equation 3, for up to `N` paths.
+    #[inline(always)]
+    fn assign<const N: usize>(&mut self, paths: &[Path], backlog: &mut Backlog) {
+        let mut facilities = [(0.0, 0, 0.0); N];
+        let facilities = &mut facilities[..paths.len().min(N)];
+        for (facility, path) in facilities.iter_mut().zip(paths) {
+            let service_time = self.observe(path);
+            let ours = backlog.tagged(path.id).div_ceil(path.segment());
+            let n = ours + u64::from(path.local_queue);
+            *facility = (service_time, ours, (n + 1) as i64 as f64 * service_time);
+        }
+        while backlog.untagged() > 0
+            && let Some(index) = self.choose(paths, backlog, facilities)
+        {
+            let ((service_time, ours, wait), path) = (&mut facilities[index], &paths[index]);
+            backlog.tag(path.id, path.segment());
+            *ours += 1;
+            *wait += *service_time;
+        }
     }
 }
 
@@ -115,26 +140,11 @@ impl Scheduler for QAware {
 
     fn schedule(&mut self, view: &View<'_>, backlog: &mut Backlog) {
         keep_tags(view, backlog);
-
-        let mut facilities = [(0.0, 0, f64::INFINITY); MAX_PATHS];
-        for (facility, path) in facilities.iter_mut().zip(view.paths) {
-            let service_time = self.observe(path);
-            let ours = backlog.tagged(path.id).div_ceil(path.segment());
-            let n = ours + u64::from(path.local_queue);
-            *facility = (service_time, ours, (n + 1) as f64 * service_time);
+        // Two paths are the usual case, and the compiler unrolls their loops.
+        match view.paths {
+            paths @ [_, _] => self.assign::<2>(paths, backlog),
+            paths => self.assign::<MAX_PATHS>(paths, backlog),
         }
-
-        // Equation 3.
-        while backlog.untagged() > 0 {
-            let Some(index) = self.choose(view, backlog, &facilities) else {
-                break;
-            };
-            let ((service_time, ours, wait), path) = (&mut facilities[index], &view.paths[index]);
-            backlog.tag(path.id, path.segment());
-            *ours += 1;
-            *wait += *service_time;
-        }
-
         self.unblocker.run(view, backlog, true);
     }
 
@@ -145,13 +155,13 @@ impl Scheduler for QAware {
             return;
         };
         let queued = f64::from(ack.local_queue_at_send) * server.mss as f64;
-        let wait = if server.rate > 0 {
+        let wait = if ack.local_queue_at_send > 0 && server.rate > 0 {
             queued * 1e9 / server.rate as f64
         } else {
             0.0
         };
         let rtt = ack.now.as_nanos().saturating_sub(ack.sent_at.as_nanos()) as f64;
-        let sample = (rtt - wait).max(server.min_rtt as f64);
+        let sample = (rtt - wait).at_least(server.min_rtt as f64);
         server.service_time = self.alpha * server.service_time + (1.0 - self.alpha) * sample;
     }
 

@@ -7,7 +7,8 @@
 use std::time::Duration;
 
 use crate::model::{
-    DelayEstimator, Inflow, PathBound, Unblocker, measures_first, ranked, retag, unwritten,
+    Coming, DelayEstimator, Inflow, PathBound, Unblocker, can_send_new, measures_first, ranked,
+    retag, unwritten,
 };
 use crate::{Ack, Backlog, Flight, Instant, MAX_PATHS, Object, Path, PathId, Scheduler, View};
 
@@ -18,6 +19,9 @@ const LONG_BURST: u64 = 32 * 1024;
 /// The most segments that are copied to measure a path: enough to show how delay grows with them.
 const PROBE_SEGMENTS: u64 = 16;
 
+/// A path counts as steady beside one whose delay deviates this many times as much.
+const STEADIER: f64 = 4.0;
+
 /// Splits each object so that the time by which all of it has arrived, with probability 1 − ε,
 /// is as low as possible. A path whose delay varies gets less, or nothing.
 ///
@@ -26,6 +30,8 @@ const PROBE_SEGMENTS: u64 = 16;
 #[derive(Clone, Debug)]
 pub struct Sos {
     epsilon: f64,
+    /// The number of paths that share ε.
+    varying_paths: u8,
     max_sample_age: Duration,
     models: [Option<Box<(DelayEstimator, PathBound)>>; MAX_PATHS],
     /// What the last plan was made for, if it left nothing to decide.
@@ -80,6 +86,7 @@ impl Default for Sos {
     fn default() -> Self {
         Self {
             epsilon: 0.05,
+            varying_paths: 1,
             max_sample_age: Duration::from_secs(10),
             models: Default::default(),
             settled: None,
@@ -110,9 +117,10 @@ impl Sos {
         self
     }
 
+    #[inline]
     fn update_models(&mut self, view: &View<'_>) {
-        // Equation 2 shares ε out among the paths.
-        let epsilon = self.epsilon / f64::from(view.paths.len() as u8);
+        let mut refitted = false;
+        let epsilon = self.epsilon / f64::from(self.varying_paths);
         for path in view.paths {
             let (delays, bound) = &mut **self.models[path.id.index()].get_or_insert_with(|| {
                 let delays = DelayEstimator::default();
@@ -120,33 +128,51 @@ impl Sos {
                 Box::new((delays, bound))
             });
             if delays.refresh(view.now, path, epsilon, self.max_sample_age) {
-                *bound = PathBound::new(path, delays.curve());
-            } else {
-                bound.update(path);
+                bound.refit(path, delays.curve());
+                refitted = true;
             }
+            bound.advance(view.now, path);
+        }
+        if refitted {
+            self.varying_paths = self.count_varying(view);
         }
     }
 
-    /// Tags each path's share. Returns false if a path has room left for a later object.
-    fn plan(&mut self, view: &View<'_>, backlog: &mut Backlog, burst: u64) -> Option<bool> {
+    /// Equation 2 shares ε out among all paths. One that is far steadier than another needs no share:
+    /// it cannot be late by much.
+    fn count_varying(&self, view: &View<'_>) -> u8 {
+        let model = |path: &Path| self.models[path.id.index()].as_deref();
+        let deviations =
+            || (view.paths.iter().filter_map(model)).map(|(delays, _)| delays.curve().deviation);
+        let widest = deviations().fold(0.0, f64::max);
+        let varying = deviations().filter(|&deviation| STEADIER * deviation >= widest);
+        varying.count().max(1) as u8
+    }
+
+    /// Tags the shares of up to `N` paths. Returns false if one has room left for a later object.
+    #[inline(always)]
+    fn plan<const N: usize>(
+        &mut self,
+        view: &View<'_>,
+        paths: &[Path],
+        backlog: &mut Backlog,
+        burst: u64,
+    ) -> Option<bool> {
         let bound = |path: &Path| {
             self.models[path.id.index()]
                 .as_deref()
                 .map(|model| &model.1)
         };
-        let mut all = [bound(view.paths.first()?)?; MAX_PATHS];
-        for (slot, path) in all.iter_mut().zip(view.paths) {
+        let mut all = [bound(paths.first()?)?; N];
+        for (slot, path) in all.iter_mut().zip(paths) {
             *slot = bound(path)?;
         }
-        let all = all.get(..view.paths.len())?;
+        let all = all.get(..paths.len())?;
         // No path need start early on an object if one alone keeps up with its writer.
         let coming = self.inflow.observe(view);
-        let nearest = all
-            .iter()
-            .min_by(|a, b| a.propagation().total_cmp(&b.propagation()))?;
-        let whole = backlog.unsent() + coming.bytes;
-        let lags = coming.bytes > 0 && nearest.rate() * coming.seconds() * 1e9 < whole as f64;
-        let whole = if lags { whole } else { backlog.unsent() };
+        let unsent = backlog.unsent();
+        let lags = || coming.bytes > 0 && !keeps_up(all, unsent, coming);
+        let whole = || unsent + if lags() { coming.bytes } else { 0 };
         let admitted = backlog.unsent()
             - view
                 .written
@@ -159,14 +185,14 @@ impl Sos {
         };
 
         // Only paths with room can send before the next plan, so only their shares are needed.
-        let alone = view.paths.iter().filter(|path| path.can_send()).count() == 1;
+        let alone = paths.iter().filter(|path| path.can_send()).count() == 1;
         let first_arrival = |path: &Path| {
             let bound = bound(path).filter(|_| path.can_send())?;
             Some(if alone { 0 } else { bound.time(1).to_bits() })
         };
-        let (mut shares, mut count) = ([(PathId::new(0), 0, 0); MAX_PATHS], 0);
+        let (mut shares, mut count) = ([(PathId::new(0), 0, 0); N], 0);
         let mut settled = true;
-        for path in ranked(view.paths, first_arrival) {
+        for path in ranked(paths, first_arrival) {
             // The others deliver this much sooner, so the objects before that point leave nothing
             // for this path, and count as data in flight (section III-B2).
             let sooner = bound(path)?.sooner(all, 1);
@@ -175,16 +201,22 @@ impl Sos {
             }
             let hint = &mut self.last_object[path.id.index()];
             let skip = sooner.saturating_add(slack);
-            let size = through_object_at(view, backlog, path.id, skip, hint).unwrap_or(whole);
+            let size = through_object_at(view, backlog, path.id, skip, hint).unwrap_or_else(whole);
             if sooner >= size {
                 break;
             }
-            if sooner >= backlog.unsent() && measures_first(view, backlog, path, || u64::MAX) {
+            if sooner >= unsent && measures_first(view, backlog, path, || u64::MAX) {
                 settled = false;
                 continue;
             }
-            let room = path.room().min(admitted + path.segment() - 1) / path.segment();
-            let bytes = bound(path)?.share(all, size, room) * path.segment();
+            let room = bound(path)?.room().min(admitted + path.segment() - 1) / path.segment();
+            if room == 0 && path.in_flight > 0 {
+                continue;
+            }
+            let bytes = match bound(path)?.is_brief(room) {
+                true => room.max(1) * path.segment(),
+                false => bound(path)?.share(all, size, room) * path.segment(),
+            };
             let (sooner, bytes) = match size > backlog.unsent() && sooner > 0 {
                 // It takes the last that is written, and leaves the rest to the quicker paths.
                 true => {
@@ -200,7 +232,7 @@ impl Sos {
         // The paper leaves open which bytes make up a share. Those that arrive in order need the
         // least buffer.
         let shares = &mut shares[..count];
-        if lags {
+        if count > 1 && lags() {
             shares.reverse();
         }
         for &mut (path, sooner, bytes) in shares {
@@ -215,9 +247,13 @@ impl Sos {
         let bound = |path: &Path| Some(&self.models[path.id.index()].as_deref()?.1);
         let holder = view.path(tail.path)?;
         let finish = bound(holder)?.arrival_of(holder.in_flight);
-        for path in view.paths.iter().filter(|path| path.id != holder.id) {
+        // A round trip does not show which way the delay varies, so a request or another lone
+        // segment tries any nearer path.
+        let is_lone = view.written.saturating_sub(view.acked) <= holder.segment();
+        for path in (view.paths.iter()).filter(|path| path.id != holder.id && !path.metered) {
             let train = (PROBE_SEGMENTS * path.segment()).saturating_sub(path.in_flight);
-            if bound(path)?.at_best(path.in_flight) < finish {
+            let is_nearer = path.min_rtt < holder.min_rtt;
+            if (is_lone && is_nearer) || bound(path)?.at_best(path.in_flight) < finish {
                 let start = tail.range.end.saturating_sub(train.min(path.sendable()));
                 backlog.duplicate(path.id, start.max(tail.range.start)..tail.range.end);
             }
@@ -231,6 +267,7 @@ impl Sos {
         for path in view.paths.iter().filter(|path| path.in_flight == 0) {
             if view.now.since(path.last_sent_at) > self.max_sample_age
                 && path.bytes_acked > 0
+                && !path.metered
                 && backlog.tagged(path.id) + backlog.duplicates_waiting(path.id) == 0
             {
                 let train = path.sendable().min(PROBE_SEGMENTS * path.segment());
@@ -252,6 +289,13 @@ impl Sos {
     }
 }
 
+/// Whether the nearest path alone sends the rest of an object as fast as it is written.
+fn keeps_up(paths: &[&PathBound], unsent: u64, coming: Coming) -> bool {
+    let nearest = (paths.iter()).min_by(|a, b| a.propagation().total_cmp(&b.propagation()));
+    nearest
+        .is_some_and(|path| path.rate() * coming.seconds() * 1e9 >= (unsent + coming.bytes) as f64)
+}
+
 /// How much of what is written `path` may take, so that all carry the object in the ratio of their
 /// rates. A far path then works while that costs nothing, and the nearest has no queue at the end.
 fn due(view: &View<'_>, backlog: &Backlog, path: &Path, carried: &[u64; MAX_PATHS]) -> u64 {
@@ -267,7 +311,7 @@ fn due(view: &View<'_>, backlog: &Backlog, path: &Path, carried: &[u64; MAX_PATH
 
 /// The bytes still to send up to the end of the object that holds the unsent byte number `skip`,
 /// if all of that object is written.
-#[inline]
+#[inline(always)]
 fn through_object_at(
     view: &View<'_>,
     backlog: &Backlog,
@@ -297,10 +341,14 @@ impl Scheduler for Sos {
         if !only_sent || self.settled != Some(situation) {
             let burst = retag(view, backlog);
             self.settled = None;
-            let is_open = backlog.first_unsent() < view.window_end;
-            if backlog.unsent() > 0 && is_open && view.paths.iter().any(Path::can_send) {
+            if can_send_new(view, backlog) {
                 self.update_models(view);
-                self.settled = (self.plan(view, backlog, burst) == Some(true)).then_some(situation);
+                // Two paths are the usual case, and the compiler unrolls their loops.
+                let settled = match view.paths {
+                    paths @ [_, _] => self.plan::<2>(view, paths, backlog, burst),
+                    paths => self.plan::<MAX_PATHS>(view, paths, backlog, burst),
+                };
+                self.settled = (settled == Some(true)).then_some(situation);
             }
         }
         if backlog.untagged() > 0 {
@@ -329,8 +377,9 @@ impl Scheduler for Sos {
 
     fn on_ack(&mut self, ack: &Ack) {
         self.settled = None;
-        if let Some((delays, _)) = self.models[ack.path.index()].as_deref_mut() {
+        if let Some((delays, bound)) = self.models[ack.path.index()].as_deref_mut() {
             delays.record(ack);
+            bound.on_ack(ack.sent_at);
         }
     }
 

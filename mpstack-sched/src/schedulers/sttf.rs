@@ -8,7 +8,7 @@
 
 use std::time::Duration;
 
-use crate::model::{Unblocker, Window, ranked, retag};
+use crate::model::{Unblocker, Window, later_rounds_sooner, ranked, retag};
 use crate::time::nanos;
 use crate::{Backlog, Path, Scheduler, View};
 
@@ -84,6 +84,7 @@ impl Scheduler for Sttf {
             }
             let next_rtt = self.rtt(view, next);
             for path in view.paths {
+                // Algorithm 3, inverted.
                 let rounds = later_rounds_sooner(self.rtt(view, path), next_rtt);
                 if rounds > 0 {
                     let later = Window::of(path)
@@ -101,16 +102,5 @@ impl Scheduler for Sttf {
         if let Some(unblocker) = &mut self.unblocker {
             unblocker.run(view, backlog, false);
         }
-    }
-}
-
-/// Algorithm 3 inverted: the number of rounds k ≥ 1 whose transfer time k·rtt + rtt/2 is below
-/// `other_rtt`/2.
-#[inline]
-fn later_rounds_sooner(rtt: u64, other_rtt: u64) -> u64 {
-    if other_rtt <= rtt.saturating_mul(3) {
-        0
-    } else {
-        (other_rtt - rtt - 1) / (2 * rtt)
     }
 }

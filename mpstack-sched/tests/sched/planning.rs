@@ -59,7 +59,7 @@ fn etc_plans_again_after_a_loss_and_after_a_unit_but_not_before() {
     }
 }
 
-/// The near path's three rounds of 10, 20 and 40 segments are acknowledged before the far one's first.
+/// The near path's three rounds of 10, 20 and 40 segments arrive before the far one's first.
 #[test]
 fn etc_simulates_no_more_than_is_left_or_than_the_window_admits() {
     for (segments, window, far) in [
@@ -68,7 +68,7 @@ fn etc_simulates_no_more_than_is_left_or_than_the_window_admits() {
         (9000, 70, 0),
         (9000, 9000, 10),
     ] {
-        let mut frozen = Frozen::new(&[(10, 10), (35, 10)], segments);
+        let mut frozen = Frozen::new(&[(10, 10), (60, 10)], segments);
         frozen.window_end = window * MSS;
         assert_eq!(frozen.schedule(&mut Etc::default()), [10, far]);
     }
@@ -103,6 +103,14 @@ fn etc_sends_only_duplicates_on_an_unprobed_path() {
     frozen.pull(0);
     frozen.schedule(&mut scheduler);
     assert_eq!(frozen.pull(1), [1, 2, 3]);
+}
+
+#[test]
+fn etc_probes_a_metered_path_with_new_data() {
+    let mut frozen = Frozen::new(&[(50, 10), (10, 3)], 100);
+    (frozen.paths[1].bytes_acked, frozen.paths[1].metered) = (0, true);
+    assert_eq!(frozen.schedule(&mut Etc::default()), [10, 3]);
+    assert_eq!(frozen.backlog.duplicates_waiting(id(1)), 0);
 }
 
 /// Teaches SOS that n packets take n × `per_packet_ms` on a path, give or take `spread_ms`.
@@ -169,6 +177,61 @@ fn sos_leaves_a_varying_path_and_measures_it_with_copies_when_its_samples_have_a
         frozen.schedule(&mut scheduler);
         assert_eq!(frozen.pull(0), copies);
     }
+}
+
+#[test]
+fn sos_copies_a_lone_segment_onto_a_nearer_path_unless_that_is_metered() {
+    for (metered, copies) in [(false, vec![1]), (true, vec![])] {
+        let (mut frozen, mut scheduler) = (Frozen::new(&[(10, 100), (11, 100)], 1), Sos::default());
+        for _ in 0..2 {
+            teach(&mut frozen, &mut scheduler, 0, 40, 0);
+        }
+        teach(&mut frozen, &mut scheduler, 1, 1, 0);
+        frozen.paths[0].metered = metered;
+        assert_eq!(frozen.schedule(&mut scheduler), [0, 1]);
+        frozen.pull(1);
+        scheduler.on_sent(&Flight::new(id(1), 0..MSS, frozen.now));
+        frozen.schedule(&mut scheduler);
+        assert_eq!(frozen.pull(0), copies);
+    }
+}
+
+/// Two links of one segment a millisecond, whose rate the transport has measured.
+fn measured(segments: u64) -> (Frozen, Sos) {
+    let (mut frozen, mut scheduler) = (
+        Frozen::new(&[(10, 900), (40, 900)], segments),
+        Sos::default(),
+    );
+    (frozen.paths[0].link_rate, frozen.paths[1].link_rate) = (1000 * MSS, 1000 * MSS);
+    teach(&mut frozen, &mut scheduler, 0, 1, 0);
+    teach(&mut frozen, &mut scheduler, 1, 1, 0);
+    (frozen, scheduler)
+}
+
+#[test]
+fn sos_does_not_count_what_has_crossed_the_link_as_waiting() {
+    for (elapsed_ms, shares) in [(0, [45, 10]), (20, [35, 20])] {
+        let (mut frozen, mut scheduler) = measured(55);
+        frozen.schedule(&mut scheduler);
+        frozen.paths[1].in_flight = 20 * MSS;
+        frozen.now += ms(elapsed_ms);
+        // This only has it plan again.
+        scheduler.on_loss(id(0), frozen.now);
+        assert_eq!(frozen.schedule(&mut scheduler), shares);
+    }
+}
+
+#[test]
+fn sos_holds_back_what_would_only_wait_in_a_links_queue() {
+    let (mut frozen, mut scheduler) = measured(5000);
+    // 100 ms on the near path, and on the far one 1.5 times the 72 ms that 32 segments take.
+    let [near, far] = frozen.schedule(&mut scheduler)[..] else {
+        unreachable!()
+    };
+    assert!(
+        near.abs_diff(100) <= 1 && far.abs_diff(108) <= 1,
+        "{near} and {far}"
+    );
 }
 
 #[test]

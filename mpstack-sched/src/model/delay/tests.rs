@@ -52,14 +52,15 @@ fn assert_ms(nanos: f64, ms: f64) {
 }
 
 #[test]
-fn the_margin_is_the_normal_quantile_of_the_samples() {
+fn the_margin_is_students_quantile_of_the_samples() {
     let mut probe = Probe::new();
     for delay_ms in [2.0, 2.0, 10.0, 10.0] {
         probe.sample(1, delay_ms);
     }
     assert_ms(probe.curve().mean(1), 6.0);
-    // 1.96 deviations of a fifth sample, which is 4 × √(5 / 3).
-    assert_ms(probe.curve().bound(1), 6.0 + 10.121);
+    // The deviation of a fifth sample is 4 × √(5 / 3), and t(0.975, 3) is 3.18.
+    let deviations = (probe.curve().bound(1) / MS - 6.0) / 5.164;
+    assert!((3.18..3.3).contains(&deviations), "{deviations}");
 }
 
 #[test]
@@ -69,6 +70,29 @@ fn one_packets_jitter_is_not_multiplied_once_the_links_rate_is_known() {
     probe.sample(4, 30.0);
     assert_ms(probe.curve().mean(128), 30.0 + 124.0);
     assert_ms(probe.curve().mean(1), 30.0 - 3.0);
+}
+
+#[test]
+fn a_burst_and_a_running_stream_teach_the_same_curve() {
+    let mut probe = Probe::new();
+    probe.path.link_rate = probe.path.mss * 1000;
+    for delay_ms in [64.0, 44.0, 64.0, 44.0] {
+        probe.sample(64, delay_ms);
+    }
+    assert_ms(probe.curve().bound(64), 64.0);
+}
+
+#[test]
+fn a_thin_group_does_not_raise_the_bound_of_a_well_known_larger_one() {
+    let mut probe = Probe::new();
+    probe.path.link_rate = probe.path.mss * 100_000;
+    for delay_ms in [10.0, 10.0, 10.0, 200.0] {
+        probe.sample(8, delay_ms);
+    }
+    for _ in 0..12 {
+        probe.sample(64, 50.0);
+    }
+    assert_ms(probe.curve().bound(64), 50.0);
 }
 
 #[test]
@@ -115,8 +139,7 @@ fn old_samples_give_way_to_new_ones_and_are_doubted_in_time() {
     assert_ms(probe.curve().bound(8), 1.0);
 }
 
-/// Equation 4 on two like paths: both shares would meet their bounds 95 times in 100 if delays were
-/// normal and samples many. With few, skewed ones they must meet them 90 times.
+/// Equation 4 on two like paths: both shares must meet their bounds 95 times in 100.
 #[test]
 fn the_bound_holds_on_sampled_delays() {
     type Delay = fn(&mut ChaCha8Rng, u64) -> f64;
@@ -154,7 +177,7 @@ fn the_bound_holds_on_sampled_delays() {
             held += usize::from(trial >= warm && within);
         }
         assert!(
-            held * 100 >= trials * 90,
+            held * 100 >= trials * 95,
             "{name}: held {held} times of {trials}"
         );
     }

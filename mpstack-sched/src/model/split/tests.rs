@@ -13,7 +13,7 @@ fn curve(mu_ms: f64, w_ms: f64) -> DelayCurve {
     DelayCurve {
         mean: std::array::from_fn(|knot| packets(knot) * mu_ms * MS),
         bound: std::array::from_fn(|k| (packets(k) * mu_ms + packets(k).sqrt() * w_ms) * MS),
-        doubt: 0.0,
+        ..DelayCurve::default()
     }
 }
 
@@ -75,11 +75,15 @@ proptest! {
     fn the_split_equals_a_brute_force_search(
         inputs in prop::collection::vec(any_path(), 1..=4),
         packets in 1..48u64,
+        busy_ms in prop::option::of(0..100u64),
     ) {
-        let curves: Vec<_> = inputs.iter().map(|input| curve(input.4, input.5)).collect();
-        let bounds: Vec<_> = inputs.iter().zip(&curves).enumerate()
-            .map(|(slot, (i, curve))| PathBound::new(&path(slot, i.0, i.1, i.2, i.3), curve))
-            .collect();
+        let bounds: Vec<_> = inputs.iter().enumerate().map(|(slot, i)| {
+            let (path, mut curve) = (path(slot, i.0, i.1, i.2, i.3), curve(i.4, i.5));
+            curve.per_packet = busy_ms.map_or(0.0, |_| i.4 * MS);
+            let mut bound = PathBound::new(&path, &curve);
+            bound.advance(Instant::ZERO + Duration::from_millis(busy_ms.unwrap_or(0)), &path);
+            bound
+        }).collect();
         let all: Vec<_> = bounds.iter().collect();
 
         let shares = bounds.iter().map(|bound| (bound, bound.share(&all, packets * MSS, packets)));
