@@ -116,19 +116,30 @@ fn bulk(lab: &mut Lab) -> Result<()> {
         duration: Duration::from_secs(lab.length(20, 180)),
         upload: false,
     };
-    let grid = lab.grid(&rtts, THREE, 1, |&far, kind, _| {
-        let paths = vec![path(100.0, 10.0, QUEUE), path(100.0, far, QUEUE)];
-        lab.setup(paths, Workload::Bulk(bulk.clone()), kind)
-    })?;
-    let goodputs = values(&grid, goodput);
+    let measure = |lab: &Lab, rtts: &[f64]| {
+        let grid = lab.grid(rtts, THREE, 1, |&far, kind, _| {
+            let paths = vec![path(100.0, 10.0, QUEUE), path(100.0, far, QUEUE)];
+            lab.setup(paths, Workload::Bulk(bulk.clone()), kind)
+        })?;
+        anyhow::Ok(values(&grid, goodput))
+    };
+    let text = |rows: &[[f64; 3]]| {
+        let [lrf, blest, sttf] =
+            [0, 1, 2].map(|column| list(rows.iter().map(|row| row[column]), 0));
+        format!("STTF {sttf}, BLEST {blest}, LRF {lrf} Mbit/s")
+    };
+    let goodputs = measure(lab, &rtts)?;
     let unlike = &goodputs[2..];
-    let [lrf, blest, sttf] = [0, 1, 2].map(|column| list(unlike.iter().map(|row| row[column]), 0));
     let in_order = |row: &[f64; 3]| row.is_sorted_by(|low, high| 1.01 * low <= *high);
-    lab.judge(
-        claim,
-        format!("STTF {sttf}, BLEST {blest}, LRF {lrf} Mbit/s"),
-        unlike.iter().all(in_order),
-    );
+    lab.judge(claim, text(unlike), unlike.iter().all(in_order));
+    lab.explain(|lab| {
+        let rows = measure(&lab.varied(|all| all.receive_buffer = Some(1 << 20)), &rtts[3..])?;
+        Ok(Cause {
+            suspected: "a window of 3 MiB blocks LRF too little to bring it below a single path, where the paper has it",
+            finding: format!("with 1 MiB, at 200 and 400 ms, {}", text(&rows)),
+            confirmed: rows.iter().all(|[lrf, blest, sttf]| 1.01 * lrf <= blest.min(*sttf)),
+        })
+    })?;
     let axes = ["second round trip, ms", "Mbit/s"];
     lab.charts.push((
         "bulk",
@@ -159,12 +170,12 @@ fn wlan_and_3g(rng: &mut impl Rng, most_loss: f64) -> Vec<PathSpec> {
 }
 
 /// Table III: Google, Wikipedia, Instagram, Amazon and The Guardian.
-fn load_sites(lab: &Lab) -> Result<Vec<[Runs; 3]>> {
+fn load_sites(lab: &Lab, outstanding: usize) -> Result<Vec<[Runs; 3]>> {
     let sites = [(6, 906), (19, 132), (30, 1671), (59, 1234), (228, 3166)];
     lab.grid(&sites, THREE, RUNS, |&(objects, kb), kind, run| {
         let mut rng = draws(objects, run);
         let page = Page {
-            outstanding: 6,
+            outstanding,
             count: 1,
             ..Page::new(page_sizes(objects, kb * 1000, &mut rng))
         };
@@ -172,12 +183,26 @@ fn load_sites(lab: &Lab) -> Result<Vec<[Runs; 3]>> {
     })
 }
 
-fn wlan_shares(grid: &[[Runs; 3]]) -> [Estimate; 3] {
-    [0, 1, 2].map(|column| {
+fn object_savings(grid: &[[Runs; 3]]) -> (String, bool) {
+    let saved: Vec<_> = (grid.iter())
+        .map(|[lrf, _, sttf]| sttf.saving(lrf, object_ms))
+        .collect();
+    let is_below = [0, 2, 3, 4].iter().all(|&site| at_least(saved[site]) > 0.0);
+    let holds = is_below && saved[0].value >= 51.0 / 2.0;
+    (format!("STTF saves {}%", intervals(saved, 0)), holds)
+}
+
+fn wlan_shares(grid: &[[Runs; 3]]) -> (String, bool) {
+    let shares = [0, 1, 2].map(|column| {
         of_samples(&over_cases(
             grid.iter().map(|runs| runs[column].each(first_share)),
         ))
-    })
+    });
+    let values = shares.map(|share| share.value);
+    let mut pairs = values.iter().zip([60.0, 80.0, 90.0]);
+    let near = pairs.all(|(ours, theirs)| (ours - theirs).abs() <= 10.0);
+    let measured = format!("LRF / BLEST / STTF {}%", intervals(shares, 0));
+    (measured, near && values.is_sorted())
 }
 
 /// Figure 10.
@@ -196,23 +221,22 @@ fn pages(lab: &mut Lab) -> Result<()> {
         rule: "each is within 10 points, and they are in that order",
         ..Claim::default()
     };
-    let grid = load_sites(lab)?;
-    let saved: Vec<_> = (grid.iter())
-        .map(|[lrf, _, sttf]| sttf.saving(lrf, object_ms))
-        .collect();
-    let measured = format!("STTF saves {}%", intervals(saved.clone(), 0));
-    let is_below = [0, 2, 3, 4].iter().all(|&site| at_least(saved[site]) > 0.0);
-    lab.judge(times, measured, is_below && saved[0].value >= 51.0 / 2.0);
-
-    let wlan = wlan_shares(&grid);
-    let values = wlan.map(|share| share.value);
-    let mut pairs = values.iter().zip([60.0, 80.0, 90.0]);
-    let near = pairs.all(|(ours, theirs)| (ours - theirs).abs() <= 10.0);
-    lab.judge(
-        shares,
-        format!("LRF / BLEST / STTF {}%", intervals(wlan, 0)),
-        near && values.is_sorted(),
-    );
+    let (together, in_turn) = (load_sites(lab, 6)?, load_sites(lab, 1)?);
+    for (claim, rule) in [times, shares]
+        .into_iter()
+        .zip([object_savings, wlan_shares])
+    {
+        let (measured, holds) = rule(&together);
+        lab.judge(claim, measured, holds);
+        let suspected = "six open requests leave fewer pauses than the sites' dependencies did";
+        lab.explain(|_| {
+            Ok(Cause::rerun(
+                suspected,
+                "with one at a time,",
+                rule(&in_turn),
+            ))
+        })?;
+    }
     Ok(())
 }
 

@@ -24,6 +24,17 @@ pub(super) struct Cause {
     pub confirmed: bool,
 }
 
+impl Cause {
+    /// A cause that is confirmed if the claim holds after one `change`, by its own rule.
+    pub fn rerun(suspected: &'static str, change: &str, (measured, holds): (String, bool)) -> Self {
+        Self {
+            suspected,
+            finding: format!("{change} {measured}"),
+            confirmed: holds,
+        }
+    }
+}
+
 pub(super) const UNEXPLAINED: &str = "Unexplained.";
 
 impl fmt::Display for Cause {

@@ -10,6 +10,7 @@ use statrs::statistics::Statistics;
 use super::{
     Study,
     claim::{Cause, Claim, extremes, intervals, list},
+    host_queue,
     lab::{Lab, burst, draws, once, page_sizes, path},
     runs::{
         Metric, Runs, at_least, first_share, goodput, mean_ms, mean_of, object_p99_ms, of_samples,
@@ -45,6 +46,7 @@ const RATES: [f64; 6] = [0.3, 0.7, 1.1, 1.7, 4.2, 8.6];
 const QUEUES: [u32; 2] = [32, 27];
 const TOP_BIT_RATE: f64 = 8.47;
 const FOUR: [SchedulerKind; 4] = [MinRtt, Daps, Blest, Ecf];
+const PAGE_BYTES: u64 = 1_600_000;
 const VIDEO: &str = "300 s of video in place of 1,200";
 
 fn wifi_and_lte(wifi_mbit: f64, lte_mbit: f64, run: u32) -> Vec<PathSpec> {
@@ -56,16 +58,51 @@ fn wifi_and_lte(wifi_mbit: f64, lte_mbit: f64, run: u32) -> Vec<PathSpec> {
     ]
 }
 
+/// Where the links' queues lie.
+#[derive(Clone, Copy)]
+enum Queues {
+    /// In the network, where they overflow. This is the study's condition.
+    Network,
+    /// On the server, where TCP Small Queues bound them. This tests a cause.
+    Server,
+}
+
+impl Queues {
+    const CAUSE: &str =
+        "our queues overflow, while those of `tc` on the paper's server held the sender back";
+
+    fn setup(
+        self,
+        lab: &Lab,
+        mut paths: Vec<PathSpec>,
+        workload: Workload,
+        kind: SchedulerKind,
+    ) -> Setup {
+        match self {
+            Self::Network => lab.setup(paths, workload, kind),
+            Self::Server => {
+                for spec in &mut paths {
+                    *spec = path(spec.rate_mbit, spec.rtt_ms, 1000);
+                }
+                lab.setup(paths, workload, host_queue::bounded(kind))
+            }
+        }
+    }
+}
+
 fn video_seconds(lab: &Lab) -> u64 {
     lab.length(300, 1200)
 }
 
-fn video(lab: &Lab, paths: Vec<PathSpec>, scheduler: SchedulerKind) -> Setup {
-    let dash = Dash {
+fn dash(lab: &Lab) -> Workload {
+    Workload::Dash(Dash {
         duration: Duration::from_secs(video_seconds(lab)),
         ..Dash::default()
-    };
-    lab.setup(paths, Workload::Dash(dash), scheduler)
+    })
+}
+
+fn video(lab: &Lab, paths: Vec<PathSpec>, scheduler: SchedulerKind) -> Setup {
+    lab.setup(paths, dash(lab), scheduler)
 }
 
 /// The mean bit rate over the time spent watching, in per cent of the ideal one (section 3.1).
@@ -203,6 +240,16 @@ fn uneven_bandwidth(lab: &mut Lab) -> Result<()> {
 
     let ideal = all.each_ref().map(|runs| runs.estimate(of_ideal(lab, 8.9)));
     lab.judge(starved, of_four(ideal, "%"), ideal[0].value <= 50.0);
+    lab.explain(|lab| {
+        let lab = lab.varied(|all| all.tcp.idle_reset = false);
+        let setup = |_: &(), kind, run| video(&lab, wifi_and_lte(0.3, 8.6, run), kind);
+        let kept = lab.grid(&[()], [MinRtt], 5, setup)?[0][0].estimate(of_ideal(&lab, 8.9));
+        Ok(Cause {
+            suspected: "the restart of an idle window, to which the paper traces the loss, costs our TCP little",
+            finding: format!("without it the default gets {}%", intervals([kept], 0)),
+            confirmed: kept.value + kept.margin.unwrap_or(0.0) < ideal[0].value + 10.0,
+        })
+    })?;
 
     let count = mean_of(|run| run.window_resets[1] as f64);
     let counts = all.each_ref().map(|runs| runs.estimate(count));
@@ -271,19 +318,26 @@ fn four_subflows(lab: &mut Lab) -> Result<()> {
         shortened: VIDEO,
         ..Claim::default()
     };
-    let rates = [4.2, 8.6];
-    let grid = lab.grid(&rates, [MinRtt, Ecf], 5, |lte, kind, run| {
-        let half = wifi_and_lte(0.15, lte / 2.0, run);
-        video(lab, [half.clone(), half].concat(), kind)
-    })?;
-    let gains = [0, 1].map(|case| grid[case][1].gain(&grid[case][0], of_ideal(lab, rates[case])));
-    let measured = format!("ECF gains {}%", intervals(gains, 0));
-    lab.judge(
-        claim,
-        measured,
-        gains.iter().all(|&gain| at_least(gain) > 0.0),
-    );
-    Ok(())
+    let measure = |lab: &Lab, queues: Queues| {
+        let rates = [4.2, 8.6];
+        let grid = lab.grid(&rates, [MinRtt, Ecf], 5, |lte, kind, run| {
+            let half = wifi_and_lte(0.15, lte / 2.0, run);
+            queues.setup(lab, [half.clone(), half].concat(), dash(lab), kind)
+        })?;
+        let gains =
+            [0, 1].map(|case| grid[case][1].gain(&grid[case][0], of_ideal(lab, rates[case])));
+        let holds = gains.iter().all(|&gain| at_least(gain) > 0.0);
+        anyhow::Ok((format!("ECF gains {}%", intervals(gains, 0)), holds))
+    };
+    let (measured, holds) = measure(lab, Queues::Network)?;
+    lab.judge(claim, measured, holds);
+    lab.explain(|lab| {
+        Ok(Cause::rerun(
+            Queues::CAUSE,
+            "with such queues",
+            measure(lab, Queues::Server)?,
+        ))
+    })
 }
 
 /// ECF's saving as figure 19 counts it: none if the means are within their deviations.
@@ -305,6 +359,18 @@ fn downloads(lab: &mut Lab) -> Result<()> {
         shortened: "16 of the 100 pairs",
         ..Claim::default()
     };
+    let (measured, holds) = download_savings(lab, Queues::Network)?;
+    lab.judge(claim, measured, holds);
+    lab.explain(|lab| {
+        Ok(Cause::rerun(
+            Queues::CAUSE,
+            "with such queues,",
+            download_savings(lab, Queues::Server)?,
+        ))
+    })
+}
+
+fn download_savings(lab: &Lab, queues: Queues) -> Result<(String, bool)> {
     let rates = lab.length(vec![1, 2, 5, 10], (1..=10).collect());
     let mut cases = Vec::new();
     for &wifi in &rates {
@@ -316,7 +382,7 @@ fn downloads(lab: &mut Lab) -> Result<()> {
         let paths = wifi_and_lte(f64::from(wifi), f64::from(lte), run);
         Setup {
             wait_for_joins: false,
-            ..lab.setup(paths, Workload::Objects(once(kib << 10)), kind)
+            ..queues.setup(lab, paths, Workload::Objects(once(kib << 10)), kind)
         }
     })?;
     let savings: Vec<_> = grid.iter().map(saving_or_tie).collect();
@@ -337,18 +403,17 @@ fn downloads(lab: &mut Lab) -> Result<()> {
         count(-1.0),
         list([best, worst, unlike], 0)
     );
-    lab.judge(claim, measured, worst >= 0.0 && unlike >= 10.0);
-    Ok(())
+    Ok((measured, worst >= 0.0 && unlike >= 10.0))
 }
 
 /// ECF's savings in the tail of the object time, then of the out-of-order delay, at both pairs.
-fn page_savings(lab: &Lab, connections: usize) -> Result<[[Estimate; 2]; 2]> {
+fn page_savings(lab: &Lab, bytes: u64) -> Result<[[Estimate; 2]; 2]> {
     let grid = lab.grid(&[5.0, 10.0], [MinRtt, Ecf], 10, |&lte, kind, run| {
         let page = Page {
-            connections,
+            connections: 6,
             outstanding: 1,
             count: 1,
-            ..Page::new(page_sizes(107, 1_600_000, &mut draws(0, run)))
+            ..Page::new(page_sizes(107, bytes, &mut draws(0, run)))
         };
         lab.setup(wifi_and_lte(1.0, lte, run), Workload::Page(page), kind)
     })?;
@@ -374,14 +439,16 @@ fn web_page(lab: &mut Lab) -> Result<()> {
                 .all(|saved| at_least(saved) > 0.0),
         )
     };
-    let (measured, holds) = judge(page_savings(lab, 6)?);
+    let (measured, holds) = judge(page_savings(lab, PAGE_BYTES)?);
     lab.judge(claim, measured, holds);
     lab.explain(|lab| {
-        let (finding, confirmed) = judge(page_savings(lab, 1)?);
-        Ok(Cause {
-            suspected: "six connections fill WiFi's queue whatever one of them decides",
-            finding: format!("on one connection {finding}"),
-            confirmed,
-        })
+        let suspected =
+            "most of our objects fit the first window of either path, which leaves ECF no choice";
+        let larger = judge(page_savings(lab, 8 * PAGE_BYTES)?);
+        Ok(Cause::rerun(
+            suspected,
+            "with objects eight times the size",
+            larger,
+        ))
     })
 }

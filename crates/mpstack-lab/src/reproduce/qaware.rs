@@ -90,13 +90,21 @@ fn small_upload(lab: &mut Lab) -> Result<()> {
             measured,
             at_least(saved) > 0.0 && saved.value >= share / 2.0,
         );
-        lab.explain(|_| {
-            let limit = Scenario::new("links", beside_wifi(second)).limit_ms(&upload);
-            let most = 100.0 * (1.0 - limit / minrtt.value(mean_ms));
+        lab.explain(|lab| {
+            let lab = lab.varied(|all| {
+                all.send_buffer = all.send_buffer.map(|bytes| 2 * bytes);
+                all.receive_buffer = all.receive_buffer.map(|bytes| 2 * bytes);
+            });
+            let workload = Workload::Objects(upload.clone());
+            let freed = compare(&lab, std::slice::from_ref(second), &workload)?.remove(0);
+            let times = freed.each_ref().map(|runs| runs.value(mean_ms) / 1e3);
             Ok(Cause {
-                suspected: "minSRTT leaves less than that to gain",
-                finding: format!("both links at their full rate would save {most:.0}%"),
-                confirmed: most < share / 2.0,
+                suspected: "the socket buffers keep QAware from the time that the claim needs",
+                finding: format!(
+                    "with twice the buffers, minSRTT / QAware take {} s",
+                    list(times, 3)
+                ),
+                confirmed: freed[1].saving(&minrtt, mean_ms).value >= share / 2.0,
             })
         })?;
     }

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use mpstack_sched::SchedulerKind::{MinRtt, Sos};
+use mpstack_sched::SchedulerKind::{Auto, MinRtt, Sos};
 
 use super::{
     Study,
@@ -91,7 +91,7 @@ fn objects(lab: &mut Lab) -> Result<()> {
         .iter()
         .flat_map(|&size| DEVIATIONS.map(|jitter| (size, jitter)))
         .collect();
-    let setup = |&((packets, short, full), jitter_ms): &(_, f64), kind, _| {
+    let setup = |lab: &Lab, &((packets, short, full), jitter_ms): &(_, f64), kind| {
         let wifi = PathSpec {
             jitter_ms,
             ..path(40.0, 20.0, 1000)
@@ -107,7 +107,9 @@ fn objects(lab: &mut Lab) -> Result<()> {
             kind,
         )
     };
-    let grid = lab.grid(&cases, [MinRtt, Sos], RUNS, setup)?;
+    let grid = lab.grid(&cases, [MinRtt, Sos], RUNS, |case, kind, _| {
+        setup(lab, case, kind)
+    })?;
     let (means, tails) = (improvements(&grid, mean_ms), improvements(&grid, p95_ms));
     let both = [&means, &tails];
     let count =
@@ -137,6 +139,22 @@ fn objects(lab: &mut Lab) -> Result<()> {
         measured,
         large.iter().all(|&cells| 4 * cells >= cases.len()),
     );
+    lab.explain(|lab| {
+        let autos = lab.grid(&cases, [Auto], RUNS / 2, |case, kind, _| {
+            setup(lab, case, kind)
+        })?;
+        let is_large = |([minrtt, _], [auto]): &(&[Runs; 2], &[Runs; 1])| {
+            minrtt.value(mean_ms) >= 1.75 * auto.value(mean_ms)
+        };
+        let cells = grid.iter().zip(&autos).filter(is_large).count();
+        Ok(Cause {
+            suspected: "our minRTT leaves that much of the mean to gain in few cells",
+            finding: format!(
+                "`auto`, which may send a small object twice, gains 75% or more in {cells}"
+            ),
+            confirmed: 4 * cells < cases.len(),
+        })
+    })?;
 
     let by_size: Vec<_> = means.chunks(DEVIATIONS.len()).collect();
     for (claim, sizes, sign) in [(grows, [1, 3], 1.0), (shrinks, [0, 2], -1.0)] {

@@ -72,10 +72,11 @@ fn small_queues_push_minrtt_onto_the_far_path_and_linux_buffers_start_small() {
     };
     assert!(time(14_000, "") < 10.0 && time(14_000, "small_queues = true") > 50.0);
 
-    // The far path holds up a window of 58 kB, and later ones that are larger.
-    let (own, linux) = (time(2_000_000, ""), time(2_000_000, "linux_buffers = true"));
+    // The far path holds up a window of 58 kB, and later ones that are larger. A longer object would
+    // overflow the near path's queue, and the repair would hide that.
+    let (own, linux) = (time(1_000_000, ""), time(1_000_000, "linux_buffers = true"));
     assert!(
-        linux > 1.05 * own && linux < 2.5 * own,
+        linux > 1.1 * own && linux < 2.5 * own,
         "{linux} and {own} ms"
     );
 }
