@@ -62,6 +62,13 @@ impl Rtt {
         self.minimum[0] = self.minimum[0].min(sample);
     }
 
+    /// Takes the average of an estimate of the same path, if that is newer.
+    pub fn follow(&mut self, other: &Self) {
+        if other.sampled_at > self.sampled_at {
+            (self.smoothed, self.deviation) = (other.smoothed, other.deviation);
+        }
+    }
+
     /// Drops an average that has gone stale, so that the path gets another chance.
     pub fn reset_to_minimum(&mut self) {
         self.smoothed = self.minimum[0].min(self.minimum[1]);

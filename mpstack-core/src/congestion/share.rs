@@ -397,6 +397,18 @@ impl Share {
         }
     }
 
+    /// Brings the sender's own estimate up to date with what others have measured meanwhile.
+    pub fn refresh(&self, rtt: &mut Rtt) {
+        if self.member.is_some() {
+            rtt.follow(&self.path.lock().rtt);
+        }
+    }
+
+    /// Whether other senders have data out on the path.
+    pub fn has_company(&self) -> bool {
+        self.path.lock().busy_senders > usize::from(self.load.is_busy)
+    }
+
     /// Whether others take turns with this sender, so that its next burst may be long in coming.
     pub fn is_contended(&self) -> bool {
         self.member.is_some_and(|member| {

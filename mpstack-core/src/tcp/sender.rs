@@ -164,6 +164,8 @@ impl Sender {
         let was_idle = self.scoreboard.is_empty();
         if was_idle {
             self.waiting_since = now;
+            // In a crowd its own last sample may be seconds old, and its timers would be wrong.
+            self.share.refresh(&mut self.rtt);
         }
         self.bytes_sent += u64::from(mapping.length);
         self.last_sent_at = now;
@@ -255,12 +257,18 @@ impl Sender {
     }
 
     pub(super) fn on_timer(&mut self, now: Instant) -> Expiry {
+        let in_flight = self.scoreboard.in_flight();
         let (recovery, mut flight) = self.split();
         let expiry = recovery.on_timer(now, &mut flight);
         if expiry == Expiry::Timeout {
             let is_first = self.recovery.timeouts_in_a_row() == 1;
             let collapsed = self.share.on_timeout(now, self.waiting_since, is_first);
             self.window_resets += u64::from(collapsed && is_first);
+            // In a crowd each has too little in flight for any other way of finding a loss.
+            if is_first && !collapsed {
+                let lost = in_flight.min(2 * self.mss());
+                self.share.on_lost(lost, self.waiting_since, true);
+            }
         }
         self.share.set_load(self.load());
         expiry

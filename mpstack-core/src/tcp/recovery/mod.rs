@@ -71,7 +71,8 @@ pub(crate) struct Recovery {
     probed: Option<SubflowSeq>,
     /// When the oldest data left that was out at that probe.
     probed_sent_at: Instant,
-    /// The first retransmission of a recovery leaves whatever the window says.
+    /// The first retransmission of a recovery leaves whatever the window says, or on a shared path
+    /// ahead of bulk data.
     resend_due: bool,
     duplicate_acks: u32,
     /// Assumed once a probe has proved needless. Until then a lost request is repaired 45 ms sooner.
@@ -338,8 +339,13 @@ impl Recovery {
             self.probe_at = None;
             return Some(segment);
         }
-        let forced = u64::from(std::mem::take(&mut self.resend_due)) * mss;
-        let limit = flight.share.grant(now, class).max(forced);
+        let limit = match self.resend_due {
+            false => flight.share.grant(now, class),
+            // A segment from each of a crowd would by itself keep a slow link overflowing.
+            true if flight.share.has_company() => flight.share.grant(now, Class::Sparse).min(mss),
+            true => flight.share.grant(now, class).max(mss),
+        };
+        self.resend_due &= limit == 0;
         let lost = flight.scoreboard.first_lost(limit).filter(|_| limit > 0)?;
         if let Some(undo) = &mut self.undo {
             if undo.unexplained == 0 {

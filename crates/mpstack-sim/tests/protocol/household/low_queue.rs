@@ -166,3 +166,26 @@ fn a_queue_on_the_way_back_does_not_slow_it() -> Outcome {
     assert!(mbit > 0.85 * payload(40.0), "{mbit}");
     Ok(())
 }
+
+#[test]
+fn a_crowd_that_opens_at_once_does_not_keep_a_thin_link_overflowing() -> Outcome {
+    let thin = Path::new(0.4, ms(150)).links(|link| link.queue(ms(350)));
+    let mut net = Network::builder()
+        .paths([Path::new(3.0, ms(10)), thin])
+        .build();
+    let home = Household::new(&mut net, 0, config())?;
+    for writer in home.open(&mut net, 120)? {
+        net.send(writer, ENDLESS);
+    }
+    net.run_for(secs(20))?;
+    let before = net.traffic(B, Side::Server);
+    net.run_for(secs(15))?;
+    let after = net.traffic(B, Side::Server);
+    let refused = after.packets_refused - before.packets_refused;
+    assert!(
+        20 * refused < after.packets_sent - before.packets_sent,
+        "{refused}"
+    );
+    assert!(after.payload_delivered - before.payload_delivered > 450_000);
+    Ok(())
+}

@@ -11,6 +11,7 @@
 mod floor;
 mod interval;
 mod overload;
+mod plateau;
 
 use std::time::Duration;
 
@@ -18,7 +19,8 @@ use mpstack_sched::Instant;
 
 use self::floor::{Cause, Floor};
 use self::interval::{Collector, Interval};
-use self::overload::Overload;
+use self::overload::{Overload, Sending};
+use self::plateau::Plateau;
 use super::ack_aggregation::AckAggregation;
 use super::{
     AckInfo, Controller, GENTLE_GAIN, HEAD_GAIN, MIN_SEGMENTS, RateSampler, Rtt, STARTUP_GAIN,
@@ -104,6 +106,7 @@ pub(super) struct LowQueue {
     call_at: Option<Instant>,
     /// Intervals in a row with a long queue and a well-used estimate.
     queued_intervals: u8,
+    plateau: Plateau,
     collector: Collector,
     floor: Floor,
     overload: Overload,
@@ -127,6 +130,7 @@ impl LowQueue {
     fn aim(&self, target: f64) -> f64 {
         match self.call_at {
             Some(_) => (CALL_TARGET * target).max(self.floor.noise()),
+            None if self.overload.is_shallow() => target / 2.0,
             None => target,
         }
     }
@@ -164,7 +168,13 @@ impl LowQueue {
         if is_long && !self.floor.is_contested() {
             self.overload.excuse(now);
         }
-        let verdict = (self.overload).on_interval(interval, self.rate, mss as f64);
+        let sending = Sending {
+            rate: self.rate,
+            mss: mss as f64,
+            is_startup: !self.is_found,
+            has_queue: interval.min_rtt > self.floor.rtt() + target / 2.0,
+        };
+        let verdict = self.overload.on_interval(interval, sending);
         if self.floor.is_checking() {
             match self.floor.on_check_interval(interval, target) {
                 Some(Cause::Squeezed(from)) => self.rate = self.rate.max(from),
@@ -184,6 +194,8 @@ impl LowQueue {
                 self.aim(target),
                 mss as f64,
             );
+            self.is_found |=
+                !was_found && self.plateau.is_reached(interval, sampler.delivery_rate());
             if was_found {
                 self.floor.on_interval(interval, self.rate, target);
             } else if self.is_found {

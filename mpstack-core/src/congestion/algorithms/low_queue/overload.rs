@@ -34,10 +34,23 @@ const DOUBLING_ROUNDS: f64 = 40.0;
 const PATIENCE: (f64, f64) = (2.0, 4.0);
 /// A path's first limit comes of start-up's overshoot and is often far too low, so it is soon tested.
 const FIRST_PATIENCE: f64 = 0.25;
+/// Start-up sends a quarter more than the path has delivered, so an overload loses more than this.
+const STARTUP_LOSS: f64 = 0.1;
 /// A few blocks show the rate to within this factor.
 const RATE_ERROR: f64 = 1.1;
 /// The weight that each interval leaves to those before it in the mean delivery rate.
 const RECENT_MEMORY: f64 = 0.7;
+
+/// What the sender did in an interval.
+#[derive(Clone, Copy)]
+pub(super) struct Sending {
+    /// Its estimate of the link's rate.
+    pub rate: f64,
+    pub mss: f64,
+    pub is_startup: bool,
+    /// Whether at least half of the queue that it aims for was there.
+    pub has_queue: bool,
+}
 
 /// In segments and seconds.
 #[derive(Clone, Copy, Debug, Default)]
@@ -82,6 +95,17 @@ struct Limit {
     /// How far the rise after the hold has come: 1 when the rate has doubled, which ends the limit.
     rise: f64,
     patience: f64,
+    /// Whether the loss came with a queue: that of a buffer too shallow for the target.
+    had_queue: bool,
+}
+
+impl Limit {
+    /// Whether a rise has met `loss` again long before the rate at which the cuts began.
+    fn is_far_below_origin(&self, rate: f64, loss: f64) -> bool {
+        let (first_rate, first_loss) = self.origin;
+        first_loss < MAX_BACKGROUND
+            && RATE_ERROR * rate < first_rate * (1.0 - 2.0 * first_loss) * (1.0 - 2.0 * loss)
+    }
 }
 
 #[derive(Debug, Default)]
@@ -96,6 +120,8 @@ pub(super) struct Overload {
     was_limited: bool,
     /// The last few intervals in which the path was filled.
     recent: Tally,
+    /// The blocks of start-up, in which an overload would have meant far more loss.
+    startup: Tally,
     background: f64,
 }
 
@@ -136,6 +162,11 @@ impl Overload {
             .then(|| self.recent.delivered * mss / self.recent.seconds)
     }
 
+    /// Whether the path lately overflowed with a queue that was not long.
+    pub fn is_shallow(&self) -> bool {
+        self.limit.is_some_and(|limit| limit.had_queue)
+    }
+
     /// The most to send, if the path was lately overloaded.
     pub fn ceiling(&self) -> Option<f64> {
         let rise = |limit: &Limit| (limit.rise + 4.0 * limit.rise.powi(3)) / 5.0;
@@ -143,9 +174,9 @@ impl Overload {
             .map(|limit| limit.rate * (HEADROOM + rise(&limit)))
     }
 
-    /// Takes an interval in which the sender meant to send at `rate`. Returns the rate to go on with,
-    /// if the path proves overloaded or an earlier cut proves needless.
-    pub fn on_interval(&mut self, interval: &Interval, rate: f64, mss: f64) -> Option<f64> {
+    /// Returns the rate to go on with, if the path proves overloaded or an earlier cut proves needless.
+    pub fn on_interval(&mut self, interval: &Interval, sending: Sending) -> Option<f64> {
+        let Sending { rate, mss, .. } = sending;
         let tally = Tally {
             lost: std::mem::take(&mut self.lost) / mss,
             delivered: interval.delivered / mss,
@@ -163,6 +194,13 @@ impl Overload {
             return None;
         }
         let block = std::mem::take(&mut self.block);
+        if sending.is_startup && !sending.has_queue && block.loss() <= STARTUP_LOSS {
+            self.startup.add(block, 1.0);
+            // One loss may be the first of an overshoot.
+            self.background = (self.startup.lost - 1.0).max(0.0) / self.startup.delivered;
+            self.streak = Streak::default();
+            return None;
+        }
         if block.loss() <= TOLERATED + BACKGROUND_MARGIN * self.background {
             self.streak = Streak::default();
             return None;
@@ -191,7 +229,7 @@ impl Overload {
         }
         let streak = std::mem::take(streak);
         self.answered_until = interval.ended_at;
-        Some(self.respond(rate, streak, mss))
+        Some(self.respond(sending, streak))
     }
 
     fn pass_time(&mut self, interval: &Interval, segments: f64) {
@@ -208,14 +246,17 @@ impl Overload {
         });
     }
 
-    fn respond(&mut self, rate: f64, streak: Streak, mss: f64) -> f64 {
+    fn respond(&mut self, sending: Sending, streak: Streak) -> f64 {
+        let Sending { rate, mss, .. } = sending;
         let tally = streak.tally;
         let (loss, last) = (tally.loss(), self.limit.take());
         let got_through = tally.delivered * mss / tally.seconds;
         // An estimate that was still rising is ahead of what the loss is about.
         let sent = rate.min(RATE_ERROR * got_through / (1.0 - loss).max(HEAVY));
         let (origin, patience) = match last {
-            Some(last) if rate <= last.rate => (last.origin, last.patience),
+            Some(last) if rate <= last.rate || last.is_far_below_origin(rate, loss) => {
+                (last.origin, last.patience)
+            }
             Some(last) => (
                 (sent, loss),
                 (last.patience * PATIENCE.0).clamp(1.0, PATIENCE.1),
@@ -252,6 +293,7 @@ impl Overload {
             ),
             rise: 0.0,
             patience,
+            had_queue: sending.has_queue,
         });
         HEADROOM * limit
     }
