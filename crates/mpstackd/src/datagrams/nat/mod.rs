@@ -185,3 +185,34 @@ impl Drop for Mapping {
         self.reader.abort();
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn strangers_and_errors_share_a_small_budget_that_answers_do_not_need() {
+        let passed = Arc::new(Mutex::new(0));
+        let count = passed.clone();
+        let answer = move |_, message: Message<'_>| *lock(&count) += message.payload.len();
+        let screen = Arc::new(|ip: IpAddr| !ip.is_loopback());
+        let nat = Nat::new(screen, answer, Arc::new(Semaphore::new(0)), Arc::default());
+        let passes = |from: &str, note, is_known| {
+            for _ in 0..1000 {
+                let message =
+                    Message::new(Kind::Open, Peer::Address(from.parse().unwrap()), &[0; 920]);
+                nat.inside.take(1, Message { note, ..message }, is_known);
+            }
+            std::mem::take(&mut *lock(&passed)) / 920
+        };
+        let error = IcmpError::new([192, 0, 2, 1].into(), 3, 3).map(Note::Error);
+
+        assert_eq!(passes("127.0.0.1:9", None, false), 0);
+        assert_eq!(passes("192.0.2.1:9", error, false), 0);
+        assert_eq!(passes("192.0.2.1:9", None, false), 64);
+        assert_eq!(passes("192.0.2.1:9", error, true), 0);
+        assert_eq!(passes("192.0.2.1:9", None, true), 1000);
+        tokio::time::advance(std::time::Duration::from_secs(60)).await;
+        assert_eq!(passes("192.0.2.1:9", error, true), 64);
+    }
+}
