@@ -176,6 +176,7 @@ impl Host {
         let Some(_slot) = self.slot_lock.take() else {
             return Ok(());
         };
+        self.exposures.clear();
         let _setup = Lock::setup().inspect_err(|error| tracing::warn!("{error}"));
         // A stack that was killed meanwhile must not count as still needing a sysctl.
         let leftovers =

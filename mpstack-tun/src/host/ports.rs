@@ -4,7 +4,7 @@ use std::io;
 use std::net::{IpAddr, SocketAddr, TcpListener};
 
 use ipnet::IpNet;
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, SockFilter, Socket, Type};
 
 use super::{Capture, Host, InterceptRules, Interception, Verdict};
 use crate::addresses::Family;
@@ -51,6 +51,10 @@ impl Host {
         };
         let number = self.plan.free_port_number(taken)?;
         let (reservation, public) = bind(address).map_err(|error| bind_failed(address, error))?;
+        // While our table is gone, the kernel would answer joins as plain TCP, and the client would
+        // blame its links.
+        let drop_all = SockFilter::new((libc::BPF_RET | libc::BPF_K) as u16, 0, 0, 0);
+        (reservation.attach_filter(&[drop_all])).doing(format_args!("reserve {public}"))?;
         let exposure = Exposure {
             public,
             number,
@@ -58,7 +62,6 @@ impl Host {
         };
         let private = self.private_addresses(&exposure);
         self.exposures.push(exposure);
-        // Listening any earlier would let the kernel accept a connection meant for us.
         let installed = self.reinstall().and_then(|()| {
             let listening = self
                 .exposures
