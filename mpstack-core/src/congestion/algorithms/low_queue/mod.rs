@@ -58,6 +58,9 @@ const LONG_QUEUE: f64 = 2.0;
 const MAX_LEAD: f64 = 1.3;
 /// A queue that lasts this many intervals is standing, whoever limits the senders.
 const STANDING_INTERVALS: u8 = 4;
+/// So is one that overflows: the link has fallen far below the estimate, and loses this much for
+/// each byte that it delivers.
+const OVERFLOW: f64 = 0.5;
 /// The gain of a sender that does not fill the path, after its first segments.
 const FLIGHT_GAIN: f64 = 1.25;
 /// The window, in bandwidth-delay products: enough that only the pacer limits a steady sender.
@@ -157,7 +160,9 @@ impl LowQueue {
         let target = self.target(mss);
         let is_long = interval.min_rtt > self.floor.rtt() + LONG_QUEUE * target;
         // Senders that something else holds back can keep a queue standing all the same.
-        self.queued_intervals = if is_long && interval.rate() > self.rate / 2.0 {
+        self.queued_intervals = if is_long && interval.lost > OVERFLOW * interval.delivered {
+            STANDING_INTERVALS
+        } else if is_long && interval.rate() > self.rate / 2.0 {
             self.queued_intervals.saturating_add(1)
         } else {
             0
@@ -376,6 +381,7 @@ impl Controller for LowQueue {
         if idle.as_secs_f64() > 2.0 * self.floor.rtt() {
             (self.collector, self.gain, self.queued_intervals) = (Collector::default(), 1.0, 0);
             self.floor.on_idle();
+            (self.overload).pass_time(idle.as_secs_f64(), self.floor.rtt().max(MIN_WINDOW_TIME));
         }
     }
 

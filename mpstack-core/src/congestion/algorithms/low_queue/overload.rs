@@ -88,6 +88,8 @@ struct Streak {
 #[derive(Clone, Copy, Debug)]
 struct Limit {
     rate: f64,
+    /// The same in segments a second.
+    segment_rate: f64,
     /// The rate and the loss before the first of the cuts that led here without a rise between.
     origin: (f64, f64),
     /// What is left of the hold, in round trips and in segments.
@@ -188,7 +190,8 @@ impl Overload {
         if interval.first_sent_at < self.answered_until {
             return None;
         }
-        self.pass_time(interval, tally.delivered);
+        self.background *= BACKGROUND_MEMORY / (BACKGROUND_MEMORY + interval.length);
+        self.pass_time(interval.length, interval.mean_rtt.max(interval.length));
         self.block.add(tally, 1.0);
         if self.block.lost + self.block.delivered < BLOCK.0 && self.block.lost < BLOCK.1 {
             return None;
@@ -232,15 +235,15 @@ impl Overload {
         Some(self.respond(sending, streak))
     }
 
-    fn pass_time(&mut self, interval: &Interval, segments: f64) {
-        self.background *= BACKGROUND_MEMORY / (BACKGROUND_MEMORY + interval.length);
+    /// Lets a limit age, whether or not the path is used meanwhile. Otherwise a path that is avoided
+    /// for its low limit would never lose it.
+    pub fn pass_time(&mut self, seconds: f64, rtt: f64) {
         self.limit.take_if(|limit| {
-            let rtt = interval.mean_rtt.max(interval.length);
-            limit.hold.0 -= interval.length / rtt;
-            limit.hold.1 -= segments;
+            limit.hold.0 -= seconds / rtt;
+            limit.hold.1 -= seconds * limit.segment_rate;
             if limit.hold.0 <= 0.0 && limit.hold.1 <= 0.0 {
                 let doubling = DOUBLING_SECONDS.max(DOUBLING_ROUNDS * rtt);
-                limit.rise += interval.length / (doubling * limit.patience);
+                limit.rise += seconds / (doubling * limit.patience);
             }
             limit.rise >= 1.0
         });
@@ -281,6 +284,7 @@ impl Overload {
         };
         self.limit = Some(Limit {
             rate: limit,
+            segment_rate: limit / mss,
             // Heavy loss tells too little of where the limit lies.
             origin: if first_loss >= MAX_BACKGROUND {
                 (sent, loss)
