@@ -24,17 +24,19 @@ pub(super) struct Forecast {
 }
 
 impl Forecast {
-    /// `overdue` is how long an acknowledgement has been missing. Such a wait tends to last as long
-    /// again, and the repair then takes its time too.
+    /// The oldest byte that the peer lacks has been out for `waited`.
     pub fn new(
-        paths: impl Iterator<Item = (Path, Option<u64>)>,
+        paths: ArrayVec<(Path, Option<u64>), MAX_PATHS>,
         ahead: u64,
-        overdue: Duration,
+        waited: Duration,
     ) -> Self {
         let mut forecast = Self {
             ahead,
             ..Self::default()
         };
+        let slowest = paths.iter().map(|(path, _)| path.srtt).max();
+        // An ACK that is late tends to take as long again, and the repair then takes its time too.
+        let overdue = waited.saturating_sub(slowest.unwrap_or_default());
         for (path, bandwidth) in paths {
             let rtt = path.min_rtt.as_secs_f64();
             // A path that has carried nothing yet moves its first window in a round trip.

@@ -82,11 +82,16 @@ pub(super) struct Frames {
     bytes: u64,
     /// Since when every frame has been dropped.
     dropping_since: Option<Instant>,
+    dropped: Vec<ObjectReport>,
 }
 
 impl Frames {
     pub fn is_empty(&self) -> bool {
         self.waiting.is_empty()
+    }
+
+    pub fn len(&self) -> usize {
+        self.waiting.len()
     }
 
     pub fn is_full(&self) -> bool {
@@ -110,29 +115,28 @@ impl Frames {
         self.waiting.insert(place, waiting);
     }
 
+    /// The frames that were dropped since the last call.
+    pub fn take_dropped(&mut self) -> Vec<ObjectReport> {
+        std::mem::take(&mut self.dropped)
+    }
+
     pub fn deadline(&self) -> Option<Instant> {
         self.waiting.iter().filter_map(|frame| frame.due_at).min()
     }
 
-    pub fn drop_overdue(&mut self, now: Instant, mut dropped: impl FnMut(ObjectReport)) {
+    pub fn drop_overdue(&mut self, now: Instant) {
         self.waiting.retain(|frame| {
             let is_overdue = frame.due_at.is_some_and(|at| at <= now);
             if is_overdue {
                 self.bytes -= frame.data.len() as u64;
-                dropped(frame.report(now));
+                self.dropped.push(frame.report(now));
             }
             !is_overdue
         });
     }
 
     /// The first frame that can arrive in time. Those before it are dropped.
-    pub fn next(
-        &mut self,
-        now: Instant,
-        forecast: &Forecast,
-        is_idle: bool,
-        mut dropped: impl FnMut(ObjectReport),
-    ) -> Option<Waiting> {
+    pub fn next(&mut self, now: Instant, forecast: &Forecast, is_idle: bool) -> Option<Waiting> {
         while let Some(frame) = self.waiting.pop_front() {
             let size = frame.data.len() as u64;
             self.bytes -= size;
@@ -143,7 +147,7 @@ impl Frames {
                 self.dropping_since = None;
                 return Some(frame);
             }
-            dropped(frame.report(now));
+            self.dropped.push(frame.report(now));
         }
         None
     }

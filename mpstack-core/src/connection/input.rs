@@ -114,10 +114,12 @@ impl Connection {
         self.on_heard(now, host, id, segment, accepted.ack.delivered > 0);
         let subflow = &mut self.subflows[id];
         if let Some(slot) = subflow.slot {
-            self.planning.on_ack(
-                accepted.ack.for_scheduler(slot, now),
-                accepted.ack.congested.then_some((slot, now)),
-            );
+            let ack = accepted.ack.for_scheduler(slot, now);
+            if let Some(ack) = &ack {
+                let sender = &subflow.tcb.sender;
+                (subflow.gauge).on_ack(ack, sender.rtt.minimum(), sender.mss());
+            }
+            (self.planning).on_ack(ack, accepted.ack.congested.then_some((slot, now)));
         }
         if accepted.ack.advanced {
             host.paths.share_estimates(now, subflow);

@@ -2,10 +2,9 @@
 //!
 //! [`Connection`] joins parts that own their state: its [`Mode`], its subflows, the two streams, the
 //! scheduler and the path manager. Its methods pass events between them, grouped by job: `open` and
-//! `join` for handshakes, `input` and `receive` on the way up, `admission`, `planning` and `output`
+//! `join` for handshakes, `input` and `receive` on the way up, `outbound`, `planning` and `output`
 //! on the way down, then `paths`, `reinjection`, `fallback`, `close` and `timers`.
 
-mod admission;
 mod close;
 mod fallback;
 mod forecast;

@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use mpstack_sched::{Backlog, Instant};
 
-use super::frames::Frames;
+use super::forecast::Forecast;
+use super::frames::{Frames, Waiting};
 use super::objects::Objects;
 use super::{Connection, Mode};
 use crate::Event;
@@ -23,6 +24,9 @@ const OBJECT_BUFFER: u64 = 1280 << 10;
 const GROUP_BUFFERS_PER_SECOND: u64 = 2;
 /// Stands in for a rate that is not known yet: 2 Mbit/s.
 const UNKNOWN_RATE: u64 = 250_000;
+/// A writer is woken once this part of the buffer is free, or this many bytes.
+const WAKE_PART: u64 = 8;
+const WAKE_BYTES: u64 = 256 << 10;
 
 #[derive(Default)]
 pub(crate) struct Outbound {
@@ -82,6 +86,65 @@ impl Outbound {
     /// Whether the peer has all that the application has handed over.
     pub fn is_delivered(&self) -> bool {
         self.unacknowledged() == 0 && self.frames.is_empty()
+    }
+
+    /// Adds `length` bytes to the stream with `push`. They `were_cut` if more were offered.
+    pub fn append(
+        &mut self,
+        now: Instant,
+        length: usize,
+        were_cut: bool,
+        push: impl FnOnce(&mut SendQueue),
+    ) {
+        if self.unacknowledged() == 0 {
+            self.progress_at = now;
+        }
+        let start = self.queue.end();
+        push(&mut self.queue);
+        self.backlog.push(length as u64);
+        (self.objects).on_write(now, start..self.queue.end(), were_cut);
+    }
+
+    pub(super) fn append_frame(&mut self, now: Instant, frame: Waiting) {
+        let start = self.queue.end();
+        self.append(now, frame.data.len(), false, |queue| queue.push(frame.data));
+        (self.objects).claim(frame.id, start..self.queue.end(), frame.queued_at);
+    }
+
+    /// What is left of a send buffer of this size, and of the limit on unsent bytes.
+    pub fn room(&self, buffer: u64, unsent_limit: Option<u64>) -> u64 {
+        let free = buffer.saturating_sub(self.unacknowledged() + self.frames.bytes());
+        unsent_limit.map_or(free, |limit| free.min(limit.saturating_sub(self.unsent())))
+    }
+
+    /// Whether the writer should be woken. Waking it for every ACK would have it write in crumbs.
+    fn has_ample_room(&self, buffer: u64, unsent_limit: Option<u64>) -> bool {
+        let enough = (buffer / WAKE_PART).min(WAKE_BYTES);
+        let enough = unsent_limit.map_or(enough, |limit| enough.min(limit.div_ceil(2)));
+        self.room(buffer, unsent_limit) >= enough
+    }
+
+    /// For data that follows `ahead` unsent bytes on the `usable` subflows.
+    pub(super) fn forecast<'a>(
+        &self,
+        now: Instant,
+        usable: impl Iterator<Item = &'a Subflow>,
+        class: Class,
+        ahead: u64,
+    ) -> Forecast {
+        let mut oldest = now;
+        let paths = usable.filter_map(|subflow| {
+            oldest = oldest.min(subflow.oldest_carried().unwrap_or(now));
+            Some((subflow.describe(class)?, subflow.bandwidth()))
+        });
+        let paths = paths.collect();
+        // What a subflow that has failed had carried is not among these.
+        let stalled_since = (self.unacknowledged() > 0).then_some(self.progress_at);
+        Forecast::new(
+            paths,
+            ahead,
+            now.since(oldest.min(stalled_since.unwrap_or(now))),
+        )
     }
 
     pub fn reinject(&mut self, range: Range<u64>) {
@@ -146,6 +209,58 @@ impl Connection {
             }
         };
         Claim { needed, wanted }
+    }
+
+    /// Call before the stream grows.
+    pub(super) fn prepare_to_append(&mut self, now: Instant, host: &mut Host) {
+        if self.outbound.unacknowledged() == 0 {
+            self.manager.on_activity(now);
+            for subflow in self.subflows.working_mut() {
+                host.paths.estimates.seed(now, &mut subflow.tcb);
+            }
+        }
+        if self.outbound.backlog.unsent() == 0 {
+            self.flow.on_resume(now);
+        }
+        self.planning.is_stale = true;
+    }
+
+    pub(super) fn wake_writer(&mut self, host: &mut Host) {
+        if self.outbound.writer_waits
+            && (self.outbound).has_ample_room(self.send_buffer(host), self.config.unsent_limit)
+        {
+            self.outbound.writer_waits = false;
+            self.notify(host, Event::Writable);
+        }
+    }
+
+    /// Drops the frames that are overdue, and lets the next into the stream if its first byte can leave.
+    pub(super) fn admit_frames(&mut self, now: Instant, host: &mut Host) {
+        let waiting = self.outbound.frames.len();
+        if waiting == 0 {
+            return;
+        }
+        self.outbound.frames.drop_overdue(now);
+        while !self.outbound.frames.is_empty()
+            && self.is_open()
+            && self.outbound.backlog.unsent() == 0
+            && self.outbound.reinjections.is_empty()
+            && self.quickest_with_room(now).is_some()
+        {
+            let forecast = self.outbound.forecast(now, self.usable(), self.class(), 0);
+            let is_idle = self.outbound.unacknowledged() == 0;
+            if let Some(frame) = self.outbound.frames.next(now, &forecast, is_idle) {
+                self.prepare_to_append(now, host);
+                self.outbound.append_frame(now, frame);
+                self.report_objects(now, host);
+            }
+        }
+        for report in self.outbound.frames.take_dropped() {
+            self.notify(host, Event::FrameDropped(report));
+        }
+        if self.outbound.frames.len() < waiting {
+            self.wake_writer(host);
+        }
     }
 
     /// The class in which data that the peer needs waits for a shared path.

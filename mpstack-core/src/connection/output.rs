@@ -37,8 +37,8 @@ impl Connection {
                 return true;
             }
         }
+        self.admit_frames(now, host);
         if self.is_open() {
-            self.admit_frame(now, host);
             if let Some(assignment) =
                 (self.next_assignment(now, host)).or_else(|| self.next_sounding(now))
             {

@@ -94,20 +94,24 @@ impl Connection {
     /// Call after a subflow came, went, fell silent, recovered or changed priority.
     pub(super) fn on_paths_changed(&mut self, now: Instant) {
         self.planning.is_stale = true;
-        self.planning.uses_backups = self
-            .subflows
-            .iter()
-            .all(|subflow| !subflow.is_working() || subflow.is_backup());
-        for id in self.subflows.ids() {
-            if let Some(path) = self.subflows[id].slot.filter(|_| !self.is_usable(id)) {
-                self.outbound.backlog.untag_path(path);
-            }
-        }
+        self.choose_tier();
         self.manager.review_by(now);
         if self.subflows.any_works() {
             self.give_up = None;
         } else if self.give_up.is_none() {
             self.give_up = Some(self.patience_without_paths(now));
+        }
+    }
+
+    /// Turns to the backups if no other subflow works, or if the group has found their paths silent.
+    fn choose_tier(&mut self) {
+        let has_backup = (self.subflows.working()).any(|s| s.is_backup() && !s.is_shunned);
+        let is_out = |subflow: &Subflow| subflow.is_backup() || (has_backup && subflow.is_shunned);
+        self.planning.uses_backups = self.subflows.working().all(is_out);
+        for id in self.subflows.ids() {
+            if let Some(path) = self.subflows[id].slot.filter(|_| !self.is_usable(id)) {
+                self.outbound.backlog.untag_path(path);
+            }
         }
     }
 
@@ -123,8 +127,13 @@ impl Connection {
 
     /// Takes in what other connections have found of the shared paths.
     fn review_shared_paths(&mut self, now: Instant) {
+        let mut any_is_shunned = false;
         for subflow in self.subflows.iter_mut() {
             subflow.is_shunned = subflow.tcb.sender.review_path(now);
+            any_is_shunned |= subflow.is_shunned;
+        }
+        if any_is_shunned || self.planning.uses_backups {
+            self.choose_tier();
         }
         let is_left = |id| self.is_usable(id) && !self.subflows[id].is_shunned;
         let has_choice = self.subflows.ids().any(is_left);
@@ -216,13 +225,11 @@ impl Connection {
             .map(|(budget, _, id)| (id, budget))
     }
 
-    /// Copies that measure a path, when nothing else waits.
+    /// Copies that measure a path for which the scheduler has nothing.
     pub(super) fn next_sounding(&mut self, now: Instant) -> Option<Assignment> {
-        let unacknowledged = self.outbound.acked..self.outbound.queue.end();
-        if self.outbound.unacknowledged() < MIN_COPY
-            || self.outbound.unsent() > 0
-            || !self.mode.may_join()
-        {
+        self.sounding.as_ref()?;
+        let unacknowledged = self.outbound.acked..self.outbound.backlog.first_unsent();
+        if unacknowledged.end - unacknowledged.start < MIN_COPY || !self.mode.may_join() {
             return None;
         }
         let mut sounding = self.sounding.take()?;

@@ -7,14 +7,17 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use mpstack_sched::{Instant, PathId};
+use mpstack_sched::{Instant, MAX_PATHS, PathId};
 
+use crate::congestion::Class;
 use crate::subflow::Subflow;
 
 /// A path is sounded when its rate is this old, so that a fall shows within a second.
 const INTERVAL: Duration = Duration::from_millis(200);
 /// But copies take no more of a path than one part in this many.
 const SHARE: u64 = 8;
+/// It is sounded again at once if its rate has risen by one part in this many.
+const RISE: u64 = 4;
 /// Two segments draw the first ACK, and a train that counts has three more.
 const TRAIN_SEGMENTS: u64 = 6;
 /// Smaller copies would measure mostly headers.
@@ -27,7 +30,8 @@ pub(super) struct Sounding {
     wanted_until: Instant,
     /// The subflow, and the bytes that its train still lacks.
     train: Option<(PathId, u64)>,
-    began_at: [Instant; mpstack_sched::MAX_PATHS],
+    /// When each path's last train began, and the rate that it had then.
+    last: [(Instant, Option<u64>); MAX_PATHS],
 }
 
 impl Sounding {
@@ -45,20 +49,26 @@ impl Sounding {
             return None;
         }
         self.train
-            .take_if(|(slot, _)| now.since(self.began_at[slot.index()]) >= INTERVAL);
+            .take_if(|(slot, _)| now.since(self.last[slot.index()].0) >= INTERVAL);
         if let Some((slot, _)) = self.train {
             return usable.find(|subflow| subflow.slot == Some(slot));
         }
         let (subflow, slot) = usable.find_map(|subflow| {
-            let slot = (subflow.slot).filter(|_| !subflow.tcb.sender.share.is_metered())?;
+            let slot = (subflow.describe(Class::Bulk))
+                .filter(|path| !path.metered && !path.in_recovery)?
+                .id;
             let spaced = SHARE * TRAIN_SEGMENTS * subflow.tcb.sender.mss() * 1000;
             let rest =
                 (subflow.bandwidth()).map_or(INTERVAL, |rate| Duration::from_millis(spaced / rate));
-            let last = self.began_at[slot.index()].max(subflow.measured_at());
-            let is_due = now.since(last) >= rest.max(INTERVAL);
+            let (began_at, before) = self.last[slot.index()];
+            // A train leaves only a little faster than the known rate, so a large rise takes several.
+            let is_rising = (before.zip(subflow.bandwidth()))
+                .is_some_and(|(before, rate)| rate > before + before / RISE);
+            let is_due =
+                is_rising || now.since(began_at.max(subflow.measured_at())) >= rest.max(INTERVAL);
             is_due.then_some((subflow, slot))
         })?;
-        self.began_at[slot.index()] = now;
+        self.last[slot.index()] = (now, subflow.bandwidth());
         self.train = Some((slot, TRAIN_SEGMENTS * subflow.tcb.sender.mss()));
         Some(subflow)
     }

@@ -32,12 +32,17 @@ impl Stream<'_> {
         }
     }
 
+    fn room(&self) -> u64 {
+        let limit = self.connection.config.unsent_limit;
+        (self.connection.outbound).room(self.send_buffer_size(), limit)
+    }
+
     /// How many bytes a write would take now, at least one. Writing may begin before the handshake ends.
     pub fn send_capacity(&mut self) -> Result<usize, StreamError> {
         self.check_writable()?;
         // A write may be taken in part, and a frame must not land in the middle of it.
         let free = match self.connection.outbound.frames.is_empty() {
-            true => self.connection.room(self.host),
+            true => self.room(),
             false => 0,
         };
         self.connection.outbound.writer_waits |= free == 0;
@@ -70,7 +75,9 @@ impl Stream<'_> {
         }
         let length = offered.min(self.send_capacity()?);
         let push = |queue: &mut SendQueue| push(queue, length);
-        (self.connection).append(self.now, self.host, length, length < offered, push);
+        self.connection.prepare_to_append(self.now, self.host);
+        (self.connection.outbound).append(self.now, length, length < offered, push);
+        self.connection.record_memory(&mut self.host.memory);
         Ok(length)
     }
 
@@ -106,11 +113,11 @@ impl Stream<'_> {
     /// delivery or its dropping is reported. Writes wait until no frame does.
     pub fn send_frame(&mut self, frame: &Frame) -> Result<u64, StreamError> {
         self.check_writable()?;
-        let connection = &mut *self.connection;
+        let (room, connection) = (self.room(), &mut *self.connection);
         if frame.size() > MAX_TUNED_BUFFER {
             return Err(StreamError::FrameTooLarge);
         }
-        let has_room = connection.room(self.host) > 0 && !connection.outbound.frames.is_full();
+        let has_room = room > 0 && !connection.outbound.frames.is_full();
         let Some(Ok(id)) = has_room.then(|| connection.outbound.objects.new_id()) else {
             connection.outbound.writer_waits = true;
             return Err(StreamError::WouldBlock);
@@ -147,7 +154,12 @@ impl Stream<'_> {
     /// How long the last of `size` bytes that are written now should take to reach the peer. `None`
     /// while no path works.
     pub fn delivery_time(&self, size: u64) -> Option<Duration> {
-        (self.connection.forecast(self.now, self.unsent())).delivery_time(size)
+        let connection = &*self.connection;
+        let (usable, class) = (connection.usable(), connection.class());
+        (connection
+            .outbound
+            .forecast(self.now, usable, class, self.unsent()))
+        .delivery_time(size)
     }
 
     /// Like [`read`](Self::read), but leaves the bytes to be read again.

@@ -74,7 +74,6 @@ impl Connection {
             }
         }
         self.run_race(now, host);
-        self.drop_overdue_frames(now, host);
         if !self.is_open() {
             return;
         }

@@ -1,6 +1,7 @@
 //! What MPTCP adds to one TCP connection. A subflow knows nothing of its siblings or of the streams.
 
 mod ending;
+mod gauge;
 mod liveness;
 mod mappings;
 mod set;
@@ -16,6 +17,7 @@ pub(crate) use liveness::{Circumstances, Heard};
 pub(crate) use mappings::Received;
 pub(crate) use set::{SubflowId, Subflows};
 
+use self::gauge::Gauge;
 use self::liveness::Liveness;
 use self::mappings::Mappings;
 use crate::congestion::Class;
@@ -71,6 +73,7 @@ pub(crate) struct Subflow {
     pub local_backup: bool,
     pub remote_backup: bool,
     pub liveness: Liveness,
+    pub gauge: Gauge,
     /// Another connection has found its path silent, and it has a sibling to turn to.
     pub is_shunned: bool,
     pub created_at: Instant,
@@ -98,6 +101,7 @@ impl Subflow {
             local_backup: false,
             remote_backup: false,
             liveness: Liveness::new(now),
+            gauge: Gauge::default(),
             is_shunned: false,
             created_at: now,
             estimates_shared_at: now,
@@ -145,12 +149,31 @@ impl Subflow {
     /// Its share of the path in bytes per second, once that has been measured.
     pub fn bandwidth(&self) -> Option<u64> {
         let link_rate = self.describe(Class::Bulk)?.link_rate;
-        (link_rate > 0).then_some(link_rate)
+        let gauged = self
+            .gauge
+            .rate(self.tcb.sender.share.experience().measured_at);
+        // Behind a policer, only the controller has learnt that the line's rate is not to be had.
+        gauged
+            .into_iter()
+            .chain((link_rate > 0).then_some(link_rate))
+            .min()
     }
 
-    /// When a train of segments last showed the path's rate.
+    /// When the spacing of ACKs last bore out [`Self::bandwidth`]. A gauge that reads well above the
+    /// controller does not.
     pub fn measured_at(&self) -> Instant {
-        self.tcb.sender.share.experience().measured_at
+        let path = self.tcb.sender.share.experience();
+        match self.gauge.rate(path.measured_at) {
+            Some(rate) if rate <= path.link_rate + path.link_rate / 16 => {
+                path.measured_at.max(self.gauge.sampled_at())
+            }
+            _ => path.measured_at,
+        }
+    }
+
+    /// When the oldest of its data without a DATA_ACK first left.
+    pub fn oldest_carried(&self) -> Option<Instant> {
+        self.carried.front().map(|&(_, sent_at)| sent_at)
     }
 
     /// Asks for a sign of life, unless the question is already out.

@@ -79,9 +79,9 @@ fn an_idle_link_costs_under_2_mb_a_day_and_takes_over_within_a_second() -> Outco
             let case = format!("{cost:?}, {index} of {count}, from the {from:?}");
             println!("{case}: {daily:.2} MB a day, {took:.2?}");
             assert!(daily < 2.0 && took < limit, "{case}");
-            for &client in &clients {
-                let took = exchange(&mut net, client)?;
-                assert!(took < secs(2), "{case}: {client:?} took {took:?}");
+            for sender in clients.iter().flat_map(|&client| [client, client.peer()]) {
+                let took = net.transfer(sender, 200)?;
+                assert!(took < secs(1), "{case}: {sender:?} took {took:?}");
             }
         }
     }

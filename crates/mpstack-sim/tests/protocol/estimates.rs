@@ -28,16 +28,17 @@ fn accuracy(net: &mut Network, sender: Socket, mbit: f64) -> f64 {
 #[test]
 fn bandwidth_is_known_within_15_percent_and_follows_a_fall_within_a_second() -> Outcome {
     let mut misses = Vec::new();
-    let links: [&[(f64, u64)]; 5] = [
+    let links: [&[(f64, u64)]; 6] = [
+        &[(2.0, 40)],
+        &[(30.0, 10), (8.0, 150)],
         &[(4.0, 20)],
         &[(10.0, 80)],
-        &[(40.0, 30)],
         &[(6.0, 16), (6.0, 50)],
         &[(20.0, 20), (5.0, 60)],
     ];
     for (links, load) in links
         .into_iter()
-        .flat_map(|l| [0.25, 0.6, 1.5].map(|load| (l, load)))
+        .flat_map(|l| [0.1, 0.25, 0.6, 1.5].map(|load| (l, load)))
     {
         let paths = links.iter().map(|&(mbit, rtt)| Path::new(mbit, ms(rtt)));
         let mut net = Network::builder().paths(paths).build();
@@ -52,9 +53,7 @@ fn bandwidth_is_known_within_15_percent_and_follows_a_fall_within_a_second() -> 
         let fallen = accuracy(&mut net, sender, total / 2.0);
         let case = format!("{links:?} at load {load}: {steady:.2}, then {fallen:.2}");
         println!("{case}");
-        // Frames of three segments show nothing, and the few copies that may go instead lag behind.
-        let lag = if load * total < 1.5 { 0.3 } else { 0.15 };
-        if (steady - 1.0).abs() > 0.15 || (fallen - 1.0).abs() > lag {
+        if (steady - 1.0).abs() > 0.15 || (fallen - 1.0).abs() > 0.15 {
             misses.push(case);
         }
     }
