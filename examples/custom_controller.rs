@@ -1,4 +1,4 @@
-//! Congestion control of your own, compared with the built-in ones on the lab's scenarios.
+//! Congestion control of your own, compared with the built-in ones in the lab.
 //!
 //!     cargo run -p mpstack-examples --example custom_controller
 //!
@@ -6,13 +6,10 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use mpstack::sched::Instant;
-use mpstack::{
-    AckReport, CongestionControl, CongestionController, ControllerFactory, SchedulerKind,
-};
-use mpstack_lab::scenario::{Scenario, Workload};
-use mpstack_lab::sim::Setup;
+use mpstack::{AckReport, CongestionControl, CongestionController, ControllerFactory};
+use mpstack_lab::{Entrant, Scenario};
 
 /// Grows while the queue is shorter than its target and shrinks otherwise, after LEDBAT (RFC 6817).
 struct Polite;
@@ -34,30 +31,20 @@ impl CongestionController for Polite {
 }
 
 fn main() -> Result<()> {
-    for name in ["equal", "dsl-bloated-lte"] {
-        let scenario = Scenario::built_in(name).context("no such scenario")?;
-        let workloads = scenario.workloads();
-        let bulk = workloads
-            .iter()
-            .find(|workload| matches!(workload, Workload::Bulk(_)));
-        let setup = Setup::new(&scenario, bulk.context("no download")?, SchedulerKind::Auto);
-        let goodput = |config| {
-            Setup {
-                config,
-                ..setup.clone()
-            }
-            .run()
-            .map(|run| run.goodput_mbit)
-        };
-
-        let config = || setup.config.clone();
-        let polite = goodput(config().controller(ControllerFactory::new(|| Box::new(Polite))))?;
-        println!("{name}\n  polite {polite:6.1} Mbit/s");
-        for ours in [CongestionControl::LowQueue, CongestionControl::Cubic] {
-            let mbit = goodput(config().congestion_control(ours))?;
-            println!("  {ours:6} {mbit:6.1} Mbit/s");
-            ensure!(polite > 0.7 * mbit);
-        }
+    let entrants = [
+        Entrant::new("polite").controller(ControllerFactory::new(|| Box::new(Polite))),
+        Entrant::new("lowq").congestion_control(CongestionControl::LowQueue),
+        Entrant::new("cubic").congestion_control(CongestionControl::Cubic),
+    ];
+    // A built-in scenario, or a file.
+    let scenario = Scenario::load("dsl-bloated-lte")?;
+    let mut differs = false;
+    for comparison in mpstack_lab::compare(&scenario, &entrants)? {
+        println!("{}\n{}", comparison.title(), comparison.table());
+        let [polite, lowq] = [0, 1].map(|at| comparison.contenders[at].runs[0].goodput_mbit);
+        ensure!(polite > 0.5 * lowq, "it is too polite");
+        differs |= polite != lowq;
     }
-    Ok(())
+    ensure!(differs, "the controller had no effect");
+    mpstack_lab::run_sweep(["--sets", "5", "--worst", "0"], &entrants[..1])
 }

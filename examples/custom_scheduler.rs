@@ -2,13 +2,13 @@
 //!
 //!     cargo run -p mpstack-examples --example custom_scheduler
 //!
-//! The same factory works on a live stack, through `mpstack::Options::scheduler`.
+//! The same factory works on a live stack, through `mpstack::Options::scheduler`, and on the
+//! lab's scenarios and sweep, through `mpstack_lab::Entrant::scheduler`.
 
 use std::time::Duration;
 
-use mpstack_core::ConnectionConfig;
-use mpstack_sched::{Backlog, Scheduler, SchedulerFactory, SchedulerKind, View};
-use mpstack_sim::{Network, Path, SimError};
+use mpstack_sim::sched::{Backlog, Scheduler, SchedulerFactory, SchedulerKind, View};
+use mpstack_sim::{ConnectionConfig, Network, Path, SimError};
 
 /// Uses a far path only when the nearest could not send the backlog before the far one answers.
 struct Patient;

@@ -13,6 +13,7 @@ pub(crate) const NAME_PREFIX: &str = "mpstack";
 pub(crate) const MAX_MTU: u16 = 9000;
 
 /// Marks the stacks' kernel sockets, so that a proxy for the host's own traffic passes over them.
+#[cfg(target_os = "linux")]
 pub(crate) const OWN_SOCKET_MARK: u32 = 0x6d70_0000;
 
 const FIRST_TABLE: u32 = 0x6d70_0000;
@@ -52,6 +53,7 @@ impl Family {
     }
 
     /// Stands for the internet in a question to the routing tables (RFC 5737, RFC 3849).
+    #[cfg(target_os = "linux")]
     pub(crate) fn far_away(self) -> IpAddr {
         match self {
             Self::V4 => Ipv4Addr::new(192, 0, 2, 253).into(),
@@ -60,6 +62,7 @@ impl Family {
     }
 
     /// How nft names its header.
+    #[cfg(target_os = "linux")]
     pub(crate) fn keyword(self) -> &'static str {
         if self == Self::V4 { "ip" } else { "ip6" }
     }
@@ -95,22 +98,26 @@ impl AddressPlan {
     }
 
     /// The name of the device and of the firewall table.
+    #[cfg(target_os = "linux")]
     pub(crate) fn name(self) -> String {
         format!("{NAME_PREFIX}{}", self.slot)
     }
 
     /// The routing tables: one for the device, and one at each lane's number.
+    #[cfg(target_os = "linux")]
     pub(crate) fn tables(self) -> Range<u32> {
         let first = FIRST_TABLE + u32::from(self.slot) * TABLES_PER_SLOT;
         first..first + TABLES_PER_SLOT
     }
 
     /// The whole block.
+    #[cfg(target_os = "linux")]
     pub(crate) fn network(self, family: Family) -> IpNet {
         block(self.address(family, 0), SLOT_BITS)
     }
 
     /// The half of the block that lanes use.
+    #[cfg(target_os = "linux")]
     pub(crate) fn lane_network(self, family: Family) -> IpNet {
         block(self.address(family, LANE_NUMBERS.start), SLOT_BITS - 1)
     }
@@ -133,6 +140,7 @@ pub(crate) fn slot_of_table(table: u32) -> Option<u8> {
     u8::try_from(slot).ok().filter(|&slot| slot < SLOTS)
 }
 
+#[cfg(target_os = "linux")]
 fn block(start: IpAddr, bits: u8) -> IpNet {
     IpNet::new_assert(start, IpNet::from(start).max_prefix_len() - bits)
 }

@@ -50,6 +50,7 @@ impl Finding {
     }
 
     /// Our errors read "cause; fix".
+    #[cfg(target_os = "linux")]
     pub(crate) fn error(subject: &str, error: impl fmt::Display) -> Self {
         let text = error.to_string();
         let (detail, fix) = text

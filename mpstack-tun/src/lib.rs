@@ -1,4 +1,4 @@
-//! The Linux host side of mpstack. It moves IP packets and knows nothing of Multipath TCP.
+//! The host side of mpstack. It moves IP packets and knows nothing of Multipath TCP.
 //!
 //! Applications use the `mpstack` crate, which drives this one.
 //!
@@ -8,36 +8,56 @@
 //! - [`Host`] routes them from a TUN device ([`Queue`]) and translates their address;
 //! - [`udp`] wraps them in datagrams, which needs no privilege.
 //!
+//! Off Linux there are only the uplinks and the UDP carrier.
+//!
 //! Types with a file descriptor never block, and [`Readable`] waits for them. The others block
 //! briefly.
 
 mod addresses;
-mod device;
-mod diagnose;
 mod error;
 mod finding;
-mod forwarding;
-mod gate;
-mod host;
-mod netlink;
-mod nft;
 #[doc(hidden)]
 pub mod parsers;
-mod procfs;
-mod readable;
-mod sys;
-mod tap;
+mod snapshot;
 pub mod udp;
 mod uplinks;
 
 pub use addresses::AddressPlan;
-pub use device::{Burst, Queue, Received};
-pub use diagnose::{diagnose_tun, diagnose_udp, diagnose_uplinks};
 pub use finding::{Finding, Severity};
-pub use gate::Gate;
-pub use host::{Host, InterceptRules, Verdict};
-pub use netlink::{Monitor, QueueProbe, Snapshot};
-pub use readable::Readable;
-pub use sys::{Timer, unacknowledged_bytes, unlock_buffer_sizes};
-pub use tap::{Captured, IcmpError, Protocol, Tap, TapBuffer};
+pub use snapshot::Snapshot;
 pub use uplinks::{Lane, LinkProblem, PathSpec, Uplink, Uplinks};
+
+#[cfg(target_os = "linux")]
+mod device;
+#[cfg(target_os = "linux")]
+mod diagnose;
+#[cfg(target_os = "linux")]
+mod forwarding;
+#[cfg(target_os = "linux")]
+mod gate;
+#[cfg(target_os = "linux")]
+mod host;
+#[cfg(target_os = "linux")]
+mod netlink;
+#[cfg(target_os = "linux")]
+mod nft;
+#[cfg(target_os = "linux")]
+mod procfs;
+#[cfg(target_os = "linux")]
+mod readable;
+#[cfg(target_os = "linux")]
+mod sys;
+#[cfg(target_os = "linux")]
+mod tap;
+
+#[cfg(target_os = "linux")]
+pub use self::{
+    device::{Burst, Queue, Received},
+    diagnose::{diagnose_tun, diagnose_udp, diagnose_uplinks},
+    gate::Gate,
+    host::{Host, InterceptRules, Verdict},
+    netlink::{Monitor, QueueProbe},
+    readable::Readable,
+    sys::{Timer, unacknowledged_bytes, unlock_buffer_sizes},
+    tap::{Captured, IcmpError, Protocol, Tap, TapBuffer},
+};

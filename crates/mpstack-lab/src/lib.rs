@@ -1,7 +1,8 @@
-//! The insides of the `mpstack-lab` command.
+//! The `mpstack-lab` command as a library.
 //!
-//! This library serves that binary and the project's own tests. It is not a stable API: to run the
-//! simulator from code, use `mpstack-sim`.
+//! An [`Entrant`] takes your own scheduler or congestion control through a [`Scenario`], with
+//! [`compare`], or through the random link sets of [`run_sweep`]. The hidden modules serve the binary
+//! and the project's own tests. For a network of your own making, use `mpstack-sim`.
 
 #[doc(hidden)]
 pub mod calls;
@@ -25,3 +26,10 @@ pub mod stats;
 pub mod sweep;
 #[doc(hidden)]
 pub mod table;
+
+#[doc(inline)]
+pub use {
+    scenario::Scenario,
+    sim::{Comparison, Entrant, compare},
+    sweep::run_beside as run_sweep,
+};

@@ -6,8 +6,7 @@
 //!
 //! ```
 //! use std::time::Duration;
-//! use mpstack_core::ConnectionConfig;
-//! use mpstack_sim::{Network, Path, Side};
+//! use mpstack_sim::{ConnectionConfig, Network, Path, Side};
 //!
 //! let mut net = Network::builder()
 //!     .path(Path::new(50.0, Duration::from_millis(20)))
@@ -21,6 +20,9 @@
 //! # Ok::<(), mpstack_sim::SimError>(())
 //! ```
 //!
+//! The settings and statistics that it takes and gives are re-exported, and the rest of the core and
+//! the schedulers are [`engine`] and [`sched`], so this crate is the only one that a user needs.
+//!
 //! With `MPSTACK_SIM_LOG=1` in the environment, every packet and event is printed on stderr.
 
 mod link;
@@ -33,3 +35,15 @@ pub use network::{
     Traffic, Wire,
 };
 pub use packet::{MptcpOption, Segment};
+#[doc(no_inline)]
+pub use {
+    bytes::Bytes,
+    mpstack_core as engine,
+    mpstack_core::{
+        AckReport, CongestionControl, CongestionController, ConnectionConfig, ConnectionStats,
+        ControllerFactory, EndpointConfig, Frame, Group, Instant, ObjectReport, StreamError,
+        SubflowState, SubflowStats,
+    },
+    mpstack_sched as sched,
+    mpstack_sched::{SchedulerFactory, SchedulerKind},
+};

@@ -5,10 +5,12 @@ use std::str::FromStr;
 use std::{fmt, io};
 
 use mpstack_core::{Endpoint, EndpointConfig};
-use mpstack_tun::{Host, PathSpec};
+use mpstack_tun::PathSpec;
+use mpstack_tun::udp::Sockets;
 
-use crate::site::{self, Backend, Site};
-use crate::wire::Wire;
+use crate::platform::Platform;
+use crate::site::{self, Changes, Site};
+use crate::wire::{UdpWire, Wire};
 use crate::worker::{Clock, Workers};
 use crate::{Options, Stack, memory};
 
@@ -19,7 +21,7 @@ const MAX_ANNOUNCED: usize = mpstack_sched::MAX_PATHS;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Carrier {
-    /// As standard MPTCP, through a TUN device. Needs `CAP_NET_ADMIN` and the `nft` program.
+    /// As standard MPTCP, through a TUN device. Needs Linux, `CAP_NET_ADMIN` and the `nft` program.
     #[default]
     Tun,
     /// Inside UDP. Needs no privilege and passes networks that strip MPTCP's options, but the peer
@@ -69,6 +71,7 @@ pub struct Builder {
     pub(crate) accept_only: bool,
     pub(crate) allow_absent_paths: bool,
     pub(crate) announced: Vec<SocketAddr>,
+    pub(crate) platform: Platform,
     offload: bool,
     workers: usize,
     options: Options,
@@ -85,6 +88,7 @@ impl Builder {
             accept_only: false,
             allow_absent_paths: false,
             announced: Vec::new(),
+            platform: Platform::NATIVE,
             offload: true,
             workers: 1,
             options: Options::default(),
@@ -97,6 +101,16 @@ impl Builder {
     /// How packets reach the network.
     pub fn carrier(self, carrier: Carrier) -> Self {
         Self { carrier, ..self }
+    }
+
+    /// Chooses the UDP carrier, and runs it as other systems than Linux do, for testing.
+    #[cfg(feature = "portable")]
+    pub fn portable(self) -> Self {
+        Self {
+            carrier: Carrier::Udp,
+            platform: Platform::PORTABLE,
+            ..self
+        }
     }
 
     /// Adds an uplink, or several by a pattern. The first opens connections while it works.
@@ -179,11 +193,12 @@ impl Builder {
     /// # Errors
     ///
     /// The message gives the cause and the fix, and the host is left as it was. The kind is
-    /// `PermissionDenied` without privilege, `NotFound` for a missing interface or program, and
+    /// `PermissionDenied` without privilege, `NotFound` for a missing interface or program,
+    /// `Unsupported` for the TUN carrier off Linux, and
     /// `InvalidInput` for settings that cannot work.
     pub async fn build(self) -> io::Result<Stack> {
         self.check()?;
-        tokio::task::spawn_blocking(move || self.build_on_host()).await?
+        tokio::task::spawn_blocking(move || self.build_on_host(None)).await?
     }
 
     fn check(&self) -> io::Result<()> {
@@ -202,34 +217,47 @@ impl Builder {
         Err(io::Error::new(io::ErrorKind::InvalidInput, message))
     }
 
-    fn build_on_host(self) -> io::Result<Stack> {
+    /// Starts a stack on the UDP carrier whose uplinks are the sockets given to
+    /// [`Stack::add_socket`]. It never reads the host's interfaces, which Android restricts. The
+    /// carrier, paths, offload and workers do not apply.
+    ///
+    /// ```no_run
+    /// # async fn start(wifi: std::net::UdpSocket, cell: std::net::UdpSocket) -> std::io::Result<()> {
+    /// let stack = mpstack::Stack::builder().build_on_sockets().await?;
+    /// stack.add_socket("wifi", wifi).await?;
+    /// stack.add_socket(mpstack::PathSpec::new("cell").metered(true), cell).await?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn build_on_sockets(self) -> io::Result<Stack> {
+        self.check()?;
+        let builder = Self {
+            carrier: Carrier::Udp,
+            paths: Vec::new(),
+            platform: Platform::BLIND,
+            ..self
+        };
+        tokio::task::spawn_blocking(move || builder.build_on_host(Some(Sockets::default()))).await?
+    }
+
+    fn build_on_host(self, sockets: Option<Sockets>) -> io::Result<Stack> {
         if !self.allow_absent_paths {
-            site::require_interfaces(&self.paths)?;
+            site::require_interfaces(self.platform, &self.paths)?;
         }
-        let (backend, wires) = match self.carrier {
-            Carrier::Tun => {
-                let mut host = Host::claim()?;
-                let queues = host.open_device(self.offload, self.workers)?;
-                (
-                    Backend::Tun(host),
-                    queues
-                        .into_iter()
-                        .map(Wire::tun)
-                        .collect::<io::Result<_>>()?,
-                )
-            }
+        let (changes, wires) = match self.carrier {
+            Carrier::Tun => Changes::with_device(self.offload, self.workers)?,
             Carrier::Udp => {
                 if self.workers > 1 {
                     tracing::warn!("the UDP carrier runs one worker, not {}", self.workers);
                 }
-                (Backend::Udp(None), vec![Wire::Udp(Default::default())])
+                (
+                    Changes::default(),
+                    vec![Wire::Udp(UdpWire::new(self.platform))],
+                )
             }
         };
-        let workers = self.start_workers(wires, Clock::precise())?;
-        Ok(Stack::start(
-            Site::on_host(&self, backend, workers)?,
-            self.options,
-        ))
+        let workers = self.start_workers(wires, Clock::of(self.platform))?;
+        let site = Site::on_host(&self, changes, sockets, workers)?;
+        Ok(Stack::start(site, self.options))
     }
 
     /// Starts a stack on `links`, the first of which opens connections. The carrier, offload and

@@ -21,19 +21,30 @@
 //! | [`Carrier::Udp`] | nothing | mpstack on the same carrier |
 //! | [`memory`] links | nothing | stacks in the same process |
 //!
+//! The first needs Linux. The others also build for macOS, Windows and Android, where uplinks may
+//! be [sockets that you hand over](Builder::build_on_sockets).
+//!
+//! With the feature `axum`, `axum::serve` takes a [`Listener`]. With `hyper`, `HttpConnector` connects
+//! hyper-util's client.
+//!
 //! The stack's work is done by tasks on the runtime that builds it, which needs its I/O and time
 //! drivers. It is fastest on a current-thread runtime.
 //!
 //! [RFC 8684]: https://www.rfc-editor.org/rfc/rfc8684
 
+mod adapters;
 mod builder;
+#[cfg(target_os = "linux")]
 mod capture;
 pub mod datagram;
+#[cfg(target_os = "linux")]
 pub mod host;
+#[cfg(target_os = "linux")]
 mod intercept;
 mod listener;
 pub mod memory;
 mod options;
+mod platform;
 mod site;
 mod stack;
 mod status;
@@ -44,9 +55,13 @@ mod worker;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+#[cfg(feature = "hyper")]
+pub use adapters::HttpConnector;
 pub use builder::{Builder, Carrier};
 pub use bytes::Bytes;
+#[cfg(target_os = "linux")]
 pub use capture::Capture;
+#[cfg(target_os = "linux")]
 pub use intercept::Interceptor;
 pub use listener::Listener;
 pub use mpstack_core::{
@@ -57,7 +72,9 @@ pub use mpstack_core::{
 #[doc(no_inline)]
 pub use mpstack_sched as sched;
 pub use mpstack_sched::{SchedulerFactory, SchedulerKind};
-pub use mpstack_tun::{Captured, IcmpError, InterceptRules, PathSpec, Protocol, Verdict};
+pub use mpstack_tun::PathSpec;
+#[cfg(target_os = "linux")]
+pub use mpstack_tun::{Captured, IcmpError, InterceptRules, Protocol, Verdict};
 pub use options::Options;
 pub use stack::Stack;
 pub use status::{UplinkState, UplinkStatus};

@@ -1,7 +1,7 @@
 //! The handle from which connections are opened and the stack is watched and steered.
 
 use std::future::poll_fn;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -10,15 +10,15 @@ use std::{fmt, io};
 use mpstack_core::Counters;
 use mpstack_sched::SchedulerFactory;
 use mpstack_tun::PathSpec;
+use mpstack_tun::udp::Sockets;
 use socket2::Type;
 use tokio::net::{TcpSocket, TcpStream, ToSocketAddrs, UdpSocket, lookup_host};
 use tokio::sync::mpsc;
 
 use crate::site::{Chore, SharedSite, Site};
-use crate::{
-    Builder, Capture, InterceptRules, Interceptor, Listener, Options, Stream, UplinkStatus,
-    UplinkWatch, Verdict, lock,
-};
+use crate::{Builder, Listener, Options, Stream, UplinkStatus, UplinkWatch, lock};
+#[cfg(target_os = "linux")]
+use crate::{Capture, InterceptRules, Interceptor, Verdict};
 
 /// A Multipath TCP stack: the place of the kernel for the sockets that it makes.
 ///
@@ -142,10 +142,11 @@ impl Stack {
     ///
     /// Connections to this host, to its local networks and to `bypass` are left alone. Each of
     /// those is an address and the length of its prefix.
+    #[cfg(target_os = "linux")]
     pub async fn intercept(
         &self,
         interface: &str,
-        bypass: &[(IpAddr, u8)],
+        bypass: &[(std::net::IpAddr, u8)],
     ) -> io::Result<Interceptor> {
         let leave = |rules: InterceptRules, &network| rules.destination(network, Verdict::Leave);
         let rules = InterceptRules::new().interface(interface);
@@ -165,6 +166,7 @@ impl Stack {
     /// let (stream, destination) = stack.intercept_with(rules).await?.accept().await?;
     /// # Ok(()) }
     /// ```
+    #[cfg(target_os = "linux")]
     pub async fn intercept_with(&self, rules: InterceptRules) -> io::Result<Interceptor> {
         rules.validate()?;
         let stack = self.clone();
@@ -176,6 +178,7 @@ impl Stack {
     /// Takes over the UDP and ping that `rules` take, as [`intercept_with`](Self::intercept_with)
     /// does for TCP. Answers to flows that began outside are left alone. A stack can have eight
     /// captures. Needs `CAP_NET_ADMIN`, `nft`, a TUN device and Linux 5.9 on either carrier.
+    #[cfg(target_os = "linux")]
     pub async fn capture(&self, rules: InterceptRules) -> io::Result<Capture> {
         rules.validate()?;
         let stack = self.clone();
@@ -189,7 +192,7 @@ impl Stack {
     /// # Errors
     ///
     /// `NetworkUnreachable` if that uplink is unusable or lacks the family of `remote`, and
-    /// `Unsupported` on in-memory links.
+    /// `Unsupported` on in-memory links and handed-over sockets.
     pub async fn udp_through(&self, uplink: &str, remote: SocketAddr) -> io::Result<UdpSocket> {
         let socket = self.0.site.view().socket(uplink, remote, Type::DGRAM)?;
         socket.connect(&remote.into())?;
@@ -227,6 +230,36 @@ impl Stack {
     pub async fn set_paths(&self, paths: impl IntoIterator<Item = PathSpec>) -> io::Result<()> {
         let paths = paths.into_iter().collect();
         self.0.site.run(move |site| site.set_paths(paths)).await
+    }
+
+    /// Gives a stack [on sockets](Builder::build_on_sockets) one that is bound, not connected, and
+    /// tied to a network, as by Android's `Network.bindSocket`. Open connections join from it.
+    ///
+    /// `uplink` is a name of your choice. It has one socket for IPv4 and one for IPv6 at most, and a
+    /// newer one replaces the older. Packets keep to 1,280 bytes.
+    ///
+    /// # Errors
+    ///
+    /// `Unsupported` on any other stack, and `QuotaExceeded` past 32 uplinks.
+    pub async fn add_socket(
+        &self,
+        uplink: impl Into<PathSpec>,
+        socket: std::net::UdpSocket,
+    ) -> io::Result<()> {
+        let uplink = uplink.into();
+        let add = move |site: &mut Site| site.change_sockets(|all| all.insert(uplink, socket));
+        self.0.site.run(add).await
+    }
+
+    /// Closes the [sockets](Self::add_socket) of an uplink, if it has any, and moves their data to
+    /// the others. It then shows as [absent](crate::UplinkState::Absent).
+    pub async fn remove_sockets(&self, uplink: &str) -> io::Result<()> {
+        let uplink = uplink.to_owned();
+        let remove = move |all: &mut Sockets| {
+            all.remove(&uplink);
+            Ok(())
+        };
+        self.0.site.run(|site| site.change_sockets(remove)).await
     }
 
     /// How each uplink is doing.

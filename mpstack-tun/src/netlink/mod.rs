@@ -19,9 +19,9 @@ use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
 pub use monitor::Monitor;
 pub(crate) use netfilter::{Conntrack, PacketLog};
 pub use queue_probe::QueueProbe;
-pub(crate) use routing::{Route, Rule, Selector, Via};
-pub(crate) use snapshot::Link;
-pub use snapshot::Snapshot;
+pub(crate) use routing::{Rule, Selector, Via};
+
+pub(crate) use crate::snapshot::{Link, Route};
 
 /// The kernel sizes the parts of a dump to the reader's buffer, up to this.
 const BUFFER_SIZE: usize = 32 * 1024;

@@ -17,21 +17,7 @@ use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 
 use super::Netlink;
 use crate::addresses::Family;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Route {
-    pub table: u32,
-    pub destination: IpNet,
-    pub metric: u32,
-    /// `None` makes the destination unreachable.
-    pub link: Option<u32>,
-    pub gateway: Option<IpAddr>,
-    /// The gateway is a neighbour although no prefix of the link covers it.
-    pub on_link: bool,
-    pub mtu: Option<u32>,
-    /// The address that it prefers to send from. Read, and never written.
-    pub source: Option<IpAddr>,
-}
+use crate::snapshot::Route;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Rule {
@@ -57,29 +43,7 @@ pub(crate) enum Via {
 }
 
 impl Route {
-    pub(crate) const MAIN_TABLE: u32 = 254;
     pub(crate) const LOCAL_TABLE: u32 = 255;
-
-    pub(crate) fn new(table: u32, destination: IpNet, link: Option<u32>) -> Self {
-        Self {
-            table,
-            destination,
-            metric: 1,
-            link,
-            gateway: None,
-            on_link: false,
-            mtu: None,
-            source: None,
-        }
-    }
-
-    pub(crate) fn is_default(&self) -> bool {
-        self.destination.prefix_len() == 0
-    }
-
-    pub(crate) fn family(&self) -> Family {
-        Family::of(self.destination.addr())
-    }
 
     /// One route for each next hop.
     pub(super) fn parse(payload: &[u8]) -> Option<Vec<Self>> {

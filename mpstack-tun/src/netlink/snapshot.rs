@@ -1,7 +1,6 @@
-//! The host's links, addresses and routes at one moment.
+//! Reading the host's links, addresses and routes from the kernel.
 
 use std::io;
-use std::net::IpAddr;
 
 use ipnet::IpNet;
 use netlink_packet_core::{Emitable, Parseable};
@@ -11,30 +10,9 @@ use netlink_packet_route::address::{
 };
 use netlink_packet_route::link::{LinkFlags, LinkHeader, LinkMessage};
 
-use super::{Netlink, Route, attribute, word};
-use crate::addresses::{Family, MAX_MTU, NAME_PREFIX, slot_of_table};
+use super::{Netlink, attribute, word};
 use crate::error::Context;
-
-/// The host's links, addresses and routes at one moment.
-#[derive(Clone, Debug, Default)]
-pub struct Snapshot {
-    pub(crate) links: Vec<Link>,
-    pub(crate) routes: Vec<Route>,
-}
-
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Link {
-    pub index: u32,
-    pub name: String,
-    pub mtu: u32,
-    /// Switched on, with a carrier.
-    pub up: bool,
-    pub loopback: bool,
-    /// Usable addresses that reach beyond the link, with their prefix lengths.
-    pub addresses: Vec<IpNet>,
-    /// Those of them whose preferred lifetime is over (RFC 4862 5.5.4).
-    pub deprecated: Vec<IpAddr>,
-}
+use crate::snapshot::{Link, Snapshot};
 
 impl Snapshot {
     /// Reads the state of the calling thread's network namespace. Needs no privilege.
@@ -55,78 +33,6 @@ impl Snapshot {
             Ok(Self { links, routes })
         };
         read().doing("read the host's interfaces and routes")
-    }
-
-    /// The host's addresses, other than loopback and link-local ones.
-    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
-        self.links
-            .iter()
-            .flat_map(|link| &link.addresses)
-            .map(IpNet::addr)
-    }
-
-    /// The MTU for a listener: the smallest among the links that have a default route.
-    pub fn listener_mtu(&self) -> u16 {
-        let routed = self
-            .outer_links()
-            .filter(|link| self.has_default_route(link));
-        let smallest = routed.map(|link| link.mtu).min().unwrap_or(1500);
-        smallest.min(MAX_MTU.into()) as u16
-    }
-
-    /// Fails with an error that lists the interfaces unless one is called `name`.
-    pub fn require(&self, name: &str) -> io::Result<()> {
-        if self.outer_links().any(|link| link.name == name) {
-            return Ok(());
-        }
-        let names: Vec<_> = self.outer_links().map(|link| link.name.as_str()).collect();
-        let fix = match names[..] {
-            [] => "this host has none but loopback".to_owned(),
-            _ => format!("choose from {}", names.join(", ")),
-        };
-        let message = format!("there is no usable network interface called {name:?}; {fix}");
-        Err(io::Error::new(io::ErrorKind::NotFound, message))
-    }
-
-    /// Every link but loopback and the devices of stacks.
-    pub(crate) fn outer_links(&self) -> impl Iterator<Item = &Link> {
-        self.links
-            .iter()
-            .filter(|link| !link.loopback && !link.name.starts_with(NAME_PREFIX))
-    }
-
-    pub(crate) fn link_named(&self, name: &str) -> Option<&Link> {
-        self.links.iter().find(|link| link.name == name)
-    }
-
-    /// The main table's routes through `link`.
-    pub(crate) fn routes_through(&self, link: &Link) -> impl Iterator<Item = &Route> {
-        let index = Some(link.index);
-        self.routes
-            .iter()
-            .filter(move |r| r.table == Route::MAIN_TABLE && r.link == index)
-    }
-
-    /// The routes of `family` through `link`, the best first: the main table's and, if that has no
-    /// default among them, those of the first policy table that has.
-    pub(crate) fn uplink_routes(&self, link: &Link, family: Family) -> Vec<Route> {
-        let all = || {
-            let fits = |route: &&Route| route.link == Some(link.index) && route.family() == family;
-            self.routes.iter().filter(fits)
-        };
-        let defaults =
-            all().filter(|route| route.is_default() && slot_of_table(route.table).is_none());
-        let rank = |table: &u32| (*table != Route::MAIN_TABLE, *table);
-        let table = defaults.map(|route| route.table).min_by_key(rank);
-        let chosen = all().filter(|r| r.table == Route::MAIN_TABLE || Some(r.table) == table);
-        let mut routes: Vec<_> = chosen.copied().collect();
-        routes.sort_by_key(|route| (route.destination, route.metric));
-        routes
-    }
-
-    /// Whether the main table has a default route through `link`.
-    pub(crate) fn has_default_route(&self, link: &Link) -> bool {
-        self.routes_through(link).any(Route::is_default)
     }
 }
 

@@ -75,8 +75,9 @@ type Waiting = Pin<Box<dyn Future<Output = io::Result<AsyncFd<OwnedFd>>> + Send>
 pub struct ErrorWatch(Option<Waiting>);
 
 impl ErrorWatch {
-    /// Registers `port` with the current runtime.
+    /// Has the kernel keep the errors of `port`, and registers it with the current runtime.
     pub fn new(port: &super::Port) -> io::Result<Self> {
+        port.state.enable_transport_errors((&port.socket).into())?;
         // Errors are always reported. No UDP socket has priority data, so datagrams wake nothing.
         let socket = sys::register(port.as_fd().try_clone_to_owned()?, Interest::PRIORITY)?;
         Ok(Self(Some(wait(socket))))

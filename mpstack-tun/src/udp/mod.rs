@@ -3,14 +3,15 @@
 //! Each [`Port`] serves one of the stack's private addresses. It takes and gives whole IP packets,
 //! so the stack cannot tell it from a TUN device.
 
+#[cfg(target_os = "linux")]
 mod errors;
 pub(crate) mod frame;
+mod handed;
 mod peers;
 
 use std::collections::VecDeque;
 use std::io::{self, IoSliceMut};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 
 use quinn_udp::{RecvMeta, Transmit, UdpSocketState};
 use socket2::{Domain, Socket, Type};
@@ -18,11 +19,12 @@ use socket2::{Domain, Socket, Type};
 use crate::addresses::Family;
 use crate::error::{Context, bind_failed};
 use crate::uplinks::Source;
-use crate::{AddressPlan, Lane, sys};
-use errors::Entry;
+use crate::{AddressPlan, Lane};
+#[cfg(target_os = "linux")]
 pub use errors::ErrorWatch;
 pub use frame::OVERHEAD;
-use frame::{Cause, Ends, Quote, Server};
+use frame::{Ends, Quote, Server};
+pub use handed::Sockets;
 use peers::{Peer, Peers};
 
 const SOCKET_BUFFER: usize = 4 << 20;
@@ -144,9 +146,14 @@ impl Port {
     }
 
     fn new(socket: Socket, private: IpAddr) -> io::Result<Self> {
-        sys::set_buffer_sizes(&socket, SOCKET_BUFFER)?;
+        #[cfg(target_os = "linux")]
+        crate::sys::set_buffer_sizes(&socket, SOCKET_BUFFER)?;
+        // Others may refuse a size that Linux would cap, and then keep their default.
+        #[cfg(not(target_os = "linux"))]
+        (socket.set_recv_buffer_size(SOCKET_BUFFER))
+            .and(socket.set_send_buffer_size(SOCKET_BUFFER))
+            .ok();
         let state = UdpSocketState::new((&socket).into())?;
-        state.enable_transport_errors((&socket).into())?;
         let bound = socket
             .local_addr()?
             .as_socket()
@@ -160,6 +167,11 @@ impl Port {
             peers: None,
             unsent: VecDeque::new(),
         })
+    }
+
+    /// Another handle on the socket, by which a runtime can wait for it.
+    pub fn try_clone_socket(&self) -> io::Result<UdpSocket> {
+        Ok(self.socket.try_clone()?.into())
     }
 
     /// The address at which the stack sees this socket.
@@ -243,11 +255,15 @@ impl Port {
     }
 
     /// Reads one error, once an [`ErrorWatch`] is ready, and calls `deliver` with what it means.
+    #[cfg(target_os = "linux")]
     pub fn receive_error(
         &mut self,
         buffers: &mut Buffers,
         mut deliver: impl FnMut(Report<'_>),
     ) -> io::Result<()> {
+        use errors::Entry;
+        use frame::Cause;
+
         let mut report = |port: &Self, peer: Peer, cause, quote: &Quote| {
             let stand_in = port.peers.as_ref().map(|peers| peers.stand_in(peer));
             let (ends, packet) = (port.ends(peer, stand_in), &mut buffers.packet);
@@ -357,8 +373,8 @@ impl Port {
             };
             self.state.try_send((&self.socket).into(), &transmit)
         };
-        let result = send(batch).or_else(|error| match error.raw_os_error() {
-            Some(libc::EAGAIN | libc::ENOBUFS) => Err(error),
+        let result = send(batch).or_else(|error| match (error.kind(), error.raw_os_error()) {
+            (io::ErrorKind::WouldBlock, _) | (_, Some(libc::ENOBUFS)) => Err(error),
             // An ICMP error fails the socket's next call, whatever that is about.
             _ => send(batch),
         });
@@ -378,8 +394,9 @@ impl Port {
     }
 }
 
-impl AsFd for Port {
-    fn as_fd(&self) -> BorrowedFd<'_> {
+#[cfg(unix)]
+impl std::os::fd::AsFd for Port {
+    fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
         self.socket.as_fd()
     }
 }

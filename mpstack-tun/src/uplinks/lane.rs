@@ -2,15 +2,12 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::num::NonZeroU32;
 
 use socket2::{Domain, Socket, Type};
 
 use super::source::Source;
-use crate::addresses::{Family, OWN_SOCKET_MARK};
-use crate::finding::quoted;
-use crate::netlink::{Netlink, Route, Via};
-use crate::{Finding, procfs};
+use crate::addresses::Family;
+use crate::snapshot::Route;
 
 /// One way out of the host: an uplink in one address family, for as long as it keeps its address.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -56,17 +53,28 @@ impl Lane {
 
     pub(crate) fn socket_at(&self, kind: Type, address: IpAddr) -> io::Result<Socket> {
         let address = SocketAddr::new(address, 0);
-        let socket = Socket::new(Domain::for_address(address), kind.nonblocking(), None)?;
-        // The option is the same for both families.
-        socket.bind_device_by_index_v4(NonZeroU32::new(self.link))?;
+        let socket = Socket::new(Domain::for_address(address), kind, None)?;
+        socket.set_nonblocking(true)?;
+        // Windows sends by the interface that has the source address (RFC 1122 3.3.4.2).
+        #[cfg(any(target_os = "linux", target_os = "android", target_vendor = "apple"))]
+        match (address, std::num::NonZeroU32::new(self.link)) {
+            (SocketAddr::V4(_), link) => socket.bind_device_by_index_v4(link)?,
+            (SocketAddr::V6(_), link) => socket.bind_device_by_index_v6(link)?,
+        }
         // It takes privilege, as does capturing what the mark spares.
-        socket.set_mark(OWN_SOCKET_MARK).ok();
+        #[cfg(target_os = "linux")]
+        socket.set_mark(crate::addresses::OWN_SOCKET_MARK).ok();
         socket.bind(&address.into())?;
         Ok(socket)
     }
 
     /// What keeps a kernel socket on this uplink, as the UDP carrier has, from the internet.
-    pub fn socket_obstacle(&self) -> Option<Finding> {
+    #[cfg(target_os = "linux")]
+    pub fn socket_obstacle(&self) -> Option<crate::Finding> {
+        use crate::finding::quoted;
+        use crate::netlink::{Netlink, Via};
+        use crate::{Finding, procfs};
+
         let route = self.default_route()?;
         let (mut netlink, far) = (Netlink::open().ok()?, self.family().far_away());
         let subject = format!("uplink {}", self.name);

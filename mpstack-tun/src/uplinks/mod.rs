@@ -12,7 +12,7 @@ use ipnet::IpNet;
 
 use crate::addresses::{Family, LANE_NUMBERS, MAX_MTU};
 use crate::finding::quoted;
-use crate::netlink::{Link, Route};
+use crate::snapshot::{Link, Route};
 use crate::{AddressPlan, Finding, Snapshot};
 pub use lane::Lane;
 pub(crate) use source::Source;

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use crate::addresses::Family;
-use crate::netlink::{Link, Route};
+use crate::snapshot::{Link, Route};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Source {

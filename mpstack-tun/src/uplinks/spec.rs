@@ -7,6 +7,9 @@ use wildmatch::WildMatch;
 
 use crate::Snapshot;
 
+/// Linux's `IFNAMSIZ`, less the NUL.
+const MAX_NAME: usize = 15;
+
 /// Names an interface to use as an uplink, or several with the wildcards `*` and `?`.
 ///
 /// As text it is the name, optionally followed by `,backup`.
@@ -108,12 +111,13 @@ impl FromStr for PathSpec {
                 return invalid("is not NAME or NAME,backup; give each interface separately");
             }
         };
-        // The kernel's rules for a name.
         if name.is_empty() {
             invalid("names no interface")
+        } else if cfg!(not(target_os = "linux")) {
+            Ok(Self::new(name).backup(backup))
         } else if name.contains(|c: char| matches!(c, '/' | ':' | '\0') || c.is_whitespace()) {
             invalid("cannot be an interface: names have no spaces, slashes or colons")
-        } else if name.bytes().filter(|&byte| byte != b'*').count() >= libc::IFNAMSIZ {
+        } else if name.bytes().filter(|&byte| byte != b'*').count() > MAX_NAME {
             invalid("cannot be an interface: names have at most 15 bytes")
         } else {
             Ok(Self::new(name).backup(backup))

@@ -22,6 +22,6 @@ pub use command::{Args, parse_schedulers, run};
 pub use meter::Outcome;
 pub use player::Playback;
 pub use reordering::Delays;
-pub use setup::Setup;
-pub use summary::{Comparison, Contender, Summary};
+pub use setup::{Entrant, Setup};
+pub use summary::{Comparison, Contender, Summary, compare};
 pub use timeline::{PathSample, SegmentTrip, Timeline};

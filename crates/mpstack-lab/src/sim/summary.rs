@@ -1,10 +1,12 @@
 //! The figures of several runs, as a table and as JSON.
 
+use anyhow::{Context, Result};
 use serde::Serialize;
 
-use super::{Delays, Outcome};
+use super::{Delays, Entrant, Outcome, Setup};
 use crate::{
     household::Figures,
+    parallel::run_all,
     scenario::{Scenario, Workload},
     stats::{self, Estimate, rounded},
     table::Table,
@@ -78,6 +80,32 @@ pub struct Summary {
     stalled_s: Option<f64>,
     #[serde(flatten)]
     household: Option<Figures>,
+}
+
+/// Runs each entrant on each of the scenario's workloads, as often as the scenario asks.
+pub fn compare<'a>(scenario: &'a Scenario, entrants: &[Entrant]) -> Result<Vec<Comparison<'a>>> {
+    scenario.check_size()?;
+    let on_workload = |workload: Workload| {
+        let contenders = run_all("simulating", entrants, |entrant| {
+            let (name, setup) = (entrant.name.clone(), entrant.setup(scenario, &workload));
+            let runs = (0..scenario.run_count()).map(|run| {
+                Setup {
+                    run,
+                    ..setup.clone()
+                }
+                .run()
+            });
+            let runs =
+                (runs.collect::<Result<_>>()).with_context(|| format!("{name}, {workload}"))?;
+            Ok(Contender { name, runs })
+        })?;
+        Ok(Comparison {
+            scenario,
+            workload,
+            contenders,
+        })
+    };
+    scenario.workloads().into_iter().map(on_workload).collect()
 }
 
 impl Comparison<'_> {

@@ -8,7 +8,7 @@ mod verdicts;
 use std::{fmt, io::Write, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use clap::value_parser;
+use clap::{Args as _, Command, FromArgMatches, value_parser};
 use mpstack_core::CongestionControl;
 use mpstack_sched::{Auto, SchedulerFactory, SchedulerKind};
 
@@ -16,7 +16,7 @@ pub use cases::{Case, Group, Recipe};
 pub use score::{Ranking, Score, Times, Variant, WorstCase, rank};
 
 use crate::{
-    sim::parse_schedulers,
+    sim::{Entrant, parse_schedulers},
     table::{Table, printable},
 };
 
@@ -72,11 +72,29 @@ pub struct Args {
 
 /// Runs `sweep`.
 pub fn run(args: Args) -> Result<()> {
+    run_with(args, &[])
+}
+
+/// Runs `mpstack-lab sweep` with these flags, and with `entrants` beside the schedulers that they name.
+pub fn run_beside<'a>(
+    flags: impl IntoIterator<Item = &'a str>,
+    entrants: &[Entrant],
+) -> Result<()> {
+    let command = Args::augment_args(Command::new("sweep").no_binary_name(true));
+    run_with(
+        Args::from_arg_matches(&command.try_get_matches_from(flags)?)?,
+        entrants,
+    )
+}
+
+fn run_with(args: Args, entrants: &[Entrant]) -> Result<()> {
     let kinds = parse_schedulers(&args.scheduler)?.into_iter();
     let mut variants: Vec<Variant> = kinds.map(|kind| (kind.to_string(), kind.into())).collect();
     if args.ablate {
         variants.extend(ablations());
     }
+    let built_in = variants.iter().map(score::entrant);
+    let variants: Vec<_> = entrants.iter().cloned().chain(built_in).collect();
     let Args {
         seed, cc, count, ..
     } = args;
@@ -109,7 +127,7 @@ pub fn run(args: Args) -> Result<()> {
         return Ok(out.write_all(case.text.as_bytes())?);
     }
     let rankings = (groups.iter())
-        .map(|(title, cases)| rank(title, cases, &variants, args.worst))
+        .map(|(title, cases)| score::rank_entrants(title, cases, &variants, args.worst))
         .collect::<Result<Vec<_>>>()?;
     let rules = verdicts::Rules {
         baseline: !args.no_baseline,

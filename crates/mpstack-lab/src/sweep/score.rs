@@ -10,7 +10,7 @@ use super::Case;
 use crate::{
     parallel::run_all,
     scenario::Scenario,
-    sim::{Outcome, Setup},
+    sim::{Entrant, Outcome, Setup},
     stats::{self, geometric_mean, rounded},
 };
 
@@ -79,10 +79,24 @@ struct CaseResult {
 
 /// Runs every variant, and plain TCP on every path, on each case. Keeps each variant's `worst` cases.
 pub fn rank(group: &str, cases: &[Case], variants: &[Variant], worst: usize) -> Result<Ranking> {
+    let entrants: Vec<_> = variants.iter().map(entrant).collect();
+    rank_entrants(group, cases, &entrants, worst)
+}
+
+pub(super) fn entrant((name, scheduler): &Variant) -> Entrant {
+    Entrant::new(name).scheduler(scheduler.clone())
+}
+
+pub(super) fn rank_entrants(
+    group: &str,
+    cases: &[Case],
+    variants: &[Entrant],
+    worst: usize,
+) -> Result<Ranking> {
     let results = run_all(group, cases, |case| {
         run_case(case, variants).with_context(|| format!("{} ({})", case.name, case.summary))
     })?;
-    let score = |(index, (name, _)): (usize, &Variant)| {
+    let score = |(index, Entrant { name, .. }): (usize, &Entrant)| {
         let mut all: Vec<_> = (cases.iter().zip(&results))
             .map(|(case, result)| WorstCase {
                 case: case.name.clone(),
@@ -116,7 +130,7 @@ pub fn rank(group: &str, cases: &[Case], variants: &[Variant], worst: usize) -> 
     })
 }
 
-fn run_case(case: &Case, variants: &[Variant]) -> Result<CaseResult> {
+fn run_case(case: &Case, variants: &[Entrant]) -> Result<CaseResult> {
     let scenario = Scenario::parse(&case.text, Path::new(&case.name))?;
     let workload = &scenario.workloads()[0];
     let mut singles = Vec::new();
@@ -128,10 +142,8 @@ fn run_case(case: &Case, variants: &[Variant]) -> Result<CaseResult> {
                 .with_context(|| format!("plain TCP on path {}", path + 1))?,
         ));
     }
-    let variants = variants.iter().map(|(name, scheduler)| {
-        let outcome = Setup::new(&scenario, workload, scheduler.clone())
-            .run()
-            .context(name.clone())?;
+    let variants = variants.iter().map(|variant| {
+        let outcome = (variant.setup(&scenario, workload).run()).context(variant.name.clone())?;
         Ok((
             Times::of(&outcome),
             outcome.duplicate_bytes as f64 / outcome.bytes as f64,

@@ -6,13 +6,13 @@ use anyhow::{Context, Result, bail, ensure};
 use mpstack_core::CongestionControl;
 use serde::Serialize;
 
-use super::{Case, Variant};
+use super::Case;
 use crate::{
     calls::CallFigures,
     household::Figures,
     parallel::run_all,
     scenario::{Scenario, Workload},
-    sim::Setup,
+    sim::{Entrant, Setup},
     stats::{quantile, rounded},
     table::Table,
 };
@@ -63,7 +63,7 @@ pub struct Rules {
 }
 
 /// Runs every household with one scheduler.
-pub fn judge(cases: &[Case], variant: &Variant, rules: Rules) -> Result<Verdicts> {
+pub fn judge(cases: &[Case], variant: &Entrant, rules: Rules) -> Result<Verdicts> {
     let households = run_all("households", cases, |case| {
         run_case(case, variant, rules).with_context(|| format!("{} ({})", case.name, case.summary))
     })?;
@@ -106,34 +106,34 @@ pub fn judge(cases: &[Case], variant: &Variant, rules: Rules) -> Result<Verdicts
     }
     let passed = passes.iter().filter(|&&passes| passes).count();
     Ok(Verdicts {
-        scheduler: variant.0.clone(),
+        scheduler: variant.name.clone(),
         passed: rounded(passed as f64 / cases.len() as f64),
         criteria,
         households,
     })
 }
 
-fn run_case(case: &Case, (_, scheduler): &Variant, rules: Rules) -> Result<Verdict> {
-    let mut scenario = Scenario::parse(&case.text, Path::new(&case.name))?;
-    let run = |scenario: &Scenario, independent| {
+fn run_case(case: &Case, variant: &Entrant, rules: Rules) -> Result<Verdict> {
+    let scenario = Scenario::parse(&case.text, Path::new(&case.name))?;
+    let run = |variant: &Entrant, independent| {
         let Some(workload @ Workload::Household(household)) = &scenario.workload else {
             bail!("its workload is no household");
         };
         let setup = Setup {
             independent,
-            ..Setup::new(scenario, workload, scheduler.clone())
+            ..variant.setup(&scenario, workload)
         };
         let record = setup.run()?.household.unwrap_or_default();
-        Ok(Figures::new(scenario, household, &[&record]))
+        Ok(Figures::new(&scenario, household, &[&record]))
     };
-    let figures = run(&scenario, rules.independent)?;
+    let figures = run(variant, rules.independent)?;
     let mut datagrams = figures.calls.iter().chain(&figures.videos);
     ensure!(
         datagrams.all(|flows| flows.faulty == 0),
         "a datagram came back twice or changed"
     );
-    scenario.cc = Some(CongestionControl::Bbr);
-    let baseline = rules.baseline.then(|| run(&scenario, true));
+    let with_bbr = variant.clone().congestion_control(CongestionControl::Bbr);
+    let baseline = rules.baseline.then(|| run(&with_bbr, true));
     let baseline = baseline.transpose().context("independent connections")?;
     Ok(Verdict {
         case: case.name.clone(),

@@ -15,7 +15,7 @@ impl Site {
         address: SocketAddr,
         inner: Vec<IpAddr>,
     ) -> io::Result<Option<IpAddr>> {
-        if !matches!(self.backend, Backend::Tun(_)) {
+        if self.backend != Backend::Tun {
             return Ok(None);
         }
         self.workers[0].update(|state, _| {
@@ -28,7 +28,7 @@ impl Site {
 
     /// Gives each lane a socket from now on, or else the address that reaches this host.
     pub(crate) fn dial_datagrams(&mut self, own_host: Option<IpAddr>) -> io::Result<()> {
-        if !matches!(self.backend, Backend::Tun(_)) {
+        if self.backend != Backend::Tun {
             return Ok(());
         }
         match own_host {

@@ -2,20 +2,25 @@
 
 use std::io;
 
-use mpstack_tun::{Lane, PathSpec, QueueProbe, Snapshot, Uplink, Uplinks, udp};
+use mpstack_tun::{Lane, PathSpec, Snapshot, Uplink, Uplinks, udp};
 
-use super::{Backend, Site, in_memory, require_interfaces};
+use super::{Backend, Site, in_memory, require_interfaces, unsupported};
 use crate::lock;
 use crate::status::{Obstacle, SourceRecord, UplinkRecord};
 use crate::worker::Source;
 
 impl Site {
     pub(crate) fn set_paths(&mut self, paths: Vec<PathSpec>) -> io::Result<()> {
-        if self.backend.is_memory() {
+        if self.backend == Backend::Memory {
             return Err(in_memory("change its paths"));
         }
+        if self.sockets.is_some() {
+            return Err(unsupported(
+                "the uplinks of this stack are its sockets; use add_socket",
+            ));
+        }
         if !self.allow_absent_paths {
-            require_interfaces(&paths)?;
+            require_interfaces(self.platform, &paths)?;
         }
         let Some(selection) = &mut self.selection else {
             return Ok(());
@@ -29,14 +34,27 @@ impl Site {
         })
     }
 
+    pub(crate) fn change_sockets(
+        &mut self,
+        change: impl FnOnce(&mut udp::Sockets) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let (Some(sockets), Some(selection)) = (&mut self.sockets, &mut self.selection) else {
+            return Err(unsupported(
+                "only a client from build_on_sockets takes sockets",
+            ));
+        };
+        change(sockets)?;
+        selection.select(sockets.specs());
+        self.refresh()
+    }
+
     /// Reads the host again, and brings routes, firewall and workers into line with it.
     pub(super) fn refresh(&mut self) -> io::Result<()> {
-        let snapshot = Snapshot::take()?;
-        if self
-            .backend
-            .host()
-            .is_some_and(|host| host.lost_device(&snapshot))
-        {
+        let snapshot = match &self.sockets {
+            Some(sockets) => sockets.snapshot(),
+            None => (self.platform.read_host)()?,
+        };
+        if self.changes.lost_device(&snapshot) {
             self.workers
                 .fail(&io::Error::other("its TUN device was deleted"));
             return self.close();
@@ -55,11 +73,12 @@ impl Site {
         for lane in self.lanes.extract_if(.., is_gone).collect::<Vec<_>>() {
             self.remove_lane(&lane);
         }
-        let mut result = match &mut self.backend {
-            Backend::Tun(host) => host.update(&snapshot, &wanted),
-            Backend::Udp(Some(host)) => host.update(&snapshot, &[]),
-            Backend::Udp(None) | Backend::Memory => Ok(()),
+        let routed = if self.backend == Backend::Tun {
+            &wanted[..]
+        } else {
+            &[]
         };
+        let mut result = self.changes.update(&snapshot, routed);
         if result.is_ok() {
             for lane in &wanted {
                 result = result.and(self.add_lane(lane));
@@ -78,8 +97,11 @@ impl Site {
             Some(old) if old == lane => return Ok(()),
             Some(old) => *old = lane.clone(),
             None => {
-                if let Backend::Udp(_) = self.backend {
-                    self.add_port(udp::Port::on_lane(lane))?;
+                if self.backend == Backend::Udp {
+                    self.add_port(match &self.sockets {
+                        Some(sockets) => sockets.port(lane),
+                        None => udp::Port::on_lane(lane),
+                    })?;
                 }
                 self.lanes.push(lane.clone());
                 self.open_datagram_sockets();
@@ -102,8 +124,9 @@ impl Site {
             uplink: true,
         });
         for worker in self.workers.iter() {
-            let probe = QueueProbe::new(lane)?;
-            worker.lock().local_queues.watch(private, probe);
+            if let Some(reader) = self.platform.queue_reader(lane)? {
+                worker.lock().local_queues.watch(private, reader);
+            }
         }
         Ok(())
     }
@@ -128,9 +151,13 @@ impl Site {
     }
 
     fn obstacle(&self, lane: &Lane) -> Option<Obstacle> {
-        match &self.backend {
-            Backend::Tun(host) => host.obstacle(lane).map(Obstacle::from),
-            Backend::Udp(_) => lane.socket_obstacle().as_ref().map(Obstacle::from),
+        match self.backend {
+            Backend::Tun => self.changes.obstacle(lane).map(Obstacle::from),
+            Backend::Udp => self
+                .platform
+                .socket_obstacle(lane)
+                .as_ref()
+                .map(Obstacle::from),
             Backend::Memory => None,
         }
     }

@@ -3,34 +3,46 @@
 //! Changing the host blocks, so a [`Site`] is used from tokio's blocking threads. A change runs to
 //! its end there even if the future that asked for it is dropped.
 
-mod admission;
-mod backend;
+#[cfg_attr(not(target_os = "linux"), path = "unchanged.rs")]
+mod changes;
 mod datagrams;
 mod lanes;
 mod ports;
 mod supervisor;
 mod view;
+mod watch;
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::{Arc, Mutex};
 
-use mpstack_tun::{AddressPlan, Host, Lane, Monitor, PathSpec, Snapshot, Uplink, Uplinks, udp};
+use mpstack_tun::{AddressPlan, Lane, PathSpec, Uplink, Uplinks, udp};
 
+use crate::platform::Platform;
 use crate::status::{SourceRecord, UplinkRecord};
 use crate::worker::{Source, Workers};
 use crate::{Builder, Carrier, lock, memory};
-use admission::Admission;
-pub(crate) use backend::Backend;
+pub(crate) use changes::Changes;
 use ports::Binding;
-use supervisor::Watch;
 pub(crate) use supervisor::{Chore, SharedSite};
 use view::View;
+use watch::Watch;
 
 const ETHERNET_MTU: u16 = 1500;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Backend {
+    Tun,
+    Udp,
+    Memory,
+}
+
 pub(crate) struct Site {
     backend: Backend,
+    platform: Platform,
+    changes: Changes,
+    /// Present if the application hands over its uplinks.
+    sockets: Option<udp::Sockets>,
     plan: AddressPlan,
     workers: Workers,
     /// `None` if the stack only accepts.
@@ -41,8 +53,6 @@ pub(crate) struct Site {
     /// Whether each of the TUN carrier's lanes has a UDP socket.
     dials_datagrams: bool,
     bindings: Vec<Binding>,
-    /// Present once the TUN carrier has listened beyond loopback.
-    admission: Option<Admission>,
     announced: Vec<SocketAddr>,
     view: Arc<Mutex<View>>,
     /// Opened before the host is first read, so that no change is missed, for the supervisor to take.
@@ -51,17 +61,19 @@ pub(crate) struct Site {
 }
 
 impl Site {
-    fn new(builder: &Builder, mut backend: Backend, workers: Workers) -> Self {
+    fn new(builder: &Builder, backend: Backend, workers: Workers) -> Self {
         Self {
-            plan: backend.host().map(|host| host.plan()).unwrap_or_default(),
             backend,
+            platform: builder.platform,
+            changes: Changes::default(),
+            sockets: None,
+            plan: AddressPlan::default(),
             workers,
             selection: None,
             allow_absent_paths: builder.allow_absent_paths,
             lanes: Vec::new(),
             dials_datagrams: false,
             bindings: Vec::new(),
-            admission: None,
             announced: builder.announced.clone(),
             view: Arc::default(),
             watches: Default::default(),
@@ -71,16 +83,20 @@ impl Site {
 
     pub(crate) fn on_host(
         builder: &Builder,
-        backend: Backend,
+        changes: Changes,
+        sockets: Option<udp::Sockets>,
         workers: Workers,
     ) -> io::Result<Self> {
+        let backend = match builder.carrier {
+            Carrier::Tun => Backend::Tun,
+            Carrier::Udp => Backend::Udp,
+        };
         let mut site = Self::new(builder, backend, workers);
-        site.watches[0] = Watch::new(Monitor::routing()?)?;
-        // It takes privilege, and without that there is no firewall table to look after.
-        site.watches[1] = Monitor::firewall().and_then(Watch::new).unwrap_or_default();
-        site.watches[2] = Monitor::firewall_rules()
-            .and_then(Watch::new)
-            .unwrap_or_default();
+        if sockets.is_none() {
+            site.watches = Watch::all(site.platform)?;
+        }
+        lock(&site.view).has_handed_sockets = sockets.is_some();
+        (site.plan, site.changes, site.sockets) = (changes.plan(), changes, sockets);
         if !builder.accept_only {
             let selection = Uplinks::new(site.plan, builder.paths.clone());
             site.selection = Some(selection.remember_gateways(builder.carrier == Carrier::Tun));
@@ -95,7 +111,7 @@ impl Site {
         }
         lock(&site.view).loopback = Some((builder.carrier, site.plan));
         site.refresh()?;
-        if site.selection.is_some() && site.lanes.is_empty() {
+        if site.selection.is_some() && site.sockets.is_none() && site.lanes.is_empty() {
             tracing::warn!("no uplink has an address and a default route yet");
         }
         Ok(site)
@@ -136,11 +152,14 @@ impl Site {
     }
 
     /// The host, for rules in its firewall.
-    pub(crate) fn firewall(&mut self) -> io::Result<&mut Host> {
-        match &mut self.backend {
-            Backend::Tun(host) | Backend::Udp(Some(host)) => Ok(host),
-            Backend::Udp(none) => Ok(none.insert(Host::claim()?)),
+    #[cfg(target_os = "linux")]
+    pub(crate) fn firewall(&mut self) -> io::Result<&mut mpstack_tun::Host> {
+        match self.backend {
             Backend::Memory => Err(in_memory("intercept traffic")),
+            _ if self.platform.is_portable => {
+                Err(unsupported("a portable stack cannot intercept traffic"))
+            }
+            _ => self.changes.host(),
         }
     }
 
@@ -164,17 +183,16 @@ impl Site {
 
     fn inner_mtu(&self, mtu: u16) -> u16 {
         match self.backend {
-            Backend::Udp(_) => mtu.saturating_sub(udp::OVERHEAD),
-            Backend::Tun(_) | Backend::Memory => mtu,
+            Backend::Udp => mtu.saturating_sub(udp::OVERHEAD),
+            Backend::Tun | Backend::Memory => mtu,
         }
     }
 
     /// Resets what is still open, and restores the host.
     fn close(&mut self) -> io::Result<()> {
         self.closed = true;
-        self.admission = None;
         self.workers.stop();
-        self.backend.host().map_or(Ok(()), Host::restore)
+        self.changes.restore()
     }
 }
 
@@ -187,8 +205,8 @@ impl Drop for Site {
 }
 
 /// Fails if a path that is no pattern names an interface that does not exist.
-pub(crate) fn require_interfaces(paths: &[PathSpec]) -> io::Result<()> {
-    let host = Snapshot::take()?;
+pub(crate) fn require_interfaces(platform: Platform, paths: &[PathSpec]) -> io::Result<()> {
+    let host = (platform.read_host)()?;
     paths
         .iter()
         .filter(|path| !path.is_pattern())
@@ -196,8 +214,9 @@ pub(crate) fn require_interfaces(paths: &[PathSpec]) -> io::Result<()> {
 }
 
 fn in_memory(action: &str) -> io::Error {
-    io::Error::new(
-        io::ErrorKind::Unsupported,
-        format!("a stack on in-memory links cannot {action}"),
-    )
+    unsupported(&format!("a stack on in-memory links cannot {action}"))
+}
+
+fn unsupported(message: &str) -> io::Error {
+    io::Error::new(io::ErrorKind::Unsupported, message)
 }

@@ -4,9 +4,9 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
-use mpstack_tun::{Snapshot, udp};
+use mpstack_tun::udp;
 
-use super::{Admission, Backend, Site};
+use super::{Backend, Site};
 use crate::listener::{AcceptQueue, Listening};
 use crate::{Options, lock};
 
@@ -79,7 +79,7 @@ impl Site {
 
     /// Nothing listens behind these ports, so they take joins and refuse new connections.
     fn bind_announced(&mut self, listening: &Listening) -> io::Result<()> {
-        if self.backend.is_memory() || listening.public.ip().is_loopback() {
+        if self.backend == Backend::Memory || listening.public.ip().is_loopback() {
             return Ok(());
         }
         for mut address in self.announced.clone() {
@@ -106,15 +106,10 @@ impl Site {
 
     /// Returns the index of the new binding.
     fn bind(&mut self, address: SocketAddr) -> io::Result<usize> {
-        let (public, private) = match &mut self.backend {
+        let (public, private) = match self.backend {
             Backend::Memory => self.bind_in_memory(address)?,
-            Backend::Tun(host) => {
-                if self.admission.is_none() && !address.ip().is_loopback() {
-                    self.admission = Some(Admission::start(host, self.workers.clone())?);
-                }
-                host.expose(address)?
-            }
-            Backend::Udp(_) => {
+            Backend::Tun => self.changes.expose(address, &self.workers)?,
+            Backend::Udp => {
                 let taken = |ip| {
                     self.bindings
                         .iter()
@@ -126,8 +121,10 @@ impl Site {
                 bound
             }
         };
-        if !self.backend.is_memory() {
-            let mtu = Snapshot::take().unwrap_or_default().listener_mtu();
+        if self.backend != Backend::Memory {
+            let mtu = (self.platform.read_host)()
+                .unwrap_or_default()
+                .listener_mtu();
             private
                 .iter()
                 .for_each(|&ip| self.add_fixed_source(ip, public.ip(), mtu));
@@ -180,7 +177,7 @@ impl Site {
         self.bindings
             .iter_mut()
             .for_each(|binding| binding.users.retain(|queue| !queue.is_closed()));
-        if self.backend.is_memory() {
+        if self.backend == Backend::Memory {
             self.bindings.retain(Binding::is_used);
         }
         if self.bindings.iter().all(Binding::is_used) {
@@ -199,8 +196,8 @@ impl Site {
                 .private
                 .iter()
                 .for_each(|&ip| self.workers.remove_source(ip));
-            if let Backend::Tun(host) = &mut self.backend {
-                host.withdraw(binding.public)?;
+            if self.backend == Backend::Tun {
+                self.changes.withdraw(binding.public)?;
             }
         }
         Ok(!self.bindings.iter().all(Binding::is_used))

@@ -1,20 +1,16 @@
 //! The task that keeps a site up to date, and closes it when nobody uses the stack any more.
 
-use std::future::{pending, poll_fn};
 use std::io;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use mpstack_tun::{Monitor, Readable};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::{Site, View};
+use super::{Backend, Site, View, Watch};
 use crate::worker::Workers;
 use crate::{UplinkStatus, lock, shut_down, status};
 
-/// One change of a link comes as a volley of events.
-const SETTLING_TIME: Duration = Duration::from_millis(5);
 /// Reading every rule of a large firewall is slow, and some change all the time.
 const REVIEW_DELAY: Duration = Duration::from_millis(500);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
@@ -29,8 +25,14 @@ pub(crate) enum Chore {
     CheckFirewall,
     ReviewFirewall,
     ReleasePorts,
-    StopIntercepting { port: u16 },
-    StopCapturing { number: u8 },
+    #[cfg(target_os = "linux")]
+    StopIntercepting {
+        port: u16,
+    },
+    #[cfg(target_os = "linux")]
+    StopCapturing {
+        number: u8,
+    },
 }
 
 #[derive(Clone)]
@@ -39,10 +41,6 @@ pub(crate) struct SharedSite {
     view: Arc<Mutex<View>>,
     pub workers: Workers,
 }
-
-/// A monitor, or nothing to watch.
-#[derive(Default)]
-pub(super) struct Watch(Option<Readable<Monitor>>);
 
 impl Site {
     pub(crate) fn supervise(mut self) -> (SharedSite, mpsc::UnboundedSender<Chore>) {
@@ -60,20 +58,9 @@ impl Site {
 
     /// Returns whether to look again in a while.
     fn perform(&mut self, chore: Chore) -> io::Result<bool> {
-        let on_host = !self.backend.is_memory();
-        match (chore, self.backend.host()) {
-            (Chore::StopIntercepting { port }, Some(host)) => host.stop_intercepting(port)?,
-            (Chore::StopCapturing { number }, Some(host)) => host.stop_capturing(number)?,
-            (Chore::CheckFirewall, Some(host)) => {
-                host.check_firewall()?;
-                self.refresh()?;
-            }
-            (Chore::ReviewFirewall, Some(host)) => {
-                host.review_firewall();
-                self.refresh()?;
-            }
-            (Chore::Refresh, _) if on_host => self.refresh()?,
-            _ => {}
+        let is_due = matches!(chore, Chore::Refresh) && self.backend != Backend::Memory;
+        if self.changes.perform(chore)? || is_due {
+            self.refresh()?;
         }
         self.release_ports()
     }
@@ -120,7 +107,7 @@ impl SharedSite {
     }
 
     async fn supervise(self, watches: [Watch; 3], mut chores: mpsc::UnboundedReceiver<Chore>) {
-        let [routing, firewall, rules] = watches;
+        let [mut routing, mut firewall, mut rules] = watches;
         let mut review_at = None;
         let mut again = false;
         loop {
@@ -153,25 +140,5 @@ impl SharedSite {
         if let Err(error) = self.shutdown(LINGER).await {
             tracing::error!("{error}");
         }
-    }
-}
-
-impl Watch {
-    pub(super) fn new(monitor: Monitor) -> io::Result<Self> {
-        Ok(Self(Some(Readable::new(monitor)?)))
-    }
-
-    /// Cancel-safe.
-    async fn changed(&self) {
-        while let Some(monitor) = &self.0 {
-            if monitor.drain() {
-                return;
-            }
-            if poll_fn(|cx| monitor.poll_event(cx)).await.is_err() {
-                break;
-            }
-            sleep(SETTLING_TIME).await;
-        }
-        pending().await
     }
 }

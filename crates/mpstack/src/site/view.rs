@@ -7,7 +7,7 @@ use mpstack_tun::{AddressPlan, Lane};
 use socket2::{Socket, Type};
 use tokio::sync::watch;
 
-use super::in_memory;
+use super::{in_memory, unsupported};
 use crate::Carrier;
 use crate::status::UplinkRecord;
 
@@ -17,6 +17,7 @@ pub(crate) struct View {
     /// Tells watches that `uplinks` was written.
     pub changes: watch::Sender<()>,
     pub(super) lanes: Vec<Lane>,
+    pub(super) has_handed_sockets: bool,
     pub(super) own_addresses: Vec<IpAddr>,
     /// The carrier and addresses by which the stack reaches its own host.
     pub(super) loopback: Option<(Carrier, AddressPlan)>,
@@ -55,6 +56,11 @@ impl View {
         remote: SocketAddr,
         kind: Type,
     ) -> io::Result<Socket> {
+        if self.has_handed_sockets {
+            return Err(unsupported(
+                "only the application can open a socket on its uplinks",
+            ));
+        }
         self.lane(uplink, remote.ip())?.socket(kind, remote.ip())
     }
 }

@@ -1,6 +1,9 @@
 //! What a worker sends packets to and receives them from.
 
+#[cfg(target_os = "linux")]
 mod moderation;
+mod socket;
+#[cfg(target_os = "linux")]
 mod tun;
 mod udp;
 
@@ -9,14 +12,17 @@ use std::net::{IpAddr, SocketAddr};
 use std::task::Context;
 
 use mpstack_core::{Checksum, Transmit};
+#[cfg(target_os = "linux")]
 use mpstack_tun::Queue;
 use mpstack_tun::udp::{Foreign, OVERHEAD, Port, Report};
 
 use crate::memory::Attachment;
+#[cfg(target_os = "linux")]
 use tun::TunWire;
 pub(crate) use udp::UdpWire;
 
 pub(crate) enum Wire {
+    #[cfg(target_os = "linux")]
     Tun(TunWire),
     Udp(UdpWire),
     Memory(Attachment),
@@ -57,6 +63,7 @@ impl Budget {
 }
 
 impl Wire {
+    #[cfg(target_os = "linux")]
     pub(crate) fn tun(queue: Queue) -> io::Result<Self> {
         TunWire::new(queue).map(Self::Tun)
     }
@@ -70,6 +77,7 @@ impl Wire {
         foreign: impl FnMut(Foreign<'_>) -> Option<bool>,
     ) -> io::Result<bool> {
         match self {
+            #[cfg(target_os = "linux")]
             Self::Tun(tun) => tun.receive(cx, deliver),
             Self::Udp(udp) => Ok(udp.receive(cx, deliver, foreign)),
             Self::Memory(links) => Ok(links.receive(cx, deliver, foreign)),
@@ -92,6 +100,7 @@ impl Wire {
     /// A burst that cannot be sent is lost like any other, and TCP sends it again.
     pub(crate) fn send(&mut self, burst: &Transmit<'_>) {
         let result = match self {
+            #[cfg(target_os = "linux")]
             Self::Tun(tun) => tun.send(burst),
             Self::Udp(udp) => udp.send(burst),
             Self::Memory(links) => return links.send(burst),
@@ -103,7 +112,11 @@ impl Wire {
     }
 
     pub(crate) fn offloads(&self) -> bool {
-        matches!(self, Self::Tun(tun) if tun.offloads())
+        match self {
+            #[cfg(target_os = "linux")]
+            Self::Tun(tun) => tun.offloads(),
+            _ => false,
+        }
     }
 
     /// The bytes that it adds to each packet.

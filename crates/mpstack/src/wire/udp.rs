@@ -6,31 +6,35 @@ use std::task::{Context, Poll};
 
 use mpstack_core::datagram::Route;
 use mpstack_core::{Checksum, Transmit};
-use mpstack_tun::Readable;
-use mpstack_tun::udp::{Buffers, ErrorWatch, Foreign, Port, Report};
+use mpstack_tun::udp::{Buffers, Foreign, Port, Report};
 
 use super::Budget;
+use super::socket::Socket;
+use crate::platform::Platform;
 
-#[derive(Default)]
 pub(crate) struct UdpWire {
+    platform: Platform,
     sockets: Vec<Socket>,
     buffers: Buffers,
 }
 
-struct Socket {
-    port: Readable<Port>,
-    errors: ErrorWatch,
-    /// Its error queue has not been read to the end.
-    has_errors: bool,
+impl Default for UdpWire {
+    fn default() -> Self {
+        Self::new(Platform::NATIVE)
+    }
 }
 
 impl UdpWire {
+    pub(crate) fn new(platform: Platform) -> Self {
+        Self {
+            platform,
+            sockets: Vec::new(),
+            buffers: Buffers::default(),
+        }
+    }
+
     pub(crate) fn add(&mut self, port: Port) -> io::Result<()> {
-        self.sockets.push(Socket {
-            errors: ErrorWatch::new(&port)?,
-            port: Readable::new(port)?,
-            has_errors: false,
-        });
+        self.sockets.push(Socket::new(port, self.platform)?);
         Ok(())
     }
 
@@ -44,7 +48,7 @@ impl UdpWire {
 
     pub(crate) fn real_peer(&self, local: IpAddr, stand_in: IpAddr) -> Option<SocketAddr> {
         let socket = self.sockets.iter().find(|socket| socket.serves(local))?;
-        socket.port.real_address(stand_in)
+        socket.port().real_address(stand_in)
     }
 
     pub(crate) fn receive(
@@ -54,11 +58,11 @@ impl UdpWire {
         mut foreign: impl FnMut(Foreign<'_>) -> Option<bool>,
     ) -> bool {
         let mut more = false;
-        for Socket { port, .. } in &mut self.sockets {
+        for socket in &mut self.sockets {
             // Each has its own, so that a busy uplink cannot starve another.
             let mut budget = Budget::default();
             while budget.remains() {
-                let read = port.poll_read(cx, |port| {
+                let read = socket.poll_read(cx, |port| {
                     let deliver = |packet: &[u8]| deliver(packet, Checksum::Trusted);
                     port.receive_with(&mut self.buffers, deliver, &mut foreign)
                 });
@@ -81,18 +85,11 @@ impl UdpWire {
         cx: &mut Context<'_>,
         mut deliver: impl FnMut(Report<'_>),
     ) -> bool {
+        let mut more = false;
         for socket in &mut self.sockets {
-            while socket.errors.poll_event(cx).is_ready() {
-                socket.has_errors = true;
-            }
-            let mut budget = Budget::default();
-            while socket.has_errors && budget.remains() {
-                let read = socket.port.receive_error(&mut self.buffers, &mut deliver);
-                socket.has_errors = read.is_ok();
-                budget.spend(0);
-            }
+            more |= socket.receive_errors(cx, &mut self.buffers, &mut deliver);
         }
-        self.sockets.iter().any(|socket| socket.has_errors)
+        more
     }
 
     pub(crate) fn send_foreign<'a>(
@@ -101,14 +98,14 @@ impl UdpWire {
         payloads: impl Iterator<Item = &'a [u8]>,
     ) -> io::Result<()> {
         let socket = self.sockets.iter_mut().find(|s| s.serves(route.local));
-        let port = &mut socket.ok_or(io::ErrorKind::NetworkDown)?.port;
+        let port = socket.ok_or(io::ErrorKind::NetworkDown)?.port_mut();
         port.send_foreign(&mut self.buffers, route.remote, payloads)
     }
 
     pub(crate) fn send(&mut self, burst: &Transmit<'_>) -> io::Result<()> {
         let source = burst.source().ip();
         let socket = self.sockets.iter_mut().find(|socket| socket.serves(source));
-        let port = &mut socket.ok_or(io::ErrorKind::NetworkDown)?.port;
+        let port = socket.ok_or(io::ErrorKind::NetworkDown)?.port_mut();
         let write = |index, packet: &mut Vec<u8>| burst.write_segment(index, packet);
         port.send(
             &mut self.buffers,
@@ -116,11 +113,5 @@ impl UdpWire {
             burst.segment_count(),
             write,
         )
-    }
-}
-
-impl Socket {
-    fn serves(&self, private: IpAddr) -> bool {
-        self.port.private_address() == private
     }
 }

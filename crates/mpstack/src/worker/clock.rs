@@ -5,20 +5,28 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use mpstack_core::Instant;
+#[cfg(target_os = "linux")]
 use mpstack_tun::{Readable, Timer};
 use tokio::time::Sleep;
+
+use crate::platform::Platform;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Clock {
     /// The system's, with a kernel timer: tokio's would add a millisecond to every paced segment.
+    #[cfg(target_os = "linux")]
     Precise(std::time::Instant),
     /// Tokio's, which tests can pause.
     Runtime(tokio::time::Instant),
 }
 
 impl Clock {
-    pub(crate) fn precise() -> Self {
-        Self::Precise(std::time::Instant::now())
+    pub(crate) fn of(platform: Platform) -> Self {
+        match platform.is_portable {
+            #[cfg(target_os = "linux")]
+            false => Self::Precise(std::time::Instant::now()),
+            _ => Self::of_runtime(),
+        }
     }
 
     pub(crate) fn of_runtime() -> Self {
@@ -27,6 +35,7 @@ impl Clock {
 
     pub(super) fn now(self) -> Instant {
         let elapsed = match self {
+            #[cfg(target_os = "linux")]
             Self::Precise(origin) => origin.elapsed(),
             Self::Runtime(origin) => origin.elapsed(),
         };
@@ -41,6 +50,7 @@ pub(super) struct Alarm {
 }
 
 enum Bell {
+    #[cfg(target_os = "linux")]
     Kernel(Readable<Timer>),
     Runtime(Pin<Box<Sleep>>),
 }
@@ -48,6 +58,7 @@ enum Bell {
 impl Alarm {
     pub(super) fn new(clock: Clock) -> io::Result<Self> {
         let bell = match clock {
+            #[cfg(target_os = "linux")]
             Clock::Precise(_) => Bell::Kernel(Readable::new(Timer::new()?)?),
             Clock::Runtime(origin) => Bell::Runtime(Box::pin(tokio::time::sleep_until(origin))),
         };
@@ -73,6 +84,7 @@ impl Alarm {
         {
             let delay = deadline.since(now);
             match &mut self.bell {
+                #[cfg(target_os = "linux")]
                 Bell::Kernel(timer) => {
                     // A ring for the old setting would only make us set the timer twice.
                     let _stale = timer.poll_event(cx)?;
@@ -83,6 +95,7 @@ impl Alarm {
             self.set_for = Some(deadline);
         }
         match &mut self.bell {
+            #[cfg(target_os = "linux")]
             Bell::Kernel(timer) => ready!(timer.poll_event(cx))?,
             Bell::Runtime(sleep) => ready!(sleep.as_mut().poll(cx)),
         }

@@ -94,7 +94,7 @@ impl Batch {
                 links.send_foreign(&route, packets);
                 Ok(())
             }
-            Wire::Tun(_) | Wire::Closed => sockets.send_foreign(&route, packets),
+            _ => sockets.send_foreign(&route, packets),
         };
         if let Err(error) = result {
             tracing::debug!("cannot send to {}: {error}", route.remote);

@@ -4,7 +4,8 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use mpstack_core::{Endpoint, Instant};
-use mpstack_tun::QueueProbe;
+
+use crate::platform::QueueReader;
 
 /// A reading takes some microseconds for each uplink, so this keeps them to a few percent.
 const INTERVAL: Duration = Duration::from_micros(250);
@@ -20,16 +21,16 @@ pub(crate) struct LocalQueues {
 
 struct LocalQueue {
     source: IpAddr,
-    probe: QueueProbe,
+    read: QueueReader,
     packets: u32,
 }
 
 impl LocalQueues {
-    pub(crate) fn watch(&mut self, source: IpAddr, probe: QueueProbe) {
+    pub(crate) fn watch(&mut self, source: IpAddr, read: QueueReader) {
         self.forget(source);
         self.queues.push(LocalQueue {
             source,
-            probe,
+            read,
             packets: 0,
         });
     }
@@ -51,8 +52,7 @@ impl LocalQueues {
         }
         self.next_reading = now + INTERVAL;
         for queue in &mut self.queues {
-            // It fails only for a link that has just gone.
-            queue.packets = queue.probe.packets().unwrap_or(0);
+            queue.packets = (queue.read)();
             endpoint.set_local_queue(queue.source, queue.packets);
         }
     }

@@ -16,7 +16,7 @@ use std::ops::Deref;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::{Context, Poll, Waker};
 
-use mpstack_core::{AddressStats, Checksum, ConnectionId, Endpoint, Instant, StreamError};
+use mpstack_core::{AddressStats, ConnectionId, Endpoint, Instant, StreamError};
 use tokio::sync::watch;
 
 use crate::wire::Wire;
@@ -154,10 +154,15 @@ impl Workers {
     }
 
     /// Takes in a packet that came by no worker's wire. Unless one claims it, `turn` picks one.
+    #[cfg(target_os = "linux")]
     pub(crate) fn deliver(&self, packet: &[u8], turn: usize) {
         let owner = self.iter().find(|w| w.lock().endpoint.claims(packet));
         let worker = owner.unwrap_or(&self[turn % self.len()]);
-        worker.update(|state, now| state.endpoint.handle_packet(now, packet, Checksum::Trusted));
+        worker.update(|state, now| {
+            state
+                .endpoint
+                .handle_packet(now, packet, mpstack_core::Checksum::Trusted)
+        });
     }
 
     /// Each worker's statistics for each source, with its last reading of the local queue.

@@ -206,3 +206,26 @@ fn diagnosis_finds_a_firewall_that_drops_and_its_fix_works() {
         client.run(async { echo(&mut stack.connect(SERVER).await?, 1000).await })
     });
 }
+
+#[test]
+fn the_kernel_never_answers_for_a_port_whose_rules_are_gone() {
+    live_test(|| {
+        let bed = two_veths().build()?;
+        let address = SERVER.parse()?;
+        let mut host = bed.server().enter(|| {
+            let mut host = mpstack_tun::Host::claim()?;
+            host.expose(address).map(|_| host)
+        })??;
+        let knock = || {
+            let patience = Duration::from_millis(300);
+            let connect = || std::net::TcpStream::connect_timeout(&address, patience).is_ok();
+            bed.client().enter(connect)
+        };
+        bed.server().nft("flush ruleset")?;
+        assert!(!knock()?);
+        bed.server().enter(|| host.restore())??;
+        bed.server()
+            .enter(|| std::net::TcpListener::bind(address))??;
+        Ok(())
+    });
+}

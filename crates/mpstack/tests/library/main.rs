@@ -5,6 +5,7 @@ mod frames;
 mod host;
 mod interception;
 mod lifecycle;
+mod portable;
 mod ports;
 mod streams;
 mod support;

@@ -1,0 +1,91 @@
+//! What a stack has changed on a Linux host: its device, routes and firewall.
+
+mod admission;
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+
+use mpstack_tun::{AddressPlan, Finding, Host, Lane, Snapshot};
+
+use self::admission::Admission;
+use super::Chore;
+use crate::wire::Wire;
+use crate::worker::Workers;
+
+#[derive(Default)]
+pub(crate) struct Changes {
+    /// The UDP carrier has none until it intercepts.
+    host: Option<Host>,
+    /// Present once the TUN carrier has listened beyond loopback.
+    admission: Option<Admission>,
+}
+
+impl Changes {
+    /// Adds a TUN device, and returns a wire for each of its queues.
+    pub(crate) fn with_device(offload: bool, queues: usize) -> io::Result<(Self, Vec<Wire>)> {
+        let mut changes = Self::default();
+        let queues = changes.host()?.open_device(offload, queues)?;
+        let wires = queues.into_iter().map(Wire::tun);
+        Ok((changes, wires.collect::<io::Result<_>>()?))
+    }
+
+    pub(super) fn host(&mut self) -> io::Result<&mut Host> {
+        match &mut self.host {
+            Some(host) => Ok(host),
+            none => Ok(none.insert(Host::claim()?)),
+        }
+    }
+
+    pub(super) fn plan(&self) -> AddressPlan {
+        self.host.as_ref().map(Host::plan).unwrap_or_default()
+    }
+
+    pub(super) fn lost_device(&self, snapshot: &Snapshot) -> bool {
+        (self.host.as_ref()).is_some_and(|host| host.lost_device(snapshot))
+    }
+
+    /// Routes `lanes` from the device.
+    pub(super) fn update(&mut self, snapshot: &Snapshot, lanes: &[Lane]) -> io::Result<()> {
+        (self.host.as_mut()).map_or(Ok(()), |host| host.update(snapshot, lanes))
+    }
+
+    pub(super) fn obstacle(&self, lane: &Lane) -> Option<&Finding> {
+        self.host.as_ref()?.obstacle(lane)
+    }
+
+    /// Leads a port of the host to the device. Returns the address that was bound, and the private ones.
+    pub(super) fn expose(
+        &mut self,
+        address: SocketAddr,
+        workers: &Workers,
+    ) -> io::Result<(SocketAddr, Vec<IpAddr>)> {
+        if self.admission.is_none() && !address.ip().is_loopback() {
+            self.admission = Some(Admission::start(self.host()?, workers.clone())?);
+        }
+        self.host()?.expose(address)
+    }
+
+    pub(super) fn withdraw(&mut self, address: SocketAddr) -> io::Result<()> {
+        self.host()?.withdraw(address)
+    }
+
+    /// Returns whether the uplinks may be affected.
+    pub(super) fn perform(&mut self, chore: Chore) -> io::Result<bool> {
+        match (chore, &mut self.host) {
+            (Chore::StopIntercepting { port }, Some(host)) => host.stop_intercepting(port)?,
+            (Chore::StopCapturing { number }, Some(host)) => host.stop_capturing(number)?,
+            (Chore::CheckFirewall, Some(host)) => host.check_firewall()?,
+            (Chore::ReviewFirewall, Some(host)) => host.review_firewall(),
+            _ => return Ok(false),
+        }
+        Ok(matches!(
+            chore,
+            Chore::CheckFirewall | Chore::ReviewFirewall
+        ))
+    }
+
+    pub(super) fn restore(&mut self) -> io::Result<()> {
+        self.admission = None;
+        self.host.as_mut().map_or(Ok(()), Host::restore)
+    }
+}
