@@ -11,8 +11,8 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use statrs::distribution::{ContinuousCDF, Normal};
-use statrs::statistics::Statistics;
 
+use super::Limits;
 use crate::time::nanos;
 use crate::{Ack, Instant, Path};
 
@@ -221,16 +221,7 @@ impl DelayEstimator {
     /// Equation 10 makes delay proportional to the packets, which would multiply one packet's jitter
     /// by hundreds. So each further packet adds at most `per_packet`, its time on the link.
     fn fit(&mut self, min_rtt: f64, per_packet: f64) {
-        let mut groups = [None; GROUPS + 1];
-        let mut present = self
-            .samples
-            .iter()
-            .fold(0u32, |all, sample| all | 1 << sample.group());
-        while present != 0 {
-            let group = present.trailing_zeros() as usize;
-            groups[group] = Some(self.summarise(group, min_rtt, per_packet));
-            present &= present - 1;
-        }
+        let groups = self.summarise(min_rtt, per_packet);
         let known = || groups.iter().flatten();
         let Some(smallest) = known().next() else {
             return;
@@ -246,6 +237,10 @@ impl DelayEstimator {
         let error = deviation(smallest) / (smallest.count as f64).sqrt();
         self.curve.doubt = self.deviations * error;
 
+        let end = groups
+            .iter()
+            .rposition(Option::is_some)
+            .map_or(0, |last| last + 1);
         let (mut mean, mut margin) = (0.0f64, 0.0);
         let (mut highest_mean, mut highest_bound) = (0.0f64, 0.0f64);
         for (knot, group) in groups.iter().enumerate() {
@@ -264,7 +259,7 @@ impl DelayEstimator {
             // Fewer packets take no longer than more do, so a larger group with far more samples
             // overrules this one. Without the link's rate, the groups are scaled too unlike for that.
             let needed = OVERRULES * group.map_or(0, |group| group.count).max(FEW_SAMPLES);
-            let larger = groups[knot..].iter().flatten();
+            let larger = groups[knot.min(end)..end].iter().flatten();
             let surer =
                 larger.filter(|larger| larger.count >= needed && self.curve.per_packet > 0.0);
             let bound = surer.fold(mean + margin, |bound, surer| {
@@ -276,40 +271,74 @@ impl DelayEstimator {
         }
     }
 
-    /// A group's delays, each scaled to the group's power of two.
-    fn summarise(&self, group: usize, min_rtt: f64, per_packet: f64) -> Summary {
-        let (mut delays, mut shrunk, mut count) = ([0.0; MAX_SAMPLES], 0.0, 0);
-        let packets = f64::from(1u32 << group);
-        let members = || self.samples.iter().filter(|sample| sample.group() == group);
-        // A first flight also waits for its own jitter, which a running stream overlaps. Mixing the
-        // two would pass for spread, and a long transfer ends as a running stream.
-        let is_running = members().filter(|sample| !sample.is_early).count() >= ENOUGH_SAMPLES;
-        for sample in members().filter(|sample| !(is_running && sample.is_early)) {
-            let in_flight = f64::from(sample.packets);
-            let waited = (f64::from(sample.rtt) - min_rtt).max(0.0);
-            let delay = (in_flight * self.curve.per_packet).clamp(waited, waited + min_rtt);
-            let each = (delay / in_flight).min(per_packet);
-            delays[count] = delay - each * (in_flight - packets);
+    /// Each group's delays, scaled to its power of two.
+    fn summarise(&self, min_rtt: f64, per_packet: f64) -> [Option<Summary>; GROUPS + 1] {
+        let mut running = [0; GROUPS + 1];
+        for sample in &self.samples {
+            running[sample.group()] += usize::from(!sample.is_early);
+        }
+        let mut moments = [Moments::default(); GROUPS + 1];
+        for sample in &self.samples {
+            let group = sample.group();
+            // A first flight also waits for its own jitter, which a running stream overlaps. Mixing the
+            // two would pass for spread, and a long transfer ends as a running stream.
+            if sample.is_early && running[group] >= ENOUGH_SAMPLES {
+                continue;
+            }
+            let (in_flight, packets) = (f64::from(sample.packets), f64::from(1u32 << group));
+            let waited = (f64::from(sample.rtt) - min_rtt).at_least(0.0);
+            let on_link = in_flight * self.curve.per_packet;
+            let delay = on_link.at_least(waited).at_most(waited + min_rtt);
+            let each = (delay / in_flight).at_most(per_packet);
             // Scaling in proportion divides the variance by n², where equation 2 has it grow with n.
-            shrunk += if self.curve.per_packet == 0.0 {
+            let shrunk = if on_link == 0.0 {
                 in_flight / packets
             } else {
                 1.0
             };
-            count += 1;
+            moments[group].add(delay - each * (in_flight - packets), shrunk);
         }
-        let (delays, samples) = (&delays[..count], count as f64);
-        let (mean, deviation) = (delays.mean(), delays.population_std_dev());
-        let cubed = |delay: &f64| ((delay - mean) / deviation.max(1.0)).powi(3);
-        let skewness = delays.iter().map(cubed).mean();
+        std::array::from_fn(|group| moments[group].summary(group, self.deviations))
+    }
+}
+
+/// The sums from which a group's mean, deviation and skewness follow.
+#[derive(Clone, Copy, Default)]
+struct Moments {
+    count: usize,
+    /// The first delay. The powers are of the distance from it, which keeps them exact.
+    origin: f64,
+    powers: [f64; 3],
+    /// The sum of the factors by which scaling has shrunk the variance.
+    shrunk: f64,
+}
+
+impl Moments {
+    #[inline]
+    fn add(&mut self, delay: f64, shrunk: f64) {
+        if self.count == 0 {
+            self.origin = delay;
+        }
+        let (x, [first, second, third]) = (delay - self.origin, self.powers);
+        self.powers = [first + x, second + x * x, third + x * x * x];
+        (self.count, self.shrunk) = (self.count + 1, self.shrunk + shrunk);
+    }
+
+    #[inline]
+    fn summary(&self, group: usize, z: f64) -> Option<Summary> {
+        let samples = (self.count > 0).then_some(self.count as f64)?;
+        let [mean, square, cube] = self.powers.map(|sum| sum / samples);
+        let deviation = (square - mean * mean).at_least(0.0).sqrt();
+        let third = cube - 3.0 * mean * square + 2.0 * mean.powi(3);
+        let skewness = third / deviation.at_least(1.0).powi(3);
         // That of a further sample from this mean.
-        let further = (shrunk / samples * (samples + 1.0) / (samples - 1.0).max(1.0)).sqrt();
-        Summary {
-            packets,
-            mean,
-            deviation: deviation * further * widening(self.deviations, count, skewness),
-            count,
-        }
+        let further = self.shrunk / samples * (samples + 1.0) / (samples - 1.0).at_least(1.0);
+        Some(Summary {
+            packets: f64::from(1u32 << group),
+            mean: self.origin + mean,
+            deviation: deviation * further.sqrt() * widening(z, self.count, skewness),
+            count: self.count,
+        })
     }
 }
 

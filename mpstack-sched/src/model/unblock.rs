@@ -46,13 +46,17 @@ impl Unblocker {
             return None;
         }
         let oldest = view.oldest.as_ref()?;
-        let others = view
-            .paths
-            .iter()
-            .filter(|path| path.id != oldest.path && path.can_send());
-        let idle = others.min_by_key(|path| path.srtt)?;
+        let mut idle: Option<&Path> = None;
+        for path in view.paths {
+            if path.id != oldest.path
+                && path.can_send()
+                && idle.is_none_or(|idle| path.srtt < idle.srtt)
+            {
+                idle = Some(path);
+            }
+        }
         Some(Blocking {
-            idle,
+            idle: idle?,
             holder: view.path(oldest.path)?,
             oldest,
         })

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use crate::model::Copies;
-use crate::{Backlog, Flight, PathId, Scheduler, View};
+use crate::{Backlog, Flight, Path, PathId, Scheduler, View};
 
 /// Sends the whole stream on every path, so that each byte arrives by the quickest.
 ///
@@ -22,13 +22,14 @@ impl Scheduler for Redundant {
         backlog.untag_all();
         // Only one path can send a byte first, and the others copy it at the next call. The one
         // paced fastest leads, so that it never waits for a slower one.
-        let leader = view
-            .paths
-            .iter()
-            .filter(|path| path.can_send())
-            .map(|path| (path, self.copies.catch_up(view, backlog, path)))
-            .filter(|&(_, room)| room > 0)
-            .min_by_key(|(path, _)| (Reverse(path.pacing_rate), path.srtt));
+        let rank = |path: &Path| (Reverse(path.pacing_rate), path.srtt);
+        let mut leader = None;
+        for path in view.paths.iter().filter(|path| path.can_send()) {
+            let room = self.copies.catch_up(view, backlog, path);
+            if room > 0 && leader.is_none_or(|(leader, _)| rank(path) < rank(leader)) {
+                leader = Some((path, room));
+            }
+        }
         if let Some((path, room)) = leader {
             backlog.tag(path.id, room - room % path.segment());
         }
