@@ -4,6 +4,7 @@ mod loopback;
 mod udp_links;
 
 use std::io::Write;
+use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 
@@ -12,9 +13,12 @@ use super::results::{self, Cell};
 use super::trial::Trial;
 use super::{CompareArgs, ensure_all_ran, measure};
 use crate::live::testbed::{Namespace, acquire_privilege};
-use crate::scenario::{PathSpec, Scenario};
+use crate::scenario::{Action, Event, Household, PathSpec, Scenario};
 
-/// Fetches objects and a long download over two emulated links, and prints the times.
+const DOWNLOADS: usize = 16;
+
+/// Fetches objects and a long download over two emulated links, and prints the times. Then
+/// cuts one of them under a call.
 pub fn demo(on_loopback: bool) -> Result<()> {
     let privilege = match on_loopback {
         true => Err(anyhow!("--loopback was given")),
@@ -35,7 +39,7 @@ pub fn demo(on_loopback: bool) -> Result<()> {
     writeln!(
         out,
         "Fetching over HTTP across two emulated links: on each alone, and on both with an mpstackd\n\
-         at each end. This takes about 15 s and leaves the machine's own network alone.\n"
+         at each end. This takes about 30 s and leaves the machine's own network alone.\n"
     )?;
     if privilege.is_ok() && Namespace::new()?.mptcp_counters().is_err() {
         writeln!(
@@ -45,7 +49,7 @@ pub fn demo(on_loopback: bool) -> Result<()> {
         args.contenders.retain(|&kind| kind != Kind::Linux);
     }
     let mut cells = args.cells(&scenario, args.trials(&scenario)?)?;
-    if let Err(missing) = privilege {
+    if let Err(missing) = &privilege {
         writeln!(
             out,
             "The daemons use the UDP carrier on loopback, without network namespaces, so Linux's TCP\n\
@@ -57,11 +61,37 @@ pub fn demo(on_loopback: bool) -> Result<()> {
         measure(&mut cells, usize::MAX, Trial::run)?;
     }
     write!(out, "{}", results::to_text(&cells))?;
+    if privilege.is_ok() {
+        writeln!(
+            out,
+            "Now a call beside {DOWNLOADS} downloads, while dsl goes silent.\n"
+        )?;
+        args.contenders.retain(|&kind| kind != Kind::Tcp);
+        let mut call = call_across_a_cut(&args, scenario)?;
+        measure(&mut call, usize::MAX, Trial::run)?;
+        write!(out, "{}", results::to_text(&call))?;
+        cells.extend(call);
+    }
     writeln!(
         out,
         "The limit is the best that both links allow. For other links: `mpstack-lab compare --help`."
     )?;
     ensure_all_ran(&cells)
+}
+
+fn call_across_a_cut(args: &CompareArgs, mut scenario: Scenario) -> Result<Vec<Cell>> {
+    let household = Household {
+        calls: 1,
+        fetches: 0,
+        settle: Duration::from_secs(2),
+        ..Household::new(DOWNLOADS, 0)
+    };
+    scenario.events.push(Event {
+        at: 2 * household.settle,
+        path: 0,
+        action: Action::Cut,
+    });
+    args.cells(&scenario, vec![Trial::Household(household)])
 }
 
 /// Puts mpstack on one link in the place of plain TCP on that link.
