@@ -12,6 +12,7 @@ use tun_tap::{Iface, Mode};
 use crate::live::helper;
 use crate::live::http::{HttpClient, HttpServer};
 use crate::live::testbed::{Family, Link, Process, Testbed, Transport, server_ip, uplink};
+use crate::live::udp::QuicTransfer;
 
 /// The two servers at the far end. Each value is its port there.
 #[derive(Clone, Copy)]
@@ -21,6 +22,7 @@ pub enum Service {
 }
 
 const SOCKS_PORT: u16 = 1080;
+const QUIC_PORT: u16 = 8443;
 /// The ends of the copy loop's devices.
 const LOOP_CLIENT: Ipv4Addr = Ipv4Addr::new(10, 6, 0, 1);
 const LOOP_SERVER: Ipv4Addr = Ipv4Addr::new(10, 6, 0, 2);
@@ -111,6 +113,20 @@ impl Chain {
         Ok(HttpClient::new(stream))
     }
 
+    /// An endless download over QUIC: through the tunnel if the route is one, or else directly.
+    pub fn quic_download(&self) -> Result<QuicTransfer> {
+        let address = match self.route {
+            Route::Tunnel(_) => Ipv4Addr::LOCALHOST.into(),
+            _ => server_ip(Family::V4),
+        };
+        let address = SocketAddr::new(address, QUIC_PORT);
+        let client = self
+            .bed
+            .client()
+            .bind_udp((Ipv4Addr::UNSPECIFIED, 0).into())?;
+        QuicTransfer::start_via(client, self.bed.server().bind_udp(address)?, address, false)
+    }
+
     /// The processor time of both proxies, the kernel's work on their behalf included.
     pub fn cpu_time(&self) -> Result<Duration> {
         self.proxies.iter().map(Process::cpu_time).sum()
@@ -171,7 +187,8 @@ fn start_tunnel(bed: &Testbed, flags: &str) -> Result<Vec<Process>> {
     let (address, key_file) = (SocketAddr::new(server_ip(Family::V4), 4443), key.display());
     let both = format!("--key-file {key_file} {flags}");
     let server = format!("server --listen {address} --allow 127.0.0.1/32 {both}");
-    let client = format!("client --server {address} --socks 127.0.0.1:{SOCKS_PORT} {both}");
+    let ways_in = format!("--socks {SOCKS_PORT} --forward-udp {QUIC_PORT}=127.0.0.1:{QUIC_PORT}");
+    let client = format!("client --server {address} {ways_in} {both}");
     let daemons = [
         bed.server().mpstackd(&server),
         bed.client().mpstackd(&client),

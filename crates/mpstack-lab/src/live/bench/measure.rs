@@ -18,25 +18,41 @@ pub struct Throughput {
     pub cpu_seconds_per_gb: f64,
 }
 
-pub fn throughput(chain: &Chain, upload: bool, time: Duration) -> Result<Throughput> {
-    let client = chain.connect(Service::Bulk)?;
-    let transfer = match upload {
-        true => Transfer::upload(client)?,
-        false => Transfer::download(client)?,
+/// Of so many transfers together.
+pub fn throughput(chain: &Chain, upload: bool, flows: usize, time: Duration) -> Result<Throughput> {
+    let start = |_| {
+        let client = chain.connect(Service::Bulk)?;
+        anyhow::Ok(match upload {
+            true => Transfer::upload(client)?,
+            false => Transfer::download(client)?,
+        })
     };
-    let delivered = || transfer.received() + chain.web.uploaded_bytes();
+    let transfers = (0..flows).map(start).collect::<Result<Vec<_>>>()?;
+    let received = || transfers.iter().map(Transfer::received).sum::<u64>();
+    let throughput = watch(chain, time, || received() + chain.web.uploaded_bytes())?;
+    transfers.into_iter().try_for_each(Transfer::stop)?;
+    // What is still in the buffers must not run into the next measurement.
+    sleep(WARM_UP / 3);
+    Ok(throughput)
+}
+
+pub fn quic_throughput(chain: &Chain, time: Duration) -> Result<Throughput> {
+    let transfer = chain.quic_download()?;
+    let throughput = watch(chain, time, || transfer.received())?;
+    transfer.stop()?;
+    sleep(WARM_UP / 3);
+    Ok(throughput)
+}
+
+fn watch(chain: &Chain, time: Duration, delivered: impl Fn() -> u64) -> Result<Throughput> {
     sleep(WARM_UP);
     let (started, bytes, cpu) = (Instant::now(), delivered(), chain.cpu_time()?);
     sleep(time);
     let gigabytes = (delivered() - bytes) as f64 / 1e9;
-    let throughput = Throughput {
+    Ok(Throughput {
         gbit: gigabytes * 8.0 / started.elapsed().as_secs_f64(),
         cpu_seconds_per_gb: (chain.cpu_time()? - cpu).as_secs_f64() / gigabytes,
-    };
-    transfer.stop()?;
-    // What is still in the buffers must not run into the next measurement.
-    sleep(WARM_UP / 3);
-    Ok(throughput)
+    })
 }
 
 /// The median time of a small request and its response, in microseconds.

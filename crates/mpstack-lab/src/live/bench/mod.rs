@@ -20,6 +20,7 @@ use report::Target::{self, AtLeast, AtMost};
 
 const PEER: &str = "Linux + proxies";
 const OURS: &str = "mpstack";
+const CROWD: usize = 64;
 
 /// The options of `bench`.
 #[derive(Clone, Debug, clap::Args)]
@@ -60,12 +61,18 @@ enum Part {
     Download,
     /// Goodput and CPU time of one upload
     Upload,
+    /// 64 downloads together, beside one
+    Crowd,
     /// A download with other schedulers
     Schedulers,
     /// A download in packets of 1,500 bytes, beside a bare copy loop
     NoOffload,
     /// A download through the encrypted tunnel
     Tunnel,
+    /// A download on the UDP carrier, beside TUN
+    Carrier,
+    /// A QUIC download through the tunnel, beside one without
+    Quic,
     /// The time of a 200-byte exchange
     Latency,
     /// New connections a second
@@ -74,8 +81,9 @@ enum Part {
     Idle,
 }
 
-/// A route under its name, and what it should reach relative to the first entry of its list.
-struct Entry(String, Route, Option<Target>);
+/// A route under its name, and what it should reach relative to the first entry of its list in
+/// each measure.
+struct Entry(String, Route, &'static [Target]);
 
 /// Runs the benchmark and prints it.
 pub fn bench(args: &BenchArgs) -> Result<()> {
@@ -109,29 +117,61 @@ impl BenchArgs {
         let time = Duration::from_secs(self.seconds);
         let daemons = |flags: &str| Route::Daemons(format!("{flags} {}", self.daemon_flags));
         let ours = |target| Entry(OURS.into(), daemons(""), target);
-        let peer = || Entry(PEER.into(), Route::Peer, None);
-        let download = |chain: &Chain| Ok([measure::throughput(chain, false, time)?.gbit]);
+        let peer = || Entry(PEER.into(), Route::Peer, &[]);
+        let download = |chain: &Chain| Ok([measure::throughput(chain, false, 1, time)?.gbit]);
         match part {
             Part::Download | Part::Upload => {
                 let upload = matches!(part, Part::Upload);
                 let name = if upload { "upload" } else { "download" };
                 let names = [&*format!("{name}, Gbit/s"), &format!("{name}, CPU s/GB")];
-                self.take_turns(names, &[peer(), ours(Some(AtLeast(0.7)))], |chain| {
-                    let measured = measure::throughput(chain, upload, time)?;
-                    Ok([measured.gbit, measured.cpu_seconds_per_gb])
+                self.take_turns(
+                    names,
+                    &[peer(), ours(&[AtLeast(1.15), AtMost(0.85)])],
+                    |chain| {
+                        let measured = measure::throughput(chain, upload, 1, time)?;
+                        Ok([measured.gbit, measured.cpu_seconds_per_gb])
+                    },
+                )
+            }
+            Part::Crowd => {
+                let measure = |chain: &Chain, flows| measure::throughput(chain, false, flows, time);
+                let rates = self.medians(&[Chain::start(&daemons(""))?], |chain| {
+                    Ok([measure(chain, 1)?.gbit, measure(chain, CROWD)?.gbit])
+                })?;
+                let crowd = Figure::new("a crowd, Gbit/s", &format!("{CROWD} flows"), rates[0][1]);
+                Ok(vec![
+                    crowd
+                        .beside("one flow", rates[0][0])
+                        .target(Some(AtLeast(0.9))),
+                ])
+            }
+            Part::Carrier => {
+                let udp = Entry(
+                    format!("{OURS} on UDP"),
+                    daemons("--carrier udp"),
+                    &[AtLeast(0.8)],
+                );
+                self.take_turns(["carriers, Gbit/s"], &[ours(&[]), udp], download)
+            }
+            Part::Quic => {
+                let direct = Entry("QUIC, no proxy".into(), Route::Direct, &[]);
+                let route = Route::Tunnel(self.daemon_flags.clone());
+                let tunnel = Entry(format!("{OURS} tunnel"), route, &[AtLeast(0.5)]);
+                self.take_turns(["QUIC, Gbit/s"], &[direct, tunnel], |chain| {
+                    Ok([measure::quic_throughput(chain, time)?.gbit])
                 })
             }
             Part::Schedulers => {
-                let mut entries = vec![ours(None)];
+                let mut entries = vec![ours(&[])];
                 for kind in &self.scheduler {
                     let route = daemons(&format!("--scheduler {kind}"));
-                    entries.push(Entry(format!("{OURS} {kind}"), route, Some(AtLeast(0.9))));
+                    entries.push(Entry(format!("{OURS} {kind}"), route, &[AtLeast(0.9)]));
                 }
                 self.take_turns(["schedulers, Gbit/s"], &entries, download)
             }
             Part::NoOffload => {
-                let copy_loop = Entry("copy loop".into(), Route::CopyLoop, None);
-                let entry = |how, route| Entry(format!("{OURS}, {how}"), route, Some(AtLeast(0.7)));
+                let copy_loop = Entry("copy loop".into(), Route::CopyLoop, &[]);
+                let entry = |how, route| Entry(format!("{OURS}, {how}"), route, &[AtLeast(0.7)]);
                 let cards = entry(
                     "plain cards",
                     Route::DaemonsOnPlainCards(self.daemon_flags.clone()),
@@ -145,18 +185,18 @@ impl BenchArgs {
             }
             Part::Tunnel => {
                 let route = Route::Tunnel(self.daemon_flags.clone());
-                let tunnel = Entry(format!("{OURS} tunnel"), route, Some(AtLeast(0.5)));
-                self.take_turns(["encrypted, Gbit/s"], &[ours(None), tunnel], download)
+                let tunnel = Entry(format!("{OURS} tunnel"), route, &[AtLeast(0.85)]);
+                self.take_turns(["encrypted, Gbit/s"], &[ours(&[]), tunnel], download)
             }
             Part::Latency => {
-                let direct = Entry("TCP, no proxy".into(), Route::Direct, None);
-                let entries = [peer(), ours(Some(AtMost(2.0))), direct];
+                let direct = Entry("TCP, no proxy".into(), Route::Direct, &[]);
+                let entries = [peer(), ours(&[AtMost(1.3)]), direct];
                 self.take_turns(["200 B exchange, us"], &entries, |chain| {
                     Ok([measure::exchange_micros(chain, time)?])
                 })
             }
             Part::Connections => {
-                let entries = [peer(), ours(Some(AtLeast(0.5)))];
+                let entries = [peer(), ours(&[AtLeast(0.9)])];
                 self.take_turns(["connections/s"], &entries, |chain| {
                     Ok([measure::connections_per_second(chain, time)?])
                 })
@@ -166,7 +206,6 @@ impl BenchArgs {
     }
 
     /// Measures the entries in turn, so that a change in the machine's speed hits all alike.
-    /// An entry's target applies to the first of the measures.
     fn take_turns<const N: usize>(
         &self,
         measures: [&str; N],
@@ -179,9 +218,9 @@ impl BenchArgs {
         for (index, name) in measures.into_iter().enumerate() {
             let (baseline, base) = (&entries[0].0, medians[0][index]);
             figures.push(Figure::new(name, baseline, base));
-            for (Entry(contender, _, target), values) in entries.iter().zip(&medians).skip(1) {
+            for (Entry(contender, _, targets), values) in entries.iter().zip(&medians).skip(1) {
                 let figure = Figure::new(name, contender, values[index]).beside(baseline, base);
-                figures.push(figure.target(target.filter(|_| index == 0)));
+                figures.push(figure.target(targets.get(index).copied()));
             }
         }
         Ok(figures)
@@ -234,7 +273,7 @@ impl BenchArgs {
         let percent = measure::idle_cpu_percent(crowded, 3 * time)?;
         figures.push(Figure::new("idle, % of a core", &label, percent).target(Some(AtMost(2.0))));
         let rates = self.medians(&chains, |chain| {
-            Ok([measure::throughput(chain, false, time)?.gbit])
+            Ok([measure::throughput(chain, false, 1, time)?.gbit])
         })?;
         let busy = Figure::new("download, Gbit/s", &label, rates[1][0]);
         figures.push(

@@ -1,7 +1,7 @@
 //! An endless transfer over quinn's QUIC, with its default CUBIC and RFC 9002's loss detection,
 //! which takes three reordered packets for a loss.
 
-use std::net::UdpSocket;
+use std::net::{SocketAddr, UdpSocket};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -29,9 +29,20 @@ pub struct QuicTransfer {
 impl QuicTransfer {
     /// Connects one socket to the other, and starts to send towards the client or from it.
     pub fn start(client: UdpSocket, server: UdpSocket, upload: bool) -> Result<Self> {
+        let address = server.local_addr()?;
+        Self::start_via(client, server, address, upload)
+    }
+
+    /// The same, where the client reaches the server at another address.
+    pub fn start_via(
+        client: UdpSocket,
+        server: UdpSocket,
+        address: SocketAddr,
+        upload: bool,
+    ) -> Result<Self> {
         let mut builder = tokio::runtime::Builder::new_multi_thread();
         let runtime = builder.worker_threads(2).enable_all().build()?;
-        let (client, server) = runtime.block_on(connect(client, server))?;
+        let (client, server) = runtime.block_on(connect(client, server, address))?;
         let (sender, receiver) = if upload {
             (client, server)
         } else {
@@ -59,7 +70,11 @@ impl QuicTransfer {
 }
 
 /// The client's end of a new connection, and the server's.
-async fn connect(client: UdpSocket, server: UdpSocket) -> Result<(Connection, Connection)> {
+async fn connect(
+    client: UdpSocket,
+    server: UdpSocket,
+    address: SocketAddr,
+) -> Result<(Connection, Connection)> {
     let identity = rcgen::generate_simple_self_signed([SERVER_NAME.into()])?;
     let key = PrivatePkcs8KeyDer::from(identity.signing_key.serialize_der());
     let mut roots = RootCertStore::empty();
@@ -82,7 +97,7 @@ async fn connect(client: UdpSocket, server: UdpSocket) -> Result<(Connection, Co
     };
     let (client, server) = (endpoint(None, client)?, endpoint(Some(accepting), server)?);
 
-    let connecting = client.connect_with(dialling, server.local_addr()?, SERVER_NAME)?;
+    let connecting = client.connect_with(dialling, address, SERVER_NAME)?;
     let accepted = tokio::spawn(async move {
         anyhow::Ok(
             server
