@@ -3,6 +3,7 @@
 mod datagrams;
 mod history;
 mod metrics;
+mod paths;
 mod query;
 mod source;
 pub mod speedtest;

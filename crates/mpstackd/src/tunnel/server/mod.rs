@@ -15,7 +15,7 @@ use std::{
 };
 
 use mpstack::{Group, Listener, Stream};
-use tokio::{net::TcpListener, time::timeout};
+use tokio::time::timeout;
 use tracing::{debug, info};
 
 use super::{
@@ -286,7 +286,8 @@ impl Server {
         let serve = async move {
             match (listener, &self.gateway) {
                 (PortListener::Tcp(listener), _) => {
-                    self.announce_visitors(&holder.account, channel, listener)
+                    self.visitors
+                        .announce(&self.shared, &holder.account, channel, listener)
                         .await
                 }
                 (PortListener::Udp(socket), Some(gateway)) => {
@@ -301,27 +302,6 @@ impl Server {
             () = tenancy.superseded() => Ok(()),
             () = holder.account.loses(port) => Ok(()),
             () = self.shared.draining() => Ok(()),
-        }
-    }
-
-    async fn announce_visitors(
-        &self,
-        account: &Arc<Account>,
-        mut channel: Channel,
-        listener: TcpListener,
-    ) -> io::Result<()> {
-        channel.answer(Ok(())).await?;
-        loop {
-            let (stream, _) = tokio::select! {
-                accepted = retry_accept(|| listener.accept()) => accepted,
-                () = channel.broken() => return Ok(()),
-            };
-            let visitor = Socket::new(stream);
-            if let Some(seat) = account.admit(&self.shared)
-                && let Some(visitor_id) = self.visitors.admit(account, visitor, seat)
-            {
-                channel.announce(visitor_id).await?;
-            }
         }
     }
 }

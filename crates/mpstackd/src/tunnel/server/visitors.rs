@@ -2,15 +2,18 @@
 
 use std::{
     collections::HashMap,
+    io,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
-use tokio::time::sleep;
+use tokio::{net::TcpListener, time::sleep};
 
 use super::account::{Account, Seat};
 use crate::{
+    net::retry_accept,
     relay::Socket,
-    tunnel::{OPEN_TIMEOUT, message::VisitorId},
+    shared::Shared,
+    tunnel::{Channel, OPEN_TIMEOUT, message::VisitorId},
 };
 
 type Waiting = HashMap<VisitorId, (Arc<Account>, Socket, Seat)>;
@@ -19,8 +22,31 @@ type Waiting = HashMap<VisitorId, (Arc<Account>, Socket, Seat)>;
 pub struct Visitors(Arc<Mutex<Waiting>>);
 
 impl Visitors {
+    /// Grants the channel, and tells it of each visitor until it breaks.
+    pub async fn announce(
+        &self,
+        shared: &Shared,
+        account: &Arc<Account>,
+        mut channel: Channel,
+        listener: TcpListener,
+    ) -> io::Result<()> {
+        channel.answer(Ok(())).await?;
+        loop {
+            let (stream, _) = tokio::select! {
+                accepted = retry_accept(|| listener.accept()) => accepted,
+                () = channel.broken() => return Ok(()),
+            };
+            let visitor = Socket::new(stream);
+            if let Some(seat) = account.admit(shared)
+                && let Some(visitor_id) = self.admit(account, visitor, seat)
+            {
+                channel.announce(visitor_id).await?;
+            }
+        }
+    }
+
     /// One that is not claimed in time is reset.
-    pub fn admit(&self, account: &Arc<Account>, visitor: Socket, seat: Seat) -> Option<VisitorId> {
+    fn admit(&self, account: &Arc<Account>, visitor: Socket, seat: Seat) -> Option<VisitorId> {
         // Random, so that an ID from before a restart, or of another server, claims nobody.
         let visitor_id = getrandom::u64().ok()?.to_be_bytes();
         self.waiting()
