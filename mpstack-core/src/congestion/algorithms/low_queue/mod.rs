@@ -38,6 +38,10 @@ const TARGET_SEGMENTS: f64 = 4.0;
 const SLOW_TARGET: (f64, f64) = (1.5, 0.015);
 /// And this many times the noise in the measurements.
 const TARGET_NOISE: f64 = 2.5;
+/// Past a gigabit the bottleneck is usually a processor, whose time slices look like a queue. So this
+/// much more is allowed at twice that rate. Chosen on `mpstack-lab bench`.
+const HOST_DELAY: f64 = 0.02;
+const HOST_BOUND_RATE: f64 = 125e6;
 /// The queue is steered to its target over this many round trips. Fewer would oscillate.
 const STEERING_ROUNDS: f64 = 2.5;
 const MIN_GAIN: f64 = 0.6;
@@ -123,6 +127,7 @@ impl LowQueue {
             + (TARGET_SEGMENTS * segment).min(SLOW_TARGET.0 * segment + SLOW_TARGET.1)
             + TARGET_NOISE * self.floor.noise()
             + self.floor.jitter(segment)
+            + HOST_DELAY * (self.rate / HOST_BOUND_RATE - 1.0).clamp(0.0, 1.0)
     }
 
     fn queue_stands(&self) -> bool {
