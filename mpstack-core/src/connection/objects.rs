@@ -121,6 +121,7 @@ impl Objects {
             .declared
             .range_mut(first_begun..)
             .take_while(|object| object.range.start < range.end)
+            .filter(|object| !object.is_ended)
         {
             object.started_at = now;
         }
