@@ -66,7 +66,7 @@ pub fn demo(on_loopback: bool) -> Result<()> {
             out,
             "Now a call beside {DOWNLOADS} downloads, while dsl goes silent.\n"
         )?;
-        args.contenders.retain(|&kind| kind != Kind::Tcp);
+        args.contenders = vec![Kind::Mpstack];
         let mut call = call_across_a_cut(&args, scenario)?;
         measure(&mut call, usize::MAX, Trial::run)?;
         write!(out, "{}", results::to_text(&call))?;
