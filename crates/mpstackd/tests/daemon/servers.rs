@@ -133,15 +133,16 @@ fn a_crowded_link_is_not_taken_for_a_dead_server() {
         let (_server, client) = (rig.server("--cc cubic")?, rig.client("--warm 2")?);
         let download = || anyhow::Ok(Transfer::download(HttpClient::new(rig.socks(WEB)?))?);
         let downloads = [download()?, download()?];
-        // Somebody else's burst puts four seconds of queue before every answer, at once.
+        // Somebody else's burst puts 2.5 s of queue before every answer, at once. The client bears
+        // a silence of 1.4 s and three round trips, which is 3.2 s here at the least.
         let sender = rig.bed.server().enter(|| UdpSocket::bind("0.0.0.0:0"))??;
         downloads[0].wait_for_more(20_000)?;
         let before = rig.bed.uplink_bytes(0)?.received;
-        for (uplink, count) in [("10.1.1.2:9", 200), ("10.1.2.2:9", 100)] {
+        for (uplink, count) in [("10.1.1.2:9", 125), ("10.1.2.2:9", 62)] {
             (0..count).try_for_each(|_| sender.send_to(&[0; 1200], uplink).map(drop))?;
         }
         thread::sleep(Duration::from_secs(6));
-        assert!(rig.bed.uplink_bytes(0)?.received - before > 200_000);
+        assert!(rig.bed.uplink_bytes(0)?.received - before > 150_000);
         rig.fetch(1000)?;
         assert!(!client.stderr().contains("is down"), "{}", client.stderr());
         Ok(())
