@@ -4,6 +4,7 @@
 //! parsers, and nothing in it is a stable interface.
 
 mod admin;
+mod cipher;
 mod cli;
 mod config;
 mod daemon;

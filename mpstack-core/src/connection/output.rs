@@ -17,7 +17,7 @@ use crate::wire::{Header, dss_checksum};
 impl Connection {
     /// Fills `out` and returns `true` if there is something to send.
     pub fn poll_transmit(&mut self, now: Instant, host: &mut Host, out: &mut Outgoing) -> bool {
-        if self.manager.take_due_review(now) || self.manager.standby.is_roused(self.carried()) {
+        if self.manager.take_due_review(now, self.carried()) {
             self.review_paths(now, host);
         }
         let class = self.class();

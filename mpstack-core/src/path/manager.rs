@@ -23,6 +23,10 @@ const REPLACE_AFTER: Duration = Duration::from_millis(500);
 const REPLACE_ANSWERING_AFTER: Duration = Duration::from_secs(3);
 /// A connection that has carried nothing for this long tries a dead path only at the keepalive interval.
 const IDLE_AFTER: Duration = Duration::from_secs(10);
+/// RFC 8684 3.9.2: a short connection ends before a join could help it. So joins wait until this
+/// long after the first SYN, or until this much was carried. Beyond a LAN the handshake takes longer.
+const JOIN_DELAY: Duration = Duration::from_millis(10);
+const JOIN_BYTES: u64 = 14_000;
 const PORT_RETRY_DELAY: Duration = Duration::from_secs(1);
 
 /// What the manager may see of its connection and host.
@@ -80,6 +84,8 @@ pub(crate) struct PathManager {
     pub standby: Standby,
     /// A retry was put off because the connection is idle.
     is_dozing: bool,
+    /// When joins may begin, until they have.
+    joins_at: Option<Instant>,
 }
 
 impl PathManager {
@@ -97,8 +103,16 @@ impl PathManager {
         self.review_at = at;
     }
 
-    pub fn take_due_review(&mut self, now: Instant) -> bool {
-        self.review_at.take_if(|at| *at <= now).is_some()
+    pub fn on_first_syn(&mut self, now: Instant) {
+        self.joins_at = Some(now + JOIN_DELAY);
+        self.review_by(now);
+    }
+
+    /// `carried` counts the bytes of both streams.
+    pub fn take_due_review(&mut self, now: Instant, carried: u64) -> bool {
+        let is_due = self.review_at.take_if(|at| *at <= now).is_some();
+        let has_grown = self.joins_at.take_if(|_| carried >= JOIN_BYTES).is_some();
+        is_due || has_grown || self.standby.is_roused(carried)
     }
 
     pub fn on_activity(&mut self, now: Instant) {
@@ -158,6 +172,12 @@ impl PathManager {
             subflows,
             remote,
         } = *situation;
+        self.joins_at
+            .take_if(|at| *at <= now || !subflows.any_works());
+        if let Some(at) = self.joins_at {
+            self.review_by(at);
+            return Vec::new();
+        }
         let known = (config.peer(remote)).filter(|_| self.first_address_takes_joins);
         let remotes: Vec<_> = (known.map(|remote| (0, remote)))
             .chain(self.announced.iter().copied())

@@ -156,9 +156,9 @@ impl Tcb {
     fn update_mss(&mut self) {
         let options = (self.reserved_options + self.timestamps.option_len()).next_multiple_of(4);
         let headers = (self.tuple.ip_header_len() + TCP_HEADER_LEN) as u32 + options;
-        self.sender
-            .share
-            .set_mss(u64::from(self.mtu.get() - headers));
+        let mss = self.mtu.get() - headers;
+        self.sender.share.set_mss(mss.into());
+        self.sender.burst_limit = (self.mtu.burst_segments()).map_or(u32::MAX, |count| count * mss);
     }
 
     pub fn mtu_finding(&self) -> Option<(Instant, u32)> {

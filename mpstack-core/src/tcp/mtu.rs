@@ -10,6 +10,9 @@ const STEPS: [u32; 2] = [1280, 576];
 /// RFC 1191 3.
 const RETRY_LARGER_AFTER: Duration = Duration::from_secs(600);
 
+/// A carrier repeats the headers in every segment, and one system call takes no more than this.
+const MAX_CARRIED_BURST: u32 = 65_000;
+
 #[derive(Debug)]
 pub(crate) struct PathMtu {
     current: u32,
@@ -21,6 +24,7 @@ pub(crate) struct PathMtu {
     lowered_at: Instant,
     /// Timeouts in a row during which small packets still got through.
     suspicion: u8,
+    is_carried: bool,
 }
 
 impl PathMtu {
@@ -35,6 +39,7 @@ impl PathMtu {
             steps,
             lowered_at: Instant::ZERO,
             suspicion: 0,
+            is_carried: overhead > 0,
         }
     }
 
@@ -43,6 +48,11 @@ impl PathMtu {
         self.ceiling = self.ceiling.min(ceiling);
         self.current = self.ceiling;
         self.floor = self.floor.min(ceiling);
+    }
+
+    /// How many segments a burst may have, if the carrier limits that.
+    pub fn burst_segments(&self) -> Option<u32> {
+        (self.is_carried).then(|| (MAX_CARRIED_BURST / self.current).max(1))
     }
 
     pub fn get(&self) -> u32 {

@@ -19,6 +19,8 @@ pub(crate) struct Sender {
     pub share: Share,
     /// The end of the peer's window on this subflow. Stateful firewalls drop what lies past it.
     pub(super) peer_window_end: SubflowSeq,
+    /// The most payload that the carrier takes in one burst.
+    pub(super) burst_limit: u32,
     pub(super) reverse_queue: ReverseQueue,
     last_sent_at: Instant,
     last_acked_at: Instant,
@@ -65,6 +67,7 @@ impl Sender {
             rtt: Rtt::guess(rtt_guess),
             share: Share::new(settings, Rtt::guess(rtt_guess)),
             peer_window_end: SubflowSeq::FIRST_DATA,
+            burst_limit: u32::MAX,
             reverse_queue: ReverseQueue::default(),
             last_sent_at: Instant::ZERO,
             last_acked_at: Instant::ZERO,
@@ -140,7 +143,7 @@ impl Sender {
         }
         match peer_room {
             0 => 0,
-            _ => self.share.grant(now, class).min(peer_room),
+            _ => (self.share.grant(now, class).min(peer_room)).min(self.burst_limit.into()),
         }
     }
 

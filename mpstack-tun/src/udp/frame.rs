@@ -84,6 +84,27 @@ impl Ends {
         Some(())
     }
 
+    /// Adds the payload of a later segment to a packet from [`Self::unwrap`], unless it would not fit.
+    pub(super) fn extend(
+        self,
+        packet: &mut Vec<u8>,
+        payload: &[u8],
+        is_pushed: bool,
+    ) -> Option<()> {
+        let total = u16::try_from(packet.len() + payload.len()).ok()?;
+        packet.extend_from_slice(payload);
+        let (ip, tcp) = packet.split_at_mut(ip_header_len(self.local));
+        TcpPacket::new_unchecked(tcp).set_psh(is_pushed);
+        if self.local.is_ipv4() {
+            let mut ip = Ipv4Packet::new_unchecked(ip);
+            ip.set_total_len(total);
+            ip.fill_checksum();
+        } else {
+            Ipv6Packet::new_unchecked(ip).set_payload_len(total - IPV6_HEADER_LEN as u16);
+        }
+        Some(())
+    }
+
     /// Writes what the stack would have got without the carrier: an ICMP error from a router, or a
     /// reset from a host without the socket. The datagram was sent to the real address `outer`.
     pub fn explain(

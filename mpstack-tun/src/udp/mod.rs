@@ -7,6 +7,7 @@
 mod errors;
 pub(crate) mod frame;
 mod handed;
+mod offload;
 mod peers;
 
 use std::collections::VecDeque;
@@ -14,6 +15,7 @@ use std::io::{self, IoSliceMut};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 
 use quinn_udp::{RecvMeta, Transmit, UdpSocketState};
+use smoltcp::wire::TcpPacket;
 use socket2::{Domain, Socket, Type};
 
 use crate::addresses::Family;
@@ -25,6 +27,7 @@ pub use errors::ErrorWatch;
 pub use frame::OVERHEAD;
 use frame::{Ends, Quote, Server};
 pub use handed::Sockets;
+use offload::Cutter;
 use peers::{Peer, Peers};
 
 const SOCKET_BUFFER: usize = 4 << 20;
@@ -190,15 +193,15 @@ impl Port {
         Some(SocketAddr::new(remote.ip().to_canonical(), remote.port()))
     }
 
-    /// Reads once, and calls `deliver` with an IP packet for each datagram. Their checksums are to
-    /// be trusted. A datagram that is not ours becomes an empty packet, for the stack to count.
+    /// Reads once, and calls `deliver` with an IP packet for each datagram, or for several that
+    /// continue each other. Their checksums are to be trusted. A datagram that is not ours becomes an empty packet, for the stack to count.
     pub fn receive(&mut self, buffers: &mut Buffers, deliver: impl FnMut(&[u8])) -> io::Result<()> {
         self.receive_with(buffers, deliver, |_| None).map(drop)
     }
 
     /// Like [`receive`](Self::receive), but first offers `foreign` each datagram that is not ours.
-    /// If it takes one, it says whether the sender may be answered. Returns how many datagrams and
-    /// bytes were read.
+    /// If it takes one, it says whether the sender may be answered. Returns how many packets that
+    /// made, and how many bytes were read.
     pub fn receive_with(
         &mut self,
         buffers: &mut Buffers,
@@ -218,9 +221,18 @@ impl Port {
             deliver(&[]);
         }
         let datagrams = buffers.incoming[..meta.len].chunks_mut(meta.stride.max(1));
-        let count = datagrams.len().max(1);
-        for datagram in datagrams {
-            if self.unwrap(peer, datagram, &mut buffers.packet).is_some() {
+        let (mut datagrams, mut count) = (datagrams.peekable(), 0);
+        while let Some(datagram) = datagrams.next() {
+            count += 1;
+            if let Some(ends) = self.unwrap(peer, datagram, &mut buffers.packet) {
+                let mut last = datagram;
+                while let Some(next) = datagrams.next_if(|next| {
+                    offload::continuation(last, next)
+                        .and_then(|(payload, psh)| ends.extend(&mut buffers.packet, payload, psh))
+                        .is_some()
+                }) {
+                    last = next;
+                }
                 deliver(&buffers.packet);
                 continue;
             }
@@ -234,13 +246,14 @@ impl Port {
                 _ => {}
             }
         }
-        Ok((count, meta.len))
+        Ok((count.max(1), meta.len))
     }
 
-    fn unwrap(&mut self, peer: Peer, datagram: &[u8], packet: &mut Vec<u8>) -> Option<()> {
+    fn unwrap(&mut self, peer: Peer, datagram: &[u8], packet: &mut Vec<u8>) -> Option<Ends> {
         frame::segment_of(datagram)?;
         let stand_in = self.peers.as_mut().map(|peers| peers.admit(peer));
-        self.ends(peer, stand_in).unwrap(datagram, packet)
+        let ends = self.ends(peer, stand_in);
+        ends.unwrap(datagram, packet).map(|()| ends)
     }
 
     fn ends(&self, peer: Peer, stand_in: Option<IpAddr>) -> Ends {
@@ -287,7 +300,33 @@ impl Port {
         Ok(())
     }
 
+    /// Sends `payload_len` bytes of `payload` in segments of `segment_size`, each behind a copy of
+    /// `tcp_header`. Only the last keeps its push flag.
+    pub fn send_burst<'a>(
+        &mut self,
+        buffers: &mut Buffers,
+        destination: SocketAddr,
+        tcp_header: &'a [u8],
+        (segment_size, payload_len): (usize, usize),
+        payload: impl Iterator<Item = &'a [u8]>,
+    ) -> io::Result<()> {
+        TcpPacket::new_checked(tcp_header).map_err(|_| io::ErrorKind::InvalidInput)?;
+        let (peer, outgoing) = (self.peer_at(destination)?, &mut buffers.outgoing);
+        let mut cutter = Cutter::new(tcp_header, segment_size, payload_len, payload);
+        outgoing.clear();
+        let mut stride = 0;
+        while let Some(length) = cutter.next_len() {
+            if !self.may_append(outgoing, stride, length) {
+                self.flush(peer, outgoing, stride)?;
+                stride = length;
+            }
+            cutter.append_next(outgoing);
+        }
+        self.flush(peer, outgoing, stride)
+    }
+
     /// Sends `count` packets to `destination`. `write` appends each in turn to a buffer.
+    #[deprecated = "use `send_burst`, which copies less"]
     pub fn send(
         &mut self,
         buffers: &mut Buffers,

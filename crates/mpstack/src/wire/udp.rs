@@ -106,12 +106,12 @@ impl UdpWire {
         let source = burst.source().ip();
         let socket = self.sockets.iter_mut().find(|socket| socket.serves(source));
         let port = socket.ok_or(io::ErrorKind::NetworkDown)?.port_mut();
-        let write = |index, packet: &mut Vec<u8>| burst.write_segment(index, packet);
-        port.send(
+        port.send_burst(
             &mut self.buffers,
             burst.destination(),
-            burst.segment_count(),
-            write,
+            &burst.header()[burst.tcp_offset()..],
+            (burst.segment_size(), burst.payload_len()),
+            burst.payload(),
         )
     }
 }

@@ -11,7 +11,7 @@ use std::{
 
 use bytes::{Bytes, BytesMut};
 use mpstack::{
-    Stack,
+    Options, Stack,
     datagram::{MAX_DATAGRAM, Port, Session, SessionOptions, Ticket},
 };
 use tokio::{
@@ -20,18 +20,34 @@ use tokio::{
 };
 
 use super::{
+    Batch,
     frames::{Frames, append_frame, split_frame},
     lock,
     meter::{Meter, Watched},
 };
-use crate::{relay::Link, tally::Traffic};
+use crate::{cipher::Cipher, relay::Link, tally::Traffic};
 
 /// A datagram that would wait this much longer than a round trip is dropped.
 const STALE_AFTER: Duration = Duration::from_millis(150);
 const MAX_QUEUED: usize = 512 << 10;
+/// So many datagrams are passed on before other tasks get their turn. The driver reads fewer in its own.
+const PER_TURN: usize = 512;
 const KEEPALIVE: Duration = Duration::from_secs(120);
 /// The peer is gone if this long brings no frame, not even a keepalive.
 const SILENCE: Duration = Duration::from_secs(300);
+
+/// `cipher` is the channel's. `duplicates` is the user's limit on copies, in percent.
+pub fn session_options(
+    options: &Options,
+    cipher: Cipher,
+    duplicates: Option<u8>,
+) -> SessionOptions {
+    let options = SessionOptions::new(options).cipher(Arc::new(cipher));
+    match duplicates {
+        Some(percent) => options.duplicates(f64::from(percent) / 100.0),
+        None => options,
+    }
+}
 
 pub struct Conduit {
     session: Option<Watched>,
@@ -88,7 +104,7 @@ impl<L: Link> Opened<L> {
     }
 
     /// Moves datagrams until the channel fails. `deliver` gets those that arrive.
-    pub(super) async fn run(&self, deliver: impl Fn(u32, &[u8])) -> io::Error {
+    pub(super) async fn run(&self, deliver: impl Fn(u32, &[u8], &mut Batch)) -> io::Error {
         self.conduit.run(&self.frames, deliver).await
     }
 }
@@ -144,16 +160,21 @@ impl Conduit {
         fits
     }
 
-    async fn run(&self, frames: &Frames<impl Link>, deliver: impl Fn(u32, &[u8])) -> io::Error {
-        let deliver = |(flow, message): (u32, Bytes)| {
+    async fn run(
+        &self,
+        frames: &Frames<impl Link>,
+        deliver: impl Fn(u32, &[u8], &mut Batch),
+    ) -> io::Error {
+        let deliver = |(flow, message): (u32, Bytes), batch: &mut Batch| {
             if !message.is_empty() {
                 self.meter.received.add(1);
-                deliver(flow, &message);
+                deliver(flow, &message, batch);
             }
         };
         let from_tcp = async {
             loop {
-                deliver(timeout(SILENCE, frames.read()).await??);
+                let frame = timeout(SILENCE, frames.read()).await??;
+                deliver(frame, &mut Batch::default());
                 tokio::task::coop::consume_budget().await;
             }
         };
@@ -161,11 +182,21 @@ impl Conduit {
             let Some(Watched { session, .. }) = &self.session else {
                 return pending().await;
             };
+            let mut batch = Batch::default();
             loop {
-                let (flow, message) = session.recv().await?;
-                self.traffic.received.add(message.len() as u64);
-                deliver((flow, message));
-                tokio::task::coop::consume_budget().await;
+                let first = session.recv().await?;
+                let others = std::iter::from_fn(|| session.try_recv());
+                let mut count = 0;
+                for (flow, message) in [first].into_iter().chain(others).take(PER_TURN) {
+                    self.traffic.received.add(message.len() as u64);
+                    deliver((flow, message), &mut batch);
+                    count += 1;
+                }
+                batch.flush();
+                match count {
+                    PER_TURN => tokio::task::yield_now().await,
+                    _ => tokio::task::coop::consume_budget().await,
+                }
             }
         };
         let Err(error): io::Result<std::convert::Infallible> = tokio::select! {

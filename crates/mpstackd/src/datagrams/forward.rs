@@ -11,7 +11,7 @@ use std::{
 use tokio::{net::UdpSocket, sync::Semaphore};
 
 use super::{
-    Meter, Opened, Switch, Way, keep_sweeping,
+    Batch, Meter, Opened, Switch, Way, keep_sweeping,
     message::{Kind, Message, Peer},
     nat::Nat,
     socket,
@@ -23,18 +23,18 @@ const MAX_VISITORS: usize = 256;
 /// Stands for a published port's destination, which is the client's affair alone.
 const UNTOLD: Peer = Peer::Address(SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 0));
 
-struct Forward(UdpSocket);
+struct Forward(Arc<UdpSocket>);
 
 impl Way for Forward {
-    fn answer(&self, inner: SocketAddr, _: SocketAddr, message: &Message<'_>) {
-        socket::send_to(&self.0, message.payload, inner);
+    fn answer(&self, inner: SocketAddr, _: SocketAddr, message: &Message<'_>, batch: &mut Batch) {
+        batch.push(&self.0, message.payload, inner);
     }
 }
 
 pub async fn serve(switch: &Switch, socket: UdpSocket, to: Peer) -> Infallible {
     // What arrives meanwhile waits in the socket.
     switch.has_route().await;
-    let way = Arc::new(Forward(socket));
+    let way = Arc::new(Forward(socket.into()));
     let send = |inner, payload: &[u8]| {
         switch.send(
             &way,
@@ -72,9 +72,13 @@ pub async fn lead_to(opened: Opened<impl Link>, to: Peer, meter: Arc<Meter>) -> 
     };
     let sockets = Arc::new(Semaphore::new(MAX_VISITORS));
     let nat = Nat::new(Arc::new(|_| true), answer, sockets, meter);
-    let deliver = |flow, bytes: &[u8]| {
+    let deliver = |flow, bytes: &[u8], batch: &mut Batch| {
         if let Some(Message { payload, .. }) = Message::decode(bytes) {
-            nat.send(flow, &Message::new(Kind::Connected, to.clone(), payload));
+            nat.send(
+                flow,
+                &Message::new(Kind::Connected, to.clone(), payload),
+                batch,
+            );
         }
     };
     tokio::select! {

@@ -6,12 +6,12 @@ use mpstack::{Options, datagram::Port};
 use tokio::sync::Semaphore;
 
 use super::{
-    Meter, Opened, Screen, keep_sweeping,
+    Batch, Meter, Opened, Screen, keep_sweeping,
     message::{CLOSE, Message},
     nat::Nat,
     session_options,
 };
-use crate::{relay::Link, tally::Traffic};
+use crate::{cipher::Cipher, relay::Link, tally::Traffic};
 
 /// Flows of all clients together. Each has a socket, and TCP must keep most of the descriptors.
 const MAX_SOCKETS: usize = 16_384;
@@ -44,10 +44,10 @@ impl Gateway {
     pub async fn accept<L: Link>(
         &self,
         channel: L,
-        options: &Options,
+        (options, cipher): (&Options, Cipher),
         traffic: Arc<Traffic>,
     ) -> io::Result<Opened<L>> {
-        let options = session_options(options, self.duplicates);
+        let options = session_options(options, cipher, self.duplicates);
         Opened::accept(channel, self.port.as_ref(), &options, &self.meter, traffic).await
     }
 
@@ -56,8 +56,8 @@ impl Gateway {
         let conduit = opened.conduit.clone();
         let answer = move |flow, message: Message<'_>| conduit.send(flow, message.encode());
         let nat = Nat::new(screen, answer, self.sockets.clone(), self.meter.clone());
-        let deliver = |flow, bytes: &[u8]| match Message::decode(bytes) {
-            Some(message) => nat.send(flow, &message),
+        let deliver = |flow, bytes: &[u8], batch: &mut Batch| match Message::decode(bytes) {
+            Some(message) => nat.send(flow, &message, batch),
             None if bytes == CLOSE => nat.close(flow),
             None => {}
         };

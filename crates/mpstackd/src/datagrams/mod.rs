@@ -7,7 +7,6 @@
 //! A flow is all that one inner address and port sends and gets, whatever the destination.
 
 mod budget;
-mod cipher;
 mod conduit;
 pub mod forward;
 mod frames;
@@ -24,13 +23,12 @@ use std::{
     time::Duration,
 };
 
-pub use cipher::session_options;
-pub use conduit::Opened;
+pub use conduit::{Opened, session_options};
 pub use frames::split_frame;
 pub use gateway::Gateway;
 pub use meter::{Meter, Reading};
 pub use nat::{Screen, can_ping};
-pub use socket::{bind, for_each, send_to};
+pub use socket::{Batch, bind, for_each};
 pub use switch::{Switch, Way};
 
 /// How often flows are checked for their end.

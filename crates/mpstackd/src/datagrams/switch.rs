@@ -16,7 +16,7 @@ use tokio::{
 };
 
 use super::{
-    MAX_FLOWS, Meter, Screen,
+    Batch, MAX_FLOWS, Meter, Screen,
     budget::Budget,
     conduit::{Conduit, Opened},
     keep_sweeping, lock,
@@ -38,8 +38,8 @@ const FIRST_ROUTE: Duration = Duration::from_secs(3);
 
 /// A way in.
 pub trait Way: Send + Sync {
-    /// Passes on what `from` has sent to the flow of `inner`.
-    fn answer(&self, inner: SocketAddr, from: SocketAddr, message: &Message<'_>);
+    /// Passes on what `from` has sent to the flow of `inner`, at once or with the `batch`.
+    fn answer(&self, inner: SocketAddr, from: SocketAddr, message: &Message<'_>, batch: &mut Batch);
 
     /// Whether it can pass on a message that is an ICMP error.
     fn takes_errors(&self) -> bool {
@@ -148,7 +148,7 @@ impl Switch {
         match &*self.route.borrow() {
             Route {
                 direct: Some(nat), ..
-            } => nat.send(number, message),
+            } => nat.send(number, message, &mut Batch::default()),
             Route {
                 tunnel: Some(conduit),
                 ..
@@ -158,7 +158,7 @@ impl Switch {
     }
 
     /// Returns whether anybody still has the flow.
-    fn answer(&self, number: u32, message: &Message<'_>) -> bool {
+    fn answer(&self, number: u32, message: &Message<'_>, batch: &mut Batch) -> bool {
         let flow = lock(&self.flows)
             .by_number
             .get(&number)
@@ -170,7 +170,7 @@ impl Switch {
             && message.kind == flow.kind
             && (message.note.is_none() || way.takes_errors())
         {
-            way.answer(flow.inner, from, message);
+            way.answer(flow.inner, from, message, batch);
         }
         true
     }
@@ -187,8 +187,8 @@ impl Switch {
         let (conduit, _disconnect) = (&opened.conduit, Disconnect(&self.route));
         self.route
             .send_modify(|route| route.tunnel = Some(conduit.clone()));
-        let deliver = |number, bytes: &[u8]| {
-            if Message::decode(bytes).is_some_and(|message| !self.answer(number, &message)) {
+        let deliver = |number, bytes: &[u8], batch: &mut Batch| {
+            if Message::decode(bytes).is_some_and(|message| !self.answer(number, &message, batch)) {
                 conduit.send(number, CLOSE.into());
             }
         };
@@ -218,7 +218,7 @@ impl Switch {
         let answer = move |number, message: Message<'_>| {
             switch
                 .upgrade()
-                .map(|switch| switch.answer(number, &message));
+                .map(|switch| switch.answer(number, &message, &mut Batch::default()));
         };
         // Its flows are counted here already.
         let nat = screen.map(|screen| {

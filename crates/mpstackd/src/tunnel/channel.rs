@@ -77,6 +77,10 @@ impl Channel {
         self.enrolment = Some(roster.enrol(self.stream.control()));
     }
 
+    pub fn cipher(&self) -> Cipher {
+        self.records.cipher
+    }
+
     /// Whether the peer knows only ping and open.
     pub fn is_old(&self) -> bool {
         self.version == Version::Unnamed

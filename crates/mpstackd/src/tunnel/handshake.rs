@@ -6,6 +6,7 @@ use snow::{
 };
 
 use super::{key::Key, records::Records};
+pub use crate::cipher::Cipher;
 
 /// An ephemeral public key and a tag.
 const NOISE_LEN: usize = 48;
@@ -37,29 +38,8 @@ pub(crate) enum Version {
     Named = 2,
 }
 
-/// The client chooses; a server takes either.
-#[derive(Clone, Copy)]
-pub enum Cipher {
-    /// AES-256-GCM.
-    Aes = 1,
-    /// ChaCha20-Poly1305.
-    ChaCha = 2,
-}
-
-impl Cipher {
-    /// AES where the processor has instructions for it, which small routers do not.
-    pub fn fastest() -> Self {
-        let has_aes = cfg_select! {
-            any(target_arch = "x86", target_arch = "x86_64") => { is_x86_feature_detected!("aes") }
-            target_arch = "aarch64" => { std::arch::is_aarch64_feature_detected!("aes") }
-            _ => { false }
-        };
-        if has_aes { Self::Aes } else { Self::ChaCha }
-    }
-}
-
 /// The client's side, between its hello and the server's welcome.
-pub struct Initiator(Box<HandshakeState>);
+pub struct Initiator(Box<HandshakeState>, Cipher);
 
 impl Initiator {
     /// Begins a handshake in version 1.
@@ -76,7 +56,7 @@ impl Initiator {
         let mut hello = [0; size_of::<Hello>()];
         hello[..2].copy_from_slice(&[version as u8, cipher as u8]);
         noise.write_message(&[], &mut hello[2..])?;
-        Ok((Self(Box::new(noise)), hello))
+        Ok((Self(Box::new(noise), cipher), hello))
     }
 
     /// Completes it, which proves that the server holds the key.
@@ -84,7 +64,7 @@ impl Initiator {
         self.0
             .read_message(welcome, &mut [])
             .map_err(|_| Error::Key)?;
-        Ok(Records::new(self.0.into_transport_mode()?))
+        Ok(Records::new(self.0.into_transport_mode()?, self.1))
     }
 }
 
@@ -108,7 +88,7 @@ pub(crate) fn respond_in(
         .map_err(|_| Error::Key)?;
     let mut welcome = [0; NOISE_LEN];
     noise.write_message(&[], &mut welcome)?;
-    Ok((Records::new(noise.into_transport_mode()?), welcome))
+    Ok((Records::new(noise.into_transport_mode()?, cipher), welcome))
 }
 
 fn noise(

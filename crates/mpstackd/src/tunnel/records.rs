@@ -4,6 +4,8 @@ use std::{io, mem};
 
 use snow::TransportState;
 
+use crate::cipher::Cipher;
+
 /// The most plaintext in a record. None of it is usable until all of it has arrived.
 pub const MAX_PLAIN: usize = 16 * 1024;
 /// The room that [`Records::open`] needs for its output.
@@ -21,14 +23,16 @@ pub fn sealed_size(size: u64) -> u64 {
 /// Both directions of an established session.
 pub struct Records {
     noise: TransportState,
+    pub(super) cipher: Cipher,
     /// The start of a record whose rest has yet to arrive.
     partial: Vec<u8>,
 }
 
 impl Records {
-    pub(super) fn new(noise: TransportState) -> Self {
+    pub(super) fn new(noise: TransportState, cipher: Cipher) -> Self {
         Self {
             noise,
+            cipher,
             partial: Vec::new(),
         }
     }
@@ -113,7 +117,7 @@ fn forged() -> io::Error {
 mod tests {
     use super::*;
     use crate::tunnel::{
-        handshake::{Cipher, Error, Initiator, respond},
+        handshake::{Error, Initiator, respond},
         key::Key,
     };
 

@@ -14,6 +14,8 @@ use nix::{
 };
 use tokio::{io::Interest, net::UdpSocket};
 
+use crate::datagrams::socket::canonical;
+
 /// Enough of a datagram for its sender to recognise it.
 const QUOTED: usize = 128;
 
@@ -49,12 +51,7 @@ fn read(socket: &UdpSocket, take: impl Fn(SocketAddr, &[u8], IcmpError)) -> io::
         Some(&mut control),
         MsgFlags::MSG_ERRQUEUE,
     )?;
-    let to = message.address.and_then(|to| {
-        let v4 = to.as_sockaddr_in().map(|&to| SocketAddr::from(to));
-        v4.or(to
-            .as_sockaddr_in6()
-            .map(|&to| (to.ip().to_canonical(), to.port()).into()))
-    });
+    let to = message.address.and_then(canonical);
     let (error, length) = (
         message.cmsgs()?.find_map(icmp_error),
         message.bytes.min(QUOTED),

@@ -17,7 +17,7 @@ use tokio::{
 };
 
 use super::{
-    MAX_FLOWS, Meter,
+    Batch, MAX_FLOWS, Meter,
     budget::Budget,
     lock,
     message::{Kind, Message, Note, Peer},
@@ -90,7 +90,7 @@ impl Nat {
             .for_each(|flows| lock(flows).expire(&flow));
     }
 
-    pub fn send(&self, flow: u32, message: &Message<'_>) {
+    pub fn send(&self, flow: u32, message: &Message<'_>, batch: &mut Batch) {
         if let Peer::Address(to) = message.peer
             && !(self.inside.screen)(to.ip())
         {
@@ -104,9 +104,11 @@ impl Nat {
             _ => None,
         };
         match (self.outside(flow, message), &message.peer) {
-            (Some(outside), &Peer::Address(to)) => outside.send(to, message.payload, hop_limit),
+            (Some(outside), &Peer::Address(to)) => {
+                outside.send(to, message.payload, hop_limit, batch)
+            }
             (Some(outside), Peer::Name(to)) => {
-                self.names.send(outside, to.clone(), message.payload)
+                self.names.send(outside, to.clone(), message.payload, batch)
             }
             (None, _) => self.inside.meter.over_limit.add(1),
         }

@@ -10,7 +10,7 @@ use tokio::sync::{OnceCell, Semaphore};
 
 use super::{Outside, Screen};
 use crate::{
-    datagrams::{Meter, lock, table::Table},
+    datagrams::{Batch, Meter, lock, table::Table},
     log::warn_throttled,
     net::Destination,
 };
@@ -42,13 +42,13 @@ impl Names {
         }
     }
 
-    pub fn send(&self, outside: Arc<Outside>, to: Destination, payload: &[u8]) {
+    pub fn send(&self, outside: Arc<Outside>, to: Destination, payload: &[u8], batch: &mut Batch) {
         let mut lookups = lock(&self.lookups);
         let known = lookups.get(&to).cloned();
         match known.as_deref().and_then(OnceCell::get) {
             Some(&Some(address)) if (self.screen)(address.ip()) => {
                 lookups.renew(&to, REMEMBERED_FOR);
-                return outside.send(address, payload, None);
+                return outside.send(address, payload, None, batch);
             }
             Some(_) => return self.meter.refused.add(1),
             None => {}
@@ -67,7 +67,7 @@ impl Names {
         let (screen, meter, payload) = (self.screen.clone(), self.meter.clone(), payload.to_vec());
         tokio::spawn(async move {
             match *lookup.get_or_init(|| resolve(&to, screen)).await {
-                Some(address) => outside.send(address, &payload, None),
+                Some(address) => outside.send(address, &payload, None, &mut Batch::default()),
                 None => meter.refused.add(1),
             }
             drop(permit);

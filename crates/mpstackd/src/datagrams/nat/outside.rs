@@ -5,7 +5,7 @@ use std::{
     convert::Infallible,
     io, mem,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
-    sync::Mutex,
+    sync::{Arc, Mutex},
 };
 
 use mpstack::IcmpError;
@@ -14,7 +14,7 @@ use socket2::{Domain, Protocol, SockRef, Socket, Type};
 use tokio::net::UdpSocket;
 
 use super::errors;
-use crate::datagrams::{lock, socket};
+use crate::datagrams::{Batch, lock, socket};
 
 /// A flow remembers between one and two times this many of its latest destinations.
 const CONTACTS: usize = 128;
@@ -25,7 +25,7 @@ const ECHO_V6: [u8; 2] = [128, 129];
 const DEFAULT_HOPS: u32 = u32::MAX;
 
 pub struct Outside {
-    socket: UdpSocket,
+    socket: Arc<UdpSocket>,
     echo: Option<Echo>,
     /// The latest, and those before.
     contacts: Mutex<[HashSet<SocketAddr>; 2]>,
@@ -83,19 +83,23 @@ impl Outside {
     fn new(socket: UdpSocket, echo: Option<Echo>) -> Self {
         errors::enable(&socket);
         Self {
-            socket,
+            socket: socket.into(),
             echo,
             contacts: Mutex::default(),
         }
     }
 
-    pub fn send(&self, to: SocketAddr, payload: &[u8], hop_limit: Option<u8>) {
-        // The lock also keeps other datagrams from leaving with this one's hop limit.
+    pub fn send(&self, to: SocketAddr, payload: &[u8], hop_limit: Option<u8>, batch: &mut Batch) {
         let [latest, earlier] = &mut *lock(&self.contacts);
         if latest.insert(to) && latest.len() >= CONTACTS {
             *earlier = mem::take(latest);
         }
-        let socket = SockRef::from(&self.socket);
+        if self.echo.is_none() && hop_limit.is_none() {
+            return batch.push(&self.socket, payload, to);
+        }
+        // The hop limit is the socket's, so what waits must leave before it changes.
+        batch.flush();
+        let socket = SockRef::from(&*self.socket);
         let set_hops = |hops| match to {
             SocketAddr::V4(_) => socket.set_ttl_v4(hops),
             SocketAddr::V6(_) => socket.set_unicast_hops_v6(hops),

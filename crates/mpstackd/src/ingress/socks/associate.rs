@@ -10,7 +10,7 @@ use tokio::{
 use super::wire;
 use crate::{
     datagrams::{
-        self, Switch, Way,
+        self, Batch, Switch, Way,
         message::{Kind, Message, Peer},
     },
     net::tcp,
@@ -19,11 +19,11 @@ use crate::{
 /// Two reserved bytes, and the fragment number of a whole datagram. Fragments are dropped.
 const WHOLE: [u8; 3] = [0; 3];
 
-struct Association(UdpSocket);
+struct Association(Arc<UdpSocket>);
 
 impl Way for Association {
-    fn answer(&self, inner: SocketAddr, _: SocketAddr, message: &Message<'_>) {
-        datagrams::send_to(&self.0, &message.peer.frame(&WHOLE, message.payload), inner);
+    fn answer(&self, inner: SocketAddr, _: SocketAddr, message: &Message<'_>, batch: &mut Batch) {
+        batch.push(&self.0, &message.peer.frame(&WHOLE, message.payload), inner);
     }
 }
 
@@ -40,7 +40,7 @@ pub async fn serve(mut control: TcpStream, switch: &Switch) -> io::Result<()> {
     );
     local.set_ip(local.ip().to_canonical());
     local.set_port(0);
-    let way = Arc::new(Association(datagrams::bind(local)?));
+    let way = Arc::new(Association(datagrams::bind(local)?.into()));
     control
         .write_all(&wire::association(way.0.local_addr()?))
         .await?;

@@ -7,7 +7,7 @@ use tracing::{debug, error};
 
 use super::policy::Origin;
 use crate::datagrams::{
-    Switch, Way,
+    Batch, Switch, Way,
     message::{Kind, Message, Note, Peer},
 };
 
@@ -15,7 +15,7 @@ use crate::datagrams::{
 const MAX_TRACED: u8 = 32;
 
 impl Way for Capture {
-    fn answer(&self, inner: SocketAddr, outer: SocketAddr, message: &Message<'_>) {
+    fn answer(&self, inner: SocketAddr, outer: SocketAddr, message: &Message<'_>, _: &mut Batch) {
         let protocol = if message.kind == Kind::Ping {
             Protocol::Ping
         } else {

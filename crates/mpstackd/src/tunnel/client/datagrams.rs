@@ -122,7 +122,8 @@ pub async fn open_conduit(
     let is_twin = |other: &SocketAddr| other.is_ipv4() != peer.is_ipv4();
     let twin = resolver.addresses().await?.into_iter().find(is_twin);
     let addresses: Vec<_> = [peer].into_iter().chain(twin).collect();
-    let options = session_options(&stack.options().group(group.clone()), client.duplicates);
+    let options = stack.options().group(group.clone());
+    let options = session_options(&options, channel.cipher(), client.duplicates);
     Opened::connect(
         channel,
         stack,

@@ -204,8 +204,9 @@ impl Server {
     ) -> io::Result<Opened<Channel>> {
         channel.answer(Ok(())).await?;
         let options = self.shared.stack.options().group((*holder.group).clone());
+        let settings = (&options, channel.cipher());
         gateway
-            .accept(channel, &options, holder.account.roster.traffic().clone())
+            .accept(channel, settings, holder.account.roster.traffic().clone())
             .await
     }
 
