@@ -5,15 +5,13 @@ use std::time::Duration;
 
 use mpstack_sched::{Instant, Path};
 
-use super::algorithms::{AckInfo, Controller, Sibling, Window};
+use super::algorithms::{AckInfo, Controller, INITIAL_SEGMENTS, Sibling, Window};
 use super::fair_queue::FairQueue;
 use super::pacer::{MAX_BURST, Pacer};
 use super::rate::RateSampler;
 use super::validation::Validation;
 use super::{CongestionControl, ControllerFactory, IdleRestart, LossRate, Rtt, Stamp};
 
-/// The first congestion window (RFC 6928).
-const INITIAL_SEGMENTS: u64 = 10;
 /// Senders renew a report of silence at each timeout, so one that is older has nobody behind it.
 const SILENCE_LIFETIME: Duration = Duration::from_secs(3);
 

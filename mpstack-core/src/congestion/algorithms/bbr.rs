@@ -1,6 +1,6 @@
 //! BBR version 1 (Cardwell et al., ACM Queue 2016), which is what Linux ships.
 //!
-//! It departs from it in also taking the rate of packet trains. A short object then leaves at link
+//! Unlike Linux's, it also takes the rate of packet trains. A short object then leaves at link
 //! speed, and the start-up need not overshoot the link to find it.
 
 use std::time::Duration;
@@ -9,21 +9,20 @@ use mpstack_sched::Instant;
 
 use super::ack_aggregation::AckAggregation;
 use super::{
-    AckInfo, Controller, GENTLE_GAIN, HEAD_GAIN, MIN_SEGMENTS, RateSampler, Rtt, STARTUP_GAIN,
-    Window, bytes_in,
+    AckInfo, Controller, MIN_SEGMENTS, MIN_WINDOW_TIME, PROBE_GAIN, RateSampler, Rtt, STARTUP_GAIN,
+    Window, app_limited_gain, bytes_in, startup_pacing_rate,
 };
 use crate::congestion::pacer::burst_size;
 
-const PROBE_GAIN: f64 = 1.25;
+// These are the values of Linux's `tcp_bbr.c`.
 const GAIN_CYCLE: [f64; 8] = [PROBE_GAIN, 0.75, 1.0, 1.0, 1.0, 1.0, 1.0, 1.0];
 /// The rate is a maximum, and so a little high. Without this a standing queue creeps up.
 const PACING_MARGIN: f64 = 0.99;
 const WINDOW_GAIN: f64 = 2.0;
+/// Start-up ends after this many rounds in which the rate grew by less than [`PROBE_GAIN`].
 const FLAT_ROUNDS: u32 = 3;
 const MIN_RTT_LIFETIME: Duration = Duration::from_secs(10);
 const PROBE_RTT_TIME: Duration = Duration::from_millis(200);
-/// A process cannot answer ACKs faster than it is scheduled, however short the path.
-const MIN_WINDOW_TIME: Duration = Duration::from_millis(1);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 enum Mode {
@@ -63,7 +62,7 @@ impl Bbr {
     }
 
     /// `gain` times the bandwidth-delay product, and room for bursts.
-    fn flight(&self, ack: &AckInfo<'_>, gain: f64, mss: u64) -> u64 {
+    fn target_in_flight(&self, ack: &AckInfo<'_>, gain: f64, mss: u64) -> u64 {
         let rate = self.rate(ack.rate);
         let min_rtt = self
             .min_rtt
@@ -84,8 +83,8 @@ impl Bbr {
                 self.flat_rounds += 1;
             }
         }
-        // A flat round needs no confirming when trains and a standing queue both say that the link is full.
-        // A rise far beyond what our pace could have caused is jitter.
+        // One round without growth is enough when both the trains and the RTT show a full link.
+        // An RTT that has doubled is more than our pacing could cause, and is taken for jitter.
         let rise = ack.rtt.smoothed().div_duration_f64(ack.rtt.minimum());
         let is_queueing = ack.rate.link_was_full() && (PROBE_GAIN..2.0).contains(&rise);
         self.path_is_full =
@@ -104,16 +103,22 @@ impl Bbr {
         let mss = window.mss;
         self.mode = match self.mode {
             Mode::Startup if self.path_is_full => Mode::Drain,
-            Mode::Drain if ack.in_flight <= self.flight(ack, 1.0, mss) => self.cruise(ack.now),
+            Mode::Drain if ack.in_flight <= self.target_in_flight(ack, 1.0, mss) => {
+                self.cruise(ack.now)
+            }
             Mode::ProbeRate { phase, since } => {
                 let gain = GAIN_CYCLE[phase];
                 let lasted = self
                     .min_rtt
                     .is_some_and(|(rtt, _)| ack.now.since(since) > rtt);
                 let is_over = if gain > 1.0 {
-                    lasted && (ack.lost > 0 || ack.prior_in_flight >= self.flight(ack, gain, mss))
+                    lasted
+                        && (ack.lost > 0
+                            || ack.prior_in_flight >= self.target_in_flight(ack, gain, mss))
                 } else {
-                    lasted || (gain < 1.0 && ack.prior_in_flight <= self.flight(ack, 1.0, mss))
+                    lasted
+                        || (gain < 1.0
+                            && ack.prior_in_flight <= self.target_in_flight(ack, 1.0, mss))
                 };
                 if is_over {
                     Mode::ProbeRate {
@@ -160,7 +165,7 @@ impl Bbr {
     fn update_window(&mut self, window: &mut Window, ack: &AckInfo<'_>) {
         let mss = window.mss;
         let mut cwnd = window.cwnd.saturating_sub(ack.lost);
-        // What little a sender with nothing to send has in flight says nothing of what the path holds.
+        // No packet conservation when application-limited: the flight is far below what the path holds.
         if std::mem::take(&mut self.entering_recovery) && !ack.rate.is_app_limited() {
             self.conserving_until = Some(ack.now + ack.rtt.smoothed());
             cwnd = 0;
@@ -169,13 +174,13 @@ impl Bbr {
         if self.conserving_until.is_some() {
             cwnd = cwnd.max(ack.in_flight + ack.bytes);
         } else if self.path_is_full {
-            let target = self.flight(ack, WINDOW_GAIN, mss)
+            let target = self.target_in_flight(ack, WINDOW_GAIN, mss)
                 + self.aggregation.allowance(self.rate(ack.rate));
             cwnd = (cwnd + ack.bytes).min(target);
-        } else if ack.rate.link_was_full() && cwnd < self.flight(ack, 1.0, mss) {
+        } else if ack.rate.link_was_full() && cwnd < self.target_in_flight(ack, 1.0, mss) {
             // The path is known to hold this much, and pacing spreads it out.
             cwnd += 3 * ack.bytes;
-        } else if cwnd < self.flight(ack, STARTUP_GAIN, mss) {
+        } else if cwnd < self.target_in_flight(ack, STARTUP_GAIN, mss) {
             cwnd += ack.bytes;
         }
         let is_probing = matches!(self.mode, Mode::ProbeRtt { .. });
@@ -234,21 +239,14 @@ impl Controller for Bbr {
         let paced = match self.mode {
             Mode::Drain => rate / STARTUP_GAIN,
             Mode::ProbeRtt { .. } => rate,
-            _ if !is_known => {
-                let first_window = window.cwnd.min(10 * window.mss) as f64;
-                STARTUP_GAIN * rate.max(first_window / rtt.minimum().as_secs_f64())
+            _ if !is_known => startup_pacing_rate(rate, window, rtt),
+            _ if sampler.is_app_limited() => {
+                app_limited_gain(sampler, sampler.link_was_full() && self.has_lost) * rate
             }
-            // After idle, send the first segments faster than the estimate, to detect a rate
-            // increase. Where the queue may be shallow, the rest stay close to the estimate.
-            _ if sampler.is_app_limited() && sampler.in_head() => HEAD_GAIN * rate,
-            _ if sampler.is_app_limited() && sampler.link_was_full() && self.has_lost => {
-                GENTLE_GAIN * rate
-            }
-            _ if sampler.is_app_limited() => PROBE_GAIN * rate,
             Mode::Startup => PROBE_GAIN * rate,
             Mode::ProbeRate { phase, .. } => GAIN_CYCLE[phase] * PACING_MARGIN * rate,
         };
-        // Even a ruined estimate must let the least window out in each round.
+        // However low the estimate falls, two segments leave in each round trip.
         paced.max((2 * window.mss) as f64 / rtt.smoothed().as_secs_f64()) as u64
     }
 }

@@ -20,15 +20,23 @@ pub use custom::{AckReport, CongestionController, ControllerFactory};
 use super::rate::RateSampler;
 use super::rtt::Rtt;
 
-// What `bbr` and `lowq` have in common.
+/// The first congestion window (RFC 6928).
+pub(super) const INITIAL_SEGMENTS: u64 = 10;
+
+// What `bbr` and `lowq` have in common. A gain is the pacing rate over the estimated rate.
 /// 2 / ln 2, which doubles the rate in each round (BBR).
 const STARTUP_GAIN: f64 = 2.885;
-/// For the first segments after a pause, which look for a higher rate.
+/// BBR's gain while it probes for bandwidth.
+const PROBE_GAIN: f64 = 1.25;
+/// For the first segments after idle. They are few, so they can probe harder without much queue.
 const HEAD_GAIN: f64 = 1.5;
-/// For the rest of a short flight, where the queue may be shallow.
+/// For the segments after those, where the buffer may be shallow: the excess fills it only slowly.
 const GENTLE_GAIN: f64 = 1.03;
 /// The least window, as in BBR.
 const MIN_SEGMENTS: u64 = 4;
+/// The least round trip that a window is sized for. A process cannot answer ACKs faster than it is
+/// scheduled, however short the path.
+const MIN_WINDOW_TIME: Duration = Duration::from_millis(1);
 
 /// The congestion control algorithms.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -117,6 +125,24 @@ fn bytes_in(rate: u64, time: Duration) -> u64 {
     (rate as f64 * time.as_secs_f64()) as u64
 }
 
+/// The pacing rate while `rate` is only a lower bound. As in BBR, it starts from the initial window.
+fn startup_pacing_rate(rate: f64, window: &Window, rtt: &Rtt) -> f64 {
+    let first_window = window.cwnd.min(INITIAL_SEGMENTS * window.mss) as f64;
+    STARTUP_GAIN * rate.max(first_window / rtt.minimum().as_secs_f64())
+}
+
+/// The gain of an application-limited sender. After idle it sends the first segments faster than
+/// the estimate, to detect a rate increase.
+fn app_limited_gain(sampler: &RateSampler, buffer_may_be_shallow: bool) -> f64 {
+    if sampler.in_head() {
+        HEAD_GAIN
+    } else if buffer_may_be_shallow {
+        GENTLE_GAIN
+    } else {
+        PROBE_GAIN
+    }
+}
+
 /// Sizes in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Window {
@@ -174,7 +200,7 @@ pub(crate) trait Controller: Send {
     /// Called once per window with loss. `used` is how much of the window was really in use.
     fn on_congestion(&mut self, now: Instant, window: &mut Window, used: u64);
 
-    /// A call crosses the path, for which a short queue matters more than the last of the rate.
+    /// A voice or video call uses the path, so a short queue matters more than full throughput.
     fn on_call(&mut self, _now: Instant) {}
 
     /// Called for every loss but those of a timeout. The last of the bytes left at `sent_at`.
@@ -185,7 +211,7 @@ pub(crate) trait Controller: Send {
 
     fn on_recovery_end(&mut self, _window: &mut Window) {}
 
-    /// The last loss was none, and the sender has restored the window.
+    /// The last loss was spurious, and the sender has restored the window.
     fn on_undo(&mut self) {}
 
     /// Data leaves again after `idle` without any.

@@ -1,8 +1,8 @@
 //! The round trip without any queue of ours, and whether a rival keeps the bottleneck full.
 //!
 //! A sender that yields to delay starves beside one that does not, and on a link whose delay rises
-//! by itself. So it empties its own part of the queue now and then, and sees what remains. All times
-//! are seconds.
+//! by itself. So it makes a *check* now and then, like BBR's ProbeRTT: it empties its own part of
+//! the queue and sees what remains. All times are seconds.
 
 use std::time::Duration;
 
@@ -20,7 +20,7 @@ const URGENT_CHECK_PERIOD: Duration = Duration::from_millis(125);
 const MIN_ROUNDS_BETWEEN_CHECKS: f64 = 10.0;
 /// A queue of our own is back at its target after this many round trips, even if the link has slowed.
 const SQUEEZE_ROUNDS: f64 = 5.0;
-/// The floor rising twice within this time means that somebody pushes it.
+/// If the floor rises twice within this time, a rival is filling the queue.
 const PUSH_MEMORY: Duration = Duration::from_secs(10);
 /// An interval adds to the noise at most this, twice the noise and a quarter of its queue, so that
 /// one sudden change hardly counts.
@@ -72,7 +72,9 @@ pub(super) struct Floor {
     /// While the queue stays above its target: the rate when that began, and the round trips since.
     squeeze: Option<(f64, f64)>,
     pushed_at: Option<Instant>,
+    /// Whether a rival keeps the bottleneck's queue full.
     is_contested: bool,
+    /// Checks in a row that found a contested floor unchanged.
     calm_checks: u8,
 }
 

@@ -23,8 +23,8 @@ use self::overload::{Overload, Sending};
 use self::plateau::Plateau;
 use super::ack_aggregation::AckAggregation;
 use super::{
-    AckInfo, Controller, GENTLE_GAIN, HEAD_GAIN, MIN_SEGMENTS, RateSampler, Rtt, STARTUP_GAIN,
-    Window,
+    AckInfo, Controller, MIN_SEGMENTS, PROBE_GAIN, RateSampler, Rtt, STARTUP_GAIN, Window,
+    app_limited_gain, startup_pacing_rate,
 };
 use crate::congestion::pacer::burst_size;
 
@@ -33,10 +33,11 @@ const TARGET_TIME: f64 = 0.002;
 /// A slower sender thus aims for a longer queue than a faster one, and they converge on equal rates,
 /// as in TCP Vegas. Two of these are a burst's own time on the link.
 const TARGET_SEGMENTS: f64 = 4.0;
-/// On a slow link those take long, and a burst is one segment. So they count for at most this many
-/// segments and seconds.
-const SLOW_TARGET: (f64, f64) = (1.5, 0.015);
-/// And this many times the noise in the measurements.
+/// On a slow link those take long, and a burst is one segment. So their time is capped at that of
+/// this many segments plus [`SLOW_TARGET_TIME`].
+const SLOW_TARGET_SEGMENTS: f64 = 1.5;
+const SLOW_TARGET_TIME: f64 = 0.015;
+/// The target also includes this many times the noise in the RTT samples.
 const TARGET_NOISE: f64 = 2.5;
 /// Past a gigabit the bottleneck is usually a processor, whose time slices look like a queue. So this
 /// much more is allowed at twice that rate. Chosen on `mpstack-lab bench`.
@@ -48,10 +49,15 @@ const MIN_GAIN: f64 = 0.6;
 const MAX_GAIN: f64 = 1.1;
 /// A gain below this means a queue well above its target.
 const DRAINING: f64 = 0.95;
-/// The estimate's first and largest step in an interval when the queue is gone, and the same while
-/// half of the target is still there.
-const GROWTH: (f64, f64) = (0.004, 0.12);
-const NEAR_GROWTH: (f64, f64) = (0.0002, 0.02);
+/// How the estimate grows when the queue is gone, and while half of the target is still there.
+const GROWTH: Steps = Steps {
+    first: 0.004,
+    largest: 0.12,
+};
+const NEAR_GROWTH: Steps = Steps {
+    first: 0.0002,
+    largest: 0.02,
+};
 /// The factor from each step to the next.
 const ACCELERATION: f64 = 1.5;
 /// The least weight of one interval's delivery rate in the estimate.
@@ -65,8 +71,6 @@ const STANDING_INTERVALS: u8 = 4;
 /// So is one that overflows: the link has fallen far below the estimate, and loses this much for
 /// each byte that it delivers.
 const OVERFLOW: f64 = 0.5;
-/// The gain of a sender that does not fill the path, after its first segments.
-const FLIGHT_GAIN: f64 = 1.25;
 /// The window, in bandwidth-delay products: enough that only the pacer limits a steady sender.
 const WINDOW_GAIN: f64 = 1.3;
 /// Beside a rival the window is this many times the rate times the floor, which is the rival's part
@@ -75,13 +79,13 @@ const CONTESTED_WINDOW_GAIN: f64 = 1.5;
 /// A check keeps this share of what the empty path holds in flight, or of a contested window.
 const CHECK_SHARE: f64 = 0.85;
 const CONTESTED_CHECK_SHARE: f64 = 0.25;
-/// A process cannot answer ACKs faster than it is scheduled, however short the path.
-const MIN_WINDOW_TIME: f64 = 0.001;
-/// The window makes up for no longer a queue of ACKs, in case our ACKs are what fills it.
+const MIN_WINDOW_TIME: f64 = super::MIN_WINDOW_TIME.as_secs_f64();
+/// The window allows for at most this much queue on the way back, in case our ACKs are what fills it.
 const MAX_REVERSE_QUEUE: f64 = 0.25;
-/// Trains count once the path has not been filled for this long: a lull in a crowd blurs them.
+/// Trains count once the path has not been filled for this long. They are unreliable in a brief
+/// lull among many senders.
 const TRAIN_DELAY: f64 = 0.25;
-/// Trains may claim one more multiple of the last sustained rate for each of these since.
+/// Trains are capped at the last sustained rate, plus as much again for each of these since.
 const TRAIN_TRUST: f64 = 2.0;
 /// A path that delivers this many times what the trains showed has disproved them.
 const TRAIN_ERROR: f64 = 1.1;
@@ -93,6 +97,12 @@ const CALL_WINDOW_GAIN: f64 = 1.1;
 /// A call is over after this long without a datagram.
 const CALL_TIME: Duration = Duration::from_millis(500);
 
+/// Increases of the estimate in one interval, as shares of it.
+struct Steps {
+    first: f64,
+    largest: f64,
+}
+
 #[derive(Debug, Default)]
 pub(super) struct LowQueue {
     /// What the bottleneck carries. Until [`Self::is_found`], a lower bound.
@@ -101,7 +111,9 @@ pub(super) struct LowQueue {
     is_found: bool,
     /// The estimate when the path was last filled, and when that was.
     sustained: (f64, Instant),
+    /// The pacing gain that steers the queue to its target.
     gain: f64,
+    /// The estimate's last step, as a share of it.
     growth: f64,
     reverse_queue: f64,
     /// ACKs of what left before this describe a check, not the path.
@@ -124,7 +136,7 @@ impl LowQueue {
     fn target(&self, mss: u64) -> f64 {
         let segment = mss as f64 / self.rate.max(1.0);
         TARGET_TIME
-            + (TARGET_SEGMENTS * segment).min(SLOW_TARGET.0 * segment + SLOW_TARGET.1)
+            + (TARGET_SEGMENTS * segment).min(SLOW_TARGET_SEGMENTS * segment + SLOW_TARGET_TIME)
             + TARGET_NOISE * self.floor.noise()
             + self.floor.jitter(segment)
             + HOST_DELAY * (self.rate / HOST_BOUND_RATE - 1.0).clamp(0.0, 1.0)
@@ -134,7 +146,7 @@ impl LowQueue {
         self.queued_intervals >= STANDING_INTERVALS
     }
 
-    /// The queue to steer to. Below the noise, the rate would be steered down without end.
+    /// The queue to steer to. An aim below the noise is never met, and would lower the rate for ever.
     fn aim(&self, target: f64) -> f64 {
         match self.call_at {
             Some(_) => (CALL_TARGET * target).max(self.floor.noise()),
@@ -143,9 +155,9 @@ impl LowQueue {
         }
     }
 
-    /// The spacing of a short flight's ACKs shows the line's rate, which a policer behind it may
-    /// not sustain, and bunched ACKs show any rate at all. So what was sustained overrules it.
-    fn rate_for_flights(&self, now: Instant, sampler: &RateSampler) -> f64 {
+    /// The estimate for senders that do not fill the path. Trains show the line rate, which a policer
+    /// may not sustain and ACK aggregation inflates, so the last sustained rate caps them.
+    fn rate_from_trains(&self, now: Instant, sampler: &RateSampler) -> f64 {
         let trains = sampler.link_rate() as f64;
         if !self.is_found {
             return trains.max(sampler.delivery_rate() as f64);
@@ -161,10 +173,37 @@ impl LowQueue {
     }
 
     fn on_interval(&mut self, mut interval: Interval, sampler: &RateSampler, window: &mut Window) {
-        let (now, mss) = (interval.ended_at, window.mss);
-        let target = self.target(mss);
+        let target = self.target(window.mss);
         let is_long = interval.min_rtt > self.floor.rtt() + LONG_QUEUE * target;
-        // Senders that something else holds back can keep a queue standing all the same.
+        self.count_queued_interval(&interval, is_long);
+        // A standing queue shows that the path is full, even if something else limits the senders.
+        interval.app_limited &= !self.queue_stands();
+        self.reverse_queue = interval.reverse_queue.min(MAX_REVERSE_QUEUE);
+        if is_long && !self.floor.is_contested() {
+            self.overload.ignore_loss_until(interval.ended_at);
+        }
+        let sending = Sending {
+            rate: self.rate,
+            mss: window.mss as f64,
+            is_startup: !self.is_found,
+            has_queue: interval.min_rtt > self.floor.rtt() + target / 2.0,
+        };
+        let rate_after_loss = self.overload.on_interval(&interval, sending);
+        if self.floor.is_checking() {
+            self.on_check_interval(&interval, target, window);
+        } else {
+            self.on_normal_interval(&interval, target, sampler.delivery_rate(), window);
+        }
+        if let Some(rate) = rate_after_loss {
+            (self.rate, self.growth, self.is_found) = (rate, 0.0, true);
+        }
+        self.apply_ceiling();
+        if !interval.app_limited {
+            self.sustained = (self.rate, interval.ended_at);
+        }
+    }
+
+    fn count_queued_interval(&mut self, interval: &Interval, is_long: bool) {
         self.queued_intervals = if is_long && interval.lost > OVERFLOW * interval.delivered {
             STANDING_INTERVALS
         } else if is_long && interval.rate() > self.rate / 2.0 {
@@ -172,60 +211,49 @@ impl LowQueue {
         } else {
             0
         };
-        interval.app_limited &= !self.queue_stands();
-        let interval = &interval;
-        self.reverse_queue = interval.reverse_queue.min(MAX_REVERSE_QUEUE);
-        if is_long && !self.floor.is_contested() {
-            self.overload.excuse(now);
+    }
+
+    /// If the check shows that the queue was not ours, takes back the response to that queue.
+    fn on_check_interval(&mut self, interval: &Interval, target: f64, window: &mut Window) {
+        match self.floor.on_check_interval(interval, target) {
+            Some(Cause::Squeezed(from)) => self.rate = self.rate.max(from),
+            Some(Cause::Startup) => self.is_found = self.overload.ceiling().is_some(),
+            Some(Cause::Routine) | None => {}
         }
-        let sending = Sending {
-            rate: self.rate,
-            mss: mss as f64,
-            is_startup: !self.is_found,
-            has_queue: interval.min_rtt > self.floor.rtt() + target / 2.0,
-        };
-        let verdict = self.overload.on_interval(interval, sending);
+        (self.gain, self.disturbed_until) = (1.0, interval.ended_at);
+        self.restore_window(window);
+    }
+
+    /// Steers the rate, and may end start-up or begin a check of the floor.
+    fn on_normal_interval(&mut self, interval: &Interval, target: f64, best: u64, window: &Window) {
+        let was_found = self.is_found;
+        self.floor.measure_jitter(interval, target);
+        self.steer(interval, best as f64, self.aim(target), window.mss as f64);
+        self.is_found |= !was_found && self.plateau.is_reached(interval, best);
+        if was_found {
+            self.floor.on_interval(interval, self.rate, target);
+        } else if self.is_found {
+            self.floor.check_after_startup();
+        }
         if self.floor.is_checking() {
-            match self.floor.on_check_interval(interval, target) {
-                Some(Cause::Squeezed(from)) => self.rate = self.rate.max(from),
-                Some(Cause::Startup) => self.is_found = self.overload.ceiling().is_some(),
-                Some(Cause::Routine) | None => {}
-            }
-            (self.gain, self.disturbed_until) = (1.0, now);
-            if !self.floor.is_checking() {
-                window.cwnd = window.cwnd.max(std::mem::take(&mut self.saved_cwnd));
-            }
-        } else {
-            let was_found = self.is_found;
-            self.floor.measure_jitter(interval, target);
-            self.steer(
-                interval,
-                sampler.delivery_rate() as f64,
-                self.aim(target),
-                mss as f64,
-            );
-            self.is_found |=
-                !was_found && self.plateau.is_reached(interval, sampler.delivery_rate());
-            if was_found {
-                self.floor.on_interval(interval, self.rate, target);
-            } else if self.is_found {
-                self.floor.check_after_startup();
-            }
-            if self.floor.is_checking() {
-                self.saved_cwnd = window.cwnd;
-            }
+            self.saved_cwnd = window.cwnd;
         }
-        if let Some(rate) = verdict {
-            (self.rate, self.growth, self.is_found) = (rate, 0.0, true);
-        }
+    }
+
+    /// Keeps the estimate and the pacing rate below the limit that loss has shown, if any.
+    fn apply_ceiling(&mut self) {
         if let Some(ceiling) = self.overload.ceiling() {
             if self.rate > ceiling {
-                (self.rate, self.growth) = (ceiling, self.growth.min(NEAR_GROWTH.1));
+                (self.rate, self.growth) = (ceiling, self.growth.min(NEAR_GROWTH.largest));
             }
             self.gain = self.gain.min(ceiling / self.rate);
         }
-        if !interval.app_limited {
-            self.sustained = (self.rate, now);
+    }
+
+    /// Returns to the window from before a check or a timeout, unless a check is under way.
+    fn restore_window(&mut self, window: &mut Window) {
+        if !self.floor.is_checking() {
+            window.cwnd = window.cwnd.max(std::mem::take(&mut self.saved_cwnd));
         }
     }
 
@@ -240,11 +268,11 @@ impl LowQueue {
             self.rate = self.rate.max(interval.rate().min(best));
         } else if self.floor.is_contested() {
             // Beside a rival the window sets our share, and delay says nothing.
-            (self.rate, self.gain) = (best, FLIGHT_GAIN);
+            (self.rate, self.gain) = (best, PROBE_GAIN);
         } else if excess > 0.0 {
-            // A link that much slower would have built a longer queue, so the rest is noise.
+            // A link slower than this would have built a longer queue, so a lower sample is noise.
             let least = self.rate / (1.0 + 2.0 * excess / interval.length);
-            let is_settled = self.is_found && self.growth < GROWTH.1;
+            let is_settled = self.is_found && self.growth < GROWTH.largest;
             let weight = match is_settled {
                 true => (RATE_WEIGHT + excess / interval.mean_rtt).min(1.0),
                 false => 1.0,
@@ -254,15 +282,11 @@ impl LowQueue {
             self.growth *= if may_be_noise { 0.5 } else { 0.0 };
             self.is_found = true;
         } else if self.is_found {
-            let (first, most) = match excess > -target / 2.0 {
-                true => (NEAR_GROWTH.0, NEAR_GROWTH.1),
-                false => (GROWTH.0, GROWTH.1),
-            };
-            let most = self.call_at.map_or(most, |_| most.min(CALL_GROWTH));
-            self.growth = (self.growth * ACCELERATION).clamp(first, most);
-            if self.overload.is_losing() {
-                self.growth = self.growth.min(NEAR_GROWTH.1);
-            }
+            self.accelerate(if excess > -target / 2.0 {
+                NEAR_GROWTH
+            } else {
+                GROWTH
+            });
             let delivered = self
                 .overload
                 .delivery_rate(mss)
@@ -274,8 +298,16 @@ impl LowQueue {
         }
     }
 
-    /// The most to have in flight.
-    fn flight(&self, mss: u64) -> u64 {
+    /// Makes the next step of the estimate larger than the last.
+    fn accelerate(&mut self, Steps { first, largest }: Steps) {
+        let largest = self.call_at.map_or(largest, |_| largest.min(CALL_GROWTH));
+        self.growth = (self.growth * ACCELERATION).clamp(first, largest);
+        if self.overload.is_losing() {
+            self.growth = self.growth.min(NEAR_GROWTH.largest);
+        }
+    }
+
+    fn max_in_flight(&self, mss: u64) -> u64 {
         let rate = self.rate as u64;
         let bytes_in = |time: f64| (self.rate * time.max(MIN_WINDOW_TIME)) as u64;
         let waits = self.reverse_queue + self.floor.spread();
@@ -305,10 +337,10 @@ impl LowQueue {
 
     fn update_window(&mut self, window: &mut Window, ack: &AckInfo<'_>) {
         let mss = window.mss;
-        let holds = (self.rate * self.floor.rtt().max(MIN_WINDOW_TIME)) as u64
+        let bdp = (self.rate * self.floor.rtt().max(MIN_WINDOW_TIME)) as u64
             + 3 * burst_size(self.rate as u64, mss);
         // Where the path is known to hold this much, pacing spreads a quicker growth out.
-        let is_safe = (self.is_found || ack.rate.link_was_full()) && window.cwnd < holds;
+        let is_safe = (self.is_found || ack.rate.link_was_full()) && window.cwnd < bdp;
         let grown = match is_safe {
             _ if self.overload.is_suspected() => window.cwnd.saturating_sub(ack.lost / 2),
             true => window.cwnd + 3 * ack.bytes,
@@ -320,10 +352,10 @@ impl LowQueue {
                 && self.queued_intervals == 0
                 && !self.floor.is_checking() =>
             {
-                grown.min(self.flight(mss).max(2 * holds))
+                grown.min(self.max_in_flight(mss).max(2 * bdp))
             }
-            true => grown.min(self.flight(mss)),
-            false if (window.cwnd as f64) < STARTUP_GAIN * holds as f64 => grown,
+            true => grown.min(self.max_in_flight(mss)),
+            false if (window.cwnd as f64) < STARTUP_GAIN * bdp as f64 => grown,
             false => window.cwnd.min(grown),
         }
         .max(MIN_SEGMENTS * mss);
@@ -343,14 +375,14 @@ impl Controller for LowQueue {
             sample
         };
         self.floor.on_sample(ack.now, lowest.as_secs_f64());
-        // Jitter needs longer intervals. A long queue must not make them so, and delay its own cure.
+        // Intervals grow with jitter but not with our own queue, which would slow the response to it.
         let longest = 2.0 * self.floor.rtt() + 8.0 * self.floor.noise();
         let rtt = ack.rtt.smoothed().as_secs_f64().min(longest);
         if let Some(interval) = self.collector.on_ack(ack, window.mss, rtt) {
             self.on_interval(interval, ack.rate, window);
         }
         if (ack.app_limited && !self.queue_stands()) || !self.is_found {
-            self.rate = self.rate_for_flights(ack.now, ack.rate);
+            self.rate = self.rate_from_trains(ack.now, ack.rate);
         }
         self.aggregation.update(ack, self.rate as u64, window.cwnd);
         self.update_window(window, ack);
@@ -377,9 +409,7 @@ impl Controller for LowQueue {
     }
 
     fn on_recovery_end(&mut self, window: &mut Window) {
-        if !self.floor.is_checking() {
-            window.cwnd = window.cwnd.max(std::mem::take(&mut self.saved_cwnd));
-        }
+        self.restore_window(window);
     }
 
     fn on_restart(&mut self, idle: Duration) {
@@ -402,26 +432,23 @@ impl Controller for LowQueue {
             true => self.rate,
             false => sampler.delivery_rate().max(sampler.link_rate()) as f64,
         };
-        let is_flight = sampler.is_app_limited() && !self.queue_stands();
+        let is_app_limited = sampler.is_app_limited() && !self.queue_stands();
         let may_be_shallow = self.has_lost && (self.is_found || sampler.link_was_full());
-        // Jitter stretches trains too.
+        // Jitter stretches trains too, so they count only while the path has not delivered more.
         let trains_hold =
             sampler.link_was_full() && rate <= TRAIN_ERROR * sampler.link_rate() as f64;
         let paced = if !self.is_found && !trains_hold {
-            let first_window = window.cwnd.min(10 * window.mss) as f64;
-            STARTUP_GAIN * rate.max(first_window / rtt.minimum().as_secs_f64())
+            startup_pacing_rate(rate, window, rtt)
         } else if self.floor.is_checking() {
             CHECK_SHARE * rate
-        } else if is_flight && sampler.in_head() {
-            HEAD_GAIN * rate
-        } else if is_flight && may_be_shallow {
-            GENTLE_GAIN * rate
-        } else if is_flight || !self.is_found {
-            FLIGHT_GAIN * rate
+        } else if is_app_limited {
+            app_limited_gain(sampler, may_be_shallow) * rate
+        } else if !self.is_found {
+            PROBE_GAIN * rate
         } else {
             self.gain * rate
         };
-        // Even a ruined estimate must let something out in each round.
+        // However low the estimate falls, a segment leaves in each round trip or 100 ms.
         paced.max(window.mss as f64 / rtt.smoothed().as_secs_f64().max(0.1)) as u64
     }
 }

@@ -15,11 +15,14 @@ const MAX_BACKGROUND: f64 = 0.2;
 /// The background fades over this many seconds, so that it has to be shown again.
 const BACKGROUND_MEMORY: f64 = 20.0;
 /// Loss is judged in blocks of whole intervals, with this many segments or this many lost.
-const BLOCK: (f64, f64) = (32.0, 3.0);
+const BLOCK_SEGMENTS: f64 = 32.0;
+const BLOCK_LOSSES: f64 = 3.0;
 /// An overload is this many lossy blocks in a row, or one fewer where it is heavy or expected.
 const LOSSY_BLOCKS: u32 = 4;
+/// A block that loses more than this share has heavy loss.
 const HEAVY: f64 = 0.25;
-/// The first and the last loss left a round trip and this many seconds apart, which few bursts last.
+/// An overload's losses must also span a round trip and at least this many seconds. Few bursts of
+/// random loss last that long.
 const MIN_SPAN: f64 = 0.03;
 /// After an overload the rate holds this far below what got through.
 const HEADROOM: f64 = 0.985;
@@ -30,8 +33,9 @@ const HOLD_SEGMENTS: f64 = 300.0;
 /// seconds or round trips. A token bucket hides an overshoot, so a quicker rise would meet it harder.
 const DOUBLING_SECONDS: f64 = 2.0;
 const DOUBLING_ROUNDS: f64 = 40.0;
-/// Meeting the same limit again makes that time this much longer, up to the second factor.
-const PATIENCE: (f64, f64) = (2.0, 4.0);
+/// Meeting the same limit again multiplies that time by this, up to [`MAX_PATIENCE`] in all.
+const PATIENCE_GROWTH: f64 = 2.0;
+const MAX_PATIENCE: f64 = 4.0;
 /// A path's first limit comes of start-up's overshoot and is often far too low, so it is soon tested.
 const FIRST_PATIENCE: f64 = 0.25;
 /// Start-up sends a quarter more than the path has delivered, so an overload loses more than this.
@@ -40,6 +44,8 @@ const STARTUP_LOSS: f64 = 0.1;
 const RATE_ERROR: f64 = 1.1;
 /// The weight that each interval leaves to those before it in the mean delivery rate.
 const RECENT_MEMORY: f64 = 0.7;
+/// The same for each block of a streak.
+const STREAK_MEMORY: f64 = 0.75;
 
 /// What the sender did in an interval.
 #[derive(Clone, Copy)]
@@ -85,6 +91,31 @@ struct Streak {
     span: Option<(Instant, Instant)>,
 }
 
+impl Streak {
+    fn extend(&mut self, block: Tally) {
+        if self.blocks > 0 {
+            self.tally.add(block, STREAK_MEMORY);
+        }
+        self.blocks += 1;
+        if block.loss() > HEAVY {
+            let rate = block.delivered / block.seconds;
+            self.heavy_rate = Some(self.heavy_rate.map_or(0.0, |best| best.max(rate)));
+        }
+    }
+
+    /// Whether it has lasted too long for a burst of random loss. Loss `is_expected` above a known limit.
+    fn is_overload(&self, is_expected: bool, min_rtt: f64) -> bool {
+        let Some((first, last)) = self.span else {
+            return false;
+        };
+        let is_heavy = self.tally.loss() > HEAVY;
+        let rounds = if is_heavy { 0.5 } else { 1.0 };
+        self.blocks + u32::from(is_expected || is_heavy) >= LOSSY_BLOCKS
+            && last.since(first).as_secs_f64() >= MIN_SPAN.max(rounds * min_rtt)
+    }
+}
+
+/// The rate that a policer or a shallow buffer was found to allow.
 #[derive(Clone, Copy, Debug)]
 struct Limit {
     rate: f64,
@@ -96,6 +127,7 @@ struct Limit {
     hold: (f64, f64),
     /// How far the rise after the hold has come: 1 when the rate has doubled, which ends the limit.
     rise: f64,
+    /// The factor by which the rise is slowed.
     patience: f64,
     /// Whether the loss came with a queue: that of a buffer too shallow for the target.
     had_queue: bool,
@@ -136,9 +168,9 @@ impl Overload {
         }
     }
 
-    /// A queue has given warning, and the sender has slowed down for it: what left until now is
-    /// lost to an overshoot that is over.
-    pub fn excuse(&mut self, now: Instant) {
+    /// Ignores the loss of what left before `now`. The sender has already slowed down for the long
+    /// queue that caused it.
+    pub fn ignore_loss_until(&mut self, now: Instant) {
         (self.answered_until, self.block, self.streak) = (now, Tally::default(), Streak::default());
     }
 
@@ -178,7 +210,30 @@ impl Overload {
 
     /// Returns the rate to go on with, if the path proves overloaded or an earlier cut proves needless.
     pub fn on_interval(&mut self, interval: &Interval, sending: Sending) -> Option<f64> {
-        let Sending { rate, mss, .. } = sending;
+        let block = self.complete_block(interval, sending.mss)?;
+        if sending.is_startup && !sending.has_queue && block.loss() <= STARTUP_LOSS {
+            self.startup.add(block, 1.0);
+            // One loss may be the first of an overshoot.
+            self.background = (self.startup.lost - 1.0).max(0.0) / self.startup.delivered;
+            self.streak = Streak::default();
+            return None;
+        }
+        if block.loss() <= TOLERATED + BACKGROUND_MARGIN * self.background {
+            self.streak = Streak::default();
+            return None;
+        }
+        self.streak.extend(block);
+        let is_expected = self.limit.is_some_and(|limit| sending.rate > limit.rate);
+        if !self.streak.is_overload(is_expected, interval.min_rtt) {
+            return None;
+        }
+        let streak = std::mem::take(&mut self.streak);
+        self.answered_until = interval.ended_at;
+        Some(self.respond(sending, streak))
+    }
+
+    /// Counts the interval, and returns the block that it completes.
+    fn complete_block(&mut self, interval: &Interval, mss: f64) -> Option<Tally> {
         let tally = Tally {
             lost: std::mem::take(&mut self.lost) / mss,
             delivered: interval.delivered / mss,
@@ -193,46 +248,11 @@ impl Overload {
         self.background *= BACKGROUND_MEMORY / (BACKGROUND_MEMORY + interval.length);
         self.pass_time(interval.length, interval.mean_rtt.max(interval.length));
         self.block.add(tally, 1.0);
-        if self.block.lost + self.block.delivered < BLOCK.0 && self.block.lost < BLOCK.1 {
-            return None;
-        }
-        let block = std::mem::take(&mut self.block);
-        if sending.is_startup && !sending.has_queue && block.loss() <= STARTUP_LOSS {
-            self.startup.add(block, 1.0);
-            // One loss may be the first of an overshoot.
-            self.background = (self.startup.lost - 1.0).max(0.0) / self.startup.delivered;
-            self.streak = Streak::default();
-            return None;
-        }
-        if block.loss() <= TOLERATED + BACKGROUND_MARGIN * self.background {
-            self.streak = Streak::default();
-            return None;
-        }
-        let streak = &mut self.streak;
-        if streak.blocks > 0 {
-            streak.tally.add(block, 0.75);
-        }
-        streak.blocks += 1;
-        if block.loss() > HEAVY {
-            let rate = block.delivered / block.seconds;
-            streak.heavy_rate = Some(streak.heavy_rate.map_or(0.0, |best| best.max(rate)));
-        }
-        let is_expected = self.limit.is_some_and(|limit| rate > limit.rate);
-        let is_clear = is_expected || streak.tally.loss() > HEAVY;
-        let (first, last) = streak.span?;
-        let rounds = if streak.tally.loss() > HEAVY {
-            0.5
-        } else {
-            1.0
-        };
-        if streak.blocks + u32::from(is_clear) < LOSSY_BLOCKS
-            || last.since(first).as_secs_f64() < MIN_SPAN.max(rounds * interval.min_rtt)
-        {
-            return None;
-        }
-        let streak = std::mem::take(streak);
-        self.answered_until = interval.ended_at;
-        Some(self.respond(sending, streak))
+        let Tally {
+            lost, delivered, ..
+        } = self.block;
+        let is_complete = lost + delivered >= BLOCK_SEGMENTS || lost >= BLOCK_LOSSES;
+        is_complete.then(|| std::mem::take(&mut self.block))
     }
 
     /// Lets a limit age, whether or not the path is used meanwhile. Otherwise a path that is avoided
@@ -249,12 +269,13 @@ impl Overload {
         });
     }
 
+    /// Sets a limit from what got through, and returns the rate to go on with.
     fn respond(&mut self, sending: Sending, streak: Streak) -> f64 {
         let Sending { rate, mss, .. } = sending;
         let tally = streak.tally;
         let (loss, last) = (tally.loss(), self.limit.take());
         let got_through = tally.delivered * mss / tally.seconds;
-        // An estimate that was still rising is ahead of what the loss is about.
+        // The estimate may have risen since the lost data left, so work out the rate that it left at.
         let sent = rate.min(RATE_ERROR * got_through / (1.0 - loss).max(HEAVY));
         let (origin, patience) = match last {
             Some(last) if rate <= last.rate || last.is_far_below_origin(rate, loss) => {
@@ -262,14 +283,14 @@ impl Overload {
             }
             Some(last) => (
                 (sent, loss),
-                (last.patience * PATIENCE.0).clamp(1.0, PATIENCE.1),
+                (last.patience * PATIENCE_GROWTH).clamp(1.0, MAX_PATIENCE),
             ),
             None if !std::mem::replace(&mut self.was_limited, true) => {
                 ((sent, loss), FIRST_PATIENCE)
             }
             None => ((sent, loss), 1.0),
         };
-        // Had the first loss been an overload, there would be room to spare by now.
+        // The cuts have exceeded the loss and it persists, so it is random: undo them.
         let (first_rate, first_loss) = origin;
         let has_room = rate < first_rate * (1.0 - first_loss) * (1.0 - loss);
         if has_room && loss.max(first_loss) < MAX_BACKGROUND {
