@@ -178,26 +178,13 @@ impl Share {
     /// How much may leave now as one burst, in whole segments. After a refusal the sender is woken,
     /// or has a [`deadline`](Self::deadline), when its turn comes.
     pub fn grant(&mut self, now: Instant, class: Class) -> u64 {
-        let mut limit = u64::MAX;
-        self.penalty.take_if(|(_, until)| *until <= now);
-        if let Some((cap, _)) = self.penalty {
-            limit = cap.saturating_sub(self.load.in_flight);
-            if limit < self.mss {
-                return 0;
-            }
+        let limit = self.penalty_room(now);
+        if limit < self.mss {
+            return 0;
         }
         let mut guard = self.path.lock();
         let path = &mut *guard;
-        let (mut room, mut release_at) = (path.room(), path.release_at());
-        let is_shared = path.is_shared();
-        if is_shared && class == Class::Sparse {
-            let overdraft = OVERDRAFT_SEGMENTS * self.mss;
-            room = (path.window.cwnd + overdraft).saturating_sub(path.in_flight);
-            release_at = release_at.saturating_sub(path.pacing_time(overdraft));
-        } else if self.member.is_some() && room >= path.window.mss {
-            // The path wakes a sender when a segment of the path's size fits.
-            room = room.max(self.mss);
-        }
+        let (room, release_at) = self.allowance(path, class);
         let room = room.min(limit) - room.min(limit) % self.mss;
         let mut has_turn = room > 0;
         if let (Some(member), Some(queue)) = (self.member, &mut path.queue) {
@@ -221,6 +208,27 @@ impl Share {
             return room.min(path.burst(self.mss));
         }
         0
+    }
+
+    /// What a scheduler's penalty still lets it send.
+    fn penalty_room(&mut self, now: Instant) -> u64 {
+        self.penalty.take_if(|(_, until)| *until <= now);
+        self.penalty
+            .map_or(u64::MAX, |(cap, _)| cap.saturating_sub(self.load.in_flight))
+    }
+
+    /// How much the window lets a sender in `class` send, and when the pacer does.
+    fn allowance(&self, path: &SharedPath, class: Class) -> (u64, Instant) {
+        let (mut room, mut release_at) = (path.room(), path.release_at());
+        if path.is_shared() && class == Class::Sparse {
+            let overdraft = OVERDRAFT_SEGMENTS * self.mss;
+            room = (path.window.cwnd + overdraft).saturating_sub(path.in_flight);
+            release_at = release_at.saturating_sub(path.pacing_time(overdraft));
+        } else if self.member.is_some() && room >= path.window.mss {
+            // The path wakes a sender when the path's MSS fits, and this sender's may be larger.
+            room = room.max(self.mss);
+        }
+        (room, release_at)
     }
 
     /// Says whether the path's bytes cost money, for all its senders.
@@ -381,7 +389,7 @@ impl Share {
     /// and for one round trip.
     pub fn penalise(&mut self, now: Instant) {
         let mut path = self.path.lock();
-        if path.busy_senders > usize::from(self.load.is_busy) {
+        if self.has_company_on(&path) {
             let cap = (self.load.in_flight / 2).max(self.mss);
             self.penalty = Some((cap, now + path.rtt.smoothed()));
         } else {
@@ -392,7 +400,7 @@ impl Share {
     /// Drops an average that has gone stale, unless others keep it fresh.
     pub fn reset_rtt(&mut self) {
         let mut path = self.path.lock();
-        if path.busy_senders <= usize::from(self.load.is_busy) {
+        if !self.has_company_on(&path) {
             path.rtt.reset_to_minimum();
         }
     }
@@ -406,7 +414,11 @@ impl Share {
 
     /// Whether other senders have data out on the path.
     pub fn has_company(&self) -> bool {
-        self.path.lock().busy_senders > usize::from(self.load.is_busy)
+        self.has_company_on(&self.path.lock())
+    }
+
+    fn has_company_on(&self, path: &SharedPath) -> bool {
+        path.busy_senders > usize::from(self.load.is_busy)
     }
 
     /// Whether others take turns with this sender, so that its next burst may be long in coming.
@@ -432,6 +444,15 @@ impl Share {
             loss: path.loss,
             has_window: path.settings.idle_restart != IdleRestart::Reset && !path.is_recovering(),
         }
+    }
+
+    pub fn loss(&self) -> LossRate {
+        self.path.lock().loss
+    }
+
+    /// When a train last showed the link's rate.
+    pub fn rate_measured_at(&self) -> Instant {
+        self.path.lock().rate.train_ended_at()
     }
 
     pub fn adopt_loss(&mut self, loss: LossRate) {

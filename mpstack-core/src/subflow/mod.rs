@@ -127,7 +127,7 @@ impl Subflow {
 
     /// The share of segments that its path loses.
     pub fn loss(&self) -> f64 {
-        self.tcb.sender.share.experience().loss.share()
+        self.tcb.sender.share.loss().share()
     }
 
     pub fn rto(&self) -> Duration {
@@ -149,9 +149,7 @@ impl Subflow {
     /// Its share of the path in bytes per second, once that has been measured.
     pub fn bandwidth(&self) -> Option<u64> {
         let link_rate = self.describe(Class::Bulk)?.link_rate;
-        let gauged = self
-            .gauge
-            .rate(self.tcb.sender.share.experience().measured_at);
+        let gauged = self.gauge.rate(self.tcb.sender.share.rate_measured_at());
         // Behind a policer, only the controller has learnt that the line's rate is not to be had.
         gauged
             .into_iter()
