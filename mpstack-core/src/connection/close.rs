@@ -96,31 +96,35 @@ impl Connection {
             Phase::Opening if self.subflows.is_empty() && ending != Ending::Vanished => {
                 self.fail(now, host, StreamError::Refused, false)
             }
-            Phase::Open => {
-                if ending.blames_path() {
-                    host.counters.middlebox_resets += 1;
-                }
-                if subflow.stage == Stage::Ready {
-                    self.report(host, id, PathChange::Closed);
-                }
-                subflow
-                    .carried()
-                    .for_each(|range| self.outbound.reinject(range));
-                if self.role == Role::Client {
-                    let working = self.subflows.working().count();
-                    self.manager
-                        .attempts
-                        .on_subflow_ended(now, subflow, ending, working);
-                    if let Some(finding) = Finding::from_ending(ending, working > 0) {
-                        host.paths.note(now, tuple.path(), finding);
-                    }
-                }
-                self.on_paths_changed(now);
-                self.check_last_subflow(now, host, id, ending);
-            }
+            Phase::Open => self.continue_without(now, host, id, ending),
             _ => {}
         }
         self.free_sent();
+    }
+
+    /// Moves an ended subflow's data to the others, and records what its end says of its path.
+    fn continue_without(&mut self, now: Instant, host: &mut Host, id: SubflowId, ending: Ending) {
+        let subflow = &self.subflows[id];
+        if ending.blames_path() {
+            host.counters.middlebox_resets += 1;
+        }
+        if subflow.stage == Stage::Ready {
+            self.report(host, id, PathChange::Closed);
+        }
+        subflow
+            .carried()
+            .for_each(|range| self.outbound.reinject(range));
+        if self.role == Role::Client {
+            let working = self.subflows.working().count();
+            self.manager
+                .attempts
+                .on_subflow_ended(now, subflow, ending, working);
+            if let Some(finding) = Finding::from_ending(ending, working > 0) {
+                host.paths.note(now, subflow.path(), finding);
+            }
+        }
+        self.on_paths_changed(now);
+        self.check_last_subflow(now, host, id, ending);
     }
 
     /// A connection outlives its subflows, so that a new one can take over (RFC 8684 3.3.3).

@@ -53,13 +53,35 @@ impl Connection {
             self.end_subflow(now, host, other, Ending::Reset(reason::MPTCP_ERROR));
         }
         let subflow = &mut self.subflows[id];
-        let board = &subflow.tcb.sender.scoreboard;
-        if board.is_empty() {
+        let first_seq = subflow.scoreboard().next();
+        if subflow.scoreboard().is_empty() {
             subflow.run = Anchor {
-                seq: board.next(),
+                seq: first_seq,
                 offset: self.outbound.backlog.sent_end(),
             };
         }
+        subflow.data_fin_due = false;
+        let (incoming, all_fit) = self.place_unmapped(id);
+        let fallback = Some(Fallback {
+            session,
+            first_seq,
+            fail_answer_due: None,
+        });
+        self.set_mode(Mode::Plain { incoming, fallback });
+        self.outbound.reinjections.clear();
+        self.outbound.fin_sent = false;
+        self.signals = Default::default();
+        host.counters.fallbacks += 1;
+        self.notify(host, Event::FellBack);
+        if !all_fit {
+            self.fail(now, host, StreamError::Reset, true);
+        }
+    }
+
+    /// Puts the bytes that still wait for a mapping into the stream. Returns where the subflow and
+    /// the stream now line up, and whether all the bytes fitted.
+    fn place_unmapped(&mut self, id: SubflowId) -> (Anchor, bool) {
+        let subflow = &mut self.subflows[id];
         let in_order = subflow.tcb.receiver.next();
         let first_undelivered = subflow
             .mappings
@@ -77,21 +99,7 @@ impl Connection {
                 all_fit &= self.inbound.place(incoming.offset_of(seq), piece) == piece.len();
             },
         );
-        subflow.data_fin_due = false;
-        let fallback = Some(Fallback {
-            session,
-            first_seq: board.next(),
-            fail_answer_due: None,
-        });
-        self.set_mode(Mode::Plain { incoming, fallback });
-        self.outbound.reinjections.clear();
-        self.outbound.fin_sent = false;
-        self.signals = Default::default();
-        host.counters.fallbacks += 1;
-        self.notify(host, Event::FellBack);
-        if !all_fit {
-            self.fail(now, host, StreamError::Reset, true);
-        }
+        (incoming, all_fit)
     }
 
     /// In plain TCP the subflow's ACK and FIN speak for the stream.

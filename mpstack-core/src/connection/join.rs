@@ -161,23 +161,7 @@ impl Connection {
 
     /// Returns whether the subflow was let in. Others may have gone to make room for it.
     pub(super) fn complete_join(&mut self, now: Instant, host: &mut Host, id: SubflowId) -> bool {
-        let new = &self.subflows[id];
-        let is_full = self.subflows.ready().count() >= self.config.max_subflows;
-        let is_spent = |old: &Subflow| old.stage == Stage::Ready && !old.is_working();
-        let is_predecessor = |old: &Subflow| {
-            is_spent(old) && (old.local_id, old.remote_id) == (new.local_id, new.remote_id)
-        };
-        let is_outranked =
-            |old: &Subflow| old.stage == Stage::Ready && old.is_backup() && !new.is_backup();
-        let displaced = (self.subflows.oldest(is_spent)).or(self.subflows.oldest(is_outranked));
-        match (self.subflows.oldest(is_predecessor)).or(displaced.filter(|_| is_full)) {
-            Some(old) => self.end_subflow(now, host, old, Ending::Reset(reason::UNSPECIFIED)),
-            None if is_full => {
-                host.counters.joins_refused += 1;
-                self.end_subflow(now, host, id, Ending::Reset(reason::NO_RESOURCES));
-            }
-            None => {}
-        }
+        self.make_room_for(now, host, id);
         if !self.subflows.is_live(id) {
             return false;
         }
@@ -197,6 +181,28 @@ impl Connection {
             self.retire(now, id);
         }
         true
+    }
+
+    /// Ends the subflow that the new one replaces. At the limit it ends one that has stopped working,
+    /// or a backup, or else the new one.
+    fn make_room_for(&mut self, now: Instant, host: &mut Host, id: SubflowId) {
+        let new = &self.subflows[id];
+        let is_full = self.subflows.ready().count() >= self.config.max_subflows;
+        let is_spent = |old: &Subflow| old.stage == Stage::Ready && !old.is_working();
+        let is_predecessor = |old: &Subflow| {
+            is_spent(old) && (old.local_id, old.remote_id) == (new.local_id, new.remote_id)
+        };
+        let is_outranked =
+            |old: &Subflow| old.stage == Stage::Ready && old.is_backup() && !new.is_backup();
+        let displaced = (self.subflows.oldest(is_spent)).or(self.subflows.oldest(is_outranked));
+        match (self.subflows.oldest(is_predecessor)).or(displaced.filter(|_| is_full)) {
+            Some(old) => self.end_subflow(now, host, old, Ending::Reset(reason::UNSPECIFIED)),
+            None if is_full => {
+                host.counters.joins_refused += 1;
+                self.end_subflow(now, host, id, Ending::Reset(reason::NO_RESOURCES));
+            }
+            None => {}
+        }
     }
 
     pub(super) fn make_ready(&mut self, now: Instant, host: &mut Host, id: SubflowId) {

@@ -95,22 +95,7 @@ impl Connection {
         let subflow = &mut self.subflows[id];
         let expiry = subflow.tcb.on_timer(now);
         if subflow.stage != Stage::Ready {
-            if subflow.tcb.retries() > 0 {
-                host.paths
-                    .addresses
-                    .note_unanswered(subflow.path().local, subflow.created_at);
-                // Another path may take the place of a join that stalls.
-                self.manager.review_by(now);
-            }
-            if subflow.stage != Stage::First && subflow.tcb.retries() > MAX_JOIN_RETRIES {
-                let ending = if subflow.tcb.is_opening() {
-                    Ending::Vanished
-                } else {
-                    Ending::Reset(reason::UNSPECIFIED)
-                };
-                self.end_subflow(now, host, id, ending);
-            }
-            return;
+            return self.review_handshake(now, host, id);
         }
         if let Some(path) = subflow.slot.filter(|_| expiry != Expiry::Nothing) {
             self.planning.on_ack(None, Some((path, now)));
@@ -123,5 +108,25 @@ impl Connection {
             self.fall_silent(now, host, id);
         }
         self.on_liveness_timer(now, host, id);
+    }
+
+    /// Notes a handshake that goes unanswered, and gives up a join that stays so.
+    fn review_handshake(&mut self, now: Instant, host: &mut Host, id: SubflowId) {
+        let subflow = &self.subflows[id];
+        if subflow.tcb.retries() > 0 {
+            host.paths
+                .addresses
+                .note_unanswered(subflow.path().local, subflow.created_at);
+            // Another path may take the place of a join that stalls.
+            self.manager.review_by(now);
+        }
+        if subflow.stage != Stage::First && subflow.tcb.retries() > MAX_JOIN_RETRIES {
+            let ending = if subflow.tcb.is_opening() {
+                Ending::Vanished
+            } else {
+                Ending::Reset(reason::UNSPECIFIED)
+            };
+            self.end_subflow(now, host, id, ending);
+        }
     }
 }

@@ -85,7 +85,7 @@ impl Sender {
     }
 
     fn load(&self) -> Load {
-        let arrived = self.recovery.arrived_unnamed(self.mss());
+        let arrived = self.recovery.duplicate_acked_bytes(self.mss());
         Load {
             in_flight: self.scoreboard.in_flight().saturating_sub(arrived),
             is_busy: !self.scoreboard.is_empty(),

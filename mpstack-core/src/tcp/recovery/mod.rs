@@ -102,7 +102,7 @@ impl Recovery {
 
     /// Without SACK, each duplicate ACK stands for a segment that has left the path, so another may
     /// follow it: Limited Transmit (RFC 3042), then RFC 5681 3.2 step 4.
-    pub(super) fn arrived_unnamed(&self, mss: u64) -> u64 {
+    pub(super) fn duplicate_acked_bytes(&self, mss: u64) -> u64 {
         u64::from(self.duplicate_acks) * mss
     }
 
@@ -199,10 +199,10 @@ impl Recovery {
         };
         let many_sacked =
             flight.scoreboard.sacked_bytes() >= u64::from(DUPLICATE_THRESHOLD) * flight.share.mss();
-        let patience = self
+        let loss_delay = self
             .rack
-            .patience(flight.rtt, many_sacked || self.is_active());
-        let (lost, next_check) = flight.scoreboard.detect_losses(now, newest, patience);
+            .loss_delay(flight.rtt, many_sacked || self.is_active());
+        let (lost, next_check) = flight.scoreboard.detect_losses(now, newest, loss_delay);
         self.reorder_at = next_check;
         lost
     }

@@ -55,7 +55,7 @@ impl Rack {
 
     /// How long after leaving an overtaken segment counts as lost. `loss_is_likely` means that recovery
     /// is under way or three segments were SACKed.
-    pub fn patience(&self, rtt: &Rtt, loss_is_likely: bool) -> Duration {
+    pub fn loss_delay(&self, rtt: &Rtt, loss_is_likely: bool) -> Duration {
         if loss_is_likely && !self.reordering_seen {
             return self.rtt;
         }

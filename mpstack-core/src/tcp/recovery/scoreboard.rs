@@ -11,7 +11,7 @@ use mpstack_sched::Instant;
 
 use crate::congestion::Stamp;
 use crate::range_set::RangeSet;
-use crate::tcp::{Mapping, SubflowSeq};
+use crate::tcp::{Mapping, SubflowSeq, earliest};
 
 /// SACK blocks that would split the scoreboard further than this are ignored.
 const MAX_SACKED_RANGES: usize = 8192;
@@ -277,38 +277,57 @@ impl Scoreboard {
     }
 
     /// RACK (RFC 8985 6.2 step 5): marks what left before the delivered transmission `newest` and has
-    /// had `patience` to arrive. Returns the bytes marked, and when the next would be.
+    /// had `loss_delay` to arrive. Returns the bytes marked, and when the next would be.
     pub fn detect_losses(
         &mut self,
         now: Instant,
         newest: (Instant, SubflowSeq),
-        patience: Duration,
+        loss_delay: Duration,
     ) -> (u64, Option<Instant>) {
         let lost_before = self.lost.total();
-        let mut next_check = None;
+        let next_check = earliest(
+            self.detect_lost_originals(now, newest, loss_delay),
+            self.detect_lost_resends(now, newest, loss_delay),
+        );
+        (self.lost.total() - lost_before, next_check)
+    }
+
+    fn detect_lost_originals(
+        &mut self,
+        now: Instant,
+        newest: (Instant, SubflowSeq),
+        loss_delay: Duration,
+    ) -> Option<Instant> {
         while let Some(gap) = self.sacked.first_gap(self.frontier..self.next) {
             let Burst { mapping, stamp, .. } = *self.burst_at(gap.start);
             if (stamp.sent_at, gap.start) >= newest {
                 break;
             }
-            if now < stamp.sent_at + patience {
-                next_check = Some(stamp.sent_at + patience);
-                break;
+            if now < stamp.sent_at + loss_delay {
+                return Some(stamp.sent_at + loss_delay);
             }
             self.frontier = gap.end.min(mapping.end());
             self.lost.insert(gap.start..self.frontier);
             self.lost_sent_at = self.lost_sent_at.max(stamp.sent_at);
         }
+        None
+    }
+
+    fn detect_lost_resends(
+        &mut self,
+        now: Instant,
+        newest: (Instant, SubflowSeq),
+        loss_delay: Duration,
+    ) -> Option<Instant> {
         while let Some(Resend { range, stamp }) = self.resends.front() {
             let range = range.start.max(self.unacked)..range.end;
             if self.sacked.first_gap(range.clone()).is_some() {
                 if (stamp.sent_at, range.start) >= newest {
                     break;
                 }
-                let due = stamp.sent_at + patience;
+                let due = stamp.sent_at + loss_delay;
                 if now < due {
-                    next_check = Some(next_check.map_or(due, |other: Instant| other.min(due)));
-                    break;
+                    return Some(due);
                 }
                 self.sacked
                     .gaps(range)
@@ -317,7 +336,7 @@ impl Scoreboard {
             }
             self.resends.pop_front();
         }
-        (self.lost.total() - lost_before, next_check)
+        None
     }
 
     /// Marks everything undelivered among the first `bytes` as lost.
@@ -422,13 +441,13 @@ mod tests {
         let mut board = sent(&[0, 1000, 2000, 3000]);
         let delivery = board.acknowledge(at(12), seq(1000), &[seq(2000)..seq(3000)], RTT);
         assert_eq!((delivery.bytes, board.in_flight()), (2000, 2000));
-        let patience = Duration::from_millis(12);
+        let loss_delay = Duration::from_millis(12);
         assert_eq!(
-            board.detect_losses(at(12), (at(2), seq(3000)), patience),
+            board.detect_losses(at(12), (at(2), seq(3000)), loss_delay),
             (0, Some(at(13)))
         );
         assert_eq!(
-            board.detect_losses(at(13), (at(2), seq(3000)), patience),
+            board.detect_losses(at(13), (at(2), seq(3000)), loss_delay),
             (1000, None)
         );
 
@@ -440,7 +459,7 @@ mod tests {
         board.on_resent(range, RateSampler::default().stamp(at(13), false, 0));
         assert_eq!(board.in_flight(), 2000);
         assert_eq!(
-            board.detect_losses(at(30), (at(14), seq(4000)), patience),
+            board.detect_losses(at(30), (at(14), seq(4000)), loss_delay),
             (2000, None)
         );
     }
