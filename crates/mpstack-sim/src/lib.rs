@@ -25,14 +25,15 @@
 //!
 //! With `MPSTACK_SIM_LOG=1` in the environment, every packet and event is printed on stderr.
 
+mod ends;
 mod link;
 mod network;
 mod packet;
 
+pub use ends::{Side, Socket};
 pub use link::{Link, LinkConfig, LinkStats, Trace, TraceError};
 pub use network::{
-    Delivery, Middlebox, Network, NetworkBuilder, Path, Side, SimError, Socket, SocketStatus,
-    Traffic, Wire,
+    Delivery, Middlebox, Network, NetworkBuilder, Path, SimError, SocketStatus, Traffic, Wire,
 };
 pub use packet::{MptcpOption, Segment};
 #[doc(no_inline)]

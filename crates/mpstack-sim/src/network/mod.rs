@@ -26,7 +26,7 @@ use mpstack_core::{ConnectionConfig, Endpoint, LocalAddress};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use crate::{Link, packet::Packet};
+use crate::{Link, Side, Socket, packet::Packet};
 use application::Application;
 pub use application::SocketStatus;
 pub use builder::{NetworkBuilder, Path};
@@ -36,31 +36,8 @@ pub use middlebox::{Middlebox, Wire};
 pub use observe::Delivery;
 use route::Route;
 pub use route::Traffic;
-pub use socket::Socket;
 
 const SERVER_PORT: u16 = 8000;
-
-/// One of the two hosts, or the direction towards it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Side {
-    /// The host with several paths, which opens connections.
-    Client,
-    /// The host that listens.
-    Server,
-}
-
-impl Side {
-    /// The client, then the server.
-    pub const BOTH: [Self; 2] = [Self::Client, Self::Server];
-
-    /// The opposite side.
-    pub fn other(self) -> Self {
-        match self {
-            Self::Client => Self::Server,
-            Self::Server => Self::Client,
-        }
-    }
-}
 
 type Action = Box<dyn FnOnce(&mut Network)>;
 

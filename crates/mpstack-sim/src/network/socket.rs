@@ -1,49 +1,20 @@
 //! Connections, as the applications at their ends use them.
 
-use std::{fmt, net::SocketAddr, time::Duration};
+use std::{net::SocketAddr, time::Duration};
 
 use mpstack_core::{ConnectionConfig, ConnectionId, ConnectionStats, Event, Stream, SubflowState};
 
-use super::{Application, Host, HostId, Network, Side, SimError, SocketStatus, host::instant};
+use super::{
+    Application, Host, HostId, Network, Side, SimError, Socket, SocketStatus, host::instant,
+};
 
 const JOIN_LIMIT: Duration = Duration::from_secs(60);
 /// How long [`Network::transfer`] waits without a byte arriving.
 const STALL_LIMIT: Duration = Duration::from_secs(600);
 
-/// One end of a connection. The server's end can be used before the connection is accepted: what
-/// is sent on it waits. Using a socket after both ends were closed panics.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Socket {
-    pub(super) connection: u32,
-    pub(super) side: Side,
-    client: u8,
-}
-
 impl Socket {
-    /// The host that it is on.
-    pub fn side(self) -> Side {
-        self.side
-    }
-
-    /// The other end.
-    pub fn peer(self) -> Self {
-        self.at(self.side.other())
-    }
-
-    /// The end of the same connection that is on `side`.
-    pub fn at(self, side: Side) -> Self {
-        Self { side, ..self }
-    }
-
     pub(super) fn host(self) -> HostId {
         HostId::new(self.side, self.client)
-    }
-}
-
-impl fmt::Display for Socket {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let side = ["client", "server"][self.side as usize];
-        write!(f, "the {side} of connection {}", self.connection)
     }
 }
 
