@@ -29,6 +29,12 @@ impl PathId {
         // The remainder changes nothing, and spares every caller a bounds check.
         self.0 as usize % MAX_PATHS
     }
+
+    /// The path's bit in a set of paths.
+    #[inline]
+    pub(crate) const fn bit(self) -> u8 {
+        1 << self.index()
+    }
 }
 
 /// A snapshot of one path. Sizes are bytes and rates are bytes per second.

@@ -188,14 +188,14 @@ impl<'a> Plan<'a> {
         let view = self.view;
         let drained = self.outlooks.iter().map(|outlook| outlook.drained);
         let finish = drained.fold(0.0, f64::max);
-        let stranger = self.with_room().find(|&index| {
+        let unmeasured = self.with_room().find(|&index| {
             let path = &view.paths[index];
             let measured_at = histories[path.id.index()].measured_at;
             measured_at.is_none_or(|at| seconds(view.now, at) > RATE_LIFETIME)
                 && path.min_rtt.as_secs_f64() / 2.0 < finish
                 && self.outlooks[index].drained < finish
         });
-        let Some(index) = stranger else { return };
+        let Some(index) = unmeasured else { return };
         let path = &view.paths[index];
         let train = (TRAIN_SEGMENTS * path.segment()).saturating_sub(path.in_flight);
         let room = self.available.min(self.helpers[index].room);

@@ -15,25 +15,20 @@ impl Requests {
     /// Whether to halve the congestion window of `path`.
     #[inline]
     pub fn penalised(&self, path: PathId) -> bool {
-        self.penalised & bit(path) != 0
+        self.penalised & path.bit() != 0
     }
 
     /// Whether to set the smoothed RTT of `path` back to its minimum.
     #[inline]
     pub fn rtt_reset(&self, path: PathId) -> bool {
-        self.rtt_reset & bit(path) != 0
+        self.rtt_reset & path.bit() != 0
     }
 
     pub(super) fn penalise(&mut self, path: PathId) {
-        self.penalised |= bit(path);
+        self.penalised |= path.bit();
     }
 
     pub(super) fn reset_rtt(&mut self, path: PathId) {
-        self.rtt_reset |= bit(path);
+        self.rtt_reset |= path.bit();
     }
-}
-
-#[inline]
-fn bit(path: PathId) -> u8 {
-    1 << path.index()
 }

@@ -1,7 +1,7 @@
 //! Estimates and mechanisms that schedulers build on.
 
-mod copies;
 mod delay;
+mod follower;
 mod growth;
 mod inflow;
 mod limits;
@@ -9,8 +9,8 @@ mod split;
 mod tagging;
 mod unblock;
 
-pub(crate) use copies::Copies;
 pub(crate) use delay::DelayEstimator;
+pub(crate) use follower::Follower;
 pub(crate) use growth::{GrowthMeter, Window, later_rounds_sooner};
 pub(crate) use inflow::{Coming, Inflow, TRAIN_SEGMENTS, measures_first, unwritten};
 pub(crate) use limits::Limits;

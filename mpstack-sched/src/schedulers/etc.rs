@@ -5,7 +5,7 @@
 //! running minimum once. We use every probed path, and seek the minimum anew in each round.
 
 use crate::model::{
-    Copies, GrowthMeter, Unblocker, Window, keep_tags, later_rounds_sooner, nearest, ranked,
+    Follower, GrowthMeter, Unblocker, Window, keep_tags, later_rounds_sooner, nearest, ranked,
     starved, unwritten,
 };
 use crate::{Backlog, Flight, Instant, MAX_PATHS, Path, PathId, Scheduler, View};
@@ -28,7 +28,7 @@ pub struct Etc {
     /// The backlog's count of bytes sent at which the unit ends.
     unit_end: u64,
     growth: [GrowthMeter; MAX_PATHS],
-    probes: Copies,
+    probes: Follower,
     unblocker: Unblocker,
 }
 
@@ -41,7 +41,7 @@ impl Default for Etc {
             planned: 0,
             unit_end: 0,
             growth: Default::default(),
-            probes: Copies::default(),
+            probes: Follower::default(),
             unblocker: Unblocker::default(),
         }
     }
@@ -222,5 +222,5 @@ fn left_to_share(view: &View<'_>, backlog: &Backlog) -> u64 {
 
 #[inline]
 fn bit(path: &Path) -> u8 {
-    1 << path.id.index()
+    path.id.bit()
 }

@@ -28,8 +28,15 @@ struct Server {
     rate: u64,
 }
 
-/// S, the segments that we hold for the path, and (n + 1)·S.
-type Facility = (f64, u64, f64);
+#[derive(Clone, Copy, Default)]
+struct Facility {
+    /// S.
+    service_time: f64,
+    /// The segments that are tagged for the path.
+    tagged: u64,
+    /// (n + 1)·S.
+    wait: f64,
+}
 
 impl Default for QAware {
     fn default() -> Self {
@@ -82,19 +89,20 @@ impl QAware {
     fn choose(&self, paths: &[Path], backlog: &Backlog, all: &[Facility]) -> Option<usize> {
         let indices = 0..all.len();
         let better = |best: usize, next: usize| {
-            if all[next].2 < all[best].2 {
+            if all[next].wait < all[best].wait {
                 next
             } else {
                 best
             }
         };
         let best = indices.clone().reduce(better)?;
-        if all[best].1 < self.queue_limit {
+        if all[best].tagged < self.queue_limit {
             return Some(best);
         }
         let would_idle = |&index: &usize| {
             let path = &paths[index];
-            all[index].1 + u64::from(path.local_queue) < self.queue_limit && starved(path, backlog)
+            all[index].tagged + u64::from(path.local_queue) < self.queue_limit
+                && starved(path, backlog)
         };
         // The best path's queue is still to be sent, unless its window holds it up.
         if starved(&paths[best], backlog) {
@@ -110,21 +118,25 @@ impl QAware {
     /// Equation 3, for up to `N` paths.
     #[inline(always)]
     fn assign<const N: usize>(&mut self, paths: &[Path], backlog: &mut Backlog) {
-        let mut facilities = [(0.0, 0, 0.0); N];
+        let mut facilities = [Facility::default(); N];
         let facilities = &mut facilities[..paths.len().min(N)];
         for (facility, path) in facilities.iter_mut().zip(paths) {
             let service_time = self.observe(path);
-            let ours = backlog.tagged(path.id).div_ceil(path.segment());
-            let n = ours + u64::from(path.local_queue);
-            *facility = (service_time, ours, (n + 1) as i64 as f64 * service_time);
+            let tagged = backlog.tagged(path.id).div_ceil(path.segment());
+            let n = tagged + u64::from(path.local_queue);
+            *facility = Facility {
+                service_time,
+                tagged,
+                wait: (n + 1) as i64 as f64 * service_time,
+            };
         }
         while backlog.untagged() > 0
             && let Some(index) = self.choose(paths, backlog, facilities)
         {
-            let ((service_time, ours, wait), path) = (&mut facilities[index], &paths[index]);
+            let (facility, path) = (&mut facilities[index], &paths[index]);
             backlog.tag(path.id, path.segment());
-            *ours += 1;
-            *wait += *service_time;
+            facility.tagged += 1;
+            facility.wait += facility.service_time;
         }
     }
 }

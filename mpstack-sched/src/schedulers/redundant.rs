@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use crate::model::Copies;
+use crate::model::Follower;
 use crate::{Backlog, Flight, Path, PathId, Scheduler, View};
 
 /// Sends the whole stream on every path, so that each byte arrives by the quickest.
@@ -10,7 +10,7 @@ use crate::{Backlog, Flight, Path, PathId, Scheduler, View};
 /// A path that falls behind skips what has been acknowledged meanwhile.
 #[derive(Clone, Debug, Default)]
 pub struct Redundant {
-    copies: Copies,
+    follower: Follower,
 }
 
 impl Scheduler for Redundant {
@@ -25,7 +25,7 @@ impl Scheduler for Redundant {
         let rank = |path: &Path| (Reverse(path.pacing_rate), path.srtt);
         let mut leader = None;
         for path in view.paths.iter().filter(|path| path.can_send()) {
-            let room = self.copies.catch_up(view, backlog, path);
+            let room = self.follower.catch_up(view, backlog, path);
             if room > 0 && leader.is_none_or(|(leader, _)| rank(path) < rank(leader)) {
                 leader = Some((path, room));
             }
@@ -36,10 +36,10 @@ impl Scheduler for Redundant {
     }
 
     fn on_sent(&mut self, flight: &Flight) {
-        self.copies.on_sent(flight);
+        self.follower.on_sent(flight);
     }
 
     fn on_path_removed(&mut self, path: PathId) {
-        self.copies.forget(path);
+        self.follower.forget(path);
     }
 }

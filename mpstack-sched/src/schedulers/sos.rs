@@ -68,10 +68,7 @@ impl Situation {
             window_end,
             ..
         } = *view;
-        let paths = view
-            .paths
-            .iter()
-            .fold(0, |all, path| all | 1 << path.id.index());
+        let paths = view.paths.iter().fold(0, |all, path| all | path.id.bit());
         Self {
             now,
             written,

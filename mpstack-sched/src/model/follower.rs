@@ -3,12 +3,12 @@
 use crate::{Backlog, Flight, MAX_PATHS, Path, PathId, View};
 
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Copies {
+pub(crate) struct Follower {
     /// For each path: everything below was sent on it, is queued for it, or is acknowledged.
     covered: [u64; MAX_PATHS],
 }
 
-impl Copies {
+impl Follower {
     /// Queues the copies that `path` has room for. Returns the room left for new data.
     #[inline]
     pub fn catch_up(&mut self, view: &View<'_>, backlog: &mut Backlog, path: &Path) -> u64 {
