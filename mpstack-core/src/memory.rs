@@ -13,7 +13,7 @@ use crate::Group;
 
 /// What every connection may buffer each way, outside the limit.
 pub(crate) const GUARANTEED_BUFFER: u64 = 32 << 10;
-/// What a group holds counts this many times less than what is free, so one can get three quarters.
+/// A group may borrow while more is free than its holdings divided by this: up to three quarters.
 const GROUP_DIVISOR: u64 = 3;
 /// A buffer gets one part in this many of the free memory if its flow's pace needs it, and
 /// otherwise one in [`SPARE_DIVISOR`].

@@ -32,7 +32,7 @@ impl LossRate {
         self.segments = segments.min(MEMORY);
     }
 
-    /// Takes over another estimate of the same path, unless that rests on less.
+    /// Takes over another estimate of the same path, unless that rests on fewer segments.
     pub fn adopt(&mut self, other: Self) {
         if other.segments >= self.segments {
             *self = other;

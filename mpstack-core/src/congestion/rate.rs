@@ -1,25 +1,29 @@
 //! What ACKs tell about a path's rate.
 //!
 //! The delivery rate is measured over whole round trips, as BBR needs. A sender that writes less than
-//! a window at a time never sees the link's rate that way, so the spacing of ACKs within a train of
-//! segments is measured too.
+//! a window at a time never sees the link's rate that way, so the spacing of ACKs within a *train*,
+//! a run of segments that queued behind one another at the bottleneck, is measured too.
+//!
+//! The first segments after idle are the *head*. A controller may send them above the known rate.
 
 use std::time::Duration;
 
 use mpstack_sched::Instant;
 
-/// The delivery rate is the maximum over this many rounds in which the sender had data.
+/// The delivery rate is the maximum over this many rounds in which the sender had data, as in BBR.
 const FILTER_ROUNDS: usize = 10;
 /// Segments that leave this close together count as sent back to back.
 const TRAIN_TOLERANCE: Duration = Duration::from_micros(1200);
+/// About three segments. A shorter train would measure mostly noise.
 const MIN_TRAIN_BYTES: u64 = 4000;
+/// A train is cut once it has lasted a round trip and at least this long, so a busy path gives samples.
 const MIN_TRAIN_LIMIT: Duration = Duration::from_millis(10);
-/// A flight's head, which may be sent faster than the known rate to test it, has this many segments,
-/// or what the link carries in `1 / HEADS_PER_SECOND` if that is more.
+/// The head has this many segments, or what the link carries in `1 / HEADS_PER_SECOND` if that is more.
 const HEAD_SEGMENTS: u64 = 16;
 const HEADS_PER_SECOND: u64 = 500;
 /// A train that takes this much longer to arrive than to leave was held back by the link.
 const STRETCH: f64 = 1.1;
+/// One train counts as at most this many times slower than the estimate, in case it met an outage.
 const MAX_SLOWDOWN: f64 = 3.0;
 /// Older trains fade over about this many bytes, and over about a second.
 const TRAIN_MEMORY: f64 = 100_000.0;
@@ -68,7 +72,7 @@ pub(crate) struct RateSampler {
     train_seconds: f64,
     link_rate: u64,
     link_was_full: bool,
-    /// What is left of the head of the current flight.
+    /// The bytes of the head that have yet to leave.
     head: u64,
     /// How often the sender has stopped for anything but the pacer.
     pauses: u32,
@@ -117,7 +121,7 @@ impl RateSampler {
         self.head > 0
     }
 
-    /// Counts new data. Returns whether a flight's head began or ended.
+    /// Counts new data. Returns whether the head began or ended.
     pub fn on_sent(&mut self, was_idle: bool, bytes: u64, mss: u64) -> bool {
         let was_in_head = self.in_head();
         if was_idle {

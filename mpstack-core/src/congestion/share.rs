@@ -15,8 +15,8 @@ use super::{
 /// message does not wait for the ACK of somebody's download.
 const OVERDRAFT_SEGMENTS: u64 = 3;
 
-/// A sender that left the line stays out of it for this long. Senders with nothing to send could
-/// otherwise pass their turns on two paths round for ever.
+/// A sender that left the queue stays out of it for this long. Otherwise senders with nothing to
+/// send could wake each other for ever, by passing on their turns on two paths.
 const REJOIN_DELAY: Duration = Duration::from_micros(500);
 
 /// What a sender has out.
@@ -36,7 +36,7 @@ pub(crate) struct Experience {
     pub cwnd: u64,
     pub min_rtt: Duration,
     pub loss: LossRate,
-    /// Whether the window says anything of the path.
+    /// Whether the window may be passed on: not during recovery, nor if idle time resets it.
     pub has_window: bool,
 }
 
@@ -142,7 +142,7 @@ impl Share {
         self.path.lock().set_mss(mss);
     }
 
-    /// Says that the sender carries a call, or something else that is thin and lasts.
+    /// Says that the sender carries a call, or another lasting flow of low rate.
     pub fn on_call(&mut self, now: Instant) {
         self.path.lock().on_call(now);
     }
@@ -154,7 +154,7 @@ impl Share {
         }
     }
 
-    /// The whole path's.
+    /// The whole path's window, not this sender's part of it.
     pub fn cwnd(&self) -> u64 {
         self.path.lock().window.cwnd
     }
@@ -164,7 +164,7 @@ impl Share {
         self.release_at
     }
 
-    /// Whether the pacer or its turn will bring it back without any ACK of its own.
+    /// Whether the pacer's timer or its turn in the queue will wake it, without any ACK of its own.
     pub fn is_waiting(&self) -> bool {
         self.release_at.is_some() || (self.is_in_line && self.was_refused)
     }
@@ -265,7 +265,7 @@ impl Share {
                 queue.withdraw(member);
                 path.wake_next();
             }
-            // A full window makes the pacer rest, however many wait.
+            // The path is not idle while another sender waits and the window has room for it.
             if others_wait && path.room() >= path.window.mss {
                 return;
             }
@@ -349,8 +349,8 @@ impl Share {
         path.wake_next();
     }
 
-    /// `bytes` were lost, the last of which left at `sent_at`. With `is_unseen`, no call of
-    /// [`Self::finish_ack`] will report them.
+    /// `bytes` were lost, the last of which left at `sent_at`. `is_unseen` says that no call of
+    /// [`Self::finish_ack`] will report them, so they are added to the loss rate here.
     pub fn on_lost(&mut self, bytes: u64, sent_at: Instant, is_unseen: bool) {
         let mut path = self.path.lock();
         if is_unseen {
@@ -368,7 +368,7 @@ impl Share {
         self.path.lock().end_episode(self.id());
     }
 
-    /// The last loss was none.
+    /// The last loss was spurious.
     pub fn undo_recovery(&mut self) {
         self.path.lock().undo_episode(self.id());
     }

@@ -12,7 +12,7 @@ use super::rate::RateSampler;
 use super::validation::Validation;
 use super::{CongestionControl, ControllerFactory, IdleRestart, LossRate, Rtt, Stamp};
 
-/// Senders renew a report of silence at each timeout, so one that is older has nobody behind it.
+/// Senders renew a report of silence at each timeout, so an older one is out of date.
 const SILENCE_LIFETIME: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Debug)]
@@ -344,8 +344,8 @@ impl SharedPath {
         self.open_episode().is_some()
     }
 
-    /// A sender begins to repair data that left at `sent_at` or later. What left before the last
-    /// response began is no news (RFC 9002 7.3.2).
+    /// A sender begins to repair data that left at `sent_at` or later. Loss of what left before the
+    /// last episode began does not start another (RFC 9002 7.3.2).
     pub fn begin_episode(&mut self, now: Instant, sender: usize, sent_at: Instant) {
         let is_known = self.episode.as_ref().is_some_and(|last| {
             !last.is_over || (last.leader != sender && sent_at <= last.began_at)
@@ -384,7 +384,7 @@ impl SharedPath {
         }
     }
 
-    /// The sender's last loss was none.
+    /// The sender's last loss was spurious.
     pub fn undo_episode(&mut self, sender: usize) {
         if let Some(before) = self.episode_of(sender).and_then(|own| own.undo.take()) {
             self.window.cwnd = self.window.cwnd.max(before.cwnd);

@@ -14,7 +14,8 @@ use crate::{Event, PathChange, StreamError};
 
 /// How long a connection waits for a new subflow after the peer's side ended the last one.
 const REJOIN_GRACE: Duration = Duration::from_secs(5);
-/// Time enough for the probes of a slow path to go unanswered.
+/// How long the peer is in doubt after one of its sockets closed: enough for a slow path's probes
+/// to go unanswered.
 const DOUBT: Duration = Duration::from_secs(10);
 
 impl Connection {

@@ -12,6 +12,7 @@ use crate::tcp::Mapping;
 use crate::wire::mptcp::reason;
 use crate::{Event, StreamError};
 
+/// MP_FAIL travels on bare ACKs, so it is repeated this often before the subflow is reset.
 const MAX_FAIL_ATTEMPTS: u32 = 5;
 
 impl Connection {

@@ -12,6 +12,7 @@ use mpstack_sched::Instant;
 use super::forecast::Forecast;
 use crate::ObjectReport;
 
+/// Bounds the scan for deadlines, which visits every waiting frame.
 const MAX_WAITING: usize = 1024;
 /// Only sending shows that a path has become faster. After dropping every frame for this long, an
 /// idle connection sends one whatever the estimate of its bandwidth.

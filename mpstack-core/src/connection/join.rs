@@ -14,10 +14,11 @@ use crate::tcp::{PeerOffer, State, Tcb};
 use crate::wire::mptcp::{Join, reason};
 use crate::wire::{FourTuple, Segment};
 
-/// Unfinished joins per connection. A new one displaces the oldest, sparing those from addresses that
-/// have completed a handshake before, so that a flood keeps out neither them nor, for long, any other.
+/// Unfinished joins per connection. A new one displaces the oldest, so a flood cannot hold the places.
+/// Joins from addresses that have completed a handshake before are displaced last.
 const MAX_PENDING: usize = MAX_PATHS;
-/// So long a handshake may have lost a packet, and the path would look slow until it is used.
+/// A handshake this slow may have lost a packet. The RTT is then probed again, or the path would look
+/// slow and go unused.
 const SUSPECT_RTT: Duration = Duration::from_millis(200);
 
 impl Connection {

@@ -75,7 +75,7 @@ pub(crate) struct Connection {
     mode: Mode,
     /// The addresses that the application knows it by: those of the first subflow.
     tuple: FourTuple,
-    /// What leads joins here. It stays taken after a fallback, so that they are refused in its name.
+    /// The token by which joins find it. It is kept after a fallback, so that it can refuse them itself.
     pub token: Option<u32>,
     pub subflows: Subflows,
     pub outbound: Outbound,

@@ -44,7 +44,7 @@ pub(super) struct Fallback {
     pub session: Session,
     /// Segments announce the infinite mapping until this is acknowledged.
     pub first_seq: SubflowSeq,
-    /// The peer asked for this with MP_FAIL: whether we owe it one back.
+    /// `Some` if the peer asked for the fallback with MP_FAIL, and then whether ours is due in answer.
     pub fail_answer_due: Option<bool>,
 }
 

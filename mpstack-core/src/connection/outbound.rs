@@ -19,8 +19,8 @@ use crate::subflow::Subflow;
 
 /// A scheduler plans best when it sees a whole object.
 const OBJECT_BUFFER: u64 = 1280 << 10;
-/// The connections of a group together get no more for that than their paths carry in a second
-/// divided by this, so that a writer on slow links is not far ahead of the peer.
+/// A group's connections share that buffer, and it is at most what their paths carry in
+/// `1 / GROUP_BUFFERS_PER_SECOND`, so that a writer on slow links is not far ahead of the peer.
 const GROUP_BUFFERS_PER_SECOND: u64 = 2;
 /// Stands in for a rate that is not known yet: 2 Mbit/s.
 const UNKNOWN_RATE: u64 = 250_000;
@@ -117,7 +117,7 @@ impl Outbound {
         unsent_limit.map_or(free, |limit| free.min(limit.saturating_sub(self.unsent())))
     }
 
-    /// Whether the writer should be woken. Waking it for every ACK would have it write in crumbs.
+    /// Whether the writer should be woken. Waking it for every ACK would make its writes tiny.
     fn has_ample_room(&self, buffer: u64, unsent_limit: Option<u64>) -> bool {
         let enough = (buffer / WAKE_PART).min(WAKE_BYTES);
         let enough = unsent_limit.map_or(enough, |limit| enough.min(limit.div_ceil(2)));
@@ -138,7 +138,7 @@ impl Outbound {
             Some((subflow.describe(class)?, subflow.bandwidth()))
         });
         let paths = paths.collect();
-        // What a subflow that has failed had carried is not among these.
+        // Data on a failed subflow is missing from `oldest`, but shows as a DATA_ACK that stands still.
         let stalled_since = (self.unacknowledged() > 0).then_some(self.progress_at);
         Forecast::new(
             paths,

@@ -18,6 +18,7 @@ pub(crate) struct Planning {
     scheduler: Guarded,
     /// Something changed since the scheduler last ran.
     pub is_stale: bool,
+    /// Something was sent since it last ran, so it may have more to tag.
     pulled_since_run: bool,
     pub(super) wake_at: Option<Instant>,
     overruled: bool,

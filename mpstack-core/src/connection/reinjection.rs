@@ -13,15 +13,16 @@ use crate::wire::mptcp::reason;
 
 /// How much a first stall sends again. Each further one doubles it.
 const STALL_RESEND: u64 = 64 << 10;
-/// A first repair leaves little more than a round trip after the data, and a tail-loss probe two.
+/// Data this many round trips old has been resent before: a first retransmission leaves after little
+/// more than one, and a tail-loss probe after two.
 const OVERDUE_ROUNDS: f64 = 2.25;
 /// A path that loses this much is given no reinjections beside one that loses less.
 const HEAVY_LOSS: f64 = 0.1;
 
 impl Connection {
-    /// The subflow resends `seq`. If that is not its first try, the stream would wait on it
-    /// until the buffers are full and every path stands still, so another carries what it lost. Only
-    /// for a scheduler that takes data back from silent paths.
+    /// Call when the subflow resends `seq`. If it has tried before, its lost data is also reinjected
+    /// on a better subflow, or the hole would fill the buffers and stall every path. This applies
+    /// only under a scheduler that sets a silence limit.
     pub(super) fn reinject_if_overdue(&mut self, now: Instant, id: SubflowId, seq: SubflowSeq) {
         let own = &self.subflows[id];
         let age = now.since(own.scoreboard().first_sent_at(seq));
@@ -76,7 +77,7 @@ impl Connection {
                 subflow.probe(now);
             }
         }
-        // A window that has opened since the last look may have done so just now.
+        // Time with a closed window is no stall, and one closed at the last check may have only just opened.
         if std::mem::replace(&mut outbound.window_was_closed, window_is_closed) || window_is_closed
         {
             outbound.progress_at = now;

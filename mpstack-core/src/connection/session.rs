@@ -13,7 +13,7 @@ use crate::wire::{Segment, dss_checksum};
 
 /// A DSS with a long DATA_ACK and a long mapping. MP_CAPABLE with data is smaller.
 const DATA_OPTION_LEN: u32 = 26;
-/// The application's first data usually brings the server's DSS, so it gets this moment.
+/// The application's first data usually brings the server's DSS, so the client waits this long before it asks.
 const FIRST_ASK_DELAY: Duration = Duration::from_millis(1);
 /// How often a server that has the keys is asked for a DSS.
 const MAX_ASKS: u32 = 8;
@@ -28,7 +28,7 @@ pub(super) enum Progress {
     SawDss,
     /// A server has taken a join from a client that has sent no DSS yet.
     JoinedBeforeDss,
-    /// Until then data leaves in order, so that fallback stays possible.
+    /// A join and a DSS have both come. Until then data leaves in order, so that fallback stays possible.
     Joined,
 }
 

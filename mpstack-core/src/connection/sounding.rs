@@ -22,7 +22,7 @@ const RISE: u64 = 4;
 const TRAIN_SEGMENTS: u64 = 6;
 /// Smaller copies would measure mostly headers.
 pub(super) const MIN_COPY: u64 = 500;
-/// Sounding stops this long after the last question.
+/// Sounding stops this long after the application last asked for its bandwidth.
 const INTEREST: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Default)]

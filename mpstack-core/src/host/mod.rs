@@ -26,13 +26,14 @@ use crate::wire::{Flags, FourTuple, Header, Path, Segment};
 use crate::{ConnectionId, Counters, EndpointConfig, Event};
 
 const LOCAL_PORTS: RangeInclusive<u16> = 10_000..=u16::MAX;
-/// Answers to strangers are dropped while this many wait to be sent.
+/// Answers to packets without a connection are dropped while this many wait to be sent.
 const MAX_ANSWERS: usize = 4096;
 
 pub(crate) struct Host {
     pub config: EndpointConfig,
     /// Each subflow's connection.
     pub flows: Table<FourTuple, u32>,
+    /// Each token's connection.
     pub tokens: Table<u32, u32>,
     pub closed: Closed,
     pub paths: PathTable,
@@ -160,7 +161,7 @@ impl Host {
         }
     }
 
-    /// A packet that a stranger provoked.
+    /// An answer to a packet without a connection. A flood may cause it to be dropped.
     pub fn answer(&mut self, header: Header) {
         if self.answers.len() < MAX_ANSWERS {
             self.answers.push_back(header);

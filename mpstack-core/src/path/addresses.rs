@@ -11,7 +11,7 @@ use crate::{AddressStats, Health};
 const DEFAULT_MTU: u16 = 1500;
 /// IDs below this belong to the first subflow and to announced addresses.
 const FIRST_ID: u8 = 1 + MAX_PATHS as u8;
-/// For this long after it bonded with one peer, a link is not blamed for trouble with another.
+/// For this long after an MPTCP handshake with one peer, a link is not blamed for trouble with another.
 const GOOD_STANDING: Duration = Duration::from_secs(60);
 
 /// One of the host's addresses, usually one per uplink and family.

@@ -11,9 +11,10 @@ use crate::wire::mptcp::reason;
 
 /// A subflow that lived this long was a success, whatever ended it.
 const PROVEN_AFTER: Duration = Duration::from_secs(10);
+/// The back-off after refusals starts here, and about doubles up to [`MAX_RETRY_DELAY`].
 const RETRY_DELAY: Duration = Duration::from_millis(250);
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(60);
-/// An outage that draws ICMP errors must be seen to end as soon as a silent one.
+/// The back-off after ICMP errors stops where SYN retransmission does, to notice a link's return as soon.
 const MAX_UNREACHABLE_DELAY: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -10,6 +10,7 @@ use crate::table::Table;
 use crate::tcp::Tcb;
 use crate::wire::FourTuple;
 
+/// Peers choose the keys, so the table is emptied at this size.
 const MAX_ENTRIES: usize = 16_384;
 /// As long as RFC 7661 lets a window go unused.
 const LIFETIME: Duration = Duration::from_secs(300);

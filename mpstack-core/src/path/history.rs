@@ -13,6 +13,7 @@ use crate::subflow::Ending;
 use crate::table::Table;
 use crate::wire::Path;
 
+/// The table is emptied at this size, which costs only a slower race on each path.
 const MAX_ENTRIES: usize = 16_384;
 const LIFETIME: Duration = Duration::from_secs(600);
 /// For this long after it stripped options, a path is not trusted with them.

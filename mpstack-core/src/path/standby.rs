@@ -1,8 +1,9 @@
 //! Which of a group's quiet connections keep their subflows on backup and metered links.
 //!
 //! Each subflow needs its own keepalives, because a NAT maps each by itself: 0.3 MB a day. So only
-//! the keepers hold theirs. The others close them, and join again when they get busy or a free link
-//! fails. A server cannot ask for that, so the keepers watch the free links on behalf of all.
+//! two connections, the *keepers*, hold theirs. The others *rest*: they close them, and join again
+//! when they get busy or a free link fails. A server cannot ask for that, so the keepers probe the
+//! free links on behalf of all.
 
 use mpstack_sched::Instant;
 

@@ -15,6 +15,7 @@ use crate::tcp::Tcb;
 use crate::wire::Path;
 use crate::{ConnectionConfig, Health};
 
+/// A busy subflow records its estimates this often, to spare every ACK a table lookup.
 const SHARE_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(crate) struct PathTable {

@@ -22,7 +22,7 @@ pub(crate) enum Ending {
     BadChecksum {
         offset: u64,
     },
-    /// It goes without a word: its address is gone, or nobody answers.
+    /// It ends without a reset: its address is gone, or nobody answers.
     Vanished,
 }
 

@@ -8,12 +8,13 @@ use std::time::Duration;
 
 use mpstack_sched::{Ack, Instant};
 
-/// In seconds. A fall has then shown after one, and bunched ACKs still average out.
+/// The average's memory in seconds: a fall shows within a second, and aggregated ACKs still even out.
 const MEMORY: f64 = 0.2;
 /// Less than two segments would measure mostly noise.
 const MIN_BYTES: f64 = 2000.0;
-/// A later measurement of the controller's, or this much time, overrules the gauge.
+/// The controller's measurement overrules the gauge if it is this much newer.
 const GRACE: Duration = Duration::from_millis(150);
+/// The gauge is out of date once ACKs have come for this long without giving a sample.
 const LIFETIME: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Default)]
@@ -38,7 +39,7 @@ impl Gauge {
             0
         };
         let are_alike = (lone_before, self.lone_acks) == (0, 0) || self.lone_acks > 2;
-        // On an empty link it would have been answered by the time that the one before was.
+        // The segment queued behind the one before if, on an empty link, its ACK would have come first.
         if are_alike && ack.sent_at + min_rtt <= before {
             let age = ack.now.since(self.sampled_at).as_secs_f64();
             let kept = MEMORY / (MEMORY + age);

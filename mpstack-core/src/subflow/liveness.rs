@@ -19,11 +19,12 @@ const ACTIVE_PROBE_INTERVAL: Duration = Duration::from_secs(1);
 const BACKUP_PROBE_INTERVAL: Duration = Duration::from_secs(10);
 /// A backup or metered link is probed only once the connection has carried more than a few pings.
 const COSTLY_PROBE_BYTES: u64 = 4096;
-/// A subflow that has heard nothing for this many intervals asks, whatever the others have heard:
-/// it may have been cut off alone.
+/// A subflow that has heard nothing for this many intervals probes even if others on its path get
+/// answers: its own NAT mapping may be gone.
 const SHARED_INTERVALS: u32 = 10;
 /// Only a client can reopen a NAT, so a server waits this many keepalive intervals for it to ask.
 const SERVER_KEEPALIVES: u32 = 3;
+/// One unanswered probe may be chance loss.
 const PROBES_UNTIL_SILENT: u32 = 2;
 /// A silent subflow is reset after this long if another works.
 const SILENT_LIFETIME: Duration = Duration::from_secs(15);
@@ -61,7 +62,7 @@ pub(crate) struct Verdict {
 /// What a segment showed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Heard {
-    /// TCP did not believe it.
+    /// It failed TCP's checks.
     Nothing,
     Peer,
     /// The subflow was silent, and works again.
@@ -79,7 +80,7 @@ pub(crate) struct Liveness {
     /// The timestamp that the answer will echo. The peer's own probe may arrive before that answer.
     probe_timestamp: Option<u32>,
     probed_at: Instant,
-    /// What the connection had carried at the last probe of the timer's.
+    /// The bytes that the connection had carried when the timer last sent a probe.
     carried: u64,
     /// How long the scheduler lets data go unacknowledged, if less than the retransmission timeout.
     pub patience: Option<Duration>,
@@ -116,7 +117,7 @@ impl Liveness {
         self.is_withdrawn = true;
     }
 
-    /// Asks for a sign of life, unless the question is already out.
+    /// Sends a keepalive probe, unless one is outstanding.
     pub fn probe(&mut self, now: Instant, tcb: &mut Tcb) {
         if self.probe.is_none() {
             self.send_probe(now, tcb, 0);
@@ -168,7 +169,7 @@ impl Liveness {
             if !is_busy || (around.is_backup && !around.is_client) {
                 return Some(keepalive_at);
             }
-            // Without waiting for the answer, or all would ask at once.
+            // Another subflow's outstanding probe counts too, or all would probe at once.
             path.answered_at.max(path.probed_at)
         } else {
             path.answered_at

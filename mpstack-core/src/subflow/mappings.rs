@@ -8,6 +8,7 @@ use std::ops::Range;
 
 use crate::tcp::{Mapping, Receiver, SubflowSeq};
 
+/// Bounds the memory that a peer can tie up with mappings whose data it never sends.
 const MAX_MAPPINGS: usize = 65_536;
 /// Charged for each held piece, so that one-byte segments cannot multiply memory.
 const PIECE_OVERHEAD: u64 = 96;

@@ -74,7 +74,7 @@ pub(crate) struct Subflow {
     pub remote_backup: bool,
     pub liveness: Liveness,
     pub gauge: Gauge,
-    /// Another connection has found its path silent, and it has a sibling to turn to.
+    /// It gets no new data: another connection has found its path silent, and a sibling can take over.
     pub is_shunned: bool,
     pub created_at: Instant,
     pub estimates_shared_at: Instant,
@@ -150,15 +150,15 @@ impl Subflow {
     pub fn bandwidth(&self) -> Option<u64> {
         let link_rate = self.describe(Class::Bulk)?.link_rate;
         let gauged = self.gauge.rate(self.tcb.sender.share.rate_measured_at());
-        // Behind a policer, only the controller has learnt that the line's rate is not to be had.
+        // The lower counts: behind a policer the gauge reads the line rate, which cannot be sustained.
         gauged
             .into_iter()
             .chain((link_rate > 0).then_some(link_rate))
             .min()
     }
 
-    /// When the spacing of ACKs last bore out [`Self::bandwidth`]. A gauge that reads well above the
-    /// controller does not.
+    /// When the spacing of ACKs last confirmed [`Self::bandwidth`]. A gauge reading well above the
+    /// controller's estimate confirms nothing.
     pub fn measured_at(&self) -> Instant {
         let path = self.tcb.sender.share.experience();
         match self.gauge.rate(path.measured_at) {
@@ -174,7 +174,7 @@ impl Subflow {
         self.carried.front().map(|&(_, sent_at)| sent_at)
     }
 
-    /// Asks for a sign of life, unless the question is already out.
+    /// Sends a keepalive probe, unless one is outstanding.
     pub fn probe(&mut self, now: Instant) {
         self.liveness.probe(now, &mut self.tcb);
     }

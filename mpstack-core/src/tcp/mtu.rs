@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use mpstack_sched::Instant;
 
-/// What a black hole is tried with: IPv6's minimum, which passes any tunnel, then IPv4's. Each further
-/// step would cost a longer stall than its larger packets could make up for.
+/// The sizes to fall back to at a black hole: IPv6's minimum, which passes any tunnel, then IPv4's.
+/// Finer steps would each cost timeouts, and gain little.
 const STEPS: [u32; 2] = [1280, 576];
 /// RFC 1191 3.
 const RETRY_LARGER_AFTER: Duration = Duration::from_secs(600);
@@ -49,8 +49,8 @@ impl PathMtu {
         self.current
     }
 
-    /// The size, and when it was found, if it is less than the interfaces allow. A path is never
-    /// taken to be below the first step on another subflow's word.
+    /// The size, and when it was found, if it is less than the interfaces allow. It is for other
+    /// subflows to start from, and so never below the first step.
     pub fn finding(&self) -> Option<(Instant, u32)> {
         (self.current < self.ceiling).then_some((self.lowered_at, self.current.max(self.steps[0])))
     }

@@ -63,7 +63,7 @@ impl Tcb {
         header
     }
 
-    /// A data segment has no room for SACK blocks, so it settles only an ACK that needs none.
+    /// A data segment has no room for SACK blocks, so it replaces a pending ACK only if that has none.
     pub fn data_header(
         &mut self,
         now: Instant,

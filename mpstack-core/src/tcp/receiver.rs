@@ -16,6 +16,8 @@ use crate::range_set::RangeSet;
 const MAX_HOLES: usize = 4096;
 /// The most ACKs that one batch of segments draws, besides its last.
 const MAX_EARLIER_REPORTS: usize = 256;
+/// An ACK is delayed for a quarter of the RTT, within these bounds. The upper is QUIC's default
+/// (RFC 9000 18.2).
 const MIN_ACK_DELAY: Duration = Duration::from_millis(1);
 const MAX_ACK_DELAY: Duration = Duration::from_millis(25);
 

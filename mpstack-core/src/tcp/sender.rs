@@ -164,7 +164,7 @@ impl Sender {
         let was_idle = self.scoreboard.is_empty();
         if was_idle {
             self.waiting_since = now;
-            // In a crowd its own last sample may be seconds old, and its timers would be wrong.
+            // Among many senders its own last sample may be seconds old, and its timers would be wrong.
             self.share.refresh(&mut self.rtt);
         }
         self.bytes_sent += u64::from(mapping.length);
@@ -264,7 +264,7 @@ impl Sender {
             let is_first = self.recovery.timeouts_in_a_row() == 1;
             let collapsed = self.share.on_timeout(now, self.waiting_since, is_first);
             self.window_resets += u64::from(collapsed && is_first);
-            // In a crowd each has too little in flight for any other way of finding a loss.
+            // Among many senders each has too little in flight for RACK, so timeouts must count as loss.
             if is_first && !collapsed {
                 let lost = in_flight.min(2 * self.mss());
                 self.share.on_lost(lost, self.waiting_since, true);

@@ -2,7 +2,8 @@
 
 /// Saved credit is capped, so that a long download cannot pay for a storm of copies later.
 const MAX_CREDIT: f64 = 32_000.0;
-/// A burst of up to this many bytes may be sent twice: luck decides its time, and a copy costs little.
+/// A burst of up to this many bytes may be sent twice: one loss would dominate its time, and a copy
+/// costs little.
 const SMALL_BURST: u64 = 100_000;
 /// A larger one may repeat this share of its first [`LARGE_BURST`] bytes.
 const BURST_SHARE: f64 = 0.07;

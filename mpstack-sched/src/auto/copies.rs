@@ -16,7 +16,7 @@ const RATE_LIFETIME: f64 = 2.0;
 const SHORT_RTT: f64 = 0.002;
 /// One plan queues at most this many copies.
 const MAX_STEPS: usize = 16;
-/// A copy takes its path about this many seconds, before the offers are compared again.
+/// Copies are queued about this many seconds' worth at a time, and then the offers are compared again.
 const STEP: f64 = 0.001;
 /// ACKs that come closer together than this change too little to plan again for each.
 const PLAN_INTERVAL: Duration = Duration::from_micros(250);

@@ -5,7 +5,7 @@ use crate::{Ack, Flight, Instant, Path};
 
 /// Few enough to follow a change within a few objects, and enough that one stall does not bar a path.
 const SAMPLES: usize = 5;
-/// What is left of a stall's memory after each further flight.
+/// [`History::stall`] is multiplied by this each time the path starts from idle.
 const STALL_FADE: f64 = 0.98;
 /// A delayed ACK covers this many bytes, whose time on the link is no stall.
 const BYTES_PER_ACK: u64 = 3000;

@@ -30,6 +30,7 @@ const MIN_LEAD: f64 = 0.001;
 /// paths with copies, and has the transport take data back from a path that falls silent.
 #[derive(Clone, Debug)]
 pub struct Auto {
+    /// The weight of a path's jitter, loss and lateness in its forecast: 1, or 0 in an ablation.
     caution: f64,
     probes: bool,
     rescues: bool,

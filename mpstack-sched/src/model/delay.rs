@@ -31,7 +31,7 @@ const OVERRULES: usize = 3;
 /// With fewer fresh samples than this a path's delay is in doubt, and old ones fill the gap.
 const ENOUGH_SAMPLES: usize = 8;
 
-/// Packets sent close together meet the same queue and tell the same story, so a group takes one
+/// Packets sent close together meet the same queue and are not independent, so a group takes one
 /// sample per quarter of a round trip, and at most one in this time.
 const MIN_SPACING: Duration = Duration::from_millis(1);
 
@@ -331,7 +331,7 @@ impl Moments {
         let deviation = (square - mean * mean).at_least(0.0).sqrt();
         let third = cube - 3.0 * mean * square + 2.0 * mean.powi(3);
         let skewness = third / deviation.at_least(1.0).powi(3);
-        // That of a further sample from this mean.
+        // Widens the variance to that of a new sample's distance from this estimated mean.
         let further = self.shrunk / samples * (samples + 1.0) / (samples - 1.0).at_least(1.0);
         Some(Summary {
             packets: f64::from(1u32 << group),

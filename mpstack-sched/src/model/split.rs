@@ -21,7 +21,7 @@ const FLIGHT_ROUNDS: f64 = 1.5;
 const MIN_FLIGHT_TIME: f64 = 100e6;
 const SHORTEST_FLIGHT: u32 = 64;
 
-/// No prediction is as exact as this.
+/// Packets that leave within this time are not split: no prediction is that exact.
 const BRIEF: f64 = 100_000.0;
 
 /// When a path will have delivered its next packets, with probability 1 − ε.
@@ -37,7 +37,7 @@ pub(crate) struct PathBound {
     in_flight: u32,
     /// The most bytes that the path is given at a time, whatever its window.
     longest_flight: u64,
-    /// P.
+    /// The paper's P: the one-way propagation delay.
     propagation: f64,
     /// E\[rtt\] of equation 8, and its w.
     rtt: f64,
@@ -161,7 +161,7 @@ impl PathBound {
         self.seen[1].saturating_sub(self.seen[2])
     }
 
-    /// P.
+    /// The paper's P.
     #[inline]
     pub fn propagation(&self) -> f64 {
         self.propagation

@@ -8,7 +8,7 @@ pub(crate) const MAX_RUNS: usize = 48;
 /// The longest burst that a transport hands to a device with segmentation offload.
 const MAX_BURST: u64 = 64 * 1024;
 
-/// A run may be moved by as much as the nearest path sends in this many nanoseconds.
+/// Cuts are aligned to what the nearest path sends in this many nanoseconds.
 const RUN_TIME: u64 = 1_000_000;
 
 /// The path with the lowest smoothed RTT, the first if several have it.

@@ -25,6 +25,7 @@ pub(super) struct Pattern {
 
 impl Pattern {
     pub fn new(stream: u64) -> Self {
+        // Another prime, so that data delivered to the wrong stream does not look right either.
         let shift = stream * 104_729;
         Self { shift }
     }

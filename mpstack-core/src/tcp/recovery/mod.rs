@@ -19,8 +19,10 @@ use crate::congestion::{Class, Rtt, Share, backed_off};
 const DUPLICATE_THRESHOLD: u32 = 3;
 /// What a tail-loss probe allows for a peer that delays the ACK of a lone segment: Linux waits 40 ms.
 const PEER_ACK_DELAY: Duration = Duration::from_millis(45);
+/// What it allows otherwise, beyond two round trips.
 const PROBE_MARGIN: Duration = Duration::from_millis(2);
-/// A hole that outlasts this many timeouts is no chance loss: its segment may be too large to pass.
+/// SACKs postpone the timeout to at most this many times its length. A hole that lasts longer may
+/// be a segment that is too large for the path.
 const MAX_POSTPONEMENT: u32 = 3;
 
 /// The parts of a segment that matter to the sender.
@@ -75,7 +77,8 @@ pub(crate) struct Recovery {
     /// ahead of bulk data.
     resend_due: bool,
     duplicate_acks: u32,
-    /// Assumed once a probe has proved needless. Until then a lost request is repaired 45 ms sooner.
+    /// Set once a tail-loss probe has proved spurious. Until then probes allow for no delayed ACK,
+    /// which repairs a lost request sooner.
     peer_delays_acks: bool,
 }
 
@@ -341,7 +344,7 @@ impl Recovery {
         }
         let limit = match self.resend_due {
             false => flight.share.grant(now, class),
-            // A segment from each of a crowd would by itself keep a slow link overflowing.
+            // One ungranted segment from each of many senders would keep a slow link overflowing.
             true if flight.share.has_company() => flight.share.grant(now, Class::Sparse).min(mss),
             true => flight.share.grant(now, class).max(mss),
         };

@@ -8,7 +8,7 @@ use super::Delivery;
 use crate::congestion::Rtt;
 use crate::tcp::SubflowSeq;
 
-/// A widened reordering window lasts for this many recoveries.
+/// A widened reordering window lasts for this many recoveries (RFC 8985 6.2 step 4).
 const WIDENING_LASTS: u8 = 16;
 
 #[derive(Debug, Default)]
