@@ -8,7 +8,7 @@ use super::Delivery;
 use crate::congestion::Rtt;
 use crate::tcp::SubflowSeq;
 
-/// A widened reordering window lasts for this many recoveries.
+/// A widened reordering window lasts for this many recoveries (RFC 8985 6.2 step 4).
 const WIDENING_LASTS: u8 = 16;
 
 #[derive(Debug, Default)]
@@ -55,7 +55,7 @@ impl Rack {
 
     /// How long after leaving an overtaken segment counts as lost. `loss_is_likely` means that recovery
     /// is under way or three segments were SACKed.
-    pub fn patience(&self, rtt: &Rtt, loss_is_likely: bool) -> Duration {
+    pub fn loss_delay(&self, rtt: &Rtt, loss_is_likely: bool) -> Duration {
         if loss_is_likely && !self.reordering_seen {
             return self.rtt;
         }
