@@ -9,10 +9,9 @@ use anyhow::{Context, Result};
 use mpstack_core::CongestionControl;
 use mpstack_sched::{SchedulerFactory, SchedulerKind};
 
-use super::{Comparison, Contender, Setup, Summary};
+use super::{Comparison, Contender, Setup, Summary, html};
 use crate::{
     parallel::run_all,
-    report,
     scenario::{Household, Scenario, Workload},
     table::printable,
 };
@@ -98,15 +97,15 @@ pub fn run(args: Args) -> Result<()> {
         (scenario.check_size()).with_context(|| args.file.display().to_string())?;
     }
     let cannot_write = |path: &Path| format!("cannot write {}", path.display());
-    let html = args.html.as_deref().map(|path| {
+    let report = args.html.as_deref().map(|path| {
         let file = std::fs::File::create(path).with_context(|| cannot_write(path))?;
         anyhow::Ok((path, file))
     });
-    let html = html.transpose()?;
+    let report = report.transpose()?;
 
     let comparisons = simulate(&args, &scenario, workloads, &schedulers)?;
-    if let Some((path, mut file)) = html {
-        let page = report::html(&scenario, &comparisons)?;
+    if let Some((path, mut file)) = report {
+        let page = html::page(&scenario, &comparisons)?;
         file.write_all(page.as_bytes())
             .with_context(|| cannot_write(path))?;
     }
@@ -120,7 +119,7 @@ pub fn run(args: Args) -> Result<()> {
         };
         return Ok(writeln!(out, "{}", serde_json::to_string_pretty(&json)?)?);
     }
-    writeln!(out, "{}", printable(&report::caption(&scenario)))?;
+    writeln!(out, "{}", printable(&html::caption(&scenario)))?;
     for comparison in &comparisons {
         write!(out, "\n{}\n{}", comparison.title(), comparison.table())?;
         for Contender { name, runs } in comparison.contenders.iter().filter(|_| args.links) {

@@ -5,6 +5,7 @@ mod command;
 mod fetch;
 mod flows;
 mod household;
+mod html;
 mod linux_buffers;
 mod meter;
 mod piecemeal;

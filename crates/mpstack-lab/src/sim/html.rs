@@ -1,16 +1,13 @@
 //! The self-contained HTML report of `sim`.
 
-mod chart;
-
 use std::fmt::Write;
 
 use anyhow::Result;
 
-pub use chart::{Chart, Series};
-
+use super::{Comparison, PathSample, SegmentTrip, Timeline};
 use crate::{
+    report::{Chart, Series},
     scenario::{Scenario, Workload},
-    sim::{Comparison, PathSample, SegmentTrip, Timeline},
     table::{Table, printable},
 };
 
@@ -18,7 +15,7 @@ use crate::{
 const MAX_UNFOLDED: usize = 4;
 
 /// One line on what was run.
-pub(crate) fn caption(scenario: &Scenario) -> String {
+pub(super) fn caption(scenario: &Scenario) -> String {
     let (name, seed, cc) = (
         &scenario.name,
         scenario.seed,
@@ -33,7 +30,7 @@ pub(crate) fn caption(scenario: &Scenario) -> String {
 }
 
 /// The whole page. It has no script and loads nothing.
-pub(crate) fn html(scenario: &Scenario, comparisons: &[Comparison<'_>]) -> Result<String> {
+pub(super) fn page(scenario: &Scenario, comparisons: &[Comparison<'_>]) -> Result<String> {
     let (name, caption) = (escape(&scenario.name), escape(&caption(scenario)));
     let mut page = format!(
         "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n\

@@ -1,4 +1,4 @@
-//! Plots as SVG.
+//! Line plots as SVG, for the reports of `sim` and `reproduce`.
 
 use anyhow::Result;
 use plotters::prelude::*;
