@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use crate::stats::{quantile, rounded};
+use crate::stats::{millis, quantile, rounded};
 
 /// What became of the datagrams that one flow sent to an echo, numbered from 0 in their order.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -83,7 +83,7 @@ impl Echoes {
             self.last_arrival = now;
         }
         if self.timed.contains(sent_at) {
-            (self.round_trips_ms).push((now - *sent_at).as_secs_f64() * 1e3);
+            self.round_trips_ms.push(millis(now - *sent_at));
             self.reordered += usize::from(number < self.highest);
         }
         self.highest = self.highest.max(number);
@@ -118,7 +118,7 @@ impl CallFigures {
             lost: (sent - times.len()) as f64 / sent.max(1) as f64,
             p50_ms: percentile(0.5),
             p99_ms: percentile(0.99),
-            longest_gap_ms: rounded(longest_gap.as_secs_f64() * 1e3),
+            longest_gap_ms: rounded(millis(longest_gap)),
             reordered: reordered as f64 / times.len().max(1) as f64,
             faulty: flows.iter().map(|flow| flow.faulty).sum(),
         })

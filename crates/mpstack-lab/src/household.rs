@@ -7,7 +7,7 @@ use serde::Serialize;
 use crate::{
     calls::{CallFigures, Echoes},
     scenario::{Household, Scenario},
-    stats::{mean, quantile, rounded},
+    stats::{mean, millis, quantile, rounded},
     table::Table,
 };
 
@@ -167,7 +167,7 @@ impl Figures {
             fetch_p50_ms: pooled(|run| &run.fetch_ms, 0.5),
             dropped: average(&Record::dropped),
             jain: average(&|run| jain(&run.flow_bytes[0][0]).min(jain(&run.flow_bytes[0][1]))),
-            longest_stall_ms: rounded(longest_stall.unwrap_or_default().as_secs_f64() * 1e3),
+            longest_stall_ms: rounded(millis(longest_stall.unwrap_or_default())),
             rival_share: (!scenario.rivals.is_empty())
                 .then(|| average(&|run| run.rival_share(scenario))),
             calls: CallFigures::new(runs.iter().flat_map(|run| &run.echoes[..household.calls])),

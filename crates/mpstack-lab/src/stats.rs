@@ -1,5 +1,7 @@
 //! Statistics over samples and over runs.
 
+use std::time::Duration;
+
 use statrs::{
     distribution::{ContinuousCDF, StudentsT},
     statistics::{Data, OrderStatistics, Statistics},
@@ -56,6 +58,16 @@ impl Estimate {
 /// Rounds to three decimals, for output.
 pub fn rounded(value: f64) -> f64 {
     (value * 1e3).round() / 1e3
+}
+
+/// A time as a sample, in milliseconds.
+pub(crate) fn millis(time: Duration) -> f64 {
+    time.as_secs_f64() * 1e3
+}
+
+/// How much each counter has grown.
+pub(crate) fn differences(after: &[u64], before: &[u64]) -> Vec<u64> {
+    after.iter().zip(before).map(|(a, b)| a - b).collect()
 }
 
 #[cfg(test)]

@@ -16,7 +16,7 @@ use super::{
 use crate::{
     parallel,
     report::Chart,
-    scenario::{Objects, PathSpec, Scenario, Workload},
+    scenario::{Objects, PathSpec, Scenario, Workload, frames_ms},
     sim::Setup,
 };
 
@@ -128,7 +128,7 @@ impl Lab {
 
 /// A path whose queue holds so many full frames.
 pub(super) fn path(rate_mbit: f64, rtt_ms: f64, queue_packets: u32) -> PathSpec {
-    let queue_ms = f64::from(queue_packets) * 1514.0 * 8e-3 / rate_mbit;
+    let queue_ms = frames_ms(queue_packets.into(), rate_mbit);
     PathSpec {
         queue_ms,
         ..PathSpec::new("path", rate_mbit, rtt_ms)

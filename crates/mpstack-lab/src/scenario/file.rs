@@ -118,7 +118,7 @@ pub(super) fn parse(source: &Source<'_>) -> Result<Scenario> {
         origin: None,
     };
     if scenario.tcp.linux_buffers
-        && let Some(Workload::Household(_) | Workload::Burst(_)) = scenario.workload
+        && (scenario.workload.as_ref()).is_some_and(Workload::has_many_flows)
     {
         let cause = "linux_buffers does not apply to the tunnel's workloads, household and burst";
         return Err(source.error(workload_span.unwrap_or_default(), cause));

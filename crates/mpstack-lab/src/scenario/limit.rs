@@ -4,10 +4,12 @@ use std::time::Duration;
 
 use super::{Action, Household, Objects, PathSpec, Scenario};
 
-/// A 1,514-byte frame carries 1,420 bytes after the IPv4, TCP, timestamp and DSS headers.
-const PAYLOAD_SHARE: f64 = 1420.0 / 1514.0;
+/// A full Ethernet frame without its checksum, as the link model counts it.
+pub(crate) const FRAME_BYTES: f64 = 1514.0;
+/// A full frame carries 1,420 bytes after the IPv4, TCP, timestamp and DSS headers.
+const PAYLOAD_SHARE: f64 = 1420.0 / FRAME_BYTES;
 /// What acknowledgements take of the opposite link: a 78-byte frame for every two full ones.
-const ACK_SHARE: f64 = 78.0 / (2.0 * 1514.0);
+const ACK_SHARE: f64 = 78.0 / (2.0 * FRAME_BYTES);
 /// Beside rivals, the clients are due this much of an equal share of the link. With one rival that
 /// is 35%, of which 85% is the 30% that they must hold against CUBIC.
 const DUE_BESIDE_RIVALS: f64 = 0.7;
@@ -102,4 +104,9 @@ impl Scenario {
 
 fn payload_mbit(path: &PathSpec, upload: bool) -> f64 {
     path.link(upload, Duration::ZERO).sustained_mbit() * PAYLOAD_SHARE
+}
+
+/// The milliseconds in which a link of `mbit` sends so many full frames.
+pub(crate) fn frames_ms(frames: f64, mbit: f64) -> f64 {
+    frames * FRAME_BYTES * 8e-3 / mbit
 }

@@ -19,6 +19,7 @@ use mpstack_core::CongestionControl;
 use mpstack_sim::{LinkConfig, Trace};
 
 pub use built_in::{BUILT_IN, print_built_in};
+pub(crate) use limit::{FRAME_BYTES, frames_ms};
 pub use neighbours::{Load, Rival};
 pub use origin::Origin;
 pub use source::read_trace;
@@ -297,7 +298,7 @@ impl PathSpec {
     /// The link towards the client, starting `trace_offset` into its trace if it has one.
     pub fn downlink(&self, trace_offset: Duration) -> LinkConfig {
         self.link(false, trace_offset)
-            .jitter(millis(self.jitter_ms))
+            .jitter(from_millis(self.jitter_ms))
     }
 
     /// The link towards the server, starting `trace_offset` into its trace if it has one.
@@ -322,11 +323,11 @@ impl PathSpec {
             };
             link = link.policer(mbit, policer.bytes);
         }
-        link.delay(millis(self.rtt_ms / 2.0))
-            .queue(millis(self.queue_ms))
+        link.delay(from_millis(self.rtt_ms / 2.0))
+            .queue(from_millis(self.queue_ms))
             .loss(self.loss)
-            .loss_bursts(millis(self.loss_burst_ms))
-            .grants(millis(self.grant_ms))
+            .loss_bursts(from_millis(self.loss_burst_ms))
+            .grants(from_millis(self.grant_ms))
     }
 
     fn is_random(&self) -> bool {
@@ -334,6 +335,6 @@ impl PathSpec {
     }
 }
 
-fn millis(millis: f64) -> Duration {
+fn from_millis(millis: f64) -> Duration {
     Duration::from_secs_f64(millis / 1e3)
 }

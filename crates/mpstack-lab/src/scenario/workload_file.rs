@@ -121,7 +121,7 @@ impl Checker<'_> {
         *count = whole("count", &table.count, 1)?.map_or(*count, |n| n as u32);
         *warm = whole("warm", &table.warm, 0)?.map_or(*warm, |n| n as u32);
         let gap_ms = source.number("gap_ms", &table.gap_ms, 0.0..=3_600_000.0)?;
-        *gap = gap_ms.map_or(*gap, super::millis);
+        *gap = gap_ms.map_or(*gap, super::from_millis);
 
         self.check_total(f64::from(*count + *warm) * sizes.iter().sum::<u64>() as f64)
     }
@@ -196,7 +196,7 @@ impl Checker<'_> {
             chats: chats.map_or(usual.chats, |n| n as usize),
             fetches: fetches.map_or(usual.fetches, |n| n as usize),
             fetch_size: size.unwrap_or(usual.fetch_size),
-            fetch_interval: every_ms.map_or(usual.fetch_interval, super::millis),
+            fetch_interval: every_ms.map_or(usual.fetch_interval, super::from_millis),
             settle: (self.seconds("settle_s", &table.settle_s, 0.0)?).unwrap_or(usual.settle),
             duration: (self.seconds("seconds", &table.seconds, 0.1)?).unwrap_or(usual.duration),
         })

@@ -11,12 +11,12 @@ use super::{
     fetch::STALL_LIMIT,
     flows::{Answer, Flows, Kind},
     surroundings::Surroundings,
-    workloads::millis,
 };
 use crate::{
     calls::Echoes,
     household::Record,
     scenario::{Burst, Household},
+    stats::{differences, millis},
 };
 
 /// Something that the household does at a set time.
@@ -259,8 +259,4 @@ impl Counts {
             ..Outcome::default()
         }
     }
-}
-
-fn differences(after: &[u64], before: &[u64]) -> Vec<u64> {
-    after.iter().zip(before).map(|(a, b)| a - b).collect()
 }

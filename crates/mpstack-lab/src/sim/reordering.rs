@@ -2,7 +2,7 @@
 
 use std::{cmp::Reverse, collections::BinaryHeap, ops::Range, time::Duration};
 
-use super::workloads::millis;
+use crate::stats::millis;
 
 /// Buckets are 2% wide, from a microsecond to over an hour.
 const BUCKET_RATIO: f64 = 1.02;

@@ -6,9 +6,10 @@ use anyhow::Result;
 use mpstack_core::{CongestionControl, ConnectionConfig};
 use mpstack_sim::{LinkStats, Network, Side, Socket};
 
-use super::{Setup, setup::ENDLESS, workloads::millis};
+use super::{Setup, setup::ENDLESS};
 use crate::{
     scenario::{Action, Rival},
+    stats::millis,
     table::printable,
 };
 

@@ -4,10 +4,8 @@ use std::{cell::RefCell, rc::Rc, time::Duration};
 
 use mpstack_sim::{Delivery, Network, Socket};
 
-use super::{
-    meter::{Live, subflows_by_path},
-    workloads::millis,
-};
+use super::meter::{Live, subflows_by_path};
+use crate::stats::millis;
 
 /// As many as a plot can show.
 const MAX_SEGMENTS: usize = 1500;

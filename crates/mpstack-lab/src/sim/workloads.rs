@@ -9,7 +9,10 @@ use super::{
     Outcome, Setup, fetch::Fetcher, household, meter::Meter, player::Player, setup::ENDLESS,
     surroundings::Surroundings,
 };
-use crate::scenario::{Bulk, Dash, Page, Workload};
+use crate::{
+    scenario::{Bulk, Dash, Page, Workload},
+    stats::millis,
+};
 
 pub(super) fn run(setup: &Setup, net: &mut Network) -> Result<Outcome> {
     match &setup.workload {
@@ -163,8 +166,4 @@ fn play(net: &mut Network, fetcher: &Fetcher, mut meter: Meter, dash: &Dash) -> 
         times_ms: times.iter().copied().map(millis).collect(),
         ..meter.finish(net, times.iter().sum())
     })
-}
-
-pub(super) fn millis(time: Duration) -> f64 {
-    time.as_secs_f64() * 1e3
 }

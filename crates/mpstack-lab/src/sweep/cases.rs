@@ -11,7 +11,7 @@ use mpstack_core::CongestionControl;
 use rand::{Rng, SeedableRng, seq::SliceRandom};
 use rand_chacha::ChaCha8Rng;
 
-use crate::scenario::read_trace;
+use crate::scenario::{frames_ms, read_trace};
 
 /// A queue of fewer frames than this is no network that anybody builds.
 pub(super) const MIN_QUEUE_FRAMES: f64 = 10.0;
@@ -228,7 +228,7 @@ impl RandomPath {
         Self {
             mbit,
             rtt_ms,
-            queue_ms: f64::max(queue_ms, MIN_QUEUE_FRAMES * 1514.0 * 8e-3 / mbit).ceil(),
+            queue_ms: f64::max(queue_ms, frames_ms(MIN_QUEUE_FRAMES, mbit)).ceil(),
             loss: if is_lossy {
                 f64::from(rng.random_range(1..=20)) / 1e3
             } else {

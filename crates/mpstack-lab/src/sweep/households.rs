@@ -6,6 +6,7 @@ use rand::{Rng, seq::IndexedRandom};
 use rand_chacha::ChaCha8Rng;
 
 use super::cases::{Case, MIN_QUEUE_FRAMES, Recipe, log_uniform};
+use crate::scenario::{FRAME_BYTES, frames_ms};
 
 const RATE_MBIT: std::ops::Range<f64> = 0.3..300.0;
 /// The line behind a policer.
@@ -107,7 +108,7 @@ impl Draft {
         self.key("rate_mbit", tenths(down * line), " | #");
         self.key("up_mbit", tenths(up * line), "/#M");
         self.key("rtt_ms", rtt_ms, " #ms");
-        let least_ms = MIN_QUEUE_FRAMES * 1514.0 * 8e-3 / up;
+        let least_ms = frames_ms(MIN_QUEUE_FRAMES, up);
         let queue_ms = log_uniform(rng, 10.0..1000.0).max(least_ms);
         self.key("queue_ms", queue_ms.ceil(), " q#");
         if is_policed {
@@ -116,7 +117,7 @@ impl Draft {
             self.key("policer_up_mbit", up, "/#M");
             self.key(
                 "policer_bytes",
-                bucket.max(MIN_QUEUE_FRAMES * 1514.0).round(),
+                bucket.max(MIN_QUEUE_FRAMES * FRAME_BYTES).round(),
                 " #B",
             );
         }

@@ -7,11 +7,14 @@ use crate::household::Figures;
 /// What a daemon may hold for each stalled connection outside `--max-memory`; see `docs/daemon.md`.
 const CONNECTION_BYTES: f64 = 128e3;
 
+/// Reads one figure of a trial, if the trial has it.
+pub type Figure = fn(&Measurement) -> Option<f64>;
+
 /// A figure, and how far it may go.
 #[derive(Clone, Copy)]
 pub struct Bound {
     pub target: &'static str,
-    pub figure: fn(&Measurement) -> Option<f64>,
+    pub figure: Figure,
     pub is_upper: bool,
     pub limit: Limit,
 }
@@ -27,7 +30,7 @@ pub enum Limit {
     Physical(f64),
 }
 
-fn at_most(target: &'static str, figure: fn(&Measurement) -> Option<f64>, limit: Limit) -> Bound {
+fn at_most(target: &'static str, figure: Figure, limit: Limit) -> Bound {
     Bound {
         target,
         figure,
@@ -36,7 +39,7 @@ fn at_most(target: &'static str, figure: fn(&Measurement) -> Option<f64>, limit:
     }
 }
 
-fn at_least(target: &'static str, figure: fn(&Measurement) -> Option<f64>, limit: Limit) -> Bound {
+fn at_least(target: &'static str, figure: Figure, limit: Limit) -> Bound {
     Bound {
         is_upper: false,
         ..at_most(target, figure, limit)

@@ -2,10 +2,10 @@
 
 use serde::Serialize;
 
-use super::bounds::{Bound, Limit};
+use super::bounds::{Bound, Figure, Limit};
 use super::contender::{Kind, Settings};
 use super::results::{Cell, Row};
-use super::trial::{AGGREGATION_BYTES, Measurement, Trial};
+use super::trial::{AGGREGATION_BYTES, Trial};
 use crate::table::Table;
 
 /// One figure against its bound.
@@ -19,7 +19,6 @@ pub struct Check {
     pub met: bool,
 }
 
-type Figure = fn(&Measurement) -> Option<f64>;
 const MEAN: Figure = |measured| measured.mean_ms;
 const P95: Figure = |measured| measured.p95_ms;
 const GOODPUT: Figure = |measured| measured.goodput_mbit;
@@ -271,6 +270,7 @@ pub fn to_text(checks: &[Check]) -> String {
 #[cfg(test)]
 mod tests {
     use super::super::contender::Contender;
+    use super::super::trial::Measurement;
     use super::*;
     use crate::scenario::{Objects, Scenario};
 

@@ -11,11 +11,12 @@ use anyhow::{Result, bail};
 use nix::errno::Errno;
 
 use super::super::contender::Contender;
-use super::super::trial::{Measurement, Trial, millis};
+use super::super::trial::{Measurement, Trial};
 use super::udp_links::UdpLink;
 use crate::live::http::{HttpClient, HttpServer, Transfer};
 use crate::live::testbed::{Namespace, Transport};
 use crate::scenario::Scenario;
+use crate::stats::millis;
 
 const ANY_PORT: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 0);
 

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow};
 
 use super::super::route::Entrance;
-use super::millis;
 use crate::live::http::HttpClient;
 use crate::scenario::Household;
+use crate::stats::millis;
 
 /// Exchanges of one kind. Dropping it starts no more of them; those under way end with their
 /// connections.

@@ -5,8 +5,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-use super::{EXCHANGE_BYTES, Measurement, Session, millis};
+use super::{EXCHANGE_BYTES, Measurement, Session};
 use crate::live::http::{HttpClient, Transfer};
+use crate::stats::millis;
 
 /// Each round cuts at another instant.
 pub const ROUNDS: u32 = 3;

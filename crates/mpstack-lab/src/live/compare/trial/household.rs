@@ -7,12 +7,13 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow};
 
 use super::exchanges::{Exchanges, fetch_one};
-use super::{Measurement, Session, millis};
+use super::{Measurement, Session};
 use crate::household::{Figures, Record};
 use crate::live::http::{HttpClient, Transfer};
 use crate::live::testbed::Direction;
 use crate::live::udp::{Call, Echo};
 use crate::scenario::{Burst, Household, Load};
+use crate::stats::{differences, millis};
 
 /// Each client's downloads, then its uploads.
 struct Transfers(Vec<[Vec<Transfer>; 2]>);
@@ -170,11 +171,11 @@ impl Counts {
     }
 
     fn since(&self, before: &Self) -> Record {
-        let each = |a: &[u64], b: &[u64]| a.iter().zip(b).map(|(a, b)| a - b).collect();
         let clients = self.flow_bytes.iter().zip(&before.flow_bytes);
         Record {
-            flow_bytes: (clients.map(|(a, b)| [0, 1].map(|way| each(&a[way], &b[way])))).collect(),
-            rival_bytes: each(&self.rival_bytes, &before.rival_bytes),
+            flow_bytes: (clients.map(|(a, b)| [0, 1].map(|way| differences(&a[way], &b[way]))))
+                .collect(),
+            rival_bytes: differences(&self.rival_bytes, &before.rival_bytes),
             frames: [0, 1].map(|way| self.frames[way] - before.frames[way]),
             refused: [0, 1].map(|way| self.refused[way] - before.refused[way]),
             ..Record::default()

@@ -264,7 +264,3 @@ fn direction(upload: bool) -> Direction {
         Direction::Down
     }
 }
-
-pub fn millis(time: std::time::Duration) -> f64 {
-    time.as_secs_f64() * 1e3
-}

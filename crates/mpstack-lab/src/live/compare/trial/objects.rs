@@ -5,9 +5,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-use super::{EXCHANGE_BYTES, Measurement, Session, direction, millis};
+use super::{EXCHANGE_BYTES, Measurement, Session, direction};
 use crate::live::http::{HttpClient, Transfer};
 use crate::scenario::Objects;
+use crate::stats::millis;
 
 pub fn run(session: &Session<'_>, objects: &Objects) -> Result<Measurement> {
     let mut client = session.connect()?;

@@ -6,10 +6,11 @@ use std::time::Instant;
 
 use anyhow::Result;
 
-use super::{Measurement, Session, millis};
+use super::{Measurement, Session};
 use crate::live::http::DistantSite;
 use crate::live::testbed::Direction;
 use crate::scenario::{Objects, Origin};
+use crate::stats::millis;
 
 pub fn run(session: &Session<'_>, objects: &Objects, origin: Origin) -> Result<Measurement> {
     let site = Arc::new(DistantSite::new(origin, objects.size)?);
