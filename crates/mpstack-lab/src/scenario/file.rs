@@ -8,6 +8,7 @@ use toml::Spanned;
 
 use super::{
     Action, Event, PathSpec, Policer, Scenario, Tcp, Workload,
+    caps::MAX_SECONDS,
     neighbours::{self, ClientTable, RivalTable},
     origin::OriginTable,
     source::{Field, Number, Source},
@@ -21,7 +22,6 @@ const BUFFER_BYTES: RangeInclusive<u64> = 4096..=512 << 20;
 const BUCKET_BYTES: RangeInclusive<u64> = 1514..=1_000_000_000;
 /// Every whole number up to here survives being read as a float.
 const MAX_SEED: u64 = (1 << 53) - 1;
-pub(super) const MAX_SECONDS: f64 = 86_400.0;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -236,24 +236,10 @@ fn policer(source: &Source<'_>, spanned: &Spanned<PathTable>) -> Result<Option<P
     }
 }
 
-pub(super) fn path_named(
-    source: &Source<'_>,
-    spanned: &Spanned<String>,
-    paths: &[PathSpec],
-) -> Result<usize> {
-    let name = spanned.get_ref();
-    let index = paths.iter().position(|path| path.name == *name);
-    index.ok_or_else(|| {
-        let names: Vec<_> = paths.iter().map(|path| &path.name).collect();
-        let cause = format!("no path is named {name:?}; the paths are {names:?}");
-        source.error(spanned.span(), cause)
-    })
-}
-
 fn event(source: &Source<'_>, spanned: &Spanned<EventTable>, paths: &[PathSpec]) -> Result<Event> {
     let table = spanned.get_ref();
     let at = Duration::from_secs_f64(source.in_range("at_s", &table.at_s, 0.0..=MAX_SECONDS)?);
-    let path = path_named(source, &table.path, paths)?;
+    let path = source.path_named(&table.path, paths)?;
     let down_mbit = source.number("rate_mbit", &table.rate_mbit, RATE_MBIT)?;
     let up_mbit = source.number("up_mbit", &table.up_mbit, RATE_MBIT)?;
     let loss = loss(source, &table.loss)?;

@@ -1,6 +1,7 @@
 //! Scenarios: the links, what happens to them and the traffic, for `sim` and `compare` alike.
 
 mod built_in;
+mod caps;
 mod file;
 mod limit;
 mod neighbours;
@@ -264,10 +265,10 @@ impl Scenario {
             if !self.clients.is_empty() && !workload.has_many_flows() {
                 bail!("[[client]] needs a workload of kind \"household\" or \"burst\"");
             }
-            if bytes > workload_file::MAX_TOTAL_BYTES {
+            if bytes > caps::MAX_TOTAL_BYTES {
                 bail!("at these rates, a {workload} moves more than the limit of 100 GB");
             }
-            if samples * f64::from(self.run_count()) > workload_file::MAX_OBJECTS as f64 {
+            if samples * f64::from(self.run_count()) > caps::MAX_OBJECTS as f64 {
                 bail!("all runs together time more than the limit of 1,000,000 objects");
             }
         }

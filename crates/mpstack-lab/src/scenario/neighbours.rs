@@ -8,9 +8,8 @@ use toml::Spanned;
 
 use super::{
     PathSpec,
-    file::{MAX_SECONDS, path_named},
+    caps::{MAX_FLOWS, MAX_SECONDS},
     source::{Number, Source},
-    workload_file::MAX_FLOWS,
 };
 
 const MAX_TABLES: usize = 8;
@@ -76,7 +75,7 @@ pub(super) fn rivals(
     each(source, "rival", tables, |table| {
         let start = source.number("start_s", &table.start_s, 0.0..=MAX_SECONDS)?;
         Ok(Rival {
-            path: path_named(source, &table.path, paths)?,
+            path: source.path_named(&table.path, paths)?,
             upload: table.upload,
             start: Duration::from_secs_f64(start.unwrap_or(0.0)),
         })

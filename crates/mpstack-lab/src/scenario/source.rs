@@ -12,6 +12,8 @@ use anyhow::{Context, Result, anyhow, bail};
 use mpstack_sim::Trace;
 use toml::Spanned;
 
+use super::PathSpec;
+
 const MAX_SCENARIO_BYTES: u64 = 4_000_000;
 const MAX_TRACE_BYTES: u64 = 200_000_000;
 
@@ -108,6 +110,17 @@ impl<'a> Source<'a> {
         choice.copied().ok_or_else(|| {
             let cause = format!("{key} must be one of {}, not {found:?}", choices.join(", "));
             self.error(word.span(), cause)
+        })
+    }
+
+    /// The index of the path that has this name.
+    pub fn path_named(&self, spanned: &Spanned<String>, paths: &[PathSpec]) -> Result<usize> {
+        let name = spanned.get_ref();
+        let index = paths.iter().position(|path| path.name == *name);
+        index.ok_or_else(|| {
+            let names: Vec<_> = paths.iter().map(|path| &path.name).collect();
+            let cause = format!("no path is named {name:?}; the paths are {names:?}");
+            self.error(spanned.span(), cause)
         })
     }
 

@@ -2,7 +2,7 @@
 
 use std::{fmt, iter::repeat_n, str::FromStr, time::Duration};
 
-use super::{Load, workload_file::MAX_FLOWS};
+use super::{Load, caps::MAX_FLOWS};
 
 /// The traffic of a scenario. It starts once every subflow has joined.
 #[derive(Clone, Debug, PartialEq)]

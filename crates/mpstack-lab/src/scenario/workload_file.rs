@@ -11,15 +11,12 @@ use toml::Spanned;
 
 use super::{
     Bulk, Burst, Cadence, Dash, Household, Load, Objects, Page, Workload,
-    file::MAX_SECONDS,
+    caps::{MAX_FLOWS, MAX_OBJECTS, MAX_SECONDS, MAX_TOTAL_BYTES},
     source::{Field, Number, Source},
 };
 
 const OBJECT_BYTES: RangeInclusive<u64> = 1..=10_000_000_000;
-pub(super) const MAX_OBJECTS: u64 = 1_000_000;
 const MAX_PAGE_OBJECTS: usize = 1000;
-pub(super) const MAX_TOTAL_BYTES: f64 = 1e11;
-pub(super) const MAX_FLOWS: u64 = 1000;
 const MAX_CALLS: u64 = 100;
 const KINDS: [&str; 8] = [
     "objects",

@@ -2,6 +2,7 @@
 
 mod calls;
 mod command;
+mod entrant;
 mod fetch;
 mod flows;
 mod household;
@@ -20,9 +21,10 @@ mod tunnel;
 mod workloads;
 
 pub use command::{Args, parse_schedulers, run};
+pub use entrant::Entrant;
 pub use meter::Outcome;
 pub use player::Playback;
 pub use reordering::Delays;
-pub use setup::{Entrant, Setup};
+pub use setup::Setup;
 pub use summary::{Comparison, Contender, Summary, compare};
 pub use timeline::{PathSample, SegmentTrip, Timeline};

@@ -3,9 +3,7 @@
 use std::{fs::File, io::BufWriter, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, bail};
-use mpstack_core::{
-    CongestionControl, ConnectionConfig, ControllerFactory, EndpointConfig, IdleRestart,
-};
+use mpstack_core::{ConnectionConfig, EndpointConfig, IdleRestart};
 use mpstack_sched::SchedulerFactory;
 use mpstack_sim::{Network, Path, Side, Socket};
 use rand::{Rng, SeedableRng};
@@ -17,57 +15,6 @@ use crate::scenario::{Scenario, Workload};
 const JOIN_LIMIT: Duration = Duration::from_secs(120);
 /// More than any bulk transfer gets through.
 pub(super) const ENDLESS: u64 = 1 << 60;
-
-/// A scheduler and congestion control under a name, for a comparison or a sweep.
-#[derive(Clone, Debug)]
-#[must_use]
-pub struct Entrant {
-    pub(crate) name: String,
-    scheduler: SchedulerFactory,
-    algorithm: Option<CongestionControl>,
-    controller: Option<ControllerFactory>,
-}
-
-impl Entrant {
-    /// The default scheduler, with the scenario's congestion control.
-    pub fn new(name: impl Into<String>) -> Self {
-        Self {
-            name: name.into(),
-            scheduler: SchedulerFactory::default(),
-            algorithm: None,
-            controller: None,
-        }
-    }
-
-    /// A built-in scheduler, or your own.
-    pub fn scheduler(mut self, scheduler: impl Into<SchedulerFactory>) -> Self {
-        self.scheduler = scheduler.into();
-        self
-    }
-
-    /// A built-in algorithm.
-    pub fn congestion_control(mut self, algorithm: CongestionControl) -> Self {
-        (self.algorithm, self.controller) = (Some(algorithm), None);
-        self
-    }
-
-    /// Congestion control of your own.
-    pub fn controller(mut self, factory: ControllerFactory) -> Self {
-        self.controller = Some(factory);
-        self
-    }
-
-    pub(crate) fn setup(&self, scenario: &Scenario, workload: &Workload) -> Setup {
-        let mut setup = Setup::new(scenario, workload, self.scheduler.clone());
-        if let Some(algorithm) = self.algorithm {
-            setup.config = setup.config.congestion_control(algorithm);
-        }
-        if let Some(factory) = &self.controller {
-            setup.config = setup.config.controller(factory.clone());
-        }
-        setup
-    }
-}
 
 /// Everything that decides a run. The same setup gives the same outcome.
 #[derive(Clone, Debug)]

@@ -5,7 +5,7 @@ mod households;
 mod score;
 mod verdicts;
 
-use std::{fmt, io::Write, path::PathBuf};
+use std::{io::Write, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args as _, Command, FromArgMatches, value_parser};
@@ -15,10 +15,7 @@ use mpstack_sched::{Auto, SchedulerFactory, SchedulerKind};
 pub use cases::{Case, Group, Recipe};
 pub use score::{Ranking, Score, Times, Variant, WorstCase, rank};
 
-use crate::{
-    sim::{Entrant, parse_schedulers},
-    table::{Table, printable},
-};
+use crate::sim::{Entrant, parse_schedulers};
 
 /// The flags of `sweep`.
 #[derive(clap::Args)]
@@ -159,57 +156,4 @@ fn ablations() -> impl Iterator<Item = Variant> {
         let factory = SchedulerFactory::new(move || Box::new(auto.clone()));
         (format!("auto, no {mechanism}"), factory)
     })
-}
-
-impl fmt::Display for Ranking {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let headings = [
-            "scheduler",
-            "mean ms",
-            "p95 ms",
-            "within 10% of best path",
-            "duplicates",
-        ];
-        let mut table = Table::new(1, &headings);
-        let mut row = |name: &str, times: Times, within: f64, duplicates: f64| {
-            table.row([
-                name.to_owned(),
-                format!("{:.1}", times.mean_ms),
-                format!("{:.1}", times.p95_ms),
-                format!("{:.1}%", within * 100.0),
-                format!("{:.1}%", duplicates * 100.0),
-            ]);
-        };
-        row("best path alone", self.best_single_path, 1.0, 0.0);
-        for score in &self.results {
-            row(
-                &score.scheduler,
-                score.times,
-                score.within_10_percent,
-                score.duplicate_share,
-            );
-        }
-        write!(f, "{} {}\n{table}", self.cases, self.group)?;
-        for score in self.results.iter().filter(|score| !score.worst.is_empty()) {
-            writeln!(
-                f,
-                "\nworst for {}, against the best path alone:",
-                score.scheduler
-            )?;
-            for WorstCase {
-                case,
-                summary,
-                ratio,
-                mean_ms,
-            } in &score.worst
-            {
-                writeln!(
-                    f,
-                    "  {case:8} {ratio:5.2}x {mean_ms:7.1} ms  {}",
-                    printable(summary)
-                )?;
-            }
-        }
-        Ok(())
-    }
 }

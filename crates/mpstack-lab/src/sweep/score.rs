@@ -1,6 +1,6 @@
 //! Running a sweep's cases, and ranking the schedulers.
 
-use std::path::Path;
+use std::{fmt, path::Path};
 
 use anyhow::{Context, Result};
 use mpstack_sched::SchedulerFactory;
@@ -12,6 +12,7 @@ use crate::{
     scenario::Scenario,
     sim::{Entrant, Outcome, Setup},
     stats::{self, geometric_mean, rounded},
+    table::{Table, printable},
 };
 
 /// How much slower than the best single path still counts as keeping up with it.
@@ -178,5 +179,58 @@ impl Times {
             mean_ms: rounded(geometric_mean(&means)),
             p95_ms: rounded(geometric_mean(&tails)),
         }
+    }
+}
+
+impl fmt::Display for Ranking {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let headings = [
+            "scheduler",
+            "mean ms",
+            "p95 ms",
+            "within 10% of best path",
+            "duplicates",
+        ];
+        let mut table = Table::new(1, &headings);
+        let mut row = |name: &str, times: Times, within: f64, duplicates: f64| {
+            table.row([
+                name.to_owned(),
+                format!("{:.1}", times.mean_ms),
+                format!("{:.1}", times.p95_ms),
+                format!("{:.1}%", within * 100.0),
+                format!("{:.1}%", duplicates * 100.0),
+            ]);
+        };
+        row("best path alone", self.best_single_path, 1.0, 0.0);
+        for score in &self.results {
+            row(
+                &score.scheduler,
+                score.times,
+                score.within_10_percent,
+                score.duplicate_share,
+            );
+        }
+        write!(f, "{} {}\n{table}", self.cases, self.group)?;
+        for score in self.results.iter().filter(|score| !score.worst.is_empty()) {
+            writeln!(
+                f,
+                "\nworst for {}, against the best path alone:",
+                score.scheduler
+            )?;
+            for WorstCase {
+                case,
+                summary,
+                ratio,
+                mean_ms,
+            } in &score.worst
+            {
+                writeln!(
+                    f,
+                    "  {case:8} {ratio:5.2}x {mean_ms:7.1} ms  {}",
+                    printable(summary)
+                )?;
+            }
+        }
+        Ok(())
     }
 }

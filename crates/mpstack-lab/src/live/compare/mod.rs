@@ -1,5 +1,6 @@
 //! `compare`: a scenario on real packets, for plain TCP, Linux's MPTCP and `mpstackd`.
 
+mod args;
 mod bounds;
 mod cases;
 mod contender;
@@ -22,9 +23,9 @@ use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
 use super::testbed::{acquire_privilege, find_tool, raise_descriptor_limit, raise_priority};
+pub use args::CompareArgs;
 use contender::Kind;
 pub use demo::demo;
-pub use plan::CompareArgs;
 use results::Cell;
 use trial::Trial;
 

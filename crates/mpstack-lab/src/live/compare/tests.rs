@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use clap::Parser;
 
-use super::plan::Choice;
+use super::args::Choice;
 use super::trial::Measurement;
 use super::*;
 use crate::household::{Figures, Record};

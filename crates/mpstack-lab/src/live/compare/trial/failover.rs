@@ -1,5 +1,6 @@
 //! How long traffic stalls when a path silently fails.
 
+use std::fmt;
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
@@ -29,6 +30,16 @@ pub enum Interrupted {
 
 impl Interrupted {
     pub const ALL: [Self; 3] = [Self::Download, Self::Exchanges, Self::LastWrite];
+}
+
+impl fmt::Display for Interrupted {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Download => "in a download",
+            Self::Exchanges => "in exchanges",
+            Self::LastWrite => "after the last write",
+        })
+    }
 }
 
 pub fn run(

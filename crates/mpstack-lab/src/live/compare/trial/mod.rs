@@ -9,8 +9,6 @@ mod objects;
 mod piecemeal;
 mod quic;
 
-use std::fmt;
-
 use anyhow::Result;
 use serde::Serialize;
 
@@ -211,16 +209,6 @@ impl Trial {
             Self::Aggregation => "16 MiB from cold".into(),
             Self::Fairness => "download beside Linux TCP".into(),
         }
-    }
-}
-
-impl fmt::Display for Interrupted {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Download => "in a download",
-            Self::Exchanges => "in exchanges",
-            Self::LastWrite => "after the last write",
-        })
     }
 }
 
