@@ -22,7 +22,7 @@ const SENDER: [Ipv4Addr; 2] = [Ipv4Addr::new(10, 1, 1, 2), Ipv4Addr::new(10, 1, 
 /// One packet at 2 Gbit/s, the rate of each path.
 const PACKET_TIME: Duration = Duration::from_micros(6);
 /// The receiver answers after this many packets. A driver under load reads up to 64 first.
-const PACKETS_PER_ANSWER: u64 = 8;
+const PACKETS_PER_ACK: u64 = 8;
 const WARM_UP: u64 = 300_000;
 
 struct Rig {
@@ -172,7 +172,7 @@ impl FarEnd {
             self.receiver.handle_packet(now, packet, Checksum::Verify);
         }
         self.packets += 1;
-        if self.packets.is_multiple_of(PACKETS_PER_ANSWER) {
+        if self.packets.is_multiple_of(PACKETS_PER_ACK) {
             self.answer(now);
         }
     }

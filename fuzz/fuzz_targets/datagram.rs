@@ -57,18 +57,18 @@ fuzz_target!(|input: &[u8]| {
     assert!(server.is_usable());
 
     let (mut input, mut number) = (input, 100u64);
-    while let Some((&[length, mood], rest)) = input.split_first_chunk() {
+    while let Some((&[length, mode], rest)) = input.split_first_chunk() {
         let frames;
         (frames, input) = rest.split_at(rest.len().min(length.into()));
         // Its bits choose the slot, the source, a gap in the numbers, our own traffic and a pause.
-        number += 1 + u64::from(mood >> 2 & 1);
+        number += 1 + u64::from(mode >> 2 & 1);
         let header = [
             &b"MP\x02"[..],
-            &[mood & 1, 0, 0, 0, 0],
+            &[mode & 1, 0, 0, 0, 0],
             &number.to_be_bytes()[2..],
         ];
         let packet = [&header.concat(), frames, &[0; 16]].concat();
-        let source = [10, 0, 0, 1 + (mood & 3)];
+        let source = [10, 0, 0, 1 + (mode & 3)];
         let route = Route::new(address.ip(), (source, 1).into());
         for mut packet in [packet.clone(), frames.to_vec()] {
             server.handle_packet(now, route, &mut packet).ok();
@@ -82,9 +82,9 @@ fuzz_target!(|input: &[u8]| {
                 .is_err()
         );
 
-        let size = [0, 100, 1400, 30_000][usize::from(mood >> 3 & 3)];
+        let size = [0, 100, 1400, 30_000][usize::from(mode >> 3 & 3)];
         server.send(now, 0, vec![0; size].into()).unwrap();
-        now += Duration::from_micros(1 << (3 * (mood >> 5)));
+        now += Duration::from_micros(1 << (3 * (mode >> 5)));
         server.poll(now, |_, packet| assert!(packet.len() <= 1472));
         assert!(server.poll_timeout().is_none_or(|deadline| deadline > now));
         while server.recv().is_some() {}

@@ -27,7 +27,7 @@ enum Due {
 }
 
 /// The chats and fetches of a household.
-struct Visits<'a> {
+struct Exchanges<'a> {
     household: &'a Household,
     agenda: BinaryHeap<Reverse<(Duration, Due)>>,
     open_fetches: usize,
@@ -44,13 +44,13 @@ pub(super) fn run(setup: &Setup, net: &mut Network, household: &Household) -> Re
     let surroundings = start(setup, net, &mut flows)?;
     flows.start_load(net, 0, household.load)?;
     flows.calls = Calls::start(net, household);
-    let mut visits = Visits::new(household, net.now(), &chats);
-    visits.run_for(net, &mut flows, household.settle)?;
+    let mut exchanges = Exchanges::new(household, net.now(), &chats);
+    exchanges.run_for(net, &mut flows, household.settle)?;
 
     flows.start_timing();
-    (visits.chat_ms, visits.fetch_ms) = (Vec::new(), Vec::new());
+    (exchanges.chat_ms, exchanges.fetch_ms) = (Vec::new(), Vec::new());
     let (before, rivals_before) = (Counts::read(setup, net), surroundings.rival_bytes(net));
-    visits.run_for(net, &mut flows, household.duration)?;
+    exchanges.run_for(net, &mut flows, household.duration)?;
     let counts = Counts::read(setup, net).since(&before);
 
     let mut record = Record {
@@ -58,15 +58,15 @@ pub(super) fn run(setup: &Setup, net: &mut Network, household: &Household) -> Re
         rival_bytes: differences(&surroundings.rival_bytes(net), &rivals_before),
         fetched_bytes: flows.fetched_bytes,
         idle_ms,
-        chat_ms: std::mem::take(&mut visits.chat_ms),
-        fetch_ms: std::mem::take(&mut visits.fetch_ms),
+        chat_ms: std::mem::take(&mut exchanges.chat_ms),
+        fetch_ms: std::mem::take(&mut exchanges.fetch_ms),
         frames: counts.frames,
         refused: counts.refused,
         ..Record::default()
     };
     add_open_flows(&mut record, &flows, net.now());
     if household.has_datagrams() {
-        visits.run_for(net, &mut flows, Echoes::GRACE)?;
+        exchanges.run_for(net, &mut flows, Echoes::GRACE)?;
         record.echoes = flows.calls.echoes();
     }
     let bulk_bytes: u64 = record.flow_bytes.iter().flatten().flatten().sum();
@@ -154,7 +154,7 @@ fn add_open_flows(record: &mut Record, flows: &Flows, now: Duration) {
     }
 }
 
-impl<'a> Visits<'a> {
+impl<'a> Exchanges<'a> {
     fn new(household: &'a Household, now: Duration, chats: &[Socket]) -> Self {
         let spacing = Household::CHAT_INTERVAL / chats.len() as u32;
         let chats = (0..).zip(chats);

@@ -42,7 +42,7 @@ pub struct Outcome {
 
 /// What the network's callbacks fill in.
 #[derive(Default)]
-pub(super) struct Live {
+pub(super) struct Recording {
     streams: Vec<(Socket, Reassembly)>,
     out_of_order: Delays,
     pub timeline: Option<Timeline>,
@@ -51,20 +51,20 @@ pub(super) struct Live {
 pub(super) struct Meter {
     senders: Vec<Socket>,
     wants_timeline: bool,
-    live: Rc<RefCell<Live>>,
+    recording: Rc<RefCell<Recording>>,
     /// The counters when timing started.
     before: Outcome,
 }
 
 impl Meter {
     pub fn attach(net: &mut Network, senders: &[Socket], wants_timeline: bool) -> Self {
-        let live = Rc::<RefCell<Live>>::default();
-        let shared = live.clone();
+        let recording = Rc::<RefCell<Recording>>::default();
+        let shared = recording.clone();
         net.on_delivery(move |delivery| shared.borrow_mut().on_delivery(delivery));
         Self {
             senders: senders.to_vec(),
             wants_timeline,
-            live,
+            recording,
             before: Outcome::default(),
         }
     }
@@ -73,15 +73,15 @@ impl Meter {
     pub fn start(&mut self, net: &mut Network) {
         self.before = self.counters(net);
         let stream = |&sender| (sender, Reassembly::starting_at(net.status(sender).queued));
-        self.live.borrow_mut().streams = self.senders.iter().map(stream).collect();
+        self.recording.borrow_mut().streams = self.senders.iter().map(stream).collect();
         if self.wants_timeline {
-            timeline::start(net, self.senders[0], self.live.clone());
+            timeline::start(net, self.senders[0], self.recording.clone());
         }
     }
 
     /// Bytes that have arrived out of order and cannot be read yet.
     pub fn waiting_bytes(&self) -> u64 {
-        let streams = &self.live.borrow().streams;
+        let streams = &self.recording.borrow().streams;
         streams
             .iter()
             .map(|(_, stream)| stream.waiting_bytes())
@@ -90,14 +90,14 @@ impl Meter {
 
     /// Keeps the segment timeline to what has been recorded so far.
     pub fn end_segment_timeline(&self) {
-        if let Some(timeline) = &mut self.live.borrow_mut().timeline {
+        if let Some(timeline) = &mut self.recording.borrow_mut().timeline {
             timeline.end_segments();
         }
     }
 
     /// `busy` is the time in which a transfer was under way.
     pub fn finish(self, net: &mut Network, busy: Duration) -> Outcome {
-        let (before, after, live) = (&self.before, self.counters(net), self.live.take());
+        let (before, after, recording) = (&self.before, self.counters(net), self.recording.take());
         let each = |after: &[u64], before: &[u64]| {
             after
                 .iter()
@@ -113,8 +113,8 @@ impl Meter {
             duplicate_bytes: after.duplicate_bytes - before.duplicate_bytes,
             retransmitted_bytes: after.retransmitted_bytes - before.retransmitted_bytes,
             window_resets: each(&after.window_resets, &before.window_resets),
-            out_of_order: live.out_of_order,
-            timeline: live.timeline,
+            out_of_order: recording.out_of_order,
+            timeline: recording.timeline,
             ..Outcome::default()
         }
     }
@@ -158,7 +158,7 @@ pub(super) fn subflows_by_path(
     with_path.collect()
 }
 
-impl Live {
+impl Recording {
     fn on_delivery(&mut self, delivery: &Delivery<'_>) {
         let Some(offset) = delivery.data_offset.filter(|_| delivery.payload_len > 0) else {
             return;

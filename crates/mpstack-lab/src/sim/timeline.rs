@@ -4,7 +4,7 @@ use std::{cell::RefCell, rc::Rc, time::Duration};
 
 use mpstack_sim::{Delivery, Network, Socket};
 
-use super::meter::{Live, subflows_by_path};
+use super::meter::{Recording, subflows_by_path};
 use crate::stats::millis;
 
 /// As many as a plot can show.
@@ -52,22 +52,22 @@ pub struct PathSample {
     pub queue: usize,
 }
 
-pub(super) fn start(net: &mut Network, sender: Socket, live: Rc<RefCell<Live>>) {
-    live.borrow_mut().timeline = Some(Timeline {
+pub(super) fn start(net: &mut Network, sender: Socket, recording: Rc<RefCell<Recording>>) {
+    recording.borrow_mut().timeline = Some(Timeline {
         paths: vec![Vec::new(); net.path_count()],
         origin: net.now(),
         first_offset: net.status(sender).queued,
         interval: Duration::from_millis(1),
         ..Timeline::default()
     });
-    keep_sampling(net, sender, live);
+    keep_sampling(net, sender, recording);
 }
 
-fn keep_sampling(net: &mut Network, sender: Socket, live: Rc<RefCell<Live>>) {
+fn keep_sampling(net: &mut Network, sender: Socket, recording: Rc<RefCell<Recording>>) {
     let interval =
-        (live.borrow_mut().timeline.as_mut()).map(|timeline| timeline.sample(net, sender));
+        (recording.borrow_mut().timeline.as_mut()).map(|timeline| timeline.sample(net, sender));
     if let Some(interval) = interval {
-        net.after(interval, move |net| keep_sampling(net, sender, live));
+        net.after(interval, move |net| keep_sampling(net, sender, recording));
     }
 }
 

@@ -90,8 +90,8 @@ fn run_with(args: Args, entrants: &[Entrant]) -> Result<()> {
     if args.ablate {
         variants.extend(ablations());
     }
-    let built_in = variants.iter().map(score::entrant);
-    let variants: Vec<_> = entrants.iter().cloned().chain(built_in).collect();
+    let built_in = variants.iter().map(score::to_entrant);
+    let entrants: Vec<_> = entrants.iter().cloned().chain(built_in).collect();
     let Args {
         seed, cc, count, ..
     } = args;
@@ -124,15 +124,15 @@ fn run_with(args: Args, entrants: &[Entrant]) -> Result<()> {
         return Ok(out.write_all(case.text.as_bytes())?);
     }
     let rankings = (groups.iter())
-        .map(|(title, cases)| score::rank_entrants(title, cases, &variants, args.worst))
+        .map(|(title, cases)| score::rank_entrants(title, cases, &entrants, args.worst))
         .collect::<Result<Vec<_>>>()?;
     let rules = verdicts::Rules {
         baseline: !args.no_baseline,
         independent: args.independent,
         worst: args.worst,
     };
-    let verdicts = (variants.iter().filter(|_| !households.is_empty()))
-        .map(|variant| verdicts::judge(&households, variant, rules))
+    let verdicts = (entrants.iter().filter(|_| !households.is_empty()))
+        .map(|entrant| verdicts::judge(&households, entrant, rules))
         .collect::<Result<Vec<_>>>()?;
     if args.json {
         let mut json =

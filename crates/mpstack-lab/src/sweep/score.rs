@@ -30,7 +30,7 @@ pub struct Ranking {
     pub cases: usize,
     /// Plain TCP on whichever path had the lowest mean in each case.
     pub best_single_path: Times,
-    /// In the order of the variants.
+    /// In the order of the entrants.
     pub results: Vec<Score>,
 }
 
@@ -46,7 +46,7 @@ pub struct Times {
 /// How one scheduler did.
 #[derive(Clone, Debug, Serialize)]
 pub struct Score {
-    /// The variant's name.
+    /// The entrant's name.
     pub scheduler: String,
     /// Geometric means over the cases.
     #[serde(flatten)]
@@ -74,42 +74,42 @@ pub struct WorstCase {
 
 struct CaseResult {
     best_single_path: Times,
-    /// Each variant's times and share of duplicates.
-    variants: Vec<(Times, f64)>,
+    /// Each entrant's times and share of duplicates.
+    entrants: Vec<(Times, f64)>,
 }
 
 /// Runs every variant, and plain TCP on every path, on each case. Keeps each variant's `worst` cases.
 pub fn rank(group: &str, cases: &[Case], variants: &[Variant], worst: usize) -> Result<Ranking> {
-    let entrants: Vec<_> = variants.iter().map(entrant).collect();
+    let entrants: Vec<_> = variants.iter().map(to_entrant).collect();
     rank_entrants(group, cases, &entrants, worst)
 }
 
-pub(super) fn entrant((name, scheduler): &Variant) -> Entrant {
+pub(super) fn to_entrant((name, scheduler): &Variant) -> Entrant {
     Entrant::new(name).scheduler(scheduler.clone())
 }
 
 pub(super) fn rank_entrants(
     group: &str,
     cases: &[Case],
-    variants: &[Entrant],
+    entrants: &[Entrant],
     worst: usize,
 ) -> Result<Ranking> {
     let results = run_all(group, cases, |case| {
-        run_case(case, variants).with_context(|| format!("{} ({})", case.name, case.summary))
+        run_case(case, entrants).with_context(|| format!("{} ({})", case.name, case.summary))
     })?;
     let score = |(index, Entrant { name, .. }): (usize, &Entrant)| {
         let mut all: Vec<_> = (cases.iter().zip(&results))
             .map(|(case, result)| WorstCase {
                 case: case.name.clone(),
                 summary: case.summary.clone(),
-                ratio: rounded(result.variants[index].0.mean_ms / result.best_single_path.mean_ms),
-                mean_ms: rounded(result.variants[index].0.mean_ms),
+                ratio: rounded(result.entrants[index].0.mean_ms / result.best_single_path.mean_ms),
+                mean_ms: rounded(result.entrants[index].0.mean_ms),
             })
             .collect();
         all.sort_by(|a, b| b.ratio.total_cmp(&a.ratio));
         let kept_up = all.iter().filter(|case| case.ratio <= TOLERANCE).count();
         let (times, duplicates): (Vec<_>, Vec<_>) =
-            results.iter().map(|result| result.variants[index]).unzip();
+            results.iter().map(|result| result.entrants[index]).unzip();
         all.truncate(worst);
         Score {
             scheduler: name.clone(),
@@ -127,11 +127,11 @@ pub(super) fn rank_entrants(
         group: group.into(),
         cases: cases.len(),
         best_single_path: Times::combined(&singles),
-        results: variants.iter().enumerate().map(score).collect(),
+        results: entrants.iter().enumerate().map(score).collect(),
     })
 }
 
-fn run_case(case: &Case, variants: &[Entrant]) -> Result<CaseResult> {
+fn run_case(case: &Case, entrants: &[Entrant]) -> Result<CaseResult> {
     let scenario = Scenario::parse(&case.text, Path::new(&case.name))?;
     let workload = &scenario.workloads()[0];
     let mut singles = Vec::new();
@@ -143,8 +143,8 @@ fn run_case(case: &Case, variants: &[Entrant]) -> Result<CaseResult> {
                 .with_context(|| format!("plain TCP on path {}", path + 1))?,
         ));
     }
-    let variants = variants.iter().map(|variant| {
-        let outcome = (variant.setup(&scenario, workload).run()).context(variant.name.clone())?;
+    let entrants = entrants.iter().map(|entrant| {
+        let outcome = (entrant.setup(&scenario, workload).run()).context(entrant.name.clone())?;
         Ok((
             Times::of(&outcome),
             outcome.duplicate_bytes as f64 / outcome.bytes as f64,
@@ -155,7 +155,7 @@ fn run_case(case: &Case, variants: &[Entrant]) -> Result<CaseResult> {
         .min_by(|a, b| a.mean_ms.total_cmp(&b.mean_ms));
     Ok(CaseResult {
         best_single_path: best.context("the case has no path")?,
-        variants: variants.collect::<Result<_>>()?,
+        entrants: entrants.collect::<Result<_>>()?,
     })
 }
 

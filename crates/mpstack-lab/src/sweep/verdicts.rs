@@ -63,9 +63,9 @@ pub struct Rules {
 }
 
 /// Runs every household with one scheduler.
-pub fn judge(cases: &[Case], variant: &Entrant, rules: Rules) -> Result<Verdicts> {
+pub fn judge(cases: &[Case], entrant: &Entrant, rules: Rules) -> Result<Verdicts> {
     let households = run_all("households", cases, |case| {
-        run_case(case, variant, rules).with_context(|| format!("{} ({})", case.name, case.summary))
+        run_case(case, entrant, rules).with_context(|| format!("{} ({})", case.name, case.summary))
     })?;
     let mut passes = vec![true; cases.len()];
     let mut criterion = |name, value: fn(&Verdict) -> f64, sign: f64, holds: fn(f64) -> bool| {
@@ -106,33 +106,33 @@ pub fn judge(cases: &[Case], variant: &Entrant, rules: Rules) -> Result<Verdicts
     }
     let passed = passes.iter().filter(|&&passes| passes).count();
     Ok(Verdicts {
-        scheduler: variant.name.clone(),
+        scheduler: entrant.name.clone(),
         passed: rounded(passed as f64 / cases.len() as f64),
         criteria,
         households,
     })
 }
 
-fn run_case(case: &Case, variant: &Entrant, rules: Rules) -> Result<Verdict> {
+fn run_case(case: &Case, entrant: &Entrant, rules: Rules) -> Result<Verdict> {
     let scenario = Scenario::parse(&case.text, Path::new(&case.name))?;
-    let run = |variant: &Entrant, independent| {
+    let run = |entrant: &Entrant, independent| {
         let Some(workload @ Workload::Household(household)) = &scenario.workload else {
             bail!("its workload is no household");
         };
         let setup = Setup {
             independent,
-            ..variant.setup(&scenario, workload)
+            ..entrant.setup(&scenario, workload)
         };
         let record = setup.run()?.household.unwrap_or_default();
         Ok(Figures::new(&scenario, household, &[&record]))
     };
-    let figures = run(variant, rules.independent)?;
+    let figures = run(entrant, rules.independent)?;
     let mut datagrams = figures.calls.iter().chain(&figures.videos);
     ensure!(
         datagrams.all(|flows| flows.faulty == 0),
         "a datagram came back twice or changed"
     );
-    let with_bbr = variant.clone().congestion_control(CongestionControl::Bbr);
+    let with_bbr = entrant.clone().congestion_control(CongestionControl::Bbr);
     let baseline = rules.baseline.then(|| run(&with_bbr, true));
     let baseline = baseline.transpose().context("independent connections")?;
     Ok(Verdict {

@@ -23,7 +23,7 @@ pub fn run(session: &Session<'_>, bulk: &Bulk) -> Result<Measurement> {
             true => Transfer::upload(client)?,
             false => Transfer::download(client)?,
         };
-        let (goodput_mbit, traffic) = watch(session, bulk, &transfer)?;
+        let (goodput_mbit, traffic) = measure_after_ramp(session, bulk, &transfer)?;
         transfer.stop()?;
         let measurement = Measurement {
             goodput_mbit: Some(goodput_mbit),
@@ -52,7 +52,7 @@ pub fn run_beside_rivals(session: &Session<'_>) -> Result<Measurement> {
         let rivals = rivals.into_iter().map(Transfer::download);
         let rivals = rivals.collect::<Result<Vec<_>, _>>()?;
         let transfer = Transfer::download(client)?;
-        let (goodput_mbit, traffic) = watch(session, &bulk, &transfer)?;
+        let (goodput_mbit, traffic) = measure_after_ramp(session, &bulk, &transfer)?;
         rivals
             .into_iter()
             .chain([transfer])
@@ -70,7 +70,11 @@ pub fn run_beside_rivals(session: &Session<'_>) -> Result<Measurement> {
 }
 
 /// The goodput and each path's traffic, leaving out the time in which the windows open.
-fn watch(session: &Session<'_>, bulk: &Bulk, transfer: &Transfer) -> Result<(f64, Vec<Traffic>)> {
+fn measure_after_ramp(
+    session: &Session<'_>,
+    bulk: &Bulk,
+    transfer: &Transfer,
+) -> Result<(f64, Vec<Traffic>)> {
     let delivered = || transfer.received() + session.web.uploaded_bytes();
     let ramp = session.scenario.ramp(bulk);
     sleep(ramp);
