@@ -1,4 +1,4 @@
-//! A call on a datagram socket, during which the phone's WiFi dies without a word.
+//! A call on a datagram socket, during which the phone's WiFi silently fails.
 //!
 //!     cargo run -p mpstack-examples --example call
 //!

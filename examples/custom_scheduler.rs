@@ -10,7 +10,7 @@ use std::time::Duration;
 use mpstack_sim::sched::{Backlog, Scheduler, SchedulerFactory, SchedulerKind, View};
 use mpstack_sim::{ConnectionConfig, Network, Path, SimError};
 
-/// Uses a far path only when the nearest could not send the backlog before the far one answers.
+/// Uses a far path only if the nearest cannot send the backlog within the far path's round trip.
 struct Patient;
 
 impl Scheduler for Patient {

@@ -35,7 +35,7 @@ async fn main() -> Result<()> {
 
     let client: Client<_, Empty<Bytes>> =
         Client::builder(TokioExecutor::new()).build(HttpConnector::new(phone));
-    // Nothing here encrypts, so this must not go out in the clear.
+    // The connector has no TLS, so it refuses an https URL rather than send it in the clear.
     assert!(
         client
             .get("https://10.9.0.2:80/file".parse()?)

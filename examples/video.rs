@@ -14,8 +14,9 @@ const FULL_RATE: u64 = 4_000_000;
 const LOWEST_RATE: u64 = 300_000;
 const FRAMES_PER_SECOND: u32 = 30;
 const SECONDS: u32 = 20;
-/// The viewer's limit. Frames get less, because their arrival is only predicted.
+/// A frame that arrives later than this is late.
 const LATE: Duration = Duration::from_millis(200);
+/// Shorter than `LATE`, because the stack can only predict when a frame will arrive.
 const DEADLINE: Duration = Duration::from_millis(160);
 const TROUBLE_BEGINS: Duration = Duration::from_secs(5);
 
@@ -30,7 +31,7 @@ fn filmed_at(number: u32) -> Duration {
     Duration::from_secs(1) * number / FRAMES_PER_SECOND
 }
 
-/// A little under the estimate, and less while frames wait, so that they drain in a third of a second.
+/// 90% of the estimated bandwidth, less what drains the unsent bytes in a third of a second.
 fn bit_rate(control: &Control) -> Result<u64> {
     let bandwidth = control.bandwidth()?.unwrap_or(FULL_RATE / 4);
     let waiting_bits = 8.0 * control.unsent()? as f64;
@@ -85,7 +86,8 @@ async fn watch(mut stream: Stream, start: Instant) -> Result<Vec<Shown>> {
     Ok(shown)
 }
 
-/// Films over two links while `trouble` has its way with them, for `lasting` seconds.
+/// Streams over two links. `trouble` is called on each with `true`, and `lasting` seconds later
+/// with `false`.
 async fn broadcast(name: &str, lasting: u64, trouble: fn(&Link, bool)) -> Result<()> {
     let network = Network::new();
     let links = [("wifi", 1, 8), ("lte", 2, 25)].map(|(name, subnet, ms)| {

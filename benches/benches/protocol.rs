@@ -21,7 +21,7 @@ const RECEIVER: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(10, 9, 0, 
 const SENDER: [Ipv4Addr; 2] = [Ipv4Addr::new(10, 1, 1, 2), Ipv4Addr::new(10, 1, 2, 2)];
 /// One packet at 2 Gbit/s, the rate of each path.
 const PACKET_TIME: Duration = Duration::from_micros(6);
-/// The receiver answers after this many packets. A driver under load reads up to 64 first.
+/// The receiver sends its ACKs after this many packets. A driver under load reads up to 64 first.
 const PACKETS_PER_ACK: u64 = 8;
 const WARM_UP: u64 = 300_000;
 
@@ -34,9 +34,9 @@ struct Rig {
     far: FarEnd,
 }
 
-/// The paths and the receiver. Data reaches it at once, and its answers take the whole round trip
-/// and the wait at the bottleneck. To the sender that is the same, and no time goes into storing
-/// packets.
+/// The paths and the receiver. Data arrives at once, and the ACKs are delayed by the whole round
+/// trip and the wait at the bottleneck. The sender cannot tell the difference, and the benchmark
+/// need not store data packets.
 struct FarEnd {
     receiver: Endpoint,
     id: Option<ConnectionId>,

@@ -33,7 +33,7 @@ enum Step {
         log_millis: u8,
     },
     Send(u16),
-    /// Sets what happens to the next segment that has no fate yet.
+    /// Queues a forgery for the next segment. `Pass` and `Drop` take places in the same queue.
     Tamper {
         keep_original: bool,
         edits: Vec<Edit>,

@@ -60,7 +60,8 @@ fuzz_target!(|input: &[u8]| {
     while let Some((&[length, mode], rest)) = input.split_first_chunk() {
         let frames;
         (frames, input) = rest.split_at(rest.len().min(length.into()));
-        // Its bits choose the slot, the source, a gap in the numbers, our own traffic and a pause.
+        // The bits of `mode` choose the slot, the source address, a gap in the packet numbers, the
+        // size of the datagram that the server sends, and a pause.
         number += 1 + u64::from(mode >> 2 & 1);
         let header = [
             &b"MP\x02"[..],

@@ -15,8 +15,8 @@ use super::rig::{MSS, Queue};
 /// The segments in Linux's largest default send buffer of 4 MiB.
 pub const BUFFER: u64 = (4 << 20) / MSS;
 
-/// Footnote 1: not for a bulk flow, which we take to be one that fills the buffer, nor for
-/// symmetric paths, which we take to be within a tenth of each other.
+/// Whether to reschedule. The paper's footnote 1 exempts bulk flows and symmetric paths. We take
+/// those to be a flow that fills the buffer, and round trips within 10% of each other.
 fn reschedules(view: &View<'_>, unsent: u64) -> bool {
     let rtts = || view.paths.iter().map(|path| path.srtt);
     unsent < BUFFER * MSS && rtts().max() > rtts().min().map(|rtt| rtt + rtt / 10)
@@ -126,8 +126,9 @@ pub struct Labelled {
     /// The numbers of that segment, and of the first that has never had a tag.
     first: u64,
     tagged_end: u64,
-    /// For each path, its segments and a number that none of them is below.
+    /// For each path, how many segments are tagged for it.
     queued: [u64; MAX_PATHS],
+    /// For each path, the segment number at which to start looking for its next tag.
     next: [u64; MAX_PATHS],
     unsent: u64,
 }

@@ -11,6 +11,7 @@ use super::load::{Load, Traffic};
 use super::{Connection, SEGMENT_BITS};
 
 pub const MSS: u64 = 1428;
+/// The whole segments in 64 kB, the most that leaves at once with segmentation offload.
 const BURST: u64 = 45 * MSS;
 /// An endless stream is declared as objects of this size.
 const OBJECT: u64 = 100 * MSS;

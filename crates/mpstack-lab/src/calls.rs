@@ -6,13 +6,14 @@ use serde::Serialize;
 
 use crate::stats::{millis, quantile, rounded};
 
-/// What became of the datagrams that one flow sent to an echo, numbered from 0 in their order.
+/// The record of one flow to an echo server. Its datagrams are numbered from 0 as they are sent.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Echoes {
     /// When each was sent, and whether it has come back.
     datagrams: Vec<(Duration, bool)>,
     /// Only those that are sent in this time count.
     timed: std::ops::Range<Duration>,
+    /// The highest number that has come back.
     highest: usize,
     last_arrival: Duration,
     round_trips_ms: Vec<f64>,
@@ -70,7 +71,7 @@ impl Echoes {
         self.datagrams.len() as u64 - 1
     }
 
-    /// An echo has come: with its number if it is intact.
+    /// Records an echo. `number` is `None` if it came back damaged.
     pub fn on_echo(&mut self, now: Duration, number: Option<u64>) {
         let number = number.map_or(usize::MAX, |number| number as usize);
         let Some((sent_at, is_back @ false)) = self.datagrams.get_mut(number) else {

@@ -26,13 +26,13 @@ pub struct Record {
     pub idle_ms: Vec<f64>,
     /// The chat's round trips. One that is unanswered at the end counts with its age.
     pub chat_ms: Vec<f64>,
-    /// The fetches' times, likewise.
+    /// The fetches' times. One that is unfinished at the end counts with its age.
     pub fetch_ms: Vec<f64>,
     /// The calls, then the videos.
     pub echoes: Vec<Echoes>,
     /// The frames that the clients and their server sent.
     pub frames: [u64; 2],
-    /// Those of them that queues and policers turned away.
+    /// Those of them that queues and policers dropped.
     pub refused: [u64; 2],
 }
 
@@ -63,7 +63,7 @@ pub struct Figures {
     pub jain: f64,
     /// The longest that one of them went without a byte.
     pub longest_stall_ms: f64,
-    /// The rivals' part of all that moved in their directions.
+    /// The rivals' share of all goodput in the directions that they load.
     pub rival_share: Option<f64>,
     /// Each client's part of all clients' goodput.
     pub client_shares: Vec<f64>,
@@ -214,7 +214,7 @@ impl Figures {
     }
 }
 
-/// 1 if all flows got the same, and 1/n if one of n got everything.
+/// Jain's fairness index: 1 if all flows got the same, and 1/n if one of n got everything.
 fn jain(bytes: &[u64]) -> f64 {
     let sum: f64 = bytes.iter().map(|&n| n as f64).sum();
     let squares: f64 = bytes.iter().map(|&n| (n as f64).powi(2)).sum();

@@ -55,7 +55,8 @@ fn main() -> ExitCode {
     }
 }
 
-/// As in `mpstack-lab sim | head`, which needs no message. Other failures come with a context.
+/// Whether stdout was closed, as in `mpstack-lab sim | head`, which needs no message. A broken pipe
+/// elsewhere carries a context, so its chain is longer.
 fn is_closed_output(error: &anyhow::Error) -> bool {
     let only = error
         .downcast_ref::<std::io::Error>()

@@ -18,7 +18,7 @@ pub fn run_all<J: Sync, R: Send>(
     bar.set_message(label.to_owned());
     bar.enable_steady_tick(Duration::from_millis(250));
 
-    // Jobs differ widely in length, so none waits in a batch behind another.
+    // Jobs differ widely in length, so rayon must not batch them.
     let jobs = jobs.par_iter().with_max_len(1);
     jobs.map(&work).inspect(|_| bar.inc(1)).collect()
 }

@@ -121,7 +121,8 @@ impl Chart {
                     .map(|line| PathElement::new(&line[..], style)),
             )?;
 
-            // A dot, at another place on each line, shows those that lie under others.
+            // Each line gets a dot at a different place, so that lines that coincide can be told
+            // apart.
             if let [line] = &series.lines[..] {
                 let place = line.len() * (index + 1) / (self.series.len() + 1);
                 let dot = line

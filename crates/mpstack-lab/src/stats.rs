@@ -39,8 +39,9 @@ pub struct Estimate {
 }
 
 impl Estimate {
-    /// Samples within a run depend on each other and runs do not, so the interval is Student's, from
-    /// how far each run's own statistic lies from the pooled one ("sectioning").
+    /// The statistic of the pooled samples, with an interval by sectioning. Samples within a run
+    /// are correlated but runs are independent, so the interval is Student's t over the deviations
+    /// of each run's statistic from the pooled one.
     pub fn over_runs(runs: &[&[f64]], statistic: impl Fn(&[f64]) -> f64) -> Self {
         let value = statistic(&runs.concat());
         let freedom = runs.len() as f64 - 1.0;

@@ -38,7 +38,7 @@ impl Table {
     }
 }
 
-/// Keeps a user's text from steering the terminal.
+/// Replaces control characters, so that a user's text cannot send escape sequences to the terminal.
 pub fn printable(text: &str) -> String {
     text.replace(char::is_control, "\u{fffd}")
 }

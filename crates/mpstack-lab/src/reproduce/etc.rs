@@ -68,8 +68,8 @@ fn savings(grid: &[[Runs; 2]]) -> Vec<Estimate> {
     grid.iter().map(saving).collect()
 }
 
-/// Whether LRF leaves a scheduler less than `percent` to gain in a group. A stream that never ends
-/// and never blocks keeps every window full, so no split delivers more in the same time.
+/// Tests whether any scheduler could gain `percent` on LRF in a group. An endless transfer with
+/// ample buffers keeps every window full, so what it delivers in LRF's time is an upper bound.
 fn no_room(lab: &Lab, (case, group): (usize, &str), lrf: &Runs, percent: f64) -> Result<Cause> {
     let lab = lab
         .varied(|all| (all.send_buffer, all.receive_buffer) = (Some(128 << 20), Some(128 << 20)));

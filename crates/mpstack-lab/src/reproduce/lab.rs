@@ -27,7 +27,7 @@ pub(super) const SEGMENT: u64 = 1424;
 pub(super) struct Lab {
     paper: &'static str,
     assumed: &'static str,
-    /// All of it counts but its paths, events and workload, which each experiment sets.
+    /// The settings of every run. Each experiment replaces the paths, events and workload.
     conditions: Scenario,
     full: bool,
     pub verdicts: Vec<Verdict>,
@@ -158,7 +158,7 @@ pub(super) fn burst(mut setup: Setup, segments: u64) -> Setup {
     setup
 }
 
-/// The draws of one run. Every contender gets the same.
+/// The random numbers of one run. Every contender gets the same.
 pub(super) fn draws(case: usize, run: u32) -> ChaCha8Rng {
     ChaCha8Rng::seed_from_u64((case as u64) << 32 | u64::from(run))
 }

@@ -32,7 +32,8 @@ const DEVIATIONS: [f64; 5] = [0.0, 10.0, 50.0, 100.0, 200.0];
 /// One connection can settle on a path for good, so a single seed says little.
 const RUNS: u32 = 4;
 
-/// Packets in an object, then how many objects: shortened, and about five minutes' worth.
+/// For each size: the packets in an object, the objects in a short run, and those in a full run of
+/// about five minutes.
 const SIZES: [(u64, u32, u32); 4] = [
     (1, 1000, 5000),
     (100, 200, 3000),
@@ -45,8 +46,9 @@ fn improvements(grid: &[[Runs; 2]], metric: impl Metric) -> Vec<Estimate> {
     grid.iter().map(improvement).collect()
 }
 
-/// Whether the last value lies beyond the first in the direction of `sign`, and no step goes the
-/// other way, both by more than their intervals.
+/// Whether the gains rise (`sign` 1) or fall (-1): the last differs from the first in that
+/// direction, and no step goes the other way. Differences within the confidence intervals do not
+/// count.
 fn moves(gains: &[Estimate], sign: f64) -> bool {
     let beyond = |from: &Estimate, to: &Estimate, sign: f64| {
         let margins = from.margin.unwrap_or(0.0) + to.margin.unwrap_or(0.0);

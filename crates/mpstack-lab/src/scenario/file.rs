@@ -142,7 +142,7 @@ fn syntax_error(source: &Source<'_>, error: &toml::de::Error) -> anyhow::Error {
             "a single table; write [[path]], [[event]], [[rival]] and [[client]] with double brackets",
         );
     let span = error.span().unwrap_or_default();
-    // Text pasted from a web page or word processor looks right and is not.
+    // Text pasted from a web page or word processor may hold spaces and quotes that TOML rejects.
     let lookalike = source
         .line(span.start)
         .chars()

@@ -10,13 +10,13 @@ pub(crate) const FRAME_BYTES: f64 = 1514.0;
 const PAYLOAD_SHARE: f64 = 1420.0 / FRAME_BYTES;
 /// What acknowledgements take of the opposite link: a 78-byte frame for every two full ones.
 const ACK_SHARE: f64 = 78.0 / (2.0 * FRAME_BYTES);
-/// Beside rivals, the clients are due this much of an equal share of the link. With one rival that
-/// is 35%, of which 85% is the 30% that they must hold against CUBIC.
+/// However much the rivals take, the clients are held to this fraction of an equal share of the
+/// link. With one rival that is 35%, so the sweep's pass mark of 85% asks for 30% against CUBIC.
 const DUE_BESIDE_RIVALS: f64 = 0.7;
 
 impl Scenario {
-    /// Whether the limit and the capacity bind: they ignore loss, jitter, traces, events, other
-    /// people's traffic and what a policer's bucket holds.
+    /// Whether [`Self::limit_ms`] and [`Self::capacity_mbit`] describe these links exactly. They
+    /// ignore loss, jitter, traces, events, other people's traffic and a policer's burst.
     pub fn is_clean(&self) -> bool {
         let is_plain = |path: &PathSpec| !path.is_random() && path.policer.is_none();
         let is_alone = self.rivals.is_empty() && self.clients.is_empty();
@@ -57,9 +57,9 @@ impl Scenario {
         self.paths.iter().enumerate().map(mean).collect()
     }
 
-    /// The goodput that the links allow all clients, summed over the directions that they load:
-    /// the mean capacity, less the opposite direction's acknowledgements, and less what the rivals
-    /// took, given in Mbit/s, as far as that leaves the clients their due.
+    /// The goodput that the links allow all clients, summed over the directions that they load. On
+    /// each link it is the mean capacity, less the ACKs of the opposite direction, less the rivals'
+    /// goodput (`rival_mbit`), but never under 70% of an equal share with the rivals.
     pub fn allowed_mbit(&self, household: &Household, rival_mbit: &[f64]) -> f64 {
         let capacities = [false, true].map(|upload| self.mean_capacities(household, upload));
         let allowed = |path: usize, upload: bool| {

@@ -52,7 +52,7 @@ pub struct Scenario {
     pub send_buffer: Option<usize>,
     /// A fixed receive buffer in bytes, in place of a self-tuning one.
     pub receive_buffer: Option<usize>,
-    /// How the simulated hosts depart from today's stack.
+    /// How the simulated hosts differ from mpstack's defaults.
     pub tcp: Tcp,
     /// Where the server gets its objects, if it does not have them at once.
     pub origin: Option<Origin>,
@@ -77,7 +77,8 @@ pub struct PathSpec {
     pub loss_burst_ms: f64,
     /// A token bucket in front of each queue.
     pub policer: Option<Policer>,
-    /// The time between the moments at which frames may leave, each way. With 0, they always may.
+    /// The interval between transmission grants, each way, as on a cellular link. With 0, frames
+    /// may leave at any time.
     pub grant_ms: f64,
     /// The deviation of the delay towards the client.
     pub jitter_ms: f64,
@@ -120,13 +121,13 @@ pub enum Action {
     Mend,
     /// The path runs at this many Mbit/s from now on.
     Rate(f64),
-    /// Each direction that has a rate here takes it.
+    /// A new rate for either direction or both.
     Rates {
         /// Towards the client.
         down_mbit: Option<f64>,
         /// Towards the server.
         up_mbit: Option<f64>,
-        /// Whether the queues keep their size in bytes, and not in time.
+        /// Whether the queues keep their size in bytes. Otherwise they keep it in milliseconds.
         keep_queue: bool,
     },
     /// The path loses this share of its packets from now on, each way.
@@ -134,7 +135,7 @@ pub enum Action {
 }
 
 impl Action {
-    /// Does this to a link, taken as the one towards the client.
+    /// Applies the action to a link, using the rate towards the client.
     pub fn apply<P: Clone>(self, now: Duration, link: &mut mpstack_sim::Link<P>) {
         match self {
             Self::Cut => link.cut(),
@@ -244,7 +245,8 @@ impl Scenario {
         !self.events.is_empty() || self.paths.iter().any(has_trace)
     }
 
-    /// Refuses what is too large, or unfit, only when the workload, the links and the runs are taken together.
+    /// Checks what no single key shows: the total bytes and samples of all runs, and that further
+    /// clients have a workload of many flows.
     pub fn check_size(&self) -> anyhow::Result<()> {
         for workload in self.workloads() {
             let (bytes, samples) = match &workload {

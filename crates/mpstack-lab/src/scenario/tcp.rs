@@ -1,8 +1,8 @@
-//! The `[tcp]` table: the habits of the older stacks on which the papers ran.
+//! The `[tcp]` table: the behaviour of the older stacks on which the papers ran.
 
 use serde::Deserialize;
 
-/// How the simulated hosts depart from today's stack. The default departs in nothing.
+/// How the simulated hosts differ from mpstack's defaults. The default changes nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]

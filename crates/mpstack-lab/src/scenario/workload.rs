@@ -178,8 +178,8 @@ impl Household {
     pub const CHAT_INTERVAL: Duration = Duration::from_millis(40);
     /// So many exchanges on idle links come before everything else.
     pub const IDLE_EXCHANGES: usize = 15;
-    /// No fetch starts while this many are under way, so that links too slow for them do not
-    /// gather connections without end.
+    /// No fetch starts while this many are under way, so that connections do not pile up on links
+    /// that are too slow for them.
     pub const MAX_OPEN_FETCHES: usize = 256;
 
     /// These transfers beside one chat and a fetch of 60 kB every 300 ms, timed for 7 s after 5.
@@ -238,7 +238,8 @@ impl FromStr for Household {
 }
 
 impl Burst {
-    /// All of a round's bytes as one object, which has the same limit.
+    /// One object with all of a round's bytes. Its [limit](super::Scenario::limit_ms) is the
+    /// round's.
     pub fn as_one_object(&self) -> Objects {
         Objects::new(self.size * self.connections as u64)
     }

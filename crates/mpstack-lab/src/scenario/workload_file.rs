@@ -59,7 +59,7 @@ pub(super) struct WorkloadTable {
     settle_s: Number,
 }
 
-/// The table, with what is needed to report on it.
+/// The table, with its source and position for error messages.
 struct Checker<'a> {
     source: &'a Source<'a>,
     table: &'a WorkloadTable,
@@ -155,6 +155,8 @@ impl Checker<'_> {
         Ok(objects)
     }
 
+    /// Unless it is `multiplexed`, a page loads as in HTTP/1.1: on six connections, one request at
+    /// a time on each.
     fn page(&self, multiplexed: bool) -> Result<Page> {
         let Self { source, table, .. } = self;
         let sizes = table.sizes.iter().flat_map(|list| list.get_ref());

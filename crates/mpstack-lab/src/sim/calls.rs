@@ -9,7 +9,7 @@ use crate::{
     scenario::{Cadence, Household},
 };
 
-/// Flows are numbered by their place here.
+/// The datagram flows. A flow's ID is its index.
 #[derive(Clone, Default)]
 pub(super) struct Calls(Rc<RefCell<Vec<(Cadence, Echoes)>>>);
 

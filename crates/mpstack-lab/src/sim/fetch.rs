@@ -10,6 +10,7 @@ use crate::scenario::Origin;
 
 /// About the size of a bare HTTP request.
 pub(super) const REQUEST_BYTES: u64 = 100;
+/// A run fails if it makes no progress for this long, in simulated time.
 pub(super) const STALL_LIMIT: Duration = Duration::from_secs(600);
 
 /// Moves objects from the senders to their peers, and times them.

@@ -52,7 +52,7 @@ pub(super) struct Answer {
     pub asked_at: Duration,
 }
 
-/// Flows are named by the client's end of their connection.
+/// The open flows of all clients. A flow is identified by its connection's socket at the client.
 pub(super) struct Flows {
     tunnels: Vec<Tunnel>,
     flows: BTreeMap<Socket, Flow>,

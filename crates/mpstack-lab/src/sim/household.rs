@@ -112,7 +112,7 @@ pub(super) fn burst(setup: &Setup, net: &mut Network, burst: &Burst) -> Result<O
     })
 }
 
-/// Starts the scenario's clock, and everybody but the first client.
+/// Starts the scenario's events and rivals, and the transfers of every client but the first.
 fn start(setup: &Setup, net: &mut Network, flows: &mut Flows) -> Result<Surroundings> {
     let surroundings = Surroundings::start(setup, net)?;
     for (client, &load) in (1..).zip(&setup.scenario.clients) {

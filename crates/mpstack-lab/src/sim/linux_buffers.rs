@@ -45,8 +45,8 @@ fn slowest_rtt(stats: &ConnectionStats) -> Duration {
     rtts.max().unwrap_or_default()
 }
 
-/// Each subflow asks for twice what it sends during the slowest one's round trip, and for no less
-/// than it did before.
+/// The send buffer is the sum, over the subflows, of twice what each sends in the slowest one's
+/// round trip. It never shrinks.
 fn tune_sender(net: &mut Network, socket: Socket) {
     let mut size = FIRST_SEND_BUFFER;
     net.on_wake(socket, move |_, stream| {

@@ -86,7 +86,8 @@ impl<'a> Player<'a> {
 mod tests {
     use super::*;
 
-    /// With the buffer of Huang et al., large enough for their promise: the link's rate, and no stall.
+    /// Plays with the buffer of Huang et al., for which they predict a mean bit rate equal to the
+    /// link's, and no stall.
     fn play_at(link_mbit: f64) -> Playback {
         let dash = Dash {
             duration: Duration::from_secs(100_000),

@@ -19,7 +19,8 @@ pub(super) const ENDLESS: u64 = 1 << 60;
 /// Everything that decides a run. The same setup gives the same outcome.
 #[derive(Clone, Debug)]
 pub struct Setup {
-    /// The paths and events. Its workload and transport settings count only in [`Setup::new`].
+    /// The paths and events. Its workload is ignored, and [`Setup::new`] copies its transport
+    /// settings into `config` and `endpoint`.
     pub scenario: Scenario,
     /// The traffic.
     pub workload: Workload,
@@ -35,7 +36,8 @@ pub struct Setup {
     pub wait_for_joins: bool,
     /// Bytes sent untimed on each connection before the workload.
     pub warm_up_bytes: u64,
-    /// For the first paths, queue lengths in packets, which stay when the rate changes.
+    /// Queue lengths in packets, by path, which a change of rate leaves alone. Paths beyond the
+    /// list keep the scenario's queue.
     pub queue_packets: Vec<usize>,
     /// Whether to record a [`Timeline`](super::Timeline).
     pub timeline: bool,

@@ -8,9 +8,12 @@ use mpstack_sched::{
     Ack, Backlog, Flight, Instant, Path, PathId, Paths, Scheduler, SchedulerFactory, View,
 };
 
+/// From figure 6a: the segments that the nearest path sends in a row, and those that then go to
+/// another.
 const SEGMENTS_BEFORE: u64 = 6;
 const SEGMENTS_ELSEWHERE: u64 = 2;
-/// A faster subflow may queue a millisecond of data, at twice its window per round trip.
+/// A subflow may queue a millisecond of data at its pacing rate of two windows per round trip, if
+/// that is more than `SEGMENTS_BEFORE`.
 const QUEUE_SECONDS: f64 = 0.001;
 
 /// The schedulers that choose among the subflows that can send now. The others queue ahead.

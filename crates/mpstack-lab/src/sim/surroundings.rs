@@ -25,7 +25,7 @@ pub(super) struct Surroundings {
 }
 
 impl Surroundings {
-    /// Starts the scenario's clock.
+    /// Schedules the scenario's events and rivals, whose times count from now.
     pub fn start(setup: &Setup, net: &mut Network) -> Result<Self> {
         let scenario = &setup.scenario;
         for event in &scenario.events {
@@ -62,6 +62,7 @@ impl Surroundings {
     }
 }
 
+/// Schedules the transfer of one rival, and returns the end that reads.
 fn compete(net: &mut Network, host: u8, rival: &Rival) -> Result<Socket> {
     let config = ConnectionConfig::default()
         .multipath(false)

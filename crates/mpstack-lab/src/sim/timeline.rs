@@ -7,7 +7,7 @@ use mpstack_sim::{Delivery, Network, Socket};
 use super::meter::{Recording, subflows_by_path};
 use crate::stats::millis;
 
-/// As many as a plot can show.
+/// As many segments and samples as a plot can show.
 const MAX_SEGMENTS: usize = 1500;
 const MAX_SAMPLES: usize = 1000;
 
@@ -72,7 +72,8 @@ fn keep_sampling(net: &mut Network, sender: Socket, recording: Rc<RefCell<Record
 }
 
 impl Timeline {
-    /// Takes a sample and returns the time to the next. A long run gets fewer, not more.
+    /// Takes a sample and returns the time to the next. Past `MAX_SAMPLES` it drops every other
+    /// sample and doubles the interval.
     fn sample(&mut self, net: &mut Network, sender: Socket) -> Duration {
         for (path, subflow) in subflows_by_path(net, sender) {
             self.paths[path].push(PathSample {

@@ -11,10 +11,11 @@ use super::Setup;
 
 /// The daemon's default for `--warm`.
 const WARM: usize = 8;
-/// How many more it keeps after a burst of flows. It closes them after 20 s unused, which is left out.
+/// How many more the daemon keeps after a burst of flows. Its closing them after 20 s unused is not
+/// modelled.
 const MAX_SURPLUS: usize = 64;
 
-/// Connections are named by their client's end.
+/// One client's pool. A connection is identified by its socket at the client.
 pub(super) struct Tunnel {
     client: u8,
     config: ConnectionConfig,

@@ -57,7 +57,7 @@ pub(super) fn run(setup: &Setup, net: &mut Network) -> Result<Outcome> {
     }
 }
 
-/// Runs a workload that keeps to the connections that it starts with.
+/// Runs a workload on a fixed set of connections, opened before it starts.
 fn on_connections(
     setup: &Setup,
     net: &mut Network,
@@ -138,7 +138,8 @@ fn stream(
         anyhow::Ok(net.status(sender.peer()).received - before)
     };
     read_during(net, ramp)?;
-    // What arrived during the ramp and is read later would make the links seem faster than they are.
+    // Bytes that arrived out of order during the ramp are read after it. Counting them would put
+    // the goodput above the capacity.
     let arrived_early = meter.waiting_bytes();
     let bytes = read_during(net, bulk.duration - ramp)?.saturating_sub(arrived_early);
     note_gap(net);

@@ -13,7 +13,7 @@ use rand_chacha::ChaCha8Rng;
 
 use crate::scenario::{frames_ms, read_trace};
 
-/// A queue of fewer frames than this is no network that anybody builds.
+/// Real links have queues of at least this many frames.
 pub(super) const MIN_QUEUE_FRAMES: f64 = 10.0;
 const TRACE_OBJECT_BYTES: u64 = 60_000;
 /// Every ordered pair is a case, so this makes 2,450.

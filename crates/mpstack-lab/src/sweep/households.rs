@@ -9,12 +9,12 @@ use super::cases::{Case, MIN_QUEUE_FRAMES, Recipe, log_uniform};
 use crate::scenario::{FRAME_BYTES, frames_ms};
 
 const RATE_MBIT: std::ops::Range<f64> = 0.3..300.0;
-/// The line behind a policer.
+/// The highest rate of the line behind a policer.
 const MAX_LINE_MBIT: f64 = 1000.0;
 const MAX_FLOWS: f64 = 200.0;
 /// The timed part lasts until the links could carry this much, within [`SECONDS`].
 const TIMED_MEGABITS: f64 = 200.0;
-/// The least gives the chat about 100 samples.
+/// The length of the timed part. The shortest gives the chat about 100 samples.
 const SECONDS: std::ops::RangeInclusive<f64> = 4.0..=20.0;
 /// Chats, fetches and calls each ask for at most this share of the capacity.
 const LIGHT_SHARE: f64 = 0.1;
@@ -30,7 +30,7 @@ struct Draft {
     summary: String,
 }
 
-/// The rates that a path keeps up.
+/// A path's sustained rates in Mbit/s: the policer's, if it has one.
 struct Rates {
     down: f64,
     up: f64,
@@ -86,6 +86,7 @@ impl Recipe {
 }
 
 impl Draft {
+    /// Writes a key to the file, and `label` to the summary with the value in place of `#`.
     fn key(&mut self, key: &str, value: f64, label: &str) {
         _ = writeln!(self.text, "{key} = {value}");
         self.summary += &label.replace('#', &value.to_string());

@@ -17,9 +17,9 @@ use crate::{
     table::Table,
 };
 
-/// A household passes with this much of what its links allow,
+/// To pass, a household needs this share of the goodput that its links allow.
 const MIN_GOODPUT: f64 = 0.85;
-/// fewer frames refused than this, and a chat no slower than with independent connections.
+/// To pass, a household must have a smaller share of its frames dropped.
 const MAX_DROPPED: f64 = 0.03;
 
 /// How one scheduler did over the households.

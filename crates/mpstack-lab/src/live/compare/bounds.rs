@@ -110,7 +110,8 @@ pub fn near_the_limit() -> Bound {
     at_most("burst: mean ms", |m| m.mean_ms, Limit::Physical(1.25))
 }
 
-/// With the margins for noise that the targets of one connection have.
+/// Goodput, chat and drops no worse than Linux's, with the margins for noise that the
+/// single-connection targets use.
 pub fn no_worse_than_linux() -> Vec<Bound> {
     let with_limit = |limit, bound| Bound { limit, ..bound };
     vec![

@@ -1,4 +1,5 @@
-//! The named cases of `--case`: loads from a LAN, each with its links and its bounds.
+//! The named cases of `--case`: loads from a LAN, each with its links and its bounds. The bounds
+//! are the project's own targets, listed in `docs/live-lab.md`.
 
 use std::time::Duration;
 
@@ -32,7 +33,7 @@ pub fn all() -> Vec<Case> {
     cases
 }
 
-/// A word that some case answers to.
+/// Parses a value of `--case`, which must select at least one case.
 pub fn parse_name(text: &str) -> Result<String, String> {
     let (word, cases) = (text.trim().to_ascii_lowercase(), all());
     if cases.iter().any(|case| case.answers_to(&word)) {
@@ -197,7 +198,8 @@ fn of_calls() -> Vec<Case> {
         )
     };
     let cut = |name, path| Case {
-        // Plain TCP's chat would not survive the cut, and Linux shows the ordinary route.
+        // Plain TCP's chat would not survive the cut. Linux's does, and its call takes the default
+        // route, which gives the baseline.
         contenders: &[Kind::Linux, Kind::Mpstack],
         ..case(
             name,

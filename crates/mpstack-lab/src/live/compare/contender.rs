@@ -115,7 +115,8 @@ impl Contender {
     }
 }
 
-/// The kernel's name for a congestion control. It has no coupled ones, which build on Reno.
+/// The kernel's name for a congestion control. Those that it lacks, such as the coupled ones, map
+/// to Reno.
 pub fn kernel_cc(cc: CongestionControl) -> &'static str {
     match cc {
         CongestionControl::Bbr => "bbr",

@@ -15,7 +15,7 @@ use crate::scenario::{
     BUILT_IN, Bulk, Household, Objects, Origin, PathSpec, Scenario, Tcp, Workload, read_trace,
 };
 
-/// The cases that a run without arguments includes, of all that take several minutes.
+/// The cases in a run without arguments. Running all of them takes several minutes.
 const USUAL_CASES: [&str; 3] = ["home-8+4", "burst", "policed"];
 
 impl CompareArgs {
@@ -71,7 +71,8 @@ impl CompareArgs {
         args.daemon_flags =
             Some(case.flags + " " + self.daemon_flags.as_deref().unwrap_or_default());
         if self.targets && self.case.is_empty() {
-            // These then shorten the trials of one connection, and the cases keep their lengths.
+            // Here --count and --seconds apply only to the trials of one connection, not to the
+            // cases.
             (args.count, args.seconds) = (None, None);
         }
         let mut cells = args.cells(&case.scenario, vec![case.trial])?;

@@ -12,7 +12,7 @@ use crate::scenario::Scenario;
 
 /// The emulated traffic that one core is given, in Mbit/s. It keeps the core about a third busy.
 const MBIT_PER_CORE: f64 = 150.0;
-/// What a trial counts for on top of its traffic: its set-up and its bursts.
+/// The load added to each trial for its set-up and its bursts.
 const BASE_MBIT: f64 = 8.0;
 
 /// Sets up the links and runs one trial on them.

@@ -17,7 +17,7 @@ pub struct Cell {
     pub scenario: Scenario,
     pub trial: Trial,
     pub rows: Vec<Row>,
-    /// Those of a named case.
+    /// The bounds to check, if it is a named case.
     pub bounds: Vec<Bound>,
 }
 

@@ -23,6 +23,7 @@ const JOIN_TIMEOUT: Duration = Duration::from_secs(5);
 /// Building a testbed keeps a core busy. One at a time leaves the others to running trials.
 static SETTING_UP: Mutex<()> = Mutex::new(());
 
+/// A testbed with one contender's proxies and a web server running on it.
 pub struct Session<'a> {
     pub scenario: &'a Scenario,
     pub contender: &'a Contender,
@@ -84,8 +85,8 @@ impl<'a> Session<'a> {
         })
     }
 
-    /// The same for any client. `open` must exchange data: a Linux client joins only once it has
-    /// seen a DATA_ACK.
+    /// Like [`Self::connect`], for any protocol on the stream. `open` must exchange data: a Linux
+    /// client joins only once it has seen a DATA_ACK.
     pub fn connect_with<T>(&self, open: impl FnOnce(TcpStream) -> Result<T>) -> Result<T> {
         let mut before = self.traffic(Direction::Down)?;
         let contender = self.contender;
@@ -134,7 +135,7 @@ impl<'a> Session<'a> {
         Ok(socket)
     }
 
-    /// The UDP socket at the server that those reach.
+    /// The UDP socket at the server, to which [`Self::datagram_socket`] sends.
     pub fn datagram_server(&self) -> Result<UdpSocket> {
         self.bed.server().bind_udp(public_address(WEB_PORT))
     }

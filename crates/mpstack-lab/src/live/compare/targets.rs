@@ -1,4 +1,5 @@
-//! The bounds that mpstack sets itself, checked against the figures of one run.
+//! The project's own targets, checked against the figures of one run. `docs/live-lab.md` lists
+//! them.
 
 use serde::Serialize;
 

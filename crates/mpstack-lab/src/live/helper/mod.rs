@@ -1,5 +1,5 @@
-//! The programs that `bench` and `compare` start as processes of their own, so that each has its own processor
-//! time, memory and limit on open files.
+//! The programs that `bench` and `compare` start as separate processes, so that each has its own
+//! processor time, memory and limit on open files.
 
 mod relay;
 

@@ -17,8 +17,8 @@ const BUFFER: usize = 256 * 1024;
 /// Tokens from here on are listeners; below, `2 * connection + side`.
 const FIRST_LISTENER: usize = usize::MAX / 2;
 
-/// Relays connections until the process is killed. `addresses` are where to listen and where to
-/// connect, in turns. A server accepts MPTCP and opens TCP; a client does the opposite.
+/// Relays connections until the process is killed. `addresses` are pairs: where to listen, then
+/// where to connect. A server accepts MPTCP and opens TCP; a client does the opposite.
 pub fn relay(server: bool, cc: Option<&str>, addresses: &[SocketAddr]) -> Result<()> {
     let (accepted, opened) = match server {
         true => (Protocol::MPTCP, Protocol::TCP),

@@ -20,7 +20,8 @@ use crate::stats::millis;
 
 const ANY_PORT: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 0);
 
-/// The daemons' ports are free when we choose them, but another trial may take one before they start.
+/// Runs a trial, and retries once if another trial took a port between our choosing it and the
+/// daemon's binding it.
 pub fn run(trial: &Trial, scenario: &Scenario, contender: &Contender) -> Result<Measurement> {
     let lost_port = |error: &anyhow::Error| {
         format!("{error:#}").contains(&format!("(os error {})", Errno::EADDRINUSE as i32))

@@ -19,7 +19,8 @@ pub const TIME: Duration = Duration::from_secs(10);
 pub fn run_stopped_readers(session: &Session<'_>) -> Result<Measurement> {
     let entrance = session.entrance(0);
     let first = session.connect()?;
-    // The kernel's limit on TCP's memory is for the whole machine, so the two ends hold little.
+    // The kernel's limit on TCP memory is for the whole machine, so keep both applications' socket
+    // buffers small.
     session.limit_web_buffer(SOCKET_BUFFER)?;
     let stop_reading = |_| {
         let stream =

@@ -83,7 +83,8 @@ fn measure_after_ramp(
     sleep(bulk.duration - ramp);
     let (read, elapsed) = (delivered() - bytes, started.elapsed());
     let traffic = session.traffic_since(direction(bulk.upload), &before)?;
-    // What arrived out of order during the ramp is read after it, but was not sent after it.
+    // Bytes that arrived out of order during the ramp are read after it, so count no more than was
+    // sent after it.
     let sent = traffic.iter().map(|path| match session.contender.kind {
         Kind::Tcp => path.plain,
         _ => path.multipath - path.duplicate,

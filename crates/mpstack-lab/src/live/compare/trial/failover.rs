@@ -23,8 +23,8 @@ pub enum Interrupted {
     Download,
     /// Small requests and responses, back to back.
     Exchanges,
-    /// One exchange with nothing behind it. The rounds lose its request, its small response and a
-    /// response of 22 kB.
+    /// A single exchange with no later data to reveal the loss. The three rounds lose its request,
+    /// a small response and a response of 22 kB.
     LastWrite,
 }
 

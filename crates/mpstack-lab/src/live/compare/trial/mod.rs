@@ -26,6 +26,7 @@ const EXCHANGE_BYTES: u64 = 200;
 
 pub const AGGREGATION_BYTES: u64 = 16 << 20;
 
+/// One experiment on real packets.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Trial {
     Objects(Objects),

@@ -66,7 +66,7 @@ fn time_objects(
         let began = Instant::now();
         let time = if objects.upload {
             client.post(objects.size)?;
-            // The response is as small as a request, and makes the same trip.
+            // The server's small response stands in for a request: it takes the same one-way trip.
             if objects.request {
                 began.elapsed()
             } else {

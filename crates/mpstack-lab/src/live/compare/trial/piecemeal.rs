@@ -16,7 +16,8 @@ pub fn run(session: &Session<'_>, objects: &Objects, origin: Origin) -> Result<M
     let site = Arc::new(DistantSite::new(origin, objects.size)?);
     let (server, (responding, responses)) = (site.clone(), mpsc::channel());
     let accepted = session.web.hand_over_next();
-    // The client learns of a failure by the connection's end, and its own end stops the thread.
+    // The result is not needed: a failure closes the connection, which the client sees. The thread
+    // ends when the client closes.
     thread::spawn(move || server.serve(accepted.recv()?, || _ = responding.send(Instant::now())));
 
     let mut fetch = session.connect_with(|stream| {
