@@ -4,15 +4,16 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use crate::stats::{quantile, rounded};
+use crate::stats::{millis, quantile, rounded};
 
-/// What became of the datagrams that one flow sent to an echo, numbered from 0 in their order.
+/// The record of one flow to an echo server. Its datagrams are numbered from 0 as they are sent.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Echoes {
     /// When each was sent, and whether it has come back.
     datagrams: Vec<(Duration, bool)>,
     /// Only those that are sent in this time count.
     timed: std::ops::Range<Duration>,
+    /// The highest number that has come back.
     highest: usize,
     last_arrival: Duration,
     round_trips_ms: Vec<f64>,
@@ -70,7 +71,7 @@ impl Echoes {
         self.datagrams.len() as u64 - 1
     }
 
-    /// An echo has come: with its number if it is intact.
+    /// Records an echo. `number` is `None` if it came back damaged.
     pub fn on_echo(&mut self, now: Duration, number: Option<u64>) {
         let number = number.map_or(usize::MAX, |number| number as usize);
         let Some((sent_at, is_back @ false)) = self.datagrams.get_mut(number) else {
@@ -83,7 +84,7 @@ impl Echoes {
             self.last_arrival = now;
         }
         if self.timed.contains(sent_at) {
-            (self.round_trips_ms).push((now - *sent_at).as_secs_f64() * 1e3);
+            self.round_trips_ms.push(millis(now - *sent_at));
             self.reordered += usize::from(number < self.highest);
         }
         self.highest = self.highest.max(number);
@@ -118,7 +119,7 @@ impl CallFigures {
             lost: (sent - times.len()) as f64 / sent.max(1) as f64,
             p50_ms: percentile(0.5),
             p99_ms: percentile(0.99),
-            longest_gap_ms: rounded(longest_gap.as_secs_f64() * 1e3),
+            longest_gap_ms: rounded(millis(longest_gap)),
             reordered: reordered as f64 / times.len().max(1) as f64,
             faulty: flows.iter().map(|flow| flow.faulty).sum(),
         })

@@ -1,5 +1,7 @@
 //! Statistics over samples and over runs.
 
+use std::time::Duration;
+
 use statrs::{
     distribution::{ContinuousCDF, StudentsT},
     statistics::{Data, OrderStatistics, Statistics},
@@ -37,8 +39,9 @@ pub struct Estimate {
 }
 
 impl Estimate {
-    /// Samples within a run depend on each other and runs do not, so the interval is Student's, from
-    /// how far each run's own statistic lies from the pooled one ("sectioning").
+    /// The statistic of the pooled samples, with an interval by sectioning. Samples within a run
+    /// are correlated but runs are independent, so the interval is Student's t over the deviations
+    /// of each run's statistic from the pooled one.
     pub fn over_runs(runs: &[&[f64]], statistic: impl Fn(&[f64]) -> f64) -> Self {
         let value = statistic(&runs.concat());
         let freedom = runs.len() as f64 - 1.0;
@@ -56,6 +59,16 @@ impl Estimate {
 /// Rounds to three decimals, for output.
 pub fn rounded(value: f64) -> f64 {
     (value * 1e3).round() / 1e3
+}
+
+/// A time as a sample, in milliseconds.
+pub(crate) fn millis(time: Duration) -> f64 {
+    time.as_secs_f64() * 1e3
+}
+
+/// How much each counter has grown.
+pub(crate) fn differences(after: &[u64], before: &[u64]) -> Vec<u64> {
+    after.iter().zip(before).map(|(a, b)| a - b).collect()
 }
 
 #[cfg(test)]

@@ -16,7 +16,7 @@ use super::{
 use crate::{
     parallel,
     report::Chart,
-    scenario::{Objects, PathSpec, Scenario, Workload},
+    scenario::{Objects, PathSpec, Scenario, Workload, frames_ms},
     sim::Setup,
 };
 
@@ -27,7 +27,7 @@ pub(super) const SEGMENT: u64 = 1424;
 pub(super) struct Lab {
     paper: &'static str,
     assumed: &'static str,
-    /// All of it counts but its paths, events and workload, which each experiment sets.
+    /// The settings of every run. Each experiment replaces the paths, events and workload.
     conditions: Scenario,
     full: bool,
     pub verdicts: Vec<Verdict>,
@@ -128,7 +128,7 @@ impl Lab {
 
 /// A path whose queue holds so many full frames.
 pub(super) fn path(rate_mbit: f64, rtt_ms: f64, queue_packets: u32) -> PathSpec {
-    let queue_ms = f64::from(queue_packets) * 1514.0 * 8e-3 / rate_mbit;
+    let queue_ms = frames_ms(queue_packets.into(), rate_mbit);
     PathSpec {
         queue_ms,
         ..PathSpec::new("path", rate_mbit, rtt_ms)
@@ -158,7 +158,7 @@ pub(super) fn burst(mut setup: Setup, segments: u64) -> Setup {
     setup
 }
 
-/// The draws of one run. Every contender gets the same.
+/// The random numbers of one run. Every contender gets the same.
 pub(super) fn draws(case: usize, run: u32) -> ChaCha8Rng {
     ChaCha8Rng::seed_from_u64((case as u64) << 32 | u64::from(run))
 }

@@ -1,6 +1,7 @@
 //! Scenarios: the links, what happens to them and the traffic, for `sim` and `compare` alike.
 
 mod built_in;
+mod caps;
 mod file;
 mod limit;
 mod neighbours;
@@ -19,6 +20,7 @@ use mpstack_core::CongestionControl;
 use mpstack_sim::{LinkConfig, Trace};
 
 pub use built_in::{BUILT_IN, print_built_in};
+pub(crate) use limit::{FRAME_BYTES, frames_ms};
 pub use neighbours::{Load, Rival};
 pub use origin::Origin;
 pub use source::read_trace;
@@ -50,7 +52,7 @@ pub struct Scenario {
     pub send_buffer: Option<usize>,
     /// A fixed receive buffer in bytes, in place of a self-tuning one.
     pub receive_buffer: Option<usize>,
-    /// How the simulated hosts depart from today's stack.
+    /// How the simulated hosts differ from mpstack's defaults.
     pub tcp: Tcp,
     /// Where the server gets its objects, if it does not have them at once.
     pub origin: Option<Origin>,
@@ -75,7 +77,8 @@ pub struct PathSpec {
     pub loss_burst_ms: f64,
     /// A token bucket in front of each queue.
     pub policer: Option<Policer>,
-    /// The time between the moments at which frames may leave, each way. With 0, they always may.
+    /// The interval between transmission grants, each way, as on a cellular link. With 0, frames
+    /// may leave at any time.
     pub grant_ms: f64,
     /// The deviation of the delay towards the client.
     pub jitter_ms: f64,
@@ -118,13 +121,13 @@ pub enum Action {
     Mend,
     /// The path runs at this many Mbit/s from now on.
     Rate(f64),
-    /// Each direction that has a rate here takes it.
+    /// A new rate for either direction or both.
     Rates {
         /// Towards the client.
         down_mbit: Option<f64>,
         /// Towards the server.
         up_mbit: Option<f64>,
-        /// Whether the queues keep their size in bytes, and not in time.
+        /// Whether the queues keep their size in bytes. Otherwise they keep it in milliseconds.
         keep_queue: bool,
     },
     /// The path loses this share of its packets from now on, each way.
@@ -132,7 +135,7 @@ pub enum Action {
 }
 
 impl Action {
-    /// Does this to a link, taken as the one towards the client.
+    /// Applies the action to a link, using the rate towards the client.
     pub fn apply<P: Clone>(self, now: Duration, link: &mut mpstack_sim::Link<P>) {
         match self {
             Self::Cut => link.cut(),
@@ -242,7 +245,8 @@ impl Scenario {
         !self.events.is_empty() || self.paths.iter().any(has_trace)
     }
 
-    /// Refuses what is too large, or unfit, only when the workload, the links and the runs are taken together.
+    /// Checks what no single key shows: the total bytes and samples of all runs, and that further
+    /// clients have a workload of many flows.
     pub fn check_size(&self) -> anyhow::Result<()> {
         for workload in self.workloads() {
             let (bytes, samples) = match &workload {
@@ -263,10 +267,10 @@ impl Scenario {
             if !self.clients.is_empty() && !workload.has_many_flows() {
                 bail!("[[client]] needs a workload of kind \"household\" or \"burst\"");
             }
-            if bytes > workload_file::MAX_TOTAL_BYTES {
+            if bytes > caps::MAX_TOTAL_BYTES {
                 bail!("at these rates, a {workload} moves more than the limit of 100 GB");
             }
-            if samples * f64::from(self.run_count()) > workload_file::MAX_OBJECTS as f64 {
+            if samples * f64::from(self.run_count()) > caps::MAX_OBJECTS as f64 {
                 bail!("all runs together time more than the limit of 1,000,000 objects");
             }
         }
@@ -297,7 +301,7 @@ impl PathSpec {
     /// The link towards the client, starting `trace_offset` into its trace if it has one.
     pub fn downlink(&self, trace_offset: Duration) -> LinkConfig {
         self.link(false, trace_offset)
-            .jitter(millis(self.jitter_ms))
+            .jitter(from_millis(self.jitter_ms))
     }
 
     /// The link towards the server, starting `trace_offset` into its trace if it has one.
@@ -322,11 +326,11 @@ impl PathSpec {
             };
             link = link.policer(mbit, policer.bytes);
         }
-        link.delay(millis(self.rtt_ms / 2.0))
-            .queue(millis(self.queue_ms))
+        link.delay(from_millis(self.rtt_ms / 2.0))
+            .queue(from_millis(self.queue_ms))
             .loss(self.loss)
-            .loss_bursts(millis(self.loss_burst_ms))
-            .grants(millis(self.grant_ms))
+            .loss_bursts(from_millis(self.loss_burst_ms))
+            .grants(from_millis(self.grant_ms))
     }
 
     fn is_random(&self) -> bool {
@@ -334,6 +338,6 @@ impl PathSpec {
     }
 }
 
-fn millis(millis: f64) -> Duration {
+fn from_millis(millis: f64) -> Duration {
     Duration::from_secs_f64(millis / 1e3)
 }

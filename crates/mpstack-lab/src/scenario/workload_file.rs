@@ -11,15 +11,12 @@ use toml::Spanned;
 
 use super::{
     Bulk, Burst, Cadence, Dash, Household, Load, Objects, Page, Workload,
-    file::MAX_SECONDS,
+    caps::{MAX_FLOWS, MAX_OBJECTS, MAX_SECONDS, MAX_TOTAL_BYTES},
     source::{Field, Number, Source},
 };
 
 const OBJECT_BYTES: RangeInclusive<u64> = 1..=10_000_000_000;
-pub(super) const MAX_OBJECTS: u64 = 1_000_000;
 const MAX_PAGE_OBJECTS: usize = 1000;
-pub(super) const MAX_TOTAL_BYTES: f64 = 1e11;
-pub(super) const MAX_FLOWS: u64 = 1000;
 const MAX_CALLS: u64 = 100;
 const KINDS: [&str; 8] = [
     "objects",
@@ -62,7 +59,7 @@ pub(super) struct WorkloadTable {
     settle_s: Number,
 }
 
-/// The table, with what is needed to report on it.
+/// The table, with its source and position for error messages.
 struct Checker<'a> {
     source: &'a Source<'a>,
     table: &'a WorkloadTable,
@@ -121,7 +118,7 @@ impl Checker<'_> {
         *count = whole("count", &table.count, 1)?.map_or(*count, |n| n as u32);
         *warm = whole("warm", &table.warm, 0)?.map_or(*warm, |n| n as u32);
         let gap_ms = source.number("gap_ms", &table.gap_ms, 0.0..=3_600_000.0)?;
-        *gap = gap_ms.map_or(*gap, super::millis);
+        *gap = gap_ms.map_or(*gap, super::from_millis);
 
         self.check_total(f64::from(*count + *warm) * sizes.iter().sum::<u64>() as f64)
     }
@@ -158,6 +155,8 @@ impl Checker<'_> {
         Ok(objects)
     }
 
+    /// Unless it is `multiplexed`, a page loads as in HTTP/1.1: on six connections, one request at
+    /// a time on each.
     fn page(&self, multiplexed: bool) -> Result<Page> {
         let Self { source, table, .. } = self;
         let sizes = table.sizes.iter().flat_map(|list| list.get_ref());
@@ -196,7 +195,7 @@ impl Checker<'_> {
             chats: chats.map_or(usual.chats, |n| n as usize),
             fetches: fetches.map_or(usual.fetches, |n| n as usize),
             fetch_size: size.unwrap_or(usual.fetch_size),
-            fetch_interval: every_ms.map_or(usual.fetch_interval, super::millis),
+            fetch_interval: every_ms.map_or(usual.fetch_interval, super::from_millis),
             settle: (self.seconds("settle_s", &table.settle_s, 0.0)?).unwrap_or(usual.settle),
             duration: (self.seconds("seconds", &table.seconds, 0.1)?).unwrap_or(usual.duration),
         })

@@ -3,9 +3,7 @@
 use std::{fs::File, io::BufWriter, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, bail};
-use mpstack_core::{
-    CongestionControl, ConnectionConfig, ControllerFactory, EndpointConfig, IdleRestart,
-};
+use mpstack_core::{ConnectionConfig, EndpointConfig, IdleRestart};
 use mpstack_sched::SchedulerFactory;
 use mpstack_sim::{Network, Path, Side, Socket};
 use rand::{Rng, SeedableRng};
@@ -18,61 +16,11 @@ const JOIN_LIMIT: Duration = Duration::from_secs(120);
 /// More than any bulk transfer gets through.
 pub(super) const ENDLESS: u64 = 1 << 60;
 
-/// A scheduler and congestion control under a name, for a comparison or a sweep.
-#[derive(Clone, Debug)]
-#[must_use]
-pub struct Entrant {
-    pub(crate) name: String,
-    scheduler: SchedulerFactory,
-    algorithm: Option<CongestionControl>,
-    controller: Option<ControllerFactory>,
-}
-
-impl Entrant {
-    /// The default scheduler, with the scenario's congestion control.
-    pub fn new(name: impl Into<String>) -> Self {
-        Self {
-            name: name.into(),
-            scheduler: SchedulerFactory::default(),
-            algorithm: None,
-            controller: None,
-        }
-    }
-
-    /// A built-in scheduler, or your own.
-    pub fn scheduler(mut self, scheduler: impl Into<SchedulerFactory>) -> Self {
-        self.scheduler = scheduler.into();
-        self
-    }
-
-    /// A built-in algorithm.
-    pub fn congestion_control(mut self, algorithm: CongestionControl) -> Self {
-        (self.algorithm, self.controller) = (Some(algorithm), None);
-        self
-    }
-
-    /// Congestion control of your own.
-    pub fn controller(mut self, factory: ControllerFactory) -> Self {
-        self.controller = Some(factory);
-        self
-    }
-
-    pub(crate) fn setup(&self, scenario: &Scenario, workload: &Workload) -> Setup {
-        let mut setup = Setup::new(scenario, workload, self.scheduler.clone());
-        if let Some(algorithm) = self.algorithm {
-            setup.config = setup.config.congestion_control(algorithm);
-        }
-        if let Some(factory) = &self.controller {
-            setup.config = setup.config.controller(factory.clone());
-        }
-        setup
-    }
-}
-
 /// Everything that decides a run. The same setup gives the same outcome.
 #[derive(Clone, Debug)]
 pub struct Setup {
-    /// The paths and events. Its workload and transport settings count only in [`Setup::new`].
+    /// The paths and events. Its workload is ignored, and [`Setup::new`] copies its transport
+    /// settings into `config` and `endpoint`.
     pub scenario: Scenario,
     /// The traffic.
     pub workload: Workload,
@@ -88,7 +36,8 @@ pub struct Setup {
     pub wait_for_joins: bool,
     /// Bytes sent untimed on each connection before the workload.
     pub warm_up_bytes: u64,
-    /// For the first paths, queue lengths in packets, which stay when the rate changes.
+    /// Queue lengths in packets, by path, which a change of rate leaves alone. Paths beyond the
+    /// list keep the scenario's queue.
     pub queue_packets: Vec<usize>,
     /// Whether to record a [`Timeline`](super::Timeline).
     pub timeline: bool,

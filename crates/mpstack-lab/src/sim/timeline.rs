@@ -4,12 +4,10 @@ use std::{cell::RefCell, rc::Rc, time::Duration};
 
 use mpstack_sim::{Delivery, Network, Socket};
 
-use super::{
-    meter::{Live, subflows_by_path},
-    workloads::millis,
-};
+use super::meter::{Recording, subflows_by_path};
+use crate::stats::millis;
 
-/// As many as a plot can show.
+/// As many segments and samples as a plot can show.
 const MAX_SEGMENTS: usize = 1500;
 const MAX_SAMPLES: usize = 1000;
 
@@ -54,27 +52,28 @@ pub struct PathSample {
     pub queue: usize,
 }
 
-pub(super) fn start(net: &mut Network, sender: Socket, live: Rc<RefCell<Live>>) {
-    live.borrow_mut().timeline = Some(Timeline {
+pub(super) fn start(net: &mut Network, sender: Socket, recording: Rc<RefCell<Recording>>) {
+    recording.borrow_mut().timeline = Some(Timeline {
         paths: vec![Vec::new(); net.path_count()],
         origin: net.now(),
         first_offset: net.status(sender).queued,
         interval: Duration::from_millis(1),
         ..Timeline::default()
     });
-    keep_sampling(net, sender, live);
+    keep_sampling(net, sender, recording);
 }
 
-fn keep_sampling(net: &mut Network, sender: Socket, live: Rc<RefCell<Live>>) {
+fn keep_sampling(net: &mut Network, sender: Socket, recording: Rc<RefCell<Recording>>) {
     let interval =
-        (live.borrow_mut().timeline.as_mut()).map(|timeline| timeline.sample(net, sender));
+        (recording.borrow_mut().timeline.as_mut()).map(|timeline| timeline.sample(net, sender));
     if let Some(interval) = interval {
-        net.after(interval, move |net| keep_sampling(net, sender, live));
+        net.after(interval, move |net| keep_sampling(net, sender, recording));
     }
 }
 
 impl Timeline {
-    /// Takes a sample and returns the time to the next. A long run gets fewer, not more.
+    /// Takes a sample and returns the time to the next. Past `MAX_SAMPLES` it drops every other
+    /// sample and doubles the interval.
     fn sample(&mut self, net: &mut Network, sender: Socket) -> Duration {
         for (path, subflow) in subflows_by_path(net, sender) {
             self.paths[path].push(PathSample {

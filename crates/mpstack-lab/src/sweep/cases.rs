@@ -11,9 +11,9 @@ use mpstack_core::CongestionControl;
 use rand::{Rng, SeedableRng, seq::SliceRandom};
 use rand_chacha::ChaCha8Rng;
 
-use crate::scenario::read_trace;
+use crate::scenario::{frames_ms, read_trace};
 
-/// A queue of fewer frames than this is no network that anybody builds.
+/// Real links have queues of at least this many frames.
 pub(super) const MIN_QUEUE_FRAMES: f64 = 10.0;
 const TRACE_OBJECT_BYTES: u64 = 60_000;
 /// Every ordered pair is a case, so this makes 2,450.
@@ -228,7 +228,7 @@ impl RandomPath {
         Self {
             mbit,
             rtt_ms,
-            queue_ms: f64::max(queue_ms, MIN_QUEUE_FRAMES * 1514.0 * 8e-3 / mbit).ceil(),
+            queue_ms: f64::max(queue_ms, frames_ms(MIN_QUEUE_FRAMES, mbit)).ceil(),
             loss: if is_lossy {
                 f64::from(rng.random_range(1..=20)) / 1e3
             } else {

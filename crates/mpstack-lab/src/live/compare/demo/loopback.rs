@@ -11,15 +11,17 @@ use anyhow::{Result, bail};
 use nix::errno::Errno;
 
 use super::super::contender::Contender;
-use super::super::trial::{Measurement, Trial, millis};
+use super::super::trial::{Measurement, Trial};
 use super::udp_links::UdpLink;
 use crate::live::http::{HttpClient, HttpServer, Transfer};
 use crate::live::testbed::{Namespace, Transport};
 use crate::scenario::Scenario;
+use crate::stats::millis;
 
 const ANY_PORT: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 0);
 
-/// The daemons' ports are free when we choose them, but another trial may take one before they start.
+/// Runs a trial, and retries once if another trial took a port between our choosing it and the
+/// daemon's binding it.
 pub fn run(trial: &Trial, scenario: &Scenario, contender: &Contender) -> Result<Measurement> {
     let lost_port = |error: &anyhow::Error| {
         format!("{error:#}").contains(&format!("(os error {})", Errno::EADDRINUSE as i32))

@@ -23,7 +23,7 @@ pub fn run(session: &Session<'_>, bulk: &Bulk) -> Result<Measurement> {
             true => Transfer::upload(client)?,
             false => Transfer::download(client)?,
         };
-        let (goodput_mbit, traffic) = watch(session, bulk, &transfer)?;
+        let (goodput_mbit, traffic) = measure_after_ramp(session, bulk, &transfer)?;
         transfer.stop()?;
         let measurement = Measurement {
             goodput_mbit: Some(goodput_mbit),
@@ -52,7 +52,7 @@ pub fn run_beside_rivals(session: &Session<'_>) -> Result<Measurement> {
         let rivals = rivals.into_iter().map(Transfer::download);
         let rivals = rivals.collect::<Result<Vec<_>, _>>()?;
         let transfer = Transfer::download(client)?;
-        let (goodput_mbit, traffic) = watch(session, &bulk, &transfer)?;
+        let (goodput_mbit, traffic) = measure_after_ramp(session, &bulk, &transfer)?;
         rivals
             .into_iter()
             .chain([transfer])
@@ -70,7 +70,11 @@ pub fn run_beside_rivals(session: &Session<'_>) -> Result<Measurement> {
 }
 
 /// The goodput and each path's traffic, leaving out the time in which the windows open.
-fn watch(session: &Session<'_>, bulk: &Bulk, transfer: &Transfer) -> Result<(f64, Vec<Traffic>)> {
+fn measure_after_ramp(
+    session: &Session<'_>,
+    bulk: &Bulk,
+    transfer: &Transfer,
+) -> Result<(f64, Vec<Traffic>)> {
     let delivered = || transfer.received() + session.web.uploaded_bytes();
     let ramp = session.scenario.ramp(bulk);
     sleep(ramp);
@@ -79,7 +83,8 @@ fn watch(session: &Session<'_>, bulk: &Bulk, transfer: &Transfer) -> Result<(f64
     sleep(bulk.duration - ramp);
     let (read, elapsed) = (delivered() - bytes, started.elapsed());
     let traffic = session.traffic_since(direction(bulk.upload), &before)?;
-    // What arrived out of order during the ramp is read after it, but was not sent after it.
+    // Bytes that arrived out of order during the ramp are read after it, so count no more than was
+    // sent after it.
     let sent = traffic.iter().map(|path| match session.contender.kind {
         Kind::Tcp => path.plain,
         _ => path.multipath - path.duplicate,

@@ -1,12 +1,14 @@
 //! How long traffic stalls when a path silently fails.
 
+use std::fmt;
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-use super::{EXCHANGE_BYTES, Measurement, Session, millis};
+use super::{EXCHANGE_BYTES, Measurement, Session};
 use crate::live::http::{HttpClient, Transfer};
+use crate::stats::millis;
 
 /// Each round cuts at another instant.
 pub const ROUNDS: u32 = 3;
@@ -21,13 +23,23 @@ pub enum Interrupted {
     Download,
     /// Small requests and responses, back to back.
     Exchanges,
-    /// One exchange with nothing behind it. The rounds lose its request, its small response and a
-    /// response of 22 kB.
+    /// A single exchange with no later data to reveal the loss. The three rounds lose its request,
+    /// a small response and a response of 22 kB.
     LastWrite,
 }
 
 impl Interrupted {
     pub const ALL: [Self; 3] = [Self::Download, Self::Exchanges, Self::LastWrite];
+}
+
+impl fmt::Display for Interrupted {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Download => "in a download",
+            Self::Exchanges => "in exchanges",
+            Self::LastWrite => "after the last write",
+        })
+    }
 }
 
 pub fn run(

@@ -9,8 +9,6 @@ mod objects;
 mod piecemeal;
 mod quic;
 
-use std::fmt;
-
 use anyhow::Result;
 use serde::Serialize;
 
@@ -28,6 +26,7 @@ const EXCHANGE_BYTES: u64 = 200;
 
 pub const AGGREGATION_BYTES: u64 = 16 << 20;
 
+/// One experiment on real packets.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Trial {
     Objects(Objects),
@@ -214,16 +213,6 @@ impl Trial {
     }
 }
 
-impl fmt::Display for Interrupted {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Download => "in a download",
-            Self::Exchanges => "in exchanges",
-            Self::LastWrite => "after the last write",
-        })
-    }
-}
-
 impl Measurement {
     pub fn of_times(samples_ms: Vec<f64>) -> Self {
         Self {
@@ -263,8 +252,4 @@ fn direction(upload: bool) -> Direction {
     } else {
         Direction::Down
     }
-}
-
-pub fn millis(time: std::time::Duration) -> f64 {
-    time.as_secs_f64() * 1e3
 }

@@ -5,9 +5,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-use super::{EXCHANGE_BYTES, Measurement, Session, direction, millis};
+use super::{EXCHANGE_BYTES, Measurement, Session, direction};
 use crate::live::http::{HttpClient, Transfer};
 use crate::scenario::Objects;
+use crate::stats::millis;
 
 pub fn run(session: &Session<'_>, objects: &Objects) -> Result<Measurement> {
     let mut client = session.connect()?;
@@ -65,7 +66,7 @@ fn time_objects(
         let began = Instant::now();
         let time = if objects.upload {
             client.post(objects.size)?;
-            // The response is as small as a request, and makes the same trip.
+            // The server's small response stands in for a request: it takes the same one-way trip.
             if objects.request {
                 began.elapsed()
             } else {
