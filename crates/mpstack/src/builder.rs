@@ -1,8 +1,7 @@
 //! Choosing what a stack runs on, and starting it.
 
+use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::str::FromStr;
-use std::{fmt, io};
 
 use mpstack_core::{Endpoint, EndpointConfig};
 use mpstack_tun::PathSpec;
@@ -12,43 +11,10 @@ use crate::platform::Platform;
 use crate::site::{self, Changes, Site};
 use crate::wire::{UdpWire, Wire};
 use crate::worker::{Clock, Workers};
-use crate::{Options, Stack, memory};
+use crate::{Carrier, Options, Stack, memory};
 
 const MAX_WORKERS: usize = 256;
 const MAX_ANNOUNCED: usize = mpstack_sched::MAX_PATHS;
-
-/// How packets reach the network.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Carrier {
-    /// As standard MPTCP, through a TUN device. Needs Linux, `CAP_NET_ADMIN` and the `nft` program.
-    #[default]
-    Tun,
-    /// Inside UDP. Needs no privilege and passes networks that strip MPTCP's options, but the peer
-    /// must be mpstack on the same carrier.
-    Udp,
-}
-
-impl fmt::Display for Carrier {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(if *self == Self::Tun { "tun" } else { "udp" })
-    }
-}
-
-impl FromStr for Carrier {
-    type Err = io::Error;
-
-    fn from_str(name: &str) -> io::Result<Self> {
-        let named = |carrier: &Self| carrier.to_string().eq_ignore_ascii_case(name.trim());
-        [Self::Tun, Self::Udp]
-            .into_iter()
-            .find(named)
-            .ok_or_else(|| {
-                let message = format!("unknown carrier {name:?}; choose tun or udp");
-                io::Error::new(io::ErrorKind::InvalidInput, message)
-            })
-    }
-}
 
 /// Configures a [`Stack`]. Made by [`Stack::builder`].
 ///
@@ -66,12 +32,7 @@ impl FromStr for Carrier {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Builder {
-    pub(crate) carrier: Carrier,
-    pub(crate) paths: Vec<PathSpec>,
-    pub(crate) accept_only: bool,
-    pub(crate) allow_absent_paths: bool,
-    pub(crate) announced: Vec<SocketAddr>,
-    pub(crate) platform: Platform,
+    site: site::Settings,
     offload: bool,
     workers: usize,
     options: Options,
@@ -83,12 +44,14 @@ pub struct Builder {
 impl Builder {
     pub(crate) fn new() -> Self {
         Self {
-            carrier: Carrier::default(),
-            paths: Vec::new(),
-            accept_only: false,
-            allow_absent_paths: false,
-            announced: Vec::new(),
-            platform: Platform::NATIVE,
+            site: site::Settings {
+                carrier: Carrier::default(),
+                paths: Vec::new(),
+                accept_only: false,
+                allow_absent_paths: false,
+                announced: Vec::new(),
+                platform: Platform::NATIVE,
+            },
             offload: true,
             workers: 1,
             options: Options::default(),
@@ -99,18 +62,17 @@ impl Builder {
     }
 
     /// How packets reach the network.
-    pub fn carrier(self, carrier: Carrier) -> Self {
-        Self { carrier, ..self }
+    pub fn carrier(mut self, carrier: Carrier) -> Self {
+        self.site.carrier = carrier;
+        self
     }
 
     /// Chooses the UDP carrier, and runs it as other systems than Linux do, for testing.
     #[cfg(feature = "portable")]
-    pub fn portable(self) -> Self {
-        Self {
-            carrier: Carrier::Udp,
-            platform: Platform::PORTABLE,
-            ..self
-        }
+    pub fn portable(mut self) -> Self {
+        self.site.carrier = Carrier::Udp;
+        self.site.platform = Platform::PORTABLE;
+        self
     }
 
     /// Adds an uplink, or several by a pattern. The first opens connections while it works.
@@ -118,24 +80,20 @@ impl Builder {
     /// With none, the stack uses every interface that has an address and a default route, the
     /// lowest metric first. Either way it follows them as they come, go and are renumbered.
     pub fn path(mut self, path: impl Into<PathSpec>) -> Self {
-        self.paths.push(path.into());
+        self.site.paths.push(path.into());
         self
     }
 
     /// Waits for a named interface that does not exist yet, where the default is to fail.
-    pub fn allow_absent_paths(self, allow_absent_paths: bool) -> Self {
-        Self {
-            allow_absent_paths,
-            ..self
-        }
+    pub fn allow_absent_paths(mut self, allow_absent_paths: bool) -> Self {
+        self.site.allow_absent_paths = allow_absent_paths;
+        self
     }
 
     /// Makes a server: it takes no uplinks, and answers by the host's ordinary routes.
-    pub fn accept_only(self, accept_only: bool) -> Self {
-        Self {
-            accept_only,
-            ..self
-        }
+    pub fn accept_only(mut self, accept_only: bool) -> Self {
+        self.site.accept_only = accept_only;
+        self
     }
 
     /// Leaves segmentation and checksums to the kernel, which is several times faster. On by default.
@@ -158,7 +116,7 @@ impl Builder {
     /// Invites clients to open subflows to `address` as well (ADD_ADDR), and accepts them there.
     /// Port 0 stands for the listener's. Up to eight can be given.
     pub fn announce(mut self, address: SocketAddr) -> Self {
-        self.announced.push(address);
+        self.site.announced.push(address);
         self
     }
 
@@ -205,11 +163,11 @@ impl Builder {
         let is_no_host = |ip: IpAddr| ip.is_unspecified() || ip.is_multicast();
         let message = if !(1..=MAX_WORKERS).contains(&self.workers) {
             format!("the number of workers must be from 1 to {MAX_WORKERS}")
-        } else if self.announced.len() > MAX_ANNOUNCED {
+        } else if self.site.announced.len() > MAX_ANNOUNCED {
             format!("at most {MAX_ANNOUNCED} addresses can be announced")
-        } else if let Some(address) = self.announced.iter().find(|at| is_no_host(at.ip())) {
+        } else if let Some(address) = self.site.announced.iter().find(|at| is_no_host(at.ip())) {
             format!("cannot announce {address}: no client can connect to it")
-        } else if self.deny_initial_joins && self.announced.is_empty() {
+        } else if self.deny_initial_joins && self.site.announced.is_empty() {
             "with initial joins denied and no address announced, no subflow could join".into()
         } else {
             return Ok(());
@@ -228,22 +186,19 @@ impl Builder {
     /// stack.add_socket(mpstack::PathSpec::new("cell").metered(true), cell).await?;
     /// # Ok(()) }
     /// ```
-    pub async fn build_on_sockets(self) -> io::Result<Stack> {
+    pub async fn build_on_sockets(mut self) -> io::Result<Stack> {
         self.check()?;
-        let builder = Self {
-            carrier: Carrier::Udp,
-            paths: Vec::new(),
-            platform: Platform::BLIND,
-            ..self
-        };
-        tokio::task::spawn_blocking(move || builder.build_on_host(Some(Sockets::default()))).await?
+        self.site.carrier = Carrier::Udp;
+        self.site.paths.clear();
+        self.site.platform = Platform::BLIND;
+        tokio::task::spawn_blocking(move || self.build_on_host(Some(Sockets::default()))).await?
     }
 
     fn build_on_host(self, sockets: Option<Sockets>) -> io::Result<Stack> {
-        if !self.allow_absent_paths {
-            site::require_interfaces(self.platform, &self.paths)?;
+        if !self.site.allow_absent_paths {
+            site::require_interfaces(self.site.platform, &self.site.paths)?;
         }
-        let (changes, wires) = match self.carrier {
+        let (changes, wires) = match self.site.carrier {
             Carrier::Tun => Changes::with_device(self.offload, self.workers)?,
             Carrier::Udp => {
                 if self.workers > 1 {
@@ -251,12 +206,12 @@ impl Builder {
                 }
                 (
                     Changes::default(),
-                    vec![Wire::Udp(UdpWire::new(self.platform))],
+                    vec![Wire::Udp(UdpWire::new(self.site.platform))],
                 )
             }
         };
-        let workers = self.start_workers(wires, Clock::of(self.platform))?;
-        let site = Site::on_host(&self, changes, sockets, workers)?;
+        let workers = self.start_workers(wires, Clock::of(self.site.platform))?;
+        let site = Site::on_host(&self.site, changes, sockets, workers)?;
         Ok(Stack::start(site, self.options))
     }
 
@@ -275,7 +230,7 @@ impl Builder {
         let wire = Wire::Memory(memory::Attachment::new(links)?);
         let workers = self.start_workers(vec![wire], Clock::of_runtime())?;
         Ok(Stack::start(
-            Site::in_memory(&self, links, workers),
+            Site::in_memory(&self.site, links, workers),
             self.options,
         ))
     }
@@ -287,6 +242,7 @@ impl Builder {
             .max_connections(self.max_connections.div_ceil(count))
             .max_memory(self.max_memory / count);
         let config = self
+            .site
             .announced
             .iter()
             .copied()

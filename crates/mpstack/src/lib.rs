@@ -33,10 +33,13 @@
 //! [RFC 8684]: https://www.rfc-editor.org/rfc/rfc8684
 
 mod adapters;
+mod budget;
 mod builder;
 #[cfg(target_os = "linux")]
 mod capture;
+mod carrier;
 pub mod datagram;
+mod event;
 #[cfg(target_os = "linux")]
 pub mod host;
 #[cfg(target_os = "linux")]
@@ -57,10 +60,12 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 #[cfg(feature = "hyper")]
 pub use adapters::HttpConnector;
-pub use builder::{Builder, Carrier};
+pub use builder::Builder;
 pub use bytes::Bytes;
 #[cfg(target_os = "linux")]
 pub use capture::Capture;
+pub use carrier::Carrier;
+pub use event::Event;
 #[cfg(target_os = "linux")]
 pub use intercept::Interceptor;
 pub use listener::Listener;
@@ -78,7 +83,7 @@ pub use mpstack_tun::{Captured, IcmpError, InterceptRules, Protocol, Verdict};
 pub use options::Options;
 pub use stack::Stack;
 pub use status::{UplinkState, UplinkStatus};
-pub use stream::{Control, Event, Events, OwnedReadHalf, OwnedWriteHalf, Stream};
+pub use stream::{Control, Events, OwnedReadHalf, OwnedWriteHalf, Stream};
 pub use watch::UplinkWatch;
 
 /// Locks even after a panic elsewhere, because the host must still be restored.

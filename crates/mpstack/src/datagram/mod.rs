@@ -10,6 +10,7 @@
 
 mod cipher;
 mod handshake;
+mod listener;
 mod session;
 mod socket;
 

@@ -12,8 +12,8 @@ use mpstack_tun::udp::Foreign;
 use tokio::time::{Instant, Sleep};
 
 use super::Link;
+use crate::budget::Budget;
 use crate::lock;
-use crate::wire::Budget;
 
 const UDP_AND_IP_HEADERS: usize = 28;
 

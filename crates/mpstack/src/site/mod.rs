@@ -21,7 +21,7 @@ use mpstack_tun::{AddressPlan, Lane, PathSpec, Uplink, Uplinks, udp};
 use crate::platform::Platform;
 use crate::status::{SourceRecord, UplinkRecord};
 use crate::worker::{Source, Workers};
-use crate::{Builder, Carrier, lock, memory};
+use crate::{Carrier, lock, memory};
 pub(crate) use changes::Changes;
 use ports::Binding;
 pub(crate) use supervisor::{Chore, SharedSite};
@@ -29,6 +29,17 @@ use view::View;
 use watch::Watch;
 
 const ETHERNET_MTU: u16 = 1500;
+
+/// The options of the [`Builder`](crate::Builder) that concern the host.
+#[derive(Clone, Debug)]
+pub(crate) struct Settings {
+    pub carrier: Carrier,
+    pub paths: Vec<PathSpec>,
+    pub accept_only: bool,
+    pub allow_absent_paths: bool,
+    pub announced: Vec<SocketAddr>,
+    pub platform: Platform,
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Backend {
@@ -61,20 +72,20 @@ pub(crate) struct Site {
 }
 
 impl Site {
-    fn new(builder: &Builder, backend: Backend, workers: Workers) -> Self {
+    fn new(settings: &Settings, backend: Backend, workers: Workers) -> Self {
         Self {
             backend,
-            platform: builder.platform,
+            platform: settings.platform,
             changes: Changes::default(),
             sockets: None,
             plan: AddressPlan::default(),
             workers,
             selection: None,
-            allow_absent_paths: builder.allow_absent_paths,
+            allow_absent_paths: settings.allow_absent_paths,
             lanes: Vec::new(),
             dials_datagrams: false,
             bindings: Vec::new(),
-            announced: builder.announced.clone(),
+            announced: settings.announced.clone(),
             view: Arc::default(),
             watches: Default::default(),
             closed: false,
@@ -82,34 +93,35 @@ impl Site {
     }
 
     pub(crate) fn on_host(
-        builder: &Builder,
+        settings: &Settings,
         changes: Changes,
         sockets: Option<udp::Sockets>,
         workers: Workers,
     ) -> io::Result<Self> {
-        let backend = match builder.carrier {
+        let backend = match settings.carrier {
             Carrier::Tun => Backend::Tun,
             Carrier::Udp => Backend::Udp,
         };
-        let mut site = Self::new(builder, backend, workers);
+        let mut site = Self::new(settings, backend, workers);
         if sockets.is_none() {
             site.watches = Watch::all(site.platform)?;
         }
         lock(&site.view).has_handed_sockets = sockets.is_some();
         (site.plan, site.changes, site.sockets) = (changes.plan(), changes, sockets);
-        if !builder.accept_only {
-            let selection = Uplinks::new(site.plan, builder.paths.clone());
-            site.selection = Some(selection.remember_gateways(builder.carrier == Carrier::Tun));
+        if !settings.accept_only {
+            let selection = Uplinks::new(site.plan, settings.paths.clone());
+            site.selection = Some(selection.remember_gateways(settings.carrier == Carrier::Tun));
         }
         for loopback in [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()] {
             let private = site.plan.host_address(loopback);
             // A host without this family has no such address to connect to either.
-            if builder.carrier == Carrier::Tun || site.add_port(udp::Port::on_host(private)).is_ok()
+            if settings.carrier == Carrier::Tun
+                || site.add_port(udp::Port::on_host(private)).is_ok()
             {
                 site.add_fixed_source(private, loopback, ETHERNET_MTU);
             }
         }
-        lock(&site.view).loopback = Some((builder.carrier, site.plan));
+        lock(&site.view).loopback = Some((settings.carrier, site.plan));
         site.refresh()?;
         if site.selection.is_some() && site.sockets.is_none() && site.lanes.is_empty() {
             tracing::warn!("no uplink has an address and a default route yet");
@@ -117,11 +129,11 @@ impl Site {
         Ok(site)
     }
 
-    pub(crate) fn in_memory(builder: &Builder, links: &[memory::Link], workers: Workers) -> Self {
-        let site = Self::new(builder, Backend::Memory, workers);
+    pub(crate) fn in_memory(settings: &Settings, links: &[memory::Link], workers: Workers) -> Self {
+        let site = Self::new(settings, Backend::Memory, workers);
         for (index, link) in (0..).zip(links) {
-            let (ip, name, uplink) = (link.address, link.name.clone(), !builder.accept_only);
-            let spec = builder.paths.iter().find(|path| path.interface() == name);
+            let (ip, name, uplink) = (link.address, link.name.clone(), !settings.accept_only);
+            let spec = settings.paths.iter().find(|path| path.interface() == name);
             let backup = spec.is_some_and(PathSpec::is_backup);
             let source = Source {
                 private: ip,

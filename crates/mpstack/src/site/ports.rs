@@ -7,7 +7,7 @@ use std::sync::Arc;
 use mpstack_tun::udp;
 
 use super::{Backend, Site};
-use crate::listener::{AcceptQueue, Listening};
+use crate::worker::{AcceptQueue, Listening};
 use crate::{Options, lock};
 
 /// A port of the host. It outlives its listeners until their connections have ended, because those

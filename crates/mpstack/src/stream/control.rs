@@ -4,10 +4,11 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use std::{fmt, io};
 
-use mpstack_core::{ConnectionId, ConnectionStats, Group, ObjectReport, PathEvent, Priority};
+use mpstack_core::{ConnectionId, ConnectionStats, Group, Priority};
 use mpstack_sched::SchedulerFactory;
 use tokio::sync::broadcast;
 
+use crate::Event;
 use crate::worker::Worker;
 
 /// Everything of a [`Stream`](crate::Stream) but its bytes.
@@ -39,20 +40,6 @@ pub struct Control {
     pub(super) id: ConnectionId,
     /// Set when the stream is dropped, after which the worker knows nothing of it.
     outcome: Arc<OnceLock<io::Result<()>>>,
-}
-
-/// Something that happened on a connection.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Event {
-    /// The peer has all of an object that was [declared](Control::declare_object), or of a frame.
-    ObjectDelivered(ObjectReport),
-    /// A [`Frame`](crate::Frame) could not arrive in time, and none of it was sent.
-    FrameDropped(ObjectReport),
-    /// A subflow joined, went silent, recovered or closed.
-    Path(PathEvent),
-    /// The connection goes on as plain TCP, on one path.
-    FellBack,
 }
 
 /// The [`Event`]s of one connection. A reader that is over 256 behind loses the oldest.

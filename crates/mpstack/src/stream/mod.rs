@@ -15,7 +15,7 @@ use mpstack_core::{ConnectionId, ConnectionStats, Frame, StreamError};
 
 use crate::Stack;
 use crate::worker::{Wait, Worker};
-pub use control::{Control, Event, Events};
+pub use control::{Control, Events};
 pub use halves::{OwnedReadHalf, OwnedWriteHalf};
 
 /// The most pieces that [`Stream::read_chunks`] returns at once.
@@ -136,8 +136,10 @@ impl Stream {
     }
 
     /// Sends `frame` whole, or drops it whole if it cannot arrive by its deadline. It waits only
-    /// while the send buffer is full. Returns the `id` of the [`Event::ObjectDelivered`] or
-    /// [`Event::FrameDropped`] that follows. Ordinary writes wait until no frame does.
+    /// while the send buffer is full. Returns the `id` of the
+    /// [`ObjectDelivered`](crate::Event::ObjectDelivered) or
+    /// [`FrameDropped`](crate::Event::FrameDropped) event that follows. Ordinary writes wait while
+    /// any frame is waiting.
     ///
     /// ```
     /// use std::time::Duration;

@@ -16,6 +16,7 @@ use mpstack_core::{Checksum, Transmit};
 use mpstack_tun::Queue;
 use mpstack_tun::udp::{Foreign, OVERHEAD, Port, Report};
 
+pub(crate) use crate::budget::Budget;
 use crate::memory::Attachment;
 #[cfg(target_os = "linux")]
 use tun::TunWire;
@@ -27,39 +28,6 @@ pub(crate) enum Wire {
     Udp(UdpWire),
     Memory(Attachment),
     Closed,
-}
-
-/// How much a driver moves in one direction before other tasks get their turn.
-///
-/// A larger batch shares one acknowledgement and one wake-up among more packets, but its data
-/// leaves the processor's cache before the application reads it.
-pub(crate) struct Budget {
-    packets: usize,
-    bytes: usize,
-}
-
-impl Default for Budget {
-    fn default() -> Self {
-        Self {
-            packets: 64,
-            bytes: 256 << 10,
-        }
-    }
-}
-
-impl Budget {
-    pub(crate) fn remains(&self) -> bool {
-        self.packets > 0 && self.bytes > 0
-    }
-
-    pub(crate) fn spend(&mut self, bytes: usize) {
-        self.spend_many(1, bytes);
-    }
-
-    fn spend_many(&mut self, packets: usize, bytes: usize) {
-        self.packets = self.packets.saturating_sub(packets);
-        self.bytes = self.bytes.saturating_sub(bytes);
-    }
 }
 
 impl Wire {

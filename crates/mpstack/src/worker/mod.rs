@@ -3,6 +3,7 @@
 //! A stream's operations take the lock and call the endpoint directly, so no byte passes through a
 //! channel. They then wake the driver, which sends whatever has come of them.
 
+mod accept;
 mod clock;
 mod datagrams;
 mod driver;
@@ -20,6 +21,7 @@ use mpstack_core::{AddressStats, ConnectionId, Endpoint, Instant, StreamError};
 use tokio::sync::watch;
 
 use crate::wire::Wire;
+pub(crate) use accept::{AcceptQueue, Listening};
 pub(crate) use clock::Clock;
 pub(crate) use datagrams::SessionKey;
 use driver::Driver;

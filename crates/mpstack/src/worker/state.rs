@@ -10,10 +10,10 @@ use mpstack_core::datagram::Uplink;
 use mpstack_core::{self as core, ConnectionId, Endpoint, Instant, LocalAddress, StreamError};
 
 use super::Worker;
+use super::accept::AcceptQueue;
 use super::datagrams::Datagrams;
 use super::local_queues::LocalQueues;
 use super::slot::{Slot, Wait};
-use crate::listener::AcceptQueue;
 use crate::wire::Wire;
 use crate::{Event, Options, shut_down};
 

@@ -1,0 +1,34 @@
+//! The limit on one batch of packets.
+
+/// How much a driver moves in one direction before other tasks get their turn.
+///
+/// A larger batch shares one acknowledgement and one wake-up among more packets, but its data
+/// leaves the processor's cache before the application reads it.
+pub(crate) struct Budget {
+    packets: usize,
+    bytes: usize,
+}
+
+impl Default for Budget {
+    fn default() -> Self {
+        Self {
+            packets: 64,
+            bytes: 256 << 10,
+        }
+    }
+}
+
+impl Budget {
+    pub(crate) fn remains(&self) -> bool {
+        self.packets > 0 && self.bytes > 0
+    }
+
+    pub(crate) fn spend(&mut self, bytes: usize) {
+        self.spend_many(1, bytes);
+    }
+
+    pub(crate) fn spend_many(&mut self, packets: usize, bytes: usize) {
+        self.packets = self.packets.saturating_sub(packets);
+        self.bytes = self.bytes.saturating_sub(bytes);
+    }
+}
