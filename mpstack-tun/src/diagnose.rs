@@ -1,15 +1,19 @@
 //! Checks of the host that change nothing and say how to fix what they find.
 
 use std::fs;
+use std::net::SocketAddr;
+
+use socket2::Type;
 
 use crate::addresses::{Family, NAME_PREFIX};
 use crate::error::PRIVILEGE_FIX;
+use crate::finding::quoted;
 use crate::forwarding::Ruleset;
 use crate::host::abandoned_slots;
-use crate::netlink::{Link, Netlink, Route};
+use crate::netlink::{Link, Netlink, Route, Via};
 use crate::{
-    AddressPlan, Finding, LinkProblem, PathSpec, Queue, Severity, Snapshot, Uplink, Uplinks, nft,
-    procfs,
+    AddressPlan, Finding, Lane, LinkProblem, PathSpec, Queue, Severity, Snapshot, Uplink, Uplinks,
+    nft, procfs,
 };
 
 /// Checks what the TUN carrier needs: privilege, the device, nft and forwarding.
@@ -141,7 +145,45 @@ fn check_uplink(uplink: &Uplink, host: &Snapshot) -> Finding {
     Finding::warning(&subject, detail, problem.fix())
 }
 
-/// Those in which any table has a default route through `link`.
+impl Lane {
+    /// What keeps a kernel socket on this uplink, as the UDP carrier has, from the internet.
+    pub fn socket_obstacle(&self) -> Option<Finding> {
+        let route = self.default_route()?;
+        let (mut netlink, far) = (Netlink::open().ok()?, self.family().far_away());
+        let subject = format!("uplink {}", self.name);
+
+        // Connecting sends nothing. Without a route it fails in IPv6, while IPv4 takes every
+        // address for a neighbour on the bound interface.
+        let socket = self.socket_at(Type::DGRAM, self.public).ok()?;
+        let found = netlink.look_up(self.public, far, Via::Output(self.link));
+        let is_routed = socket.connect(&SocketAddr::new(far, 1).into()).is_ok()
+            && found.is_ok_and(|found| found.gateway.is_some() || route.gateway.is_none());
+        if !is_routed && route.table != Route::MAIN_TABLE {
+            let (table, ip) = (route.table, self.public);
+            let flag = if ip.is_ipv4() { "" } else { " -6" };
+            let detail =
+                format!("no routing rule leads from {ip} to its default route in table {table}");
+            let fix = format!("run `ip{flag} rule add from {ip} lookup {table}`");
+            return Some(Finding::warning(&subject, detail, fix));
+        }
+
+        // The larger of the two settings counts, and 1 is strict (RFC 3704 2.2).
+        let mode = |link| procfs::read(&procfs::path(Family::V4, link, "rp_filter"));
+        let is_strict = self.public.is_ipv4() && mode("all").max(mode(&self.name)) == Some(1);
+        (is_strict
+            && netlink
+                .look_up(far, self.public, Via::Input(self.link))
+                .is_err())
+        .then(|| {
+            let setting = quoted(&format!("net/ipv4/conf/{}/rp_filter", self.name));
+            let detail = "strict rp_filter drops the answers that arrive on it";
+            let fix = format!("switch to loose mode with `sysctl -w {setting}=2`");
+            Finding::warning(&subject, detail, fix)
+        })
+    }
+}
+
+/// The families in which any table has a default route through `link`.
 fn routed_families(host: &Snapshot, link: &Link) -> impl Iterator<Item = Family> {
     let is_routed = |family: &Family| {
         host.uplink_routes(link, *family)

@@ -1,4 +1,4 @@
-//! One way out of the host, and what on the host may stand in it.
+//! One way out of the host, and the kernel sockets that use it.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -66,47 +66,6 @@ impl Lane {
         socket.set_mark(crate::addresses::OWN_SOCKET_MARK).ok();
         socket.bind(&address.into())?;
         Ok(socket)
-    }
-
-    /// What keeps a kernel socket on this uplink, as the UDP carrier has, from the internet.
-    #[cfg(target_os = "linux")]
-    pub fn socket_obstacle(&self) -> Option<crate::Finding> {
-        use crate::finding::quoted;
-        use crate::netlink::{Netlink, Via};
-        use crate::{Finding, procfs};
-
-        let route = self.default_route()?;
-        let (mut netlink, far) = (Netlink::open().ok()?, self.family().far_away());
-        let subject = format!("uplink {}", self.name);
-
-        // Connecting sends nothing. Without a route it fails in IPv6, while IPv4 takes every
-        // address for a neighbour on the bound interface.
-        let socket = self.socket_at(Type::DGRAM, self.public).ok()?;
-        let found = netlink.look_up(self.public, far, Via::Output(self.link));
-        let is_routed = socket.connect(&SocketAddr::new(far, 1).into()).is_ok()
-            && found.is_ok_and(|found| found.gateway.is_some() || route.gateway.is_none());
-        if !is_routed && route.table != Route::MAIN_TABLE {
-            let (table, ip) = (route.table, self.public);
-            let flag = if ip.is_ipv4() { "" } else { " -6" };
-            let detail =
-                format!("no routing rule leads from {ip} to its default route in table {table}");
-            let fix = format!("run `ip{flag} rule add from {ip} lookup {table}`");
-            return Some(Finding::warning(&subject, detail, fix));
-        }
-
-        // The larger of the two settings counts, and 1 is strict (RFC 3704 2.2).
-        let mode = |link| procfs::read(&procfs::path(Family::V4, link, "rp_filter"));
-        let is_strict = self.public.is_ipv4() && mode("all").max(mode(&self.name)) == Some(1);
-        (is_strict
-            && netlink
-                .look_up(far, self.public, Via::Input(self.link))
-                .is_err())
-        .then(|| {
-            let setting = quoted(&format!("net/ipv4/conf/{}/rp_filter", self.name));
-            let detail = "strict rp_filter drops the answers that arrive on it";
-            let fix = format!("switch to loose mode with `sysctl -w {setting}=2`");
-            Finding::warning(&subject, detail, fix)
-        })
     }
 
     pub(crate) fn family(&self) -> Family {
