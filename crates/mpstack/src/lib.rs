@@ -56,6 +56,7 @@ mod watch;
 mod wire;
 mod worker;
 
+use std::net::SocketAddr;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 #[cfg(feature = "hyper")]
@@ -89,6 +90,11 @@ pub use watch::UplinkWatch;
 /// Locks even after a panic elsewhere, because the host must still be restored.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Turns an IPv4-mapped IPv6 address into the IPv4 address that it stands for.
+fn canonical(address: SocketAddr) -> SocketAddr {
+    SocketAddr::new(address.ip().to_canonical(), address.port())
 }
 
 fn shut_down() -> std::io::Error {

@@ -6,6 +6,8 @@ use std::time::Duration;
 use mpstack_core::{CongestionControl, ConnectionConfig, ControllerFactory, Group, Priority};
 use mpstack_sched::SchedulerFactory;
 
+use crate::canonical;
+
 /// The settings of one connection, or of all that a listener accepts.
 ///
 /// ```
@@ -118,8 +120,6 @@ impl Options {
     /// Further addresses of the same peer, such as its A and AAAA records. Each link opens or joins
     /// by whichever of them it can reach. The first 8 count.
     pub fn peer_addresses(self, addresses: impl IntoIterator<Item = SocketAddr>) -> Self {
-        let canonical =
-            |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
         self.with(|config| config.peer_addresses(addresses.into_iter().map(canonical)))
     }
 

@@ -16,7 +16,7 @@ use tokio::net::{TcpSocket, TcpStream, ToSocketAddrs, UdpSocket, lookup_host};
 use tokio::sync::mpsc;
 
 use crate::site::{Chore, SharedSite, Site};
-use crate::{Builder, Listener, Options, Stream, UplinkStatus, UplinkWatch, lock};
+use crate::{Builder, Listener, Options, Stream, UplinkStatus, UplinkWatch, canonical, lock};
 #[cfg(target_os = "linux")]
 use crate::{Capture, InterceptRules, Interceptor, Verdict};
 
@@ -331,8 +331,6 @@ impl fmt::Debug for Stack {
 }
 
 async fn resolve(address: impl ToSocketAddrs) -> io::Result<Vec<SocketAddr>> {
-    let canonical =
-        |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
     Ok(lookup_host(address).await?.map(canonical).collect())
 }
 

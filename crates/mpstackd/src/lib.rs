@@ -19,6 +19,8 @@ mod tally;
 mod tunnel;
 mod usage;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 #[doc(hidden)]
 pub use cli::main;
 
@@ -36,4 +38,9 @@ pub mod parsers {
         objects::{Boundary, Detector},
         tunnel::{gauge::Gauges, greeting, handshake, key::Key, message, records},
     };
+}
+
+/// Ignores poisoning, so that a panic in one connection's task does not spread to the others.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

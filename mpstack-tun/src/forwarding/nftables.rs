@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::{Action, Chain, Field, Rule, Table, Test};
 use crate::addresses::NAME_PREFIX;
-use crate::nft::{self};
+use crate::nft;
 
 pub(super) fn parse(json: &str) -> io::Result<Vec<Chain>> {
     let objects = nft::parse(json)?;

@@ -6,6 +6,7 @@ use super::rules::{InterceptRules, Origin, Verdict, indices};
 use crate::addresses::{Family, NAME_PREFIX};
 use crate::error::Context;
 use crate::netlink::{Link, Netlink};
+use crate::snapshot::SAFE_MTU;
 use crate::{AddressPlan, Queue, Snapshot, Tap, procfs};
 
 /// Captures to a stack, as a power of two.
@@ -16,8 +17,6 @@ const FIRST_MARK: u32 = 0x6d71_0000;
 const FIRST_TABLE_OFFSET: u32 = 1;
 /// Packets that may wait to be read: 20 ms at a gigabit.
 const QUEUE_LENGTH: u32 = 2000;
-/// RFC 8200 5.
-const MIN_IPV6_MTU: u32 = 1280;
 
 #[derive(Debug)]
 pub(super) struct Capture {
@@ -42,10 +41,7 @@ impl Capture {
             .ok_or(io::ErrorKind::QuotaExceeded)
             .map_err(io::Error::from)
             .doing("capture once more")?;
-        let mtu = rules
-            .links(&host)
-            .map(|link| link.mtu.max(MIN_IPV6_MTU))
-            .min();
+        let mtu = rules.links(&host).map(|link| link.mtu.max(SAFE_MTU)).min();
         let capture = Self {
             rules,
             number,

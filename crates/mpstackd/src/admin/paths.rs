@@ -1,7 +1,7 @@
 //! Each link's status, from the stack, the tunnel, the datagram sessions and the caps.
 
 use std::{
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
@@ -14,6 +14,7 @@ use super::{
 };
 use crate::{
     config::{Settings, Uplink},
+    lock,
     shared::Shared,
     tunnel::{Client, Health, LinkGauges, Report},
     usage::{self, Usage},
@@ -70,7 +71,7 @@ impl Paths {
         }
         let chosen = self.settings.borrow().path.clone();
         let payloads = self.shared.datagrams.payloads();
-        let mut totals = self.totals.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut totals = lock(&self.totals);
         for path in &mut paths {
             let its = payloads
                 .iter()

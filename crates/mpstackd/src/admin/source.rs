@@ -1,7 +1,7 @@
 //! Gathers the status from the daemon's parts.
 
 use std::{
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard},
     time::{Duration, Instant},
 };
 
@@ -20,6 +20,7 @@ use crate::{
     config::Settings,
     datagrams::Switch,
     ingress::publish::Publisher,
+    lock,
     shared::Shared,
     tunnel::{Account, Accounts, Client, Health, Report},
     usage::{self, Usage},
@@ -76,7 +77,7 @@ impl Source {
     }
 
     pub(super) fn history(&self) -> MutexGuard<'_, History> {
-        self.history.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.history)
     }
 
     fn uptime_s(&self) -> f64 {

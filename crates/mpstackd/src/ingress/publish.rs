@@ -4,7 +4,7 @@
 
 use std::{
     io,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
@@ -16,6 +16,7 @@ use super::{Onward, spawn};
 use crate::{
     config::Publish,
     datagrams::forward,
+    lock,
     log::warn_throttled,
     net,
     shared::Shared,
@@ -38,7 +39,7 @@ impl Publisher {
     }
 
     pub fn outcome(&self) -> Option<Result<(), &'static str>> {
-        *self.outcome.lock().unwrap_or_else(PoisonError::into_inner)
+        *lock(&self.outcome)
     }
 
     /// Keeps the port published at whichever server is in use.
@@ -124,7 +125,7 @@ impl Publisher {
     }
 
     fn report(&self, outcome: Result<(), &'static str>) {
-        let mut known = self.outcome.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut known = lock(&self.outcome);
         if known.replace(outcome) != Some(outcome) {
             let Publish { port, to } = &self.spec;
             match outcome {

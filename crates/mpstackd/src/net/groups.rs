@@ -3,10 +3,12 @@
 use std::{
     collections::HashMap,
     hash::Hash,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
 };
 
 use mpstack::Group;
+
+use crate::lock;
 
 /// A group outlives its connections until there are this many, so that a peer which returns finds
 /// what was learnt of its links.
@@ -29,7 +31,7 @@ impl<K: Eq + Hash> Groups<K> {
 
     /// The peer keeps this group for as long as the result is held.
     pub fn of(&self, peer: K) -> Arc<Group> {
-        let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut known = lock(&self.0);
         if known.groups.len() >= known.sweep_at {
             known.groups.retain(|_, group| Arc::strong_count(group) > 1);
             known.sweep_at = MIN_KEPT.max(2 * known.groups.len());

@@ -3,11 +3,13 @@
 use std::{
     io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
+
+use crate::lock;
 
 /// How long a listing of the host's addresses and routes is trusted.
 const REFRESH: Duration = Duration::from_secs(1);
@@ -112,7 +114,7 @@ impl Guard {
     }
 
     pub fn rules(&self) -> io::Result<Arc<[Rule]>> {
-        let mut cache = self.rules.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut cache = lock(&self.rules);
         let (_, rules) = match &mut *cache {
             Some(listing) if listing.0.elapsed() < REFRESH => listing,
             stale => {

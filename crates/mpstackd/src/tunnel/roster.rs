@@ -3,13 +3,13 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard},
     time::{Duration, Instant},
 };
 
 use mpstack::{Control, SubflowState};
 
-use crate::tally::Traffic;
+use crate::{lock, tally::Traffic};
 
 /// How many channels are looked at to learn the peer's links.
 const SAMPLE: usize = 8;
@@ -96,6 +96,6 @@ impl Roster {
     }
 
     fn members(&self) -> MutexGuard<'_, Members> {
-        self.members.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.members)
     }
 }

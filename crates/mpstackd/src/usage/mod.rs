@@ -8,7 +8,7 @@ use std::{
     collections::HashMap,
     fs,
     path::PathBuf,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard},
     time::{Duration, Instant, SystemTime},
 };
 
@@ -18,7 +18,10 @@ use mpstack::{PathSpec, Stack, host::absent_paths};
 use tokio::{sync::watch, task::spawn_blocking, time::sleep};
 use tracing::{info, warn};
 
-use crate::config::{Cap, Settings, Uplink};
+use crate::{
+    config::{Cap, Settings, Uplink},
+    lock,
+};
 use count::Count;
 pub use count::Counters;
 use ledger::Ledger;
@@ -172,7 +175,7 @@ impl Usage {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 }
 

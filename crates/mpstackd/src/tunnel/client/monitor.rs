@@ -8,7 +8,7 @@ use std::{
     convert::Infallible,
     future::pending,
     io,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
@@ -26,7 +26,7 @@ use super::{
     sentinel::{LinkGauges, Sentinel},
     servers::{Health, Servers},
 };
-use crate::{config::Settings, relay::Link, tunnel::PING_INTERVAL};
+use crate::{config::Settings, lock, relay::Link, tunnel::PING_INTERVAL};
 
 const TICK: Duration = Duration::from_secs(1);
 /// After a tick in which flows moved this much, a ping costs little and keeps the gauges fresh.
@@ -103,10 +103,7 @@ impl Monitor {
 
     /// As of the last check.
     pub fn links(&self) -> Vec<LinkGauges> {
-        self.links
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .clone()
+        lock(&self.links).clone()
     }
 
     pub fn health(&self) -> Health {
@@ -236,7 +233,7 @@ impl Monitor {
     }
 
     fn report_up(&self, sentinel: &Sentinel) {
-        *self.links.lock().unwrap_or_else(PoisonError::into_inner) = sentinel.links();
+        *lock(&self.links) = sentinel.links();
         let offer = sentinel.offer.as_ref();
         self.dialer.set_old(offer.is_none());
         self.servers.send_if_modified(|servers| {

@@ -3,7 +3,7 @@
 use std::{
     convert::Infallible,
     mem,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard},
     time::{Duration, Instant},
 };
 
@@ -18,6 +18,7 @@ use super::{
     servers::{Health, Servers},
 };
 use crate::{
+    lock,
     relay::Link,
     tunnel::{Channel, HANDSHAKE_TIMEOUT, PING_INTERVAL},
 };
@@ -200,7 +201,7 @@ impl Pool {
     }
 
     fn waiting(&self) -> MutexGuard<'_, Option<Vec<(Idle, Instant)>>> {
-        self.waiting.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.waiting)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::{
     collections::HashMap,
     net::IpAddr,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard},
     time::Duration,
 };
 
@@ -16,6 +16,8 @@ use crate::tunnel::{
     key::{Key, KeyId},
     records::Records,
 };
+
+use crate::lock;
 
 /// A hello that names no key is tried against this many in a row, and then all such hellos rest.
 /// That leaves most of a core to everyone else, whatever the number of keys.
@@ -113,7 +115,7 @@ impl Accounts {
     }
 
     fn known(&self) -> MutexGuard<'_, Known> {
-        self.known.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.known)
     }
 }
 

@@ -3,13 +3,14 @@
 use std::{
     collections::HashMap,
     io,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard},
 };
 
 use tokio::{net::TcpListener, time::sleep};
 
 use super::account::{Account, Seat};
 use crate::{
+    lock,
     net::retry_accept,
     relay::Socket,
     shared::Shared,
@@ -68,6 +69,6 @@ impl Visitors {
     }
 
     fn waiting(&self) -> MutexGuard<'_, Waiting> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 }
