@@ -30,6 +30,7 @@ use tokio::{
 };
 
 use crate::net::{response, retry_accept, tcp};
+pub use paths::Paths;
 pub use query::query;
 pub use source::Source;
 pub use status::PathStatus;

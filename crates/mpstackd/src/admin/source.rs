@@ -23,7 +23,7 @@ use crate::{
     lock,
     shared::Shared,
     tunnel::{Account, Accounts, Client, Health, Report},
-    usage::{self, Usage},
+    usage,
 };
 
 const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
@@ -41,19 +41,15 @@ pub struct Source {
 }
 
 impl Source {
-    pub fn new(
-        shared: Arc<Shared>,
-        settings: watch::Receiver<Settings>,
-        usage: Arc<Usage>,
-    ) -> Self {
+    pub fn new(shared: Arc<Shared>, settings: watch::Receiver<Settings>, paths: Paths) -> Self {
         Self {
-            paths: Paths::new(shared.clone(), settings.clone(), usage),
             shared,
             settings,
             tunnel: None,
             accounts: None,
             publishers: Vec::new(),
             datagrams: None,
+            paths,
             history: Mutex::default(),
             started: Instant::now(),
         }

@@ -3,6 +3,7 @@
 mod keys;
 mod links;
 mod services;
+mod signals;
 
 use std::{
     io::Write,
@@ -14,7 +15,6 @@ use anyhow::{Context, Result, anyhow};
 use mpstack::{Options, Stack};
 use tokio::{
     runtime,
-    signal::unix::{Signal, SignalKind, signal},
     sync::watch,
     time::{Instant, sleep},
 };
@@ -29,6 +29,7 @@ use crate::{
 pub use keys::KeyFiles;
 use keys::Keys;
 use services::Services;
+use signals::{Signals, Stop};
 
 /// Descriptors for listeners, devices, the resolver and admin requests.
 const SPARE_DESCRIPTORS: u64 = 128;
@@ -207,33 +208,4 @@ fn connection_limit(wanted: usize) -> usize {
         info!("at most {possible} connections, as the hard limit on open files is {descriptors}");
     }
     possible.min(wanted as u64) as usize
-}
-
-struct Signals {
-    stop: Stop,
-    reload: Signal,
-}
-
-impl Signals {
-    fn new() -> std::io::Result<Self> {
-        let stop = Stop(
-            signal(SignalKind::terminate())?,
-            signal(SignalKind::interrupt())?,
-        );
-        Ok(Self {
-            stop,
-            reload: signal(SignalKind::hangup())?,
-        })
-    }
-}
-
-struct Stop(Signal, Signal);
-
-impl Stop {
-    async fn recv(&mut self) {
-        tokio::select! {
-            _ = self.0.recv() => {}
-            _ = self.1.recv() => {}
-        }
-    }
 }

@@ -65,7 +65,8 @@ impl Services {
                 exposed.clone(),
             ));
         }
-        let mut source = admin::Source::new(shared.clone(), live, usage.clone());
+        let paths = admin::Paths::new(shared.clone(), live.clone(), usage.clone());
+        let mut source = admin::Source::new(shared.clone(), live, paths);
         if let (Some(address), Keys::Server(accounts)) = (settings.listen, keys) {
             let listener = services.listen_multipath("listen", address).await?;
             let gateway = open_gateway(shared, &settings, &listener).await;

@@ -3,7 +3,7 @@
 
 use mpstack::{Stream, SubflowState, SubflowStats};
 
-use super::greeting::{field, values};
+use super::fields::{field, values};
 
 const GAUGE: u8 = 4;
 const NEW_OFFER: u8 = 5;

@@ -1,11 +1,13 @@
-//! What the two ends tell each other of themselves. Each message is a list of fields, and a reader
-//! skips those that it does not know.
+//! The client's introduction and the server's offer, each a list of fields.
 
 use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use super::records::MAX_PLAIN;
+use super::{
+    fields::{field, values},
+    records::MAX_PLAIN,
+};
 use crate::net::{Reach, Rule};
 
 const CLIENT_ID: u8 = 1;
@@ -86,22 +88,6 @@ impl Offer {
             takes_datagrams: !values(record, DATAGRAMS)?.is_empty(),
         })
     }
-}
-
-pub(super) fn field(kind: u8, value: &[u8]) -> Vec<u8> {
-    [&[kind][..], &(value.len() as u16).to_be_bytes(), value].concat()
-}
-
-/// The values of the fields of one kind.
-pub(super) fn values(mut record: &[u8], wanted: u8) -> Option<Vec<&[u8]>> {
-    let mut values = Vec::new();
-    while !record.is_empty() {
-        let (&[kind, high, low], rest) = record.split_first_chunk()?;
-        let value;
-        (value, record) = rest.split_at_checked(u16::from_be_bytes([high, low]).into())?;
-        values.extend((kind == wanted).then_some(value));
-    }
-    Some(values)
 }
 
 #[cfg(test)]

@@ -5,6 +5,7 @@
 
 mod channel;
 mod client;
+mod fields;
 pub mod gauge;
 pub mod greeting;
 pub mod handshake;

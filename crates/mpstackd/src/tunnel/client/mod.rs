@@ -2,8 +2,10 @@
 
 mod datagrams;
 mod dialer;
+mod lease;
 mod monitor;
 mod pool;
+mod publication;
 mod remote;
 mod sentinel;
 mod servers;
@@ -22,20 +24,21 @@ use super::{
     greeting::Introduction,
     key::Key,
     measure,
-    message::{Message, Refusal, Request, VisitorId},
+    message::{Message, Refusal, Request},
 };
 use crate::{
     config::Settings,
-    datagrams::Opened,
     net::{Destination, Port},
-    relay::{End, Flow},
     shared::Shared,
 };
 pub use datagrams::carry_datagrams;
 use dialer::Dialer;
 pub use dialer::try_server;
+pub use lease::Lease;
 use monitor::Pace;
-use pool::{Pool, Warmth};
+use pool::Warmth;
+pub use publication::Claim;
+use publication::Publication;
 use remote::Remote;
 pub use sentinel::LinkGauges;
 pub use servers::{Health, Report, Servers};
@@ -47,69 +50,6 @@ pub struct Client {
     servers: watch::Sender<Servers>,
     /// The limit on copies, in percent.
     duplicates: Option<u8>,
-}
-
-/// A flow, on a channel that its pool wants back.
-pub struct Lease {
-    flow: Box<Flow<Channel>>,
-    pool: Arc<Pool>,
-}
-
-/// A published port.
-pub struct Publication {
-    channel: Channel,
-    remote: Arc<Remote>,
-    shared: Arc<Shared>,
-}
-
-/// A connection that waits at a published port.
-pub struct Claim {
-    visitor_id: VisitorId,
-    remote: Arc<Remote>,
-    shared: Arc<Shared>,
-}
-
-impl Publication {
-    /// For a UDP port.
-    pub async fn into_datagrams(self, client: &Client) -> io::Result<Opened<Channel>> {
-        datagrams::open_conduit(client, &self.remote, self.channel).await
-    }
-
-    /// For a TCP port.
-    pub async fn next(&mut self) -> io::Result<Claim> {
-        Ok(Claim {
-            visitor_id: self.channel.next_visitor().await?,
-            remote: self.remote.clone(),
-            shared: self.shared.clone(),
-        })
-    }
-}
-
-impl Claim {
-    pub async fn take(self) -> io::Result<Lease> {
-        let (channel, answer) =
-            Box::pin(self.remote.request(&Message::Claim(self.visitor_id))).await?;
-        answer.map_err(|_| io::Error::other("the server has no such connection"))?;
-        Ok(Lease::new(channel, &self.remote, &self.shared))
-    }
-}
-
-impl Lease {
-    fn new(channel: Channel, remote: &Remote, shared: &Shared) -> Self {
-        Self {
-            flow: Flow::new(channel, &shared.tally).into(),
-            pool: remote.pool.clone(),
-        }
-    }
-
-    pub fn end(&mut self) -> &mut (dyn End + 'static) {
-        &mut *self.flow
-    }
-
-    /// For a flow whose two directions have both ended cleanly.
-    pub fn recycle(self) {
-        self.pool.recycle(self.flow.into_link());
-    }
 }
 
 impl Client {
