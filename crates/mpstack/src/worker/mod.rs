@@ -147,12 +147,12 @@ impl Workers {
 
     pub(crate) fn add_source(&self, source: &Source) {
         self.iter()
-            .for_each(|worker| worker.update(|state, now| state.add_address(now, source)));
+            .for_each(|worker| worker.update(|state, now| state.add_source(now, source)));
     }
 
     pub(crate) fn remove_source(&self, private: IpAddr) {
         self.iter()
-            .for_each(|worker| worker.update(|state, now| state.remove_address(now, private)));
+            .for_each(|worker| worker.update(|state, now| state.remove_source(now, private)));
     }
 
     /// Takes in a packet that came by no worker's wire. Unless one claims it, `turn` picks one.

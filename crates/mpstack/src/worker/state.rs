@@ -42,7 +42,7 @@ pub(crate) struct State {
     /// The host's address that each private one stands for.
     public: HashMap<IpAddr, IpAddr>,
     /// Connections with a task that waits for everything to be acknowledged.
-    flushing: Vec<ConnectionId>,
+    awaiting_ack: Vec<ConnectionId>,
 }
 
 impl State {
@@ -58,11 +58,11 @@ impl State {
             slots: Vec::new(),
             listeners: HashMap::new(),
             public: HashMap::new(),
-            flushing: Vec::new(),
+            awaiting_ack: Vec::new(),
         }
     }
 
-    pub(crate) fn add_address(&mut self, now: Instant, source: &super::Source) {
+    pub(super) fn add_source(&mut self, now: Instant, source: &super::Source) {
         let address = LocalAddress::new(source.private).mtu(source.mtu);
         let address = (address.overhead(self.wire.overhead())).metered(source.metered);
         let address = source.link.map_or(address, |id| address.link(id));
@@ -80,7 +80,7 @@ impl State {
         }
     }
 
-    pub(crate) fn remove_address(&mut self, now: Instant, private: IpAddr) {
+    pub(super) fn remove_source(&mut self, now: Instant, private: IpAddr) {
         self.endpoint.remove_address(now, private);
         // The events of its subflows still need its public address.
         self.dispatch(now);
@@ -183,7 +183,7 @@ impl State {
     pub(super) fn wait(&mut self, id: ConnectionId, wait: Wait, waker: &Waker) {
         let first = self.slot(id).is_some_and(|slot| slot.wait(wait, waker));
         if first && wait == Wait::Acknowledged {
-            self.flushing.push(id);
+            self.awaiting_ack.push(id);
         }
     }
 
@@ -218,15 +218,15 @@ impl State {
         while let Some((id, event)) = self.endpoint.poll_event() {
             woke |= self.deliver(now, id, event);
         }
-        let mut flushing = std::mem::take(&mut self.flushing);
-        flushing.retain(|&id| {
+        let mut awaiting_ack = std::mem::take(&mut self.awaiting_ack);
+        awaiting_ack.retain(|&id| {
             let waiting = self
                 .stream(now, id)
                 .is_ok_and(|stream| !stream.is_acknowledged());
             woke |= !waiting && self.wake(id, Wait::Acknowledged);
             waiting
         });
-        self.flushing = flushing;
+        self.awaiting_ack = awaiting_ack;
         woke
     }
 

@@ -18,7 +18,7 @@ const SLOW_SHARE: f32 = 1.0 / 3.0;
 
 #[derive(Default)]
 pub struct History {
-    links: BTreeMap<String, Link>,
+    links: BTreeMap<String, LinkHistory>,
     clients: HashMap<String, Rates>,
     outages: VecDeque<Outage>,
 }
@@ -28,7 +28,7 @@ pub struct History {
 struct Sample(f64, f32, f32, f32);
 
 #[derive(Default)]
-struct Link {
+struct LinkHistory {
     rates: Rates,
     samples: VecDeque<Sample>,
     loaded_rtt_ms: Option<f64>,

@@ -4,11 +4,11 @@
 use std::collections::HashMap;
 
 #[derive(Default)]
-pub struct Totals(HashMap<String, Link>);
+pub struct Totals(HashMap<String, LinkTotal>);
 
 /// Pairs are bytes sent and received.
 #[derive(Default)]
-struct Link {
+struct LinkTotal {
     /// The last readings of TCP and of datagrams.
     last: [[u64; 2]; 2],
     total: [u64; 2],

@@ -13,14 +13,14 @@ const SILENCE_SETTLES: Duration = Duration::from_secs(3);
 const REVIEW_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
-struct Link {
+struct LinkLog {
     logged: Option<String>,
     silent_since: Option<Instant>,
 }
 
 pub async fn log_changes(mut uplinks: UplinkWatch, source: Arc<Source>) {
     // The stack has logged those that were up at the start.
-    let logged = |path: &PathStatus| Link {
+    let logged = |path: &PathStatus| LinkLog {
         logged: Some(describe(path)),
         silent_since: None,
     };
@@ -46,7 +46,7 @@ pub async fn log_changes(mut uplinks: UplinkWatch, source: Arc<Source>) {
     }
 }
 
-impl Link {
+impl LinkLog {
     fn follow(&mut self, path: &PathStatus) {
         if path.state != UplinkState::Silent.name() {
             self.silent_since = None;

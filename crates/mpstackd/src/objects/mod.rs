@@ -9,7 +9,7 @@ mod http1;
 mod tests;
 
 use frames::{Format, Frames};
-use http1::{Exchange, Switch};
+use http1::{Exchange, NextProtocol};
 
 /// The end of an object, known as soon as its header has passed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -110,11 +110,11 @@ impl Detector {
         };
     }
 
-    fn switch(&mut self, switch: Switch) {
+    fn switch(&mut self, switch: NextProtocol) {
         self.protocol = match switch {
-            Switch::Http2 { skip } => Protocol::Framed(Frames::new(Format::Http2, skip)),
-            Switch::Tunnel => Protocol::Undecided,
-            Switch::Unknown => Protocol::Unknown,
+            NextProtocol::Http2 { skip } => Protocol::Framed(Frames::new(Format::Http2, skip)),
+            NextProtocol::Tunnel => Protocol::Undecided,
+            NextProtocol::Unknown => Protocol::Unknown,
         };
     }
 }

@@ -1,13 +1,13 @@
 //! What a stack has changed on a Linux host: its device, routes and firewall.
 
-mod admission;
+mod gate_reader;
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 
 use mpstack_tun::{AddressPlan, Finding, Host, Lane, Snapshot};
 
-use self::admission::Admission;
+use self::gate_reader::GateReader;
 use super::Chore;
 use crate::wire::Wire;
 use crate::worker::Workers;
@@ -17,7 +17,7 @@ pub(crate) struct Changes {
     /// The UDP carrier has none until it intercepts.
     host: Option<Host>,
     /// Present once the TUN carrier has listened beyond loopback.
-    admission: Option<Admission>,
+    gate_reader: Option<GateReader>,
 }
 
 impl Changes {
@@ -59,8 +59,8 @@ impl Changes {
         address: SocketAddr,
         workers: &Workers,
     ) -> io::Result<(SocketAddr, Vec<IpAddr>)> {
-        if self.admission.is_none() && !address.ip().is_loopback() {
-            self.admission = Some(Admission::start(self.host()?, workers.clone())?);
+        if self.gate_reader.is_none() && !address.ip().is_loopback() {
+            self.gate_reader = Some(GateReader::start(self.host()?, workers.clone())?);
         }
         self.host()?.expose(address)
     }
@@ -85,7 +85,7 @@ impl Changes {
     }
 
     pub(super) fn restore(&mut self) -> io::Result<()> {
-        self.admission = None;
+        self.gate_reader = None;
         self.host.as_mut().map_or(Ok(()), Host::restore)
     }
 }

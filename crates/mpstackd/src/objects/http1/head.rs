@@ -4,7 +4,7 @@ use std::{collections::VecDeque, mem::MaybeUninit};
 
 use httparse::{Header, ParserConfig, Request, Response};
 
-use super::{HTTP2_PREFACE, Switch, reader::Body};
+use super::{HTTP2_PREFACE, NextProtocol, reader::Body};
 
 const MAX_HEADERS: usize = 256;
 
@@ -33,7 +33,7 @@ pub(super) fn response(
     head: &[u8],
     unanswered: &mut VecDeque<Method>,
     we_request: bool,
-    switch: &mut Option<Switch>,
+    switch: &mut Option<NextProtocol>,
 ) -> Option<Body> {
     let mut headers = [MaybeUninit::uninit(); MAX_HEADERS];
     let mut response = Response::new(&mut []);
@@ -45,9 +45,9 @@ pub(super) fn response(
         let is_http2 = values(response.headers, "upgrade").any(|v| v.eq_ignore_ascii_case(b"h2c"));
         let skip = if we_request { HTTP2_PREFACE.len() } else { 0 };
         *switch = Some(if is_http2 {
-            Switch::Http2 { skip }
+            NextProtocol::Http2 { skip }
         } else {
-            Switch::Unknown
+            NextProtocol::Unknown
         });
     }
     if code < 200 {
@@ -55,7 +55,7 @@ pub(super) fn response(
     }
     match (unanswered.pop_front()?, code) {
         (Method::Connect, 200..300) => {
-            *switch = Some(Switch::Tunnel);
+            *switch = Some(NextProtocol::Tunnel);
             Some(Body::Length(0))
         }
         (Method::Head, _) | (_, 204 | 304) => Some(Body::Length(0)),

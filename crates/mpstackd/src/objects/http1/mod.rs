@@ -14,7 +14,7 @@ const MAX_PIPELINED: usize = 1024;
 
 /// What the connection carries once it is no longer HTTP/1.
 #[derive(Clone, Copy)]
-pub(super) enum Switch {
+pub(super) enum NextProtocol {
     /// HTTP/2, whose first outbound frame comes after `skip` more bytes.
     Http2 {
         skip: usize,
@@ -49,7 +49,7 @@ impl Exchange {
         data: &[u8],
         offset: u64,
         found: &mut impl FnMut(Boundary),
-    ) -> Option<(Switch, usize)> {
+    ) -> Option<(NextProtocol, usize)> {
         self.follow(self.we_request, data, &mut |end, ends_message| {
             found(Boundary {
                 end: offset.saturating_add(end),
@@ -59,7 +59,7 @@ impl Exchange {
     }
 
     /// Like [`Self::outbound`], for the direction whose boundaries nobody needs.
-    pub(super) fn inbound(&mut self, data: &[u8]) -> Option<(Switch, usize)> {
+    pub(super) fn inbound(&mut self, data: &[u8]) -> Option<(NextProtocol, usize)> {
         self.follow(!self.we_request, data, &mut |_, _| {})
     }
 
@@ -68,7 +68,7 @@ impl Exchange {
         is_request: bool,
         data: &[u8],
         found: &mut dyn FnMut(u64, bool),
-    ) -> Option<(Switch, usize)> {
+    ) -> Option<(NextProtocol, usize)> {
         let mut rest = data;
         while !rest.is_empty() {
             let reader = if is_request {
@@ -83,7 +83,7 @@ impl Exchange {
                 } else if let Some(tail) = HTTP2_PREFACE.strip_prefix(head) {
                     // The preface's first line and blank line read as a head.
                     let skip = if self.we_request { tail.len() } else { 0 };
-                    switch = Some(Switch::Http2 { skip });
+                    switch = Some(NextProtocol::Http2 { skip });
                     None
                 } else {
                     let (method, body) = head::request(head)?;
@@ -95,7 +95,7 @@ impl Exchange {
             match step {
                 Step::Nothing => {}
                 Step::Ends { after, message } => found(after.saturating_add(used as u64), message),
-                Step::Lost => switch = switch.or(Some(Switch::Unknown)),
+                Step::Lost => switch = switch.or(Some(NextProtocol::Unknown)),
             }
             if let Some(switch) = switch {
                 return Some((switch, used));

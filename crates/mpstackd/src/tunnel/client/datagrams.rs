@@ -38,7 +38,7 @@ async fn follow_servers(client: &Client, switch: &Switch) {
         };
         match active {
             Some((index, report)) if report.health == Health::Unknown => {
-                client.remotes[index].monitor.doubt();
+                client.remotes[index].monitor.check_now();
             }
             Some((index, report))
                 if report
@@ -90,18 +90,18 @@ async fn carry(client: &Client, remote: &Remote, switch: &Switch) -> io::Result<
     answer.map_err(io::Error::other)?;
     let opened = open_conduit(client, remote, channel).await?;
     // A call opens no flow that would show the server to be gone, and idle pings are far apart.
-    let doubt_when_udp_stops = async {
+    let check_when_udp_stops = async {
         let mut was_on_udp = false;
         loop {
             sleep(RETRY_INTERVAL).await;
             if std::mem::replace(&mut was_on_udp, switch.is_on_udp()) && !was_on_udp {
-                remote.monitor.doubt();
+                remote.monitor.check_now();
             }
         }
     };
     tokio::select! {
         error = switch.carry(opened) => Err(error),
-        never = doubt_when_udp_stops => never,
+        never = check_when_udp_stops => never,
     }
 }
 

@@ -35,8 +35,8 @@ pub use datagrams::carry_datagrams;
 use dialer::Dialer;
 pub use dialer::try_server;
 pub use lease::Lease;
-use monitor::Pace;
-use pool::Warmth;
+use monitor::PingIntervals;
+use pool::PoolSize;
 pub use publication::Claim;
 use publication::Publication;
 use remote::Remote;
@@ -60,17 +60,17 @@ impl Client {
         key: watch::Receiver<Key>,
     ) -> io::Result<Arc<Self>> {
         let names = &settings.server;
-        let warmth = Warmth {
+        let pool_size = PoolSize {
             idle: settings.warm.unwrap_or_default(),
             busy: settings.warm_busy.unwrap_or_default(),
         };
-        let keeps_watch = warmth.idle > 0
+        let keeps_watch = pool_size.idle > 0
             || settings.path.iter().any(|uplink| uplink.spec.is_metered())
             || !settings.transparent.is_empty()
             || settings.transparent_host
             || !settings.forward_udp.is_empty()
             || !settings.publish.is_empty();
-        let pace = Pace::of(settings);
+        let pings = PingIntervals::of(settings);
         let mut introduction = Introduction { client: [0; _] };
         getrandom::fill(&mut introduction.client)?;
         let servers = watch::Sender::new(Servers::new(names));
@@ -83,7 +83,13 @@ impl Client {
                 introduction,
                 group.clone(),
             );
-            let remote = Arc::new(Remote::new(index, servers.clone(), dialer, warmth, pace));
+            let remote = Arc::new(Remote::new(
+                index,
+                servers.clone(),
+                dialer,
+                pool_size,
+                pings,
+            ));
             tokio::spawn(
                 remote
                     .clone()

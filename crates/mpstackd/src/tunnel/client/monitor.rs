@@ -39,17 +39,17 @@ const FIRST_PATIENCE: Duration = Duration::from_millis(2400);
 const LISTEN_INTERVAL: Duration = Duration::from_millis(200);
 /// When a new channel is tried beside a sentinel that does not answer.
 const REDIAL_AFTER: Duration = Duration::from_millis(600);
-const LAST_RETRY: Duration = Duration::from_secs(4);
+const MAX_RETRY_PAUSE: Duration = Duration::from_secs(4);
 
 /// How often the client pings.
 #[derive(Clone, Copy)]
-pub struct Pace {
+pub struct PingIntervals {
     idle: Duration,
     /// While flows are being opened.
     busy: Duration,
 }
 
-impl Pace {
+impl PingIntervals {
     pub fn of(settings: &Settings) -> Self {
         // 25 s is under the 30 s after which some NATs forget a UDP flow.
         let idle = if settings.spares_a_link() {
@@ -72,8 +72,8 @@ pub struct Monitor {
     servers: watch::Sender<Servers>,
     dialer: Arc<Dialer>,
     pool: Arc<Pool>,
-    pace: Pace,
-    doubt: Notify,
+    pings: PingIntervals,
+    check_wanted: Notify,
     links: Mutex<Vec<LinkGauges>>,
 }
 
@@ -83,22 +83,22 @@ impl Monitor {
         servers: watch::Sender<Servers>,
         dialer: Arc<Dialer>,
         pool: Arc<Pool>,
-        pace: Pace,
+        pings: PingIntervals,
     ) -> Self {
         Self {
             index,
             servers,
             dialer,
             pool,
-            pace,
-            doubt: Notify::new(),
+            pings,
+            check_wanted: Notify::new(),
             links: Mutex::default(),
         }
     }
 
     /// Asks for a check now.
-    pub fn doubt(&self) {
-        self.doubt.notify_one();
+    pub fn check_now(&self) {
+        self.check_wanted.notify_one();
     }
 
     /// As of the last check.
@@ -110,10 +110,10 @@ impl Monitor {
         self.servers.borrow().reports[self.index].health.clone()
     }
 
-    /// Without `keeps_watch` it holds no channel, and checks a server that is up only on a doubt.
+    /// Without `keeps_watch` it holds no channel, and checks a server that is up only when asked to.
     pub async fn run(&self, keeps_watch: bool) -> Infallible {
         if !keeps_watch {
-            self.doubt.notified().await;
+            self.check_wanted.notified().await;
         }
         let (mut sentinel, mut up_at) = (None, Instant::now());
         loop {
@@ -132,7 +132,7 @@ impl Monitor {
                 Err(error) => {
                     self.report(Health::Failing(error.to_string()));
                     let pause = retry_pause(up_at, Duration::from_millis(250));
-                    timeout(pause, self.doubt.notified()).await.ok();
+                    timeout(pause, self.check_wanted.notified()).await.ok();
                 }
             }
         }
@@ -141,7 +141,7 @@ impl Monitor {
     /// Waits until the next check is due.
     async fn rest(&self, sentinel: Option<&Sentinel>) {
         let Some(sentinel) = sentinel else {
-            return self.doubt.notified().await;
+            return self.check_wanted.notified().await;
         };
         let due = async {
             let traffic = self.dialer.roster.traffic();
@@ -151,9 +151,9 @@ impl Monitor {
                 sleep(TICK).await;
                 let is_busy = self.servers.borrow().is_busy(self.index);
                 let interval = if is_busy {
-                    self.pace.busy
+                    self.pings.busy
                 } else {
-                    self.pace.idle
+                    self.pings.idle
                 };
                 if ticks * TICK >= interval || moved() - before > BUSY_BYTES {
                     break;
@@ -162,8 +162,8 @@ impl Monitor {
         };
         tokio::select! {
             () = due => {}
-            () = self.doubt.notified() => {}
-            () = sentinel.news() => {}
+            () = self.check_wanted.notified() => {}
+            () = sentinel.metered_link_joined() => {}
             () = sentinel.channel.broken() => {}
         }
     }
@@ -265,5 +265,5 @@ impl Monitor {
 
 /// An eighth of the outage so far, so that a restart is seen at once and a long outage costs little.
 fn retry_pause(up_at: Instant, least: Duration) -> Duration {
-    (up_at.elapsed() / 8).clamp(least, LAST_RETRY)
+    (up_at.elapsed() / 8).clamp(least, MAX_RETRY_PAUSE)
 }

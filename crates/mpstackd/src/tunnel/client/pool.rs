@@ -32,7 +32,7 @@ const MAX_DIALS: usize = 16;
 
 /// How many channels to keep ready.
 #[derive(Clone, Copy)]
-pub struct Warmth {
+pub struct PoolSize {
     pub idle: usize,
     /// While flows are being opened, since a web page opens dozens at once.
     pub busy: usize,
@@ -40,7 +40,7 @@ pub struct Warmth {
 
 pub struct Pool {
     dialer: Arc<Dialer>,
-    warmth: Warmth,
+    size: PoolSize,
     /// Each with the time when it last answered. The best for a new flow is last: the most recently
     /// used, whose windows are open, and then the oldest, whose subflows have all joined. `None`
     /// once the pool is closed.
@@ -55,11 +55,11 @@ struct Idle {
 }
 
 impl Pool {
-    pub fn new(dialer: Arc<Dialer>, warmth: Warmth) -> Arc<Self> {
+    pub fn new(dialer: Arc<Dialer>, size: PoolSize) -> Arc<Self> {
         Arc::new(Self {
             dialer,
-            warmth,
-            waiting: Mutex::new((warmth.busy > 0).then(Vec::new)),
+            size,
+            waiting: Mutex::new((size.busy > 0).then(Vec::new)),
             taken: Notify::new(),
         })
     }
@@ -126,7 +126,7 @@ impl Pool {
                     self.review(wanted).await;
                 }
                 _ = servers.changed() => {}
-                () = self.taken.notified() => goal = self.warmth.idle,
+                () = self.taken.notified() => goal = self.size.idle,
             }
             let missing = || {
                 let wanted = self.wanted(index, &servers.borrow());
@@ -146,9 +146,9 @@ impl Pool {
         if servers.active_index() != Some(index) || servers.reports[index].health != Health::Up {
             0
         } else if servers.is_busy(index) {
-            self.warmth.busy
+            self.size.busy
         } else {
-            self.warmth.idle
+            self.size.idle
         }
     }
 
@@ -189,7 +189,7 @@ impl Pool {
 
     fn put(&self, idle: Idle) -> bool {
         let mut waiting = self.waiting();
-        let has_room = |waiting: &&mut Vec<_>| waiting.len() < self.warmth.busy + MAX_SURPLUS;
+        let has_room = |waiting: &&mut Vec<_>| waiting.len() < self.size.busy + MAX_SURPLUS;
         match waiting.as_mut().filter(has_room) {
             Some(waiting) if is_fit(&idle.channel) => {
                 let at = waiting.partition_point(|(other, _)| other.used < idle.used);

@@ -10,8 +10,8 @@ use tokio::{
 
 use super::{
     dialer::Dialer,
-    monitor::{Monitor, Pace},
-    pool::{Pool, Warmth},
+    monitor::{Monitor, PingIntervals},
+    pool::{Pool, PoolSize},
     servers::{Health, Servers},
 };
 use crate::{
@@ -26,7 +26,7 @@ use crate::{
 };
 
 /// When a request that has no answer yet prompts a check of the server.
-const DOUBT_AFTER: Duration = Duration::from_millis(300);
+const CHECK_AFTER: Duration = Duration::from_millis(300);
 const UNHEARD_AFTER: Duration = Duration::from_secs(2);
 
 pub struct Remote {
@@ -42,13 +42,13 @@ impl Remote {
         index: usize,
         servers: watch::Sender<Servers>,
         dialer: Dialer,
-        warmth: Warmth,
-        pace: Pace,
+        pool_size: PoolSize,
+        pings: PingIntervals,
     ) -> Self {
         let dialer = Arc::new(dialer);
-        let pool = Pool::new(dialer.clone(), warmth);
+        let pool = Pool::new(dialer.clone(), pool_size);
         Self {
-            monitor: Monitor::new(index, servers.clone(), dialer.clone(), pool.clone(), pace),
+            monitor: Monitor::new(index, servers.clone(), dialer.clone(), pool.clone(), pings),
             pool,
             index,
             servers,
@@ -65,7 +65,7 @@ impl Remote {
         let follow_key = async {
             while key.changed().await.is_ok() {
                 self.dialer.roster.reset_all();
-                self.monitor.doubt();
+                self.monitor.check_now();
             }
         };
         tokio::select! {
@@ -88,18 +88,18 @@ impl Remote {
             biased;
             outcome = self.ask(request) => outcome,
             () = silent => return Err(io::Error::other("the server is silent")),
-            never = self.doubt_later() => match never {},
+            never = self.check_later() => match never {},
         };
         match (&outcome, self.monitor.health()) {
             (Ok(_), Health::Up) | (Err(_), Health::Failing(_)) => {}
-            _ => self.monitor.doubt(),
+            _ => self.monitor.check_now(),
         }
         outcome
     }
 
-    async fn doubt_later(&self) -> Infallible {
-        sleep(DOUBT_AFTER).await;
-        self.monitor.doubt();
+    async fn check_later(&self) -> Infallible {
+        sleep(CHECK_AFTER).await;
+        self.monitor.check_now();
         pending().await
     }
 

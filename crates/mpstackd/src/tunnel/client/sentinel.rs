@@ -66,7 +66,7 @@ impl Sentinel {
     }
 
     /// Waits until a metered link has joined that the server does not know to be metered.
-    pub async fn news(&self) {
+    pub async fn metered_link_joined(&self) {
         let mut events = self.channel.stream().control().events();
         let is_told = |new: &SubflowStats| self.told.iter().any(|old| old.local == new.local);
         while self.offer.is_none() || self.metered_subflows().iter().all(is_told) {

@@ -16,30 +16,30 @@ pub const CAPACITY: usize = 1024;
 #[derive(Default)]
 pub struct Lobby(Mutex<BTreeMap<u64, oneshot::Sender<()>>>);
 
-struct Seat<'a>(&'a Lobby, u64);
+struct Place<'a>(&'a Lobby, u64);
 
-impl Drop for Seat<'_> {
+impl Drop for Place<'_> {
     fn drop(&mut self) {
-        self.0.seats().remove(&self.1);
+        self.0.places().remove(&self.1);
     }
 }
 
 impl Lobby {
-    /// Holds a seat until it is dropped; completes if the seat goes to a newcomer.
+    /// Holds a place until it is dropped; completes if the place goes to a newcomer.
     pub async fn evicted(&self, arrival: u64) {
         let (sender, eviction) = oneshot::channel();
-        let _seat = Seat(self, arrival);
+        let _place = Place(self, arrival);
         {
-            let mut seats = self.seats();
-            if seats.len() == CAPACITY {
-                seats.pop_first();
+            let mut places = self.places();
+            if places.len() == CAPACITY {
+                places.pop_first();
             }
-            seats.insert(arrival, sender);
+            places.insert(arrival, sender);
         }
         eviction.await.ok();
     }
 
-    fn seats(&self) -> MutexGuard<'_, BTreeMap<u64, oneshot::Sender<()>>> {
+    fn places(&self) -> MutexGuard<'_, BTreeMap<u64, oneshot::Sender<()>>> {
         lock(&self.0)
     }
 }
@@ -68,6 +68,6 @@ mod tests {
                 .all(|peer| peer.as_mut().poll(&mut cx).is_pending())
         );
         drop(waiting);
-        assert!(lobby.seats().is_empty());
+        assert!(lobby.places().is_empty());
     }
 }

@@ -2,7 +2,7 @@
 
 mod account;
 mod accounts;
-mod door;
+mod authenticator;
 mod lobby;
 mod published;
 mod visitors;
@@ -34,7 +34,7 @@ use crate::{
 pub use account::{Account, Grant};
 use account::{Member, Seat};
 pub use accounts::Accounts;
-use door::{Door, Entered};
+use authenticator::{Authenticated, Authenticator};
 use published::{PortListener, Tenancy};
 use visitors::Visitors;
 
@@ -45,7 +45,7 @@ pub struct Server {
     shared: Arc<Shared>,
     /// Where it listens, and so where ports are published.
     ip: IpAddr,
-    door: Door,
+    authenticator: Authenticator,
     visitors: Visitors,
     gateway: Option<Gateway>,
 }
@@ -66,7 +66,7 @@ impl Server {
         let server = Arc::new(Self {
             shared,
             ip: listener.local_addr().ip(),
-            door: Door::new(accounts),
+            authenticator: Authenticator::new(accounts),
             visitors: Visitors::default(),
             gateway,
         });
@@ -77,9 +77,9 @@ impl Server {
     }
 
     async fn attend(self: Arc<Self>, stream: Stream, peer: SocketAddr, arrival: u64) {
-        match Box::pin(self.door.authenticate(stream, arrival)).await {
-            Ok(entered) => {
-                if let Err(error) = self.serve(entered, peer).await {
+        match Box::pin(self.authenticator.authenticate(stream, arrival)).await {
+            Ok(authenticated) => {
+                if let Err(error) = self.serve(authenticated, peer).await {
                     debug!("tunnel connection from {peer} ended: {error}");
                 }
             }
@@ -90,12 +90,12 @@ impl Server {
         }
     }
 
-    async fn serve(&self, entered: Entered, peer: SocketAddr) -> io::Result<()> {
-        let Entered {
+    async fn serve(&self, authenticated: Authenticated, peer: SocketAddr) -> io::Result<()> {
+        let Authenticated {
             account,
             mut channel,
             first: mut message,
-        } = entered;
+        } = authenticated;
         let group = account.group(match &message {
             Message::Introduce(introduction) => Member::Process(introduction.client),
             _ => Member::Address(peer.ip()),

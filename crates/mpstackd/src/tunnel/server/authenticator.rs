@@ -16,18 +16,18 @@ use crate::tunnel::{
     message::Message,
 };
 
-pub struct Door {
+pub struct Authenticator {
     accounts: Arc<Accounts>,
     lobby: Lobby,
 }
 
-pub struct Entered {
+pub struct Authenticated {
     pub account: Arc<Account>,
     pub channel: Channel,
     pub first: Message,
 }
 
-impl Door {
+impl Authenticator {
     pub fn new(accounts: Arc<Accounts>) -> Self {
         let lobby = Lobby::default();
         Self { accounts, lobby }
@@ -35,7 +35,7 @@ impl Door {
 
     /// The client is proven by its first record, which a replayed hello cannot produce. Whoever
     /// fails is reset, since an orderly close would let it keep our state alive.
-    pub async fn authenticate(&self, stream: Stream, arrival: u64) -> io::Result<Entered> {
+    pub async fn authenticate(&self, stream: Stream, arrival: u64) -> io::Result<Authenticated> {
         let control = stream.control().clone();
         // These outlive the attempt, as a stream that is dropped can no longer be reset.
         let (mut stream, mut channel) = (Some(stream), None);
@@ -50,7 +50,7 @@ impl Door {
         };
         let (account, first) = outcome.inspect_err(|_| control.abort())?;
         let channel = channel.ok_or(io::ErrorKind::NotConnected)?;
-        Ok(Entered {
+        Ok(Authenticated {
             account,
             channel,
             first,

@@ -9,9 +9,9 @@ use tokio::task::JoinHandle;
 use crate::worker::Workers;
 
 /// Dropping it ends the task.
-pub(super) struct Admission(Option<JoinHandle<()>>);
+pub(super) struct GateReader(Option<JoinHandle<()>>);
 
-impl Admission {
+impl GateReader {
     pub(super) fn start(host: &mut Host, workers: Workers) -> io::Result<Self> {
         let mut gate = match host.open_gate() {
             Ok(gate) => Readable::new(gate)?,
@@ -37,7 +37,7 @@ impl Admission {
     }
 }
 
-impl Drop for Admission {
+impl Drop for GateReader {
     fn drop(&mut self) {
         self.0.iter().for_each(JoinHandle::abort);
     }
