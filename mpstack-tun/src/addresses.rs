@@ -16,14 +16,17 @@ pub(crate) const MAX_MTU: u16 = 9000;
 #[cfg(target_os = "linux")]
 pub(crate) const OWN_SOCKET_MARK: u32 = 0x6d70_0000;
 
+/// The upper half is "mp" in ASCII.
 const FIRST_TABLE: u32 = 0x6d70_0000;
 const TABLES_PER_SLOT: u32 = 1024;
 
 /// How many stacks can share a network namespace.
 pub(crate) const SLOTS: u8 = 32;
 
-/// Addresses to a slot, as a power of two.
+/// The base-2 logarithm of the number of addresses in a slot.
 const SLOT_BITS: u8 = 10;
+/// Within a slot, one address reaches the host itself, one stands for each listening port and one
+/// for each lane.
 const HOST_NUMBER: u16 = 1;
 const PORT_NUMBERS: Range<u16> = 2..512;
 pub(crate) const LANE_NUMBERS: Range<u16> = 512..1023;

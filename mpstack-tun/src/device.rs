@@ -113,7 +113,7 @@ impl Queue {
         let start = if self.offloads { VIRTIO_HEADER } else { 0 };
         loop {
             let end = (&self.file).read(buffer)?.clamp(start, buffer.len());
-            // The kernel greets every interface with multicast of its own, such as MLD reports.
+            // The kernel sends multicast of its own on every interface, such as MLD reports.
             if !is_ipv6_multicast(&buffer[start..end]) {
                 let flags = if self.offloads { buffer[0] } else { 0 };
                 let checksum_trusted = flags & (NEEDS_CHECKSUM | CHECKSUM_VALID) != 0;

@@ -14,6 +14,7 @@ use crate::worker::{Clock, Workers};
 use crate::{Carrier, Options, Stack, memory};
 
 const MAX_WORKERS: usize = 256;
+/// A connection has no more paths than this, so a client could not use further addresses.
 const MAX_ANNOUNCED: usize = mpstack_sched::MAX_PATHS;
 
 /// Configures a [`Stack`]. Made by [`Stack::builder`].
@@ -67,7 +68,7 @@ impl Builder {
         self
     }
 
-    /// Chooses the UDP carrier, and runs it as other systems than Linux do, for testing.
+    /// Chooses the UDP carrier, and runs it as on systems other than Linux, for testing.
     #[cfg(feature = "portable")]
     pub fn portable(mut self) -> Self {
         self.site.carrier = Carrier::Udp;
@@ -137,8 +138,8 @@ impl Builder {
         }
     }
 
-    /// Holds each connection to small buffers once all together have this many bytes. The default
-    /// is 1 GiB.
+    /// Keeps each connection's buffers small once all buffers together hold this many bytes. The
+    /// default is 1 GiB.
     pub fn max_memory(self, max_memory: usize) -> Self {
         Self { max_memory, ..self }
     }

@@ -6,7 +6,8 @@ use mpstack_core::{ObjectReport, PathEvent};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Event {
-    /// The peer has all of an object that was [declared](crate::Control::declare_object), or of a frame.
+    /// The peer has all of an object that was [declared](crate::Control::declare_object), or of a
+    /// frame.
     ObjectDelivered(ObjectReport),
     /// A [`Frame`](crate::Frame) could not arrive in time, and none of it was sent.
     FrameDropped(ObjectReport),

@@ -29,7 +29,7 @@ impl Interceptor {
         })
     }
 
-    /// Replaces the rules, in one step. Connections that exist keep their way. After an error the
+    /// Replaces the rules, in one step. Existing connections are not affected. After an error the
     /// old rules stand.
     pub async fn set_rules(&self, rules: InterceptRules) -> io::Result<()> {
         let (site, port) = (self.stack.site(), self.port);

@@ -59,7 +59,7 @@ impl Options {
         self.with(|config| config.group(group))
     }
 
-    /// Its claim on the paths that it shares with its [`group`](Self::group).
+    /// Its priority on the paths that it shares with its [`group`](Self::group).
     pub fn priority(self, priority: Priority) -> Self {
         self.with(|config| config.priority(priority))
     }
@@ -112,7 +112,7 @@ impl Options {
     }
 
     /// Says that the peer speaks MPTCP, so an answer without it is the link's fault. The connection
-    /// then becomes plain TCP only once every link has had several chances to do better.
+    /// then falls back to plain TCP only after several attempts on every link.
     pub fn peer_speaks_mptcp(self, known: bool) -> Self {
         self.with(|config| config.peer_speaks_mptcp(known))
     }

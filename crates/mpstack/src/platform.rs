@@ -26,7 +26,7 @@ impl Platform {
         read_host: Snapshot::take_portably,
     };
 
-    /// For a host whose interfaces are not ours to read.
+    /// For a host that restricts reading its interfaces, as Android does. It reports none.
     pub(crate) const BLIND: Self = Self {
         is_portable: true,
         read_host: || Ok(Snapshot::default()),

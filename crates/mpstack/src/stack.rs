@@ -20,7 +20,7 @@ use crate::{Builder, Listener, Options, Stream, UplinkStatus, UplinkWatch, canon
 #[cfg(target_os = "linux")]
 use crate::{Capture, InterceptRules, Interceptor, Verdict};
 
-/// A Multipath TCP stack: the place of the kernel for the sockets that it makes.
+/// A Multipath TCP stack. It does for its streams and listeners what the kernel does for sockets.
 ///
 /// Clones share one stack. It runs while any of them, or any listener or stream, exists; then it
 /// gives closing connections half a minute and restores the host. A program that is about to exit
@@ -309,7 +309,7 @@ impl Stack {
     }
 
     /// Refuses new connections, gives open ones up to `grace` to end, resets the rest and restores
-    /// the host. It may be called again, for instance with less patience.
+    /// the host. It may be called again, for instance with a shorter `grace`.
     pub async fn shutdown(&self, grace: Duration) -> io::Result<()> {
         self.0.site.shutdown(grace).await
     }

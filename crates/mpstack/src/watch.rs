@@ -9,7 +9,7 @@ use tokio::time::{Instant, timeout_at};
 use crate::UplinkStatus;
 use crate::site::SharedSite;
 
-/// The host announces its changes, but what the connections learn of a link has to be read.
+/// The host announces its changes, but what the connections learn of a link must be polled.
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 /// Reports each uplink once, and then whenever its state, cause, role or addresses change. Made by

@@ -200,7 +200,7 @@ fn check(file: &Path) -> Result<()> {
     print(&toml::to_string(&settings)?)
 }
 
-/// Unlike `print!`, takes it calmly when the reader has gone.
+/// Unlike `print!`, does not panic when the reader has closed the pipe.
 fn print(text: &str) -> Result<()> {
     match io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),

@@ -17,7 +17,7 @@ pub fn init(level: tracing::Level) {
         .init();
 }
 
-/// Keeps a name in `text` from steering the terminal.
+/// Replaces control characters, so that a name in `text` cannot inject terminal escapes.
 pub fn printable(text: &str) -> String {
     text.replace(|c: char| c.is_control() && c != '\n', "\u{fffd}")
 }

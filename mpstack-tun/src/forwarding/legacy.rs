@@ -55,7 +55,7 @@ pub(super) fn parse(family: &str, listing: &str) -> Vec<Chain> {
     chains
 }
 
-/// `None` if it asks what we cannot answer.
+/// `None` if it tests something that our typical packet leaves open, such as a port.
 fn read_rule(number: usize, mut words: &[&str]) -> Option<Rule> {
     let mut tests = Vec::new();
     let action = loop {

@@ -45,7 +45,8 @@ pub(super) fn parse(json: &str) -> io::Result<Vec<Chain>> {
     Ok(converted)
 }
 
-/// One rule for each verdict that it can give. `None` if it asks what we cannot answer.
+/// One rule for each verdict that it can give. `None` if it tests something that our typical
+/// packet leaves open, such as a port.
 fn read_rule(rule: &nft::Rule) -> Option<Vec<Rule>> {
     let accepts = rule.expr.last()?.get("accept").is_some();
     let mut tests = Vec::new();

@@ -9,7 +9,7 @@ use crate::netlink::{Link, Netlink};
 use crate::snapshot::SAFE_MTU;
 use crate::{AddressPlan, Queue, Snapshot, Tap, procfs};
 
-/// Captures to a stack, as a power of two.
+/// The base-2 logarithm of the most captures that a stack can have.
 const NUMBER_BITS: u8 = 3;
 /// Clear of the bits that mwan3 and Kubernetes use.
 const FIRST_MARK: u32 = 0x6d71_0000;

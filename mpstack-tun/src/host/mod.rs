@@ -327,8 +327,8 @@ impl Host {
     }
 }
 
-/// For a device of ours. Its settings vanish with it, and need no record. Turning `ip_forward` off
-/// reaches every interface, so this is repeated.
+/// For our own devices, whose settings vanish with them and need no record. Turning `ip_forward` off
+/// clears them on every interface, so each update sets them again.
 fn enable_forwarding(device: &str) -> io::Result<()> {
     procfs::write(&procfs::path(Family::V4, device, "forwarding"), 1)?;
     let forced = procfs::path(Family::V6, device, "force_forwarding");

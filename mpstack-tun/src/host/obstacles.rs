@@ -94,7 +94,8 @@ impl Obstacles {
     }
 }
 
-/// A rule at priority 0, or one that refuses packets outright, is not ours to overtake.
+/// Finds a routing rule that keeps the lane's packets from its uplink. Ours cannot get ahead of a
+/// rule at priority 0, and do not try to get ahead of one that refuses packets outright.
 fn diversion(lane: &Lane, device: &Link, netlink: &mut Netlink) -> Option<Finding> {
     lane.default_route()?;
     let far = lane.family().far_away();

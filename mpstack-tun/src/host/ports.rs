@@ -119,7 +119,7 @@ impl Host {
     }
 
     /// Replaces the rules of the interception whose socket has `port`, in one transaction.
-    /// Connections that exist keep their way. After an error the old rules stand.
+    /// Existing connections are not affected. After an error the old rules stand.
     pub fn set_intercept_rules(&mut self, port: u16, rules: InterceptRules) -> io::Result<()> {
         let index = self.interceptions.iter().position(|old| old.port == port);
         let index = index.ok_or(io::ErrorKind::NotFound)?;

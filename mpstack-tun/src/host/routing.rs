@@ -8,9 +8,9 @@ use crate::error::Context;
 use crate::netlink::{Link, Netlink, Route, Rule, Selector};
 use crate::{AddressPlan, Lane, procfs};
 
-/// Of our first rule, unless somebody else's comes earlier.
+/// The priority of our first rule, unless another program's rule comes earlier.
 const USUAL_PRIORITY: u32 = 90;
-/// Our rules by their distance from the first.
+/// Offsets of our rules' priorities from the first.
 const TO_DEVICE: u32 = 0;
 const LANE: u32 = 1;
 const DEAD_END: u32 = 2;
@@ -84,7 +84,7 @@ impl Routing {
         self.routes.sort_by_key(|route| route.gateway.is_some());
     }
 
-    /// Its priority counts from our first until it is installed.
+    /// `priority` is an offset, which [`install`](Self::install) adds to the first priority.
     fn rule(&mut self, priority: u32, selector: Selector, table: u32) {
         self.rules.push(Rule {
             priority,

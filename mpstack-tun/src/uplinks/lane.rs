@@ -36,7 +36,7 @@ impl Lane {
     /// The same for the lanes of one uplink, and different for those of others.
     pub fn uplink_id(&self) -> u32 {
         match self.further_gateway {
-            // Interface indices are positive `int`s, so these meet none of them.
+            // Interface indices are positive `int`s, so these cannot collide with one.
             Some(_) => u32::MAX - u32::from(self.number),
             None => self.link,
         }
@@ -61,7 +61,7 @@ impl Lane {
             (SocketAddr::V4(_), link) => socket.bind_device_by_index_v4(link)?,
             (SocketAddr::V6(_), link) => socket.bind_device_by_index_v6(link)?,
         }
-        // It takes privilege, as does capturing what the mark spares.
+        // This fails without privilege, but then the stack cannot intercept its own traffic either.
         #[cfg(target_os = "linux")]
         socket.set_mark(crate::addresses::OWN_SOCKET_MARK).ok();
         socket.bind(&address.into())?;

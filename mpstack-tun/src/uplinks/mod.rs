@@ -66,7 +66,7 @@ pub struct Uplinks {
     specs: Vec<PathSpec>,
     uplinks: Vec<Uplink>,
     lanes: Vec<Lane>,
-    /// Lanes whose link went down and took its routes along. Nobody may put them back.
+    /// Lanes whose link went down and lost its routes, which nothing may restore when it returns.
     interrupted: Vec<Lane>,
     /// Uplinks that this carrier cannot use, by name.
     unusable: Vec<(String, Finding)>,
@@ -86,7 +86,8 @@ impl Uplinks {
     }
 
     /// Keeps using the gateway of a link that went down and came back without its default route,
-    /// and uses every IPv4 gateway of an interface. Only a carrier with routing tables of its own can do that.
+    /// and uses every IPv4 gateway of an interface. Only a carrier with routing tables of its own
+    /// can do that.
     #[must_use]
     pub fn remember_gateways(self, remember_gateways: bool) -> Self {
         Self {
@@ -170,7 +171,7 @@ impl Uplinks {
         (self.lanes, self.uplinks) = (lanes, uplinks);
     }
 
-    /// Makes a lane for each of them, or notes why not.
+    /// Makes a lane for each gateway of `link` after its first, or notes why not. Returns them.
     fn add_further_gateways(
         &mut self,
         host: &Snapshot,
@@ -285,7 +286,7 @@ impl Uplinks {
 
         let mut routes = host.uplink_routes(link, family);
         routes.retain(|route| {
-            // A policy table may be a VPN's, so it takes the user's word to use one.
+            // A policy table may be a VPN's, so it is used only if paths were given.
             (route.table == Route::MAIN_TABLE || !self.specs.is_empty())
                 && (further_gateway.is_none() || [None, further_gateway].contains(&route.gateway))
         });

@@ -15,6 +15,7 @@ use super::Link;
 use crate::budget::Budget;
 use crate::lock;
 
+/// With IPv4. The link model counts them against its rate.
 const UDP_AND_IP_HEADERS: usize = 28;
 
 pub(crate) struct Attachment {
@@ -87,7 +88,7 @@ impl Attachment {
         mut deliver: impl FnMut(&[u8], Checksum),
         mut foreign: impl FnMut(Foreign<'_>) -> Option<bool>,
     ) -> bool {
-        // Set first, so that a packet which is sent from now on is not slept through.
+        // Set first, so that a packet sent during this call still wakes the driver.
         lock(&self.inbox.0).driver = Some(cx.waker().clone());
         let networks = self.links.iter().map(|link| &link.network);
         let next = networks

@@ -24,7 +24,7 @@ pub(super) struct Access {
     pub host: Weak<Inbox>,
 }
 
-/// Nothing moves by itself: whoever touches it first brings it up to date.
+/// All links of a network. It has no task: each call first advances it to the present.
 #[derive(Debug, Default)]
 pub(super) struct Fabric {
     accesses: BTreeMap<IpAddr, Access>,
@@ -34,7 +34,7 @@ pub(super) struct Fabric {
 }
 
 impl Fabric {
-    /// Returns the links' time too.
+    /// Finds or creates the access of `address`, and returns it with the links' current time.
     pub fn access(&mut self, address: IpAddr) -> (&mut Access, Duration) {
         if self.origin.is_some() {
             self.advance();
@@ -51,7 +51,7 @@ impl Fabric {
 
     pub fn send(&mut self, from: IpAddr, to: IpAddr, packet: Packet) {
         self.advance();
-        // The receiver keeps the time for it, since the sender may be gone before it arrives.
+        // The receiver's driver sets the timer, since the sender may be gone before the arrival.
         let Some(receiver) = self.accesses.get(&to).and_then(|to| to.host.upgrade()) else {
             return;
         };
@@ -62,7 +62,7 @@ impl Fabric {
         }
     }
 
-    /// Moves on every packet that is due, in the order of time. Returns when the next one is.
+    /// Forwards every packet that is due, the earliest first. Returns when the next one is due.
     pub fn advance(&mut self) -> Option<Instant> {
         let origin = *self.origin.get_or_insert_with(Instant::now);
         let now = origin.elapsed().max(self.now);

@@ -1,4 +1,4 @@
-//! The UDP sockets that datagrams need beside the TUN carrier. The UDP carrier lends its own.
+//! The UDP sockets that datagrams need beside the TUN carrier. The UDP carrier shares its own.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -26,7 +26,8 @@ impl Site {
         })
     }
 
-    /// Gives each lane a socket from now on, or else the address that reaches this host.
+    /// Opens a client's sockets: one at `own_host` if the server is on this host, and otherwise
+    /// one for each lane, now and as lanes are added.
     pub(crate) fn dial_datagrams(&mut self, own_host: Option<IpAddr>) -> io::Result<()> {
         if self.backend != Backend::Tun {
             return Ok(());

@@ -188,6 +188,7 @@ impl Site {
                 sources,
                 earlier: before.map_or((0, 0), |before| before.earlier),
             };
+            // While an `UplinkWatch` exists, logging is left to its owner.
             if view.changes.is_closed() {
                 log_change(before, &record);
             }
@@ -201,7 +202,7 @@ impl Site {
     }
 }
 
-/// Of what the host says, whatever the connections have seen.
+/// Logs a change in what the host reports. What the connections have seen is left out.
 fn log_change(before: Option<&UplinkRecord>, now: &UplinkRecord) {
     let status = now.status(&[]);
     if before.is_none_or(|before| before.status(&[]).differs_from(&status)) {

@@ -1,4 +1,4 @@
-//! A stack's place on its host: its uplinks and ports, kept in step with the workers.
+//! A stack's site: its uplinks, its ports and its changes to the host, kept in step with the workers.
 //!
 //! Changing the host blocks, so a [`Site`] is used from tokio's blocking threads. A change runs to
 //! its end there even if the future that asked for it is dropped.
@@ -59,14 +59,14 @@ pub(crate) struct Site {
     /// `None` if the stack only accepts.
     selection: Option<Uplinks>,
     allow_absent_paths: bool,
-    /// The lanes that the workers have.
+    /// The lanes (an uplink in one address family) that the workers send from.
     lanes: Vec<Lane>,
     /// Whether each of the TUN carrier's lanes has a UDP socket.
     dials_datagrams: bool,
     bindings: Vec<Binding>,
     announced: Vec<SocketAddr>,
     view: Arc<Mutex<View>>,
-    /// Opened before the host is first read, so that no change is missed, for the supervisor to take.
+    /// Opened before the host is first read, so that no change is missed. The supervisor takes them.
     watches: [Watch; 3],
     closed: bool,
 }

@@ -141,6 +141,7 @@ impl Site {
         let failed = |kind: io::ErrorKind| {
             io::Error::new(kind, format!("cannot listen on {address}: {kind}"))
         };
+        // Port 0 picks from the dynamic range (RFC 6335 6).
         let ports = match address.port() {
             0 => 49_152..=u16::MAX,
             port => port..=port,
@@ -172,7 +173,8 @@ impl Site {
         Err(failed(io::ErrorKind::AddrInUse))
     }
 
-    /// Gives back the ports that are no longer needed. Returns whether any are still to go.
+    /// Releases the ports that have neither a listener nor a subflow. Returns whether any port
+    /// still waits for its subflows to end.
     pub(super) fn release_ports(&mut self) -> io::Result<bool> {
         self.bindings
             .iter_mut()

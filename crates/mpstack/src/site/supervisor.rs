@@ -11,8 +11,9 @@ use super::{Backend, Site, View, Watch};
 use crate::worker::Workers;
 use crate::{UplinkStatus, lock, shut_down, status};
 
-/// Reading every rule of a large firewall is slow, and some change all the time.
+/// Batches changes to the firewall: reading a large one is slow, and some change all the time.
 const REVIEW_DELAY: Duration = Duration::from_millis(500);
+/// After a chore that failed, or while a port waits to be released.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 const DRAIN_CHECK_INTERVAL: Duration = Duration::from_millis(10);
 /// How long dropped streams may go on closing after the last handle of their stack is gone.
@@ -56,7 +57,7 @@ impl Site {
         (shared, sender)
     }
 
-    /// Returns whether to look again in a while.
+    /// Returns whether a port still waits to be released, so that the supervisor must come back.
     fn perform(&mut self, chore: Chore) -> io::Result<bool> {
         let is_due = matches!(chore, Chore::Refresh) && self.backend != Backend::Memory;
         if self.changes.perform(chore)? || is_due {

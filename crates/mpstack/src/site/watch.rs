@@ -10,7 +10,7 @@ use tokio::time::{Interval, MissedTickBehavior, interval};
 
 use crate::platform::Platform;
 
-/// A link that fails is found silent by its subflows sooner, so this delays only the use of a new one.
+/// Subflows notice a failed link sooner than this, so it delays only the use of a new link.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
@@ -48,7 +48,7 @@ impl Watch {
             Self::Nothing => pending().await,
             #[cfg(target_os = "linux")]
             Self::Monitor(monitor) => {
-                /// One change of a link comes as a volley of events.
+                /// One change of a link comes as a burst of events.
                 const SETTLING_TIME: Duration = Duration::from_millis(5);
                 while !monitor.drain() {
                     match std::future::poll_fn(|cx| monitor.poll_event(cx)).await {

@@ -39,7 +39,7 @@ pub struct UplinkStatus {
 }
 
 impl UplinkStatus {
-    /// In more than its measurements.
+    /// Whether they differ in anything but their measurements.
     pub(crate) fn differs_from(&self, other: &Self) -> bool {
         (
             &self.name,

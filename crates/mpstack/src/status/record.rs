@@ -90,7 +90,8 @@ impl SourceRecord {
         is_up.then(|| self.stats(all).map(|stats| stats.bytes_received).sum())
     }
 
-    /// An obstacle is found for a typical packet, so answers that arrive in spite of it overrule it.
+    /// The obstacle, unless data has arrived in spite of it or no peer has this family. It is only
+    /// a prediction, made by following the firewall's rules for a typical packet.
     fn standing_obstacle(&self, all: &Stats) -> Option<&Obstacle> {
         let is_needless = self.stats(all).any(|s| s.health == Health::WrongFamily);
         let is_overruled = self.received_while_up(all) > self.received_before;
@@ -116,7 +117,7 @@ impl UplinkRecord {
             .filter(|stats| stats.health == Health::Up)
             .collect();
         let is_carrying = up.iter().any(|stats| stats.subflows > 0);
-        // While connections exist, a source without a subflow has only old news.
+        // While connections exist, the health of a source without a subflow is out of date.
         let is_idle = all.iter().all(|(stats, _)| stats.subflows == 0);
         let blocked = self.sources.iter().find_map(|s| s.standing_obstacle(all));
         let obstacle = self.obstacle.as_ref().or(blocked);

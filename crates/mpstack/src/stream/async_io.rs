@@ -12,8 +12,8 @@ use super::{OwnedReadHalf, OwnedWriteHalf, Stream};
 use crate::worker::Wait;
 
 impl Stream {
-    /// Like [`Self::poll`], but counts against the task's turn as tokio's own sockets do, so that a
-    /// stream which is always ready cannot starve the driver.
+    /// Like [`Self::poll`], but spends the task's cooperative budget as tokio's sockets do, so that
+    /// a stream which is always ready cannot starve the driver.
     fn poll_in_turn<T>(
         &self,
         cx: &mut Context<'_>,

@@ -11,7 +11,7 @@ use tokio::sync::broadcast;
 use crate::Event;
 use crate::worker::Worker;
 
-/// Everything of a [`Stream`](crate::Stream) but its bytes.
+/// The options, statistics and events of a [`Stream`](crate::Stream), without its data.
 ///
 /// A clone works while TLS or an HTTP library owns the stream. It does not keep the connection
 /// open: once the stream is dropped, it remembers only how the connection ended, and its other
@@ -56,7 +56,7 @@ impl Control {
         }
     }
 
-    /// Lets the connection finish by itself, and leaves its clones word of how it stood.
+    /// Lets the connection finish by itself, and records the outcome for this handle's clones.
     pub(super) fn release(&self) {
         self.worker.update(|state, now| {
             if Arc::strong_count(&self.outcome) > 1 {
@@ -128,7 +128,7 @@ impl Control {
         self.act(|stream| stream.set_group(group))
     }
 
-    /// Changes its claim on the paths that it shares with its group.
+    /// Changes its priority on the paths that it shares with its group.
     pub fn set_priority(&self, priority: Priority) -> io::Result<()> {
         self.act(|stream| stream.set_priority(priority))
     }

@@ -7,10 +7,10 @@ use mpstack_core::{Endpoint, Instant};
 
 use crate::platform::QueueReader;
 
-/// A reading takes some microseconds for each uplink, so this keeps them to a few percent.
+/// A reading takes some microseconds for each uplink, so this keeps them to a few percent of a core.
 const INTERVAL: Duration = Duration::from_micros(250);
 
-/// Read only while the worker is at work, and never from a timer of its own.
+/// They are read only when the worker transmits, so an idle stack makes no system calls for them.
 #[derive(Default)]
 pub(crate) struct LocalQueues {
     /// Some scheduler reads them.

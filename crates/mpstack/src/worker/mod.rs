@@ -36,12 +36,12 @@ pub(crate) struct Worker {
 /// An address that the stack sends from.
 pub(crate) struct Source {
     pub private: IpAddr,
-    /// What the application is told in its place.
+    /// The host's address that `private` stands for, which the application sees.
     pub public: IpAddr,
     pub mtu: u16,
     pub backup: bool,
     pub metered: bool,
-    /// The same for the addresses of one uplink.
+    /// The uplink's ID, which its IPv4 and IPv6 addresses share.
     pub link: Option<u32>,
     /// Outgoing connections open subflows from it.
     pub uplink: bool,
@@ -52,7 +52,7 @@ impl Worker {
         self.clock.now()
     }
 
-    /// For what gives the driver nothing to send.
+    /// Unlike [`update`](Self::update), does not wake the driver, so the caller must give it no work.
     pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
         crate::lock(&self.state)
     }
@@ -155,7 +155,7 @@ impl Workers {
             .for_each(|worker| worker.update(|state, now| state.remove_source(now, private)));
     }
 
-    /// Takes in a packet that came by no worker's wire. Unless one claims it, `turn` picks one.
+    /// Delivers a packet from the gate to the worker that claims it, or else round robin by `turn`.
     #[cfg(target_os = "linux")]
     pub(crate) fn deliver(&self, packet: &[u8], turn: usize) {
         let owner = self.iter().find(|w| w.lock().endpoint.claims(packet));

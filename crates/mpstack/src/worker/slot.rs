@@ -7,9 +7,10 @@ use tokio::sync::{broadcast, watch};
 
 use crate::Event;
 
+/// Bounds the memory of a reader that lags. [`Events`](crate::Events) documents the number.
 const EVENT_BACKLOG: usize = 256;
 
-/// What a task can wait for. Each has room for one task.
+/// What a task can wait for. One task at a time can wait for each.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Wait {
     Readable,

@@ -9,7 +9,7 @@ use super::status::{ClientStatus, Outage, PathStatus, ServerStatus};
 
 const KEPT_S: f64 = 3600.0;
 const MAX_OUTAGES: usize = 50;
-/// A link is silent for less than this now and then, without harm.
+/// Shorter silences are common and harmless, so they are not listed.
 const MIN_OUTAGE_S: f64 = 3.0;
 /// What a link carried over this many samples in a row counts as its usual rate.
 const USUAL_SAMPLES: usize = 5;

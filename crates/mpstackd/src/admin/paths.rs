@@ -20,7 +20,7 @@ use crate::{
     usage::{self, Usage},
 };
 
-/// A busy client reads its gauges every second.
+/// How long a gauge's round trip is preferred to the stack's. A busy client reads one every second.
 const FRESH_FOR: Duration = Duration::from_secs(3);
 
 pub struct Paths {
@@ -129,7 +129,7 @@ fn add_gauges(path: &mut PathStatus, gauges: &LinkGauges) {
         down,
         read_at,
     } = gauges;
-    // The stack's figure may be that of a subflow that only receives, and so times nothing.
+    // The stack's figure may come from a subflow that only receives, and so takes no RTT samples.
     if read_at.elapsed() < FRESH_FOR {
         path.rtt_ms = subflow.srtt.as_micros() as f64 / 1e3;
     }

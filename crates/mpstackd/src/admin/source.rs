@@ -85,7 +85,7 @@ impl Source {
         accounts.unwrap_or_default()
     }
 
-    /// Without what only the history knows.
+    /// Each link's status, without the rates and warnings that come from the history.
     pub fn paths(&self) -> Vec<PathStatus> {
         self.paths.read(self.tunnel.as_deref())
     }

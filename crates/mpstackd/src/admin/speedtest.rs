@@ -59,7 +59,7 @@ pub fn listen(admin: SocketAddr) -> io::Result<UnixListener> {
     UnixListener::from_std(listener)
 }
 
-/// One at a time, as two would measure each other.
+/// Runs one test at a time, as two would compete for the links.
 pub async fn serve(listener: UnixListener, source: Arc<Source>) {
     loop {
         let (socket, _) = retry_accept(|| listener.accept()).await;

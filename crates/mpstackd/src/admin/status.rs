@@ -54,11 +54,11 @@ pub struct PathStatus {
     pub up_mbit: f32,
     pub down_capacity_mbit: Option<f32>,
     pub up_capacity_mbit: Option<f32>,
-    /// As shares of 1.
+    /// Fractions, from 0 to 1.
     pub down_loss: Option<f64>,
     pub up_loss: Option<f64>,
     pub idle_rtt_ms: Option<f64>,
-    /// When it last carried half its capacity or more.
+    /// The round trip when it last carried more than half its capacity.
     pub loaded_rtt_ms: Option<f64>,
     /// It is marked so, or has a cap.
     pub metered: bool,
@@ -98,7 +98,7 @@ pub struct Connections {
     pub per_worker: Vec<usize>,
 }
 
-/// Of a link or a server. Times are as `uptime_s`.
+/// An outage of a link or a server. Times are seconds since the start, like `uptime_s`.
 #[derive(Clone, Default, Deserialize, Serialize)]
 #[serde(default)]
 pub struct Outage {

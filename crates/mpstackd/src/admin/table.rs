@@ -70,7 +70,7 @@ pub fn render(status: &Status) -> String {
     } else if role == "client" {
         lines.push("no uplink has an address and a default route; try `mpstackd doctor`".into());
     }
-    // A name must not be able to steer the terminal.
+    // A name must not be able to inject terminal escapes.
     lines
         .iter()
         .map(|line| line.replace(char::is_control, "\u{fffd}") + "\n")

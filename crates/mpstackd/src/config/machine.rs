@@ -3,7 +3,7 @@
 /// In MiB.
 const MAX_DEFAULT_MEMORY: usize = 1024;
 
-/// The default of `--max-memory`: a quarter of the machine's, which a router cannot spare more than.
+/// The default of `--max-memory`: a quarter of the machine's, since a router cannot spare more.
 pub fn default_memory() -> usize {
     quarter_of(&std::fs::read_to_string("/proc/meminfo").unwrap_or_default())
 }

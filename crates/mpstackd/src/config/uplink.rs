@@ -24,8 +24,8 @@ pub struct Uplink {
 }
 
 impl Uplink {
-    /// Whether the stack's uplink of this name is one of ours. That of a further gateway is its
-    /// interface's name and more words.
+    /// Whether this `--path` selects the stack's uplink called `name`, which for a further gateway
+    /// is `INTERFACE via GATEWAY`.
     pub fn covers(&self, name: &str) -> bool {
         let interface = name.split(' ').next().unwrap_or(name);
         WildMatch::new(self.spec.interface()).matches(interface)

@@ -7,7 +7,7 @@ use mpstack::{PathSpec, sched::MAX_PATHS};
 
 use super::{CLIENT, Publish, Role, SERVER, Settings, Uplink};
 
-/// Each costs a standing connection.
+/// Each server costs a connection that stays open, its sentinel.
 const MAX_SERVERS: usize = 16;
 
 const DEFAULT_WARM: usize = 8;

@@ -8,7 +8,7 @@ use tracing::{info, warn};
 
 use crate::admin::{PathStatus, Source};
 
-/// A link's silence may be the server's, and it takes this long to know.
+/// A link also looks silent when the server is down, which the monitor takes this long to find out.
 const SILENCE_SETTLES: Duration = Duration::from_secs(3);
 const REVIEW_INTERVAL: Duration = Duration::from_millis(500);
 
@@ -53,7 +53,7 @@ impl LinkLog {
         } else if self.silent_since.get_or_insert_with(Instant::now).elapsed() < SILENCE_SETTLES {
             return;
         }
-        // The tunnel's own line says more, and so does the cap's.
+        // The monitor and the caps log these states themselves, in more detail.
         if [PathStatus::NO_SERVER, PathStatus::CAPPED].contains(&&*path.state) {
             return;
         }

@@ -68,7 +68,7 @@ pub(super) fn try_all(settings: &Settings) -> Result<Vec<Check>> {
     Ok(checks?)
 }
 
-/// Runs them all at once.
+/// Runs the tasks concurrently, and returns their results in the order given.
 async fn in_order<T: Send + 'static>(
     tasks: impl Iterator<Item = impl Future<Output = T> + Send + 'static>,
 ) -> Vec<T> {
@@ -184,7 +184,7 @@ async fn try_link(
         match timeout(PATIENCE, attempts.join_next()).await {
             Ok(Some(outcome)) => match outcome? {
                 Ok(answer) => return Ok(answer),
-                // That one family is missing says the least.
+                // A missing address family is the least useful error, so any other replaces it.
                 Err(error) if failure.kind() == io::ErrorKind::NetworkUnreachable => {
                     failure = error
                 }

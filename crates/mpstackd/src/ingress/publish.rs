@@ -1,6 +1,6 @@
 //! `--publish`: a port of the server leads to a host on this side.
 //!
-//! The server names only its visitors. Where they lead is never taken from it.
+//! The server only announces visitors: connections to the port. It never chooses their destination.
 
 use std::{
     io,
@@ -106,6 +106,7 @@ impl Publisher {
                 };
                 match shared.admit() {
                     Some(admission) => spawn(admission, self.clone().lead_in(claim)),
+                    // Claiming the visitor and dropping the lease resets it at once.
                     None => drop(tokio::spawn(claim.take())),
                 }
             },
@@ -114,7 +115,7 @@ impl Publisher {
         "the server has closed it"
     }
 
-    /// A visitor who cannot be led on is claimed all the same, and so reset at once.
+    /// Claims the visitor before connecting, so that a failure resets it at once.
     async fn lead_in(self: Arc<Self>, claim: Claim) -> io::Result<()> {
         let to = &self.spec.to;
         let complain = |error: &io::Error| warn_throttled!("cannot connect to {to}: {error}");

@@ -68,7 +68,7 @@ pub struct Rule {
 
 impl Rule {
     pub const ALL_OPEN: [Self; 2] = [open(ALL_V4), open(ALL_V6)];
-    /// Where modems keep their pages.
+    /// The range of most modems' admin pages.
     pub const NO_HOME_NETWORKS: Self = forbidden(v4([192, 168, 0, 0], 16));
 }
 
@@ -107,7 +107,7 @@ impl Guard {
         Ok(())
     }
 
-    /// Not while the host's addresses cannot be read.
+    /// Refuses everything while the host's addresses cannot be read.
     pub fn permits(&self, ip: IpAddr) -> bool {
         self.rules()
             .is_ok_and(|rules| permits(&rules, ip.to_canonical()))

@@ -18,6 +18,7 @@ use tracing::debug;
 
 use super::Destination;
 
+/// How long an answer is used before the name is looked up again.
 const FRESH_FOR: Duration = Duration::from_secs(5);
 /// How long the system's resolver gets before its name servers are asked over every link, and
 /// before the last good addresses are used.

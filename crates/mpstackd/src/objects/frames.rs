@@ -9,6 +9,7 @@ pub(super) const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 
 /// The longest protected record that any TLS version allows (RFC 5246 6.2.3).
 const TLS_MAX_RECORD: u64 = (1 << 14) + 2048;
+/// Frame types and a flag (RFC 9113 6).
 const HTTP2_DATA: u8 = 0;
 const HTTP2_HEADERS: u8 = 1;
 const HTTP2_SETTINGS: u8 = 4;

@@ -7,7 +7,7 @@ use super::fields::{field, values};
 
 const GAUGE: u8 = 4;
 const NEW_OFFER: u8 = 5;
-/// A loss travels as this many parts.
+/// Loss is encoded as a number of parts in this many.
 const WHOLE: f64 = 10_000.0;
 
 /// The server's answer.

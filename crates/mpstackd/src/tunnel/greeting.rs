@@ -45,7 +45,8 @@ impl Introduction {
 }
 
 impl Offer {
-    /// Its fields. Rules that do not all fit in a record are left out, as a part would mislead.
+    /// Its fields. Rules that do not all fit in a record are all left out, as a partial list
+    /// would mislead.
     pub fn encode(&self) -> Vec<u8> {
         let encode = |Rule { range, reach }: &Rule| {
             let address = match range.addr() {

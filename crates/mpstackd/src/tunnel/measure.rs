@@ -48,7 +48,7 @@ pub async fn rate(mut channel: Channel, is_download: bool) -> io::Result<f64> {
         let on_wire = (after - before) as f64 * (1.0 + HEADERS / mss.unwrap_or(u64::MAX) as f64);
         Ok(on_wire * 8e-6 / (ended - began).as_secs_f64())
     };
-    // Also if the measurement is given up, lest the server go on sending.
+    // Resets the channel even if this future is dropped, so that the server stops sending.
     let _reset = super::channel::ResetOnDrop(Some(control.clone()));
     tokio::select! {
         rate = watch => rate,

@@ -26,7 +26,7 @@ pub use server::{Account, Accounts, Grant, Server};
 
 /// How long a peer has to prove that it holds the key.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-/// How long a client leaves a channel unused before it checks on it: as long as a server allows.
+/// How long a client leaves a channel unused before it pings: just under [`IDLE_TIMEOUT`].
 const PING_INTERVAL: Duration = Duration::from_secs(80);
 /// How long a server keeps a channel that carries neither a flow nor a ping.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(90);

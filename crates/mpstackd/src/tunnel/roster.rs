@@ -25,7 +25,7 @@ struct Members {
     enrolled: u64,
     /// Each with the bytes that it had exchanged when last looked at.
     present: BTreeMap<u64, (Control, u64)>,
-    /// When the first of them came.
+    /// Since when there has been a channel without a break.
     since: Option<Instant>,
 }
 

@@ -24,7 +24,7 @@ pub struct Ledger {
     boot_id: String,
     /// By the name or pattern in `--path`.
     pub links: BTreeMap<String, Count>,
-    /// The counts before this one were lost.
+    /// The file was damaged, so the earlier counts are lost.
     #[serde(skip)]
     pub replaces_damaged: bool,
 }

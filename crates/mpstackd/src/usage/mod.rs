@@ -29,8 +29,9 @@ use ledger::Ledger;
 pub const WARN_AT_PERCENT: u64 = 80;
 /// The file is written at each further percent of a cap, and otherwise this seldom.
 const SAVE_INTERVAL: Duration = Duration::from_secs(6 * 3600);
-/// The counters are read before a gigabit link could use up what is left, within these bounds.
+/// In bytes per second. The counters are read before a link this fast could use up what is left.
 const GIGABIT: f64 = 125e6;
+/// Bounds on the pause between two readings, in seconds.
 const MIN_PAUSE: f64 = 0.05;
 const MAX_PAUSE: f64 = 1.0;
 
@@ -161,7 +162,7 @@ impl Usage {
             if usable != applied {
                 applied = apply(&stack, usable, applied).await;
             }
-            // Flash can take seconds, and the link carries on meanwhile.
+            // Writing to flash can take seconds, and counting must not pause for that.
             if is_due && saving.as_ref().is_none_or(|task| task.is_finished()) {
                 let usage = self.clone();
                 let save = move || usage.save().unwrap_or_else(|cause| warn!("{cause:#}"));

@@ -53,7 +53,7 @@ impl Changes {
         self.host.as_ref()?.obstacle(lane)
     }
 
-    /// Leads a port of the host to the device. Returns the address that was bound, and the private ones.
+    /// Translates a port of the host to the device. Returns the bound address and the private ones.
     pub(super) fn expose(
         &mut self,
         address: SocketAddr,

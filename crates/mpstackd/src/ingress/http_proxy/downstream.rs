@@ -15,8 +15,8 @@ use tokio::{
     net::TcpStream,
 };
 
-/// hyper drops what it has buffered when a body fails. So the body only raises this, and the socket
-/// fails at the next flush, which comes when that buffer is empty.
+/// Set when the origin's body fails. hyper would drop its buffered output on a body error, so the
+/// socket fails instead, at the next flush, which comes once that buffer is empty.
 pub type Cut = std::sync::Arc<AtomicBool>;
 
 pub struct Download(pub Incoming, pub Cut);

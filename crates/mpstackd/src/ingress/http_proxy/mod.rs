@@ -52,7 +52,7 @@ struct Session<'a> {
     cut: Cut,
 }
 
-/// Where it currently leads.
+/// The session's connection to a destination.
 #[derive(Default)]
 enum Upstream {
     #[default]
@@ -122,7 +122,7 @@ impl Session<'_> {
         {
             return Err(io::Error::other(error));
         }
-        // A copy, lest the flow pin hyper's buffer.
+        // A copy, so that the flow does not keep hyper's whole buffer alive.
         let early = Bytes::copy_from_slice(&http.into_parts().read_buf);
         Ok(match std::mem::take(&mut *self.upstream.lock().await) {
             Upstream::Connected(onward) => Some((onward, early)),
@@ -175,7 +175,7 @@ impl Session<'_> {
                 address_to_client(&mut response);
                 Ok(response.map(|body| Either::Left(Download(body, self.cut.clone()))))
             }
-            // The origin closed an idle connection just then. Clients know to retry when we do too.
+            // The origin closed the connection as we reused it. Failing too makes the client retry.
             Err(error) if reused => Err(error),
             Err(error) => Ok(explain(
                 StatusCode::BAD_GATEWAY,

@@ -120,7 +120,7 @@ where
         .map(|(&octets, rest)| (IpAddr::from(octets).to_string(), rest))
 }
 
-/// The bound address is the server's own affair, so it is left as zeros.
+/// The bound address is known only to the tunnel's server, so it is left as zeros.
 fn encode(code: Code) -> Vec<u8> {
     vec![VERSION, code as u8, 0, IPV4, 0, 0, 0, 0, 0, 0]
 }

@@ -11,7 +11,8 @@ use crate::datagrams::{
     message::{Kind, Message, Note, Peer},
 };
 
-/// A hop limit up to this is traceroute's, which tries 30. Systems start at 64 or more.
+/// A hop limit up to this is passed on, for traceroute, which tries up to 30. Other packets start
+/// at 64 or more.
 const MAX_TRACED: u8 = 32;
 
 impl Way for Capture {

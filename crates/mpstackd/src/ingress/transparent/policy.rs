@@ -52,14 +52,14 @@ impl Policy {
         let (active, when_down) = (servers.active(), self.when_down);
         let known = match latest_offer(servers) {
             Some(offer) => &offer.rules[..],
-            // A modem's page is wanted most when nothing else works.
+            // Keeps a modem's admin page reachable while no server answers.
             None if active.is_none() && when_down == WhenDown::Block => &[Rule::NO_HOME_NETWORKS],
             None => &[],
         };
         let verdict = |Rule { range, reach }| match (reach, active, when_down) {
             (Reach::Forbidden, ..) => Verdict::Leave,
             (Reach::Open, Some(_), _) => Verdict::Take,
-            // Going direct on its behalf would be this host's own traffic once more.
+            // A direct connection of ours is this host's traffic too, and would be intercepted again.
             (_, None, WhenDown::Direct) if self.origin == Origin::ThisHost => Verdict::Leave,
             (_, None, WhenDown::Direct) if net::has_route(range) => Verdict::Take,
             _ => Verdict::Refuse,

@@ -89,7 +89,7 @@ async fn carry(client: &Client, remote: &Remote, switch: &Switch) -> io::Result<
     let (channel, answer) = remote.request(&Message::Datagrams).await?;
     answer.map_err(io::Error::other)?;
     let opened = open_conduit(client, remote, channel).await?;
-    // A call opens no flow that would show the server to be gone, and idle pings are far apart.
+    // During a voice call no new flow would reveal a dead server, and idle pings are far apart.
     let check_when_udp_stops = async {
         let mut was_on_udp = false;
         loop {

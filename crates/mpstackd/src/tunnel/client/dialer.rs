@@ -100,7 +100,7 @@ impl Dialer {
             Channel::initiate(stream, &key, version).await
         };
         let mut channel = timeout(HANDSHAKE_TIMEOUT, dial).await.map_err(silence)??;
-        // A change of key resets the channels on the roster, so it either finds this one or came before.
+        // Enrol before comparing keys: a later change of key then resets this channel too.
         channel.enrol(&self.roster);
         if key != *self.key.borrow() {
             return Err(io::Error::other("the key changed during the handshake"));

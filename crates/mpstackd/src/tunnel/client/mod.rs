@@ -127,7 +127,7 @@ impl Client {
 
     /// Asks one server after another, until one answers.
     async fn request(&self, message: &Message) -> Option<(&Arc<Remote>, Result<Channel, Refusal>)> {
-        // A refused port is asked for again and again, which is no sign of use.
+        // A refused port is retried for ever, which must not keep the tunnel counted as busy.
         if !matches!(message, Message::Publish(_)) {
             self.note_use();
         }
@@ -154,7 +154,7 @@ impl Client {
         self.active().map_or(0, |remote| remote.pool.len())
     }
 
-    /// Towards the server in use.
+    /// Each link's gauges towards the server in use.
     pub fn links(&self) -> Vec<LinkGauges> {
         self.active()
             .map(|remote| remote.monitor.links())
@@ -205,7 +205,7 @@ impl Client {
     }
 }
 
-/// The first that is not down, or else one that may have returned since it last refused.
+/// The first server that is not down, or else one that fails fast and so is cheap to try again.
 fn best(remotes: &[&Arc<Remote>]) -> Option<usize> {
     let health = || remotes.iter().map(|remote| remote.monitor.health());
     (health().position(|health| health.cause().is_none()))

@@ -31,11 +31,12 @@ use crate::{config::Settings, lock, relay::Link, tunnel::PING_INTERVAL};
 const TICK: Duration = Duration::from_secs(1);
 /// After a tick in which flows moved this much, a ping costs little and keeps the gauges fresh.
 const BUSY_BYTES: u64 = 100_000;
-/// The silence that is put up with, beside three round trips of the slowest link: time for a ping
-/// to time out on a dead link and cross another.
+/// The silence allowed on top of three round trips of the slowest link: time for a ping to time out
+/// on a dead link and cross another.
 const PATIENCE: Duration = Duration::from_millis(1400);
 /// More for the first contact, which also resolves a name and may try a dead link first.
 const FIRST_PATIENCE: Duration = Duration::from_millis(2400);
+/// How often, during a check, the other channels are looked at for signs of the server.
 const LISTEN_INTERVAL: Duration = Duration::from_millis(200);
 /// When a new channel is tried beside a sentinel that does not answer.
 const REDIAL_AFTER: Duration = Duration::from_millis(600);
@@ -207,7 +208,7 @@ impl Monitor {
         }
     }
 
-    /// Runs beside a check.
+    /// Runs beside a check, and reports the server silent once no channel has heard from it in time.
     async fn report_silence(&self) -> Infallible {
         let mut heard_at = Instant::now();
         loop {

@@ -118,7 +118,7 @@ impl Pool {
         let mut reviews = interval(REVIEW_INTERVAL);
         reviews.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
-            // Most flows soon bring their channel back, so only the least is replaced at once.
+            // Most flows soon bring their channel back, so a take refills only to the idle size.
             let mut goal = usize::MAX;
             tokio::select! {
                 _ = reviews.tick() => {

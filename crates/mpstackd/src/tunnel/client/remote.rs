@@ -27,6 +27,7 @@ use crate::{
 
 /// When a request that has no answer yet prompts a check of the server.
 const CHECK_AFTER: Duration = Duration::from_millis(300);
+/// When a request that is not even acknowledged prompts a new channel beside the warm one.
 const UNHEARD_AFTER: Duration = Duration::from_secs(2);
 
 pub struct Remote {
@@ -114,7 +115,7 @@ impl Remote {
                 },
                 dialled = self.dial_if_unheard(&control) => spare = Some(dialled),
             }
-            // Whatever became of this channel may have become of the others.
+            // The other pooled channels may have failed in the same way.
             self.pool.verify();
         }
         let fresh = match spare {

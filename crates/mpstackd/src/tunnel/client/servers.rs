@@ -16,6 +16,7 @@ pub enum Health {
     Up,
     /// Attempts fail at once, so one more costs a flow little.
     Failing(String),
+    /// Nothing comes back, so an attempt would cost a flow its whole timeout.
     Silent(String),
 }
 
@@ -25,7 +26,7 @@ pub struct Report {
     pub health: Health,
     /// The latest, if it has ever made one.
     pub offer: Option<Offer>,
-    /// Counts the times that contact was made anew, after which the server may remember nothing.
+    /// Counts new sentinels. After each, the server may have restarted and lost its state.
     pub contacts: u64,
 }
 

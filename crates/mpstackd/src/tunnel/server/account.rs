@@ -27,7 +27,7 @@ pub struct Grant {
     pub max_memory: Option<usize>,
 }
 
-/// Whose connections share their links.
+/// Identifies the connections that form one congestion group.
 #[derive(PartialEq, Eq, Hash)]
 pub enum Member {
     /// A named client, however many processes it runs.

@@ -19,10 +19,11 @@ use crate::tunnel::{
 
 use crate::lock;
 
-/// A hello that names no key is tried against this many in a row, and then all such hellos rest.
+/// A hello that names no key is tried against this many keys, and then all such hellos pause.
 /// That leaves most of a core to everyone else, whatever the number of keys.
 const TRIES_PER_TURN: usize = 16;
 const REST: Duration = Duration::from_millis(2);
+/// Bounds `by_address`, which is only a cache and is cleared when full.
 const MAX_REMEMBERED: usize = 16_384;
 
 #[derive(Default)]

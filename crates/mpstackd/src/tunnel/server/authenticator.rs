@@ -80,7 +80,7 @@ impl Authenticator {
         let stream = unproven.take().ok_or(io::ErrorKind::NotConnected)?;
         let channel = channel.insert(Channel::new(stream, records, version));
         let first = channel.next_message().await?;
-        // A revocation resets the channels on the roster, so it either finds this one or came before.
+        // Enrol before checking the key: a later revocation then resets this channel too.
         channel.enrol(&account.roster);
         account
             .guard()

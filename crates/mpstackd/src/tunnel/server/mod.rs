@@ -50,7 +50,7 @@ pub struct Server {
     gateway: Option<Gateway>,
 }
 
-/// Whose a channel is.
+/// The account and the congestion group that a channel belongs to.
 struct Holder {
     account: Arc<Account>,
     group: Arc<Group>,
