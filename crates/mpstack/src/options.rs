@@ -6,6 +6,8 @@ use std::time::Duration;
 use mpstack_core::{CongestionControl, ConnectionConfig, ControllerFactory, Group, Priority};
 use mpstack_sched::SchedulerFactory;
 
+use crate::canonical;
+
 /// The settings of one connection, or of all that a listener accepts.
 ///
 /// ```
@@ -57,7 +59,7 @@ impl Options {
         self.with(|config| config.group(group))
     }
 
-    /// Its claim on the paths that it shares with its [`group`](Self::group).
+    /// Its priority on the paths that it shares with its [`group`](Self::group).
     pub fn priority(self, priority: Priority) -> Self {
         self.with(|config| config.priority(priority))
     }
@@ -110,7 +112,7 @@ impl Options {
     }
 
     /// Says that the peer speaks MPTCP, so an answer without it is the link's fault. The connection
-    /// then becomes plain TCP only once every link has had several chances to do better.
+    /// then falls back to plain TCP only after several attempts on every link.
     pub fn peer_speaks_mptcp(self, known: bool) -> Self {
         self.with(|config| config.peer_speaks_mptcp(known))
     }
@@ -118,8 +120,6 @@ impl Options {
     /// Further addresses of the same peer, such as its A and AAAA records. Each link opens or joins
     /// by whichever of them it can reach. The first 8 count.
     pub fn peer_addresses(self, addresses: impl IntoIterator<Item = SocketAddr>) -> Self {
-        let canonical =
-            |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
         self.with(|config| config.peer_addresses(addresses.into_iter().map(canonical)))
     }
 

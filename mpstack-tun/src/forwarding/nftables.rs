@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::{Action, Chain, Field, Rule, Table, Test};
 use crate::addresses::NAME_PREFIX;
-use crate::nft::{self};
+use crate::nft;
 
 pub(super) fn parse(json: &str) -> io::Result<Vec<Chain>> {
     let objects = nft::parse(json)?;
@@ -45,7 +45,8 @@ pub(super) fn parse(json: &str) -> io::Result<Vec<Chain>> {
     Ok(converted)
 }
 
-/// One rule for each verdict that it can give. `None` if it asks what we cannot answer.
+/// One rule for each verdict that it can give. `None` if it tests something that our typical
+/// packet leaves open, such as a port.
 fn read_rule(rule: &nft::Rule) -> Option<Vec<Rule>> {
     let accepts = rule.expr.last()?.get("accept").is_some();
     let mut tests = Vec::new();

@@ -4,13 +4,14 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use std::{fmt, io};
 
-use mpstack_core::{ConnectionId, ConnectionStats, Group, ObjectReport, PathEvent, Priority};
+use mpstack_core::{ConnectionId, ConnectionStats, Group, Priority};
 use mpstack_sched::SchedulerFactory;
 use tokio::sync::broadcast;
 
+use crate::Event;
 use crate::worker::Worker;
 
-/// Everything of a [`Stream`](crate::Stream) but its bytes.
+/// The options, statistics and events of a [`Stream`](crate::Stream), without its data.
 ///
 /// A clone works while TLS or an HTTP library owns the stream. It does not keep the connection
 /// open: once the stream is dropped, it remembers only how the connection ended, and its other
@@ -41,20 +42,6 @@ pub struct Control {
     outcome: Arc<OnceLock<io::Result<()>>>,
 }
 
-/// Something that happened on a connection.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Event {
-    /// The peer has all of an object that was [declared](Control::declare_object), or of a frame.
-    ObjectDelivered(ObjectReport),
-    /// A [`Frame`](crate::Frame) could not arrive in time, and none of it was sent.
-    FrameDropped(ObjectReport),
-    /// A subflow joined, went silent, recovered or closed.
-    Path(PathEvent),
-    /// The connection goes on as plain TCP, on one path.
-    FellBack,
-}
-
 /// The [`Event`]s of one connection. A reader that is over 256 behind loses the oldest.
 #[derive(Debug)]
 pub struct Events(Option<broadcast::Receiver<Event>>);
@@ -69,7 +56,7 @@ impl Control {
         }
     }
 
-    /// Lets the connection finish by itself, and leaves its clones word of how it stood.
+    /// Lets the connection finish by itself, and records the outcome for this handle's clones.
     pub(super) fn release(&self) {
         self.worker.update(|state, now| {
             if Arc::strong_count(&self.outcome) > 1 {
@@ -141,7 +128,7 @@ impl Control {
         self.act(|stream| stream.set_group(group))
     }
 
-    /// Changes its claim on the paths that it shares with its group.
+    /// Changes its priority on the paths that it shares with its group.
     pub fn set_priority(&self, priority: Priority) -> io::Result<()> {
         self.act(|stream| stream.set_priority(priority))
     }

@@ -9,7 +9,7 @@ use super::status::{ClientStatus, Outage, PathStatus, ServerStatus};
 
 const KEPT_S: f64 = 3600.0;
 const MAX_OUTAGES: usize = 50;
-/// A link is silent for less than this now and then, without harm.
+/// Shorter silences are common and harmless, so they are not listed.
 const MIN_OUTAGE_S: f64 = 3.0;
 /// What a link carried over this many samples in a row counts as its usual rate.
 const USUAL_SAMPLES: usize = 5;
@@ -18,7 +18,7 @@ const SLOW_SHARE: f32 = 1.0 / 3.0;
 
 #[derive(Default)]
 pub struct History {
-    links: BTreeMap<String, Link>,
+    links: BTreeMap<String, LinkHistory>,
     clients: HashMap<String, Rates>,
     outages: VecDeque<Outage>,
 }
@@ -28,7 +28,7 @@ pub struct History {
 struct Sample(f64, f32, f32, f32);
 
 #[derive(Default)]
-struct Link {
+struct LinkHistory {
     rates: Rates,
     samples: VecDeque<Sample>,
     loaded_rtt_ms: Option<f64>,

@@ -1,7 +1,7 @@
 //! Each link's status, from the stack, the tunnel, the datagram sessions and the caps.
 
 use std::{
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
@@ -14,12 +14,13 @@ use super::{
 };
 use crate::{
     config::{Settings, Uplink},
+    lock,
     shared::Shared,
     tunnel::{Client, Health, LinkGauges, Report},
     usage::{self, Usage},
 };
 
-/// A busy client reads its gauges every second.
+/// How long a gauge's round trip is preferred to the stack's. A busy client reads one every second.
 const FRESH_FOR: Duration = Duration::from_secs(3);
 
 pub struct Paths {
@@ -70,7 +71,7 @@ impl Paths {
         }
         let chosen = self.settings.borrow().path.clone();
         let payloads = self.shared.datagrams.payloads();
-        let mut totals = self.totals.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut totals = lock(&self.totals);
         for path in &mut paths {
             let its = payloads
                 .iter()
@@ -128,7 +129,7 @@ fn add_gauges(path: &mut PathStatus, gauges: &LinkGauges) {
         down,
         read_at,
     } = gauges;
-    // The stack's figure may be that of a subflow that only receives, and so times nothing.
+    // The stack's figure may come from a subflow that only receives, and so takes no RTT samples.
     if read_at.elapsed() < FRESH_FOR {
         path.rtt_ms = subflow.srtt.as_micros() as f64 / 1e3;
     }

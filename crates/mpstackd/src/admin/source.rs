@@ -1,7 +1,7 @@
 //! Gathers the status from the daemon's parts.
 
 use std::{
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard},
     time::{Duration, Instant},
 };
 
@@ -20,9 +20,10 @@ use crate::{
     config::Settings,
     datagrams::Switch,
     ingress::publish::Publisher,
+    lock,
     shared::Shared,
     tunnel::{Account, Accounts, Client, Health, Report},
-    usage::{self, Usage},
+    usage,
 };
 
 const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
@@ -40,19 +41,15 @@ pub struct Source {
 }
 
 impl Source {
-    pub fn new(
-        shared: Arc<Shared>,
-        settings: watch::Receiver<Settings>,
-        usage: Arc<Usage>,
-    ) -> Self {
+    pub fn new(shared: Arc<Shared>, settings: watch::Receiver<Settings>, paths: Paths) -> Self {
         Self {
-            paths: Paths::new(shared.clone(), settings.clone(), usage),
             shared,
             settings,
             tunnel: None,
             accounts: None,
             publishers: Vec::new(),
             datagrams: None,
+            paths,
             history: Mutex::default(),
             started: Instant::now(),
         }
@@ -76,7 +73,7 @@ impl Source {
     }
 
     pub(super) fn history(&self) -> MutexGuard<'_, History> {
-        self.history.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.history)
     }
 
     fn uptime_s(&self) -> f64 {
@@ -88,7 +85,7 @@ impl Source {
         accounts.unwrap_or_default()
     }
 
-    /// Without what only the history knows.
+    /// Each link's status, without the rates and warnings that come from the history.
     pub fn paths(&self) -> Vec<PathStatus> {
         self.paths.read(self.tunnel.as_deref())
     }

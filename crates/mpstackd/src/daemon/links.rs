@@ -8,19 +8,19 @@ use tracing::{info, warn};
 
 use crate::admin::{PathStatus, Source};
 
-/// A link's silence may be the server's, and it takes this long to know.
+/// A link also looks silent when the server is down, which the monitor takes this long to find out.
 const SILENCE_SETTLES: Duration = Duration::from_secs(3);
 const REVIEW_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
-struct Link {
+struct LinkLog {
     logged: Option<String>,
     silent_since: Option<Instant>,
 }
 
 pub async fn log_changes(mut uplinks: UplinkWatch, source: Arc<Source>) {
     // The stack has logged those that were up at the start.
-    let logged = |path: &PathStatus| Link {
+    let logged = |path: &PathStatus| LinkLog {
         logged: Some(describe(path)),
         silent_since: None,
     };
@@ -46,14 +46,14 @@ pub async fn log_changes(mut uplinks: UplinkWatch, source: Arc<Source>) {
     }
 }
 
-impl Link {
+impl LinkLog {
     fn follow(&mut self, path: &PathStatus) {
         if path.state != UplinkState::Silent.name() {
             self.silent_since = None;
         } else if self.silent_since.get_or_insert_with(Instant::now).elapsed() < SILENCE_SETTLES {
             return;
         }
-        // The tunnel's own line says more, and so does the cap's.
+        // The monitor and the caps log these states themselves, in more detail.
         if [PathStatus::NO_SERVER, PathStatus::CAPPED].contains(&&*path.state) {
             return;
         }

@@ -1,10 +1,10 @@
 //! `--publish`: a port of the server leads to a host on this side.
 //!
-//! The server names only its visitors. Where they lead is never taken from it.
+//! The server only announces visitors: connections to the port. It never chooses their destination.
 
 use std::{
     io,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
@@ -16,6 +16,7 @@ use super::{Onward, spawn};
 use crate::{
     config::Publish,
     datagrams::forward,
+    lock,
     log::warn_throttled,
     net,
     shared::Shared,
@@ -38,7 +39,7 @@ impl Publisher {
     }
 
     pub fn outcome(&self) -> Option<Result<(), &'static str>> {
-        *self.outcome.lock().unwrap_or_else(PoisonError::into_inner)
+        *lock(&self.outcome)
     }
 
     /// Keeps the port published at whichever server is in use.
@@ -105,6 +106,7 @@ impl Publisher {
                 };
                 match shared.admit() {
                     Some(admission) => spawn(admission, self.clone().lead_in(claim)),
+                    // Claiming the visitor and dropping the lease resets it at once.
                     None => drop(tokio::spawn(claim.take())),
                 }
             },
@@ -113,7 +115,7 @@ impl Publisher {
         "the server has closed it"
     }
 
-    /// A visitor who cannot be led on is claimed all the same, and so reset at once.
+    /// Claims the visitor before connecting, so that a failure resets it at once.
     async fn lead_in(self: Arc<Self>, claim: Claim) -> io::Result<()> {
         let to = &self.spec.to;
         let complain = |error: &io::Error| warn_throttled!("cannot connect to {to}: {error}");
@@ -124,7 +126,7 @@ impl Publisher {
     }
 
     fn report(&self, outcome: Result<(), &'static str>) {
-        let mut known = self.outcome.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut known = lock(&self.outcome);
         if known.replace(outcome) != Some(outcome) {
             let Publish { port, to } = &self.spec;
             match outcome {

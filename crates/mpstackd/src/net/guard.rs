@@ -3,11 +3,13 @@
 use std::{
     io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
+
+use crate::lock;
 
 /// How long a listing of the host's addresses and routes is trusted.
 const REFRESH: Duration = Duration::from_secs(1);
@@ -66,7 +68,7 @@ pub struct Rule {
 
 impl Rule {
     pub const ALL_OPEN: [Self; 2] = [open(ALL_V4), open(ALL_V6)];
-    /// Where modems keep their pages.
+    /// The range of most modems' admin pages.
     pub const NO_HOME_NETWORKS: Self = forbidden(v4([192, 168, 0, 0], 16));
 }
 
@@ -105,14 +107,14 @@ impl Guard {
         Ok(())
     }
 
-    /// Not while the host's addresses cannot be read.
+    /// Refuses everything while the host's addresses cannot be read.
     pub fn permits(&self, ip: IpAddr) -> bool {
         self.rules()
             .is_ok_and(|rules| permits(&rules, ip.to_canonical()))
     }
 
     pub fn rules(&self) -> io::Result<Arc<[Rule]>> {
-        let mut cache = self.rules.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut cache = lock(&self.rules);
         let (_, rules) = match &mut *cache {
             Some(listing) if listing.0.elapsed() < REFRESH => listing,
             stale => {

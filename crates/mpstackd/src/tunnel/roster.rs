@@ -3,13 +3,13 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard},
     time::{Duration, Instant},
 };
 
 use mpstack::{Control, SubflowState};
 
-use crate::tally::Traffic;
+use crate::{lock, tally::Traffic};
 
 /// How many channels are looked at to learn the peer's links.
 const SAMPLE: usize = 8;
@@ -25,7 +25,7 @@ struct Members {
     enrolled: u64,
     /// Each with the bytes that it had exchanged when last looked at.
     present: BTreeMap<u64, (Control, u64)>,
-    /// When the first of them came.
+    /// Since when there has been a channel without a break.
     since: Option<Instant>,
 }
 
@@ -96,6 +96,6 @@ impl Roster {
     }
 
     fn members(&self) -> MutexGuard<'_, Members> {
-        self.members.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.members)
     }
 }

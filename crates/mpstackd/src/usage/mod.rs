@@ -8,7 +8,7 @@ use std::{
     collections::HashMap,
     fs,
     path::PathBuf,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard},
     time::{Duration, Instant, SystemTime},
 };
 
@@ -18,7 +18,10 @@ use mpstack::{PathSpec, Stack, host::absent_paths};
 use tokio::{sync::watch, task::spawn_blocking, time::sleep};
 use tracing::{info, warn};
 
-use crate::config::{Cap, Settings, Uplink};
+use crate::{
+    config::{Cap, Settings, Uplink},
+    lock,
+};
 use count::Count;
 pub use count::Counters;
 use ledger::Ledger;
@@ -26,8 +29,9 @@ use ledger::Ledger;
 pub const WARN_AT_PERCENT: u64 = 80;
 /// The file is written at each further percent of a cap, and otherwise this seldom.
 const SAVE_INTERVAL: Duration = Duration::from_secs(6 * 3600);
-/// The counters are read before a gigabit link could use up what is left, within these bounds.
+/// In bytes per second. The counters are read before a link this fast could use up what is left.
 const GIGABIT: f64 = 125e6;
+/// Bounds on the pause between two readings, in seconds.
 const MIN_PAUSE: f64 = 0.05;
 const MAX_PAUSE: f64 = 1.0;
 
@@ -158,7 +162,7 @@ impl Usage {
             if usable != applied {
                 applied = apply(&stack, usable, applied).await;
             }
-            // Flash can take seconds, and the link carries on meanwhile.
+            // Writing to flash can take seconds, and counting must not pause for that.
             if is_due && saving.as_ref().is_none_or(|task| task.is_finished()) {
                 let usage = self.clone();
                 let save = move || usage.save().unwrap_or_else(|cause| warn!("{cause:#}"));
@@ -172,7 +176,7 @@ impl Usage {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 }
 

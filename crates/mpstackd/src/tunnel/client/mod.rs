@@ -2,8 +2,10 @@
 
 mod datagrams;
 mod dialer;
+mod lease;
 mod monitor;
 mod pool;
+mod publication;
 mod remote;
 mod sentinel;
 mod servers;
@@ -22,20 +24,21 @@ use super::{
     greeting::Introduction,
     key::Key,
     measure,
-    message::{Message, Refusal, Request, VisitorId},
+    message::{Message, Refusal, Request},
 };
 use crate::{
     config::Settings,
-    datagrams::Opened,
     net::{Destination, Port},
-    relay::{End, Flow},
     shared::Shared,
 };
 pub use datagrams::carry_datagrams;
 use dialer::Dialer;
 pub use dialer::try_server;
-use monitor::Pace;
-use pool::{Pool, Warmth};
+pub use lease::Lease;
+use monitor::PingIntervals;
+use pool::PoolSize;
+pub use publication::Claim;
+use publication::Publication;
 use remote::Remote;
 pub use sentinel::LinkGauges;
 pub use servers::{Health, Report, Servers};
@@ -49,69 +52,6 @@ pub struct Client {
     duplicates: Option<u8>,
 }
 
-/// A flow, on a channel that its pool wants back.
-pub struct Lease {
-    flow: Box<Flow<Channel>>,
-    pool: Arc<Pool>,
-}
-
-/// A published port.
-pub struct Publication {
-    channel: Channel,
-    remote: Arc<Remote>,
-    shared: Arc<Shared>,
-}
-
-/// A connection that waits at a published port.
-pub struct Claim {
-    visitor_id: VisitorId,
-    remote: Arc<Remote>,
-    shared: Arc<Shared>,
-}
-
-impl Publication {
-    /// For a UDP port.
-    pub async fn into_datagrams(self, client: &Client) -> io::Result<Opened<Channel>> {
-        datagrams::open_conduit(client, &self.remote, self.channel).await
-    }
-
-    /// For a TCP port.
-    pub async fn next(&mut self) -> io::Result<Claim> {
-        Ok(Claim {
-            visitor_id: self.channel.next_visitor().await?,
-            remote: self.remote.clone(),
-            shared: self.shared.clone(),
-        })
-    }
-}
-
-impl Claim {
-    pub async fn take(self) -> io::Result<Lease> {
-        let (channel, answer) =
-            Box::pin(self.remote.request(&Message::Claim(self.visitor_id))).await?;
-        answer.map_err(|_| io::Error::other("the server has no such connection"))?;
-        Ok(Lease::new(channel, &self.remote, &self.shared))
-    }
-}
-
-impl Lease {
-    fn new(channel: Channel, remote: &Remote, shared: &Shared) -> Self {
-        Self {
-            flow: Flow::new(channel, &shared.tally).into(),
-            pool: remote.pool.clone(),
-        }
-    }
-
-    pub fn end(&mut self) -> &mut (dyn End + 'static) {
-        &mut *self.flow
-    }
-
-    /// For a flow whose two directions have both ended cleanly.
-    pub fn recycle(self) {
-        self.pool.recycle(self.flow.into_link());
-    }
-}
-
 impl Client {
     /// Keeps channels ready, and checks on each server, until the daemon drains.
     pub fn start(
@@ -120,17 +60,17 @@ impl Client {
         key: watch::Receiver<Key>,
     ) -> io::Result<Arc<Self>> {
         let names = &settings.server;
-        let warmth = Warmth {
+        let pool_size = PoolSize {
             idle: settings.warm.unwrap_or_default(),
             busy: settings.warm_busy.unwrap_or_default(),
         };
-        let keeps_watch = warmth.idle > 0
+        let keeps_watch = pool_size.idle > 0
             || settings.path.iter().any(|uplink| uplink.spec.is_metered())
             || !settings.transparent.is_empty()
             || settings.transparent_host
             || !settings.forward_udp.is_empty()
             || !settings.publish.is_empty();
-        let pace = Pace::of(settings);
+        let pings = PingIntervals::of(settings);
         let mut introduction = Introduction { client: [0; _] };
         getrandom::fill(&mut introduction.client)?;
         let servers = watch::Sender::new(Servers::new(names));
@@ -143,7 +83,13 @@ impl Client {
                 introduction,
                 group.clone(),
             );
-            let remote = Arc::new(Remote::new(index, servers.clone(), dialer, warmth, pace));
+            let remote = Arc::new(Remote::new(
+                index,
+                servers.clone(),
+                dialer,
+                pool_size,
+                pings,
+            ));
             tokio::spawn(
                 remote
                     .clone()
@@ -181,7 +127,7 @@ impl Client {
 
     /// Asks one server after another, until one answers.
     async fn request(&self, message: &Message) -> Option<(&Arc<Remote>, Result<Channel, Refusal>)> {
-        // A refused port is asked for again and again, which is no sign of use.
+        // A refused port is retried for ever, which must not keep the tunnel counted as busy.
         if !matches!(message, Message::Publish(_)) {
             self.note_use();
         }
@@ -208,7 +154,7 @@ impl Client {
         self.active().map_or(0, |remote| remote.pool.len())
     }
 
-    /// Towards the server in use.
+    /// Each link's gauges towards the server in use.
     pub fn links(&self) -> Vec<LinkGauges> {
         self.active()
             .map(|remote| remote.monitor.links())
@@ -259,7 +205,7 @@ impl Client {
     }
 }
 
-/// The first that is not down, or else one that may have returned since it last refused.
+/// The first server that is not down, or else one that fails fast and so is cheap to try again.
 fn best(remotes: &[&Arc<Remote>]) -> Option<usize> {
     let health = || remotes.iter().map(|remote| remote.monitor.health());
     (health().position(|health| health.cause().is_none()))

@@ -3,7 +3,7 @@
 use std::{
     collections::HashMap,
     net::IpAddr,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard},
     time::Duration,
 };
 
@@ -17,10 +17,13 @@ use crate::tunnel::{
     records::Records,
 };
 
-/// A hello that names no key is tried against this many in a row, and then all such hellos rest.
+use crate::lock;
+
+/// A hello that names no key is tried against this many keys, and then all such hellos pause.
 /// That leaves most of a core to everyone else, whatever the number of keys.
 const TRIES_PER_TURN: usize = 16;
 const REST: Duration = Duration::from_millis(2);
+/// Bounds `by_address`, which is only a cache and is cleared when full.
 const MAX_REMEMBERED: usize = 16_384;
 
 #[derive(Default)]
@@ -113,7 +116,7 @@ impl Accounts {
     }
 
     fn known(&self) -> MutexGuard<'_, Known> {
-        self.known.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.known)
     }
 }
 
