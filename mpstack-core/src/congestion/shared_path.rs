@@ -178,7 +178,7 @@ impl SharedPath {
     pub fn burst(&self, mss: u64) -> u64 {
         let pacer = self.pacer.as_ref();
         let burst = pacer.map_or(MAX_BURST, |pacer| pacer.burst(self.pacing_rate, mss));
-        burst - burst % mss
+        (burst - burst % mss).max(mss)
     }
 
     /// The time that `bytes` take at the pacer's rate.

@@ -5,7 +5,9 @@
 
 use std::ops::Range;
 
-use mpstack_sched::{Ack, Backlog, Flight, Instant, PathId, Paths, Scheduler, View};
+use mpstack_sched::{
+    Ack, Backlog, Flight, Instant, PathId, Paths, Scheduler, SchedulerFactory, View,
+};
 
 use super::Connection;
 use super::guard::Guarded;
@@ -85,10 +87,18 @@ impl Planning {
 
 impl Connection {
     pub fn set_scheduler(&mut self, scheduler: Box<dyn Scheduler>) {
+        self.replace_scheduler(Guarded::new(scheduler));
+    }
+
+    pub fn build_scheduler(&mut self, factory: &SchedulerFactory) {
+        self.replace_scheduler(Guarded::build(factory));
+    }
+
+    fn replace_scheduler(&mut self, scheduler: Guarded) {
         self.outbound.backlog.untag_all();
         self.planning = Planning {
             uses_backups: self.planning.uses_backups,
-            ..Planning::new(Guarded::new(scheduler))
+            ..Planning::new(scheduler)
         };
     }
 

@@ -201,7 +201,7 @@ impl Endpoint {
     /// Gives every listener and every existing connection this scheduler.
     pub fn set_scheduler(&mut self, factory: SchedulerFactory) {
         self.connections
-            .update_all(|connection| connection.set_scheduler(factory.build()));
+            .update_all(|connection| connection.build_scheduler(&factory));
         for (_, config) in &mut self.listeners {
             Arc::make_mut(config).scheduler = factory.clone();
         }

@@ -108,6 +108,7 @@ impl Mappings {
         };
         if seq < start + piece.len() as u64 {
             let rest = piece.split_off((seq - start) as usize);
+            piece.shrink_to_fit();
             self.held_cost -= rest.len() as u64;
             self.keep(seq, rest);
         }

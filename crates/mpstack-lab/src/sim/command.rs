@@ -91,6 +91,11 @@ pub fn run(args: Args) -> Result<()> {
     let mut workloads = Workload::many_flows(&args.household, args.burst);
     if workloads.is_empty() {
         workloads = scenario.workloads();
+    } else if scenario.tcp.linux_buffers {
+        anyhow::bail!(
+            "{}: linux_buffers does not apply to --household and --burst",
+            args.file.display()
+        );
     }
     for workload in &workloads {
         scenario.workload = Some(workload.clone());

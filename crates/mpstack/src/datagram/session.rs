@@ -114,8 +114,7 @@ impl Stack {
         ticket: Ticket,
         options: &SessionOptions,
     ) -> io::Result<Session> {
-        let canonical = |to: &SocketAddr| SocketAddr::new(to.ip().to_canonical(), to.port());
-        let server: Vec<_> = server.iter().map(canonical).collect();
+        let server: Vec<_> = server.iter().copied().map(crate::canonical).collect();
         let first = server.first().ok_or_else(|| {
             io::Error::new(io::ErrorKind::InvalidInput, "the server has no address")
         })?;

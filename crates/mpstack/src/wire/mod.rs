@@ -16,7 +16,6 @@ use mpstack_core::{Checksum, Transmit};
 use mpstack_tun::Queue;
 use mpstack_tun::udp::{Foreign, OVERHEAD, Port, Report};
 
-pub(crate) use crate::budget::Budget;
 use crate::memory::Attachment;
 #[cfg(target_os = "linux")]
 use tun::TunWire;

@@ -6,8 +6,8 @@ use std::task::{Context, Poll};
 use mpstack_core::{Checksum, Transmit};
 use mpstack_tun::{Burst, Queue, Readable};
 
-use super::Budget;
 use super::moderation::Moderation;
+use crate::budget::Budget;
 
 pub(crate) struct TunWire {
     queue: Readable<Queue>,

@@ -8,8 +8,8 @@ use mpstack_core::datagram::Route;
 use mpstack_core::{Checksum, Transmit};
 use mpstack_tun::udp::{Buffers, Foreign, Port, Report};
 
-use super::Budget;
 use super::socket::Socket;
+use crate::budget::Budget;
 use crate::platform::Platform;
 
 pub(crate) struct UdpWire {

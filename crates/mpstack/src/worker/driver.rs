@@ -11,7 +11,7 @@ use mpstack_tun::udp::Report;
 use super::clock::Alarm;
 use super::state::{Phase, State};
 use super::{Worker, Workers};
-use crate::wire::Budget;
+use crate::budget::Budget;
 
 pub(super) struct Driver {
     worker: Arc<Worker>,

@@ -13,6 +13,7 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use nix::unistd::geteuid;
 use serde::{Deserialize, Serialize};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -68,8 +69,13 @@ pub async fn serve(listener: UnixListener, source: Arc<Source>) {
 }
 
 async fn attend(mut socket: UnixStream, source: &Source) -> io::Result<()> {
+    let user = socket.peer_cred()?.uid();
     let (mut asker, mut out) = socket.split();
     let with_metered = timeout(REQUEST_TIMEOUT, asker.read_u8()).await?? == 1;
+    if with_metered && ![0, geteuid().as_raw()].contains(&user) {
+        let cause = "only root and the daemon's own user may spend a metered link's data";
+        return send(&mut out, &Reply::Failed(cause.into())).await;
+    }
     let outcome = tokio::select! {
         outcome = measure_all(source, with_metered, &mut out) => outcome,
         _ = asker.read_u8() => return Ok(()),

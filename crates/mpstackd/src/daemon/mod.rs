@@ -141,7 +141,17 @@ async fn reload(
         new.role == old.role,
         "the role cannot change without a restart"
     );
-    let key_files = KeyFiles::read(&new)?;
+    let applied = Settings {
+        key_file: new.key_file.clone(),
+        client: new.client.clone(),
+        allow: new.allow.clone(),
+        ports: new.ports.clone(),
+        path: new.path.clone(),
+        scheduler: new.scheduler,
+        duplicates: new.duplicates,
+        ..old.clone()
+    };
+    let key_files = KeyFiles::read(&applied)?;
 
     if config.is_some() && old.role == Some(Role::Client) {
         usage.count(&new.path)?;
@@ -152,16 +162,6 @@ async fn reload(
         stack.set_scheduler(new.scheduler_factory());
     }
     keys.replace(key_files);
-    let applied = Settings {
-        key_file: new.key_file.clone(),
-        client: new.client.clone(),
-        allow: new.allow.clone(),
-        ports: new.ports.clone(),
-        path: new.path.clone(),
-        scheduler: new.scheduler,
-        duplicates: new.duplicates,
-        ..old
-    };
     for key in applied.differences(&new) {
         warn!("the change to `{key}` takes effect at the next start");
     }

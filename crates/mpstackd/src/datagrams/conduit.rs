@@ -25,7 +25,7 @@ use super::{
     lock,
     meter::{Meter, Watched},
 };
-use crate::{cipher::Cipher, relay::Link, tally::Traffic};
+use crate::{cipher::Cipher, relay::Framing, tally::Traffic};
 
 /// A datagram that would wait this much longer than a round trip is dropped.
 const STALE_AFTER: Duration = Duration::from_millis(150);
@@ -65,7 +65,7 @@ pub struct Opened<L> {
     frames: Frames<L>,
 }
 
-impl<L: Link> Opened<L> {
+impl<L: Framing> Opened<L> {
     /// The client's end, on a channel that the server has just granted. `server` lists its addresses.
     pub async fn connect(
         channel: L,
@@ -162,7 +162,7 @@ impl Conduit {
 
     async fn run(
         &self,
-        frames: &Frames<impl Link>,
+        frames: &Frames<impl Framing>,
         deliver: impl Fn(u32, &[u8], &mut Batch),
     ) -> io::Error {
         let deliver = |(flow, message): (u32, Bytes), batch: &mut Batch| {
@@ -208,7 +208,10 @@ impl Conduit {
     }
 
     /// What is written cannot be taken back, so nothing is while earlier writes are overdue.
-    async fn write_to(&self, frames: &Frames<impl Link>) -> io::Result<std::convert::Infallible> {
+    async fn write_to(
+        &self,
+        frames: &Frames<impl Framing>,
+    ) -> io::Result<std::convert::Infallible> {
         // Where each write ended on the stream, and when it was made.
         let mut writes: VecDeque<(u64, Instant)> = VecDeque::new();
         let mut written_at = Instant::now();

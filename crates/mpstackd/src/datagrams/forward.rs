@@ -16,7 +16,7 @@ use super::{
     nat::Nat,
     socket,
 };
-use crate::relay::Link;
+use crate::relay::Framing;
 
 /// The sockets that one published port may take at the client. Visitors' addresses can be forged.
 const MAX_VISITORS: usize = 256;
@@ -46,7 +46,11 @@ pub async fn serve(switch: &Switch, socket: UdpSocket, to: Peer) -> Infallible {
 }
 
 /// The server's end of a published port, for as long as its channel lasts.
-pub async fn publish(opened: Opened<impl Link>, socket: UdpSocket, meter: Arc<Meter>) -> io::Error {
+pub async fn publish(
+    opened: Opened<impl Framing>,
+    socket: UdpSocket,
+    meter: Arc<Meter>,
+) -> io::Error {
     let switch = Switch::new(meter);
     tokio::select! {
         error = switch.carry(opened) => error,
@@ -56,7 +60,7 @@ pub async fn publish(opened: Opened<impl Link>, socket: UdpSocket, meter: Arc<Me
 }
 
 /// The client's end. Every datagram goes to `to`, whatever the server has written in it.
-pub async fn lead_to(opened: Opened<impl Link>, to: Peer, meter: Arc<Meter>) -> io::Error {
+pub async fn lead_to(opened: Opened<impl Framing>, to: Peer, meter: Arc<Meter>) -> io::Error {
     let conduit = opened.conduit.clone();
     let answer = move |flow, message: Message<'_>| {
         if message.note.is_none() {

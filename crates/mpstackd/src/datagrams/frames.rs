@@ -6,7 +6,7 @@ use bytes::{Buf, BufMut, Bytes, BytesMut};
 use mpstack::{Control, datagram::MAX_DATAGRAM};
 
 use super::lock;
-use crate::relay::{CHUNK, Link};
+use crate::relay::{CHUNK, Framing};
 
 /// The length and the flow.
 const FRAME_HEADER: usize = 8;
@@ -18,7 +18,7 @@ pub struct Frames<L> {
     unread: Mutex<BytesMut>,
 }
 
-impl<L: Link> Frames<L> {
+impl<L: Framing> Frames<L> {
     pub fn new(link: L) -> Self {
         Self {
             control: link.stream().control().clone(),

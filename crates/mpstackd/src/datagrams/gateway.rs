@@ -11,7 +11,7 @@ use super::{
     nat::Nat,
     session_options,
 };
-use crate::{cipher::Cipher, relay::Link, tally::Traffic};
+use crate::{cipher::Cipher, relay::Framing, tally::Traffic};
 
 /// Flows of all clients together. Each has a socket, and TCP must keep most of the descriptors.
 const MAX_SOCKETS: usize = 16_384;
@@ -41,7 +41,7 @@ impl Gateway {
     }
 
     /// For a channel that was just granted.
-    pub async fn accept<L: Link>(
+    pub async fn accept<L: Framing>(
         &self,
         channel: L,
         (options, cipher): (&Options, Cipher),
@@ -52,7 +52,7 @@ impl Gateway {
     }
 
     /// Sends a client's datagrams into the world for as long as its channel lasts.
-    pub async fn serve(&self, opened: Opened<impl Link>, screen: Screen) -> io::Error {
+    pub async fn serve(&self, opened: Opened<impl Framing>, screen: Screen) -> io::Error {
         let conduit = opened.conduit.clone();
         let answer = move |flow, message: Message<'_>| conduit.send(flow, message.encode());
         let nat = Nat::new(screen, answer, self.sockets.clone(), self.meter.clone());

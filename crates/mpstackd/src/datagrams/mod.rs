@@ -6,7 +6,6 @@
 //!
 //! A flow is all that one inner address and port sends and gets, whatever the destination.
 
-mod budget;
 mod conduit;
 pub mod forward;
 mod frames;
@@ -17,12 +16,11 @@ mod nat;
 mod socket;
 mod switch;
 mod table;
+mod token_bucket;
 
-use std::{
-    sync::{Mutex, MutexGuard, PoisonError},
-    time::Duration,
-};
+use std::time::Duration;
 
+use crate::lock;
 pub use conduit::{Opened, session_options};
 pub use frames::split_frame;
 pub use gateway::Gateway;
@@ -35,10 +33,6 @@ pub use switch::{Switch, Way};
 const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 /// UDP flows of one client.
 const MAX_FLOWS: usize = 4096;
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// Calls `sweep` at intervals, for ever.
 async fn keep_sweeping(sweep: impl Fn()) -> std::convert::Infallible {

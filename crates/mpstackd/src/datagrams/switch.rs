@@ -17,15 +17,15 @@ use tokio::{
 
 use super::{
     Batch, MAX_FLOWS, Meter, Screen,
-    budget::Budget,
     conduit::{Conduit, Opened},
     keep_sweeping, lock,
     message::{CLOSE, Kind, Message, Peer},
     meter::Counted,
     nat::Nat,
     table::Table,
+    token_bucket::TokenBucket,
 };
-use crate::relay::Link;
+use crate::relay::Framing;
 
 /// New flows a second from one inner host. Each is served ahead of bulk traffic, and costs the
 /// server a socket.
@@ -69,7 +69,7 @@ struct Flows {
     table: Table<(usize, Kind, SocketAddr), Arc<Flow>>,
     by_number: HashMap<u32, Weak<Flow>>,
     last_number: u32,
-    budgets: Vec<Budget>,
+    budgets: Vec<TokenBucket>,
     hasher: RandomState,
 }
 
@@ -87,7 +87,7 @@ impl Switch {
             table: Table::new(MAX_FLOWS),
             by_number: HashMap::new(),
             last_number: 0,
-            budgets: vec![Budget::new(NEW_FLOWS); BUDGETS],
+            budgets: vec![TokenBucket::new(NEW_FLOWS); BUDGETS],
             hasher: RandomState::new(),
         };
         Arc::new(Self {
@@ -176,7 +176,7 @@ impl Switch {
     }
 
     /// Carries datagrams for as long as the channel lasts.
-    pub async fn carry(&self, opened: Opened<impl Link>) -> io::Error {
+    pub async fn carry(&self, opened: Opened<impl Framing>) -> io::Error {
         struct Disconnect<'a>(&'a watch::Sender<Route>);
         impl Drop for Disconnect<'_> {
             fn drop(&mut self) {

@@ -55,9 +55,13 @@ impl Declarer {
 #[cfg(test)]
 mod tests {
     use super::Declarer;
-    use crate::tunnel::records::sealed_size;
 
     const HEAD: &[u8] = b"HTTP/1.1 200 OK\r\nContent-Length: 60\r\n\r\n";
+
+    /// As in the tunnel, for up to one record.
+    fn sealed_size(size: u64) -> u64 {
+        size + 18
+    }
 
     fn sizes(request: &[u8], reads: &[&[u8]], wire_size: fn(u64) -> u64) -> Vec<u64> {
         let (mut declarer, mut sizes) = (Declarer::default(), Vec::new());

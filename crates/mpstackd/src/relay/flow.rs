@@ -13,7 +13,7 @@ use super::{CHUNK, End, Progress, declare::Declarer};
 use crate::tally::Tally;
 
 /// What carries a flow: a bare stream, or one inside the tunnel's records.
-pub trait Link: Send {
+pub trait Framing: Send {
     fn stream(&self) -> &Stream;
 
     /// The fewest bytes on the stream that carry `size` bytes of the flow.
@@ -34,7 +34,7 @@ pub trait Link: Send {
     ) -> Poll<io::Result<usize>>;
 }
 
-impl Link for Stream {
+impl Framing for Stream {
     fn stream(&self) -> &Stream {
         self
     }
@@ -62,17 +62,17 @@ impl Link for Stream {
     }
 }
 
-/// A link in use.
+/// A stream or channel in use by one flow.
 pub struct Flow<L> {
-    // Dropped before the link, whose own drop would close the stream cleanly.
+    // Dropped before the framing, whose own drop would close the stream cleanly.
     guard: ResetOnDrop,
-    link: L,
+    framing: L,
     objects: Declarer,
     unencoded: Vec<Bytes>,
     /// Encoded bytes for which the stream had no room yet.
     unsent: Bytes,
     ended: bool,
-    /// All that a failed link still held, and whether a clean end followed.
+    /// All that a failed stream still held, and whether a clean end followed.
     remains: Option<(Vec<Bytes>, bool)>,
 }
 
@@ -90,17 +90,17 @@ impl Drop for ResetOnDrop {
     }
 }
 
-impl<L: Link> Flow<L> {
-    pub fn new(link: L, tally: &Arc<Tally>) -> Self {
+impl<L: Framing> Flow<L> {
+    pub fn new(framing: L, tally: &Arc<Tally>) -> Self {
         tally.relayed.add(1);
-        link.stream().control().start_flow().ok();
-        let stream = Some(link.stream().control().clone());
+        framing.stream().control().start_flow().ok();
+        let stream = Some(framing.stream().control().clone());
         Self {
             guard: ResetOnDrop {
                 stream,
                 tally: tally.clone(),
             },
-            link,
+            framing,
             objects: Declarer::default(),
             unencoded: Vec::new(),
             unsent: Bytes::new(),
@@ -109,25 +109,25 @@ impl<L: Link> Flow<L> {
         }
     }
 
-    /// The link of a flow that was released.
-    pub fn into_link(self) -> L {
-        self.link
+    /// The stream or channel of a flow that was released.
+    pub fn into_framing(self) -> L {
+        self.framing
     }
 
     fn encode(&mut self, data: Bytes) -> io::Result<Bytes> {
         self.objects.outbound(&data, L::wire_size, &mut |size| {
             // A stream that takes no more declarations still takes the bytes.
-            let declared = self.link.stream().declare_object(size).is_ok();
+            let declared = self.framing.stream().declare_object(size).is_ok();
             if declared {
                 self.guard.tally.count_object(size);
             }
             declared
         });
-        self.link.encode(data)
+        self.framing.encode(data)
     }
 }
 
-impl<L: Link> End for Flow<L> {
+impl<L: Framing> End for Flow<L> {
     fn poll_read(
         &mut self,
         cx: &mut Context<'_>,
@@ -143,7 +143,7 @@ impl<L: Link> End for Flow<L> {
             });
         }
         let before = out.len();
-        let len = ready!(self.link.poll_decode(cx, out, limit))?;
+        let len = ready!(self.framing.poll_decode(cx, out, limit))?;
         for chunk in &out[before..] {
             self.objects.inbound(chunk);
         }
@@ -151,7 +151,7 @@ impl<L: Link> End for Flow<L> {
     }
 
     fn share(&self) -> Option<usize> {
-        self.link.stream().control().send_buffer_size().ok()
+        self.framing.stream().control().send_buffer_size().ok()
     }
 
     fn queue(&mut self) -> &mut Vec<Bytes> {
@@ -161,7 +161,7 @@ impl<L: Link> End for Flow<L> {
     fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         loop {
             while !self.unsent.is_empty() {
-                ready!(self.link.stream().poll_write_bytes(cx, &mut self.unsent))?;
+                ready!(self.framing.stream().poll_write_bytes(cx, &mut self.unsent))?;
             }
             // Even an empty handle can keep its buffer alive.
             self.unsent = Bytes::new();
@@ -179,29 +179,29 @@ impl<L: Link> End for Flow<L> {
 
     fn poll_room(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
         ready!(self.poll_flush(cx))?;
-        self.link.stream().poll_send_capacity(cx)
+        self.framing.stream().poll_send_capacity(cx)
     }
 
     fn poll_end(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         ready!(self.poll_flush(cx))?;
         if !self.ended {
             self.ended = true;
-            self.unsent = self.link.encode_end()?;
+            self.unsent = self.framing.encode_end()?;
         }
         self.poll_flush(cx)
     }
 
     fn poll_failed(&mut self, cx: &mut Context<'_>) -> Poll<io::Error> {
-        self.link.stream().poll_failed(cx)
+        self.framing.stream().poll_failed(cx)
     }
 
     fn poll_delivered(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        self.link.stream().poll_acknowledged(cx).map(drop)
+        self.framing.stream().poll_acknowledged(cx).map(drop)
     }
 
     fn progress(&self) -> Progress {
         let is_flushed = self.unencoded.is_empty() && self.unsent.is_empty();
-        let stats = self.link.stream().stats();
+        let stats = self.framing.stream().stats();
         stats.map_or_else(
             |_| Progress::default(),
             |stats| Progress {
@@ -216,7 +216,7 @@ impl<L: Link> End for Flow<L> {
         let (_, ends_cleanly) = self.remains.get_or_insert_with(|| {
             let (mut chunks, mut cx) = (Vec::new(), Context::from_waker(Waker::noop()));
             loop {
-                match self.link.poll_decode(&mut cx, &mut chunks, CHUNK) {
+                match self.framing.poll_decode(&mut cx, &mut chunks, CHUNK) {
                     Poll::Ready(Ok(1..)) => {}
                     last => return (chunks, matches!(last, Poll::Ready(Ok(0)))),
                 }

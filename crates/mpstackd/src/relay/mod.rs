@@ -22,7 +22,7 @@ use std::{
 use bytes::Bytes;
 
 pub use buffer::{Buffer, CHUNK};
-pub use flow::{Flow, Link};
+pub use flow::{Flow, Framing};
 pub use io_adapter::EndIo;
 use pump::{Direction, Side};
 use salvage::salvage;

@@ -16,11 +16,11 @@ use super::{
     greeting::{Introduction, Offer},
     handshake::{Cipher, Initiator, Version, Welcome},
     key::Key,
-    message::{self, Answer, Message, Request, VisitorId},
+    message::{self, Answer, Command, Request, VisitorId},
     records::{MAX_SEALED, Records, sealed_size},
     roster::{Enrolment, Roster},
 };
-use crate::relay::{Buffer, CHUNK, Link};
+use crate::relay::{Buffer, CHUNK, Framing};
 
 pub struct Channel {
     stream: Stream,
@@ -97,20 +97,20 @@ impl Channel {
     }
 
     pub async fn introduce(&mut self, introduction: &Introduction) -> io::Result<()> {
-        self.send(&Message::Introduce(*introduction).encode()).await
+        self.send(&Command::Introduce(*introduction).encode()).await
     }
 
     pub async fn ping(&mut self) -> io::Result<()> {
-        self.ask(&Message::Request(Request::Ping)).await.map(drop)
+        self.ask(&Command::Request(Request::Ping)).await.map(drop)
     }
 
-    pub(super) async fn ask(&mut self, message: &Message) -> io::Result<Answer> {
+    pub(super) async fn ask(&mut self, message: &Command) -> io::Result<Answer> {
         self.send(&message.encode()).await?;
         self.receive(message::decode_answer).await
     }
 
     pub async fn ask_for_gauges(&mut self, metered: Vec<u8>) -> io::Result<Gauges> {
-        self.send(&Message::Gauge { metered }.encode()).await?;
+        self.send(&Command::Gauge { metered }.encode()).await?;
         self.receive(Gauges::decode).await
     }
 
@@ -138,12 +138,12 @@ impl Channel {
     }
 
     pub async fn ask_for_offer(&mut self) -> io::Result<Offer> {
-        self.send(&Message::Describe.encode()).await?;
+        self.send(&Command::Describe.encode()).await?;
         self.receive(Offer::decode).await
     }
 
-    pub(super) async fn next_message(&mut self) -> io::Result<Message> {
-        self.receive(Message::decode).await
+    pub(super) async fn next_message(&mut self) -> io::Result<Command> {
+        self.receive(Command::decode).await
     }
 
     pub async fn answer(&mut self, answer: Answer) -> io::Result<()> {
@@ -209,7 +209,7 @@ impl Channel {
     }
 }
 
-impl Link for Channel {
+impl Framing for Channel {
     fn stream(&self) -> &Stream {
         &self.stream
     }

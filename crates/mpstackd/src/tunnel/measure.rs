@@ -6,7 +6,7 @@ use bytes::Bytes;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{Channel, records::MAX_PLAIN};
-use crate::relay::{CHUNK, Link};
+use crate::relay::{CHUNK, Framing};
 
 /// Time for the controller to find the rate, in seconds and round trips, and then to average it.
 const SETTLE: Duration = Duration::from_secs(2);

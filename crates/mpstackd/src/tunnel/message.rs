@@ -20,7 +20,7 @@ pub(crate) type VisitorId = [u8; 8];
 
 /// All that a client may say. Version 1 has only requests.
 #[derive(Debug, PartialEq)]
-pub(super) enum Message {
+pub(super) enum Command {
     Request(Request),
     /// Asks for the server's offer.
     Describe,
@@ -43,7 +43,7 @@ pub(super) enum Message {
     Datagrams,
 }
 
-impl Message {
+impl Command {
     pub(super) fn encode(&self) -> Vec<u8> {
         match self {
             Self::Request(request) => request.encode(),

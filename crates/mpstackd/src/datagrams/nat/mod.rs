@@ -17,12 +17,11 @@ use tokio::{
 };
 
 use super::{
-    Batch, MAX_FLOWS, Meter,
-    budget::Budget,
-    lock,
+    Batch, MAX_FLOWS, Meter, lock,
     message::{Kind, Message, Note, Peer},
     meter::Counted,
     table::Table,
+    token_bucket::TokenBucket,
 };
 use crate::log::warn_throttled;
 use names::Names;
@@ -54,7 +53,7 @@ pub struct Nat {
 struct Inside {
     screen: Screen,
     answer: Box<Answer>,
-    strangers: Mutex<Budget>,
+    strangers: Mutex<TokenBucket>,
     meter: Arc<Meter>,
 }
 
@@ -78,7 +77,7 @@ impl Nat {
             inside: Arc::new(Inside {
                 screen,
                 answer: Box::new(answer),
-                strangers: Budget::new(STRANGERS_RATE).into(),
+                strangers: TokenBucket::new(STRANGERS_RATE).into(),
                 meter,
             }),
         }

@@ -8,8 +8,8 @@ use tracing::{debug, warn};
 use super::{Client, Dialer, Health, Remote, Servers};
 use crate::{
     datagrams::{Opened, Switch, session_options},
-    relay::Link,
-    tunnel::{Channel, message::Message},
+    relay::Framing,
+    tunnel::{Channel, message::Command},
 };
 
 /// The least time from one attempt to the next.
@@ -86,7 +86,7 @@ async fn follow_servers(client: &Client, switch: &Switch) {
 }
 
 async fn carry(client: &Client, remote: &Remote, switch: &Switch) -> io::Result<Infallible> {
-    let (channel, answer) = remote.request(&Message::Datagrams).await?;
+    let (channel, answer) = remote.request(&Command::Datagrams).await?;
     answer.map_err(io::Error::other)?;
     let opened = open_conduit(client, remote, channel).await?;
     // During a voice call no new flow would reveal a dead server, and idle pings are far apart.

@@ -29,6 +29,6 @@ impl Lease {
 
     /// For a flow whose two directions have both ended cleanly.
     pub fn recycle(self) {
-        self.pool.recycle(self.flow.into_link());
+        self.pool.recycle(self.flow.into_framing());
     }
 }

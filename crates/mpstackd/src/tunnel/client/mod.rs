@@ -24,7 +24,7 @@ use super::{
     greeting::Introduction,
     key::Key,
     measure,
-    message::{Message, Refusal, Request},
+    message::{Command, Refusal, Request},
 };
 use crate::{
     config::Settings,
@@ -109,7 +109,7 @@ impl Client {
     /// A server's answer: a flow to `to`, or why there is none. `None` if no server answers.
     pub async fn open(&self, to: &Destination) -> Option<Result<Lease, Refusal>> {
         let (remote, granted) = self
-            .request(&Message::Request(Request::Open(to.clone())))
+            .request(&Command::Request(Request::Open(to.clone())))
             .await?;
         let lease = granted.map(|channel| Lease::new(channel, remote, &self.shared));
         Some(lease.inspect_err(|refusal| debug!("no flow to {to}: {refusal}")))
@@ -117,7 +117,7 @@ impl Client {
 
     /// Like [`Self::open`], for a port of the server. It stays open while the result is held.
     pub async fn publish(&self, port: Port) -> Option<Result<Publication, Refusal>> {
-        let (remote, granted) = self.request(&Message::Publish(port)).await?;
+        let (remote, granted) = self.request(&Command::Publish(port)).await?;
         Some(granted.map(|channel| Publication {
             channel,
             remote: remote.clone(),
@@ -126,9 +126,9 @@ impl Client {
     }
 
     /// Asks one server after another, until one answers.
-    async fn request(&self, message: &Message) -> Option<(&Arc<Remote>, Result<Channel, Refusal>)> {
+    async fn request(&self, message: &Command) -> Option<(&Arc<Remote>, Result<Channel, Refusal>)> {
         // A refused port is retried for ever, which must not keep the tunnel counted as busy.
-        if !matches!(message, Message::Publish(_)) {
+        if !matches!(message, Command::Publish(_)) {
             self.note_use();
         }
         let mut untried: Vec<_> = self.remotes.iter().collect();
@@ -186,7 +186,7 @@ impl Client {
         };
         let answer = timeout(
             HANDSHAKE_TIMEOUT,
-            channel.ask(&Message::Measure { is_download }),
+            channel.ask(&Command::Measure { is_download }),
         )
         .await??;
         answer.map_err(io::Error::other)?;

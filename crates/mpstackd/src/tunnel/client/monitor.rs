@@ -26,7 +26,7 @@ use super::{
     sentinel::{LinkGauges, Sentinel},
     servers::{Health, Servers},
 };
-use crate::{config::Settings, lock, relay::Link, tunnel::PING_INTERVAL};
+use crate::{config::Settings, lock, relay::Framing, tunnel::PING_INTERVAL};
 
 const TICK: Duration = Duration::from_secs(1);
 /// After a tick in which flows moved this much, a ping costs little and keeps the gauges fresh.

@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     lock,
-    relay::Link,
+    relay::Framing,
     tunnel::{Channel, HANDSHAKE_TIMEOUT, PING_INTERVAL},
 };
 

@@ -8,7 +8,7 @@ use crate::{
     shared::Shared,
     tunnel::{
         Channel,
-        message::{Message, VisitorId},
+        message::{Command, VisitorId},
     },
 };
 
@@ -45,7 +45,7 @@ impl Publication {
 impl Claim {
     pub async fn take(self) -> io::Result<Lease> {
         let (channel, answer) =
-            Box::pin(self.remote.request(&Message::Claim(self.visitor_id))).await?;
+            Box::pin(self.remote.request(&Command::Claim(self.visitor_id))).await?;
         answer.map_err(|_| io::Error::other("the server has no such connection"))?;
         Ok(Lease::new(channel, &self.remote, &self.shared))
     }

@@ -15,13 +15,13 @@ use super::{
     servers::{Health, Servers},
 };
 use crate::{
-    relay::Link,
+    relay::Framing,
     shared::Shared,
     tunnel::{
         Channel, HANDSHAKE_TIMEOUT, OPEN_TIMEOUT,
         channel::ResetOnDrop,
         key::Key,
-        message::{Answer, Message},
+        message::{Answer, Command},
     },
 };
 
@@ -78,7 +78,7 @@ impl Remote {
     }
 
     /// Fails as soon as the server is found silent.
-    pub(super) async fn request(&self, request: &Message) -> io::Result<(Channel, Answer)> {
+    pub(super) async fn request(&self, request: &Command) -> io::Result<(Channel, Answer)> {
         let mut servers = self.servers.subscribe();
         let silent = async {
             let is_silent =
@@ -105,7 +105,7 @@ impl Remote {
     }
 
     /// None of the application's bytes leaves before the answer, so trying again is safe.
-    async fn ask(&self, request: &Message) -> io::Result<(Channel, Answer)> {
+    async fn ask(&self, request: &Command) -> io::Result<(Channel, Answer)> {
         let mut spare = None;
         if let Some(warm) = self.pool.take() {
             let control = warm.stream().control().clone();
@@ -131,7 +131,7 @@ impl Remote {
         }
     }
 
-    async fn ask_on(mut channel: Channel, request: &Message) -> io::Result<(Channel, Answer)> {
+    async fn ask_on(mut channel: Channel, request: &Command) -> io::Result<(Channel, Answer)> {
         let patience = OPEN_TIMEOUT + HANDSHAKE_TIMEOUT;
         // A request that was given up must not arrive later, and open a connection that nobody wants.
         let mut unanswered = ResetOnDrop(Some(channel.stream().control().clone()));

@@ -7,7 +7,7 @@ use tokio::time::{Instant, timeout};
 
 use super::dialer::Dialer;
 use crate::{
-    relay::Link,
+    relay::Framing,
     tunnel::{
         Channel, HANDSHAKE_TIMEOUT,
         gauge::{Gauge, active_subflows},

@@ -13,7 +13,7 @@ use crate::tunnel::{
     Channel, HANDSHAKE_TIMEOUT,
     handshake::{Hello, Version},
     key::KeyId,
-    message::Message,
+    message::Command,
 };
 
 pub struct Authenticator {
@@ -24,7 +24,7 @@ pub struct Authenticator {
 pub struct Authenticated {
     pub account: Arc<Account>,
     pub channel: Channel,
-    pub first: Message,
+    pub first: Command,
 }
 
 impl Authenticator {
@@ -61,7 +61,7 @@ impl Authenticator {
         &self,
         unproven: &mut Option<Stream>,
         channel: &mut Option<Channel>,
-    ) -> io::Result<(Arc<Account>, Message)> {
+    ) -> io::Result<(Arc<Account>, Command)> {
         let stream = unproven.as_mut().ok_or(io::ErrorKind::NotConnected)?;
         let (mut hello, mut id) = ([0; size_of::<Hello>()], KeyId::default());
         stream.read_exact(&mut hello).await?;

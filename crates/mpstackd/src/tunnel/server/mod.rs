@@ -22,13 +22,13 @@ use super::{
     Channel, IDLE_TIMEOUT, OPEN_TIMEOUT,
     greeting::Offer,
     measure,
-    message::{Message, Refusal, Request},
+    message::{Command, Refusal, Request},
 };
 use crate::{
     datagrams::{Gateway, Opened, forward},
     log::warn_throttled,
     net::{self, Destination, Port, retry_accept},
-    relay::{Flow, Link, Socket, relay},
+    relay::{Flow, Framing, Socket, relay},
     shared::Shared,
 };
 pub use account::{Account, Grant};
@@ -97,7 +97,7 @@ impl Server {
             first: mut message,
         } = authenticated;
         let group = account.group(match &message {
-            Message::Introduce(introduction) => Member::Process(introduction.client),
+            Command::Introduce(introduction) => Member::Process(introduction.client),
             _ => Member::Address(peer.ip()),
         });
         channel.stream().control().set_group(&group)?;
@@ -106,8 +106,8 @@ impl Server {
         let mut offered: Option<(Offer, Instant)> = None;
         loop {
             match message {
-                Message::Introduce(_) => {}
-                Message::Gauge { metered } => {
+                Command::Introduce(_) => {}
+                Command::Gauge { metered } => {
                     channel.stream().control().set_metered(&metered)?;
                     let mut has_new_offer = false;
                     if let Some((offer, checked_at)) = &mut offered
@@ -118,7 +118,7 @@ impl Server {
                     }
                     channel.send_gauges(has_new_offer).await?;
                 }
-                Message::Measure { is_download } => {
+                Command::Measure { is_download } => {
                     let seat = account.admit(&self.shared).ok_or(Refusal::Busy);
                     channel
                         .answer(seat.as_ref().map(drop).map_err(|busy| *busy))
@@ -128,30 +128,30 @@ impl Server {
                         return Ok(());
                     }
                 }
-                Message::Describe => {
+                Command::Describe => {
                     let offer = self.offer(account)?;
                     channel.offer(&offer).await?;
                     offered = Some((offer, Instant::now()));
                 }
-                Message::Request(Request::Ping) => channel.answer(Ok(())).await?,
-                Message::Request(Request::Open(to)) => {
+                Command::Request(Request::Ping) => channel.answer(Ok(())).await?,
+                Command::Request(Request::Open(to)) => {
                     let opened = Box::pin(self.connect(account, &to)).await;
                     let opened = opened.inspect_err(|cause| debug!("no flow to {to}: {cause}"));
                     channel = self.carry(channel, opened).await?;
                 }
-                Message::Publish(port) => match Box::pin(self.open_port(account, port)).await {
+                Command::Publish(port) => match Box::pin(self.open_port(account, port)).await {
                     Ok(opened) => {
                         return Box::pin(self.publish(&holder, channel, port, opened)).await;
                     }
                     Err(refusal) => channel.answer(Err(refusal)).await?,
                 },
-                Message::Datagrams => match &self.gateway {
+                Command::Datagrams => match &self.gateway {
                     Some(gateway) => {
                         return Box::pin(self.carry_datagrams(gateway, &holder, channel)).await;
                     }
                     None => channel.answer(Err(Refusal::NotAllowed)).await?,
                 },
-                Message::Claim(visitor_id) => {
+                Command::Claim(visitor_id) => {
                     let claimed = self.visitors.claim(account, visitor_id);
                     channel = self
                         .carry(channel, claimed.ok_or(Refusal::TimedOut))
@@ -192,7 +192,7 @@ impl Server {
             outside.close().await;
             drop(seat);
         });
-        Ok(flow.into_link())
+        Ok(flow.into_framing())
     }
 
     /// Grants the channel to datagrams.

@@ -3,13 +3,13 @@
 use tokio::time::Instant;
 
 #[derive(Clone)]
-pub struct Budget {
+pub struct TokenBucket {
     per_second: f64,
     left: f64,
     counted_at: Instant,
 }
 
-impl Budget {
+impl TokenBucket {
     pub fn new(per_second: u32) -> Self {
         Self {
             per_second: per_second.into(),
