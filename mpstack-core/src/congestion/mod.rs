@@ -30,7 +30,7 @@ pub(crate) use loss::LossRate;
 #[cfg(test)]
 pub(crate) use rate::RateSampler;
 pub(crate) use rate::Stamp;
-pub(crate) use rtt::{INITIAL_TIMEOUT, Rtt, backed_off};
+pub(crate) use rtt::{INITIAL_TIMEOUT, Rtt, backed_off, backed_off_from};
 pub(crate) use share::{Load, Share};
 pub(crate) use shared_path::{Delivered, PathSettings, RttSample};
 pub use validation::IdleRestart;

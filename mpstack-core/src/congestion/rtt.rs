@@ -1,7 +1,9 @@
 //! Round-trip time and the retransmission timeout (RFC 6298).
 
+use std::hash::BuildHasher;
 use std::time::Duration;
 
+use foldhash::quality::FixedState;
 use mpstack_sched::Instant;
 
 /// RFC 6298 2.1.
@@ -99,18 +101,47 @@ impl Rtt {
     }
 }
 
+const MAX_BACKOFF: Duration = Duration::from_secs(2);
+
 /// Doubles `timeout` for each failed attempt, but stops at about 2 s: a link that returns must be
 /// noticed soon, and one segment in that time congests nothing.
 pub(crate) fn backed_off(timeout: Duration, attempts: u32) -> Duration {
     if attempts == 0 {
         return timeout;
     }
-    (timeout * (1 << attempts.min(8))).min((timeout * 2).max(Duration::from_secs(2)))
+    (timeout * (1 << attempts.min(8))).min((timeout * 2).max(MAX_BACKOFF))
+}
+
+/// When a timer that starts at `start` runs out. At the cap it takes half to all of that time, so
+/// that a connection's dead paths fall out of step. A host rations its ICMP errors (RFC 1812
+/// 4.3.2.8), and in step one path would draw them all, even if its own never arrive.
+pub(crate) fn backed_off_from(start: Instant, timeout: Duration, attempts: u32) -> Instant {
+    match backed_off(timeout, attempts) {
+        MAX_BACKOFF if attempts > 0 => {
+            let half = MAX_BACKOFF / 2;
+            let jitter = FixedState::default().hash_one(start.as_nanos()) % half.as_nanos() as u64;
+            start + half + Duration::from_nanos(jitter)
+        }
+        delay => start + delay,
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn timers_that_start_together_take_turns_at_being_first_once_they_are_capped() {
+        let (timeout, gap) = (Duration::from_millis(50), Duration::from_micros(20));
+        let starts = (0..100).map(|second| Instant::ZERO + Duration::from_secs(second));
+        let overtakes = starts.filter(|&start| {
+            assert_eq!(backed_off_from(start, timeout, 2), start + 4 * timeout);
+            let capped = backed_off_from(start, timeout, 6);
+            assert!((MAX_BACKOFF / 2..=MAX_BACKOFF).contains(&capped.since(start)));
+            backed_off_from(start + gap, timeout, 6) < capped
+        });
+        assert!((30..70).contains(&overtakes.count()));
+    }
 
     #[test]
     fn follows_rfc_6298() {

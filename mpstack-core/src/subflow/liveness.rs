@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use mpstack_sched::Instant;
 
-use crate::congestion::backed_off;
+use crate::congestion::backed_off_from;
 use crate::tcp::{Tcb, earliest};
 use crate::wire::Segment;
 use crate::wire::mptcp::reason;
@@ -143,7 +143,11 @@ impl Liveness {
             return None;
         }
         if let Some(unanswered) = self.probe {
-            return Some(self.probed_at + backed_off(sender.rtt.timeout(), unanswered));
+            return Some(backed_off_from(
+                self.probed_at,
+                sender.rtt.timeout(),
+                unanswered,
+            ));
         }
         let interval = match around.is_backup {
             true => BACKUP_PROBE_INTERVAL,

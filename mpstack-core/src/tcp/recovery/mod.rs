@@ -13,7 +13,7 @@ use rack::Rack;
 pub(crate) use scoreboard::{Burst, Delivery, Scoreboard};
 
 use super::{Mapping, SubflowSeq, earliest};
-use crate::congestion::{Class, Rtt, Share, backed_off};
+use crate::congestion::{Class, Rtt, Share, backed_off_from};
 
 /// RFC 5681 3.2.
 const DUPLICATE_THRESHOLD: u32 = 3;
@@ -121,7 +121,8 @@ impl Recovery {
     fn restart_timers(&mut self, now: Instant, flight: &Flight<'_>) {
         let outstanding = !flight.scoreboard.is_empty();
         self.timers_started_at = now;
-        self.timeout_at = outstanding.then(|| now + backed_off(flight.rtt.timeout(), self.backoff));
+        self.timeout_at =
+            outstanding.then(|| backed_off_from(now, flight.rtt.timeout(), self.backoff));
         self.restart_probe_timer(now, flight);
     }
 
