@@ -45,6 +45,8 @@ struct ClassQueue {
     clock: u64,
     /// When the class's next burst starts, by the path's clock.
     start: u128,
+    /// The member whose turn is not over, and the bytes that it has had of it.
+    holder: Option<(usize, u64)>,
 }
 
 #[derive(Debug, Default)]
@@ -98,27 +100,35 @@ impl FairQueue {
         let member = &mut self.members[id];
         if let Some(class) = member.waits_in.take() {
             let place = (member.starts[class as usize], id);
-            self.classes[class as usize].waiting.remove(&place);
+            let queue = &mut self.classes[class as usize];
+            queue.waiting.remove(&place);
+            queue.holder.take_if(|(holder, _)| *holder == id);
         }
     }
 
     fn next(&self) -> Option<usize> {
         let heads = self.classes.iter().filter_map(|queue| {
             let &(_, id) = queue.waiting.first()?;
-            Some((queue.start, id))
+            Some((queue.start, queue.holder.map_or(id, |(holder, _)| holder)))
         });
         heads.min_by_key(|&(start, _)| start).map(|(_, id)| id)
     }
 
-    /// Moves a member that has sent back in line. It stays there until it withdraws.
-    pub fn charge(&mut self, id: usize, bytes: u64) {
+    /// Moves a member that has sent back in line. It stays there until it withdraws. It is
+    /// still the next of its class if another burst like this one fits in a `turn`.
+    pub fn charge(&mut self, id: usize, bytes: u64, turn: u64) {
         let was_next = self.next() == Some(id);
         let member = &mut self.members[id];
         let Some(class) = member.waits_in else { return };
         let queue = &mut self.classes[class as usize];
         let start = &mut member.starts[class as usize];
         if was_next {
-            (self.clock, queue.clock) = (queue.start, *start);
+            self.clock = queue.start;
+            if queue.holder.is_none() {
+                queue.clock = *start;
+            }
+            let had = queue.holder.map_or(0, |(_, had)| had) + bytes;
+            queue.holder = (had + bytes <= turn).then_some((id, had));
         }
         queue.waiting.remove(&(*start, id));
         *start += bytes / member.weight;
@@ -186,7 +196,7 @@ mod tests {
         let mut sent = vec![0; bursts.len()];
         for _ in 0..turns {
             let id = queue.next().unwrap();
-            queue.charge(id, bursts[id]);
+            queue.charge(id, bursts[id], 0);
             sent[id] += bursts[id];
         }
         sent
@@ -196,6 +206,22 @@ mod tests {
     fn a_class_is_shared_by_bytes_not_by_turns() {
         let (mut queue, _) = queue_of(&[Class::Bulk; 2]);
         assert_eq!(serve(&mut queue, &[1000, 4000], 500), [400_000, 400_000]);
+    }
+
+    #[test]
+    fn a_long_turn_takes_several_bursts_and_only_a_better_class_interrupts_it() {
+        let (mut queue, _) = queue_of(&[Class::Bulk; 3]);
+        queue.withdraw(2);
+        let send = |queue: &mut FairQueue| {
+            let id = queue.next().unwrap();
+            queue.charge(id, 1000, 3000);
+            id
+        };
+        assert_eq!([(); 7].map(|()| send(&mut queue)), [0, 0, 0, 1, 1, 1, 0]);
+        assert!(queue.wait(2, Class::Sparse));
+        queue.withdraw(2);
+        queue.withdraw(0);
+        assert_eq!(queue.next(), Some(1));
     }
 
     #[test]

@@ -6,6 +6,7 @@ use mpstack_sched::Instant;
 
 /// The most payload in one burst: with its headers it must fit the IP length field.
 pub(crate) const MAX_BURST: u64 = 65_535 - 100;
+const MAX_TURN: u64 = 4 * MAX_BURST;
 /// A burst carries what the rate allows in this share of a second. Queues of a millisecond exist.
 const BURSTS_PER_SECOND: u64 = 2000;
 /// Below this rate, about 1.4 Mbit/s, a second segment would add 8 ms or more to the queue.
@@ -25,6 +26,12 @@ pub(crate) fn burst_size(rate: u64, mss: u64) -> u64 {
         2
     };
     (rate / BURSTS_PER_SECOND).max(least * mss).min(MAX_BURST)
+}
+
+/// How long a sender keeps its turn, in bytes. Above a gigabit that is several bursts, which then
+/// share an ACK and a wake-up of their reader.
+pub(crate) fn turn_size(rate: u64) -> u64 {
+    (rate / BURSTS_PER_SECOND).min(MAX_TURN)
 }
 
 /// A token bucket, kept as the time at which the next burst may leave.

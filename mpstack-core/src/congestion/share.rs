@@ -293,8 +293,9 @@ impl Share {
         };
         self.release_at = self.release_at.map(|_| path.release_at());
         self.may_rejoin_at = Instant::ZERO;
+        let turn = path.long_turn();
         if let (Some(member), Some(queue)) = (self.member, &mut path.queue) {
-            queue.charge(member, bytes);
+            queue.charge(member, bytes, turn);
             path.wake_next();
         }
         stamp
@@ -479,6 +480,11 @@ impl Share {
         let flight = (rate as f64 * delay.as_secs_f64()) as u64;
         let flight = path.window.cwnd.max(flight) as f64 * self.fraction(&path, class);
         (flight as u64, rate.max(path.link_rate()))
+    }
+
+    /// The bytes of a turn on its path, if that is several bursts, or else 0.
+    pub fn long_turn(&self) -> u64 {
+        self.path.lock().long_turn()
     }
 
     /// Shows a scheduler the sender's share as the window and the rate.

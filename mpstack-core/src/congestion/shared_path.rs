@@ -7,7 +7,7 @@ use mpstack_sched::{Instant, Path};
 
 use super::algorithms::{AckInfo, Controller, INITIAL_SEGMENTS, Sibling, Window};
 use super::fair_queue::FairQueue;
-use super::pacer::{MAX_BURST, Pacer};
+use super::pacer::{MAX_BURST, Pacer, turn_size};
 use super::rate::RateSampler;
 use super::validation::Validation;
 use super::{CongestionControl, ControllerFactory, IdleRestart, LossRate, Rtt, Stamp};
@@ -179,6 +179,13 @@ impl SharedPath {
         let pacer = self.pacer.as_ref();
         let burst = pacer.map_or(MAX_BURST, |pacer| pacer.burst(self.pacing_rate, mss));
         (burst - burst % mss).max(mss)
+    }
+
+    /// The bytes of a turn, if it is several bursts, or else 0.
+    pub fn long_turn(&self) -> u64 {
+        Some(turn_size(self.pacing_rate))
+            .filter(|&turn| turn > MAX_BURST)
+            .unwrap_or(0)
     }
 
     /// The time that `bytes` take at the pacer's rate.

@@ -97,7 +97,7 @@ impl Connection {
         subflow.mappings.release(
             first_undelivered..first_undelivered + u64::from(u32::MAX),
             |seq, piece| {
-                all_fit &= self.inbound.place(incoming.offset_of(seq), piece) == piece.len();
+                all_fit &= self.inbound.place(incoming.offset_of(seq), piece, None) == piece.len();
             },
         );
         (incoming, all_fit)

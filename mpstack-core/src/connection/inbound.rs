@@ -103,11 +103,12 @@ impl Inbound {
         }
     }
 
-    /// Returns how many of the bytes, from the first, were taken or were here already.
-    pub fn place(&mut self, offset: u64, data: &[u8]) -> usize {
+    /// Returns how many of the bytes, from the first, were taken or were here already. `buffer` is
+    /// what they lie in, if that may be kept.
+    pub fn place(&mut self, offset: u64, data: &[u8], buffer: Option<&Bytes>) -> usize {
         let limit = self.window_end.min(self.end.unwrap_or(u64::MAX));
         let fitting = &data[..limit.saturating_sub(offset).min(data.len() as u64) as usize];
-        if fitting.is_empty() || self.reassembly.insert(offset, fitting) {
+        if fitting.is_empty() || self.reassembly.insert(offset, fitting, buffer) {
             let held_back = self.reassembly.span() - self.reassembly.readable();
             self.most_held_back = self.most_held_back.max(held_back);
             fitting.len()

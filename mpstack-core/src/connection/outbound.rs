@@ -183,17 +183,18 @@ impl Connection {
 
     fn tuned_send_buffer(&self, host: &Host) -> Claim {
         let slowest = self.subflows.slowest_rtt();
-        let (mut flight, mut rate) = (0, 0);
+        let (mut flight, mut rate, mut turn) = (0, 0, 0);
         for subflow in self.subflows.working() {
             let demand = subflow.tcb.sender.share.demand(Class::Bulk, slowest);
             flight += demand.0;
+            turn = turn.max(subflow.tcb.sender.share.long_turn());
             rate += if demand.1 == 0 {
                 UNKNOWN_RATE
             } else {
                 demand.1
             };
         }
-        let tuned = (3 * flight).min(MAX_TUNED_BUFFER);
+        let tuned = (3 * flight).max(2 * turn).min(MAX_TUNED_BUFFER);
         // What lies past the peer's window only waits, for ever if the peer has stopped reading.
         let window = self.outbound.window_end.saturating_sub(self.outbound.acked);
         let needed = tuned.min(window + window / 2 + GUARANTEED_BUFFER);

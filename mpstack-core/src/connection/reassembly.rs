@@ -1,18 +1,22 @@
 //! Putting the incoming stream back in order.
 //!
 //! Each byte is copied straight to its final place in a page. Memory therefore depends on the window
-//! alone, however small or scattered the segments are.
+//! alone, however small or scattered the segments are. Only whole bursts may stay in the buffers
+//! that they came in.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
 
-use bytes::{Bytes, BytesMut};
+use bytes::{Buf, Bytes, BytesMut};
 
 use crate::range_set::RangeSet;
 
 const PAGE: u64 = 64 << 10;
 /// Data that would open more holes than this is refused.
 const MAX_HOLES: usize = 16_384;
+/// A burst is kept only from this size, and only so many are, since the pages around them add to them.
+const MIN_KEPT: usize = 32 << 10;
+const MAX_KEPT: usize = 64;
 /// Enough for a batch of packets and what the application still holds of the last.
 const MAX_SPENT: usize = 32;
 
@@ -53,7 +57,9 @@ fn retire_page(page: BytesMut) {
 #[derive(Debug, Default)]
 pub(super) struct Reassembly {
     /// The first holds the bytes from `read` to the end of its page. None is allocated before its use.
-    pages: VecDeque<BytesMut>,
+    pages: VecDeque<Option<BytesMut>>,
+    /// The bursts that were not copied, by their offsets. The pages have gaps or zeros there.
+    kept: VecDeque<(u64, Bytes)>,
     /// Where the first page began.
     base: u64,
     read: u64,
@@ -81,8 +87,9 @@ impl Reassembly {
         self.ahead.last().map_or(self.next, |last| last.end) - self.read
     }
 
-    /// Returns whether the data is now held. What came first is kept (RFC 8684 3.3.1).
-    pub fn insert(&mut self, offset: u64, data: &[u8]) -> bool {
+    /// Returns whether the data is now held. What came first is kept (RFC 8684 3.3.1). `buffer` is
+    /// what it lies in, if that may be kept.
+    pub fn insert(&mut self, offset: u64, data: &[u8], buffer: Option<&Bytes>) -> bool {
         let range = offset.max(self.next)..offset + data.len() as u64;
         if range.is_empty() {
             return true;
@@ -93,10 +100,14 @@ impl Reassembly {
         }
         let mut from = range.start;
         while let Some(gap) = self.ahead.first_gap(from..range.end) {
-            self.copy(
-                gap.start,
-                &data[(gap.start - offset) as usize..(gap.end - offset) as usize],
-            );
+            let new = &data[(gap.start - offset) as usize..(gap.end - offset) as usize];
+            match buffer.filter(|_| new.len() >= MIN_KEPT && self.kept.len() < MAX_KEPT) {
+                Some(buffer) => {
+                    let index = self.kept.partition_point(|&(start, _)| start < gap.start);
+                    self.kept.insert(index, (gap.start, buffer.slice_ref(new)));
+                }
+                None => self.copy(gap.start, new),
+            }
             from = gap.end;
         }
         if range.start > self.next {
@@ -118,12 +129,9 @@ impl Reassembly {
             let page_start = (page_end - PAGE).max(self.read);
             let (piece, rest) = data.split_at(data.len().min((page_end - offset) as usize));
             if self.pages.len() <= index as usize {
-                self.pages.resize_with(index as usize + 1, BytesMut::new);
+                self.pages.resize(index as usize + 1, None);
             }
-            let page = &mut self.pages[index as usize];
-            if page.capacity() == 0 {
-                *page = new_page();
-            }
+            let page = self.pages[index as usize].get_or_insert_with(new_page);
             let position = (offset - page_start) as usize;
             if page.len() < position {
                 page.resize(position, 0);
@@ -136,13 +144,29 @@ impl Reassembly {
         }
     }
 
+    /// The bytes from `offset`, which has arrived, that lie together. Later ones may be missing.
+    fn piece_at(&self, offset: u64) -> &[u8] {
+        let mut kept = self.kept.iter();
+        let end = match kept.find(|(start, burst)| offset < start + burst.len() as u64) {
+            Some((start, burst)) if *start <= offset => return &burst[(offset - start) as usize..],
+            Some(&(start, _)) => start,
+            None => u64::MAX,
+        };
+        let index = (offset - self.base) / PAGE;
+        let page_start = (self.base + index * PAGE).max(self.read);
+        let page = self.pages[index as usize].as_deref().unwrap_or_default();
+        let piece = &page[(offset - page_start) as usize..];
+        &piece[..(end - offset).min(piece.len() as u64) as usize]
+    }
+
     /// Copies as much of what is in order as fits, and returns how much that was.
     pub fn peek(&self, buffer: &mut [u8]) -> usize {
         let wanted = self.readable().min(buffer.len() as u64) as usize;
         let mut filled = 0;
-        for page in &self.pages {
-            let length = page.len().min(wanted - filled);
-            buffer[filled..filled + length].copy_from_slice(&page[..length]);
+        while filled < wanted {
+            let piece = self.piece_at(self.read + filled as u64);
+            let length = piece.len().min(wanted - filled);
+            buffer[filled..filled + length].copy_from_slice(&piece[..length]);
             filled += length;
         }
         filled
@@ -150,25 +174,58 @@ impl Reassembly {
 
     /// Takes up to `limit` bytes that are in order.
     pub fn take(&mut self, limit: usize) -> Bytes {
-        let length = self
-            .readable()
-            .min(self.base + PAGE - self.read)
-            .min(limit as u64);
-        let Some(page) = self.pages.front_mut() else {
+        let wanted = self.readable().min(limit as u64) as usize;
+        if wanted == 0 {
             return Bytes::new();
+        }
+        let length = self.piece_at(self.read).len().min(wanted);
+        let taken = match (self.kept.front_mut(), self.pages.front_mut()) {
+            (Some((start, burst)), _) if *start == self.read => {
+                *start += length as u64;
+                let taken = burst.split_to(length);
+                self.kept.pop_front_if(|(_, burst)| burst.is_empty());
+                self.skip(length as u64);
+                taken
+            }
+            (_, Some(Some(page))) => {
+                let taken = page.split_to(length).freeze();
+                self.read += length as u64;
+                taken
+            }
+            _ => unreachable!("a byte that has arrived is in a burst or a page"),
         };
-        let taken = page.split_to(length as usize).freeze();
-        self.read += length;
         // An idle connection holds no page.
         if self.read == self.base + PAGE || self.span() == 0 {
-            self.pages.pop_front().into_iter().for_each(retire_page);
-            self.base = self.read;
+            self.turn_page();
         }
         taken
     }
 
+    /// Moves the pages past bytes that were never in them.
+    fn skip(&mut self, length: u64) {
+        let end = self.read + length;
+        while end >= self.base + PAGE {
+            self.read = self.base + PAGE;
+            self.turn_page();
+        }
+        if let Some(Some(page)) = self.pages.front_mut() {
+            page.advance(page.len().min((end - self.read) as usize));
+        }
+        self.read = end;
+    }
+
+    fn turn_page(&mut self) {
+        self.pages
+            .pop_front()
+            .flatten()
+            .into_iter()
+            .for_each(retire_page);
+        self.base = self.read;
+    }
+
     pub fn shrink(&mut self) {
         self.pages.shrink_to_fit();
+        self.kept.shrink_to_fit();
         if self.ahead.is_empty() {
             self.ahead.clear();
         }
@@ -184,7 +241,7 @@ mod tests {
     fn a_page_is_used_again_but_only_after_the_application_lets_go() {
         let mut reassembly = Reassembly::default();
         let mut pass = |value| {
-            reassembly.insert(reassembly.next(), &[value; PAGE as usize]);
+            reassembly.insert(reassembly.next(), &[value; PAGE as usize], None);
             reassembly.take(usize::MAX)
         };
         let (first, second) = (pass(1), pass(2));
@@ -197,23 +254,37 @@ mod tests {
         assert!(second.iter().all(|&byte| byte == 2));
     }
 
+    #[test]
+    fn a_burst_is_read_from_the_buffer_that_it_came_in() {
+        let (mut reassembly, burst) = (Reassembly::default(), Bytes::from(vec![1; MIN_KEPT]));
+        reassembly.insert(0, &burst, Some(&burst));
+        assert_eq!(reassembly.take(usize::MAX).as_ptr(), burst.as_ptr());
+    }
+
     proptest! {
         #[test]
         fn overlapping_pieces_in_any_order_read_back_whole(
-            pieces in prop::collection::vec((0..200_000usize, 1..70_000usize, 0..50_000usize), 0..40),
+            pieces in prop::collection::vec((0..200_000usize, 1..70_000usize, 0..50_000usize, any::<bool>()), 0..40),
         ) {
-            let stream: Vec<u8> = (0..270_000).map(|at| (at % 251) as u8).collect();
+            let stream: Bytes = (0..270_000).map(|at| (at % 251) as u8).collect();
             let (mut reassembly, mut read) = (Reassembly::default(), Vec::new());
-            for (start, length, take) in pieces {
-                prop_assert!(reassembly.insert(start as u64, &stream[start..start + length]));
+            for (start, length, take, is_shared) in pieces {
+                let (piece, buffer) = (&stream[start..start + length], is_shared.then_some(&stream));
+                // Every second piece is the next, so that reading goes on among the others.
+                let next = (reassembly.next() as usize).min(200_000);
+                prop_assert!(reassembly.insert(start as u64, piece, buffer));
+                prop_assert!(reassembly.insert(next as u64, &stream[next..][..length * (start % 2)], buffer));
+                let mut peeked = vec![0; 200_000];
+                let peeked_len = reassembly.peek(&mut peeked);
+                prop_assert!(peeked[..peeked_len] == stream[read.len()..][..peeked_len]);
                 read.extend_from_slice(&reassembly.take(take));
             }
-            reassembly.insert(0, &stream);
+            reassembly.insert(0, &stream, None);
             while reassembly.readable() > 0 {
                 read.extend_from_slice(&reassembly.take(usize::MAX));
             }
             prop_assert!(read == stream);
-            prop_assert!(reassembly.pages.is_empty());
+            prop_assert!(reassembly.pages.is_empty() && reassembly.kept.is_empty());
         }
     }
 }

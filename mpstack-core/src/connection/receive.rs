@@ -1,5 +1,6 @@
 //! Taking a segment's payload from its subflow into the stream, by its mapping.
 
+use bytes::Bytes;
 use mpstack_sched::Instant;
 
 use super::session::Session;
@@ -23,7 +24,7 @@ impl Connection {
         let taken = if accepted.payload.is_empty() {
             0
         } else {
-            self.take_payload(id, accepted)
+            self.take_payload(id, accepted, segment.buffer)
         };
         let tcb = &mut self.subflows[id].tcb;
         tcb.commit(now, accepted, taken, segment.flags);
@@ -73,7 +74,12 @@ impl Connection {
     }
 
     /// Returns how many bytes the subflow may acknowledge.
-    fn take_payload(&mut self, id: SubflowId, accepted: &Accepted<'_>) -> usize {
+    fn take_payload(
+        &mut self,
+        id: SubflowId,
+        accepted: &Accepted<'_>,
+        buffer: Option<&Bytes>,
+    ) -> usize {
         let Subflow { tcb, mappings, .. } = &mut self.subflows[id];
         let Accepted { seq, payload, .. } = *accepted;
         let end = seq + payload.len() as u64;
@@ -89,7 +95,7 @@ impl Connection {
             _ => None,
         };
         if let Some(offset) = offset {
-            let taken = self.inbound.place(offset, payload);
+            let taken = self.inbound.place(offset, payload, buffer);
             // Refusing it would block the subflow that may have to bring the missing bytes. It gets no
             // DATA_ACK, so the peer sends it again (RFC 8684 3.3.6).
             let blocks_repair =
@@ -163,7 +169,7 @@ impl Connection {
         self.subflows[id]
             .mappings
             .release(mapping.seq..mapping.end(), |seq: SubflowSeq, piece| {
-                self.inbound.place(mapping.offset_of(seq), piece);
+                self.inbound.place(mapping.offset_of(seq), piece, None);
             });
     }
 }

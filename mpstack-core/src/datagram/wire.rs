@@ -228,8 +228,11 @@ impl Ack {
     }
 }
 
+/// Inlined, so that the length is a constant and no copy is called for.
+#[inline(always)]
 fn field(bytes: &mut &[u8], length: usize) -> Option<u64> {
-    bytes.try_get_uint(length).ok()
+    let field = bytes.split_off(..length)?.iter();
+    Some(field.fold(0, |value, &byte| value << 8 | u64::from(byte)))
 }
 
 /// The frames of a decrypted payload. One that is cut short or impossible ends them with an error.

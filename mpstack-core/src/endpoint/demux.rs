@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use mpstack_sched::Instant;
 
 use super::{Endpoint, cookies};
@@ -24,8 +25,22 @@ impl Endpoint {
     /// Takes one IP packet of up to 64 kB: a TCP segment, or an ICMP error about one. Anything
     /// malformed is dropped and counted.
     pub fn handle_packet(&mut self, now: Instant, packet: &[u8], checksum: Checksum) {
+        self.on_packet(now, &wire::parse(packet, checksum));
+    }
+
+    /// Like [`handle_packet`](Self::handle_packet), but may keep the payload instead of copying it.
+    /// Only the payload counts as memory in use, so it should fill most of its buffer.
+    pub fn handle_shared_packet(&mut self, now: Instant, packet: &Bytes, checksum: Checksum) {
+        let mut parsed = wire::parse(packet, checksum);
+        if let Ok(Packet::Tcp(segment)) = &mut parsed {
+            segment.buffer = Some(packet);
+        }
+        self.on_packet(now, &parsed);
+    }
+
+    fn on_packet(&mut self, now: Instant, packet: &Result<Packet<'_>, ParseError>) {
         let counters = &mut self.host.counters;
-        match &wire::parse(packet, checksum) {
+        match packet {
             Ok(Packet::Tcp(segment)) => match self.host.flows.get(&segment.tuple) {
                 Some(&index) => self.connections.update(index, |connection| {
                     connection.on_segment(now, &mut self.host, segment)

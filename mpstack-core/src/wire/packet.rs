@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use bytes::Bytes;
 use smoltcp::wire::{IpProtocol, Ipv4Packet, Ipv6Packet, TcpPacket};
 
 use super::{Flags, FourTuple, IcmpError, Options, icmp};
@@ -32,6 +33,8 @@ pub(crate) struct Segment<'a> {
     pub window: u16,
     pub options: Options,
     pub payload: &'a [u8],
+    /// What the payload lies in, if it may be kept.
+    pub buffer: Option<&'a Bytes>,
 }
 
 impl Segment<'_> {
@@ -116,6 +119,7 @@ fn parse_tcp(
         window: tcp.window_len(),
         options: Options::default(),
         payload: tcp.payload(),
+        buffer: None,
     };
     segment
         .options

@@ -1,6 +1,8 @@
 //! What a worker sends packets to and receives them from.
 
 #[cfg(target_os = "linux")]
+mod buffers;
+#[cfg(target_os = "linux")]
 mod moderation;
 mod socket;
 #[cfg(target_os = "linux")]
@@ -11,6 +13,7 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::task::Context;
 
+use bytes::Bytes;
 use mpstack_core::{Checksum, Transmit};
 #[cfg(target_os = "linux")]
 use mpstack_tun::Queue;
@@ -29,6 +32,24 @@ pub(crate) enum Wire {
     Closed,
 }
 
+/// An IP packet that has arrived.
+#[derive(Clone, Copy)]
+pub(crate) enum Packet<'a> {
+    Borrowed(&'a [u8]),
+    /// The endpoint may keep it instead of a copy.
+    #[cfg_attr(not(target_os = "linux"), expect(dead_code))]
+    Shared(&'a Bytes),
+}
+
+impl<'a> Packet<'a> {
+    pub(crate) fn bytes(self) -> &'a [u8] {
+        match self {
+            Self::Borrowed(bytes) => bytes,
+            Self::Shared(bytes) => bytes,
+        }
+    }
+}
+
 impl Wire {
     #[cfg(target_os = "linux")]
     pub(crate) fn tun(queue: Queue) -> io::Result<Self> {
@@ -40,14 +61,15 @@ impl Wire {
     pub(crate) fn receive(
         &mut self,
         cx: &mut Context<'_>,
-        deliver: impl FnMut(&[u8], Checksum),
+        mut deliver: impl FnMut(Packet<'_>, Checksum),
         foreign: impl FnMut(Foreign<'_>) -> Option<bool>,
     ) -> io::Result<bool> {
+        let borrowed = |packet: &[u8], checksum| deliver(Packet::Borrowed(packet), checksum);
         match self {
             #[cfg(target_os = "linux")]
             Self::Tun(tun) => tun.receive(cx, deliver),
-            Self::Udp(udp) => Ok(udp.receive(cx, deliver, foreign)),
-            Self::Memory(links) => Ok(links.receive(cx, deliver, foreign)),
+            Self::Udp(udp) => Ok(udp.receive(cx, borrowed, foreign)),
+            Self::Memory(links) => Ok(links.receive(cx, borrowed, foreign)),
             Self::Closed => Ok(false),
         }
     }

@@ -6,13 +6,18 @@ use std::task::{Context, Poll};
 use mpstack_core::{Checksum, Transmit};
 use mpstack_tun::{Burst, Queue, Readable};
 
+use super::Packet;
+use super::buffers::Buffers;
 use super::moderation::Moderation;
 use crate::budget::Budget;
+
+/// A smaller packet is copied, or its buffer would waste more than a quarter.
+const MIN_LENT: usize = Queue::BUFFER_SIZE / 4 * 3;
 
 pub(crate) struct TunWire {
     queue: Readable<Queue>,
     moderation: Moderation,
-    incoming: Vec<u8>,
+    incoming: Buffers,
     segment: Vec<u8>,
 }
 
@@ -21,7 +26,7 @@ impl TunWire {
         Ok(Self {
             queue: Readable::new(queue)?,
             moderation: Moderation::new()?,
-            incoming: vec![0; Queue::BUFFER_SIZE],
+            incoming: Buffers::new(),
             segment: Vec::new(),
         })
     }
@@ -33,13 +38,13 @@ impl TunWire {
     pub(super) fn receive(
         &mut self,
         cx: &mut Context<'_>,
-        mut deliver: impl FnMut(&[u8], Checksum),
+        mut deliver: impl FnMut(Packet<'_>, Checksum),
     ) -> io::Result<bool> {
         let mut budget = Budget::default();
         while budget.remains() && self.moderation.poll_resumed(cx)?.is_ready() {
             match self
                 .queue
-                .poll_read(cx, |queue| queue.receive(&mut self.incoming))
+                .poll_read(cx, |queue| queue.receive(&mut self.incoming.current))
             {
                 Poll::Ready(Ok(read)) => {
                     budget.spend(read.packet.len());
@@ -50,7 +55,15 @@ impl TunWire {
                     } else {
                         Checksum::Verify
                     };
-                    deliver(&self.incoming[read.packet], checksum);
+                    if read.packet.len() < MIN_LENT {
+                        deliver(
+                            Packet::Borrowed(&self.incoming.current[read.packet]),
+                            checksum,
+                        );
+                    } else {
+                        let deliver = |packet: &_| deliver(Packet::Shared(packet), checksum);
+                        self.incoming.lend(read.packet, deliver);
+                    }
                 }
                 Poll::Ready(Err(error)) => {
                     let message = format!("cannot read the TUN device: {error}");

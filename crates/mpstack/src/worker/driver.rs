@@ -12,6 +12,7 @@ use super::clock::Alarm;
 use super::state::{Phase, State};
 use super::{Worker, Workers};
 use crate::budget::Budget;
+use crate::wire::Packet;
 
 pub(super) struct Driver {
     worker: Arc<Worker>,
@@ -76,12 +77,15 @@ impl Driver {
             datagrams,
             ..
         } = state;
-        let deliver = |packet: &[u8], checksum| {
+        let deliver = |packet: Packet<'_>, checksum| {
             received = true;
-            if shared && !endpoint.claims(packet) {
-                self.strays.push((packet.to_vec(), checksum));
-            } else {
-                endpoint.handle_packet(worker.now(), packet, checksum);
+            let (bytes, now) = (packet.bytes(), worker.now());
+            match packet {
+                _ if shared && !endpoint.claims(bytes) => {
+                    self.strays.push((bytes.to_vec(), checksum))
+                }
+                Packet::Borrowed(bytes) => endpoint.handle_packet(now, bytes, checksum),
+                Packet::Shared(bytes) => endpoint.handle_shared_packet(now, bytes, checksum),
             }
         };
         unfinished |= wire.receive(cx, deliver, |packet| {
