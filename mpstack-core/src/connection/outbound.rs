@@ -212,6 +212,24 @@ impl Connection {
         Claim { needed, wanted }
     }
 
+    /// The application's limit on unsent bytes. Without one, a group's connection above a gigabit
+    /// takes only what it will soon send, which is then still in the processor's cache.
+    pub(super) fn unsent_limit(&self) -> Option<u64> {
+        let config = &self.config;
+        if config.unsent_limit.is_some() || config.send_buffer.is_some() || config.group.is_none() {
+            return config.unsent_limit;
+        }
+        let senders = || self.subflows.working().map(|subflow| &subflow.tcb.sender);
+        let turn = senders().map(|sender| sender.share.long_turn()).max();
+        let turn = turn.filter(|&turn| turn > 0)?;
+        // A far path sends what the near ones would reach only after its round trip.
+        let farthest = senders().map(|sender| sender.rtt.minimum()).max()?;
+        let rate: u64 = senders()
+            .map(|sender| sender.share.demand(Class::Bulk, farthest).1)
+            .sum();
+        Some(2 * turn + (2.0 * rate as f64 * farthest.as_secs_f64()) as u64)
+    }
+
     /// Call before the stream grows.
     pub(super) fn prepare_to_append(&mut self, now: Instant, host: &mut Host) {
         if self.outbound.unacknowledged() == 0 {
@@ -228,7 +246,7 @@ impl Connection {
 
     pub(super) fn wake_writer(&mut self, host: &mut Host) {
         if self.outbound.writer_waits
-            && (self.outbound).has_ample_room(self.send_buffer(host), self.config.unsent_limit)
+            && (self.outbound).has_ample_room(self.send_buffer(host), self.unsent_limit())
         {
             self.outbound.writer_waits = false;
             self.notify(host, Event::Writable);

@@ -43,7 +43,7 @@ impl Connection {
                 (self.next_assignment(now, host)).or_else(|| self.next_sounding(now))
             {
                 self.send_assignment(now, host, assignment, out);
-                if self.config.unsent_limit.is_some() {
+                if self.outbound.writer_waits && self.unsent_limit().is_some() {
                     self.wake_writer(host);
                 }
                 return true;

@@ -33,7 +33,7 @@ impl Stream<'_> {
     }
 
     fn room(&self) -> u64 {
-        let limit = self.connection.config.unsent_limit;
+        let limit = self.connection.unsent_limit();
         (self.connection.outbound).room(self.send_buffer_size(), limit)
     }
 
