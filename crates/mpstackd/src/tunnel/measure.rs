@@ -17,8 +17,6 @@ const LIMIT: Duration = Duration::from_secs(30);
 /// What Ethernet, IPv4 and TCP with its options add to a segment. Providers count these too.
 const HEADERS: f64 = 14.0 + 20.0 + 60.0;
 
-static ZEROS: [u8; 4 * MAX_PLAIN] = [0; _];
-
 /// The server's part, until the client resets the channel.
 pub async fn serve(mut channel: Channel, is_download: bool) {
     timeout(LIMIT, run(&mut channel, is_download)).await.ok();
@@ -57,9 +55,10 @@ pub async fn rate(mut channel: Channel, is_download: bool) -> io::Result<f64> {
 }
 
 async fn run(channel: &mut Channel, sends: bool) -> io::Result<()> {
+    let zeros = Bytes::from(vec![0; 4 * MAX_PLAIN]);
     loop {
         if sends {
-            let mut sealed = channel.encode(Bytes::from_static(&ZEROS))?;
+            let mut sealed = channel.encode(zeros.clone())?;
             while !sealed.is_empty() {
                 poll_fn(|cx| channel.stream().poll_write_bytes(cx, &mut sealed)).await?;
             }
