@@ -27,7 +27,7 @@ enum Command {
     Client(Settings),
     /// Run the end that has a public address
     Server(Settings),
-    /// Run as a config file says; SIGHUP reloads its paths, scheduler and key
+    /// Run as a config file says; SIGHUP reloads its paths, scheduler, keys and clients
     Run {
         /// The TOML file
         #[arg(long, value_name = "FILE")]

@@ -46,6 +46,23 @@ fn both_paths_carry_data_in_every_family_with_and_without_checksums() -> Outcome
 }
 
 #[test]
+fn on_near_paths_a_connection_joins_only_once_it_has_lasted_or_grown() -> Outcome {
+    for (bytes, wait, subflows) in [(200, 2, 1), (200, 12, 2), (20_000, 2, 2)] {
+        let near = Path::new(1000.0, std::time::Duration::from_micros(200));
+        let mut net = Network::builder().paths([near.clone(), near]).build();
+        let (client, _) = net.connect()?;
+        net.transfer(client, bytes)?;
+        net.run_for(ms(wait))?;
+        assert_eq!(
+            active_subflows(&mut net, client),
+            subflows,
+            "{bytes} bytes, {wait} ms"
+        );
+    }
+    Ok(())
+}
+
+#[test]
 fn eight_paths_all_carry_data() -> Outcome {
     let mut net = Network::builder()
         .paths((0..8).map(|i| Path::new(5.0, ms(20 + 5 * i))))

@@ -16,7 +16,7 @@ use crate::scenario::Household;
 /// The options of `compare`.
 #[derive(Clone, Debug, Default, clap::Args)]
 pub struct CompareArgs {
-    /// Scenario files or built-in names [default: every built-in scenario]
+    /// Scenario files or built-in names [default: each workload's built-in scenarios]
     #[arg(value_name = "FILE")]
     pub(crate) scenarios: Vec<PathBuf>,
     /// Print JSON in place of tables
