@@ -41,7 +41,10 @@ pub fn relay(server: bool, cc: Option<&str>, addresses: &[SocketAddr]) -> Result
     let (mut events, mut buffer) = (Events::with_capacity(256), vec![0; BUFFER]);
     let mut connections = Slab::<[Side; 2]>::new();
     loop {
-        poll.poll(&mut events, None)?;
+        match poll.poll(&mut events, None) {
+            Err(error) if error.kind() == ErrorKind::Interrupted => continue,
+            polled => polled?,
+        }
         for event in &events {
             let token = event.token().0;
             if let Some((listener, to)) = routes.get(token.wrapping_sub(FIRST_LISTENER)) {

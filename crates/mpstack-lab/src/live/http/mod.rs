@@ -15,7 +15,7 @@ pub use responder::Responder;
 pub use server::HttpServer;
 pub use transfer::Transfer;
 
-use std::io::{self, BufRead};
+use std::io::{self, BufRead, ErrorKind::Interrupted};
 
 const MAX_HEAD: u64 = 16 * 1024;
 const READ_BUFFER: usize = 256 * 1024;
@@ -44,7 +44,10 @@ fn write_message(mut stream: impl io::Write, head: &str, size: u64) -> io::Resul
     let (mut head, mut offset) = (head.as_bytes(), 0);
     while !head.is_empty() || offset < size {
         let body = pattern(offset, size - offset);
-        let written = stream.write_vectored(&[head, body].map(io::IoSlice::new))?;
+        let written = match stream.write_vectored(&[head, body].map(io::IoSlice::new)) {
+            Err(error) if error.kind() == Interrupted => continue,
+            written => written?,
+        };
         let of_head = written.min(head.len());
         head = &head[of_head..];
         offset += (written - of_head) as u64;
@@ -60,7 +63,10 @@ fn read_body(
 ) -> io::Result<()> {
     let mut offset = 0;
     while offset < size {
-        let arrived = stream.fill_buf()?;
+        let arrived = match stream.fill_buf() {
+            Err(error) if error.kind() == Interrupted => continue,
+            arrived => arrived?,
+        };
         if arrived.is_empty() {
             let message = format!("the stream ended after {offset} of {size} bytes");
             return Err(io::Error::new(io::ErrorKind::UnexpectedEof, message));
@@ -74,4 +80,44 @@ fn read_body(
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Fails every other call, as a socket with a timeout does when a signal arrives.
+    struct Signalled<T>(T, bool);
+
+    impl<T> Signalled<T> {
+        fn next(&mut self) -> io::Result<&mut T> {
+            self.1 = !self.1;
+            (!self.1).then_some(&mut self.0).ok_or(Interrupted.into())
+        }
+    }
+
+    impl io::Read for Signalled<&[u8]> {
+        fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+            self.next()?.read(buffer)
+        }
+    }
+
+    impl io::Write for Signalled<&mut Vec<u8>> {
+        fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+            self.next()?.write(bytes)
+        }
+
+        fn flush(&mut self) -> io::Result<()> {
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn a_message_outlasts_signals() -> io::Result<()> {
+        let mut wire = Vec::new();
+        write_message(Signalled(&mut wire, false), "head\r\n\r\n", 50_000)?;
+        let mut reader = io::BufReader::new(Signalled(&wire[..], false));
+        assert_eq!(read_head(&mut reader)?, b"head\r\n\r\n");
+        read_body(&mut reader, 50_000, |_| true)
+    }
 }

@@ -67,8 +67,10 @@ type FlowKey = (IpAddress, u16, u16);
 
 struct Flow {
     initial_sequence: u32,
-    /// One past the highest sequence number sent, counted from the initial one.
-    sent: u32,
+    /// Where the latest segment began. Positions count from 2^32 at the SYN, and never wrap.
+    latest: u64,
+    /// A set, since two processors can reorder a flow before it reaches the link.
+    sent: RangeSet,
     multipath: bool,
     established: bool,
     mapping: Option<Mapping>,
@@ -104,7 +106,8 @@ impl Meter {
             }
             let flow = Flow {
                 initial_sequence: sequence,
-                sent: 1,
+                latest: 1 << 32,
+                sent: RangeSet::default(),
                 multipath: has_mptcp,
                 established: false,
                 mapping: None,
@@ -121,25 +124,29 @@ impl Meter {
         }
         flow.mapping = options.find_map(dss_mapping).or(flow.mapping);
 
-        let length = tcp.payload().len() as u32;
-        let end = sequence
-            .wrapping_sub(flow.initial_sequence)
-            .wrapping_add(length);
-        let fresh = (end.wrapping_sub(flow.sent).cast_signed().max(0) as u32).min(length);
-        traffic.retransmitted += u64::from(length - fresh);
+        let length = tcp.payload().len() as u64;
+        if length == 0 {
+            return;
+        }
+        let relative = sequence.wrapping_sub(flow.initial_sequence);
+        let step = relative.wrapping_sub(flow.latest as u32).cast_signed();
+        flow.latest = flow.latest.saturating_add_signed(step.into());
+        let resent = flow.sent.insert(flow.latest..flow.latest + length);
+        let fresh = length - resent;
+        traffic.retransmitted += resent;
         if fresh == 0 {
             return;
         }
-        flow.sent = end;
         if !flow.multipath {
-            traffic.plain += u64::from(fresh);
+            traffic.plain += fresh;
             return;
         }
-        traffic.multipath += u64::from(fresh);
+        traffic.multipath += fresh;
         if let Some(mapping) = flow.mapping {
-            let start = u64::from(end.wrapping_sub(fresh).wrapping_add(mapping.to_data));
-            traffic.duplicate += self.sent_data.insert(start..start + u64::from(fresh));
-            traffic.checksummed += u64::from(mapping.checksummed) * u64::from(fresh);
+            let start = u64::from(relative.wrapping_add(mapping.to_data));
+            let seen = self.sent_data.insert(start..start + length);
+            traffic.duplicate += seen.saturating_sub(resent);
+            traffic.checksummed += u64::from(mapping.checksummed) * fresh;
         }
     }
 }
@@ -264,7 +271,8 @@ mod tests {
             segment(1, false, 0, &mapping(0, 1), 100),
             segment(1, false, 0, &mapping(0, 1), 100),
             segment(2, false, 501, &mapping(70, 1), 100),
-            segment(3, false, 1, &[], 7),
+            segment(3, false, 5, &[], 3),
+            segment(3, false, 1, &[], 4),
         ] {
             meter.count(&packet, &mut traffic);
         }

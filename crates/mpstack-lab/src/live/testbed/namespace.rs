@@ -9,6 +9,7 @@ use std::thread;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, setns, unshare};
+use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::{Pid, gettid};
 
 use super::process::Process;
@@ -53,6 +54,8 @@ impl Namespace {
         thread::Builder::new()
             .name("namespace".into())
             .spawn(move || {
+                // Programs inherit this thread's mask, and some wait for their own children.
+                let _ = SigSet::from(Signal::SIGCHLD).thread_unblock();
                 let handle = move_in().and_then(|()| Ok(File::open("/proc/thread-self/ns/net")?));
                 let _ = report.send((gettid(), handle));
                 jobs.into_iter().for_each(|job| job());

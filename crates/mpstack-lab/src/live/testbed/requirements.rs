@@ -11,6 +11,7 @@ use std::thread;
 use anyhow::{Context, Result, anyhow, ensure};
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::{SigSet, Signal};
 
 /// Marks the copy of this process that runs in a user namespace, so that it starts no third.
 const INSIDE: &str = "MPSTACK_LAB_USER_NAMESPACE";
@@ -69,6 +70,9 @@ pub fn raise_descriptor_limit() -> Result<()> {
 /// If the body fails.
 pub fn live_test(body: impl FnOnce() -> Result<()>) {
     super::process::IS_TEST.store(true, std::sync::atomic::Ordering::Relaxed);
+    // When another test's program exits, SIGCHLD may wake any thread that has not blocked it, and a
+    // socket call with a timeout then fails with EINTR (signal(7)).
+    let _ = SigSet::from(Signal::SIGCHLD).thread_block();
     match privileged_copy() {
         Ok(None) => body().unwrap_or_else(|error| panic!("{error:?}")),
         Ok(Some(mut copy)) => {
