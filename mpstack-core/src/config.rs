@@ -94,6 +94,7 @@ pub struct ConnectionConfig {
     pub(crate) send_buffer: Option<u64>,
     pub(crate) receive_buffer: Option<u64>,
     pub(crate) max_subflows: usize,
+    pub(crate) join_delay: Duration,
     pub(crate) idle_restart: IdleRestart,
     pub(crate) pacing: bool,
     pub(crate) timeout: Duration,
@@ -117,6 +118,7 @@ impl Default for ConnectionConfig {
             send_buffer: None,
             receive_buffer: None,
             max_subflows: MAX_PATHS,
+            join_delay: Duration::ZERO,
             idle_restart: IdleRestart::default(),
             pacing: true,
             timeout: Duration::from_secs(120),
@@ -209,6 +211,13 @@ impl ConnectionConfig {
     /// The most subflows at a time, from 1 to the default of 8.
     pub fn max_subflows(mut self, count: usize) -> Self {
         self.max_subflows = count.clamp(1, MAX_PATHS);
+        self
+    }
+
+    /// Opens further subflows only this long after the first SYN, up to 1 s, or once 14 kB have been
+    /// carried. That spares short connections their joins (RFC 8684 3.9.2). By default none wait.
+    pub fn join_delay(mut self, delay: Duration) -> Self {
+        self.join_delay = delay.min(Duration::from_secs(1));
         self
     }
 

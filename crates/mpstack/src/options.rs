@@ -8,6 +8,9 @@ use mpstack_sched::SchedulerFactory;
 
 use crate::canonical;
 
+/// Beyond a LAN the first handshake takes longer than this, so only nearby connections wait.
+const JOIN_DELAY: Duration = Duration::from_millis(10);
+
 /// The settings of one connection, or of all that a listener accepts.
 ///
 /// ```
@@ -29,7 +32,7 @@ pub struct Options {
 impl Default for Options {
     fn default() -> Self {
         let options = Self {
-            config: ConnectionConfig::default(),
+            config: ConnectionConfig::default().join_delay(JOIN_DELAY),
             reads_local_queue: false,
         };
         options.scheduler(SchedulerFactory::default())

@@ -101,7 +101,7 @@ impl Connection {
         let mut connection = Self::new(now, host, id, Role::Client, tuple, offer, config);
         connection.race = Some(Box::new(Race::new(remote)));
         connection.send_syn(now, host, tuple, offers_mptcp);
-        connection.manager.on_first_syn(now);
+        (connection.manager).on_first_syn(now, connection.config.join_delay);
         connection
     }
 

@@ -23,9 +23,7 @@ const REPLACE_AFTER: Duration = Duration::from_millis(500);
 const REPLACE_ANSWERING_AFTER: Duration = Duration::from_secs(3);
 /// A connection that has carried nothing for this long tries a dead path only at the keepalive interval.
 const IDLE_AFTER: Duration = Duration::from_secs(10);
-/// RFC 8684 3.9.2: a short connection ends before a join could help it. So joins wait until this
-/// long after the first SYN, or until this much was carried. Beyond a LAN the handshake takes longer.
-const JOIN_DELAY: Duration = Duration::from_millis(10);
+/// A connection that has carried an initial window (RFC 6928) is not short, and may join at once.
 const JOIN_BYTES: u64 = 14_000;
 const PORT_RETRY_DELAY: Duration = Duration::from_secs(1);
 
@@ -103,8 +101,8 @@ impl PathManager {
         self.review_at = at;
     }
 
-    pub fn on_first_syn(&mut self, now: Instant) {
-        self.joins_at = Some(now + JOIN_DELAY);
+    pub fn on_first_syn(&mut self, now: Instant, join_delay: Duration) {
+        self.joins_at = Some(now + join_delay);
         self.review_by(now);
     }
 

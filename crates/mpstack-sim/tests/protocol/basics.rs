@@ -1,6 +1,6 @@
 //! Opening connections and moving data on clean paths.
 
-use mpstack_core::{CongestionControl, StreamError};
+use mpstack_core::{CongestionControl, ConnectionConfig, StreamError};
 use mpstack_sched::SchedulerKind;
 use mpstack_sim::{MptcpOption, Network, Path, Side};
 
@@ -49,7 +49,10 @@ fn both_paths_carry_data_in_every_family_with_and_without_checksums() -> Outcome
 fn on_near_paths_a_connection_joins_only_once_it_has_lasted_or_grown() -> Outcome {
     for (bytes, wait, subflows) in [(200, 2, 1), (200, 12, 2), (20_000, 2, 2)] {
         let near = Path::new(1000.0, std::time::Duration::from_micros(200));
-        let mut net = Network::builder().paths([near.clone(), near]).build();
+        let mut net = Network::builder()
+            .paths([near.clone(), near])
+            .config(ConnectionConfig::default().join_delay(ms(10)))
+            .build();
         let (client, _) = net.connect()?;
         net.transfer(client, bytes)?;
         net.run_for(ms(wait))?;

@@ -58,11 +58,6 @@ mod tests {
 
     const HEAD: &[u8] = b"HTTP/1.1 200 OK\r\nContent-Length: 60\r\n\r\n";
 
-    /// As in the tunnel, for up to one record.
-    fn sealed_size(size: u64) -> u64 {
-        size + 18
-    }
-
     fn sizes(request: &[u8], reads: &[&[u8]], wire_size: fn(u64) -> u64) -> Vec<u64> {
         let (mut declarer, mut sizes) = (Declarer::default(), Vec::new());
         declarer.inbound(request);
@@ -90,11 +85,11 @@ mod tests {
     }
 
     #[test]
-    fn sizes_include_the_tunnels_overhead() {
+    fn sizes_are_those_on_the_wire() {
         let head = b"HTTP/1.1 200 OK\r\nContent-Length: 40000\r\n\r\n";
         assert_eq!(
-            sizes(b"GET / HTTP/1.1\r\n\r\n", &[head], sealed_size),
-            [42 + 40_000 + 3 * 18]
+            sizes(b"GET / HTTP/1.1\r\n\r\n", &[head], |size| 2 * size),
+            [2 * (42 + 40_000)]
         );
     }
 }
