@@ -69,7 +69,7 @@ fn as_datagram(endpoint: &mut Endpoint, now: Instant, datagram: &[u8]) -> Option
         _ => {
             let quote = datagram.first_chunk()?;
             ends.explain(Cause::PortClosed, quote, remote, &mut packet)?;
-            assert!(Segment::parse(&packet)?.has(Segment::RST));
+            assert!(Segment::parse(&packet).is_some_and(|reset| reset.has(Segment::RST)));
             endpoint.handle_peer_gone(now, &packet);
             return Some(());
         }

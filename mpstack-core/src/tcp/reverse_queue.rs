@@ -18,8 +18,9 @@ pub(crate) struct ReverseQueue {
     lowest: Option<[u32; 2]>,
     epoch_started: Instant,
     latest: Duration,
-    /// RFC 7323 5.4 allows other ticks than a millisecond, and then the estimate runs away.
-    is_unusable: bool,
+    /// Epochs for which the estimate is ignored. RFC 7323 5.4 allows other ticks than a
+    /// millisecond, and then it keeps running away. After a step of the peer's clock it recovers.
+    unusable_epochs: u8,
 }
 
 impl ReverseQueue {
@@ -39,6 +40,7 @@ impl ReverseQueue {
         };
         if age >= EPOCH {
             self.epoch_started = now;
+            self.unusable_epochs = self.unusable_epochs.saturating_sub(1);
         }
         if above(lowest[0]) < 0 {
             lowest[0] = transit;
@@ -51,10 +53,12 @@ impl ReverseQueue {
     /// The latest segment's queueing, given the round trip that it completed.
     pub fn within(&mut self, rtt: Duration) -> Duration {
         // Clocks that drift apart stay within the margin.
-        self.is_unusable |= self.latest > rtt + Duration::from_millis(10);
-        match self.is_unusable {
-            true => Duration::ZERO,
-            false => self.latest.min(rtt),
+        if self.latest > rtt + Duration::from_millis(10) {
+            self.unusable_epochs = 2;
+        }
+        match self.unusable_epochs {
+            0 => self.latest.min(rtt),
+            _ => Duration::ZERO,
         }
     }
 }
@@ -79,9 +83,21 @@ mod tests {
     #[test]
     fn a_slower_clock_is_not_taken_for_a_queue() {
         let mut queue = ReverseQueue::default();
-        for tick in 0..50 {
+        for tick in 0..12_000 {
             queue.on_timestamp(Instant::ZERO + ms(10 * tick), tick as u32);
+            assert!(queue.within(ms(60)).is_zero() || tick < 10);
         }
-        assert_eq!(queue.within(ms(60)), Duration::ZERO);
+    }
+
+    #[test]
+    fn a_queue_shows_again_after_the_clock_has_stepped() {
+        let mut queue = ReverseQueue::default();
+        queue.on_timestamp(Instant::ZERO, 5000);
+        for second in 1..=90 {
+            queue.on_timestamp(Instant::ZERO + ms(1000 * second), 1000 * second as u32);
+            assert_eq!(queue.within(ms(60)), Duration::ZERO);
+        }
+        queue.on_timestamp(Instant::ZERO + ms(91_031), 91_000);
+        assert_eq!(queue.within(ms(60)), ms(30));
     }
 }
