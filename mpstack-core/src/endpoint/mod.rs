@@ -1,5 +1,6 @@
 //! One host: its listeners, addresses and connections, and the loop that drives them.
 
+mod census;
 mod connections;
 mod cookies;
 mod demux;
@@ -11,14 +12,15 @@ use std::task::Waker;
 
 use mpstack_sched::{Instant, SchedulerFactory};
 
+use self::census::Census;
 use self::connections::Connections;
 use crate::config::destination;
 use crate::connection::Connection;
 use crate::host::Host;
 use crate::transmit::Outgoing;
 use crate::{
-    AddressStats, ConnectionConfig, ConnectionId, Counters, EndpointConfig, Event, Health,
-    LocalAddress, OpenError, Stream, Transmit,
+    AddressStats, ConnectionConfig, ConnectionId, Counters, EndpointConfig, Event, LocalAddress,
+    OpenError, Stream, Transmit,
 };
 
 /// All of one host's TCP and MPTCP state.
@@ -229,31 +231,14 @@ impl Endpoint {
 
     /// Every local address, in the order in which they were added. It visits every connection.
     pub fn address_stats(&self, _now: Instant) -> Vec<AddressStats> {
-        let mut stats = self.host.paths.addresses.stats();
-        for address in &mut stats {
-            let blamed_for = self.host.paths.addresses.blamed_for(address.ip);
-            let mut works_elsewhere = false;
-            for connection in self.connections.iter() {
-                let own = (connection.subflows.iter())
-                    .filter(|subflow| subflow.path().local == address.ip);
-                for subflow in own.filter(|subflow| subflow.slot.is_some()) {
-                    address.subflows += 1;
-                    works_elsewhere |= connection.is_multipath()
-                        && subflow.is_working()
-                        && blamed_for.is_some_and(|remote| remote != subflow.tcb.tuple.remote);
-                }
-            }
-            if works_elsewhere {
-                address.health = Health::Up;
-            } else if address.subflows == 0
-                && matches!(address.health, Health::Up | Health::Unknown)
-            {
-                let mut reasons = self.connections.iter();
-                let reason =
-                    reasons.find_map(|connection| connection.why_unused(&self.host, address.ip));
-                address.health = reason.unwrap_or(address.health);
+        let stats = self.host.paths.addresses.stats().into_iter();
+        let mut all = Vec::from_iter(stats.map(|stats| Census::new(&self.host, stats)));
+        // One pass, since each connection costs a trip to memory.
+        for connection in self.connections.iter() {
+            for census in &mut all {
+                census.count(&self.host, connection);
             }
         }
-        stats
+        all.into_iter().map(Census::finish).collect()
     }
 }

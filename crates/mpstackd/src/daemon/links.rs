@@ -10,7 +10,8 @@ use crate::admin::{PathStatus, Source};
 
 /// A link also looks silent when the server is down, which the monitor takes this long to find out.
 const SILENCE_SETTLES: Duration = Duration::from_secs(3);
-const REVIEW_INTERVAL: Duration = Duration::from_millis(500);
+/// Each review visits every connection.
+const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 struct LinkLog {
