@@ -86,6 +86,7 @@ pub struct ConnectionConfig {
     pub(crate) scheduler: SchedulerFactory,
     pub(crate) congestion_control: CongestionControl,
     pub(crate) group: Option<Group>,
+    pub(crate) is_group_pending: bool,
     pub(crate) priority: Priority,
     pub(crate) controller: Option<ControllerFactory>,
     pub(crate) multipath: bool,
@@ -110,6 +111,7 @@ impl Default for ConnectionConfig {
             scheduler: SchedulerFactory::default(),
             congestion_control: CongestionControl::default(),
             group: None,
+            is_group_pending: false,
             priority: Priority::default(),
             controller: None,
             multipath: true,
@@ -174,6 +176,14 @@ impl ConnectionConfig {
     /// controller of its own on each.
     pub fn group(mut self, group: Group) -> Self {
         self.group = Some(group);
+        self
+    }
+
+    /// For a server that will call [`Stream::set_group`](crate::Stream::set_group). Until then the
+    /// connection offers only a small window, since it could not take back one that is past that
+    /// group's limit.
+    pub fn group_pending(mut self, is_pending: bool) -> Self {
+        self.is_group_pending = is_pending;
         self
     }
 

@@ -19,6 +19,9 @@ const GROUP_DIVISOR: u64 = 3;
 /// otherwise one in [`SPARE_DIVISOR`].
 const NEED_DIVISOR: u64 = 2;
 const SPARE_DIVISOR: u64 = 16;
+/// An idle connection keeps its window for ever, so a window's spare part also falls with their
+/// number. A fixed part would let two hundred of them take all there is.
+const SPARE_DIVISOR_PER_WINDOW: u64 = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Buffer {
@@ -52,8 +55,8 @@ impl Loan {
 #[derive(Clone, Copy, Debug, Default)]
 struct Account {
     lent: u64,
-    /// Its connections that have borrowed for their send buffer.
-    senders: u64,
+    /// Its connections that have borrowed for each kind of buffer.
+    borrowers: [u64; 2],
 }
 
 #[derive(Debug)]
@@ -89,7 +92,11 @@ impl Memory {
 
     /// The connections of the group that have much to send, this one included.
     pub fn senders(&self, loan: &Loan) -> u64 {
-        self.account(loan).senders + u64::from(loan.bytes[Buffer::Send as usize] == 0)
+        self.borrowers(loan, Buffer::Send)
+    }
+
+    fn borrowers(&self, loan: &Loan, buffer: Buffer) -> u64 {
+        self.account(loan).borrowers[buffer as usize] + u64::from(loan.bytes[buffer as usize] == 0)
     }
 
     /// How large the buffer may be now.
@@ -100,7 +107,18 @@ impl Memory {
         let free = (self.limit.saturating_sub(self.lent - own))
             .min(group_limit.map_or(u64::MAX, |limit| limit.saturating_sub(group)));
         let for_need = free.saturating_sub(group / GROUP_DIVISOR) / NEED_DIVISOR;
-        let spare = free.saturating_sub(2 * group) / SPARE_DIVISOR;
+        // A connection without a group may yet join any, and bring its window along.
+        let rivals = match loan.group {
+            Some(_) => group,
+            None => self.lent - own,
+        };
+        let divisor = match buffer {
+            Buffer::Send => SPARE_DIVISOR,
+            Buffer::Receive => {
+                SPARE_DIVISOR.max(SPARE_DIVISOR_PER_WINDOW * self.borrowers(loan, buffer))
+            }
+        };
+        let spare = free.saturating_sub(2 * rivals) / divisor;
         let needed = claim.needed.min(GUARANTEED_BUFFER + for_need);
         claim.wanted.min(needed.max(GUARANTEED_BUFFER + spare))
     }
@@ -115,9 +133,8 @@ impl Memory {
         self.lent = self.lent + after - before;
         let account = self.accounts.entry(loan.account()).or_default();
         account.lent = account.lent + after - before;
-        if buffer == Buffer::Send {
-            account.senders = account.senders + u64::from(after > 0) - u64::from(before > 0);
-        }
+        let borrowers = &mut account.borrowers[buffer as usize];
+        *borrowers = *borrowers + u64::from(after > 0) - u64::from(before > 0);
         if account.lent == 0 {
             self.accounts.remove(&loan.account());
         }
@@ -152,6 +169,32 @@ mod tests {
         let size = memory.allow(&loan, Buffer::Receive, Claim { needed, wanted });
         memory.record(&mut loan, Buffer::Receive, size);
         (loan, size)
+    }
+
+    #[test]
+    fn idle_connections_leave_room_for_a_newcomers_object() {
+        let (mut memory, group) = (Memory::new(1 << 30), Group::new());
+        let mut idle: Vec<_> = (0..10_000)
+            .map(|_| borrow(&mut memory, &group, 0))
+            .collect();
+        assert!(idle[300].1 > 150_000, "{}", idle[300].1);
+
+        let (sender, _) = idle.pop().unwrap();
+        let (needed, wanted) = (0, 1 << 20);
+        let buffer = memory.allow(&sender, Buffer::Send, Claim { needed, wanted });
+        assert_eq!(buffer, wanted);
+    }
+
+    #[test]
+    fn windows_offered_before_their_group_is_known_keep_to_its_part() {
+        let (mut memory, group) = (Memory::new(LIMIT as usize), Group::new());
+        for _ in 0..1000 {
+            let (mut loan, needed, wanted) = (Loan::default(), 0, 2 << 20);
+            let size = memory.allow(&loan, Buffer::Receive, Claim { needed, wanted });
+            memory.record(&mut loan, Buffer::Receive, size);
+            memory.transfer(&mut loan, &group);
+        }
+        assert!(memory.lent <= LIMIT / 3, "{}", memory.lent);
     }
 
     #[test]

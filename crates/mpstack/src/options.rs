@@ -62,6 +62,13 @@ impl Options {
         self.with(|config| config.group(group))
     }
 
+    /// For a listener whose streams get their group later, once the client is known. Until then a
+    /// stream offers only a small window, since it could not take back one that is past that
+    /// group's [limit](Group::limit_memory).
+    pub fn group_pending(self, is_pending: bool) -> Self {
+        self.with(|config| config.group_pending(is_pending))
+    }
+
     /// Its priority on the paths that it shares with its [`group`](Self::group).
     pub fn priority(self, priority: Priority) -> Self {
         self.with(|config| config.priority(priority))

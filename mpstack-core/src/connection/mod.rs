@@ -44,7 +44,7 @@ use self::planning::Planning;
 use self::sounding::Sounding;
 use crate::congestion::{Flow, PathKey};
 use crate::host::Host;
-use crate::memory::{Buffer, Loan, Memory};
+use crate::memory::{Buffer, GUARANTEED_BUFFER, Loan, Memory};
 use crate::path::{PathManager, Race, Signals};
 use crate::subflow::{Stage, Subflow, SubflowId, Subflows};
 use crate::wire::FourTuple;
@@ -211,6 +211,9 @@ impl Connection {
         if self.phase == Phase::Opening {
             // A SYN can offer no more (RFC 7323 2.2), and a flood of them should borrow little.
             size = size.min(u16::MAX.into());
+        }
+        if self.config.is_group_pending && self.config.group.is_none() {
+            size = size.min(GUARANTEED_BUFFER);
         }
         self.inbound.open_window(size);
         self.record_memory(memory);

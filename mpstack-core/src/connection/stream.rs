@@ -229,6 +229,7 @@ impl Stream<'_> {
         let connection = &mut *self.connection;
         Arc::make_mut(&mut connection.config).group = Some(group.clone());
         self.host.memory.transfer(&mut connection.loan, group);
+        connection.open_window(&mut self.host.memory);
         connection.share_paths(self.now, self.host);
         connection.planning.is_stale = true;
     }

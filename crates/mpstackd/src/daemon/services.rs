@@ -197,8 +197,10 @@ impl Services {
         Ok(listener)
     }
 
+    /// Its connections get a group once their client is known.
     async fn listen_multipath(&mut self, name: &str, address: LocalAddress) -> Result<Listener> {
-        let listener = self.shared.stack.listen(address.0).await;
+        let options = self.shared.stack.options().group_pending(true);
+        let listener = self.shared.stack.listen_with(address.0, options).await;
         let listener = listener.with_context(|| cannot_listen(name, address))?;
         self.note(name, listener.local_addr());
         Ok(listener)

@@ -167,3 +167,22 @@ fn one_clients_stopped_readers_neither_pass_the_limit_nor_slow_another() -> Outc
     assert!(mbit > 0.9 * payload(100.0), "{mbit}");
     Ok(())
 }
+
+#[test]
+fn idle_connections_that_join_a_limited_group_late_leave_it_room_to_send() -> Outcome {
+    let mut net = Network::builder().path(Path::new(100.0, ms(40))).build();
+    let (port, group) = (net.open_port(config().group_pending(true))?, Group::new());
+    group.limit_memory(Some(16 * MB as usize));
+    let mut readers = Vec::new();
+    for _ in 0..40 {
+        let (reader, writer) = net.connect_from(0, port, config())?;
+        net.run_for(ms(100))?;
+        net.stream(writer).unwrap().set_group(&group);
+        readers.push(reader);
+    }
+    net.send(readers[39].peer(), ENDLESS);
+    net.run_for(secs(2))?;
+    let mbit = mbit_over(&mut net, readers[39], secs(2))?;
+    assert!(mbit > 0.9 * payload(100.0), "{mbit}");
+    Ok(())
+}
