@@ -11,8 +11,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use criterion::{Criterion, criterion_group, criterion_main};
 use mpstack_core::{
-    Checksum, ConnectionConfig, ConnectionId, Endpoint, EndpointConfig, Event, Instant,
-    LocalAddress,
+    Checksum, CongestionControl, ConnectionConfig, ConnectionId, Endpoint, EndpointConfig, Event,
+    Instant, LocalAddress,
 };
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -35,7 +35,7 @@ struct Rig {
 }
 
 /// The paths and the receiver. Data arrives at once, and the ACKs are delayed by the whole round
-/// trip and the wait at the bottleneck. The sender cannot tell the difference, and the benchmark
+/// trip and the wait at the bottleneck. BBR cannot tell the difference, and the benchmark
 /// need not store data packets.
 struct FarEnd {
     receiver: Endpoint,
@@ -54,7 +54,9 @@ impl Rig {
         let now = Instant::ZERO;
         // A hole holds the stream up for some round trips, which the buffers must cover.
         let buffer = 6 * 2 * 1500 * rtt.div_duration_f64(PACKET_TIME) as usize;
+        // `lowq` would see from the timestamps that only the ACKs queue here, and fill the buffer.
         let config = ConnectionConfig::default()
+            .congestion_control(CongestionControl::Bbr)
             .send_buffer(buffer)
             .receive_buffer(buffer);
         let mut receiver = Endpoint::new(EndpointConfig::default(), [1; 32]);
