@@ -119,6 +119,11 @@ impl AddressPlan {
         block(self.address(family, 0), SLOT_BITS)
     }
 
+    #[cfg(target_os = "linux")]
+    pub(crate) fn contains(self, ip: IpAddr) -> bool {
+        self.network(Family::of(ip)).contains(&ip)
+    }
+
     /// The half of the block that lanes use.
     #[cfg(target_os = "linux")]
     pub(crate) fn lane_network(self, family: Family) -> IpNet {

@@ -12,7 +12,6 @@ use std::os::fd::{AsFd, BorrowedFd};
 use smoltcp::wire::{IpProtocol, Ipv4Packet, Ipv6Packet, TcpPacket};
 
 use crate::AddressPlan;
-use crate::addresses::Family;
 use crate::netlink::{Conntrack, PacketLog};
 
 /// Log groups to choose from: twice as many as there can be stacks, and far from ulogd's.
@@ -50,8 +49,7 @@ impl Gate {
     /// Conntrack has checked its checksum, which is to be trusted.
     pub fn receive(&mut self, mut deliver: impl FnMut(&[u8])) -> io::Result<()> {
         self.log.receive(|prefix, packet| {
-            let is_ours = |ip: &IpAddr| self.plan.network(Family::of(*ip)).contains(ip);
-            let Some(private) = prefix.parse().ok().filter(is_ours) else {
+            let Some(private) = prefix.parse().ok().filter(|&ip| self.plan.contains(ip)) else {
                 return;
             };
             let mut packet = packet.to_vec();

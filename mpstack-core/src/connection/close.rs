@@ -14,7 +14,7 @@ use crate::{Event, PathChange, StreamError};
 
 /// How long a connection waits for a new subflow after the peer's side ended the last one.
 const REJOIN_GRACE: Duration = Duration::from_secs(5);
-/// How long the peer is in doubt after one of its sockets closed: enough for a slow path's probes
+/// How long the peer is in doubt after a sign of its death: enough for a slow path's probes
 /// to go unanswered.
 const DOUBT: Duration = Duration::from_secs(10);
 
@@ -126,6 +126,22 @@ impl Connection {
         }
         self.on_paths_changed(now);
         self.check_last_subflow(now, host, id, ending);
+        if self.is_unknown_to_server(id, ending) {
+            self.doubt_peer(now);
+        }
+    }
+
+    /// Whether the server refused a join for its token (RFC 8684 3.2), on a path that has worked,
+    /// and no subflow shows otherwise. After a restart the silent ones may never draw a reset:
+    /// their links may be down, and a firewall drops what belongs to no connection that it knows.
+    fn is_unknown_to_server(&self, ended: SubflowId, ending: Ending) -> bool {
+        let path = self.subflows[ended].path();
+        let reason = Some(reason::MPTCP_ERROR);
+        self.role == Role::Client
+            && ending == Ending::Refused { reason }
+            && !self.subflows.any_works()
+            && (self.manager.attempts.believes_refusal(path)
+                || self.subflows.ready().any(|old| old.path() == path))
     }
 
     /// A connection outlives its subflows, so that a new one can take over (RFC 8684 3.3.3).
@@ -176,8 +192,8 @@ impl Connection {
         }
     }
 
-    /// One of the peer's sockets has closed. If its process died, the other paths may never say so:
-    /// a host sends ICMP errors by its default route, whichever uplink provoked them.
+    /// One path shows signs that the peer's process died. The others may never say so: a host sends
+    /// ICMP errors by its default route, whichever uplink provoked them.
     pub(crate) fn doubt_peer(&mut self, now: Instant) {
         if !self.is_open() {
             return;

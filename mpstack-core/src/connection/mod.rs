@@ -93,7 +93,7 @@ pub(crate) struct Connection {
     metered_ids: Option<Box<[u8]>>,
     /// When the connection fails, and how, unless a subflow works by then.
     give_up: Option<(Instant, StreamError)>,
-    /// Until then the peer is presumed dead once no subflow works, because one of its sockets closed.
+    /// Until then the peer is presumed dead once no subflow works.
     peer_in_doubt_until: Instant,
     last_data_at: Instant,
     reader_waits: bool,

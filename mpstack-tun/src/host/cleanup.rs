@@ -8,7 +8,7 @@ use super::locks::Lock;
 use super::routing::Routing;
 use super::sysctls::{self, Original};
 use crate::addresses::{NAME_PREFIX, SLOTS, slot_of_table};
-use crate::netlink::Netlink;
+use crate::netlink::{Conntrack, Netlink};
 use crate::nft::{self, Chain};
 use crate::{AddressPlan, Snapshot};
 
@@ -23,13 +23,53 @@ pub(super) fn remove(slot: u8, record: &[Original], netlink: &mut Netlink) -> io
         .and(nft::apply(&firewall::removal(AddressPlan { slot })))
 }
 
-/// Cleans up after stacks that ended without doing so. Needs the set-up lock.
-pub(super) fn remove_leftovers(chains: &[Chain], netlink: &mut Netlink) -> io::Result<()> {
-    for slot in abandoned_slots(chains, netlink)? {
+/// Cleans up after stacks that ended without doing so, and returns their slots. Needs the set-up lock.
+pub(super) fn remove_leftovers(chains: &[Chain], netlink: &mut Netlink) -> io::Result<Vec<u8>> {
+    let slots = abandoned_slots(chains, netlink)?;
+    for &slot in &slots {
         tracing::info!("removing the routes and rules that a killed process left");
         remove(slot, &record_of(chains, |owner| owner == slot), netlink)?;
     }
-    Ok(())
+    Ok(slots)
+}
+
+/// Ends the translations to the addresses of `slots`, which no stack has any more. Each packet
+/// renews its translation, so a peer would send into the void and never draw a reset.
+pub(super) fn forget_translations(slots: &[u8]) {
+    if slots.is_empty() {
+        return;
+    }
+    let is_dead = |ip| slots.iter().any(|&slot| AddressPlan { slot }.contains(ip));
+    if let Err(error) = Conntrack::open().and_then(|mut table| table.forget(is_dead)) {
+        tracing::debug!("cannot remove old conntrack entries: {error}");
+    }
+}
+
+/// The slots of the other stacks in the namespace, any of which may be killed. One may be dying
+/// already: a supervisor that does not wait starts its successor before the slot is free.
+#[derive(Debug)]
+pub(super) struct Neighbours {
+    own: u8,
+    slots: BTreeSet<u8>,
+}
+
+impl Neighbours {
+    pub(super) fn new(own: u8, slots: impl Iterator<Item = u8>) -> Self {
+        let slots = slots.filter(|&slot| slot != own).collect();
+        Self { own, slots }
+    }
+
+    /// Cleans up after those whose devices have gone since the last look, if they have ended.
+    pub(super) fn review(&mut self, host: &Snapshot, netlink: &mut Netlink) -> io::Result<()> {
+        let has_device = |&slot: &u8| host.link_named(&AddressPlan { slot }.name()).is_some();
+        let before = std::mem::replace(self, Self::new(self.own, (0..SLOTS).filter(has_device)));
+        let gone = before.slots.difference(&self.slots);
+        if gone.filter(|&&slot| Lock::frees_up(slot)).count() > 0 {
+            let _setup = Lock::setup()?;
+            forget_translations(&remove_leftovers(&nft::chains()?, netlink)?);
+        }
+        Ok(())
+    }
 }
 
 /// The slots that have a table, route or rule but no running stack.

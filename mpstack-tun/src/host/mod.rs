@@ -23,6 +23,7 @@ use crate::error::Context;
 use crate::netlink::Netlink;
 use crate::{AddressPlan, Finding, Lane, Queue, Snapshot, nft, procfs};
 use capture::Capture;
+use cleanup::Neighbours;
 pub(crate) use cleanup::abandoned_slots;
 use interception::Interception;
 use locks::Lock;
@@ -44,6 +45,7 @@ pub struct Host {
     plan: AddressPlan,
     /// `None` once the host is restored.
     slot_lock: Option<Lock>,
+    neighbours: Neighbours,
     netlink: Netlink,
     /// The families that the device carries, once there is one.
     device: Option<&'static [Family]>,
@@ -68,20 +70,25 @@ impl Host {
         let _setup = Lock::setup()?;
         let mut netlink = Netlink::open()?;
         let chains = nft::chains()?;
-        cleanup::remove_leftovers(&chains, &mut netlink)?;
+        let mut removed = cleanup::remove_leftovers(&chains, &mut netlink)?;
         let snapshot = Snapshot::take()?;
         for slot in 0..SLOTS {
             let plan = AddressPlan { slot };
-            let is_ours = |ip| plan.network(Family::of(ip)).contains(&ip);
+            let is_ours = |ip| plan.contains(ip);
             if snapshot.link_named(&plan.name()).is_some() || snapshot.addresses().any(is_ours) {
                 continue;
             }
             let Some(lock) = Lock::slot(slot)? else {
                 continue;
             };
+            // Translations into our own slot stay: they bring us the packets to answer with resets.
+            removed.retain(|&old| old != slot);
+            cleanup::forget_translations(&removed);
+            let owners = chains.iter().filter_map(cleanup::owner);
             return Ok(Self {
                 plan,
                 slot_lock: Some(lock),
+                neighbours: Neighbours::new(slot, owners.filter(|old| !removed.contains(old))),
                 netlink,
                 device: None,
                 lanes: Vec::new(),
@@ -139,7 +146,11 @@ impl Host {
         self.uplinks
             .retain(|&index| snapshot.links.iter().any(|link| link.index == index));
         self.uplinks.extend(lanes.iter().map(|lane| lane.link));
-        self.install(snapshot)
+        let installed = self.install(snapshot);
+        if let Err(error) = self.neighbours.review(snapshot, &mut self.netlink) {
+            tracing::warn!("cannot clean up after a killed process: {error}");
+        }
+        installed
     }
 
     /// Whether somebody has deleted the device, which cannot be repaired.
@@ -181,7 +192,10 @@ impl Host {
         // A stack that was killed meanwhile must not count as still needing a sysctl.
         let leftovers =
             nft::chains().and_then(|c| cleanup::remove_leftovers(&c, &mut self.netlink));
-        cleanup::remove(self.plan.slot, &self.record, &mut self.netlink).and(leftovers)
+        let removed = cleanup::remove(self.plan.slot, &self.record, &mut self.netlink);
+        let others = leftovers.as_deref().unwrap_or_default();
+        cleanup::forget_translations(&[others, &[self.plan.slot]].concat());
+        removed.and(leftovers.map(drop))
     }
 
     fn install(&mut self, snapshot: &Snapshot) -> io::Result<()> {

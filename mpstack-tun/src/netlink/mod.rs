@@ -134,6 +134,7 @@ pub fn parse_as_every_reply(datagram: &[u8]) -> usize {
             Rule::parse(payload).is_some(),
             queue_probe::parse_backlog(payload).is_some(),
             netfilter::parse_logged(payload).is_some(),
+            netfilter::Entry::parse(payload).is_some(),
         ]
     });
     readings.filter(|&worked| worked).count()

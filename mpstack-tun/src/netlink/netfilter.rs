@@ -1,4 +1,4 @@
-//! Two of netfilter's netlink services: logged packets, and new conntrack entries.
+//! Two of netfilter's netlink services: logged packets, and conntrack entries.
 //!
 //! The numbers are those of `linux/netfilter/nfnetlink_log.h` and `nfnetlink_conntrack.h`.
 
@@ -7,7 +7,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 
 use netlink_packet_core::{
-    DefaultNla, Emitable, NLA_F_NESTED, NLM_F_CREATE, NLM_F_EXCL, NetlinkSerializable,
+    DefaultNla, Emitable, NLA_F_NESTED, NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL, NetlinkSerializable,
 };
 use netlink_sys::protocols::NETLINK_NETFILTER;
 
@@ -15,12 +15,15 @@ use super::{Netlink, attribute, messages};
 use crate::sys;
 
 const CT_NEW: i32 = 0;
+const CT_GET: i32 = 1;
+const CT_DELETE: i32 = 2;
 const CT_GET_STATS: i32 = 5;
 const CTA_TUPLE_ORIG: u16 = 1;
 const CTA_TUPLE_REPLY: u16 = 2;
 const CTA_PROTOINFO: u16 = 4;
 const CTA_TIMEOUT: u16 = 7;
 const CTA_NAT_DST: u16 = 13;
+const CTA_ZONE: u16 = 18;
 const CTA_TUPLE_IP: u16 = 1;
 const CTA_TUPLE_PROTO: u16 = 2;
 const CTA_PROTO_NUM: u16 = 1;
@@ -149,7 +152,7 @@ impl AsFd for PacketLog {
     }
 }
 
-/// Adds entries to the kernel's table of connections.
+/// Edits the kernel's table of connections.
 #[derive(Debug)]
 pub(crate) struct Conntrack(Netlink);
 
@@ -202,5 +205,57 @@ impl Conntrack {
         ];
         let request = Request::new(libc::NFNL_SUBSYS_CTNETLINK, CT_NEW, family, 0, &entry);
         self.0.request(request, NLM_F_CREATE | NLM_F_EXCL, |_| {})
+    }
+
+    /// Deletes the entries that have an end at an address that `is_dead` picks.
+    pub(crate) fn forget(&mut self, is_dead: impl Fn(IpAddr) -> bool) -> io::Result<()> {
+        let subsystem = libc::NFNL_SUBSYS_CTNETLINK;
+        let mut deletions = Vec::new();
+        let all = Request::new(subsystem, CT_GET, libc::AF_UNSPEC, 0, &[]);
+        self.0.exchange(all, NLM_F_DUMP, |payload| {
+            let entry = Entry::parse(payload).filter(|e| e.ends.into_iter().any(&is_dead));
+            deletions
+                .extend(entry.map(|e| Request::new(subsystem, CT_DELETE, e.family, 0, &e.key)));
+        })?;
+        for deletion in deletions {
+            match self.0.request(deletion, 0, |_| {}) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                deleted => deleted?,
+            }
+        }
+        Ok(())
+    }
+}
+
+/// One connection in conntrack's table.
+pub(super) struct Entry {
+    family: i32,
+    /// The source of each direction, which is the address before any translation.
+    ends: [IpAddr; 2],
+    /// The attributes that name it.
+    key: Vec<Vec<u8>>,
+}
+
+impl Entry {
+    pub(super) fn parse(payload: &[u8]) -> Option<Self> {
+        let attributes = payload.get(HEADER_LEN..)?;
+        let original = attribute(attributes, CTA_TUPLE_ORIG)?;
+        let reply = attribute(attributes, CTA_TUPLE_REPLY)?;
+        let source = |tuple| {
+            let ips = attribute(tuple, CTA_TUPLE_IP)?;
+            match attribute(ips, IPV4_KINDS[0]) {
+                Some(ip) => ip.first_chunk::<4>().copied().map(IpAddr::from),
+                None => {
+                    (attribute(ips, IPV6_KINDS[0])?.first_chunk::<16>().copied()).map(IpAddr::from)
+                }
+            }
+        };
+        let mut key = vec![plain(CTA_TUPLE_ORIG | NLA_F_NESTED, original)];
+        key.extend(attribute(attributes, CTA_ZONE).map(|zone| plain(CTA_ZONE, zone)));
+        Some(Self {
+            family: payload[0].into(),
+            ends: [source(original)?, source(reply)?],
+            key,
+        })
     }
 }

@@ -1,8 +1,11 @@
 //! Links that go silent, and hosts that die.
 
-use mpstack_core::{Health, StreamError};
-use mpstack_sim::{Network, Side};
+use std::collections::HashSet;
 
+use mpstack_core::{Health, StreamError};
+use mpstack_sim::{MptcpOption, Network, Segment, Side, Wire};
+
+use crate::support::boxes::drop_if;
 use crate::support::*;
 
 #[test]
@@ -159,6 +162,59 @@ fn backup_carries_payload_only_while_the_other_link_is_down() -> Outcome {
         assert_eq!(on_backup(&net), before);
         wait_until_used(&mut net, A, sender.other(), ms(500))?;
     }
+    Ok(())
+}
+
+/// The old subflows draw no resets: a rebooted firewall drops their packets, or their link is down.
+#[test]
+fn refused_joins_tell_of_a_restart_that_silent_subflows_hide() -> Outcome {
+    let new_firewall = || {
+        let mut known = HashSet::new();
+        drop_if(move |segment, towards| {
+            if segment.has(Segment::SYN) {
+                known.insert(segment.source);
+            }
+            towards == Side::Server && !known.contains(&segment.source)
+        })
+    };
+    for cut in [None, Some(A), Some(B)] {
+        for sender in Side::BOTH {
+            let mut net = usual().build();
+            let (client, _) = net.establish()?;
+            net.send(client.at(sender), ENDLESS);
+            net.run_for(secs(2))?;
+            net.restart(Side::Server);
+            for path in [A, B] {
+                net.set_middlebox(path, new_firewall());
+            }
+            cut.into_iter().for_each(|path| net.cut(path));
+            net.run_until(secs(10), |net| net.status(client).closed)?;
+            assert_eq!(net.status(client).error, Some(StreamError::Reset));
+        }
+    }
+    Ok(())
+}
+
+/// A captive portal resets whatever it sees, which says nothing of the server.
+#[test]
+fn a_link_that_resets_joins_does_not_end_a_connection_whose_other_link_is_out() -> Outcome {
+    let mut net = usual().build();
+    let (client, server) = net.establish()?;
+    net.send(server, ENDLESS);
+    net.run_for(secs(2))?;
+    net.cut(B);
+    net.set_middlebox(A, |segment: Segment, wire: &mut Wire| {
+        if segment.has(Segment::SYN) && segment.mptcp(MptcpOption::Join).is_some() {
+            let flags = Segment::RST | Segment::ACK;
+            let mut reset = Segment::new(segment.destination, segment.source, flags);
+            reset.ack = segment.seq.wrapping_add(1);
+            wire.reply(reset);
+        }
+    });
+    net.run_for(secs(30))?;
+    net.mend(B);
+    wait_until_used(&mut net, B, Side::Client, secs(5))?;
+    assert_eq!(net.status(client).error, None);
     Ok(())
 }
 

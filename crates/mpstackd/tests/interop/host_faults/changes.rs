@@ -1,6 +1,8 @@
 //! The host changes under the daemon: its addresses, its links, and the daemon's own death.
 
 use std::io::{Read, Write};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -142,6 +144,48 @@ fn a_killed_daemon_restarts_without_help_and_old_flows_fail() {
                 })
             },
         )
+    });
+}
+
+/// A dying process frees its port before its device and its slot, so its successor takes another
+/// slot. Conntrack would go on leading the old subflows to the first, where nobody resets them.
+#[test]
+fn a_successor_that_starts_before_the_killed_server_is_gone_cleans_up_after_it() {
+    live_test(|| {
+        let pairings = [DAEMONS, (End::PlainTcp, End::Daemon)];
+        for_each(product(pairings, Family::ALL), |(pairing, family)| {
+            let setup = Setup {
+                family,
+                ..Setup::behind_nat(pairing)
+            };
+            setup.start()?.check(|rig| {
+                let web = rig.serve()?;
+                let upload = Transfer::upload_to(rig.http()?, &web)?;
+                upload.wait_for_more(1_000_000)?;
+                rig.server = None;
+                // These two stand in for what the dying process still holds.
+                let slot = SocketAddr::from_abstract_name("mpstack/0")?;
+                let lock = rig
+                    .bed
+                    .server()
+                    .enter(|| UnixDatagram::bind_addr(&slot))??;
+                rig.bed.server().ip("tuntap add mpstack0 mode tun")?;
+                rig.start_daemons()?;
+                rig.bed.server().ip("link delete mpstack0")?;
+                drop(lock);
+
+                eventually("the old flow to fail", || Ok(upload.has_ended()))?;
+                eventually("the old table to go", || {
+                    Ok(!rig
+                        .bed
+                        .server()
+                        .run("nft list tables")?
+                        .contains("mpstack0"))
+                })?;
+                rig.http()?.get(100_000)?;
+                Ok(())
+            })
+        })
     });
 }
 
