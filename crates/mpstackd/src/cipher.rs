@@ -32,13 +32,13 @@ impl datagram::Cipher for Cipher {
             Self::ChaCha => &CHACHA20_POLY1305,
         };
         let key = UnboundKey::new(algorithm, key).expect("their keys have 32 bytes");
-        Box::new(Key(LessSafeKey::new(key)))
+        Box::new(AeadKey(LessSafeKey::new(key)))
     }
 }
 
-struct Key(LessSafeKey);
+struct AeadKey(LessSafeKey);
 
-impl PacketKey for Key {
+impl PacketKey for AeadKey {
     fn seal(&self, nonce: [u8; 12], header: &[u8], payload: &mut [u8]) -> [u8; 16] {
         let nonce = Nonce::assume_unique_for_key(nonce);
         let tag = self

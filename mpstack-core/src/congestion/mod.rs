@@ -5,8 +5,8 @@
 //! numbers or packet formats.
 
 mod algorithms;
+mod classifier;
 mod fair_queue;
-mod flow;
 mod group;
 mod loss;
 mod pacer;
@@ -21,9 +21,9 @@ pub(crate) use algorithms::Sibling;
 pub use algorithms::{
     AckReport, CongestionControl, CongestionController, ControllerFactory, UnknownCongestionControl,
 };
+pub(crate) use classifier::Classifier;
+pub use classifier::Priority;
 pub(crate) use fair_queue::Class;
-pub(crate) use flow::Flow;
-pub use flow::Priority;
 pub use group::Group;
 pub(crate) use group::PathKey;
 pub(crate) use loss::LossRate;

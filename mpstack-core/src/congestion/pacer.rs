@@ -6,6 +6,7 @@ use mpstack_sched::Instant;
 
 /// The most payload in one burst: with its headers it must fit the IP length field.
 pub(crate) const MAX_BURST: u64 = 65_535 - 100;
+/// The most that one sender gets in a turn, so that the others wait about 2 ms at a gigabit.
 const MAX_TURN: u64 = 4 * MAX_BURST;
 /// A burst carries what the rate allows in this share of a second. Queues of a millisecond exist.
 const BURSTS_PER_SECOND: u64 = 2000;

@@ -1,7 +1,5 @@
 //! Ending subflows and connections, cleanly (RFC 8684 3.3.3) or by force (3.5, 3.6).
 
-use std::time::Duration;
-
 use mpstack_sched::Instant;
 
 use super::{Connection, Mode, Phase, Role};
@@ -12,18 +10,12 @@ use crate::tcp::State;
 use crate::wire::mptcp::{MptcpOption, reason};
 use crate::{Event, PathChange, StreamError};
 
-/// How long a connection waits for a new subflow after the peer's side ended the last one.
-const REJOIN_GRACE: Duration = Duration::from_secs(5);
-/// How long the peer is in doubt after a sign of its death: enough for a slow path's probes
-/// to go unanswered.
-const DOUBT: Duration = Duration::from_secs(10);
-
 impl Connection {
     /// Takes a subflow from the scheduler and closes it. It still resends what it has sent.
     pub(super) fn retire(&mut self, now: Instant, id: SubflowId) {
         self.subflows[id].tcb.close();
         if let Some(slot) = self.subflows[id].slot.take() {
-            self.planning.forget(slot, &mut self.outbound.backlog);
+            self.planner.forget(slot, &mut self.outbound.backlog);
             self.on_paths_changed(now);
         }
     }
@@ -31,13 +23,13 @@ impl Connection {
     /// Marks the subflow as ended, so that nothing finds it and no packet reaches it.
     fn detach(&mut self, host: &mut Host, id: SubflowId) {
         self.subflows.mark_ended(id);
-        let owner = host.flows.remove(&self.subflows[id].tcb.tuple);
+        let owner = host.tuples.remove(&self.subflows[id].tcb.tuple);
         debug_assert_eq!(owner, Some(self.id.index));
     }
 
     /// The subflow's last packet, if its ending calls for one.
     fn say_goodbye(&mut self, now: Instant, host: &mut Host, id: SubflowId, ending: Ending) {
-        let (subflow, session) = (&mut self.subflows[id], self.mode.session());
+        let (subflow, mpcb) = (&mut self.subflows[id], self.mode.mpcb());
         let reset_with = |reason| MptcpOption::Reset {
             transient: matches!(reason, reason::UNSPECIFIED | reason::TOO_MUCH_OUTSTANDING),
             reason,
@@ -45,7 +37,7 @@ impl Connection {
         match ending {
             Ending::Finished if subflow.tcb.state() == State::TimeWait => {
                 let mut last_ack = subflow.tcb.ack(now, self.inbound.window());
-                let data_ack = session.map(|session| session.data_ack(self.inbound.ack_offset()));
+                let data_ack = mpcb.map(|mpcb| mpcb.data_ack(self.inbound.ack_offset()));
                 last_ack.options.mptcp.extend(data_ack);
                 host.send(last_ack);
                 let remains = Remains::TimeWait(subflow.tcb.time_wait());
@@ -59,7 +51,7 @@ impl Connection {
                 );
             }
             Ending::BadChecksum { offset } => {
-                let fail = session.map(|session| session.fail(offset));
+                let fail = mpcb.map(|mpcb| mpcb.fail(offset));
                 let options = fail.into_iter().chain([reset_with(reason::MIDDLEBOX)]);
                 host.send_reset(subflow.tcb.reset(now), options);
             }
@@ -80,7 +72,7 @@ impl Connection {
         let tuple = subflow.tcb.tuple;
         tracing::debug!(local = %tuple.local, remote = %tuple.remote, ?ending, "subflow ended");
         if let Some(slot) = subflow.slot {
-            self.planning.forget(slot, &mut self.outbound.backlog);
+            self.planner.forget(slot, &mut self.outbound.backlog);
         }
         match self.phase {
             Phase::Opening if self.race.is_some() => {
@@ -100,7 +92,7 @@ impl Connection {
             Phase::Open => self.continue_without(now, host, id, ending),
             _ => {}
         }
-        self.free_sent();
+        self.outbound.free_sent(&self.subflows);
     }
 
     /// Moves an ended subflow's data to the others, and records what its end says of its path.
@@ -155,8 +147,8 @@ impl Connection {
         if self.subflows.ready().next().is_some() {
             return;
         }
-        if let Mode::Failing(session, _) = self.mode {
-            self.set_mode(Mode::Multipath(session));
+        if let Mode::Failing(mpcb, _) = self.mode {
+            self.set_mode(Mode::Multipath(mpcb));
         }
         let ended = &self.subflows[ended];
         let is_the_peers_doing = matches!(ending, Ending::Finished | Ending::PeerReset { .. });
@@ -175,20 +167,8 @@ impl Connection {
                 self.lose_peer(now, host, StreamError::Reset, false);
             }
         } else if ended.stage == Stage::Ready && is_the_peers_doing {
-            self.give_up = Some(self.end_of_grace(now));
-        }
-    }
-
-    fn end_of_grace(&self, now: Instant) -> (Instant, StreamError) {
-        let grace = REJOIN_GRACE.min(self.config.timeout);
-        (now + grace, StreamError::Reset)
-    }
-
-    /// When and how the connection fails if its last working subflow is lost now.
-    pub(super) fn patience_without_paths(&self, now: Instant) -> (Instant, StreamError) {
-        match now < self.peer_in_doubt_until {
-            true => self.end_of_grace(now),
-            false => (now + self.config.timeout, StreamError::TimedOut),
+            self.give_up
+                .on_last_subflow_closed(now, self.config.timeout);
         }
     }
 
@@ -198,13 +178,9 @@ impl Connection {
         if !self.is_open() {
             return;
         }
-        self.peer_in_doubt_until = now + DOUBT;
+        self.give_up.doubt_peer(now, self.config.timeout);
         let working = self.subflows.working_mut();
         working.for_each(|subflow| subflow.probe(now));
-        let end = self.end_of_grace(now);
-        self.give_up = self
-            .give_up
-            .map(|set| if set.0 < end.0 { set } else { end });
     }
 
     /// The peer is out of reach for good. That is no failure if each end has all of the other's data:
@@ -231,7 +207,7 @@ impl Connection {
         error: StreamError,
         tell_peer: bool,
     ) {
-        let fast_close = self.mode.session().map(|session| session.remote.value);
+        let fast_close = self.mode.mpcb().map(|mpcb| mpcb.remote.value);
         for id in self.subflows.ids() {
             self.detach(host, id);
             let subflow = &mut self.subflows[id];
@@ -257,7 +233,7 @@ impl Connection {
 
     pub(super) fn fail_if_panicked(&mut self, now: Instant, host: &mut Host) {
         let controller = self.config.controller.as_ref();
-        if (self.planning.has_panicked() || controller.is_some_and(|c| c.has_panicked()))
+        if (self.planner.has_panicked() || controller.is_some_and(|c| c.has_panicked()))
             && !matches!(self.phase, Phase::Closed { .. })
         {
             self.fail(now, host, StreamError::Panicked, true);
@@ -310,7 +286,7 @@ impl Connection {
             if outbound.unacknowledged() == 0 {
                 outbound.progress_at = now;
             }
-            self.planning.is_stale = true;
+            self.planner.is_stale = true;
         }
     }
 

@@ -2,7 +2,7 @@
 
 use mpstack_sched::Instant;
 
-use super::mode::{Failure, Fallback};
+use super::mode::{ChecksumFailure, Fallback};
 use super::{Connection, Mode, Role};
 use crate::congestion::backed_off;
 use crate::host::Host;
@@ -41,7 +41,7 @@ impl Connection {
     }
 
     pub(super) fn fall_back(&mut self, now: Instant, host: &mut Host, id: SubflowId, cause: &str) {
-        let Some(&session) = self.mode.session() else {
+        let Some(&mpcb) = self.mode.mpcb() else {
             return;
         };
         let tuple = self.subflows[id].tcb.tuple;
@@ -64,7 +64,7 @@ impl Connection {
         subflow.data_fin_due = false;
         let (incoming, all_fit) = self.place_unmapped(id);
         let fallback = Some(Fallback {
-            session,
+            mpcb,
             first_seq,
             fail_answer_due: None,
         });
@@ -124,16 +124,16 @@ impl Connection {
         let tcb = &self.subflows[id].tcb;
         host.counters.dss_checksum_failures += 1;
         tracing::warn!(local = %tcb.tuple.local, remote = %tcb.tuple.remote, "wrong DSS checksum: something on this path alters payload");
-        if let Mode::Multipath(session) = self.mode
+        if let Mode::Multipath(mpcb) = self.mode
             && self.can_fall_back(id)
             && mapping.offset == self.inbound.reassembly.next()
         {
-            let failure = Failure {
+            let failure = ChecksumFailure {
                 offset: mapping.offset,
                 attempts: 0,
                 retry_at: now + self.subflows[id].rto(),
             };
-            self.set_mode(Mode::Failing(session, failure));
+            self.set_mode(Mode::Failing(mpcb, failure));
             self.subflows[id].tcb.receiver.ack_now();
         } else {
             self.end_subflow(

@@ -77,7 +77,7 @@ impl Waiting {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Frames {
+pub(super) struct FrameQueue {
     /// In the order of sending.
     waiting: VecDeque<Waiting>,
     bytes: u64,
@@ -86,7 +86,7 @@ pub(super) struct Frames {
     dropped: Vec<ObjectReport>,
 }
 
-impl Frames {
+impl FrameQueue {
     pub fn is_empty(&self) -> bool {
         self.waiting.is_empty()
     }

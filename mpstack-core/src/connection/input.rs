@@ -4,6 +4,7 @@ use arrayvec::ArrayVec;
 use mpstack_sched::{Instant, MAX_PATHS};
 
 use super::Connection;
+use super::intake::{Intake, Undeliverable};
 use crate::congestion::Sibling;
 use crate::host::Host;
 use crate::subflow::{Ending, Stage, Subflow, SubflowId, reset_reason};
@@ -77,7 +78,7 @@ impl Connection {
     }
 
     fn is_fast_close(&self, option: &MptcpOption) -> bool {
-        (self.mode.session()).is_some_and(|session| session.is_fast_close(option))
+        (self.mode.mpcb()).is_some_and(|mpcb| mpcb.is_fast_close(option))
     }
 
     fn on_reset(
@@ -119,7 +120,7 @@ impl Connection {
                 let sender = &subflow.tcb.sender;
                 (subflow.gauge).on_ack(ack, sender.rtt.minimum(), sender.mss());
             }
-            (self.planning).on_ack(ack, accepted.ack.congested.then_some((slot, now)));
+            (self.planner).on_ack(ack, accepted.ack.congested.then_some((slot, now)));
         }
         if accepted.ack.advanced {
             host.paths.share_estimates(now, subflow);
@@ -134,6 +135,39 @@ impl Connection {
         }
         if self.subflows.is_live(id) {
             self.follow_tcp_state(now, host, id);
+        }
+    }
+
+    fn receive(
+        &mut self,
+        now: Instant,
+        host: &mut Host,
+        id: SubflowId,
+        segment: &Segment<'_>,
+        accepted: &Accepted<'_>,
+    ) {
+        let mut intake = Intake {
+            mode: &self.mode,
+            subflow: &mut self.subflows[id],
+            inbound: &mut self.inbound,
+        };
+        let Some(taken) = intake.take(now, segment, accepted) else {
+            return;
+        };
+        self.last_data_at = now;
+        (host.paths.addresses).count_received(segment.tuple.local.ip(), taken as u64);
+        match intake.deliver_held() {
+            Ok(()) => {}
+            Err(Undeliverable::Unmapped) => {
+                self.end_subflow(now, host, id, Ending::Reset(reason::MIDDLEBOX))
+            }
+            Err(Undeliverable::BadChecksum(mapping)) => {
+                self.on_bad_checksum(now, host, id, mapping)
+            }
+        }
+        // The DATA_FIN may have come earlier, on another subflow.
+        if self.inbound.is_complete() {
+            self.subflows[id].tcb.receiver.ack_now();
         }
     }
 
@@ -170,16 +204,16 @@ impl Connection {
         accepted: &Accepted<'_>,
     ) {
         let options = &segment.options.mptcp;
-        let Some(session) = self.mode.session() else {
+        let Some(mpcb) = self.mode.mpcb() else {
             if (options.iter()).any(|option| matches!(option, MptcpOption::Fail { .. })) {
                 self.answer_fail_again();
             }
             return;
         };
-        if !session.has_checksum_as_agreed(segment) {
+        if !mpcb.has_checksum_as_agreed(segment) {
             return self.end_subflow(now, host, id, Ending::Reset(reason::MPTCP_ERROR));
         }
-        let local_key = session.local;
+        let local_key = mpcb.local;
         for option in options {
             if !self.subflows.is_live(id) || self.mode.is_plain() {
                 return;
@@ -227,9 +261,23 @@ impl Connection {
     /// RFC 8684 3.3.4: the window counts from the DATA_ACK, and its end never moves back.
     fn on_data_ack(&mut self, now: Instant, host: &mut Host, offset: u64, window: u64) {
         if offset <= self.outbound.backlog.sent_end() + u64::from(self.outbound.fin_sent) {
-            self.planning.is_stale |= self.outbound.extend_window(offset, window);
+            self.planner.is_stale |= self.outbound.extend_window(offset, window);
             self.on_data_acked(now, host, offset);
         }
+    }
+
+    /// Takes the peer's word that it has everything below `offset`.
+    pub(super) fn on_data_acked(&mut self, now: Instant, host: &mut Host, offset: u64) {
+        if !self.outbound.acknowledge(now, offset) {
+            return;
+        }
+        self.stall.on_progress();
+        for subflow in self.subflows.iter_mut() {
+            subflow.forget_below(self.outbound.acked);
+        }
+        self.report_objects(now, host);
+        self.planner.is_stale = true;
+        self.wake_writer(host);
     }
 
     /// Notices a path that has begun to strip options (RFC 8684 3.7).
@@ -247,13 +295,13 @@ impl Connection {
         let subflow = &mut self.subflows[id];
         if !segment.options.mptcp.is_empty() || !self.mode.is_sound() {
             subflow.bare_acks = 0;
-        } else if let Some(session) = self.mode.session_mut().filter(|s| !s.is_confirmed()) {
+        } else if let Some(mpcb) = self.mode.mpcb_mut().filter(|s| !s.is_confirmed()) {
             // One bare answer may come from a server that has yet to see our third packet.
-            session.bare_answers = session.bare_answers.saturating_add(1);
+            mpcb.bare_answers = mpcb.bare_answers.saturating_add(1);
             let is_plain = accepted.ack.advanced
                 || !accepted.payload.is_empty()
                 || segment.flags.has(Flags::FIN);
-            if is_plain || session.bare_answers > 2 {
+            if is_plain || mpcb.bare_answers > 2 {
                 self.fall_back(now, host, id, "the peer's packets carry no MPTCP option");
             }
         } else if (accepted.ack.advanced || may_end_stream) && is_open {
@@ -273,7 +321,7 @@ impl Connection {
     }
 
     fn after_input(&mut self, now: Instant, host: &mut Host) {
-        self.free_sent();
+        self.outbound.free_sent(&self.subflows);
         let readable = self.inbound.reassembly.readable() > 0;
         if readable && self.released && self.is_open() {
             // RFC 9293 3.6.1: nobody will read it, and the peer must learn that.

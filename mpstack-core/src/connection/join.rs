@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use mpstack_sched::{Instant, MAX_PATHS};
 
-use super::session::Session;
+use super::mpcb::Mpcb;
 use super::{Connection, Phase, Role};
 use crate::PathChange;
 use crate::host::Host;
@@ -124,8 +124,8 @@ impl Connection {
                 local_nonce,
                 remote_nonce,
             },
-            Some(session),
-        ) = (subflow.stage, self.mode.session())
+            Some(mpcb),
+        ) = (subflow.stage, self.mode.mpcb())
         else {
             return false;
         };
@@ -137,16 +137,16 @@ impl Connection {
                 hmac,
                 nonce,
                 ..
-            }) if is_active && session.is_peers_join(&hmac, local_nonce, nonce) => {
+            }) if is_active && mpcb.is_peers_join(&hmac, local_nonce, nonce) => {
                 subflow.remote_backup = backup;
                 subflow.stage = Stage::AwaitingAck {
-                    hmac: session.join_hmac(local_nonce, nonce),
+                    hmac: mpcb.join_hmac(local_nonce, nonce),
                 };
                 subflow.tcb.start_retries();
                 return false;
             }
             Some(Join::Ack { hmac })
-                if !is_active && session.is_peers_join(&hmac, local_nonce, remote_nonce) =>
+                if !is_active && mpcb.is_peers_join(&hmac, local_nonce, remote_nonce) =>
             {
                 return self.complete_join(now, host, id);
             }
@@ -171,10 +171,7 @@ impl Connection {
             host.paths
                 .note(now, self.subflows[id].path(), Finding::Multipath);
         }
-        self.mode
-            .session_mut()
-            .into_iter()
-            .for_each(Session::on_join);
+        self.mode.mpcb_mut().into_iter().for_each(Mpcb::on_join);
         self.subflows[id].tcb.stop_retries();
         self.subflows[id].data_fin_due = self.outbound.fin_sent && !self.outbound.fin_acked;
         self.make_ready(now, host, id);
@@ -208,7 +205,7 @@ impl Connection {
 
     pub(super) fn make_ready(&mut self, now: Instant, host: &mut Host, id: SubflowId) {
         let free_slot = self.subflows.free_slot();
-        let option_len = self.mode.session().map_or(0, Session::data_option_len);
+        let option_len = self.mode.mpcb().map_or(0, Mpcb::data_option_len);
         let subflow = &mut self.subflows[id];
         subflow.stage = Stage::Ready;
         subflow.slot = free_slot;
@@ -219,7 +216,7 @@ impl Connection {
         if subflow.srtt() >= SUSPECT_RTT && self.mode.has_joined() {
             subflow.probe(now);
         }
-        self.peer_in_doubt_until = Instant::ZERO;
+        self.give_up.trust_peer();
         self.report(host, id, PathChange::Joined);
         self.on_paths_changed(now);
     }

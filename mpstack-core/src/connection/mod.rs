@@ -1,48 +1,54 @@
 //! One MPTCP connection: two byte streams over up to eight subflows.
 //!
-//! [`Connection`] joins parts that own their state: its [`Mode`], its subflows, the two streams, the
-//! scheduler and the path manager. Its methods pass events between them, grouped by job: `open` and
-//! `join` for handshakes, `input` and `receive` on the way up, `outbound`, `planning` and `output`
-//! on the way down, then `paths`, `reinjection`, `fallback`, `close` and `timers`.
+//! Each job has a type that owns its state and returns decisions: the [`Mode`], the [`Outbound`] and
+//! [`Inbound`] streams, the [`Planner`], the path manager and the timers. [`Connection`] carries
+//! them out. Its methods are the protocol's event handlers, as in RFC 9293 3.10: `open` and `join`
+//! for handshakes, `input`, `output` and `timers`, then `paths`, `fallback` and `close`.
 
 mod close;
 mod fallback;
 mod forecast;
 mod frames;
+mod give_up;
 mod guard;
 mod inbound;
 mod input;
+mod intake;
 mod join;
 mod mode;
+mod mpcb;
 mod objects;
 mod open;
 mod outbound;
 mod output;
 mod paths;
-mod planning;
+mod planner;
 mod reassembly;
-mod receive;
 mod reinjection;
-mod session;
+mod send_buffer;
 mod sounding;
+mod stall;
 mod stream;
 mod timers;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use mpstack_sched::Instant;
+use mpstack_sched::{Instant, SchedulerFactory};
 
 pub use frames::Frame;
 pub(crate) use open::SynRequest;
 pub use stream::Stream;
 
+use self::give_up::GiveUp;
+use self::guard::Guarded;
 use self::inbound::Inbound;
 use self::mode::Mode;
 use self::outbound::Outbound;
-use self::planning::Planning;
-use self::sounding::Sounding;
-use crate::congestion::{Flow, PathKey};
+use self::planner::{Planner, Sending};
+use self::send_buffer::SendBuffer;
+use self::stall::StallTimer;
+use crate::congestion::PathKey;
 use crate::host::Host;
 use crate::memory::{Buffer, GUARANTEED_BUFFER, Loan, Memory};
 use crate::path::{PathManager, Race, Signals};
@@ -81,20 +87,15 @@ pub(crate) struct Connection {
     pub outbound: Outbound,
     inbound: Inbound,
     pub loan: Loan,
-    flow: Flow,
-    planning: Planning,
+    planner: Planner,
     /// While a client is opening.
     race: Option<Box<Race>>,
     pub manager: PathManager,
     signals: Signals,
-    /// Once the application has asked for its bandwidth.
-    sounding: Option<Box<Sounding>>,
     /// At a server: the IDs of the client's metered addresses, once the application has named them.
     metered_ids: Option<Box<[u8]>>,
-    /// When the connection fails, and how, unless a subflow works by then.
-    give_up: Option<(Instant, StreamError)>,
-    /// Until then the peer is presumed dead once no subflow works.
-    peer_in_doubt_until: Instant,
+    stall: StallTimer,
+    give_up: GiveUp,
     last_data_at: Instant,
     reader_waits: bool,
     /// Whether the application is done with it, or has not been told of it yet.
@@ -172,12 +173,64 @@ impl Connection {
         assert!(outbound.finishing || !(outbound.fin_sent || outbound.fin_acked));
         assert!(self.race.is_none() || (is_opening && self.role == Role::Client));
         assert!(!self.is_open() || !matches!(self.mode, Mode::Offered { .. }));
-        assert!(!is_opening || self.mode.session().is_none());
+        assert!(!is_opening || self.mode.mpcb().is_none());
         assert!(is_opening || self.is_multipath() || self.subflows.len() <= 1);
         assert!(self.error().is_none() || self.subflows.is_empty());
         assert!(self.subflows.ready().count() <= self.config.max_subflows);
         // Without a subflow that works, only a deadline keeps it from lasting for ever.
-        assert!(!self.is_open() || self.subflows.any_works() || self.give_up.is_some());
+        assert!(!self.is_open() || self.subflows.any_works() || self.give_up.deadline().is_some());
+    }
+
+    pub fn build_scheduler(&mut self, factory: &SchedulerFactory) {
+        (self.planner).replace_scheduler(Guarded::build(factory), &mut self.outbound.backlog);
+    }
+
+    fn sending(&mut self) -> (&mut Planner, Sending<'_>) {
+        let parts = Sending {
+            config: &self.config,
+            mode: &self.mode,
+            loan: &self.loan,
+            subflows: &mut self.subflows,
+            outbound: &mut self.outbound,
+        };
+        (&mut self.planner, parts)
+    }
+
+    fn send_buffer<'a>(&'a self, host: &'a Host) -> SendBuffer<'a> {
+        SendBuffer {
+            config: &self.config,
+            subflows: &self.subflows,
+            outbound: &self.outbound,
+            loan: &self.loan,
+            memory: &host.memory,
+        }
+    }
+
+    /// Call before the stream grows.
+    fn prepare_to_append(&mut self, now: Instant, host: &mut Host) {
+        if self.outbound.unacknowledged() == 0 {
+            self.manager.on_activity(now);
+            for subflow in self.subflows.working_mut() {
+                host.paths.estimates.seed(now, &mut subflow.tcb);
+            }
+        }
+        self.planner.is_stale = true;
+    }
+
+    fn wake_writer(&mut self, host: &mut Host) {
+        if self.outbound.writer_waits && self.send_buffer(host).has_ample_room() {
+            self.outbound.writer_waits = false;
+            self.notify(host, Event::Writable);
+        }
+    }
+
+    fn report_objects(&mut self, now: Instant, host: &mut Host) {
+        let (id, is_wanted) = (self.id, !self.released);
+        (self.outbound.objects).on_acked(now, self.outbound.acked, |report| {
+            if is_wanted {
+                host.events.push_back((id, Event::ObjectDelivered(report)));
+            }
+        });
     }
 
     /// The bytes of both streams so far.
@@ -263,7 +316,7 @@ impl Connection {
     fn add_subflow(&mut self, host: &mut Host, subflow: Subflow) {
         let FourTuple { local, remote } = subflow.tcb.tuple;
         tracing::trace!(id = self.id.index, %local, %remote, "subflow opening");
-        let displaced = host.flows.insert(subflow.tcb.tuple, self.id.index);
+        let displaced = host.tuples.insert(subflow.tcb.tuple, self.id.index);
         debug_assert_eq!(displaced, None);
         self.subflows.insert(subflow);
     }

@@ -7,7 +7,7 @@
 
 use mpstack_sched::Instant;
 
-use super::session::Session;
+use super::mpcb::Mpcb;
 use crate::keys::Key;
 use crate::subflow::{Anchor, Subflow};
 use crate::tcp::SubflowSeq;
@@ -20,9 +20,9 @@ pub(super) enum Mode {
         local: Key,
         checksum: bool,
     },
-    Multipath(Session),
+    Multipath(Mpcb),
     /// A checksum failed on the only subflow, and we are asking the peer to fall back (RFC 8684 3.7).
-    Failing(Session, Failure),
+    Failing(Mpcb, ChecksumFailure),
     Plain {
         incoming: Anchor,
         /// `None` if it never was MPTCP.
@@ -31,7 +31,7 @@ pub(super) enum Mode {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Failure {
+pub(super) struct ChecksumFailure {
     /// Where the bad mapping began.
     pub offset: u64,
     pub attempts: u32,
@@ -41,7 +41,7 @@ pub(super) struct Failure {
 /// What the peer must still learn of a fallback.
 #[derive(Clone, Copy)]
 pub(super) struct Fallback {
-    pub session: Session,
+    pub mpcb: Mpcb,
     /// Segments announce the infinite mapping until this is acknowledged.
     pub first_seq: SubflowSeq,
     /// `Some` if the peer asked for the fallback with MP_FAIL, and then whether ours is due in answer.
@@ -52,7 +52,7 @@ impl Fallback {
     pub fn infinite_mapping(&self, subflow: &Subflow) -> Option<MptcpOption> {
         let seq = self.first_seq;
         (subflow.scoreboard().unacked() <= seq)
-            .then(|| (self.session).infinite_mapping(seq, subflow.run.offset_of(seq)))
+            .then(|| (self.mpcb).infinite_mapping(seq, subflow.run.offset_of(seq)))
     }
 }
 
@@ -88,16 +88,16 @@ impl Mode {
         matches!(self, Self::Multipath(_))
     }
 
-    pub fn session(&self) -> Option<&Session> {
+    pub fn mpcb(&self) -> Option<&Mpcb> {
         match self {
-            Self::Multipath(session) | Self::Failing(session, _) => Some(session),
+            Self::Multipath(mpcb) | Self::Failing(mpcb, _) => Some(mpcb),
             _ => None,
         }
     }
 
-    pub fn session_mut(&mut self) -> Option<&mut Session> {
+    pub fn mpcb_mut(&mut self) -> Option<&mut Mpcb> {
         match self {
-            Self::Multipath(session) | Self::Failing(session, _) => Some(session),
+            Self::Multipath(mpcb) | Self::Failing(mpcb, _) => Some(mpcb),
             _ => None,
         }
     }
@@ -111,19 +111,19 @@ impl Mode {
 
     pub fn has_checksums(&self) -> bool {
         matches!(self, Self::Offered { checksum: true, .. })
-            || self.session().is_some_and(|session| session.checksum)
+            || self.mpcb().is_some_and(|mpcb| mpcb.checksum)
     }
 
     pub fn is_confirmed(&self) -> bool {
-        self.session().is_some_and(Session::is_confirmed)
+        self.mpcb().is_some_and(Mpcb::is_confirmed)
     }
 
     pub fn saw_dss(&self) -> bool {
-        self.session().is_some_and(Session::saw_dss)
+        self.mpcb().is_some_and(Mpcb::saw_dss)
     }
 
     pub fn has_joined(&self) -> bool {
-        self.session().is_some_and(Session::has_joined)
+        self.mpcb().is_some_and(Mpcb::has_joined)
     }
 
     /// RFC 8684 3.1: a client may join only once a DSS has shown that the peer has not fallen back.
@@ -138,7 +138,7 @@ impl Mode {
 
     /// When to ask the peer again for a DSS or for fallback.
     pub fn deadline(&self) -> Option<Instant> {
-        let ask_at = self.session().and_then(|session| session.ask_at);
+        let ask_at = self.mpcb().and_then(|mpcb| mpcb.ask_at);
         match self {
             Self::Failing(_, failure) => crate::tcp::earliest(ask_at, Some(failure.retry_at)),
             _ => ask_at,

@@ -7,6 +7,7 @@ use mpstack_sched::{Instant, Object};
 
 use crate::{ObjectReport, StreamError};
 
+/// Bounds the memory that an application can take by declaring objects without writing them.
 const MAX_DECLARED: usize = 4096;
 /// Past this many objects, undeclared writes join the one before.
 const MAX_UNDECLARED: usize = 1024;

@@ -2,14 +2,14 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use mpstack_sched::Instant;
 
+use super::give_up::GiveUp;
 use super::guard::Guarded;
-use super::session::Session;
-use super::{Connection, Inbound, Mode, Outbound, Phase, Planning, Role};
-use crate::congestion::Flow;
+use super::mpcb::Mpcb;
+use super::stall::StallTimer;
+use super::{Connection, Inbound, Mode, Outbound, Phase, Planner, Role};
 use crate::host::Host;
 use crate::keys::Key;
 use crate::memory::Loan;
@@ -18,9 +18,7 @@ use crate::subflow::{Ending, Stage, Subflow, SubflowId, Subflows, reset_reason};
 use crate::tcp::{PeerOffer, State, SubflowSeq, Tcb};
 use crate::wire::mptcp::{Capable, reason};
 use crate::wire::{Flags, FourTuple, Segment};
-use crate::{ConnectionConfig, ConnectionId, Event, StreamError};
-
-const OPEN_TIMEOUT: Duration = Duration::from_secs(30);
+use crate::{ConnectionConfig, ConnectionId, Event};
 
 /// A peer's request for a connection, from its SYN or from our cookie.
 #[derive(Clone, Copy)]
@@ -63,21 +61,16 @@ impl Connection {
             tuple,
             token,
             subflows: Subflows::default(),
-            outbound: Outbound::default(),
+            outbound: Outbound::new(config.priority),
             inbound: Inbound::new(now, config.receive_buffer),
             loan,
-            flow: Flow::new(config.priority),
-            planning: Planning::new(Guarded::build(&config.scheduler)),
+            planner: Planner::new(Guarded::build(&config.scheduler)),
             race: None,
             manager: PathManager::default(),
             signals: Signals::default(),
-            sounding: None,
             metered_ids: None,
-            give_up: Some((
-                now + config.timeout.min(OPEN_TIMEOUT),
-                StreamError::TimedOut,
-            )),
-            peer_in_doubt_until: Instant::ZERO,
+            stall: StallTimer::default(),
+            give_up: GiveUp::opening(now, config.timeout),
             last_data_at: now,
             reader_waits: true,
             released: role != Role::Client,
@@ -292,8 +285,8 @@ impl Connection {
             return race.on_plain_answer(now, tuple, subflow.srtt());
         };
         let checksum = checksum || answer.wants_checksum;
-        let session = Session::connected(now, local, Key::new(key), checksum);
-        self.set_mode(Mode::Multipath(session));
+        let mpcb = Mpcb::connected(now, local, Key::new(key), checksum);
+        self.set_mode(Mode::Multipath(mpcb));
         self.manager.first_address_takes_joins = !answer.denies_joins;
         self.outbound.extend_window(0, segment.window.into());
         self.establish(now, host, id);
@@ -316,8 +309,8 @@ impl Connection {
                 }) if ours == local.value => {
                     // A Linux client joins only after it has seen a DATA_ACK.
                     tcb.receiver.ack_now();
-                    let session = Session::accepted(local, Key::new(theirs), checksum);
-                    self.set_mode(Mode::Multipath(session));
+                    let mpcb = Mpcb::accepted(local, Key::new(theirs), checksum);
+                    self.set_mode(Mode::Multipath(mpcb));
                     self.signals.announce(now, &host.config.announced);
                 }
                 Some(_) => {
@@ -362,16 +355,16 @@ impl Connection {
 
     /// An option has come that the peer can send only if it has both keys: a DSS, or else an ADD_ADDR.
     pub(super) fn confirm(&mut self, now: Instant, id: SubflowId, is_dss: bool) {
-        let Some(session) = self.mode.session_mut().filter(|session| !session.saw_dss()) else {
+        let Some(mpcb) = self.mode.mpcb_mut().filter(|mpcb| !mpcb.saw_dss()) else {
             return;
         };
         // MP_CAPABLE has no flag for a backup.
-        if !session.is_confirmed() && self.subflows[id].local_backup {
+        if !mpcb.is_confirmed() && self.subflows[id].local_backup {
             self.signals.send(now, Signal::Priority(self.tuple));
         }
-        session.confirm();
+        mpcb.confirm();
         if is_dss {
-            session.on_dss();
+            mpcb.on_dss();
             if self.role == Role::Client {
                 self.manager.review_by(now);
             }

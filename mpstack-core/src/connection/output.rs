@@ -5,8 +5,9 @@ use std::ops::Range;
 
 use mpstack_sched::{Flight, Instant};
 
-use super::planning::Assignment;
-use super::{Connection, Mode};
+use super::planner::Assignment;
+use super::{Connection, Mode, reinjection};
+use crate::Event;
 use crate::host::Host;
 use crate::subflow::{Stage, Subflow, SubflowId};
 use crate::tcp::{Mapping, SubflowSeq};
@@ -20,35 +21,39 @@ impl Connection {
         if self.manager.take_due_review(now, self.carried()) {
             self.review_paths(now, host);
         }
-        let class = self.class();
+        let class = self.outbound.class();
         for id in self.subflows.ids() {
             let tcb = &mut self.subflows[id].tcb;
-            self.planning.is_stale |= tcb.sender.share.begin_poll(now);
+            self.planner.is_stale |= tcb.sender.share.begin_poll(now);
             let timestamp = tcb.timestamp(now);
             if let Some((mapping, range)) = tcb.sender.retransmission(now, timestamp, class) {
                 host.counters.retransmitted_bytes += range.end - range.start;
                 if let Some(path) = self.subflows[id].slot {
                     let mut flight = Flight::new(path, mapping.offsets(&range), now);
                     flight.is_repeat = true;
-                    self.planning.on_resent(&flight);
+                    self.planner.on_resent(&flight);
                 }
-                self.reinject_if_overdue(now, id, range.start);
+                let usable = self.planner.usable(&self.subflows);
+                if reinjection::is_overdue(now, &self.subflows[id], range.start, usable) {
+                    let missing = self.subflows[id].tcb.sender.scoreboard.take_missing();
+                    missing.for_each(|range| self.outbound.reinject(range));
+                }
                 self.write_data(now, host, id, mapping, range, true, out);
                 return true;
             }
         }
         self.admit_frames(now, host);
         if self.is_open() {
-            if let Some(assignment) =
-                (self.next_assignment(now, host)).or_else(|| self.next_sounding(now))
-            {
+            let (planner, mut parts) = self.sending();
+            if let Some(assignment) = planner.next_assignment(&mut parts, now, host) {
                 self.send_assignment(now, host, assignment, out);
-                if self.outbound.writer_waits && self.unsent_limit().is_some() {
+                if self.outbound.writer_waits && self.send_buffer(host).unsent_limit().is_some() {
                     self.wake_writer(host);
                 }
                 return true;
             }
-            self.send_fin_if_owed();
+            self.outbound
+                .send_fin_if_owed(&self.mode, &mut self.subflows);
         }
         self.fail_if_panicked(now, host);
         let control = self.next_signal(now).or_else(|| {
@@ -63,12 +68,44 @@ impl Connection {
         control.is_some()
     }
 
+    /// Drops the frames that are overdue, and lets the next into the stream if its first byte can leave.
+    fn admit_frames(&mut self, now: Instant, host: &mut Host) {
+        let waiting = self.outbound.frames.len();
+        if waiting == 0 {
+            return;
+        }
+        self.outbound.frames.drop_overdue(now);
+        while !self.outbound.frames.is_empty()
+            && self.is_open()
+            && self.outbound.backlog.unsent() == 0
+            && self.outbound.reinjections.is_empty()
+            && let (planner, mut parts) = self.sending()
+            && planner.quickest_with_room(&mut parts, now).is_some()
+        {
+            let forecast = self
+                .outbound
+                .forecast(now, self.planner.usable(&self.subflows), 0);
+            let is_idle = self.outbound.unacknowledged() == 0;
+            if let Some(frame) = self.outbound.frames.next(now, &forecast, is_idle) {
+                self.prepare_to_append(now, host);
+                self.outbound.append_frame(now, frame);
+                self.report_objects(now, host);
+            }
+        }
+        for report in self.outbound.frames.take_dropped() {
+            self.notify(host, Event::FrameDropped(report));
+        }
+        if self.outbound.frames.len() < waiting {
+            self.wake_writer(host);
+        }
+    }
+
     fn on_drained(&mut self, now: Instant) {
         for subflow in self.subflows.iter_mut() {
             subflow.tcb.sender.on_nothing_to_send(now);
         }
         if self.is_open() {
-            self.arm_stall_timer(now);
+            self.stall.arm(now, &self.outbound, &self.subflows);
         }
     }
 
@@ -88,9 +125,9 @@ impl Connection {
             self.subflows[id].scoreboard().next(),
             (range.end - range.start) as u16,
         );
-        let checksum = (self.mode.session().filter(|session| session.checksum)).map(|session| {
+        let checksum = (self.mode.mpcb().filter(|mpcb| mpcb.checksum)).map(|mpcb| {
             dss_checksum(
-                session.local.data_seq(range.start),
+                mpcb.local.data_seq(range.start),
                 seq.relative(),
                 length,
                 self.outbound.queue.slices(range.clone()),
@@ -101,7 +138,7 @@ impl Connection {
             self.outbound.duplicate_bytes += u64::from(length);
             host.counters.duplicate_bytes += u64::from(length);
         } else {
-            self.flow.on_sent(now, length.into());
+            self.outbound.classifier.on_sent(now, length.into());
         }
         let mapping = Mapping {
             seq,
@@ -118,7 +155,7 @@ impl Connection {
         if let Some(path) = subflow.slot {
             let mut flight = Flight::new(path, range, now);
             flight.is_repeat = is_repeat;
-            self.planning.on_sent(&flight);
+            self.planner.on_sent(&flight);
         }
         self.write_data(now, host, id, mapping, seq..mapping.end(), is_repeat, out);
     }
@@ -165,10 +202,7 @@ impl Connection {
             Mode::Plain { fallback, .. } => (fallback.as_ref())
                 .filter(|fallback| fallback.first_seq == mapping.seq)?
                 .infinite_mapping(&self.subflows[id]),
-            mode => Some(
-                mode.session()?
-                    .data_option(self.inbound.ack_offset(), mapping),
-            ),
+            mode => Some(mode.mpcb()?.data_option(self.inbound.ack_offset(), mapping)),
         }
     }
 
@@ -191,8 +225,8 @@ impl Connection {
                 Stage::Joining {
                     local_nonce,
                     remote_nonce,
-                } => (self.mode.session())
-                    .map(|session| session.join_for_syn(subflow, local_nonce, remote_nonce))
+                } => (self.mode.mpcb())
+                    .map(|mpcb| mpcb.join_for_syn(subflow, local_nonce, remote_nonce))
                     .map(MptcpOption::Join),
                 _ => self
                     .capable_for_syn(host, &subflow.tcb)
@@ -227,22 +261,22 @@ impl Connection {
         let options = &mut header.options.mptcp;
         let ack_offset = self.inbound.ack_offset();
         match &mut self.mode {
-            Mode::Multipath(session) if !session.is_confirmed() => {
-                options.push(MptcpOption::Capable(session.capable()))
+            Mode::Multipath(mpcb) if !mpcb.is_confirmed() => {
+                options.push(MptcpOption::Capable(mpcb.capable()))
             }
-            Mode::Multipath(session) if sends_data_fin => {
-                options.push(session.data_fin(ack_offset, self.outbound.queue.end()))
+            Mode::Multipath(mpcb) if sends_data_fin => {
+                options.push(mpcb.data_fin(ack_offset, self.outbound.queue.end()))
             }
-            Mode::Multipath(session) => options.push(session.data_ack(ack_offset)),
-            Mode::Failing(session, failure) => {
-                options.extend([session.data_ack(ack_offset), session.fail(failure.offset)])
+            Mode::Multipath(mpcb) => options.push(mpcb.data_ack(ack_offset)),
+            Mode::Failing(mpcb, failure) => {
+                options.extend([mpcb.data_ack(ack_offset), mpcb.fail(failure.offset)])
             }
             Mode::Plain {
                 incoming,
                 fallback: Some(fallback),
             } if answers_fail => {
                 fallback.fail_answer_due = Some(false);
-                options.push(fallback.session.fail(incoming.offset));
+                options.push(fallback.mpcb.fail(incoming.offset));
             }
             Mode::Plain {
                 fallback: Some(fallback),

@@ -13,6 +13,15 @@ use crate::wire::{Header, Segment};
 use crate::{Health, PathChange};
 
 impl Connection {
+    /// Call after a subflow came, went, fell silent, recovered or changed priority.
+    pub(super) fn on_paths_changed(&mut self, now: Instant) {
+        let (planner, mut parts) = self.sending();
+        planner.is_stale = true;
+        planner.choose_tier(&mut parts);
+        self.manager.review_by(now);
+        (self.give_up).on_paths_changed(now, self.config.timeout, self.subflows.any_works());
+    }
+
     pub(super) fn review_paths(&mut self, now: Instant, host: &mut Host) {
         match self.phase {
             _ if self.role != Role::Client => {}
@@ -97,7 +106,7 @@ impl Connection {
         if address.hmac.is_none() {
             return self.signals.cancel(Signal::Announce(echo));
         }
-        if !(self.mode.session()).is_some_and(|session| session.is_peers_announcement(address)) {
+        if !(self.mode.mpcb()).is_some_and(|mpcb| mpcb.is_peers_announcement(address)) {
             host.counters.hmac_failures += 1;
             return;
         }
@@ -138,9 +147,9 @@ impl Connection {
     /// A bare ACK with the next signal that is due.
     pub(super) fn next_signal(&mut self, now: Instant) -> Option<Header> {
         let (id, signal) = (self.signals).next(now, &self.subflows, self.mode.is_sound())?;
-        let (session, subflow) = (self.mode.session()?, &mut self.subflows[id]);
+        let (mpcb, subflow) = (self.mode.mpcb()?, &mut self.subflows[id]);
         let option = match signal {
-            Signal::Announce(address) => session.announcement(address),
+            Signal::Announce(address) => mpcb.announcement(address),
             Signal::Echo(address) => MptcpOption::AddAddress(address),
             Signal::Removal(id) => MptcpOption::RemoveAddresses([id].into_iter().collect()),
             Signal::Priority(_) => MptcpOption::Priority {
@@ -151,7 +160,7 @@ impl Connection {
         let mut header = subflow.tcb.ack(now, self.inbound.window());
         // An IPv6 address with port and HMAC leaves no room for a DATA_ACK, which then goes by itself.
         if !matches!(option, MptcpOption::AddAddress(_)) {
-            let data_ack = session.data_ack(self.inbound.ack_offset());
+            let data_ack = mpcb.data_ack(self.inbound.ack_offset());
             header.options.mptcp.push(data_ack);
         } else if owed_ack {
             subflow.tcb.receiver.ack_now();

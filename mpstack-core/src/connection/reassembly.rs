@@ -11,6 +11,7 @@ use bytes::{Buf, Bytes, BytesMut};
 
 use crate::range_set::RangeSet;
 
+/// Holds the largest burst.
 const PAGE: u64 = 64 << 10;
 /// Data that would open more holes than this is refused.
 const MAX_HOLES: usize = 16_384;

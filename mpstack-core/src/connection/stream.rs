@@ -7,9 +7,10 @@ use std::time::Duration;
 use bytes::Bytes;
 use mpstack_sched::{Instant, Scheduler};
 
+use super::guard::Guarded;
 use super::{Connection, Frame, Role};
 use crate::config::{MAX_TUNED_BUFFER, fixed_buffer};
-use crate::congestion::Flow;
+use crate::congestion::Classifier;
 use crate::host::Host;
 use crate::send_queue::SendQueue;
 use crate::subflow::Subflow;
@@ -33,8 +34,7 @@ impl Stream<'_> {
     }
 
     fn room(&self) -> u64 {
-        let limit = self.connection.unsent_limit();
-        (self.connection.outbound).room(self.send_buffer_size(), limit)
+        self.connection.send_buffer(self.host).room()
     }
 
     /// How many bytes a write would take now, at least one. Writing may begin before the handshake ends.
@@ -91,7 +91,7 @@ impl Stream<'_> {
             .objects
             .declare(self.now, outbound.queue.end(), size)?;
         self.host.counters.objects_declared += 1;
-        self.connection.planning.is_stale = true;
+        self.connection.planner.is_stale = true;
         self.connection.report_objects(self.now, self.host);
         Ok(id)
     }
@@ -104,7 +104,7 @@ impl Stream<'_> {
         self.check_writable()?;
         let outbound = &mut self.connection.outbound;
         let id = outbound.objects.end(self.now, outbound.queue.end())?;
-        self.connection.planning.is_stale = true;
+        self.connection.planner.is_stale = true;
         self.connection.report_objects(self.now, self.host);
         Ok(id)
     }
@@ -134,8 +134,9 @@ impl Stream<'_> {
     /// For 2 s after a call, a path whose data is too thin to measure also carries six segments of
     /// copies, up to five times a second and an eighth of its rate.
     pub fn bandwidth(&mut self) -> Option<u64> {
-        (self.connection.sounding.get_or_insert_default()).on_question(self.now);
-        let rates = self.connection.usable().filter_map(Subflow::bandwidth);
+        self.connection.planner.start_sounding(self.now);
+        let usable = self.connection.planner.usable(&self.connection.subflows);
+        let rates = usable.filter_map(Subflow::bandwidth);
         let is_cut_off = self.connection.is_open() && !self.connection.subflows.any_works();
         (rates.reduce(|sum, rate| sum + rate).map(|rate| 8 * rate)).or(is_cut_off.then_some(0))
     }
@@ -155,10 +156,10 @@ impl Stream<'_> {
     /// while no path works.
     pub fn delivery_time(&self, size: u64) -> Option<Duration> {
         let connection = &*self.connection;
-        let (usable, class) = (connection.usable(), connection.class());
+        let usable = connection.planner.usable(&connection.subflows);
         (connection
             .outbound
-            .forecast(self.now, usable, class, self.unsent()))
+            .forecast(self.now, usable, self.unsent()))
         .delivery_time(size)
     }
 
@@ -221,7 +222,10 @@ impl Stream<'_> {
 
     /// Replaces this connection's scheduler.
     pub fn set_scheduler(&mut self, scheduler: Box<dyn Scheduler>) {
-        self.connection.set_scheduler(scheduler);
+        let Connection {
+            planner, outbound, ..
+        } = self.connection;
+        planner.replace_scheduler(Guarded::new(scheduler), &mut outbound.backlog);
     }
 
     /// Moves the connection into `group`, as a server does once it knows who the client is.
@@ -231,7 +235,7 @@ impl Stream<'_> {
         self.host.memory.transfer(&mut connection.loan, group);
         connection.open_window(&mut self.host.memory);
         connection.share_paths(self.now, self.host);
-        connection.planning.is_stale = true;
+        connection.planner.is_stale = true;
     }
 
     /// Tells a server which of the client's links are metered, by the
@@ -244,18 +248,19 @@ impl Stream<'_> {
 
     /// Changes its claim on the paths that it shares with its group.
     pub fn set_priority(&mut self, priority: Priority) {
-        self.connection.flow.priority = priority;
+        self.connection.outbound.classifier.priority = priority;
     }
 
     /// Says that what is written from now on is a new flow, whose first 100 kB go ahead of the
     /// group's bulk flows. Call it when a pool reuses the connection.
     pub fn start_flow(&mut self) {
-        self.connection.flow = Flow::new(self.connection.flow.priority);
+        let classifier = &mut self.connection.outbound.classifier;
+        *classifier = Classifier::new(classifier.priority);
     }
 
     /// The present size of the send buffer. In a group it follows the connection's share of the paths.
     pub fn send_buffer_size(&self) -> u64 {
-        self.connection.send_buffer(self.host)
+        self.connection.send_buffer(self.host).size()
     }
 
     /// Fixes the send buffer from now on, as `SO_SNDBUF` does, between 4 KiB and 512 MiB.

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use mpstack_sched::Instant;
 
+use super::planner::Sending;
+use super::stall::Stall;
 use super::{Connection, Phase};
 use crate::StreamError;
 use crate::host::Host;
@@ -27,11 +29,11 @@ impl Connection {
                 (!self.subflows.is_empty()).then_some((at + LINGER, StreamError::TimedOut))
             }
             // Nobody is left to abort a connection whose peer neither reads nor closes.
-            Phase::Open if self.released && self.give_up.is_none() => Some((
+            Phase::Open if self.released && self.give_up.deadline().is_none() => Some((
                 self.outbound.taken_at + self.config.timeout.saturating_mul(ORPHAN_TIMEOUTS),
                 StreamError::TimedOut,
             )),
-            _ => self.give_up,
+            _ => self.give_up.deadline(),
         }
     }
 
@@ -52,9 +54,9 @@ impl Connection {
             .filter(|_| self.subflows.any_works());
         [
             self.manager.deadline(),
-            self.outbound.stall_at,
+            self.stall.deadline(),
             self.outbound.frames.deadline(),
-            self.planning.wake_at,
+            self.planner.deadline(),
             self.mode.deadline(),
             signal_at,
         ]
@@ -78,16 +80,28 @@ impl Connection {
             return;
         }
         let is_due = |at: &mut Instant| *at <= now;
-        self.planning.is_stale |= self.planning.wake_at.take_if(is_due).is_some();
-        if let Some(session) = self.mode.session_mut()
-            && session.ask_at.take_if(is_due).is_some()
+        self.planner.on_timer(now);
+        if let Some(mpcb) = self.mode.mpcb_mut()
+            && mpcb.ask_at.take_if(is_due).is_some()
             && let Some(first) = self.subflows.iter_mut().next()
         {
-            session.ask_for_dss(now, first);
+            mpcb.ask_for_dss(now, first);
         }
         self.repeat_fail_if_due(now, host);
-        if self.outbound.stall_at.take_if(is_due).is_some() {
-            self.on_stall(now, host);
+        let sending = Sending {
+            config: &self.config,
+            mode: &self.mode,
+            loan: &self.loan,
+            subflows: &mut self.subflows,
+            outbound: &mut self.outbound,
+        };
+        match self.stall.on_timer(now, sending) {
+            Some(Stall::TimedOut) => self.fail(now, host, StreamError::TimedOut, true),
+            Some(Stall::NothingSent) => self.planner.overrule(),
+            Some(Stall::Stripped(id)) => {
+                self.end_subflow(now, host, id, Ending::Reset(reason::MIDDLEBOX))
+            }
+            None => {}
         }
     }
 
@@ -98,7 +112,7 @@ impl Connection {
             return self.review_handshake(now, host, id);
         }
         if let Some(path) = subflow.slot.filter(|_| expiry != Expiry::Nothing) {
-            self.planning.on_ack(None, Some((path, now)));
+            self.planner.on_ack(None, Some((path, now)));
         }
         if expiry == Expiry::Timeout {
             host.counters.timeouts += 1;

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use mpstack_sched::Instant;
 
 use super::SessionStats;
-use super::window::Window;
+use super::window::SeenNumbers;
 use super::wire::Label;
 use crate::range_set::RangeSet;
 
@@ -96,7 +96,7 @@ pub(super) struct Inbound {
     held: BTreeMap<Key, Held>,
     deadlines: BTreeSet<(Instant, Key)>,
     held_bytes: usize,
-    released: Window,
+    released: SeenNumbers,
     ready: VecDeque<(u32, Bytes)>,
     ready_bytes: usize,
     /// The window's end at the last two notes, and when the later was taken.
@@ -111,7 +111,7 @@ impl Inbound {
             held: BTreeMap::new(),
             deadlines: BTreeSet::new(),
             held_bytes: 0,
-            released: Window::new(MAX_GAPS),
+            released: SeenNumbers::new(MAX_GAPS),
             ready: VecDeque::new(),
             ready_bytes: 0,
             ends: Default::default(),

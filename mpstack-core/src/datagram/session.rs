@@ -13,7 +13,7 @@ use rand_chacha::ChaCha20Rng;
 use super::dialer::Dialer;
 use super::inbound::Inbound;
 use super::outbound::Outbound;
-use super::path::{Channel, Output, Path};
+use super::path::{NumberSpace, Output, Path};
 use super::piece::Piece;
 use super::wire::{Frame, Header, SLOTS};
 use super::{
@@ -35,7 +35,7 @@ pub struct TooLarge;
 
 /// One of the client's links, whatever address it has at the time.
 struct Slot {
-    channel: Channel,
+    space: NumberSpace,
     path: Option<Path>,
     candidate: Option<Candidate>,
 }
@@ -98,7 +98,7 @@ impl Session {
     fn new(now: Instant, config: SessionConfig, ticket: Ticket, role: Role) -> Self {
         let is_client = matches!(role, Role::Client(_));
         let slot = |index| Slot {
-            channel: Channel::new(now, &config, &ticket, is_client, index),
+            space: NumberSpace::new(now, &config, &ticket, is_client, index),
             path: None,
             candidate: None,
         };
@@ -124,7 +124,7 @@ impl Session {
         dialer.set_uplinks(uplinks);
         for (index, slot) in self.slots.iter_mut().enumerate() {
             let choice = dialer.choice(index);
-            slot.channel.cost = choice.map(|(uplink, _)| uplink.cost).unwrap_or_default();
+            slot.space.cost = choice.map(|(uplink, _)| uplink.cost).unwrap_or_default();
             if slot.path.as_ref().map(|path| path.route) != choice.map(|(_, route)| route) {
                 let path =
                     |(uplink, route)| Path::new(now, self.settings.clone(), route, Some(uplink));
@@ -158,8 +158,8 @@ impl Session {
         self.paths().any(|(_, path)| path.state() == PathState::Up)
     }
 
-    fn paths(&self) -> impl Iterator<Item = (&Channel, &Path)> {
-        (self.slots.iter()).filter_map(|slot| Some((&slot.channel, slot.path.as_ref()?)))
+    fn paths(&self) -> impl Iterator<Item = (&NumberSpace, &Path)> {
+        (self.slots.iter()).filter_map(|slot| Some((&slot.space, slot.path.as_ref()?)))
     }
 
     /// Takes a UDP payload that came by `route`, and decrypts it in place.
@@ -172,11 +172,11 @@ impl Session {
         let header = Header::parse(packet)?;
         let index = usize::from(header.slot);
         let slot = &mut self.slots[index];
-        let opened = slot.channel.open(now, header.number, packet)?;
+        let opened = slot.space.open(now, header.number, packet)?;
         if let Role::Server(random) = &mut self.role
             && opened.is_newest
         {
-            slot.channel.cost = header.cost;
+            slot.space.cost = header.cost;
             slot.note_source(route, random);
         }
         let was_up = (slot.path.as_ref()).is_some_and(|path| path.state() == PathState::Up);
@@ -192,7 +192,7 @@ impl Session {
                 }
                 (Frame::Ack(ack), Some(path)) => {
                     let ack = (&ack, opened.timestamp);
-                    path.on_ack(now, &mut slot.channel, ack, &mut self.lost);
+                    path.on_ack(now, &mut slot.space, ack, &mut self.lost);
                 }
                 (Frame::Challenge(token), Some(path)) => path.on_challenge(token),
                 (Frame::Response { token, address_id }, _) => {
@@ -237,13 +237,13 @@ impl Session {
             if let Some(candidate) = &mut slot.candidate
                 && std::mem::take(&mut candidate.is_owed)
             {
-                (slot.channel).challenge(now, &candidate.route, candidate.token, &mut out);
+                (slot.space).challenge(now, &candidate.route, candidate.token, &mut out);
             }
             match &mut slot.path {
                 Some(path) => {
-                    path.send_control(now, &mut slot.channel, now < self.busy_until, &mut out);
+                    path.send_control(now, &mut slot.space, now < self.busy_until, &mut out);
                 }
-                None => slot.channel.rest(),
+                None => slot.space.rest(),
             }
         }
     }
@@ -264,7 +264,7 @@ impl Session {
             }
         }
         let outlook =
-            |(index, slot): (usize, &Slot)| slot.path.as_ref()?.outlook(index, slot.channel.cost);
+            |(index, slot): (usize, &Slot)| slot.path.as_ref()?.outlook(index, slot.space.cost);
         let outlooks = self.slots.iter().enumerate().filter_map(outlook);
         self.outbound.plan = self.outbound.plan.next(now, outlooks.collect());
         for (index, slot) in self.slots.iter_mut().enumerate() {
@@ -298,7 +298,7 @@ impl Session {
         }
         for slot in &mut self.slots {
             if let Some(path) = &mut slot.path {
-                path.send_thin(now, &mut slot.channel, out);
+                path.send_thin(now, &mut slot.space, out);
             }
         }
     }
@@ -306,13 +306,13 @@ impl Session {
     fn send_fat(&mut self, now: Instant, out: &mut Output<'_>) {
         let outbound = &mut self.outbound;
         for lane in outbound.plan.lanes.clone() {
-            let Slot { channel, path, .. } = &mut self.slots[lane.slot];
+            let Slot { space, path, .. } = &mut self.slots[lane.slot];
             while let Some(path) = path
                 && (path.has_fat() || outbound.has_fat_for(now, &lane))
             {
                 let flows = outbound.fat_flows();
                 let source = &mut || outbound.pop_fat(now, &lane);
-                if !path.send_fat(now, channel, flows, source, out) {
+                if !path.send_fat(now, space, flows, source, out) {
                     break;
                 }
             }
@@ -324,7 +324,7 @@ impl Session {
         let is_busy = self.polled_at < self.busy_until;
         let paths = self
             .paths()
-            .map(|(channel, path)| path.deadline(channel, is_busy));
+            .map(|(space, path)| path.deadline(space, is_busy));
         let queues = [
             self.inbound.deadline(),
             self.outbound.deadline(self.polled_at),
@@ -343,7 +343,7 @@ impl Session {
         self.outbound.report(&mut stats);
         stats.paths = self
             .paths()
-            .map(|(channel, path)| path.stats(channel))
+            .map(|(space, path)| path.stats(space))
             .collect();
         stats
     }

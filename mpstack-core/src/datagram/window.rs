@@ -5,14 +5,14 @@ use std::ops::Range;
 use crate::range_set::RangeSet;
 
 /// Once it has too many gaps it closes the oldest, whose numbers then count as seen.
-pub(super) struct Window {
+pub(super) struct SeenNumbers {
     seen: RangeSet<u64>,
     max_ranges: usize,
     /// How many numbers count as seen and never were.
     given_up: u64,
 }
 
-impl Window {
+impl SeenNumbers {
     pub fn new(max_ranges: usize) -> Self {
         Self {
             seen: RangeSet::default(),
@@ -61,7 +61,7 @@ mod tests {
 
     #[test]
     fn a_number_stays_seen_however_many_gaps_follow() {
-        let mut window = Window::new(8);
+        let mut window = SeenNumbers::new(8);
         (0..1000).for_each(|number| window.insert(2 * number + 1));
         assert!((0..1000).all(|number| window.contains(2 * number + 1)));
         assert!(window.contains(0) && !window.contains(1998));

@@ -237,9 +237,9 @@ fn field(bytes: &mut &[u8], length: usize) -> Option<u64> {
 
 /// The frames of a decrypted payload. One that is cut short or impossible ends them with an error.
 #[derive(Clone)]
-pub(super) struct Frames<'a>(&'a [u8]);
+pub(super) struct FrameReader<'a>(&'a [u8]);
 
-impl<'a> Frames<'a> {
+impl<'a> FrameReader<'a> {
     /// Also returns the packet's timestamp.
     pub fn of(mut payload: &'a [u8]) -> Result<(u32, Self), Rejection> {
         let timestamp = payload.try_get_u32().map_err(|_| Rejection::Truncated)?;
@@ -288,7 +288,7 @@ impl<'a> Frames<'a> {
     }
 }
 
-impl<'a> Iterator for Frames<'a> {
+impl<'a> Iterator for FrameReader<'a> {
     type Item = Result<Frame<'a>, Rejection>;
 
     fn next(&mut self) -> Option<Self::Item> {
@@ -354,7 +354,7 @@ mod tests {
 
         assert_eq!(Header::parse(&packet), Ok(header));
         let parse = |end: usize| {
-            let (_, frames) = Frames::of(&packet[HEADER_LEN..end])?;
+            let (_, frames) = FrameReader::of(&packet[HEADER_LEN..end])?;
             frames.collect::<Result<Vec<_>, _>>()
         };
         assert_eq!(parse(packet.len()).unwrap(), frames);

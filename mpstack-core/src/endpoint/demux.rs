@@ -41,14 +41,14 @@ impl Endpoint {
     fn on_packet(&mut self, now: Instant, packet: &Result<Packet<'_>, ParseError>) {
         let counters = &mut self.host.counters;
         match packet {
-            Ok(Packet::Tcp(segment)) => match self.host.flows.get(&segment.tuple) {
+            Ok(Packet::Tcp(segment)) => match self.host.tuples.get(&segment.tuple) {
                 Some(&index) => self.connections.update(index, |connection| {
                     connection.on_segment(now, &mut self.host, segment)
                 }),
                 None => self.on_stranger(now, segment),
             },
             Ok(Packet::Icmp(error)) => {
-                if let Some(&index) = self.host.flows.get(&error.tuple) {
+                if let Some(&index) = self.host.tuples.get(&error.tuple) {
                     self.connections.update(index, |connection| {
                         connection.on_icmp(now, &mut self.host, error)
                     });
@@ -66,12 +66,12 @@ impl Endpoint {
     pub fn claims(&self, packet: &[u8]) -> bool {
         let host = &self.host;
         match wire::parse(packet, Checksum::Trusted) {
-            Ok(Packet::Tcp(segment)) if host.flows.contains_key(&segment.tuple) => true,
+            Ok(Packet::Tcp(segment)) if host.tuples.contains_key(&segment.tuple) => true,
             Ok(Packet::Tcp(segment)) => match segment.options.join() {
                 Some(Join::Syn { token, .. }) => host.tokens.contains_key(&token),
                 _ => !segment.is_bare_syn() && host.closed.contains(&segment.tuple),
             },
-            Ok(Packet::Icmp(error)) => host.flows.contains_key(&error.tuple),
+            Ok(Packet::Icmp(error)) => host.tuples.contains_key(&error.tuple),
             _ => false,
         }
     }

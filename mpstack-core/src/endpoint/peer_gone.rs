@@ -24,7 +24,7 @@ impl Endpoint {
             return;
         };
         let gone = segment.tuple;
-        let Some(&index) = self.host.flows.get(&gone) else {
+        let Some(&index) = self.host.tuples.get(&gone) else {
             return;
         };
         let connection = self.connections.get(index);
@@ -34,7 +34,7 @@ impl Endpoint {
         self.connections.update(index, |connection| {
             connection.on_segment(now, &mut self.host, &segment)
         });
-        if !was_established || self.host.flows.contains_key(&gone) {
+        if !was_established || self.host.tuples.contains_key(&gone) {
             return;
         }
         self.connections
@@ -47,7 +47,7 @@ impl Endpoint {
             Role::Client => (tuple.local.ip(), tuple.remote),
             Role::Server { .. } => (tuple.remote.ip(), tuple.local),
         };
-        let mut others: Vec<_> = (self.host.flows.iter())
+        let mut others: Vec<_> = (self.host.tuples.iter())
             .filter(|(tuple, _)| shared(tuple) == shared(&gone))
             .map(|(&tuple, &index)| (index, tuple))
             .collect();

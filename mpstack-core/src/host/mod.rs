@@ -25,6 +25,7 @@ use crate::wire::mptcp::MptcpOption;
 use crate::wire::{Flags, FourTuple, Header, Path, Segment};
 use crate::{ConnectionId, Counters, EndpointConfig, Event};
 
+/// RFC 6056 3.2 asks for a range as wide as possible.
 const LOCAL_PORTS: RangeInclusive<u16> = 10_000..=u16::MAX;
 /// Answers to packets without a connection are dropped while this many wait to be sent.
 const MAX_ANSWERS: usize = 4096;
@@ -32,7 +33,7 @@ const MAX_ANSWERS: usize = 4096;
 pub(crate) struct Host {
     pub config: EndpointConfig,
     /// Each subflow's connection.
-    pub flows: Table<FourTuple, u32>,
+    pub tuples: Table<FourTuple, u32>,
     /// Each token's connection.
     pub tokens: Table<u32, u32>,
     pub closed: Closed,
@@ -61,7 +62,7 @@ impl Host {
         let mut random = ChaCha12Rng::from_seed(seed);
         let hasher = FixedState::with_seed(random.random());
         Self {
-            flows: Table::with_hasher(hasher.clone()),
+            tuples: Table::with_hasher(hasher.clone()),
             tokens: Table::with_hasher(hasher.clone()),
             closed: Closed::new(hasher.clone()),
             paths: PathTable::new(config.share_path_estimates, hasher),
@@ -139,7 +140,7 @@ impl Host {
                 local: SocketAddr::new(local, port),
                 remote,
             });
-        let tuple = tuples.find(|tuple| !self.flows.contains_key(tuple))?;
+        let tuple = tuples.find(|tuple| !self.tuples.contains_key(tuple))?;
         self.last_port = tuple.local.port();
         self.closed.remove(&tuple);
         Some(tuple)

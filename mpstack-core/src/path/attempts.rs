@@ -27,7 +27,7 @@ enum Failure {
 
 /// How the last subflow on a path ended.
 #[derive(Debug)]
-struct Attempt {
+struct LastAttempt {
     path: Path,
     failure: Failure,
     refusals: u32,
@@ -40,7 +40,7 @@ struct Attempt {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Attempts(Vec<Attempt>);
+pub(crate) struct Attempts(Vec<LastAttempt>);
 
 impl Attempts {
     pub(super) fn retain(&mut self, still_exists: impl Fn(Path) -> bool) {
@@ -54,7 +54,7 @@ impl Attempts {
 
     /// `failed` are the paths that turned the connection down before another accepted it.
     pub fn on_race_won(&mut self, now: Instant, failed: Vec<Path>) {
-        self.0.extend(failed.into_iter().map(|path| Attempt {
+        self.0.extend(failed.into_iter().map(|path| LastAttempt {
             path,
             failure: Failure::Refused,
             refusals: 1,
@@ -97,7 +97,7 @@ impl Attempts {
             Some(earlier) => earlier.refusals.saturating_add(1),
             None => u32::from(!was_ready),
         };
-        self.0.push(Attempt {
+        self.0.push(LastAttempt {
             path,
             failure,
             refusals,
@@ -109,7 +109,7 @@ impl Attempts {
         });
     }
 
-    fn attempt(&self, path: Path) -> Option<&Attempt> {
+    fn attempt(&self, path: Path) -> Option<&LastAttempt> {
         self.0.iter().find(|attempt| attempt.path == path)
     }
 

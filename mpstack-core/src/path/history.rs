@@ -15,6 +15,7 @@ use crate::wire::Path;
 
 /// The table is emptied at this size, which costs only a slower race on each path.
 const MAX_ENTRIES: usize = 16_384;
+/// As long as a path MTU is trusted (RFC 1191 6.3).
 const LIFETIME: Duration = Duration::from_secs(600);
 /// For this long after it stripped options, a path is not trusted with them.
 const STRIPPING_DISTRUST: Duration = Duration::from_secs(60);

@@ -14,6 +14,7 @@ use crate::tcp::{Tcb, earliest};
 use crate::wire::Segment;
 use crate::wire::mptcp::reason;
 
+/// With two probes until silence, a receiver notices a dead path within about 2 s.
 const ACTIVE_PROBE_INTERVAL: Duration = Duration::from_secs(1);
 /// Backup links are usually metered.
 const BACKUP_PROBE_INTERVAL: Duration = Duration::from_secs(10);

@@ -19,6 +19,7 @@ const MAX_EARLIER_REPORTS: usize = 256;
 /// An ACK is delayed for a quarter of the RTT, within these bounds. The upper is QUIC's default
 /// (RFC 9000 18.2).
 const MIN_ACK_DELAY: Duration = Duration::from_millis(1);
+/// QUIC's default (RFC 9000 18.2), well within the 500 ms of RFC 9293 3.8.6.3.
 const MAX_ACK_DELAY: Duration = Duration::from_millis(25);
 
 /// What one ACK says.

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use mpstack_sched::{Ack, Instant, Path, PathId};
 
-use super::recovery::{AckFields, Burst, Expiry, Flight, Recovery, Scoreboard};
+use super::recovery::{AckFields, Burst, Expiry, Outstanding, Recovery, Scoreboard};
 use super::reverse_queue::ReverseQueue;
 use super::{Mapping, SubflowSeq, earliest};
 use crate::ConnectionConfig;
@@ -78,8 +78,8 @@ impl Sender {
         }
     }
 
-    fn split(&mut self) -> (&mut Recovery, Flight<'_>) {
-        let flight = Flight {
+    fn split(&mut self) -> (&mut Recovery, Outstanding<'_>) {
+        let flight = Outstanding {
             scoreboard: &mut self.scoreboard,
             rtt: &self.rtt,
             share: &mut self.share,

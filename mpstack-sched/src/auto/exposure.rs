@@ -9,7 +9,7 @@ use crate::{Flight, MAX_PATHS, Path, PathId};
 const MAX_RUNS: usize = 64;
 
 #[derive(Clone, Debug)]
-struct Run {
+struct SentRun {
     path: PathId,
     range: Range<u64>,
     /// How much its path had sent once the run's last byte had left.
@@ -19,7 +19,7 @@ struct Run {
 #[derive(Clone, Debug, Default)]
 pub(super) struct Exposure {
     /// Oldest first.
-    runs: VecDeque<Run>,
+    runs: VecDeque<SentRun>,
     sent: [u64; MAX_PATHS],
 }
 
@@ -52,7 +52,7 @@ impl Exposure {
         if self.runs.len() == MAX_RUNS {
             self.runs.pop_front();
         }
-        self.runs.push_back(Run {
+        self.runs.push_back(SentRun {
             path: flight.path,
             range: flight.range.clone(),
             position,

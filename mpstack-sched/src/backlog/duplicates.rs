@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
+/// Bounds a scheduler's memory. A request past it is dropped, which costs only a copy.
 const MAX_RANGES: usize = 64;
 
 #[derive(Debug, Default)]

@@ -16,7 +16,7 @@ const TICKS_PER_SHORTEST: u64 = 4;
 #[derive(Clone, Debug)]
 pub struct Daps {
     longest_schedule: u64,
-    lanes: [Option<Lane>; MAX_PATHS],
+    scheduled_paths: [Option<ScheduledPath>; MAX_PATHS],
     /// The length of the schedule, in ticks.
     period: u64,
     /// What is left of the delivery being dealt out.
@@ -25,7 +25,7 @@ pub struct Daps {
 
 /// A path as it was when the schedule was made.
 #[derive(Clone, Copy, Debug)]
-struct Lane {
+struct ScheduledPath {
     id: PathId,
     window: u64,
     delay: u64,
@@ -36,7 +36,7 @@ impl Default for Daps {
     fn default() -> Self {
         Self {
             longest_schedule: 4,
-            lanes: [None; MAX_PATHS],
+            scheduled_paths: [None; MAX_PATHS],
             period: 0,
             dealing: None,
         }
@@ -54,14 +54,14 @@ impl Daps {
 
     /// Phase 1: fixes the delays and windows, and with them the order of the paths.
     fn begin_schedule(&mut self, view: &View<'_>) {
-        self.lanes = [None; MAX_PATHS];
+        self.scheduled_paths = [None; MAX_PATHS];
         let Some(nearest) = nearest(view) else { return };
         let tick = (nearest.rtt() / TICKS_PER_SHORTEST).max(1);
         let (mut multiple, mut slowest) = (1u64, 1);
-        for (lane, path) in self.lanes.iter_mut().zip(view.paths) {
+        for (scheduled_path, path) in self.scheduled_paths.iter_mut().zip(view.paths) {
             let delay = path.rtt().saturating_add(tick / 2) / tick;
             let window = path.window_segments() * path.segment();
-            *lane = Some(Lane {
+            *scheduled_path = Some(ScheduledPath {
                 id: path.id,
                 window,
                 delay,
@@ -75,12 +75,16 @@ impl Daps {
 
     /// Phase 2: the next window to arrive, or none once the schedule is complete.
     fn next_delivery(&mut self, view: &View<'_>) -> Option<(PathId, u64)> {
-        let lanes = self.lanes.iter_mut().flatten();
-        let due =
-            lanes.filter(|lane| lane.next_arrival <= self.period && view.path(lane.id).is_some());
-        let lane = due.min_by_key(|lane| (lane.next_arrival, lane.delay))?;
-        lane.next_arrival = lane.next_arrival.saturating_add(lane.delay);
-        Some((lane.id, lane.window))
+        let scheduled_paths = self.scheduled_paths.iter_mut().flatten();
+        let due = scheduled_paths.filter(|scheduled_path| {
+            scheduled_path.next_arrival <= self.period && view.path(scheduled_path.id).is_some()
+        });
+        let scheduled_path =
+            due.min_by_key(|scheduled_path| (scheduled_path.next_arrival, scheduled_path.delay))?;
+        scheduled_path.next_arrival = scheduled_path
+            .next_arrival
+            .saturating_add(scheduled_path.delay);
+        Some((scheduled_path.id, scheduled_path.window))
     }
 }
 

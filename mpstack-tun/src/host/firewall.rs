@@ -18,7 +18,7 @@ pub(super) fn removal(plan: AddressPlan) -> String {
 
 /// A script that replaces the table in one transaction.
 pub(super) fn script(host: &Host, snapshot: &Snapshot) -> String {
-    let mut table = Table::default();
+    let mut table = Chains::default();
     if host.device.is_some() {
         table.guard_lanes(host);
         table.guard_device(host);
@@ -89,7 +89,7 @@ pub(super) fn script(host: &Host, snapshot: &Snapshot) -> String {
 }
 
 #[derive(Default)]
-struct Table {
+struct Chains {
     exposed: Vec<String>,
     postrouting: Vec<String>,
     forward: Vec<String>,
@@ -97,7 +97,7 @@ struct Table {
     resets: Vec<String>,
 }
 
-impl Table {
+impl Chains {
     fn guard_lanes(&mut self, host: &Host) {
         let stacks = format!("\"{NAME_PREFIX}*\"");
         for lane in &host.lanes {

@@ -26,7 +26,7 @@ pub(super) struct Fetcher {
 
 /// The objects under way on one connection.
 #[derive(Default)]
-struct Lane {
+struct Pipeline {
     /// Where each unanswered request ends in the receiver's stream, and the size that it asks for.
     requests: VecDeque<(u64, u64)>,
     /// Where each object ends in the sender's stream, and when it was asked for.
@@ -37,16 +37,16 @@ impl Fetcher {
     /// Fetches the objects in order, each on the first connection with room. Returns their times
     /// from request to last byte, in order of arrival.
     pub fn fetch(&self, net: &mut Network, sizes: &[u64]) -> Result<Vec<Duration>> {
-        let mut lanes: Vec<_> = self.senders.iter().map(|_| Lane::default()).collect();
+        let mut pipelines: Vec<_> = self.senders.iter().map(|_| Pipeline::default()).collect();
         let mut waiting = sizes.iter().copied();
         let mut times = Vec::with_capacity(sizes.len());
         while times.len() < sizes.len() {
             let before = self.received(net);
             let ended = net.run_for_or_until(STALL_LIMIT, |net| {
-                for (lane, &sender) in lanes.iter_mut().zip(&self.senders) {
-                    self.serve(net, sender, lane, &mut times);
+                for (pipeline, &sender) in pipelines.iter_mut().zip(&self.senders) {
+                    self.serve(net, sender, pipeline, &mut times);
                 }
-                self.hand_out(net, &mut lanes, &mut waiting);
+                self.hand_out(net, &mut pipelines, &mut waiting);
                 times.len() == sizes.len() || self.failed(net).is_err()
             })?;
             self.failed(net)?;
@@ -58,15 +58,21 @@ impl Fetcher {
     }
 
     /// Answers the requests that have arrived, and times the objects that have.
-    fn serve(&self, net: &mut Network, sender: Socket, lane: &mut Lane, times: &mut Vec<Duration>) {
-        while let Some((_, size)) = lane
+    fn serve(
+        &self,
+        net: &mut Network,
+        sender: Socket,
+        pipeline: &mut Pipeline,
+        times: &mut Vec<Duration>,
+    ) {
+        while let Some((_, size)) = pipeline
             .requests
             .pop_front_if(|(end, _)| *end <= net.status(sender).received)
         {
             self.send(net, sender, size);
         }
         let received = net.status(sender.peer()).received;
-        while let Some((_, asked_at)) = lane.objects.pop_front_if(|(end, _)| *end <= received) {
+        while let Some((_, asked_at)) = pipeline.objects.pop_front_if(|(end, _)| *end <= received) {
             times.push(net.now() - asked_at);
         }
     }
@@ -74,22 +80,23 @@ impl Fetcher {
     fn hand_out(
         &self,
         net: &mut Network,
-        lanes: &mut [Lane],
+        pipelines: &mut [Pipeline],
         waiting: &mut impl Iterator<Item = u64>,
     ) {
-        while let Some((lane, &sender)) = (lanes.iter_mut().zip(&self.senders))
-            .min_by_key(|(lane, _)| lane.objects.len())
-            .filter(|(lane, _)| lane.objects.len() < self.outstanding)
+        while let Some((pipeline, &sender)) = (pipelines.iter_mut().zip(&self.senders))
+            .min_by_key(|(pipeline, _)| pipeline.objects.len())
+            .filter(|(pipeline, _)| pipeline.objects.len() < self.outstanding)
             && let Some(size) = waiting.next()
         {
-            let start = lane
+            let start = pipeline
                 .objects
                 .back()
                 .map_or(net.status(sender).queued, |(end, _)| *end);
-            lane.objects.push_back((start + size, net.now()));
+            pipeline.objects.push_back((start + size, net.now()));
             if self.request {
                 net.send(sender.peer(), REQUEST_BYTES);
-                lane.requests
+                pipeline
+                    .requests
                     .push_back((net.status(sender.peer()).queued, size));
             } else {
                 self.send(net, sender, size);

@@ -15,10 +15,10 @@ pub(super) struct Nat {
     idle_timeout: Duration,
     next_port: u16,
     ports: BTreeMap<(SocketAddr, SocketAddr), u16>,
-    flows: BTreeMap<u16, Flow>,
+    flows: BTreeMap<u16, NatMapping>,
 }
 
-struct Flow {
+struct NatMapping {
     inside: SocketAddr,
     outside: SocketAddr,
     used_at: Duration,
@@ -54,7 +54,7 @@ impl Nat {
             self.next_port = port.checked_add(1).unwrap_or(FIRST_PORT);
             self.remove(port);
             self.ports.insert((inside, outside), port);
-            let flow = Flow {
+            let flow = NatMapping {
                 inside,
                 outside,
                 used_at: now,
@@ -76,7 +76,7 @@ impl Nat {
         (from == flow.outside).then_some(flow.inside)
     }
 
-    fn refresh(&mut self, now: Duration, port: u16) -> Option<&Flow> {
+    fn refresh(&mut self, now: Duration, port: u16) -> Option<&NatMapping> {
         if now - self.flows.get(&port)?.used_at > self.idle_timeout {
             self.remove(port);
         }

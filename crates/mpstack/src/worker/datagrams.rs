@@ -48,18 +48,18 @@ struct Entry {
     follows_uplinks: bool,
     has_work: bool,
     deadline: Option<Instant>,
-    bell: Option<Arc<Bell>>,
+    bell: Option<Arc<TurnWaker>>,
     reader: Option<Waker>,
     usable: watch::Sender<bool>,
 }
 
 /// Rung by whichever sender hands a shared path over to the session.
-struct Bell {
+struct TurnWaker {
     has_rung: AtomicBool,
     driver: Waker,
 }
 
-impl Wake for Bell {
+impl Wake for TurnWaker {
     fn wake(self: Arc<Self>) {
         self.has_rung.store(true, Ordering::Release);
         self.driver.wake_by_ref();
@@ -284,7 +284,7 @@ impl Datagrams {
         let began = clock.now();
         for entry in self.sessions.values_mut() {
             let bell = entry.bell.get_or_insert_with(|| {
-                Arc::new(Bell {
+                Arc::new(TurnWaker {
                     has_rung: false.into(),
                     driver: cx.waker().clone(),
                 })

@@ -49,14 +49,14 @@ pub trait Way: Send + Sync {
 
 pub struct Switch {
     flows: Mutex<Flows>,
-    route: watch::Sender<Route>,
+    exits: watch::Sender<Exits>,
     /// Set once any way in needs the tunnel to carry datagrams.
     wanted: SetOnce<()>,
     meter: Arc<Meter>,
 }
 
 #[derive(Clone, Default)]
-struct Route {
+struct Exits {
     tunnel: Option<Arc<Conduit>>,
     /// Present while no server answers, if `--when-down` says so.
     direct: Option<Arc<Nat>>,
@@ -66,14 +66,14 @@ struct Route {
 
 struct Flows {
     /// By the way's address, the kind and the inner end.
-    table: Table<(usize, Kind, SocketAddr), Arc<Flow>>,
-    by_number: HashMap<u32, Weak<Flow>>,
+    table: Table<(usize, Kind, SocketAddr), Arc<DatagramFlow>>,
+    by_number: HashMap<u32, Weak<DatagramFlow>>,
     last_number: u32,
     budgets: Vec<TokenBucket>,
     hasher: RandomState,
 }
 
-struct Flow {
+struct DatagramFlow {
     number: u32,
     way: Weak<dyn Way>,
     kind: Kind,
@@ -92,7 +92,7 @@ impl Switch {
         };
         Arc::new(Self {
             flows: flows.into(),
-            route: watch::Sender::default(),
+            exits: watch::Sender::default(),
             wanted: SetOnce::new(),
             meter,
         })
@@ -105,10 +105,10 @@ impl Switch {
 
     /// Waits until that is known, or should have been.
     pub async fn has_route(&self) -> bool {
-        let is_open = |route: &Route| route.tunnel.is_some() || route.direct.is_some();
-        let mut route = self.route.subscribe();
-        let settled = route.wait_for(|route| is_open(route) || route.is_declined);
-        matches!(timeout(FIRST_ROUTE, settled).await, Ok(Ok(route)) if is_open(&route))
+        let is_open = |exits: &Exits| exits.tunnel.is_some() || exits.direct.is_some();
+        let mut exits = self.exits.subscribe();
+        let settled = exits.wait_for(|exits| is_open(exits) || exits.is_declined);
+        matches!(timeout(FIRST_ROUTE, settled).await, Ok(Ok(exits)) if is_open(&exits))
     }
 
     pub async fn wanted(&self) {
@@ -118,18 +118,18 @@ impl Switch {
     /// How datagrams travel, in a word, once any are wanted.
     pub fn state(&self) -> Option<&'static str> {
         self.wanted.get()?;
-        let route = self.route.borrow();
-        Some(match &route.tunnel {
-            _ if route.direct.is_some() => "direct",
+        let exits = self.exits.borrow();
+        Some(match &exits.tunnel {
+            _ if exits.direct.is_some() => "direct",
             Some(conduit) if conduit.is_on_udp() => "udp",
             Some(_) => "tcp",
-            None if route.is_declined => "declined",
+            None if exits.is_declined => "declined",
             None => "down",
         })
     }
 
     pub fn is_on_udp(&self) -> bool {
-        self.route
+        self.exits
             .borrow()
             .tunnel
             .as_ref()
@@ -137,7 +137,7 @@ impl Switch {
     }
 
     pub fn is_direct(&self) -> bool {
-        self.route.borrow().direct.is_some()
+        self.exits.borrow().direct.is_some()
     }
 
     /// Sends what `inner` gave to `way`. Never waits.
@@ -145,15 +145,15 @@ impl Switch {
         let Some(number) = lock(&self.flows).number(way, inner, message, &self.meter) else {
             return self.meter.over_limit.add(1);
         };
-        match &*self.route.borrow() {
-            Route {
+        match &*self.exits.borrow() {
+            Exits {
                 direct: Some(nat), ..
             } => nat.send(number, message, &mut Batch::default()),
-            Route {
+            Exits {
                 tunnel: Some(conduit),
                 ..
             } => conduit.send(number, message.encode()),
-            Route { .. } => self.meter.no_route.add(1),
+            Exits { .. } => self.meter.no_route.add(1),
         }
     }
 
@@ -177,16 +177,16 @@ impl Switch {
 
     /// Carries datagrams for as long as the channel lasts.
     pub async fn carry(&self, opened: Opened<impl Framing>) -> io::Error {
-        struct Disconnect<'a>(&'a watch::Sender<Route>);
+        struct Disconnect<'a>(&'a watch::Sender<Exits>);
         impl Drop for Disconnect<'_> {
             fn drop(&mut self) {
-                self.0.send_modify(|route| route.tunnel = None);
+                self.0.send_modify(|exits| exits.tunnel = None);
             }
         }
 
-        let (conduit, _disconnect) = (&opened.conduit, Disconnect(&self.route));
-        self.route
-            .send_modify(|route| route.tunnel = Some(conduit.clone()));
+        let (conduit, _disconnect) = (&opened.conduit, Disconnect(&self.exits));
+        self.exits
+            .send_modify(|exits| exits.tunnel = Some(conduit.clone()));
         let deliver = |number, bytes: &[u8], batch: &mut Batch| {
             if Message::decode(bytes).is_some_and(|message| !self.answer(number, &message, batch)) {
                 conduit.send(number, CLOSE.into());
@@ -197,7 +197,7 @@ impl Switch {
 
     /// For when the server may have restarted.
     pub fn probe(&self) {
-        self.route
+        self.exits
             .borrow()
             .tunnel
             .iter()
@@ -205,8 +205,8 @@ impl Switch {
     }
 
     pub fn set_declined(&self, is_declined: bool) {
-        self.route
-            .send_modify(|route| route.is_declined = is_declined);
+        self.exits
+            .send_modify(|exits| exits.is_declined = is_declined);
     }
 
     /// With a screen, datagrams leave by sockets of this host instead of the tunnel.
@@ -229,15 +229,15 @@ impl Switch {
                 Arc::default(),
             )
         });
-        self.route
-            .send_modify(|route| route.direct = nat.map(Arc::new));
+        self.exits
+            .send_modify(|exits| exits.direct = nat.map(Arc::new));
     }
 
     /// Ends idle flows.
     pub async fn maintain(&self) -> Infallible {
         keep_sweeping(|| {
             lock(&self.flows).sweep();
-            self.route
+            self.exits
                 .borrow()
                 .direct
                 .iter()
@@ -266,7 +266,7 @@ impl Flows {
         self.last_number = self.last_number.wrapping_add(1);
         let (number, way) = (self.last_number, Arc::downgrade(way));
         let make = || {
-            Some(Arc::new(Flow {
+            Some(Arc::new(DatagramFlow {
                 number,
                 way,
                 kind: message.kind,

@@ -21,7 +21,7 @@ pub(super) enum Format {
     Http2,
 }
 
-pub(super) struct Frames {
+pub(super) struct FrameScanner {
     format: Format,
     header: [u8; 9],
     filled: usize,
@@ -30,7 +30,7 @@ pub(super) struct Frames {
     first: bool,
 }
 
-impl Frames {
+impl FrameScanner {
     pub(super) fn new(format: Format, skip: usize) -> Self {
         Self {
             format,

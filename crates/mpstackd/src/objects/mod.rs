@@ -8,7 +8,7 @@ mod http1;
 #[cfg(test)]
 mod tests;
 
-use frames::{Format, Frames};
+use frames::{Format, FrameScanner};
 use http1::{Exchange, NextProtocol};
 
 /// The end of an object, known as soon as its header has passed.
@@ -37,7 +37,7 @@ enum Protocol {
     #[default]
     Undecided,
     Http1(Box<Exchange>),
-    Framed(Frames),
+    Framed(FrameScanner),
     Unknown,
 }
 
@@ -96,7 +96,7 @@ impl Detector {
     /// Guesses from the first byte of the connection. Each parser gives up by itself on a bad guess.
     fn decide(&mut self, first: u8, outbound: bool) {
         self.protocol = match first {
-            frames::TLS_HANDSHAKE => Protocol::Framed(Frames::new(Format::Tls, 0)),
+            frames::TLS_HANDSHAKE => Protocol::Framed(FrameScanner::new(Format::Tls, 0)),
             // An HTTP/2 server may send its SETTINGS frame before the client's preface arrives.
             0 => {
                 let skip = if outbound {
@@ -104,7 +104,7 @@ impl Detector {
                 } else {
                     frames::HTTP2_PREFACE.len()
                 };
-                Protocol::Framed(Frames::new(Format::Http2, skip))
+                Protocol::Framed(FrameScanner::new(Format::Http2, skip))
             }
             _ => Protocol::Http1(Box::new(Exchange::new(outbound))),
         };
@@ -112,7 +112,9 @@ impl Detector {
 
     fn switch(&mut self, switch: NextProtocol) {
         self.protocol = match switch {
-            NextProtocol::Http2 { skip } => Protocol::Framed(Frames::new(Format::Http2, skip)),
+            NextProtocol::Http2 { skip } => {
+                Protocol::Framed(FrameScanner::new(Format::Http2, skip))
+            }
             NextProtocol::Tunnel => Protocol::Undecided,
             NextProtocol::Unknown => Protocol::Unknown,
         };

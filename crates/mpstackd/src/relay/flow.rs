@@ -65,7 +65,7 @@ impl Framing for Stream {
 /// A stream or channel in use by one flow.
 pub struct Flow<L> {
     // Dropped before the framing, whose own drop would close the stream cleanly.
-    guard: ResetOnDrop,
+    guard: CountedReset,
     framing: L,
     objects: Declarer,
     unencoded: Vec<Bytes>,
@@ -76,12 +76,12 @@ pub struct Flow<L> {
     remains: Option<(Vec<Bytes>, bool)>,
 }
 
-struct ResetOnDrop {
+struct CountedReset {
     stream: Option<Control>,
     tally: Arc<Tally>,
 }
 
-impl Drop for ResetOnDrop {
+impl Drop for CountedReset {
     fn drop(&mut self) {
         if let Some(stream) = &self.stream {
             stream.abort();
@@ -96,7 +96,7 @@ impl<L: Framing> Flow<L> {
         framing.stream().control().start_flow().ok();
         let stream = Some(framing.stream().control().clone());
         Self {
-            guard: ResetOnDrop {
+            guard: CountedReset {
                 stream,
                 tally: tally.clone(),
             },

@@ -15,7 +15,7 @@ const FAR_AHEAD: i64 = 62 * 86_400;
 pub type Counters = BTreeMap<String, u64>;
 
 #[derive(Clone, Default, Deserialize, Serialize)]
-pub struct Count {
+pub struct PeriodUsage {
     pub used_bytes: u64,
     /// A time within the period, in seconds since 1970, unless the clock was never set.
     pub counted_at: Option<i64>,
@@ -23,7 +23,7 @@ pub struct Count {
     pub counters: Counters,
 }
 
-impl Count {
+impl PeriodUsage {
     /// A counter that is new or has fallen belongs to a modem that was plugged in again.
     pub fn add(&mut self, counters: Counters) {
         for (interface, &now) in &counters {
@@ -64,7 +64,7 @@ mod tests {
 
     /// On which of the dates the count starts afresh.
     fn resets(reset_day: u8, dates: &[(i32, u8, u8)]) -> Vec<usize> {
-        let mut count = Count::default();
+        let mut count = PeriodUsage::default();
         let mut is_reset = |&(year, month, day): &(i32, u8, u8)| {
             let date = Date::from_calendar_date(year, Month::try_from(month).unwrap(), day);
             count.used_bytes = 1;
@@ -110,7 +110,7 @@ mod tests {
 
     #[test]
     fn a_replugged_modem_adds_to_the_count() {
-        let mut count = Count::default();
+        let mut count = PeriodUsage::default();
         for readings in [
             &[("wwan0", 100)][..],
             &[("wwan0", 150)],

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 use tracing::error;
 
-use super::count::Count;
+use super::count::PeriodUsage;
 use crate::config::text;
 
 const VERSION: u32 = 1;
@@ -23,7 +23,7 @@ pub struct Ledger {
     /// The interfaces' counters start from zero at each boot.
     boot_id: String,
     /// By the name or pattern in `--path`.
-    pub links: BTreeMap<String, Count>,
+    pub links: BTreeMap<String, PeriodUsage>,
     /// The file was damaged, so the earlier counts are lost.
     #[serde(skip)]
     pub replaces_damaged: bool,

@@ -22,8 +22,8 @@ use crate::{
     config::{Cap, Settings, Uplink},
     lock,
 };
-use count::Count;
 pub use count::Counters;
+use count::PeriodUsage;
 use ledger::Ledger;
 
 pub const WARN_AT_PERCENT: u64 = 80;
@@ -118,15 +118,18 @@ impl Usage {
         for (uplink, cap) in capped() {
             let (name, mut counters) = (uplink.spec.interface(), all.clone());
             counters.retain(|interface, _| uplink.covers(interface));
-            let count = ledger.links.entry(name.into()).or_insert_with(|| Count {
-                // A new cap counts from now, as the counters may be months old.
-                counters: if ledger.replaces_damaged {
-                    Counters::new()
-                } else {
-                    counters.clone()
-                },
-                ..Count::default()
-            });
+            let count = ledger
+                .links
+                .entry(name.into())
+                .or_insert_with(|| PeriodUsage {
+                    // A new cap counts from now, as the counters may be months old.
+                    counters: if ledger.replaces_damaged {
+                        Counters::new()
+                    } else {
+                        counters.clone()
+                    },
+                    ..PeriodUsage::default()
+                });
             count.follow_calendar(now as i64, uplink.reset_day.map_or(1, |day| day.0));
             count.add(counters);
             let percent = (count.used_bytes.saturating_mul(100) / cap.0).min(100);

@@ -9,6 +9,7 @@ use super::{AckInfo, bytes_in};
 
 /// The longest gap that the window makes up for, as in Linux's BBR.
 const MAX_GAP: Duration = Duration::from_millis(100);
+/// The maximum is kept for two such periods, as in Linux's BBR.
 const ROUNDS_PER_PERIOD: u64 = 5;
 
 #[derive(Debug, Default)]

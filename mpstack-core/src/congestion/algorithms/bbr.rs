@@ -18,9 +18,11 @@ use crate::congestion::pacer::burst_size;
 const GAIN_CYCLE: [f64; 8] = [PROBE_GAIN, 0.75, 1.0, 1.0, 1.0, 1.0, 1.0, 1.0];
 /// The rate is a maximum, and so a little high. Without this a standing queue creeps up.
 const PACING_MARGIN: f64 = 0.99;
+/// The paper's `cwnd_gain`.
 const WINDOW_GAIN: f64 = 2.0;
 /// Start-up ends after this many rounds in which the rate grew by less than [`PROBE_GAIN`].
 const FLAT_ROUNDS: u32 = 3;
+/// The paper's RTprop filter window, and its time in ProbeRTT.
 const MIN_RTT_LIFETIME: Duration = Duration::from_secs(10);
 const PROBE_RTT_TIME: Duration = Duration::from_millis(200);
 

@@ -7,7 +7,9 @@ use mpstack_sched::Instant;
 use super::hystart::HyStart;
 use super::{AckInfo, Controller, Window};
 
+/// RFC 9438 5.1.
 const C: f64 = 0.4;
+/// RFC 9438 4.6.
 const BETA: f64 = 0.7;
 /// RFC 9438 4.3: the increase that matches Reno's average rate.
 const ALPHA: f64 = 3.0 * (1.0 - BETA) / (1.0 + BETA);

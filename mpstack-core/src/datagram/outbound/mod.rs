@@ -16,6 +16,7 @@ pub(super) use self::plan::{Lane, Plan};
 use super::SessionStats;
 use super::piece::{Piece, STALE_TIME, Treatment};
 
+/// Bounds the memory that a peer's applications can take.
 const MAX_FLOWS: usize = 8192;
 /// What all flows may queue: 100 ms of 330 Mbit/s.
 const MAX_BACKLOG: usize = 4 << 20;

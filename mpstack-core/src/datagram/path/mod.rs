@@ -1,20 +1,20 @@
 //! One route to the peer: filling its packets, and keeping track of whether and how fast it works.
 
-mod channel;
-mod flight;
 mod liveness;
 mod mtu;
 mod receipts;
+mod sender;
+mod space;
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
 use mpstack_sched::{Instant, PathId};
 
-pub(super) use self::channel::{Channel, Output};
-use self::flight::{Content, Flight, SEGMENT};
 use self::liveness::Liveness;
 use self::mtu::Mtu;
+use self::sender::{Content, PathSender, SEGMENT};
+pub(super) use self::space::{NumberSpace, Output};
 use super::piece::{Piece, STALE_TIME, Treatment};
 use super::wire::{Ack, Cost, Frame, MAX_DATA_HEADER, OVERHEAD};
 use super::{PathState, PathStats, Route, Uplink};
@@ -38,7 +38,7 @@ pub(super) struct Outlook {
     pub slot: usize,
     pub cost: Cost,
     pub timeouts: u32,
-    /// See [`Flight::transit`].
+    /// See [`PathSender::transit`].
     pub transit: u32,
     pub rtt: Duration,
     /// By when a loss is known.
@@ -52,7 +52,7 @@ pub(super) struct Path {
     pub route: Route,
     pub address_id: u8,
     is_client: bool,
-    flight: Flight,
+    sender: PathSender,
     liveness: Liveness,
     /// Thin datagrams that wait for this path.
     thin: VecDeque<Piece>,
@@ -78,7 +78,7 @@ impl Path {
             route,
             address_id: uplink.map_or(0, |uplink| uplink.address_id),
             is_client: uplink.is_some(),
-            flight: Flight::new(settings, Mtu::new(now, limit)),
+            sender: PathSender::new(settings, Mtu::new(now, limit)),
             liveness: Liveness::new(),
             thin: VecDeque::new(),
             fat: VecDeque::new(),
@@ -113,12 +113,12 @@ impl Path {
             address_id: if self.is_client { 0 } else { self.address_id },
             neighbours,
         };
-        self.flight.share.join(now, group, &key, wakeup);
+        self.sender.share.join(now, group, &key, wakeup);
     }
 
     pub fn outlook(&self, slot: usize, cost: Cost) -> Option<Outlook> {
-        let Flight { share, rtt, .. } = &self.flight;
-        let transit = (self.flight.transit).filter(|_| self.state() == PathState::Up)?;
+        let PathSender { share, rtt, .. } = &self.sender;
+        let transit = (self.sender.transit).filter(|_| self.state() == PathState::Up)?;
         let mut view = mpstack_sched::Path::new(PathId::new(0));
         share.describe(Class::Bulk, &mut view);
         let per_second = |window: u64| (window as f64 / rtt.smoothed().as_secs_f64()) as u64;
@@ -129,7 +129,7 @@ impl Path {
             timeouts: self.timeouts(),
             transit,
             rtt: rtt.smoothed(),
-            timeout: self.flight.timeout(),
+            timeout: self.sender.timeout(),
             rate: match view.pacing_rate {
                 0 => per_second(view.cwnd),
                 paced => per_second(view.cwnd).min(paced),
@@ -140,7 +140,7 @@ impl Path {
     }
 
     pub fn on_packet(&mut self, now: Instant, timestamp: u32) {
-        self.flight.reverse_queue.on_micros(now, timestamp);
+        self.sender.reverse_queue.on_micros(now, timestamp);
         self.last_heard_at = now;
     }
 
@@ -152,12 +152,12 @@ impl Path {
     pub fn on_ack(
         &mut self,
         now: Instant,
-        channel: &mut Channel,
+        space: &mut NumberSpace,
         (ack, peer_time): (&Ack, u32),
         lost: &mut Vec<Piece>,
     ) {
-        if let Some(number) = self.flight.on_ack(now, ack, peer_time, lost) {
-            channel.sealer.on_acknowledged(now, number);
+        if let Some(number) = self.sender.on_ack(now, ack, peer_time, lost) {
+            space.sealer.on_acknowledged(now, number);
             self.liveness.on_answer();
         }
     }
@@ -167,13 +167,13 @@ impl Path {
         let is_abandoned = !self.is_client
             && self.state() == PathState::Silent
             && self.last_heard_at <= self.last_asked_at;
-        let next = self.liveness.next_timeout(self.flight.timeout());
-        (next.or_else(|| self.flight.timeout_at())).filter(|_| !is_abandoned)
+        let next = self.liveness.next_timeout(self.sender.timeout());
+        (next.or_else(|| self.sender.timeout_at())).filter(|_| !is_abandoned)
     }
 
     /// `is_busy` says whether the session is sending data.
-    fn probe_at(&self, channel: &Channel, is_busy: bool) -> Option<Instant> {
-        let is_free = channel.cost.is_free();
+    fn probe_at(&self, space: &NumberSpace, is_busy: bool) -> Option<Instant> {
+        let is_free = space.cost.is_free();
         let keepalive = if is_free {
             KEEPALIVE
         } else {
@@ -188,13 +188,13 @@ impl Path {
         (self.timeouts() == 0).then_some(at)
     }
 
-    pub fn deadline(&self, channel: &Channel, is_busy: bool) -> Option<Instant> {
+    pub fn deadline(&self, space: &NumberSpace, is_busy: bool) -> Option<Instant> {
         let deadlines = [
             self.timeout_at(),
-            self.probe_at(channel, is_busy),
-            self.flight.loss_deadline(),
-            self.flight.share.deadline(),
-            channel.receipts.due_at(),
+            self.probe_at(space, is_busy),
+            self.sender.loss_deadline(),
+            self.sender.share.deadline(),
+            space.receipts.due_at(),
         ];
         deadlines.into_iter().flatten().min()
     }
@@ -202,16 +202,16 @@ impl Path {
     /// Begins a poll. Returns whether the path timed out.
     pub fn on_timer(&mut self, now: Instant, lost: &mut Vec<Piece>) -> bool {
         self.has_asked = [false, self.has_asked[0]];
-        self.flight.share.begin_poll(now);
-        self.flight.on_loss_timer(now, lost);
+        self.sender.share.begin_poll(now);
+        self.sender.on_loss_timer(now, lost);
         if self.timeout_at().is_none_or(|at| at > now) {
             return false;
         }
         self.liveness.on_timeout(now);
         self.is_ping_due = true;
         match self.timeouts() {
-            GIVE_UP_TIMEOUTS.. => self.flight.give_up(now, lost),
-            _ => self.flight.rescue(lost),
+            GIVE_UP_TIMEOUTS.. => self.sender.give_up(now, lost),
+            _ => self.sender.rescue(lost),
         }
         true
     }
@@ -230,22 +230,22 @@ impl Path {
 
     /// Hands back everything, because the route is gone.
     pub fn close(&mut self, lost: &mut Vec<Piece>) {
-        self.flight.rescue(lost);
+        self.sender.rescue(lost);
         self.withdraw(lost);
     }
 
     pub fn on_call(&mut self, now: Instant) {
-        self.flight.share.on_call(now);
+        self.sender.share.on_call(now);
     }
 
     pub fn push_thin(&mut self, piece: Piece) {
         self.thin.push_back(piece);
     }
 
-    pub fn send_thin(&mut self, now: Instant, channel: &mut Channel, out: &mut Output<'_>) {
+    pub fn send_thin(&mut self, now: Instant, space: &mut NumberSpace, out: &mut Output<'_>) {
         while (self.thin.pop_front_if(|piece| piece.expires_at < now)).is_some() {}
         while !self.thin.is_empty() && self.grant(now, Class::Sparse) > 0 {
-            self.send_packet(now, channel, Class::Sparse, &mut || None, out);
+            self.send_packet(now, space, Class::Sparse, &mut || None, out);
         }
     }
 
@@ -254,7 +254,7 @@ impl Path {
     pub fn send_fat(
         &mut self,
         now: Instant,
-        channel: &mut Channel,
+        space: &mut NumberSpace,
         flows: usize,
         source: &mut dyn FnMut() -> Option<Piece>,
         out: &mut Output<'_>,
@@ -264,10 +264,10 @@ impl Path {
             return false;
         }
         let granted = self.grant(now, Class::Bulk);
-        self.flight.share.set_weight(flows);
+        self.sender.share.set_weight(flows);
         let mut spent = 0;
         while spent + SEGMENT <= granted
-            && let Some(bytes) = self.send_packet(now, channel, Class::Bulk, source, out)
+            && let Some(bytes) = self.send_packet(now, space, Class::Bulk, source, out)
         {
             spent += bytes;
         }
@@ -281,9 +281,9 @@ impl Path {
 
     fn grant(&mut self, now: Instant, class: Class) -> u64 {
         if !std::mem::replace(&mut self.has_asked[0], true) {
-            self.flight.share.review(now);
+            self.sender.share.review(now);
         }
-        self.flight.share.grant(now, class)
+        self.sender.share.grant(now, class)
     }
 
     /// Fills a packet. Only what no packet could hold whole is split, and then so that packets are
@@ -291,20 +291,20 @@ impl Path {
     fn send_packet(
         &mut self,
         now: Instant,
-        channel: &mut Channel,
+        space: &mut NumberSpace,
         class: Class,
         source: &mut dyn FnMut() -> Option<Piece>,
         out: &mut Output<'_>,
     ) -> Option<u64> {
-        let mtu = self.flight.mtu.size();
+        let mtu = self.sender.mtu.size();
         let most = usize::from(mtu) - OVERHEAD - MAX_DATA_HEADER;
         let queue = match class {
             Class::Sparse => &mut self.thin,
             _ => &mut self.fat,
         };
         let mut pieces = Vec::with_capacity(2);
-        channel.begin(now);
-        while let Some(room @ MIN_PART..) = channel.room(mtu).checked_sub(MAX_DATA_HEADER)
+        space.begin(now);
+        while let Some(room @ MIN_PART..) = space.room(mtu).checked_sub(MAX_DATA_HEADER)
             && let Some(mut piece) = queue.pop_front().or_else(&mut *source)
         {
             if piece.bytes.len() > room {
@@ -315,82 +315,81 @@ impl Path {
                 let Some(front) = front else { break };
                 piece = front;
             }
-            channel.put(&Frame::Data(piece.label, &piece.bytes));
+            space.put(&Frame::Data(piece.label, &piece.bytes));
             self.payload_sent += piece.bytes.len() as u64;
             pieces.push(piece);
         }
         if pieces.is_empty() {
             return None;
         }
-        channel.put_ack(now, mtu);
+        space.put_ack(now, mtu);
         self.packets_sent += 1;
-        Some(self.finish(now, channel, Content::Data(pieces), out))
+        Some(self.finish(now, space, Content::Data(pieces), out))
     }
 
     fn finish(
         &mut self,
         now: Instant,
-        channel: &mut Channel,
+        space: &mut NumberSpace,
         content: Content,
         out: &mut Output<'_>,
     ) -> u64 {
-        let (number, size) = channel.finish(now, &self.route, out);
+        let (number, size) = space.finish(now, &self.route, out);
         self.last_asked_at = now;
-        self.flight.on_sent(now, number, size, content)
+        self.sender.on_sent(now, number, size, content)
     }
 
     /// Ends a poll with what needs no grant: probes, and acknowledgements that found no ride.
     pub fn send_control(
         &mut self,
         now: Instant,
-        channel: &mut Channel,
+        space: &mut NumberSpace,
         is_busy: bool,
         out: &mut Output<'_>,
     ) {
         if self.has_asked.contains(&true) {
-            self.flight.share.end_poll(now, false);
+            self.sender.share.end_poll(now, false);
         }
         let is_answering = self.state() == PathState::Up && self.timeouts() == 0;
-        if is_answering && let Some(size) = self.flight.mtu.next_probe(now) {
-            channel.begin(now);
-            channel.put(&Frame::Ping);
-            channel.pad(size);
-            self.finish(now, channel, Content::MtuProbe, out);
+        if is_answering && let Some(size) = self.sender.mtu.next_probe(now) {
+            space.begin(now);
+            space.put(&Frame::Ping);
+            space.pad(size);
+            self.finish(now, space, Content::MtuProbe, out);
             // Its acknowledgement shows at once whether the probe was lost.
             self.is_ping_due = true;
         }
         let is_due = |at: Option<Instant>| at.is_some_and(|at| at <= now);
-        let pings =
-            std::mem::take(&mut self.is_ping_due) || is_due(self.probe_at(channel, is_busy));
-        if !pings && !is_due(channel.receipts.due_at()) {
+        let pings = std::mem::take(&mut self.is_ping_due) || is_due(self.probe_at(space, is_busy));
+        if !pings && !is_due(space.receipts.due_at()) {
             return;
         }
-        channel.begin(now);
+        space.begin(now);
         if let Some(token) = self.response.take() {
             let address_id = self.address_id;
-            channel.put(&Frame::Response { token, address_id });
+            space.put(&Frame::Response { token, address_id });
         }
-        channel.put_ack(now, self.flight.mtu.size());
+        space.put_ack(now, self.sender.mtu.size());
         if pings {
-            channel.put(&Frame::Ping);
-            self.finish(now, channel, Content::Ping, out);
+            space.put(&Frame::Ping);
+            self.finish(now, space, Content::Ping, out);
         } else {
-            channel.finish(now, &self.route, out);
+            space.finish(now, &self.route, out);
         }
     }
 
-    pub fn stats(&self, channel: &Channel) -> PathStats {
+    pub fn stats(&self, space: &NumberSpace) -> PathStats {
         PathStats {
             local: self.route.local,
             remote: self.route.remote,
             state: self.state(),
-            backup: channel.cost.backup,
-            rtt: self.flight.rtt.smoothed(),
-            mtu: self.flight.mtu.size(),
+            backup: space.cost.backup,
+            rtt: self.sender.rtt.smoothed(),
+            mtu: self.sender.mtu.size(),
             packets_sent: self.packets_sent,
-            packets_lost: self.flight.packets_lost,
-            bytes_sent: channel.bytes_sent,
-            bytes_received: channel.bytes_received,
+            packets_lost: self.sender.packets_lost,
+            bytes_sent: space.bytes_sent,
+            bytes_received: space.bytes_received,
             payload_sent: self.payload_sent,
             payload_received: self.payload_received,
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use arrayvec::ArrayVec;
 use mpstack_sched::Instant;
 
-use crate::datagram::window::Window;
+use crate::datagram::window::SeenNumbers;
 use crate::datagram::wire::{Ack, MAX_ACK_RANGES};
 
 /// A lone packet waits this long for another, or for data that its acknowledgement can ride with.
@@ -16,7 +16,7 @@ const MAX_GAPS: usize = 256;
 const REPEATS: usize = 6;
 
 pub(super) struct Receipts {
-    window: Window,
+    window: SeenNumbers,
     /// The highest packet that asked for an acknowledgement, and when it came.
     highest: Option<(u64, Instant)>,
     due_at: Option<Instant>,
@@ -27,7 +27,7 @@ pub(super) struct Receipts {
 impl Receipts {
     pub fn new() -> Self {
         Self {
-            window: Window::new(MAX_GAPS),
+            window: SeenNumbers::new(MAX_GAPS),
             highest: None,
             due_at: None,
             lowest_news: [u64::MAX; REPEATS],

@@ -39,7 +39,7 @@ pub(super) struct AckFields<'a> {
 }
 
 /// The data that recovery looks after, and the path that it is on.
-pub(super) struct Flight<'a> {
+pub(super) struct Outstanding<'a> {
     pub scoreboard: &'a mut Scoreboard,
     pub rtt: &'a Rtt,
     pub share: &'a mut Share,
@@ -109,7 +109,7 @@ impl Recovery {
         u64::from(self.duplicate_acks) * mss
     }
 
-    pub(super) fn on_sent(&mut self, now: Instant, flight: &Flight<'_>, was_idle: bool) {
+    pub(super) fn on_sent(&mut self, now: Instant, flight: &Outstanding<'_>, was_idle: bool) {
         if was_idle {
             self.restart_timers(now, flight)
         } else {
@@ -118,7 +118,7 @@ impl Recovery {
     }
 
     /// Restarts the timers after progress, or starts them with the first data.
-    fn restart_timers(&mut self, now: Instant, flight: &Flight<'_>) {
+    fn restart_timers(&mut self, now: Instant, flight: &Outstanding<'_>) {
         let outstanding = !flight.scoreboard.is_empty();
         self.timers_started_at = now;
         self.timeout_at =
@@ -128,14 +128,14 @@ impl Recovery {
 
     /// While SACKs arrive the path works, and RACK repairs even a lost retransmission. That takes two
     /// round trips, so on a far path the timeout would send the whole window again for nothing.
-    fn postpone_timeout(&mut self, now: Instant, flight: &Flight<'_>) {
+    fn postpone_timeout(&mut self, now: Instant, flight: &Outstanding<'_>) {
         let timeout = flight.rtt.timeout();
         let latest = self.timers_started_at + timeout * MAX_POSTPONEMENT;
         self.timeout_at = (self.timeout_at).map(|at| at.max((now + timeout).min(latest)));
     }
 
     /// RFC 8985 7.2.
-    fn restart_probe_timer(&mut self, now: Instant, flight: &Flight<'_>) {
+    fn restart_probe_timer(&mut self, now: Instant, flight: &Outstanding<'_>) {
         let board = &*flight.scoreboard;
         let probe_is_out = self.probed.is_some_and(|end| board.unacked() < end);
         let may_probe = !board.is_empty() && self.backoff == 0 && !probe_is_out && self.peer_sacks;
@@ -153,7 +153,7 @@ impl Recovery {
     pub(super) fn on_ack(
         &mut self,
         now: Instant,
-        flight: &mut Flight<'_>,
+        flight: &mut Outstanding<'_>,
         ack: &AckFields<'_>,
         advanced: bool,
         delivery: &Delivery,
@@ -197,7 +197,7 @@ impl Recovery {
         (lost, congested)
     }
 
-    fn detect_losses(&mut self, now: Instant, flight: &mut Flight<'_>) -> u64 {
+    fn detect_losses(&mut self, now: Instant, flight: &mut Outstanding<'_>) -> u64 {
         let Some(newest) = self.rack.newest() else {
             return 0;
         };
@@ -214,7 +214,7 @@ impl Recovery {
     /// NewReno (RFC 6582), for peers without SACK.
     fn count_duplicate_acks(
         &mut self,
-        flight: &mut Flight<'_>,
+        flight: &mut Outstanding<'_>,
         is_duplicate: bool,
         advanced: bool,
     ) -> u64 {
@@ -230,7 +230,7 @@ impl Recovery {
     }
 
     /// Begins to repair what left at `sent_at`, unless a repair is under way.
-    fn begin(&mut self, now: Instant, flight: &mut Flight<'_>, sent_at: Instant) -> bool {
+    fn begin(&mut self, now: Instant, flight: &mut Outstanding<'_>, sent_at: Instant) -> bool {
         if self.is_active() {
             return false;
         }
@@ -242,7 +242,7 @@ impl Recovery {
         true
     }
 
-    fn end(&mut self, flight: &mut Flight<'_>) {
+    fn end(&mut self, flight: &mut Outstanding<'_>) {
         self.until = None;
         self.rack.on_recovery_end();
         flight.share.end_recovery();
@@ -251,7 +251,7 @@ impl Recovery {
     fn undo_if_spurious(
         &mut self,
         now: Instant,
-        flight: &mut Flight<'_>,
+        flight: &mut Outstanding<'_>,
         ack: &AckFields<'_>,
         advanced: bool,
     ) {
@@ -292,7 +292,7 @@ impl Recovery {
         }
     }
 
-    pub(super) fn on_timer(&mut self, now: Instant, flight: &mut Flight<'_>) -> Expiry {
+    pub(super) fn on_timer(&mut self, now: Instant, flight: &mut Outstanding<'_>) -> Expiry {
         let is_due = |deadline: &mut Instant| *deadline <= now;
         if self.timeout_at.take_if(is_due).is_some() {
             self.on_retransmission_timeout(now, flight);
@@ -312,7 +312,7 @@ impl Recovery {
         Expiry::Nothing
     }
 
-    fn on_retransmission_timeout(&mut self, now: Instant, flight: &mut Flight<'_>) {
+    fn on_retransmission_timeout(&mut self, now: Instant, flight: &mut Outstanding<'_>) {
         if self.backoff == 0 {
             self.begin(now, flight, flight.scoreboard.oldest_sent_at());
         }
@@ -330,7 +330,7 @@ impl Recovery {
     pub(super) fn next_resend(
         &mut self,
         now: Instant,
-        flight: &mut Flight<'_>,
+        flight: &mut Outstanding<'_>,
         timestamp: u32,
         class: Class,
     ) -> Option<(Mapping, Range<SubflowSeq>)> {

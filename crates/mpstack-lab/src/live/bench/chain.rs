@@ -28,7 +28,7 @@ const LOOP_CLIENT: Ipv4Addr = Ipv4Addr::new(10, 6, 0, 1);
 const LOOP_SERVER: Ipv4Addr = Ipv4Addr::new(10, 6, 0, 2);
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Route {
+pub enum ChainKind {
     /// Linux's TCP with nothing in between.
     Direct,
     /// Linux's TCP through a loop that copies packets between two TUN devices without offloads.
@@ -45,7 +45,7 @@ pub enum Route {
 
 /// A route, set up on two bare veth links.
 pub struct Chain {
-    route: Route,
+    chain_kind: ChainKind,
     pub web: HttpServer,
     _responder: Process,
     pub proxies: Vec<Process>,
@@ -53,7 +53,7 @@ pub struct Chain {
 }
 
 impl Chain {
-    pub fn start(route: &Route) -> Result<Self> {
+    pub fn start(chain_kind: &ChainKind) -> Result<Self> {
         let bed = Testbed::builder()
             .path(Link::Veth)
             .path(Link::Veth)
@@ -72,19 +72,19 @@ impl Chain {
             bed.server(),
             &format!("respond {}", anywhere(Service::Small)),
         )?;
-        let proxies = match route {
-            Route::Direct => Vec::new(),
-            Route::CopyLoop => start_copy_loop(&bed).map(|()| Vec::new())?,
-            Route::Peer => start_relays(&bed)?,
-            Route::Daemons(flags) => start_daemons(&bed, flags)?,
-            Route::DaemonsOnPlainCards(flags) => {
+        let proxies = match chain_kind {
+            ChainKind::Direct => Vec::new(),
+            ChainKind::CopyLoop => start_copy_loop(&bed).map(|()| Vec::new())?,
+            ChainKind::Peer => start_relays(&bed)?,
+            ChainKind::Daemons(flags) => start_daemons(&bed, flags)?,
+            ChainKind::DaemonsOnPlainCards(flags) => {
                 remove_offloads(&bed)?;
                 start_daemons(&bed, flags)?
             }
-            Route::Tunnel(flags) => start_tunnel(&bed, flags)?,
+            ChainKind::Tunnel(flags) => start_tunnel(&bed, flags)?,
         };
         Ok(Self {
-            route: route.clone(),
+            chain_kind: chain_kind.clone(),
             web,
             _responder: responder,
             proxies,
@@ -94,14 +94,16 @@ impl Chain {
 
     pub fn connect(&self, service: Service) -> Result<HttpClient> {
         let port = service as u16;
-        let first_hop = match self.route {
-            Route::Direct => SocketAddr::new(server_ip(Family::V4), port),
-            Route::CopyLoop => (LOOP_SERVER, port).into(),
-            Route::Peer | Route::Daemons(_) | Route::DaemonsOnPlainCards(_) => local(service),
-            Route::Tunnel(_) => (Ipv4Addr::LOCALHOST, SOCKS_PORT).into(),
+        let first_hop = match self.chain_kind {
+            ChainKind::Direct => SocketAddr::new(server_ip(Family::V4), port),
+            ChainKind::CopyLoop => (LOOP_SERVER, port).into(),
+            ChainKind::Peer | ChainKind::Daemons(_) | ChainKind::DaemonsOnPlainCards(_) => {
+                local(service)
+            }
+            ChainKind::Tunnel(_) => (Ipv4Addr::LOCALHOST, SOCKS_PORT).into(),
         };
         let mut stream = self.bed.client().connect(Transport::Tcp, first_hop)?;
-        if matches!(self.route, Route::Tunnel(_)) {
+        if matches!(self.chain_kind, ChainKind::Tunnel(_)) {
             // RFC 1928: no authentication, then CONNECT to the server's 127.0.0.1.
             let ([high, low], mut reply) = (port.to_be_bytes(), [0; 10]);
             stream.write_all(&[5, 1, 0])?;
@@ -115,8 +117,8 @@ impl Chain {
 
     /// An endless download over QUIC: through the tunnel if the route is one, or else directly.
     pub fn quic_download(&self) -> Result<QuicTransfer> {
-        let address = match self.route {
-            Route::Tunnel(_) => Ipv4Addr::LOCALHOST.into(),
+        let address = match self.chain_kind {
+            ChainKind::Tunnel(_) => Ipv4Addr::LOCALHOST.into(),
             _ => server_ip(Family::V4),
         };
         let address = SocketAddr::new(address, QUIC_PORT);
@@ -135,7 +137,7 @@ impl Chain {
 
 impl Drop for Chain {
     fn drop(&mut self) {
-        if self.route == Route::CopyLoop {
+        if self.chain_kind == ChainKind::CopyLoop {
             // This fails the loop's reads, which ends its threads.
             for host in [self.bed.client(), self.bed.server()] {
                 let _ = host.ip("link delete loop0");

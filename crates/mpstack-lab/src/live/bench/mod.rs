@@ -14,7 +14,7 @@ use indicatif::ProgressBar;
 use mpstack_sched::SchedulerKind;
 
 use super::testbed::{acquire_privilege, find_tool, raise_descriptor_limit};
-use chain::{Chain, Route};
+use chain::{Chain, ChainKind};
 use report::Figure;
 use report::Target::{self, AtLeast, AtMost};
 
@@ -83,7 +83,7 @@ enum Part {
 
 /// A route under its name, and what it should reach relative to the first entry of its list in
 /// each measure.
-struct Entry(String, Route, &'static [Target]);
+struct Entry(String, ChainKind, &'static [Target]);
 
 /// Runs the benchmark and prints it.
 pub fn bench(args: &BenchArgs) -> Result<()> {
@@ -115,9 +115,9 @@ pub fn bench(args: &BenchArgs) -> Result<()> {
 impl BenchArgs {
     fn measure(&self, part: Part) -> Result<Vec<Figure>> {
         let time = Duration::from_secs(self.seconds);
-        let daemons = |flags: &str| Route::Daemons(format!("{flags} {}", self.daemon_flags));
+        let daemons = |flags: &str| ChainKind::Daemons(format!("{flags} {}", self.daemon_flags));
         let ours = |target| Entry(OURS.into(), daemons(""), target);
-        let peer = || Entry(PEER.into(), Route::Peer, &[]);
+        let peer = || Entry(PEER.into(), ChainKind::Peer, &[]);
         let download = |chain: &Chain| Ok([measure::throughput(chain, false, 1, time)?.gbit]);
         match part {
             Part::Download | Part::Upload => {
@@ -154,9 +154,9 @@ impl BenchArgs {
                 self.take_turns(["carriers, Gbit/s"], &[ours(&[]), udp], download)
             }
             Part::Quic => {
-                let direct = Entry("QUIC, no proxy".into(), Route::Direct, &[]);
-                let route = Route::Tunnel(self.daemon_flags.clone());
-                let tunnel = Entry(format!("{OURS} tunnel"), route, &[AtLeast(0.5)]);
+                let direct = Entry("QUIC, no proxy".into(), ChainKind::Direct, &[]);
+                let chain_kind = ChainKind::Tunnel(self.daemon_flags.clone());
+                let tunnel = Entry(format!("{OURS} tunnel"), chain_kind, &[AtLeast(0.5)]);
                 self.take_turns(["QUIC, Gbit/s"], &[direct, tunnel], |chain| {
                     Ok([measure::quic_throughput(chain, time)?.gbit])
                 })
@@ -164,17 +164,18 @@ impl BenchArgs {
             Part::Schedulers => {
                 let mut entries = vec![ours(&[])];
                 for kind in &self.scheduler {
-                    let route = daemons(&format!("--scheduler {kind}"));
-                    entries.push(Entry(format!("{OURS} {kind}"), route, &[AtLeast(0.9)]));
+                    let chain_kind = daemons(&format!("--scheduler {kind}"));
+                    entries.push(Entry(format!("{OURS} {kind}"), chain_kind, &[AtLeast(0.9)]));
                 }
                 self.take_turns(["schedulers, Gbit/s"], &entries, download)
             }
             Part::NoOffload => {
-                let copy_loop = Entry("copy loop".into(), Route::CopyLoop, &[]);
-                let entry = |how, route| Entry(format!("{OURS}, {how}"), route, &[AtLeast(0.7)]);
+                let copy_loop = Entry("copy loop".into(), ChainKind::CopyLoop, &[]);
+                let entry =
+                    |how, chain_kind| Entry(format!("{OURS}, {how}"), chain_kind, &[AtLeast(0.7)]);
                 let cards = entry(
                     "plain cards",
-                    Route::DaemonsOnPlainCards(self.daemon_flags.clone()),
+                    ChainKind::DaemonsOnPlainCards(self.daemon_flags.clone()),
                 );
                 let device = entry("plain TUN", daemons("--offload off"));
                 self.take_turns(
@@ -184,12 +185,12 @@ impl BenchArgs {
                 )
             }
             Part::Tunnel => {
-                let route = Route::Tunnel(self.daemon_flags.clone());
-                let tunnel = Entry(format!("{OURS} tunnel"), route, &[AtLeast(0.85)]);
+                let chain_kind = ChainKind::Tunnel(self.daemon_flags.clone());
+                let tunnel = Entry(format!("{OURS} tunnel"), chain_kind, &[AtLeast(0.85)]);
                 self.take_turns(["encrypted, Gbit/s"], &[ours(&[]), tunnel], download)
             }
             Part::Latency => {
-                let direct = Entry("TCP, no proxy".into(), Route::Direct, &[]);
+                let direct = Entry("TCP, no proxy".into(), ChainKind::Direct, &[]);
                 let entries = [peer(), ours(&[AtMost(1.3)]), direct];
                 self.take_turns(["200 B exchange, us"], &entries, |chain| {
                     Ok([measure::exchange_micros(chain, time)?])
@@ -247,8 +248,8 @@ impl BenchArgs {
     }
 
     /// Figures are those of the costlier daemon.
-    fn idle(&self, route: &Route, time: Duration) -> Result<Vec<Figure>> {
-        let chains = [Chain::start(route)?, Chain::start(route)?];
+    fn idle(&self, chain_kind: &ChainKind, time: Duration) -> Result<Vec<Figure>> {
+        let chains = [Chain::start(chain_kind)?, Chain::start(chain_kind)?];
         let crowded = &chains[1];
         let empty = measure::resident_bytes(crowded)?;
         let mut figures =

@@ -8,9 +8,9 @@ mod demo;
 mod plan;
 mod plot;
 mod pool;
+mod proxies;
 mod results;
 mod rivals;
-mod route;
 mod session;
 mod targets;
 #[cfg(test)]

@@ -5,7 +5,7 @@ use std::sync::{Mutex, PoisonError};
 use anyhow::Result;
 use socket2::SockRef;
 
-use super::route::{Entrance, public_address, set_cc};
+use super::proxies::{Entrance, public_address, set_cc};
 use crate::live::http::{HttpClient, HttpServer, Transfer};
 use crate::live::testbed::{Namespace, Testbed, Transport};
 use crate::scenario::Scenario;

@@ -11,8 +11,8 @@ use mpstack_sim::Trace;
 use socket2::SockRef;
 
 use super::contender::{Contender, Kind};
+use super::proxies::{Entrance, Proxies, WEB_PORT, public_address};
 use super::rivals::Rivals;
-use super::route::{Entrance, Route, WEB_PORT, public_address};
 use crate::live::http::{HttpClient, HttpServer};
 use crate::live::testbed::{Direction, Link, Process, Testbed, Traffic, uplink};
 use crate::scenario::{Action, Event, PathSpec, Scenario};
@@ -30,7 +30,7 @@ pub struct Session<'a> {
     pub web: HttpServer,
     web_listener: TcpListener,
     rivals: Option<Rivals<'a>>,
-    route: Route,
+    proxies: Proxies,
     pub bed: Testbed,
 }
 
@@ -55,7 +55,7 @@ impl<'a> Session<'a> {
         for host in clients.chain([bed.server()]) {
             host.set_sysctl("net.ipv4.tcp_slow_start_after_idle", "0")?;
         }
-        let (route, web_listener) = Route::start(&bed, scenario, contender)?;
+        let (proxies, web_listener) = Proxies::start(&bed, scenario, contender)?;
         let web = HttpServer::start(web_listener.try_clone()?)?;
         web.set_split_head(contender.split_head);
         Ok(Self {
@@ -66,14 +66,14 @@ impl<'a> Session<'a> {
             rivals: has_rivals
                 .then(|| Rivals::prepare(&bed, scenario))
                 .transpose()?,
-            route,
+            proxies,
             bed,
         })
     }
 
     /// Where the first client, 0, or a further one opens its connections.
     pub fn entrance(&self, client: usize) -> &Entrance {
-        &self.route.entrances[client]
+        &self.proxies.entrances[client]
     }
 
     /// Opens a connection and waits until every subflow has joined.
@@ -218,7 +218,12 @@ impl<'a> Session<'a> {
 
     /// Fails with the log of a proxy that has died, which explains more than a broken connection.
     pub fn check_proxies(&mut self) -> Result<()> {
-        for proxy in self.route.clients.iter_mut().chain(&mut self.route.server) {
+        for proxy in self
+            .proxies
+            .clients
+            .iter_mut()
+            .chain(&mut self.proxies.server)
+        {
             ensure!(proxy.is_running(), "a proxy exited: {}", proxy.stderr());
         }
         Ok(())
@@ -227,7 +232,7 @@ impl<'a> Session<'a> {
     /// The peak resident memory of the first client's proxy and of the server's, in MB.
     pub fn peak_memory(&self) -> [Option<f64>; 2] {
         let megabytes = |proxy: &Process| Some(proxy.peak_resident_bytes().ok()? as f64 / 1e6);
-        [self.route.clients.first(), self.route.server.as_ref()].map(|proxy| megabytes(proxy?))
+        [self.proxies.clients.first(), self.proxies.server.as_ref()].map(|proxy| megabytes(proxy?))
     }
 }
 

@@ -15,7 +15,7 @@ use smoltcp::wire::{IpProtocol, Ipv4Packet, TcpPacket};
 use tun_tap::{Iface, Mode};
 
 use super::addresses::HOST;
-use super::meter::{Meter, Traffic};
+use super::meter::{Traffic, WireMeter};
 use super::{Direction, Namespace, raise_priority};
 
 const ETHERNET_HEADER: usize = 14;
@@ -61,15 +61,15 @@ pub(super) struct Emulator {
 
 struct State {
     origin: Instant,
-    lanes: Vec<Lane>,
-    meters: [Meter; 2],
+    ways: Vec<OneWayLink>,
+    meters: [WireMeter; 2],
     wakes: u64,
     late_wakes: u64,
     stopped: bool,
 }
 
 /// One direction of one link.
-struct Lane {
+struct OneWayLink {
     path: usize,
     direction: Direction,
     /// One of these is the router's device, and the other has a device for each client.
@@ -84,7 +84,7 @@ struct Lane {
 impl Emulator {
     pub fn start(wirings: Vec<Wiring>, seed: u64) -> Result<Self> {
         let poll = Poll::new()?;
-        let mut lanes = Vec::new();
+        let mut ways = Vec::new();
         for wiring in wirings {
             let (clients, router): (Arc<[_]>, Arc<[_]>) =
                 (wiring.clients.into(), [wiring.router].into());
@@ -92,13 +92,13 @@ impl Emulator {
                 (Direction::Up, &clients, &router, wiring.up),
                 (Direction::Down, &router, &clients, wiring.down),
             ] {
-                let token = Token(lanes.len());
+                let token = Token(ways.len());
                 for device in from.iter() {
                     let source = &mut SourceFd(&device.as_raw_fd());
                     poll.registry()
                         .register(source, token, Interest::READABLE)?;
                 }
-                lanes.push(Lane {
+                ways.push(OneWayLink {
                     path: wiring.path,
                     direction,
                     from: Arc::clone(from),
@@ -112,7 +112,7 @@ impl Emulator {
         }
         let state = Arc::new(Mutex::new(State {
             origin: Instant::now(),
-            lanes,
+            ways,
             meters: Default::default(),
             wakes: 0,
             late_wakes: 0,
@@ -139,8 +139,8 @@ impl Emulator {
         let mut state = lock(&self.state);
         let now = state.origin.elapsed();
         let mut found = false;
-        for lane in state.lanes.iter_mut().filter(|lane| lane.path == path) {
-            change(lane.direction, &mut lane.link, now);
+        for way in state.ways.iter_mut().filter(|way| way.path == path) {
+            change(way.direction, &mut way.link, now);
             found = true;
         }
         let _ = self.control.wake();
@@ -148,29 +148,28 @@ impl Emulator {
     }
 
     pub fn traffic(&self, path: usize, direction: Direction) -> Option<Traffic> {
-        self.read(path, direction, |lane| lane.traffic)
+        self.read(path, direction, |way| way.traffic)
     }
 
     pub fn frames(&self, client: usize, path: usize, direction: Direction) -> Option<Frames> {
-        self.read(path, direction, |lane| lane.frames[client])
+        self.read(path, direction, |way| way.frames[client])
     }
 
     fn read<T>(
         &self,
         path: usize,
         direction: Direction,
-        read: impl FnOnce(&Lane) -> T,
+        read: impl FnOnce(&OneWayLink) -> T,
     ) -> Option<T> {
         let state = lock(&self.state);
-        let mut lanes = state.lanes.iter();
-        lanes
-            .find(|lane| (lane.path, lane.direction) == (path, direction))
+        let mut ways = state.ways.iter();
+        ways.find(|way| (way.path, way.direction) == (path, direction))
             .map(read)
     }
 
     pub fn corrupt_next(&self, path: usize, direction: Direction) {
-        for lane in &mut lock(&self.state).lanes {
-            lane.corrupt_next |= (lane.path, lane.direction) == (path, direction);
+        for way in &mut lock(&self.state).ways {
+            way.corrupt_next |= (way.path, way.direction) == (path, direction);
         }
     }
 
@@ -218,25 +217,25 @@ fn run(mut poll: Poll, state: &Mutex<State>) -> io::Result<()> {
             return Ok(());
         }
         for event in &events {
-            if let Some(lane) = state.lanes.get_mut(event.token().0) {
-                let meter = &mut state.meters[lane.direction as usize];
-                lane.take_frames(state.origin, meter, &mut buffer);
+            if let Some(way) = state.ways.get_mut(event.token().0) {
+                let meter = &mut state.meters[way.direction as usize];
+                way.take_frames(state.origin, meter, &mut buffer);
             } else if let Some(due) = armed_for.take_if(|_| event.token() == TIMER) {
                 state.wakes += 1;
                 state.late_wakes += u64::from(state.origin.elapsed() > due + LATE);
             }
         }
         let now = state.origin.elapsed();
-        for lane in &mut state.lanes {
-            while let Some(frame) = lane.link.receive(now) {
+        for way in &mut state.ways {
+            while let Some(frame) = way.link.receive(now) {
                 // This fails while the device is down, which loses the frame as a real link would.
-                let _ = lane.to[lane.receiver(&frame[ETHERNET_HEADER..])].send(&frame);
+                let _ = way.to[way.receiver(&frame[ETHERNET_HEADER..])].send(&frame);
             }
         }
         let due = state
-            .lanes
+            .ways
             .iter()
-            .filter_map(|lane| lane.link.next_wake())
+            .filter_map(|way| way.link.next_wake())
             .min();
         if let Some(due) = due
             && armed_for.is_none_or(|armed| due < armed)
@@ -248,8 +247,8 @@ fn run(mut poll: Poll, state: &Mutex<State>) -> io::Result<()> {
     }
 }
 
-impl Lane {
-    fn take_frames(&mut self, origin: Instant, meter: &mut Meter, buffer: &mut [u8]) {
+impl OneWayLink {
+    fn take_frames(&mut self, origin: Instant, meter: &mut WireMeter, buffer: &mut [u8]) {
         for sender in 0..self.from.len() {
             while let Ok(length) = self.from[sender].recv(buffer) {
                 self.take_frame(origin.elapsed(), meter, sender, &mut buffer[..length]);
@@ -257,7 +256,13 @@ impl Lane {
         }
     }
 
-    fn take_frame(&mut self, now: Duration, meter: &mut Meter, sender: usize, frame: &mut [u8]) {
+    fn take_frame(
+        &mut self,
+        now: Duration,
+        meter: &mut WireMeter,
+        sender: usize,
+        frame: &mut [u8],
+    ) {
         let Some(packet) = routed_packet(frame) else {
             // The gateway is next door: it answers ARP at once, and also during a cut.
             return self.to.iter().for_each(|device| drop(device.send(frame)));

@@ -65,7 +65,7 @@ impl Sub for Traffic {
 
 type FlowKey = (IpAddress, u16, u16);
 
-struct Flow {
+struct Subflow {
     initial_sequence: u32,
     /// Where the latest segment began. Positions count from 2^32 at the SYN, and never wrap.
     latest: u64,
@@ -85,13 +85,13 @@ struct Mapping {
 
 /// Watches one direction of all the links.
 #[derive(Default)]
-pub(super) struct Meter {
-    flows: HashMap<FlowKey, Flow>,
+pub(super) struct WireMeter {
+    flows: HashMap<FlowKey, Subflow>,
     /// One set serves all connections, because each starts at a random data sequence number.
     sent_data: RangeSet,
 }
 
-impl Meter {
+impl WireMeter {
     pub fn count(&mut self, packet: &[u8], traffic: &mut Traffic) {
         let Some((client, tcp)) = parse(packet) else {
             return;
@@ -104,7 +104,7 @@ impl Meter {
             if self.flows.len() >= MAX_TRACKED {
                 self.flows.clear();
             }
-            let flow = Flow {
+            let flow = Subflow {
                 initial_sequence: sequence,
                 latest: 1 << 32,
                 sent: RangeSet::default(),
@@ -263,7 +263,7 @@ mod tests {
 
     #[test]
     fn duplicates_are_told_from_retransmissions_and_plain_flows() {
-        let (mut meter, mut traffic) = (Meter::default(), Traffic::default());
+        let (mut meter, mut traffic) = (WireMeter::default(), Traffic::default());
         for packet in [
             segment(1, true, u32::MAX, &[30, 4, 0x01, 0x01], 0),
             segment(2, true, 500, &[30, 4, 0x10, 0x00], 0),

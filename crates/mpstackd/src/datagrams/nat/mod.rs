@@ -43,7 +43,7 @@ type Answer = dyn Fn(u32, Message<'_>) + Send + Sync;
 
 pub struct Nat {
     /// UDP, then ping.
-    flows: [Mutex<Table<u32, Mapping>>; 2],
+    flows: [Mutex<Table<u32, NatMapping>>; 2],
     names: Names,
     sockets: Arc<Semaphore>,
     inside: Arc<Inside>,
@@ -57,7 +57,7 @@ struct Inside {
     meter: Arc<Meter>,
 }
 
-struct Mapping {
+struct NatMapping {
     outside: Arc<Outside>,
     reader: AbortHandle,
     _room: (OwnedSemaphorePermit, Counted),
@@ -130,7 +130,7 @@ impl Nat {
         Some(mapping.outside.clone())
     }
 
-    fn open(&self, flow: u32, first: &Message<'_>) -> Option<Mapping> {
+    fn open(&self, flow: u32, first: &Message<'_>) -> Option<NatMapping> {
         let permit = self.sockets.clone().try_acquire_owned().ok()?;
         let opened = match (first.kind, &first.peer) {
             (Kind::Ping, Peer::Address(to)) => Outside::for_ping(to.ip()),
@@ -151,7 +151,7 @@ impl Nat {
             };
             socket.for_each(take).await
         });
-        Some(Mapping {
+        Some(NatMapping {
             outside,
             reader: reader.abort_handle(),
             _room: (permit, self.inside.meter.count_flow()),
@@ -181,7 +181,7 @@ impl Inside {
     }
 }
 
-impl Drop for Mapping {
+impl Drop for NatMapping {
     fn drop(&mut self) {
         self.reader.abort();
     }

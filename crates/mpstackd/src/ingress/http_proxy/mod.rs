@@ -45,7 +45,7 @@ const MAX_HEAD: usize = 128 * 1024;
 type Body = Either<Download, Full<Bytes>>;
 
 /// One client's connection.
-struct Session<'a> {
+struct ProxyConnection<'a> {
     socket: &'a TcpStream,
     exit: &'a Exit,
     upstream: Mutex<Upstream>,
@@ -69,7 +69,7 @@ pub async fn serve(shared: Arc<Shared>, listener: TcpListener, exit: Arc<Exit>) 
 }
 
 async fn connection(socket: TcpStream, shared: Arc<Shared>, exit: Arc<Exit>) -> io::Result<()> {
-    let session = Session {
+    let session = ProxyConnection {
         socket: &socket,
         exit: &exit,
         upstream: Mutex::default(),
@@ -88,7 +88,7 @@ async fn connection(socket: TcpStream, shared: Arc<Shared>, exit: Arc<Exit>) -> 
     }
 }
 
-impl Session<'_> {
+impl ProxyConnection<'_> {
     /// Serves requests until the client is done, or a CONNECT turns the connection into a flow.
     /// Returns that flow, and the bytes that were read behind its request.
     async fn serve(self, shared: &Shared) -> io::Result<Option<(Box<Onward>, Bytes)>> {

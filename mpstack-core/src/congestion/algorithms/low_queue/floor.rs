@@ -27,13 +27,13 @@ const PUSH_MEMORY: Duration = Duration::from_secs(10);
 const NOISE_STEP: f64 = 0.001;
 
 /// The number of intervals that each moving average covers.
-struct Memory {
+struct Spans {
     spread: f64,
     noise: f64,
     floor: f64,
 }
 
-const MEMORY: Memory = Memory {
+const SPANS: Spans = Spans {
     spread: 8.0,
     noise: 10.0,
     floor: 12.0,
@@ -149,7 +149,7 @@ impl Floor {
     /// Takes any interval outside a check.
     pub fn measure_jitter(&mut self, interval: &Interval, target: f64) {
         let spread = (interval.mean_rtt - interval.min_rtt).min(2.0 * self.spread + target);
-        self.spread += (spread - self.spread) / MEMORY.spread;
+        self.spread += (spread - self.spread) / SPANS.spread;
         let [last, before] = self.last_min_rtts;
         self.last_min_rtts = [interval.min_rtt, last];
         // A queue that builds or drains at a steady pace leaves the second difference at zero.
@@ -157,7 +157,7 @@ impl Floor {
         self.noise += (step
             .min(2.0 * self.noise + NOISE_STEP + 0.25 * (interval.min_rtt - self.lowest()).abs())
             - self.noise)
-            / MEMORY.noise;
+            / SPANS.noise;
     }
 
     /// Takes an interval outside a check, at whose end the sender's estimate is `rate`. `target` is
@@ -165,7 +165,7 @@ impl Floor {
     pub fn on_interval(&mut self, interval: &Interval, rate: f64, target: f64) {
         let (now, queue) = (interval.ended_at, interval.min_rtt - self.rtt());
         if queue < -self.noise && !self.is_contested {
-            self.measured += (queue + self.noise) / MEMORY.floor;
+            self.measured += (queue + self.noise) / SPANS.floor;
         }
         if interval.min_rtt < self.lowest() + target / 3.0 && !self.is_contested {
             self.checked_at = now;

@@ -7,6 +7,9 @@
 //!
 //! Times are seconds and rates bytes per second. Constants without a source were chosen on
 //! `mpstack-lab sweep`'s random households.
+//!
+//! Constants that name no source are empirical. Judge a change to one by its random households:
+//! `mpstack-lab sweep --group households`.
 
 mod floor;
 mod interval;
@@ -45,6 +48,7 @@ const HOST_DELAY: f64 = 0.02;
 const HOST_BOUND_RATE: f64 = 125e6;
 /// The queue is steered to its target over this many round trips. Fewer would oscillate.
 const STEERING_ROUNDS: f64 = 2.5;
+/// Bounds on that steering, as multiples of the estimated rate.
 const MIN_GAIN: f64 = 0.6;
 const MAX_GAIN: f64 = 1.1;
 /// A gain below this means a queue well above its target.

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 
-use super::super::route::Entrance;
+use super::super::proxies::Entrance;
 use crate::live::http::HttpClient;
 use crate::scenario::Household;
 use crate::stats::millis;

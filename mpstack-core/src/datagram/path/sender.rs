@@ -15,6 +15,7 @@ use crate::tcp::reverse_queue::ReverseQueue;
 
 /// What a packet of 1,500 bytes counts as. See [`charge`].
 pub(super) const SEGMENT: u64 = 1425;
+/// QUIC's 333 ms (RFC 9002 6.2.2) would hold a call's first repair back for a second.
 const FIRST_RTT: Duration = Duration::from_millis(100);
 /// RFC 9002 6.1.1.
 const PACKET_THRESHOLD: u64 = 3;
@@ -66,7 +67,7 @@ impl Sent {
     }
 }
 
-pub(super) struct Flight {
+pub(super) struct PathSender {
     pub share: Share,
     pub mtu: Mtu,
     pub rtt: Rtt,
@@ -89,7 +90,7 @@ pub(super) struct Flight {
     reorderings: u32,
 }
 
-impl Flight {
+impl PathSender {
     pub fn new(settings: PathSettings, mtu: Mtu) -> Self {
         let mut share = Share::new(settings, Rtt::guess(FIRST_RTT));
         share.set_mss(SEGMENT);

@@ -1,4 +1,5 @@
-//! What the MP_CAPABLE handshake agreed, and the options that are made from it or checked against it.
+//! The MPTCP control block, beside each subflow's TCB: what the MP_CAPABLE handshake agreed, and the
+//! options that are made from it or checked against it.
 
 use std::time::Duration;
 
@@ -33,7 +34,7 @@ pub(super) enum Progress {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Session {
+pub(super) struct Mpcb {
     pub local: Key,
     pub remote: Key,
     pub checksum: bool,
@@ -45,7 +46,7 @@ pub(super) struct Session {
     pub bare_answers: u8,
 }
 
-impl Session {
+impl Mpcb {
     /// A server has both keys from the client's own packet, so it needs no confirmation.
     pub fn accepted(local: Key, remote: Key, checksum: bool) -> Self {
         Self {
@@ -81,7 +82,7 @@ impl Session {
 
     fn advance(&mut self, progress: Progress) {
         if self.progress != progress {
-            tracing::trace!(token = self.local.token, from = ?self.progress, to = ?progress, "session");
+            tracing::trace!(token = self.local.token, from = ?self.progress, to = ?progress, "mpcb");
             self.progress = progress;
         }
     }

@@ -28,13 +28,13 @@ pub enum Priority {
 }
 
 #[derive(Debug)]
-pub(crate) struct Flow {
+pub(crate) struct Classifier {
     pub priority: Priority,
     head_start: u64,
     last_sent_at: Instant,
 }
 
-impl Flow {
+impl Classifier {
     pub fn new(priority: Priority) -> Self {
         Self {
             priority,
@@ -71,5 +71,11 @@ impl Flow {
             _ if self.head_start > 0 => Class::Fresh,
             _ => Class::Bulk,
         }
+    }
+}
+
+impl Default for Classifier {
+    fn default() -> Self {
+        Self::new(Priority::default())
     }
 }

@@ -1,10 +1,10 @@
-//! A slot's keys and packet numbers, which outlast every route that the slot takes.
+//! A slot's packet number space (RFC 9000 12.3) and its keys, which outlast every route that the slot takes.
 
 use mpstack_sched::Instant;
 
 use super::receipts::Receipts;
 use crate::datagram::crypto::{Opener, Sealer};
-use crate::datagram::wire::{Cost, Frame, Frames, Header, TAG_LEN};
+use crate::datagram::wire::{Cost, Frame, FrameReader, Header, TAG_LEN};
 use crate::datagram::{Rejection, Route, SessionConfig, Ticket};
 
 /// Where finished packets go.
@@ -14,10 +14,10 @@ pub(in crate::datagram) type Output<'a> = dyn FnMut(&Route, &[u8]) + 'a;
 pub(in crate::datagram) struct Opened<'a> {
     pub timestamp: u32,
     pub is_newest: bool,
-    pub frames: Frames<'a>,
+    pub frames: FrameReader<'a>,
 }
 
-pub(in crate::datagram) struct Channel {
+pub(in crate::datagram) struct NumberSpace {
     session: u32,
     slot: u8,
     pub cost: Cost,
@@ -29,7 +29,7 @@ pub(in crate::datagram) struct Channel {
     pub(super) bytes_received: u64,
 }
 
-impl Channel {
+impl NumberSpace {
     pub fn new(
         now: Instant,
         config: &SessionConfig,
@@ -58,7 +58,7 @@ impl Channel {
         packet: &'a mut [u8],
     ) -> Result<Opened<'a>, Rejection> {
         let length = packet.len();
-        let (timestamp, frames) = Frames::of(self.opener.open(number, packet)?)?;
+        let (timestamp, frames) = FrameReader::of(self.opener.open(number, packet)?)?;
         if self.receipts.contains(number) {
             return Err(Rejection::Replayed);
         }

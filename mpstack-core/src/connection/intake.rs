@@ -3,54 +3,61 @@
 use bytes::Bytes;
 use mpstack_sched::Instant;
 
-use super::session::Session;
-use super::{Connection, Mode};
-use crate::host::Host;
-use crate::subflow::{Ending, Received, Subflow, SubflowId};
+use super::inbound::Inbound;
+use super::mode::Mode;
+use super::mpcb::Mpcb;
+use crate::subflow::{Received, Subflow};
 use crate::tcp::{Accepted, Mapping, SubflowSeq};
-use crate::wire::mptcp::reason;
 use crate::wire::{Flags, Segment, dss_checksum};
 
-impl Connection {
-    pub(super) fn receive(
+/// One subflow, with the stream that it feeds.
+pub(super) struct Intake<'a> {
+    pub mode: &'a Mode,
+    pub subflow: &'a mut Subflow,
+    pub inbound: &'a mut Inbound,
+}
+
+/// Why a subflow's bytes cannot enter the stream (RFC 8684 3.7).
+pub(super) enum Undeliverable {
+    Unmapped,
+    BadChecksum(Mapping),
+}
+
+impl Intake<'_> {
+    /// Returns how many bytes the subflow took, or `None` if the segment had neither any nor a mapping.
+    pub fn take(
         &mut self,
         now: Instant,
-        host: &mut Host,
-        id: SubflowId,
         segment: &Segment<'_>,
         accepted: &Accepted<'_>,
-    ) {
-        let learned = self.learn_mapping(id, segment);
-        let taken = if accepted.payload.is_empty() {
-            0
-        } else {
-            self.take_payload(id, accepted, segment.buffer)
+    ) -> Option<usize> {
+        let learned = self.learn_mapping(segment);
+        let taken = match accepted.payload {
+            [] => 0,
+            _ => self.take_payload(accepted, segment.buffer),
         };
-        let tcb = &mut self.subflows[id].tcb;
-        tcb.commit(now, accepted, taken, segment.flags);
+        (self.subflow.tcb).commit(now, accepted, taken, segment.flags);
         if taken == 0 && learned.is_none() {
-            return;
+            return None;
         }
-        self.last_data_at = now;
-        host.paths
-            .addresses
-            .count_received(tcb.tuple.local.ip(), taken as u64);
         if let Some(age) = accepted.echo_age.filter(|_| !segment.flags.has(Flags::PSH)) {
             self.inbound.on_echo(age);
         }
-        self.deliver_held(now, host, id, learned);
-        // The DATA_FIN may have come earlier, on another subflow.
-        if self.inbound.is_complete() {
-            self.subflows[id].tcb.receiver.ack_now();
+        let is_unchecked = matches!(self.mode, Mode::Multipath(mpcb) if !mpcb.checksum);
+        if let Some(mapping) =
+            learned.filter(|_| is_unchecked && self.subflow.mappings.first_held().is_some())
+        {
+            self.release(mapping);
         }
+        Some(taken)
     }
 
-    fn learn_mapping(&mut self, id: SubflowId, segment: &Segment<'_>) -> Option<Mapping> {
-        let session = self.mode.session()?;
-        let wire = session.mapping_of(segment)?;
-        let offset = (session.remote).offset(wire.data_seq, self.inbound.reassembly.next())?;
+    fn learn_mapping(&mut self, segment: &Segment<'_>) -> Option<Mapping> {
+        let mpcb = self.mode.mpcb()?;
+        let wire = mpcb.mapping_of(segment)?;
+        let offset = (mpcb.remote).offset(wire.data_seq, self.inbound.reassembly.next())?;
         let length = wire.length.checked_sub(wire.data_fin.into())?;
-        let Subflow { tcb, mappings, .. } = &mut self.subflows[id];
+        let Subflow { tcb, mappings, .. } = &mut *self.subflow;
         if wire.data_fin {
             self.inbound.set_end(offset + u64::from(length));
             tcb.receiver.ack_now();
@@ -74,21 +81,16 @@ impl Connection {
     }
 
     /// Returns how many bytes the subflow may acknowledge.
-    fn take_payload(
-        &mut self,
-        id: SubflowId,
-        accepted: &Accepted<'_>,
-        buffer: Option<&Bytes>,
-    ) -> usize {
-        let Subflow { tcb, mappings, .. } = &mut self.subflows[id];
+    fn take_payload(&mut self, accepted: &Accepted<'_>, buffer: Option<&Bytes>) -> usize {
+        let Subflow { tcb, mappings, .. } = &mut *self.subflow;
         let Accepted { seq, payload, .. } = *accepted;
         let end = seq + payload.len() as u64;
         if !tcb.receiver.has_room_for(&(seq..end)) {
             return 0;
         }
-        let offset = match self.mode {
+        let offset = match *self.mode {
             Mode::Plain { incoming, .. } => Some(incoming.offset_of(seq)),
-            Mode::Multipath(session) if !session.checksum => mappings
+            Mode::Multipath(mpcb) if !mpcb.checksum => mappings
                 .covering(seq)
                 .filter(|found| end <= found.mapping.end())
                 .map(|found| found.mapping.offset_of(seq)),
@@ -113,36 +115,25 @@ impl Connection {
     }
 
     /// Delivers the held bytes that now have a mapping and, if checksums are on, all of it.
-    fn deliver_held(
-        &mut self,
-        now: Instant,
-        host: &mut Host,
-        id: SubflowId,
-        learned: Option<Mapping>,
-    ) {
-        let Mode::Multipath(Session {
+    pub fn deliver_held(&mut self) -> Result<(), Undeliverable> {
+        let Mode::Multipath(Mpcb {
             remote, checksum, ..
-        }) = self.mode
+        }) = *self.mode
         else {
-            return;
+            return Ok(());
         };
-        if let Some(mapping) =
-            learned.filter(|_| !checksum && self.subflows[id].mappings.first_held().is_some())
-        {
-            self.release(id, mapping);
-        }
         loop {
-            let Subflow { tcb, mappings, .. } = &mut self.subflows[id];
+            let Subflow { tcb, mappings, .. } = &mut *self.subflow;
             let in_order = tcb.receiver.next();
             let Some(first) = mappings.first_held().filter(|&first| first < in_order) else {
-                return mappings.prune(&tcb.receiver);
+                break;
             };
             let Some(Received { mapping, data_fin }) = mappings.covering(first) else {
-                return self.end_subflow(now, host, id, Ending::Reset(reason::MIDDLEBOX));
+                return Err(Undeliverable::Unmapped);
             };
             if checksum {
                 if mapping.end() > in_order {
-                    return mappings.prune(&tcb.receiver);
+                    break;
                 }
                 let data_seq = remote.data_seq(mapping.offset);
                 let length = mapping.length + u16::from(data_fin);
@@ -157,16 +148,18 @@ impl Connection {
                     .checksum
                     .is_none_or(|sent| sent % 0xffff != sum % 0xffff)
                 {
-                    return self.on_bad_checksum(now, host, id, mapping);
+                    return Err(Undeliverable::BadChecksum(mapping));
                 }
             }
-            self.release(id, mapping);
+            self.release(mapping);
         }
+        self.subflow.mappings.prune(&self.subflow.tcb.receiver);
+        Ok(())
     }
 
     /// Bytes that no longer fit are dropped. They have no DATA_ACK, so the peer sends them again.
-    fn release(&mut self, id: SubflowId, mapping: Mapping) {
-        self.subflows[id]
+    fn release(&mut self, mapping: Mapping) {
+        self.subflow
             .mappings
             .release(mapping.seq..mapping.end(), |seq: SubflowSeq, piece| {
                 self.inbound.place(mapping.offset_of(seq), piece, None);

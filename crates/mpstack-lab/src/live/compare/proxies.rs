@@ -31,7 +31,7 @@ pub struct Entrance {
 }
 
 /// A contender's processes, and the way in for each client.
-pub struct Route {
+pub struct Proxies {
     pub entrances: Vec<Entrance>,
     /// The proxy of each client, if the contender has them.
     pub clients: Vec<Process>,
@@ -66,7 +66,7 @@ impl Entrance {
     }
 }
 
-impl Route {
+impl Proxies {
     /// Starts the proxies. The web server belongs on the listener.
     pub fn start(
         bed: &Testbed,
@@ -85,17 +85,17 @@ impl Route {
         let (server, listener) = layout.server()?;
         let clients = (0..=scenario.clients.len()).map(|client| layout.client(client));
         let (entrances, clients): (_, Vec<_>) = clients.collect::<Result<_>>()?;
-        let route = Self {
+        let proxies = Self {
             entrances,
             clients: clients.into_iter().flatten().collect(),
             server,
         };
-        Ok((route, listener))
+        Ok((proxies, listener))
     }
 }
 
 impl Layout<'_> {
-    fn tunnel(&self) -> Result<(Route, TcpListener)> {
+    fn tunnel(&self) -> Result<(Proxies, TcpListener)> {
         let web = public_address(WEB_PORT);
         let listener = self.bed.server().listen(Transport::Tcp, web)?;
         let key = env::temp_dir().join(format!("mpstack-compare-{}.key", nix::unistd::gettid()));
@@ -120,15 +120,15 @@ impl Layout<'_> {
                 Ok((self.plain_entrance(client, web), daemon))
             });
             let (entrances, clients) = clients.collect::<Result<_>>()?;
-            anyhow::Ok(Route {
+            anyhow::Ok(Proxies {
                 entrances,
                 clients,
                 server: Some(server),
             })
         };
-        let route = start();
+        let proxies = start();
         fs::remove_file(&key).with_context(|| format!("no key was made: {}", keygen.stderr()))?;
-        Ok((route?, listener))
+        Ok((proxies?, listener))
     }
 
     fn server(&self) -> Result<(Option<Process>, TcpListener)> {

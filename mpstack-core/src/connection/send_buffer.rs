@@ -1,0 +1,114 @@
+//! How much a writer may hand over before the peer has acknowledged it.
+
+use super::outbound::Outbound;
+use crate::ConnectionConfig;
+use crate::config::MAX_TUNED_BUFFER;
+use crate::congestion::Class;
+use crate::memory::{Buffer, Claim, GUARANTEED_BUFFER, Loan, Memory};
+use crate::subflow::Subflows;
+
+/// A scheduler plans best when it sees a whole object.
+const OBJECT_BUFFER: u64 = 1280 << 10;
+/// A group's connections share that buffer, and it is at most what their paths carry in
+/// `1 / GROUP_BUFFERS_PER_SECOND`, so that a writer on slow links is not far ahead of the peer.
+const GROUP_BUFFERS_PER_SECOND: u64 = 2;
+/// Stands in for a rate that is not known yet: 2 Mbit/s.
+const UNKNOWN_RATE: u64 = 250_000;
+/// A writer is woken once this part of the buffer is free, or this many bytes.
+const WAKE_PART: u64 = 8;
+const WAKE_BYTES: u64 = 256 << 10;
+
+/// The limits on an outgoing stream, as its paths and the endpoint's memory set them now.
+pub(super) struct SendBuffer<'a> {
+    pub config: &'a ConnectionConfig,
+    pub subflows: &'a Subflows,
+    pub outbound: &'a Outbound,
+    pub loan: &'a Loan,
+    pub memory: &'a Memory,
+}
+
+impl SendBuffer<'_> {
+    pub fn size(&self) -> u64 {
+        let claim = match self.config.send_buffer {
+            Some(fixed) => Claim {
+                needed: fixed,
+                wanted: fixed,
+            },
+            None => self.tuned_claim(),
+        };
+        self.memory.allow(self.loan, Buffer::Send, claim)
+    }
+
+    /// What a write may add.
+    pub fn room(&self) -> u64 {
+        self.room_within(self.size(), self.unsent_limit())
+    }
+
+    /// Whether the writer should be woken. Waking it for every ACK would make its writes tiny.
+    pub fn has_ample_room(&self) -> bool {
+        let (size, unsent_limit) = (self.size(), self.unsent_limit());
+        let enough = (size / WAKE_PART).min(WAKE_BYTES);
+        let enough = unsent_limit.map_or(enough, |limit| enough.min(limit.div_ceil(2)));
+        self.room_within(size, unsent_limit) >= enough
+    }
+
+    fn room_within(&self, size: u64, unsent_limit: Option<u64>) -> u64 {
+        let outbound = self.outbound;
+        let free = size.saturating_sub(outbound.unacknowledged() + outbound.frames.bytes());
+        unsent_limit.map_or(free, |limit| {
+            free.min(limit.saturating_sub(outbound.unsent()))
+        })
+    }
+
+    /// Three times what its share of the paths delivers in the slowest one's round trip, since
+    /// acknowledgement waits for that and a loss takes two more to repair.
+    fn tuned_claim(&self) -> Claim {
+        let (outbound, slowest) = (self.outbound, self.subflows.slowest_rtt());
+        let (mut flight, mut rate, mut turn) = (0, 0, 0);
+        for subflow in self.subflows.working() {
+            let share = &subflow.tcb.sender.share;
+            let (own_flight, own_rate) = share.demand(Class::Bulk, slowest);
+            flight += own_flight;
+            turn = turn.max(share.long_turn());
+            rate += if own_rate == 0 {
+                UNKNOWN_RATE
+            } else {
+                own_rate
+            };
+        }
+        let tuned = (3 * flight).max(2 * turn).min(MAX_TUNED_BUFFER);
+        // What lies past the peer's window only waits, for ever if the peer has stopped reading.
+        let window = outbound.window_end.saturating_sub(outbound.acked);
+        let needed = tuned.min(window + window / 2 + GUARANTEED_BUFFER);
+        let wanted = match self.config.group {
+            None => tuned.max(OBJECT_BUFFER),
+            Some(_) => {
+                let for_objects = (rate / GROUP_BUFFERS_PER_SECOND).min(OBJECT_BUFFER);
+                let part = for_objects / self.memory.senders(self.loan);
+                // A new flow's head start is worth little if it has to wait for ACKs to be written.
+                let sent = outbound.unacknowledged() - outbound.backlog.unsent();
+                let head_start = (outbound.classifier.head_start()).map_or(0, |left| sent + left);
+                (needed.max(part).max(head_start.min(for_objects))).max(GUARANTEED_BUFFER)
+            }
+        };
+        Claim { needed, wanted }
+    }
+
+    /// The application's limit on unsent bytes. Without one, a group's connection above a gigabit
+    /// takes only what it will soon send, which is then still in the processor's cache.
+    pub fn unsent_limit(&self) -> Option<u64> {
+        let config = self.config;
+        if config.unsent_limit.is_some() || config.send_buffer.is_some() || config.group.is_none() {
+            return config.unsent_limit;
+        }
+        let senders = || self.subflows.working().map(|subflow| &subflow.tcb.sender);
+        let turn = senders().map(|sender| sender.share.long_turn()).max();
+        let turn = turn.filter(|&turn| turn > 0)?;
+        // A far path sends what the near ones would reach only after its round trip.
+        let farthest = senders().map(|sender| sender.rtt.minimum()).max()?;
+        let rate: u64 = senders()
+            .map(|sender| sender.share.demand(Class::Bulk, farthest).1)
+            .sum();
+        Some(2 * turn + (2.0 * rate as f64 * farthest.as_secs_f64()) as u64)
+    }
+}
