@@ -66,6 +66,10 @@ impl Pacer {
         self.was_resting = true;
     }
 
+    pub fn is_resting(&self) -> bool {
+        self.was_resting
+    }
+
     /// Whether data has waited for longer than can be made up for.
     pub fn is_too_late(&self, now: Instant) -> bool {
         !self.was_resting && self.unpaced == 0 && now.since(self.release_at) > MAX_CATCH_UP

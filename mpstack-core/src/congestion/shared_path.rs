@@ -234,7 +234,8 @@ impl SharedPath {
     pub fn on_sent(&mut self, now: Instant, bytes: u64, is_new: bool) -> Stamp {
         let was_idle = self.busy_senders == 0;
         if is_new {
-            if was_idle {
+            // A path that is shorter than the pacer's gaps is empty before every burst, but not idle.
+            if was_idle && self.pacer.as_ref().is_none_or(Pacer::is_resting) {
                 self.controller.on_restart(now.since(self.last_sent_at));
             }
             if self.rate.on_sent(was_idle, bytes, self.window.mss) {

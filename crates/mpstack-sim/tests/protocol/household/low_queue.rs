@@ -189,3 +189,24 @@ fn a_crowd_that_opens_at_once_does_not_keep_a_thin_link_overflowing() -> Outcome
     assert!(after.payload_delivered - before.payload_delivered > 450_000);
     Ok(())
 }
+
+/// The round trip is shorter than the pacer's gap between bursts, so the path is empty before each.
+#[test]
+fn a_near_link_is_filled_again_after_a_dip() -> Outcome {
+    let mut slow = Vec::new();
+    for (full, dip, rtt_us) in [(900.0, 100.0, 100), (200.0, 5.0, 500), (50.0, 1.0, 3000)] {
+        let path = Path::new(full, Duration::from_micros(rtt_us));
+        let mut net = Network::builder().path(path).build();
+        let readers = Household::new(&mut net, 0, config())?.download(&mut net, 3)?;
+        for mbit in [dip, full] {
+            net.run_for(secs(1))?;
+            net.change_links(0, |link| link.rate(mbit));
+        }
+        net.run_for(secs(2))?;
+        let (rates, ()) = rates(&mut net, &readers, |net| net.run_for(ms(200)))?;
+        let mbit: f64 = rates.iter().sum();
+        slow.extend((mbit < 0.9 * payload(full)).then_some((full, mbit)));
+    }
+    assert_eq!(slow, []);
+    Ok(())
+}

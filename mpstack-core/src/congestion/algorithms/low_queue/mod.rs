@@ -417,10 +417,11 @@ impl Controller for LowQueue {
     }
 
     fn on_restart(&mut self, idle: Duration) {
-        if idle.as_secs_f64() > 2.0 * self.floor.rtt() {
+        let rtt = self.floor.rtt().max(MIN_WINDOW_TIME);
+        if idle.as_secs_f64() > 2.0 * rtt {
             (self.collector, self.gain, self.queued_intervals) = (Collector::default(), 1.0, 0);
             self.floor.on_idle();
-            (self.overload).pass_time(idle.as_secs_f64(), self.floor.rtt().max(MIN_WINDOW_TIME));
+            self.overload.pass_time(idle.as_secs_f64(), rtt);
         }
     }
 
