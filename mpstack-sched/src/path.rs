@@ -83,6 +83,9 @@ pub struct Path {
     pub bytes_acked: u64,
     /// Packets waiting in the uplink's qdisc and driver.
     pub local_queue: u32,
+    /// Where the processor limits the rate, the bytes that leave for the cost of one packet: tags
+    /// that are multiples of this are cheapest to send. Otherwise 0.
+    pub quantum: u64,
 }
 
 impl Path {
@@ -113,6 +116,7 @@ impl Path {
             in_recovery: false,
             bytes_acked: 0,
             local_queue: 0,
+            quantum: 0,
         }
     }
 

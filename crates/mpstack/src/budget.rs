@@ -9,16 +9,25 @@ pub(crate) struct Budget {
     bytes: usize,
 }
 
-impl Default for Budget {
-    fn default() -> Self {
+/// Linux's budget for one poll of a network card.
+const PACKETS: usize = 64;
+
+/// The byte limits matter only to bursts, and were chosen on `mpstack-lab bench`.
+impl Budget {
+    pub(crate) fn for_receiving() -> Self {
         Self {
-            packets: 64,
-            bytes: 256 << 10,
+            packets: PACKETS,
+            bytes: 1_000_000,
         }
     }
-}
 
-impl Budget {
+    pub(crate) fn for_sending() -> Self {
+        Self {
+            packets: PACKETS,
+            bytes: 500_000,
+        }
+    }
+
     pub(crate) fn remains(&self) -> bool {
         self.packets > 0 && self.bytes > 0
     }

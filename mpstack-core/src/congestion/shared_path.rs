@@ -459,6 +459,10 @@ impl SharedPath {
             _ => ((whole as f64 * share) as u64).max(1),
         };
         path.metered = self.is_metered;
+        path.quantum = match self.long_turn() {
+            0 => 0,
+            _ => self.burst(self.window.mss),
+        };
         path.cwnd = part(self.window.cwnd);
         path.ssthresh = part(self.window.ssthresh);
         path.srtt = self.rtt.smoothed();

@@ -47,7 +47,7 @@ impl Connection {
             let (planner, mut parts) = self.sending();
             if let Some(assignment) = planner.next_assignment(&mut parts, now, host) {
                 self.send_assignment(now, host, assignment, out);
-                if self.outbound.writer_waits && self.send_buffer(host).unsent_limit().is_some() {
+                if self.outbound.writer_waits && self.send_buffer(host).limits_unsent() {
                     self.wake_writer(host);
                 }
                 return true;

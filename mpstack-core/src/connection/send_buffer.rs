@@ -41,23 +41,34 @@ impl SendBuffer<'_> {
 
     /// What a write may add.
     pub fn room(&self) -> u64 {
-        self.room_within(self.size(), self.unsent_limit())
+        self.room_within(self.size())
     }
 
     /// Whether the writer should be woken. Waking it for every ACK would make its writes tiny.
     pub fn has_ample_room(&self) -> bool {
-        let (size, unsent_limit) = (self.size(), self.unsent_limit());
+        let size = self.size();
         let enough = (size / WAKE_PART).min(WAKE_BYTES);
-        let enough = unsent_limit.map_or(enough, |limit| enough.min(limit.div_ceil(2)));
-        self.room_within(size, unsent_limit) >= enough
+        let enough =
+            (self.config.unsent_limit).map_or(enough, |limit| enough.min(limit.div_ceil(2)));
+        self.room_within(size) >= enough
     }
 
-    fn room_within(&self, size: u64, unsent_limit: Option<u64>) -> u64 {
-        let outbound = self.outbound;
+    /// Whether sending makes room, before any acknowledgement.
+    pub fn limits_unsent(&self) -> bool {
+        self.config.unsent_limit.is_some() || self.low_water_mark().is_some()
+    }
+
+    fn room_within(&self, size: u64) -> u64 {
+        let (outbound, unsent) = (self.outbound, self.outbound.unsent());
         let free = size.saturating_sub(outbound.unacknowledged() + outbound.frames.bytes());
-        unsent_limit.map_or(free, |limit| {
-            free.min(limit.saturating_sub(outbound.unsent()))
-        })
+        match self.config.unsent_limit {
+            Some(limit) => free.min(limit.saturating_sub(unsent)),
+            None => match self.low_water_mark() {
+                Some(mark) if unsent >= mark => 0,
+                Some(_) => free.min(WAKE_BYTES),
+                None => free,
+            },
+        }
     }
 
     /// Three times what its share of the paths delivers in the slowest one's round trip, since
@@ -94,12 +105,11 @@ impl SendBuffer<'_> {
         Claim { needed, wanted }
     }
 
-    /// The application's limit on unsent bytes. Without one, a group's connection above a gigabit
-    /// takes only what it will soon send, which is then still in the processor's cache.
-    pub fn unsent_limit(&self) -> Option<u64> {
-        let config = self.config;
-        if config.unsent_limit.is_some() || config.send_buffer.is_some() || config.group.is_none() {
-            return config.unsent_limit;
+    /// Above a gigabit, a group's connection takes more only while less than this is unsent, as with
+    /// `TCP_NOTSENT_LOWAT`. What it sends is then still in the processor's cache.
+    fn low_water_mark(&self) -> Option<u64> {
+        if self.config.send_buffer.is_some() || self.config.group.is_none() {
+            return None;
         }
         let senders = || self.subflows.working().map(|subflow| &subflow.tcb.sender);
         let turn = senders().map(|sender| sender.share.long_turn()).max();
@@ -109,6 +119,7 @@ impl SendBuffer<'_> {
         let rate: u64 = senders()
             .map(|sender| sender.share.demand(Class::Bulk, farthest).1)
             .sum();
-        Some(2 * turn + (2.0 * rate as f64 * farthest.as_secs_f64()) as u64)
+        let for_all = 2 * turn + (2.0 * rate as f64 * farthest.as_secs_f64()) as u64;
+        Some((for_all / self.memory.senders(self.loan)).max(turn))
     }
 }

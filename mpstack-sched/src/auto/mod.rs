@@ -164,9 +164,14 @@ impl Auto {
                 let further = ((left - mss as f64) * own.rate / rate) as u64;
                 path.sendable().min(mss + further - further % mss)
             };
+            let share = match path.quantum {
+                0 => share,
+                quantum => share.div_ceil(quantum).saturating_mul(quantum),
+            };
             let leads = may_lead && own.next - first.next > MIN_LEAD;
             let skip = if leads {
-                (sooner as u64).min(backlog.unsent().saturating_sub(share))
+                let skip = (sooner as u64).min(backlog.unsent().saturating_sub(share));
+                skip - skip.checked_rem(path.quantum).unwrap_or(0)
             } else {
                 0
             };

@@ -178,3 +178,28 @@ fn a_far_path_starts_early_on_a_declared_object_only_if_it_will_be_needed() {
     // It keeps up with this writer, which shows from the second piece on.
     assert!(far_share_of_pieces(200, 4000) <= 1);
 }
+
+#[test]
+fn tags_are_whole_quanta_where_a_path_has_one() {
+    const QUANTUM: u64 = 45 * MSS;
+    let mut paths = Paths::new();
+    for (slot, rtt_ms) in [(0, 1), (1, 5)] {
+        let mut path = path(slot, rtt_ms, 200);
+        path.quantum = QUANTUM;
+        paths.push(path);
+    }
+    let mut backlog = Backlog::new();
+    backlog.push(30 * QUANTUM);
+    let mut view = View::new(Instant::ZERO, &paths);
+    view.written = backlog.unsent();
+    without_copies().schedule(&view, &mut backlog);
+    for path in paths.as_slice() {
+        let pull = || backlog.pull(path.id, QUANTUM, 0, u64::MAX);
+        let bursts = std::iter::from_fn(pull).map(|pulled| pulled.range.end - pulled.range.start);
+        let bursts: Vec<_> = bursts.collect();
+        assert!(
+            !bursts.is_empty() && bursts.iter().all(|&length| length == QUANTUM),
+            "{bursts:?}"
+        );
+    }
+}

@@ -94,7 +94,7 @@ impl Attachment {
         let next = networks
             .filter_map(|network| network.lock().advance())
             .min();
-        let mut budget = Budget::default();
+        let mut budget = Budget::for_receiving();
         while budget.remains() {
             let Some(mut packet) = lock(&self.inbox.0).packets.pop_front() else {
                 return next.is_some_and(|next| {

@@ -99,7 +99,7 @@ impl Socket {
         while errors.poll_event(cx).is_ready() {
             *has_errors = true;
         }
-        let mut budget = crate::budget::Budget::default();
+        let mut budget = crate::budget::Budget::for_receiving();
         while *has_errors && budget.remains() {
             *has_errors = port.receive_error(buffers, &mut deliver).is_ok();
             budget.spend(0);

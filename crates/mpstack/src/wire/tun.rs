@@ -40,7 +40,7 @@ impl TunWire {
         cx: &mut Context<'_>,
         mut deliver: impl FnMut(Packet<'_>, Checksum),
     ) -> io::Result<bool> {
-        let mut budget = Budget::default();
+        let mut budget = Budget::for_receiving();
         while budget.remains() && self.moderation.poll_resumed(cx)?.is_ready() {
             match self
                 .queue

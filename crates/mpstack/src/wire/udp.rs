@@ -60,7 +60,7 @@ impl UdpWire {
         let mut more = false;
         for socket in &mut self.sockets {
             // Each has its own, so that a busy uplink cannot starve another.
-            let mut budget = Budget::default();
+            let mut budget = Budget::for_receiving();
             while budget.remains() {
                 let read = socket.poll_read(cx, |port| {
                     let deliver = |packet: &[u8]| deliver(packet, Checksum::Trusted);

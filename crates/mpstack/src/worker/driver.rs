@@ -148,7 +148,7 @@ impl Driver {
 
 /// Returns whether it stopped with more to send.
 fn transmit(worker: &Worker, state: &mut State) -> bool {
-    let mut budget = Budget::default();
+    let mut budget = Budget::for_sending();
     while budget.remains() {
         let now = worker.now();
         state.local_queues.feed(now, &mut state.endpoint);
