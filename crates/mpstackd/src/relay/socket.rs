@@ -19,6 +19,8 @@ use crate::net::tcp;
 const MAX_SLICES: usize = 64;
 /// What is taken for a reader that may have stopped: it waits here, outside `--max-memory`.
 const MIN_ROOM: usize = 16 * 1024;
+/// A whole batch of the stack's then leaves in one write, and wakes the reader once.
+const MAX_ROOM: usize = 1 << 20;
 /// Room grows by a byte for this many that the socket took without blocking.
 const CREDIT_PER_BYTE: usize = 16;
 
@@ -92,7 +94,7 @@ impl Socket {
             written => written.inspect_err(|error| self.note(error))?,
         };
         self.written += written as u64;
-        self.credit = (self.credit + written).min(CHUNK * CREDIT_PER_BYTE);
+        self.credit = (self.credit + written).min(MAX_ROOM * CREDIT_PER_BYTE);
         self.unwritten.retain_mut(|chunk| {
             let taken = written.min(chunk.len());
             written -= taken;
