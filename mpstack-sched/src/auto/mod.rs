@@ -176,6 +176,9 @@ impl Auto {
                 0
             };
             backlog.tag_at(path.id, skip, share);
+            if leads && path.quantum > 0 {
+                backlog.align(path.quantum);
+            }
             any_leads |= leads;
         }
         if !any_leads {
