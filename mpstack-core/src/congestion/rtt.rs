@@ -101,7 +101,7 @@ impl Rtt {
     }
 }
 
-/// RFC 6298 2.5 allows no cap under a minute, but a link that returns must be seen to within seconds.
+/// RFC 6298 2.5 allows no cap under a minute; [`backed_off`] says why we have one.
 const MAX_BACKOFF: Duration = Duration::from_secs(2);
 
 /// Doubles `timeout` for each failed attempt, but stops at about 2 s: a link that returns must be

@@ -152,9 +152,8 @@ impl Planner {
     pub(super) fn usable<'a>(
         &self,
         subflows: &'a Subflows,
-    ) -> impl Iterator<Item = &'a Subflow> + Clone + use<'a> {
-        let uses_backups = self.uses_backups;
-        (subflows.iter()).filter(move |s| s.is_working() && s.is_backup() == uses_backups)
+    ) -> impl Iterator<Item = &'a Subflow> + Clone {
+        subflows.iter().filter(|subflow| self.is_usable(subflow))
     }
 
     fn is_usable(&self, subflow: &Subflow) -> bool {

@@ -5,7 +5,6 @@ use std::time::Duration;
 use super::{AckInfo, Window};
 
 // RFC 9406 4.3.
-/// These six are the values that RFC 9406 4.3 recommends.
 const MIN_RTT_THRESHOLD: Duration = Duration::from_millis(4);
 const MAX_RTT_THRESHOLD: Duration = Duration::from_millis(16);
 const MIN_RTT_DIVISOR: u32 = 8;

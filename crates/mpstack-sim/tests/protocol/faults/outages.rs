@@ -3,9 +3,9 @@
 use std::collections::HashSet;
 
 use mpstack_core::{Health, StreamError};
-use mpstack_sim::{MptcpOption, Network, Segment, Side, Wire};
+use mpstack_sim::{Middlebox, MptcpOption, Network, Segment, Side, Wire};
 
-use crate::support::boxes::drop_if;
+use crate::support::boxes::{drop_if, reset_syns};
 use crate::support::*;
 
 #[test]
@@ -205,10 +205,7 @@ fn a_link_that_resets_joins_does_not_end_a_connection_whose_other_link_is_out() 
     net.cut(B);
     net.set_middlebox(A, |segment: Segment, wire: &mut Wire| {
         if segment.has(Segment::SYN) && segment.mptcp(MptcpOption::Join).is_some() {
-            let flags = Segment::RST | Segment::ACK;
-            let mut reset = Segment::new(segment.destination, segment.source, flags);
-            reset.ack = segment.seq.wrapping_add(1);
-            wire.reply(reset);
+            reset_syns().handle(segment, wire);
         }
     });
     net.run_for(secs(30))?;

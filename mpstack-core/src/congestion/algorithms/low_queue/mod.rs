@@ -7,9 +7,6 @@
 //!
 //! Times are seconds and rates bytes per second. Constants without a source were chosen on
 //! `mpstack-lab sweep`'s random households.
-//!
-//! Constants that name no source are empirical. Judge a change to one by its random households:
-//! `mpstack-lab sweep --group households`.
 
 mod floor;
 mod interval;
