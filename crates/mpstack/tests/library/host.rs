@@ -49,9 +49,9 @@ fn two_stacks_share_a_host_and_the_last_restores_it() {
             joined(&stream, 2).await?;
             echo(&mut stream, 1_000_000).await
         })?;
+        assert_eq!(bed.wrong_source_packets()?, 0);
         client.stop(&second)?;
         assert_eq!(settings(bed.client())?, before);
-        assert_eq!(bed.wrong_source_packets()?, 0);
         Ok(())
     });
 }

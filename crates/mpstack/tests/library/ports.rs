@@ -23,6 +23,7 @@ fn a_wildcard_takes_both_families_and_reports_real_addresses() {
             (Carrier::Tun, false),
             (Carrier::Udp, true),
         ] {
+            let strays = bed.wrong_source_packets()?;
             let builder = Stack::builder().carrier(carrier).offload(offload);
             let (near, far) = (client.stack(builder.clone())?, server.stack(builder)?);
             assert_eq!(near.offloads(), carrier == Carrier::Tun && offload);
@@ -41,10 +42,10 @@ fn a_wildcard_takes_both_families_and_reports_real_addresses() {
             }
             let counters = near.counters();
             assert_eq!((counters.malformed_packets, counters.bad_checksums), (0, 0));
+            assert_eq!(bed.wrong_source_packets()?, strays);
             client.stop(&near)?;
             server.stop(&far)?;
         }
-        assert_eq!(bed.wrong_source_packets()?, 0);
         Ok(())
     });
 }

@@ -63,6 +63,7 @@ fn curl_gets_through_every_way_in_on_both_carriers() {
         let _https = https_server(&rig)?;
         let firewall = rig.bed.client().run("nft list ruleset")?;
         for carrier in CARRIERS {
+            let strays = rig.bed.wrong_source_packets()?;
             let mut server = rig.server(&format!("--carrier {carrier} {ALLOW}"))?;
             let flags = format!("{PROXIES} --transparent lan0 --admin 9100 --carrier {carrier}");
             let mut client = rig.daemon(rig.bed.client(), &flags)?;
@@ -72,10 +73,10 @@ fn curl_gets_through_every_way_in_on_both_carriers() {
             }
             curl(&rig, "")?;
             assert_eq!(status(rig.bed.server())?["connections"]["total"], 9);
+            assert_eq!(rig.bed.wrong_source_packets()?, strays);
             assert!(client.terminate()?.success() && server.terminate()?.success());
             assert_eq!(rig.bed.client().run("nft list ruleset")?, firewall);
         }
-        assert_eq!(rig.bed.wrong_source_packets()?, 0);
         Ok(())
     });
 }

@@ -205,6 +205,9 @@ impl Testbed {
     }
 
     /// How many packets the router dropped for leaving by an uplink with a foreign source.
+    ///
+    /// Read it while the client's stack runs. Afterwards the kernel answers the peer's last packets
+    /// by its default route, whichever uplink they came by, and those answers count too.
     pub fn wrong_source_packets(&self) -> Result<u64> {
         router::wrong_source_packets(&self.router)
     }
