@@ -119,7 +119,7 @@ fn the_rate_follows_the_link_down_and_up() -> Outcome {
 fn a_longer_route_is_not_taken_for_a_queue() -> Outcome {
     let longer = |net: &mut Network| net.change_link_to(A, Side::Client, |link| link.delay(ms(70)));
     let got = run(down(30.0, 30, |link| link.queue(ms(300))), longer)?;
-    assert!(got.mbit > 0.88 * payload(30.0), "{}", got.mbit);
+    assert!(got.mbit > 0.93 * payload(30.0), "{}", got.mbit);
     assert!(got.chat_p95 < ms(85 + 20), "{:?}", got.chat_p95);
     Ok(())
 }
@@ -208,5 +208,37 @@ fn a_near_link_is_filled_again_after_a_dip() -> Outcome {
         slow.extend((mbit < 0.9 * payload(full)).then_some((full, mbit)));
     }
     assert_eq!(slow, []);
+    Ok(())
+}
+
+#[test]
+fn the_rate_is_back_soon_after_a_deep_dip() -> Outcome {
+    let deep = down(24.0, 20, |link| link.queue(ms(60)).fixed_queue());
+    let shallow = down(12.0, 70, |link| link.queue(ms(40)));
+    let mut slow = Vec::new();
+    for (path, full, dip) in [(deep, 24.0, 0.3), (shallow, 12.0, 0.5)] {
+        let mut net = Network::builder().path(path).build();
+        let readers = Household::new(&mut net, 0, config())?.download(&mut net, 8)?;
+        for mbit in [dip, full] {
+            net.run_for(secs(6))?;
+            net.change_link_to(A, Side::Client, |link| link.rate(mbit));
+        }
+        net.run_for(ms(2500))?;
+        let (rates, ()) = rates(&mut net, &readers, |net| net.run_for(secs(1)))?;
+        let mbit: f64 = rates.iter().sum();
+        slow.extend((mbit < 0.8 * payload(full)).then_some((full, mbit)));
+    }
+    assert_eq!(slow, []);
+    Ok(())
+}
+
+/// As when a provider throttles a link whose allowance is used up.
+#[test]
+fn a_policer_that_sets_in_is_not_probed_like_a_dip() -> Outcome {
+    let throttle =
+        |net: &mut Network| net.change_link_to(A, Side::Client, |link| link.policer(5.0, 100_000));
+    let got = run(down(50.0, 30, |link| link), throttle)?;
+    assert!(got.mbit > 0.9 * payload(5.0), "{}", got.mbit);
+    assert!(got.resent < 0.03, "{}", got.resent);
     Ok(())
 }

@@ -20,6 +20,9 @@ const URGENT_CHECK_PERIOD: Duration = Duration::from_millis(125);
 const MIN_ROUNDS_BETWEEN_CHECKS: f64 = 10.0;
 /// A queue of our own is back at its target after this many round trips, even if the link has slowed.
 const SQUEEZE_ROUNDS: f64 = 5.0;
+/// Or it is down to this share of its peak, while the rate is above this share of what it was.
+const DRAINED: f64 = 0.5;
+const OVERSHOOT_RATE: f64 = 0.85;
 /// If the floor rises twice within this time, a rival is filling the queue.
 const PUSH_MEMORY: Duration = Duration::from_secs(10);
 /// An interval adds to the noise at most this, twice the noise and a quarter of its queue, so that
@@ -46,6 +49,24 @@ struct Check {
     cause: Cause,
 }
 
+/// A queue that stays above its target.
+#[derive(Clone, Copy, Debug)]
+struct Squeeze {
+    /// The rate when it began.
+    from: f64,
+    rounds: f64,
+    /// The most by which it has exceeded the target.
+    peak: f64,
+}
+
+impl Squeeze {
+    /// Whether it has outlasted an overshoot of our own, which drains at little cost in `rate`.
+    fn is_suspect(&self, excess: f64, rate: f64) -> bool {
+        let is_draining = excess < DRAINED * self.peak && rate > OVERSHOOT_RATE * self.from;
+        self.rounds >= SQUEEZE_ROUNDS && !is_draining
+    }
+}
+
 /// Why a check was made.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Cause {
@@ -69,8 +90,7 @@ pub(super) struct Floor {
     last_min_rtts: [f64; 2],
     check: Option<Check>,
     checked_at: Instant,
-    /// While the queue stays above its target: the rate when that began, and the round trips since.
-    squeeze: Option<(f64, f64)>,
+    squeeze: Option<Squeeze>,
     pushed_at: Option<Instant>,
     /// Whether a rival keeps the bottleneck's queue full.
     is_contested: bool,
@@ -171,9 +191,17 @@ impl Floor {
             self.checked_at = now;
         }
         let is_long = queue > 1.2 * target && !interval.app_limited && !self.is_contested;
-        let (from, rounds) = self.squeeze.unwrap_or((rate, 0.0));
-        self.squeeze = is_long.then_some((from, rounds + interval.length / interval.mean_rtt));
-        let is_squeezed = is_long && rounds >= SQUEEZE_ROUNDS;
+        let last = self.squeeze.unwrap_or(Squeeze {
+            from: rate,
+            rounds: 0.0,
+            peak: 0.0,
+        });
+        self.squeeze = is_long.then_some(Squeeze {
+            rounds: last.rounds + interval.length / interval.mean_rtt,
+            peak: last.peak.max(queue - target),
+            ..last
+        });
+        let is_squeezed = is_long && last.is_suspect(queue - target, rate);
         let rounds_since = |at: Instant| now.since(at).as_secs_f64() / interval.mean_rtt;
         let period = match (is_squeezed, self.is_contested) {
             (true, _) => URGENT_CHECK_PERIOD,
@@ -187,7 +215,7 @@ impl Floor {
             self.check = Some(Check {
                 drained_at: None,
                 cause: if is_squeezed {
-                    Cause::Squeezed(from)
+                    Cause::Squeezed(last.from)
                 } else {
                     Cause::Routine
                 },

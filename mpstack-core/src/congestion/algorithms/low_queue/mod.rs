@@ -3,11 +3,13 @@
 //! While there is a queue, the delivery rate is the link's rate, and pacing a little above or below
 //! it steers the queue to its target. Without a queue the estimate grows, faster the longer none
 //! appears. The window only bounds the harm when the rate falls. [`overload`] deals with bottlenecks
-//! that drop without queueing, and [`floor`] with queues that are somebody else's.
+//! that drop without queueing, [`floor`] with queues that are somebody else's, and [`dip`] with links
+//! that are far slower for a while.
 //!
 //! Times are seconds and rates bytes per second. Constants without a source were chosen on
 //! `mpstack-lab sweep`'s random households.
 
+mod dip;
 mod floor;
 mod interval;
 mod overload;
@@ -17,6 +19,7 @@ use std::time::Duration;
 
 use mpstack_sched::Instant;
 
+use self::dip::Dip;
 use self::floor::{Cause, Floor};
 use self::interval::{Collector, Interval};
 use self::overload::{Overload, Sending};
@@ -54,19 +57,25 @@ const DRAINING: f64 = 0.95;
 const GROWTH: Steps = Steps {
     first: 0.004,
     largest: 0.12,
+    acceleration: 1.5,
+    lead: 1.3,
 };
 const NEAR_GROWTH: Steps = Steps {
     first: 0.0002,
     largest: 0.02,
+    ..GROWTH
 };
-/// The factor from each step to the next.
-const ACCELERATION: f64 = 1.5;
+/// The same on the way back from a dip: about slow start's pace, up to the rate from before.
+const RETURN_GROWTH: Steps = Steps {
+    first: 0.04,
+    largest: 0.6,
+    acceleration: 2.0,
+    lead: 2.5,
+};
 /// The least weight of one interval's delivery rate in the estimate.
 const RATE_WEIGHT: f64 = 0.3;
 /// A queue of this many times the target is long, whatever the noise.
 const LONG_QUEUE: f64 = 2.0;
-/// The estimate runs at most this far ahead of what is delivered.
-const MAX_LEAD: f64 = 1.3;
 /// A queue that lasts this many intervals is standing, whoever limits the senders.
 const STANDING_INTERVALS: u8 = 4;
 /// So is one that overflows: the link has fallen far below the estimate, and loses this much for
@@ -102,6 +111,10 @@ const CALL_TIME: Duration = Duration::from_millis(500);
 struct Steps {
     first: f64,
     largest: f64,
+    /// The factor from each step to the next.
+    acceleration: f64,
+    /// The estimate runs at most this far ahead of what is delivered.
+    lead: f64,
 }
 
 #[derive(Debug, Default)]
@@ -128,14 +141,19 @@ pub(super) struct LowQueue {
     queued_intervals: u8,
     plateau: Plateau,
     collector: Collector,
+    dip: Dip,
     floor: Floor,
     overload: Overload,
     aggregation: AckAggregation,
 }
 
 impl LowQueue {
+    fn segment_time(&self, mss: u64) -> f64 {
+        mss as f64 / self.rate.max(1.0)
+    }
+
     fn target(&self, mss: u64) -> f64 {
-        let segment = mss as f64 / self.rate.max(1.0);
+        let segment = self.segment_time(mss);
         TARGET_TIME
             + (TARGET_SEGMENTS * segment).min(SLOW_TARGET_SEGMENTS * segment + SLOW_TARGET_TIME)
             + TARGET_NOISE * self.floor.noise()
@@ -143,14 +161,23 @@ impl LowQueue {
             + HOST_DELAY * (self.rate / HOST_BOUND_RATE - 1.0).clamp(0.0, 1.0)
     }
 
+    /// Whether `rtt` leaves time for half a segment to cross a link of the estimated rate.
+    fn is_delayed(&self, rtt: f64, mss: u64) -> bool {
+        rtt - self.floor.lowest() > self.segment_time(mss) / 2.0
+    }
+
     fn queue_stands(&self) -> bool {
         self.queued_intervals >= STANDING_INTERVALS
     }
 
-    /// The queue to steer to. An aim below the noise is never met, and would lower the rate for ever.
-    fn aim(&self, target: f64) -> f64 {
+    /// The queue to steer to. An aim below the noise or the jitter is never met, and would keep the
+    /// rate low for ever.
+    fn aim(&self, target: f64, mss: u64) -> f64 {
         match self.call_at {
-            Some(_) => (CALL_TARGET * target).max(self.floor.noise()),
+            Some(_) => {
+                let jitter = self.floor.jitter(self.segment_time(mss));
+                (CALL_TARGET * (target - jitter) + jitter).max(self.floor.noise())
+            }
             None if self.overload.is_shallow() => target / 2.0,
             None => target,
         }
@@ -183,6 +210,7 @@ impl LowQueue {
         if is_long && !self.floor.is_contested() {
             self.overload.ignore_loss_until(interval.ended_at);
         }
+        self.dip.on_interval(&interval);
         let sending = Sending {
             rate: self.rate,
             mss: window.mss as f64,
@@ -197,6 +225,11 @@ impl LowQueue {
         }
         if let Some(rate) = rate_after_loss {
             (self.rate, self.growth, self.is_found) = (rate, 0.0, true);
+            self.dip
+                .on_full(rate, self.is_delayed(interval.min_rtt, window.mss));
+            if let Some(age) = self.dip.age() {
+                self.overload.hurry(age);
+            }
         }
         self.apply_ceiling();
         if !interval.app_limited {
@@ -217,7 +250,10 @@ impl LowQueue {
     /// If the check shows that the queue was not ours, takes back the response to that queue.
     fn on_check_interval(&mut self, interval: &Interval, target: f64, window: &mut Window) {
         match self.floor.on_check_interval(interval, target) {
-            Some(Cause::Squeezed(from)) => self.rate = self.rate.max(from),
+            Some(Cause::Squeezed(from)) => {
+                self.rate = self.rate.max(from);
+                self.dip.on_full(self.rate, false);
+            }
             Some(Cause::Startup) => self.is_found = self.overload.ceiling().is_some(),
             Some(Cause::Routine) | None => {}
         }
@@ -229,7 +265,8 @@ impl LowQueue {
     fn on_normal_interval(&mut self, interval: &Interval, target: f64, best: u64, window: &Window) {
         let was_found = self.is_found;
         self.floor.measure_jitter(interval, target);
-        self.steer(interval, best as f64, self.aim(target), window.mss as f64);
+        let aim = self.aim(target, window.mss);
+        self.steer(interval, best as f64, aim, window.mss);
         self.is_found |= !was_found && self.plateau.is_reached(interval, best);
         if was_found {
             self.floor.on_interval(interval, self.rate, target);
@@ -259,7 +296,7 @@ impl LowQueue {
     }
 
     /// `best` is the highest delivery rate of the last ten round trips.
-    fn steer(&mut self, interval: &Interval, best: f64, target: f64, mss: f64) {
+    fn steer(&mut self, interval: &Interval, best: f64, target: f64, mss: u64) {
         let excess = interval.min_rtt - self.floor.rtt() - target;
         let steering = STEERING_ROUNDS * interval.mean_rtt.max(2.0 * interval.length);
         self.gain = (1.0 - excess / steering).clamp(MIN_GAIN, MAX_GAIN);
@@ -282,27 +319,36 @@ impl LowQueue {
             let may_be_noise = excess < self.floor.noise();
             self.growth *= if may_be_noise { 0.5 } else { 0.0 };
             self.is_found = true;
+            self.dip.on_full(self.rate, true);
         } else if self.is_found {
-            self.accelerate(if excess > -target / 2.0 {
-                NEAR_GROWTH
-            } else {
-                GROWTH
-            });
-            let delivered = self
-                .overload
-                .delivery_rate(mss)
-                .map_or(best, |mean| mean.min(best));
-            let most = MAX_LEAD * delivered / (1.0 - self.overload.background());
-            let grown = (self.rate * (1.0 + self.growth)).min(most);
             let followed = self.rate + RATE_WEIGHT * (carried.min(best) - self.rate);
-            self.rate = self.rate.max(grown).max(followed);
+            self.grow(interval, excess > -target / 2.0, best, mss);
+            self.rate = self.rate.max(followed);
         }
     }
 
+    /// Raises the estimate by a step, which is small if the queue `is_near` its target.
+    fn grow(&mut self, interval: &Interval, is_near: bool, best: f64, mss: u64) {
+        let is_delayed = self.is_delayed(interval.mean_rtt, mss);
+        let usual = (self.dip.rate_to_regain(interval, is_delayed)).filter(|&to| to > self.rate);
+        let steps = match usual {
+            _ if is_near => NEAR_GROWTH,
+            Some(_) => RETURN_GROWTH,
+            None => GROWTH,
+        };
+        self.accelerate(&steps);
+        let delivered = (self.overload.delivery_rate(mss as f64)).map_or(best, |m| m.min(best));
+        let most = steps.lead * delivered / (1.0 - self.overload.background());
+        let most = usual.map_or(most, |usual| usual.min(most));
+        self.rate = (self.rate * (1.0 + self.growth)).min(most).max(self.rate);
+    }
+
     /// Makes the next step of the estimate larger than the last.
-    fn accelerate(&mut self, Steps { first, largest }: Steps) {
-        let largest = self.call_at.map_or(largest, |_| largest.min(CALL_GROWTH));
-        self.growth = (self.growth * ACCELERATION).clamp(first, largest);
+    fn accelerate(&mut self, steps: &Steps) {
+        let largest = (self.call_at).map_or(steps.largest, |_| steps.largest.min(CALL_GROWTH));
+        self.growth = (self.growth * steps.acceleration)
+            .max(steps.first)
+            .min(largest);
         if self.overload.is_losing() {
             self.growth = self.growth.min(NEAR_GROWTH.largest);
         }
@@ -329,7 +375,7 @@ impl LowQueue {
                     Some(_) => (CALL_WINDOW_GAIN, gaps / 2),
                     None => (WINDOW_GAIN, gaps),
                 };
-                let queue = self.aim(self.target(mss));
+                let queue = self.aim(self.target(mss), mss);
                 bytes_in(gain * (self.floor.rtt() + waits) + queue) + gaps + bursts
             }
         };
@@ -451,6 +497,7 @@ impl Controller for LowQueue {
             self.gain * rate
         };
         // However low the estimate falls, a segment leaves in each round trip or 100 ms.
-        paced.max(window.mss as f64 / rtt.smoothed().as_secs_f64().max(0.1)) as u64
+        let round = rtt.smoothed().min(rtt.latest()).as_secs_f64();
+        paced.max(window.mss as f64 / round.max(0.1)) as u64
     }
 }

@@ -38,6 +38,9 @@ const PATIENCE_GROWTH: f64 = 2.0;
 const MAX_PATIENCE: f64 = 4.0;
 /// A path's first limit comes of start-up's overshoot and is often far too low, so it is soon tested.
 const FIRST_PATIENCE: f64 = 0.25;
+/// A limit in a dip is tested this soon at first, and as usual once the dip has lasted this many seconds.
+const DIP_PATIENCE: f64 = 0.125;
+const LASTING_DIP: f64 = 60.0;
 /// Start-up sends a quarter more than the path has delivered, so an overload loses more than this.
 const STARTUP_LOSS: f64 = 0.1;
 /// A few blocks show the rate to within this factor.
@@ -123,8 +126,8 @@ struct Limit {
     segment_rate: f64,
     /// The rate and the loss before the first of the cuts that led here without a rise between.
     origin: (f64, f64),
-    /// What is left of the hold, in round trips and in segments.
-    hold: (f64, f64),
+    /// The round trips and the segments since it was set.
+    age: (f64, f64),
     /// How far the rise after the hold has come: 1 when the rate has doubled, which ends the limit.
     rise: f64,
     /// The factor by which the rise is slowed.
@@ -255,13 +258,21 @@ impl Overload {
         is_complete.then(|| std::mem::take(&mut self.block))
     }
 
+    /// Tests the limit sooner, since it was met in a dip that has lasted only `dip_age` seconds.
+    pub fn hurry(&mut self, dip_age: f64) {
+        if let Some(limit) = &mut self.limit {
+            limit.patience = (limit.patience).min(DIP_PATIENCE.max(dip_age / LASTING_DIP));
+        }
+    }
+
     /// Lets a limit age, whether or not the path is used meanwhile. Otherwise a path that is avoided
     /// for its low limit would never lose it.
     pub fn pass_time(&mut self, seconds: f64, rtt: f64) {
         self.limit.take_if(|limit| {
-            limit.hold.0 -= seconds / rtt;
-            limit.hold.1 -= seconds * limit.segment_rate;
-            if limit.hold.0 <= 0.0 && limit.hold.1 <= 0.0 {
+            limit.age.0 += seconds / rtt;
+            limit.age.1 += seconds * limit.segment_rate;
+            let hold = limit.patience.min(1.0);
+            if limit.age.0 >= HOLD_ROUNDS * hold && limit.age.1 >= HOLD_SEGMENTS * hold {
                 let doubling = DOUBLING_SECONDS.max(DOUBLING_ROUNDS * rtt);
                 limit.rise += seconds / (doubling * limit.patience);
             }
@@ -312,10 +323,7 @@ impl Overload {
             } else {
                 origin
             },
-            hold: (
-                HOLD_ROUNDS * patience.min(1.0),
-                HOLD_SEGMENTS * patience.min(1.0),
-            ),
+            age: (0.0, 0.0),
             rise: 0.0,
             patience,
             had_queue: sending.has_queue,
