@@ -75,6 +75,23 @@ fn a_call_costs_the_downloads_little_on_uneven_links() -> Outcome {
 }
 
 #[test]
+fn jitter_does_not_hold_down_a_download_that_starts_during_a_call() -> Outcome {
+    let mut shares = Vec::new();
+    for (down, rtt, jitter) in [(50.0, 60, 4), (70.0, 90, 5), (90.0, 120, 7), (120.0, 40, 3)] {
+        let path = link(down, 20.0, rtt, 150).links(|link| link.jitter(ms(jitter)));
+        let (mut net, mut call) = (tunnel(vec![path])?, Echo::call());
+        flows::run(&mut net, &mut [&mut call], secs(1))?;
+        let download = transfers(&mut net, Side::Server, 1)?;
+        flows::run(&mut net, &mut [&mut call], secs(5))?;
+        let before = read_by(&net, &download);
+        flows::run(&mut net, &mut [&mut call], secs(4))?;
+        shares.push(mbit(read_by(&net, &download) - before, 4) / down);
+    }
+    assert!(shares.iter().all(|&share| share > 0.8), "{shares:.2?}");
+    Ok(())
+}
+
+#[test]
 fn a_flood_of_new_flows_leaves_a_call_and_an_upload_their_share() -> Outcome {
     let mut net = tunnel(home())?;
     let upload = transfers(&mut net, Side::Client, 1)?;

@@ -104,6 +104,10 @@ const TRAIN_ERROR: f64 = 1.1;
 const CALL_TARGET: f64 = 0.25;
 const CALL_GROWTH: f64 = 0.03;
 const CALL_WINDOW_GAIN: f64 = 1.1;
+/// The aim then leaves room for this many times the spread of the round trips.
+const CALL_JITTER: f64 = 3.0;
+/// The small steps end this far above the rate at which the link was last full.
+const CALL_CAUTION: f64 = 1.2;
 /// A call is over after this long without a datagram.
 const CALL_TIME: Duration = Duration::from_millis(500);
 
@@ -123,6 +127,8 @@ pub(super) struct LowQueue {
     rate: f64,
     /// Whether the path has ever been filled.
     is_found: bool,
+    /// The estimate when a queue or loss last lowered it.
+    rate_when_full: f64,
     /// The estimate when the path was last filled, and when that was.
     sustained: (f64, Instant),
     /// The pacing gain that steers the queue to its target.
@@ -170,13 +176,16 @@ impl LowQueue {
         self.queued_intervals >= STANDING_INTERVALS
     }
 
-    /// The queue to steer to. An aim below the noise or the jitter is never met, and would keep the
-    /// rate low for ever.
+    /// The queue to steer to. An aim within the noise or the jitter is never met, and would keep the
+    /// rate low for ever. Start-up does without the jitter's part, which makes it overshoot.
     fn aim(&self, target: f64, mss: u64) -> f64 {
         match self.call_at {
             Some(_) => {
-                let jitter = self.floor.jitter(self.segment_time(mss));
-                (CALL_TARGET * (target - jitter) + jitter).max(self.floor.noise())
+                let jitter = match self.is_found {
+                    true => CALL_JITTER * (self.floor.spread() - self.segment_time(mss)),
+                    false => 0.0,
+                };
+                (self.floor.noise().max(jitter).min(target)).max(CALL_TARGET * target)
             }
             None if self.overload.is_shallow() => target / 2.0,
             None => target,
@@ -225,8 +234,7 @@ impl LowQueue {
         }
         if let Some(rate) = rate_after_loss {
             (self.rate, self.growth, self.is_found) = (rate, 0.0, true);
-            self.dip
-                .on_full(rate, self.is_delayed(interval.min_rtt, window.mss));
+            self.on_full(self.is_delayed(interval.min_rtt, window.mss));
             if let Some(age) = self.dip.age() {
                 self.overload.hurry(age);
             }
@@ -235,6 +243,12 @@ impl LowQueue {
         if !interval.app_limited {
             self.sustained = (self.rate, interval.ended_at);
         }
+    }
+
+    /// The estimate is the link's rate. A link that `is_delayed` is slow, and not merely policed.
+    fn on_full(&mut self, is_delayed: bool) {
+        self.rate_when_full = self.rate;
+        self.dip.on_full(self.rate, is_delayed);
     }
 
     fn count_queued_interval(&mut self, interval: &Interval, is_long: bool) {
@@ -252,7 +266,7 @@ impl LowQueue {
         match self.floor.on_check_interval(interval, target) {
             Some(Cause::Squeezed(from)) => {
                 self.rate = self.rate.max(from);
-                self.dip.on_full(self.rate, false);
+                self.on_full(false);
             }
             Some(Cause::Startup) => self.is_found = self.overload.ceiling().is_some(),
             Some(Cause::Routine) | None => {}
@@ -319,7 +333,7 @@ impl LowQueue {
             let may_be_noise = excess < self.floor.noise();
             self.growth *= if may_be_noise { 0.5 } else { 0.0 };
             self.is_found = true;
-            self.dip.on_full(self.rate, true);
+            self.on_full(true);
         } else if self.is_found {
             let followed = self.rate + RATE_WEIGHT * (carried.min(best) - self.rate);
             self.grow(interval, excess > -target / 2.0, best, mss);
@@ -345,7 +359,12 @@ impl LowQueue {
 
     /// Makes the next step of the estimate larger than the last.
     fn accelerate(&mut self, steps: &Steps) {
-        let largest = (self.call_at).map_or(steps.largest, |_| steps.largest.min(CALL_GROWTH));
+        let largest = match self.call_at {
+            Some(_) if self.rate < CALL_CAUTION * self.rate_when_full => CALL_GROWTH,
+            Some(_) => GROWTH.largest,
+            None => steps.largest,
+        }
+        .min(steps.largest);
         self.growth = (self.growth * steps.acceleration)
             .max(steps.first)
             .min(largest);
