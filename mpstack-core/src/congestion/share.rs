@@ -244,6 +244,12 @@ impl Share {
         self.path.lock().probed_at = now;
     }
 
+    /// Whether the path's last round trip, by any sender, began after `sent_at`.
+    pub fn has_answer_to_later_than(&self, sent_at: Instant) -> bool {
+        let rtt = &self.path.lock().rtt;
+        rtt.sampled_at().saturating_sub(rtt.latest()) > sent_at
+    }
+
     pub fn signs_of_life(&self) -> SignsOfLife {
         let path = self.path.lock();
         let of_group = |at| self.member.map_or(Instant::ZERO, |_| at);

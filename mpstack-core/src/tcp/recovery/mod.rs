@@ -25,6 +25,11 @@ const PROBE_MARGIN: Duration = Duration::from_millis(2);
 /// be a segment that is too large for the path.
 const MAX_POSTPONEMENT: u32 = 3;
 
+/// A queue of seconds leaves a timeout of many more, which outlasts that queue. So a longer wait than
+/// this ends once the path has answered something that left later. It is looked for this often.
+const LONG_WAIT: Duration = Duration::from_secs(1);
+const REVIEW_INTERVAL: Duration = Duration::from_millis(250);
+
 /// The parts of a segment that matter to the sender.
 pub(super) struct AckFields<'a> {
     pub ack: SubflowSeq,
@@ -66,6 +71,9 @@ pub(crate) struct Recovery {
     backoff: u32,
     timers_started_at: Instant,
     timeout_at: Option<Instant>,
+    /// When to look whether the path has overtaken what is out, which left by `last_sent_at`.
+    review_at: Option<Instant>,
+    last_sent_at: Instant,
     reorder_at: Option<Instant>,
     probe_at: Option<Instant>,
     probe_due: bool,
@@ -100,7 +108,8 @@ impl Recovery {
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
-        earliest(self.timeout_at, earliest(self.reorder_at, self.probe_at))
+        let timeout_at = earliest(self.timeout_at, self.review_at);
+        earliest(timeout_at, earliest(self.reorder_at, self.probe_at))
     }
 
     /// Without SACK, each duplicate ACK stands for a segment that has left the path, so another may
@@ -110,6 +119,7 @@ impl Recovery {
     }
 
     pub(super) fn on_sent(&mut self, now: Instant, flight: &Outstanding<'_>, was_idle: bool) {
+        self.last_sent_at = now;
         if was_idle {
             self.restart_timers(now, flight)
         } else {
@@ -137,6 +147,8 @@ impl Recovery {
     /// RFC 8985 7.2.
     fn restart_probe_timer(&mut self, now: Instant, flight: &Outstanding<'_>) {
         let board = &*flight.scoreboard;
+        let waits_long = !board.is_empty() && flight.rtt.timeout() > LONG_WAIT;
+        self.review_at = waits_long.then(|| now + LONG_WAIT);
         let probe_is_out = self.probed.is_some_and(|end| board.unacked() < end);
         let may_probe = !board.is_empty() && self.backoff == 0 && !probe_is_out && self.peer_sacks;
         self.probe_at = may_probe.then(|| {
@@ -294,7 +306,14 @@ impl Recovery {
 
     pub(super) fn on_timer(&mut self, now: Instant, flight: &mut Outstanding<'_>) -> Expiry {
         let is_due = |deadline: &mut Instant| *deadline <= now;
-        if self.timeout_at.take_if(is_due).is_some() {
+        let mut is_overtaken = false;
+        if self.review_at.take_if(is_due).is_some() {
+            is_overtaken = flight.scoreboard.in_flight() > 0
+                && now.since(self.last_sent_at) >= LONG_WAIT
+                && flight.share.has_answer_to_later_than(self.last_sent_at);
+            self.review_at = Some(now + REVIEW_INTERVAL);
+        }
+        if is_overtaken || self.timeout_at.take_if(is_due).is_some() {
             self.on_retransmission_timeout(now, flight);
             return Expiry::Timeout;
         }
@@ -337,6 +356,7 @@ impl Recovery {
         let (probe_due, mss) = (std::mem::take(&mut self.probe_due), flight.share.mss());
         if !flight.scoreboard.has_lost() {
             let segment = probe_due.then(|| flight.scoreboard.last_segment(mss))??;
+            self.last_sent_at = now;
             self.probed = Some(segment.1.end);
             self.probed_sent_at = flight.scoreboard.oldest_sent_at();
             self.restart_timers(now, flight);
@@ -351,6 +371,7 @@ impl Recovery {
         };
         self.resend_due &= limit == 0;
         let lost = flight.scoreboard.first_lost(limit).filter(|_| limit > 0)?;
+        self.last_sent_at = now;
         if let Some(undo) = &mut self.undo {
             if undo.unexplained == 0 {
                 undo.resent_at = Some(timestamp);

@@ -242,3 +242,27 @@ fn a_policer_that_sets_in_is_not_probed_like_a_dip() -> Outcome {
     assert!(got.resent < 0.03, "{}", got.resent);
     Ok(())
 }
+
+/// The dip begins during a check of the floor. Each buffer then holds seconds, and timeouts grow with it.
+#[test]
+fn two_near_links_that_dip_together_are_both_used_again_soon() -> Outcome {
+    let mut shares = Vec::new();
+    for (flows, seconds, packets) in [(10, 10, 100), (6, 7, 60), (16, 12, 100), (8, 14, 80)] {
+        let links = [(A, 24.0), (B, 12.0)];
+        let paths = links.map(|(_, mbit)| down(mbit, 1, |link| link.queue_packets(packets)));
+        let mut net = Network::builder().paths(paths).build();
+        let home = Household::new(&mut net, 0, config())?;
+        let readers = home.download(&mut net, flows)?;
+        for (wait, factor) in [(3, 0.01), (seconds, 1.0)] {
+            net.run_for(secs(wait))?;
+            for (path, mbit) in links {
+                net.change_link_to(path, Side::Client, |link| link.rate(factor * mbit));
+            }
+        }
+        net.run_for(secs(3))?;
+        let (rates, ()) = rates(&mut net, &readers, |net| net.run_for(secs(1)))?;
+        shares.push(rates.iter().sum::<f64>() / payload(36.0));
+    }
+    assert!(shares.iter().all(|&share| share > 0.85), "{shares:.2?}");
+    Ok(())
+}

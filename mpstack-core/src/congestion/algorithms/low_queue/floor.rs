@@ -25,6 +25,9 @@ const DRAINED: f64 = 0.5;
 const OVERSHOOT_RATE: f64 = 0.85;
 /// If the floor rises twice within this time, a rival is filling the queue.
 const PUSH_MEMORY: Duration = Duration::from_secs(10);
+/// A round trip this far below the floor is no jitter. The check met a queue, as when the link slowed
+/// during it.
+const STALE_FLOOR: f64 = 0.2;
 /// An interval adds to the noise at most this, twice the noise and a quarter of its queue, so that
 /// one sudden change hardly counts.
 const NOISE_STEP: f64 = 0.001;
@@ -184,7 +187,9 @@ impl Floor {
     /// the queue that it aims for.
     pub fn on_interval(&mut self, interval: &Interval, rate: f64, target: f64) {
         let (now, queue) = (interval.ended_at, interval.min_rtt - self.rtt());
-        if queue < -self.noise && !self.is_contested {
+        if queue < -STALE_FLOOR && !self.is_contested {
+            self.measured = interval.min_rtt;
+        } else if queue < -self.noise && !self.is_contested {
             self.measured += (queue + self.noise) / SPANS.floor;
         }
         if interval.min_rtt < self.lowest() + target / 3.0 && !self.is_contested {
