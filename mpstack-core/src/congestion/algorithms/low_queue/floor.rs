@@ -20,8 +20,9 @@ const URGENT_CHECK_PERIOD: Duration = Duration::from_millis(125);
 const MIN_ROUNDS_BETWEEN_CHECKS: f64 = 10.0;
 /// A queue of our own is back at its target after this many round trips, even if the link has slowed.
 const SQUEEZE_ROUNDS: f64 = 5.0;
-/// Or it is down to this share of its peak, while the rate is above this share of what it was.
+/// A queue that has fallen to this share of its peak is draining.
 const DRAINED: f64 = 0.5;
+/// Draining an overshoot of our own leaves at least this share of the rate.
 const OVERSHOOT_RATE: f64 = 0.85;
 /// If the floor rises twice within this time, a rival is filling the queue.
 const PUSH_MEMORY: Duration = Duration::from_secs(10);
