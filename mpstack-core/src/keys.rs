@@ -2,8 +2,7 @@
 
 use std::net::IpAddr;
 
-use hmac::{Hmac, Mac};
-use sha2::{Digest, Sha256};
+use hmac_sha256::{HMAC, Hash};
 use subtle::ConstantTimeEq;
 
 use crate::wire::mptcp::{AddAddress, DataSeq};
@@ -19,7 +18,7 @@ pub(crate) struct Key {
 
 impl Key {
     pub fn new(value: u64) -> Self {
-        let hash = Sha256::digest(value.to_be_bytes());
+        let hash = Hash::hash(&value.to_be_bytes());
         let initial_data_seq = u64::from_be_bytes(part(&hash, 24));
         Self {
             value,
@@ -49,9 +48,9 @@ fn part<const N: usize>(hash: &[u8], start: usize) -> [u8; N] {
 }
 
 pub(crate) fn hmac_sha256(key: &[u8], message: &[&[u8]]) -> [u8; 32] {
-    let mut mac = Hmac::<Sha256>::new_from_slice(key).expect("HMAC takes keys of any length");
+    let mut mac = HMAC::new(key);
     message.iter().for_each(|piece| mac.update(piece));
-    mac.finalize().into_bytes().into()
+    mac.finalize()
 }
 
 fn sign(sender: &Key, receiver: &Key, message: &[&[u8]]) -> [u8; 32] {

@@ -223,7 +223,9 @@ impl Connection {
             }
         }
         self.outbound.queue.free_below(u64::MAX);
-        self.outbound.frames = Default::default();
+        for report in std::mem::take(&mut self.outbound.frames).drop_all(now) {
+            self.notify(host, Event::FrameDropped(report));
+        }
         if !matches!(self.phase, Phase::Closed { .. }) {
             host.counters.connections_failed +=
                 u64::from(self.is_open() || self.role == Role::Client);

@@ -121,6 +121,12 @@ impl FrameQueue {
         std::mem::take(&mut self.dropped)
     }
 
+    /// Reports every frame that has not entered the stream.
+    pub fn drop_all(self, now: Instant) -> impl Iterator<Item = ObjectReport> {
+        let waiting = self.waiting.into_iter().map(move |frame| frame.report(now));
+        self.dropped.into_iter().chain(waiting)
+    }
+
     pub fn deadline(&self) -> Option<Instant> {
         self.waiting.iter().filter_map(|frame| frame.due_at).min()
     }

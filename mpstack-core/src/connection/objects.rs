@@ -44,6 +44,15 @@ impl Objects {
 
     pub fn declare(&mut self, now: Instant, written: u64, size: u64) -> Result<u64, StreamError> {
         let id = self.new_id()?;
+        // The writer has gone on to the next object, so the last one was declared too large.
+        if let Some(last) = self.declared.back_mut()
+            && last.range.start < written
+            && written < last.range.end
+            && !self.last_write_was_cut
+        {
+            (last.range.end, last.is_ended) = (written, true);
+            self.lay_out_from(self.declared.len() - 1);
+        }
         self.undeclared_since = None;
         let start = self.declared_end.max(written);
         self.declared_end = start.saturating_add(size).min(MAX_OFFSET);
@@ -237,6 +246,23 @@ mod tests {
             reports.push((r.size, r.elapsed.as_millis()))
         });
         assert_eq!(reports, [(129, 9), (0, 9), (21, 8), (20, 7)]);
+    }
+
+    #[test]
+    fn a_size_that_was_too_large_moves_no_later_object() {
+        let mut objects = Objects::default();
+        for (start, size) in [(0, u64::MAX), (100, 101), (200, 100)] {
+            objects.declare(at(0), start, size).unwrap();
+            objects.on_write(at(0), start..start + 100, false);
+        }
+        let expected = [0..100, 100..200, 200..300].map(|range| Object::new(range, true));
+        assert_eq!(objects.pending(), expected);
+
+        // A write that the buffer cut short is still under way.
+        objects.declare(at(0), 300, 100).unwrap();
+        objects.on_write(at(0), 300..310, true);
+        objects.declare(at(0), 310, 100).unwrap();
+        assert_eq!(objects.pending()[4], Object::new(400..500, true));
     }
 
     #[test]

@@ -81,9 +81,9 @@ impl Stream<'_> {
         Ok(length)
     }
 
-    /// Tells the scheduler that the next `size` bytes belong together. The object begins after the
-    /// last declared one, or with the next byte written. Returns the id under which its delivery is
-    /// reported. A wrong size costs at most some speed.
+    /// Tells the scheduler that the next `size` bytes belong together. The object begins with the
+    /// next byte written, which ends a partly written one, or after those not yet begun. Returns
+    /// the id under which its delivery is reported. A wrong size costs at most some speed.
     pub fn declare_object(&mut self, size: u64) -> Result<u64, StreamError> {
         self.check_writable()?;
         let outbound = &mut self.connection.outbound;

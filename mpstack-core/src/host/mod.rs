@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 use foldhash::fast::FixedState;
 use mpstack_sched::Instant;
-use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha12Rng;
+use rand_chacha::rand_core::{RngCore, SeedableRng};
 
 pub(crate) use closed::Remains;
 
@@ -60,7 +60,9 @@ fn octets(ip: IpAddr) -> [u8; 16] {
 impl Host {
     pub fn new(config: EndpointConfig, seed: [u8; 32]) -> Self {
         let mut random = ChaCha12Rng::from_seed(seed);
-        let hasher = FixedState::with_seed(random.random());
+        let hasher = FixedState::with_seed(random.next_u64());
+        let mut secret = [0; 32];
+        random.fill_bytes(&mut secret);
         Self {
             tuples: Table::with_hasher(hasher.clone()),
             tokens: Table::with_hasher(hasher.clone()),
@@ -71,15 +73,15 @@ impl Host {
             answers: VecDeque::new(),
             memory: Memory::new(config.max_memory),
             wakeups: Arc::default(),
-            secret: random.random(),
-            last_port: random.random_range(LOCAL_PORTS),
+            secret,
+            last_port: LOCAL_PORTS.start() + (random.next_u32() % LOCAL_PORTS.len() as u32) as u16,
             random,
             config,
         }
     }
 
     pub fn nonce(&mut self) -> u32 {
-        self.random.random()
+        self.random.next_u32()
     }
 
     /// Whether a new connection may have this key: its token must be free, and lead to this shard.
@@ -89,7 +91,7 @@ impl Host {
 
     pub fn new_key(&mut self) -> Key {
         loop {
-            let key = Key::new(self.random.random());
+            let key = Key::new(self.random.next_u64());
             if self.may_use(&key) {
                 return key;
             }
@@ -132,7 +134,7 @@ impl Host {
     pub fn free_tuple(&mut self, path: Path) -> Option<FourTuple> {
         let Path { local, remote } = path;
         let (first, count) = (*LOCAL_PORTS.start(), LOCAL_PORTS.len() as u32);
-        let start = u32::from(self.last_port - first) + self.random.random_range(1..=3);
+        let start = u32::from(self.last_port - first) + 1 + self.random.next_u32() % 3;
         let ports = (start..start + count).map(|step| first + (step % count) as u16);
         let mut tuples = ports
             .filter(|&port| u32::from(port) % self.config.shards == self.config.shard)

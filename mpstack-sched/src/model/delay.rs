@@ -10,8 +10,6 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use statrs::distribution::{ContinuousCDF, Normal};
-
 use super::Limits;
 use crate::time::nanos;
 use crate::{Ack, Instant, Path};
@@ -198,7 +196,7 @@ impl DelayEstimator {
         self.next_fit = now + path.min_rtt;
         self.spacing = (path.min_rtt / 4).max(MIN_SPACING);
         if epsilon != self.epsilon {
-            self.deviations = -Normal::standard().inverse_cdf(epsilon.min(0.5));
+            self.deviations = normal_quantile(epsilon.min(0.5));
         }
         (self.mss, self.epsilon) = (path.segment(), epsilon);
         let per_packet = match path.link_rate.max(path.delivery_rate) {
@@ -356,6 +354,15 @@ struct Summary {
     mean: f64,
     deviation: f64,
     count: usize,
+}
+
+/// The deviations that a normal variable exceeds with the chance `tail`, of a half at most.
+/// Abramowitz and Stegun 26.2.23, which errs by under 0.00045.
+fn normal_quantile(tail: f64) -> f64 {
+    let t = (-2.0 * tail.ln()).sqrt();
+    let numerator = 2.515517 + t * (0.802853 + t * 0.010328);
+    let denominator = 1.0 + t * (1.432788 + t * (0.189269 + t * 0.001308));
+    (t - numerator / denominator).max(0.0)
 }
 
 #[cfg(test)]

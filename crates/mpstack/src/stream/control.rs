@@ -74,7 +74,8 @@ impl Control {
     /// Says that the next `size` bytes form one object, such as a response or a video frame, so
     /// that the scheduler can plan for its last byte to arrive early.
     ///
-    /// The object starts at the next byte to be written, or where the last declared one ends.
+    /// Objects that are declared before any of them is written follow each other. Declaring one
+    /// while the last is partly written ends that one, so a size that was too large moves no other.
     /// Undeclared data counts as one object per write. A wrong size costs only time. Returns the
     /// `id` that its [`Event::ObjectDelivered`] will have.
     pub fn declare_object(&self, size: u64) -> io::Result<u64> {
@@ -135,6 +136,7 @@ impl Control {
 
     /// Says that what is written from now on is a new flow, whose first 100 kB go ahead of the
     /// group's bulk flows. Call it when a pool reuses the connection.
+    #[doc(hidden)]
     pub fn start_flow(&self) -> io::Result<()> {
         self.act(|stream| stream.start_flow())
     }
@@ -147,6 +149,7 @@ impl Control {
     }
 
     /// The present size of the send buffer. In a group it follows the connection's share of the paths.
+    #[doc(hidden)]
     pub fn send_buffer_size(&self) -> io::Result<usize> {
         self.look(|stream| stream.send_buffer_size() as usize)
     }
@@ -163,6 +166,7 @@ impl Control {
 
     /// Whether the connection is plain TCP, although a new one to the same peer would probably be
     /// MPTCP. A pool should replace such a connection.
+    #[doc(hidden)]
     pub fn could_bond(&self) -> bool {
         self.look(|stream| stream.could_bond()).unwrap_or(false)
     }

@@ -241,6 +241,7 @@ impl Stream {
 
     /// Polls until the connection is reset or times out, even while nothing is read or written.
     /// After a clean end it stays pending.
+    #[doc(hidden)]
     pub fn poll_failed(&self, cx: &mut Context<'_>) -> Poll<io::Error> {
         let failure =
             |stream: &mut mpstack_core::Stream<'_>| stream.error().ok_or(StreamError::WouldBlock);

@@ -25,10 +25,12 @@ impl Declarer {
         declare: &mut impl FnMut(u64) -> bool,
     ) {
         let (sent, ahead) = (self.sent, &mut self.ahead);
+        // A declaration ends a partly written object, whose rest then counts with the new one.
+        let mut start = 0;
         let mut declare_to = |end: u64| {
             let reach = wire_size(end - sent);
-            if reach > *ahead && declare(reach - *ahead) {
-                *ahead = reach;
+            if reach > *ahead && declare(reach - start) {
+                (start, *ahead) = (reach, reach);
             }
         };
         let (mut messages, mut open_end) = (0, None);
@@ -75,7 +77,10 @@ mod tests {
         let requests = b"GET / HTTP/1.1\r\n\r\n".repeat(2);
         let tail_and_next = [&[0; 10], HEAD].concat();
         let reads = [&HEAD[..9], &HEAD[9..], &[0; 50], &tail_and_next];
-        assert_eq!(sizes(&requests, &reads, |size| size), [30 + 60, 39 + 60]);
+        assert_eq!(
+            sizes(&requests, &reads, |size| size),
+            [30 + 60, 10 + 39 + 60]
+        );
     }
 
     #[test]

@@ -1,5 +1,6 @@
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
+use statrs::distribution::{ContinuousCDF, Normal};
 
 use super::*;
 use crate::PathId;
@@ -180,5 +181,13 @@ fn the_bound_holds_on_sampled_delays() {
             held * 100 >= trials * 95,
             "{name}: held {held} times of {trials}"
         );
+    }
+}
+
+#[test]
+fn the_normal_quantile_agrees_with_statrs() {
+    for tail in (0..60).map(|step| 0.5 * 0.75_f64.powi(step)) {
+        let exact = -Normal::standard().inverse_cdf(tail);
+        assert!((normal_quantile(tail) - exact).abs() < 4.5e-4, "{tail}");
     }
 }
