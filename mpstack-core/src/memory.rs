@@ -78,6 +78,10 @@ impl Memory {
         }
     }
 
+    pub fn set_limit(&mut self, limit: usize) {
+        self.limit = limit as u64;
+    }
+
     /// Whether even memory that was lent should be given back where that is possible.
     pub fn is_short(&self) -> bool {
         self.lent > self.limit - self.limit / 4

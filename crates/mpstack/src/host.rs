@@ -17,6 +17,7 @@ pub use mpstack_tun::{Finding, Severity, unacknowledged_bytes, unlock_buffer_siz
 use mpstack_tun::{PathSpec, Snapshot, diagnose_tun, diagnose_udp, diagnose_uplinks};
 
 use crate::Carrier;
+use crate::platform::Platform;
 
 /// Checks whether a stack with this carrier and these paths could run here, and says how to fix
 /// what stands in the way. Without privilege it checks what it can.
@@ -35,6 +36,11 @@ pub fn absent_paths(paths: &[PathSpec]) -> io::Result<Vec<PathSpec>> {
         .filter(|path| !host.has_match(path))
         .cloned()
         .collect())
+}
+
+/// Fails, naming the interfaces that there are, if one that `paths` name does not exist.
+pub fn require_paths(paths: &[PathSpec]) -> io::Result<()> {
+    crate::site::require_interfaces(Platform::NATIVE, paths)
 }
 
 /// The host's addresses, other than loopback and link-local ones.

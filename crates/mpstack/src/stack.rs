@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{fmt, io};
 
-use mpstack_core::Counters;
+use mpstack_core::{ConnectionConfig, Counters};
 use mpstack_sched::SchedulerFactory;
 use mpstack_tun::PathSpec;
 use mpstack_tun::udp::Sockets;
@@ -222,6 +222,29 @@ impl Stack {
                 state.endpoint.set_scheduler(scheduler.clone());
                 state.local_queues.wanted = options.reads_local_queue;
             });
+        }
+    }
+
+    /// Changes [`Builder::max_connections`] and [`Builder::max_memory`]. Nothing that exists is closed.
+    pub fn set_limits(&self, max_connections: usize, max_memory: usize) {
+        let workers = &self.0.site.workers;
+        let each = (
+            max_connections.div_ceil(workers.len()),
+            max_memory / workers.len(),
+        );
+        for worker in workers.iter() {
+            worker.update(|state, _| state.endpoint.set_limits(each.0, each.1));
+        }
+    }
+
+    /// Changes [`Options::max_subflows`] and [`Options::timeout`] for the connections to come, those
+    /// of every listener included.
+    pub fn set_connection_limits(&self, max_subflows: usize, timeout: Duration) {
+        let change = |config: ConnectionConfig| config.max_subflows(max_subflows).timeout(timeout);
+        let mut options = lock(&self.0.options);
+        options.config = change(options.config.clone());
+        for worker in self.0.site.workers.iter() {
+            worker.update(|state, _| state.endpoint.reconfigure_listeners(change));
         }
     }
 

@@ -228,6 +228,13 @@ impl Stream<'_> {
         planner.replace_scheduler(Guarded::new(scheduler), &mut outbound.backlog);
     }
 
+    /// Asks on every working subflow whether the peer is still there. Those that get no answer fall
+    /// silent within three retransmission timeouts.
+    pub fn probe(&mut self) {
+        let working = self.connection.subflows.working_mut();
+        working.for_each(|subflow| subflow.probe(self.now));
+    }
+
     /// Moves the connection into `group`, as a server does once it knows who the client is.
     pub fn set_group(&mut self, group: &Group) {
         let connection = &mut *self.connection;

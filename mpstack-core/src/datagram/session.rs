@@ -116,6 +116,14 @@ impl Session {
         }
     }
 
+    /// Tells a client whether the server may send unasked, as for an incoming call. Backup and metered
+    /// links are then probed as often as the others, so that no NAT forgets them.
+    pub fn expect_datagrams(&mut self, expects: bool) {
+        for slot in &mut self.slots {
+            slot.space.expects_datagrams = expects;
+        }
+    }
+
     /// Tells a client all the addresses that it has now. The first eight links count.
     pub fn set_uplinks(&mut self, now: Instant, uplinks: &[Uplink]) {
         let Role::Client(dialer) = &mut self.role else {

@@ -209,6 +209,19 @@ impl Endpoint {
         }
     }
 
+    /// Changes [`EndpointConfig::max_connections`] and [`EndpointConfig::max_memory`].
+    pub fn set_limits(&mut self, max_connections: usize, max_memory: usize) {
+        self.host.config.max_connections = max_connections;
+        self.host.memory.set_limit(max_memory);
+    }
+
+    /// Changes the settings that every listener gives to the connections to come.
+    pub fn reconfigure_listeners(&mut self, change: impl Fn(ConnectionConfig) -> ConnectionConfig) {
+        for (_, config) in &mut self.listeners {
+            *config = change(ConnectionConfig::clone(config)).into();
+        }
+    }
+
     /// The connections that are opening, open, closing or not released yet.
     pub fn connection_count(&self) -> usize {
         self.connections.count()

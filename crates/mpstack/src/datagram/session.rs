@@ -168,6 +168,12 @@ impl Session {
         worker(&self.stack).update(|state, now| state.datagrams.send(now, self.key, flow, datagram))
     }
 
+    /// Tells a client whether the server may send unasked, as for an incoming call. Backup and metered
+    /// links are then probed as often as the others, so that no NAT forgets them.
+    pub fn expect_datagrams(&self, expects: bool) {
+        worker(&self.stack).update(|state, _| state.datagrams.expect_datagrams(self.key, expects));
+    }
+
     /// Waits for a datagram, and returns it with its flow. Cancel-safe, and for one task at a time.
     pub async fn recv(&self) -> io::Result<(u32, Bytes)> {
         poll_fn(|cx| self.poll_recv(cx)).await

@@ -129,6 +129,12 @@ impl Control {
         self.act(|stream| stream.set_group(group))
     }
 
+    /// Asks on every subflow whether the peer is still there. Those that get no answer show as
+    /// silent in the [`stats`](Self::stats) a few round trips later.
+    pub fn probe(&self) -> io::Result<()> {
+        self.act(|stream| stream.probe())
+    }
+
     /// Changes its priority on the paths that it shares with its group.
     pub fn set_priority(&self, priority: Priority) -> io::Result<()> {
         self.act(|stream| stream.set_priority(priority))

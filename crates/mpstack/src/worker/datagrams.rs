@@ -220,6 +220,13 @@ impl Datagrams {
         queued.map_err(|error| io::Error::new(io::ErrorKind::InvalidInput, error))
     }
 
+    pub(crate) fn expect_datagrams(&mut self, key: SessionKey, expects: bool) {
+        if let Some(entry) = self.sessions.get_mut(&key) {
+            entry.has_work = true;
+            entry.session.expect_datagrams(expects);
+        }
+    }
+
     pub(crate) fn recv(
         &mut self,
         key: SessionKey,

@@ -174,10 +174,9 @@ impl Path {
     /// `is_busy` says whether the session is sending data.
     fn probe_at(&self, space: &NumberSpace, is_busy: bool) -> Option<Instant> {
         let is_free = space.cost.is_free();
-        let keepalive = if is_free {
-            KEEPALIVE
-        } else {
-            SPARING_KEEPALIVE
+        let keepalive = match is_free || space.expects_datagrams {
+            true => KEEPALIVE,
+            false => SPARING_KEEPALIVE,
         };
         let at = match (is_busy && is_free, self.is_client) {
             (true, _) => self.last_asked_at + STANDBY_PROBE,

@@ -21,6 +21,8 @@ pub(in crate::datagram) struct NumberSpace {
     session: u32,
     slot: u8,
     pub cost: Cost,
+    /// The peer may send at any time, so the path's NAT must not forget it.
+    pub expects_datagrams: bool,
     pub(super) sealer: Sealer,
     opener: Opener,
     pub(super) receipts: Receipts,
@@ -41,6 +43,7 @@ impl NumberSpace {
             session: ticket.session_id(),
             slot,
             cost: Cost::default(),
+            expects_datagrams: false,
             sealer: Sealer::new(now, config.cipher.clone(), ticket.secret(is_client, slot)),
             opener: Opener::new(config.cipher.clone(), ticket.secret(!is_client, slot)),
             receipts: Receipts::new(),
