@@ -7,11 +7,13 @@ use mpstack_core::{Endpoint, EndpointConfig};
 use mpstack_tun::PathSpec;
 use mpstack_tun::udp::Sockets;
 
+#[cfg(feature = "memory")]
+use crate::memory;
 use crate::platform::Platform;
 use crate::site::{self, Changes, Site};
 use crate::wire::{UdpWire, Wire};
 use crate::worker::{Clock, Workers};
-use crate::{Carrier, Options, Stack, memory};
+use crate::{Carrier, Options, Stack};
 
 const MAX_WORKERS: usize = 256;
 /// A connection has no more paths than this, so a client could not use further addresses.
@@ -86,6 +88,7 @@ impl Builder {
     }
 
     /// Waits for a named interface that does not exist yet, where the default is to fail.
+    #[doc(hidden)]
     pub fn allow_absent_paths(mut self, allow_absent_paths: bool) -> Self {
         self.site.allow_absent_paths = allow_absent_paths;
         self
@@ -226,6 +229,7 @@ impl Builder {
     /// # Panics
     ///
     /// Outside a tokio runtime.
+    #[cfg(feature = "memory")]
     pub fn build_in_memory(self, links: &[memory::Link]) -> io::Result<Stack> {
         self.check()?;
         let wire = Wire::Memory(memory::Attachment::new(links)?);

@@ -15,4 +15,6 @@ pub enum Event {
     Path(PathEvent),
     /// The connection goes on as plain TCP, on one path.
     FellBack,
+    /// The reader had stopped reading, and so many [events](crate::Events) were discarded.
+    Missed(u64),
 }

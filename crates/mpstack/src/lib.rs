@@ -19,13 +19,13 @@
 //! |---|---|---|
 //! | [`Carrier::Tun`], the default | `CAP_NET_ADMIN` and `nft` | any TCP or MPTCP peer |
 //! | [`Carrier::Udp`] | nothing | mpstack on the same carrier |
-//! | [`memory`] links | nothing | stacks in the same process |
+//! | `memory` links | the feature `memory` | stacks in the same process |
 //!
 //! The first needs Linux. The others also build for macOS, Windows and Android, where uplinks may
 //! be [sockets that you hand over](Builder::build_on_sockets).
 //!
 //! With the feature `axum`, `axum::serve` takes a [`Listener`]. With `hyper`, `HttpConnector` connects
-//! hyper-util's client.
+//! hyper-util's client. With `datagram`, `datagram::Socket` bonds unreliable datagrams.
 //!
 //! The stack's work is done by tasks on the runtime that builds it, which needs its I/O and time
 //! drivers. It is fastest on a current-thread runtime.
@@ -45,6 +45,7 @@ pub mod host;
 #[cfg(target_os = "linux")]
 mod intercept;
 mod listener;
+#[cfg(feature = "memory")]
 pub mod memory;
 mod options;
 mod platform;

@@ -84,6 +84,7 @@ impl Stack {
     /// Like [`connect_with`](Self::connect_with), through nothing but the
     /// [uplink](UplinkStatus::name) that is named, as for trying or measuring it. It fails like
     /// [`udp_through`](Self::udp_through) if that uplink cannot lead to `remote`.
+    #[doc(hidden)]
     pub async fn connect_through(
         &self,
         uplink: &str,
@@ -167,6 +168,7 @@ impl Stack {
     /// # Ok(()) }
     /// ```
     #[cfg(target_os = "linux")]
+    #[doc(hidden)]
     pub async fn intercept_with(&self, rules: InterceptRules) -> io::Result<Interceptor> {
         rules.validate()?;
         let stack = self.clone();
@@ -193,6 +195,7 @@ impl Stack {
     ///
     /// `NetworkUnreachable` if that uplink is unusable or lacks the family of `remote`, and
     /// `Unsupported` on in-memory links and handed-over sockets.
+    #[doc(hidden)]
     pub async fn udp_through(&self, uplink: &str, remote: SocketAddr) -> io::Result<UdpSocket> {
         let socket = self.0.site.view().socket(uplink, remote, Type::DGRAM)?;
         socket.connect(&remote.into())?;
@@ -200,6 +203,7 @@ impl Stack {
     }
 
     /// Like [`udp_through`](Self::udp_through), for the kernel's plain TCP.
+    #[doc(hidden)]
     pub async fn tcp_through(&self, uplink: &str, remote: SocketAddr) -> io::Result<TcpStream> {
         let socket = self.0.site.view().socket(uplink, remote, Type::STREAM)?;
         TcpSocket::from_std_stream(socket.into())
@@ -307,11 +311,13 @@ impl Stack {
     }
 
     /// How many connections exist, among them dropped streams that are still closing.
+    #[doc(hidden)]
     pub fn connection_count(&self) -> usize {
         self.connections_per_worker().iter().sum()
     }
 
     /// How those connections are spread over the [workers](Builder::workers).
+    #[doc(hidden)]
     pub fn connections_per_worker(&self) -> Vec<usize> {
         self.0
             .site

@@ -16,12 +16,13 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::{Arc, Mutex};
 
-use mpstack_tun::{AddressPlan, Lane, PathSpec, Uplink, Uplinks, udp};
+use mpstack_tun::{AddressPlan, Lane, PathSpec, Uplinks, udp};
 
+#[cfg(feature = "memory")]
+use crate::memory;
 use crate::platform::Platform;
-use crate::status::{SourceRecord, UplinkRecord};
 use crate::worker::{Source, Workers};
-use crate::{Carrier, lock, memory};
+use crate::{Carrier, lock};
 pub(crate) use changes::Changes;
 use ports::Binding;
 pub(crate) use supervisor::{Chore, SharedSite};
@@ -129,7 +130,12 @@ impl Site {
         Ok(site)
     }
 
+    #[cfg(feature = "memory")]
     pub(crate) fn in_memory(settings: &Settings, links: &[memory::Link], workers: Workers) -> Self {
+        use mpstack_tun::Uplink;
+
+        use crate::status::{SourceRecord, UplinkRecord};
+
         let site = Self::new(settings, Backend::Memory, workers);
         for (index, link) in (0..).zip(links) {
             let (ip, name, uplink) = (link.address, link.name.clone(), !settings.accept_only);

@@ -6,9 +6,8 @@ use std::{fmt, io};
 
 use mpstack_core::{ConnectionId, ConnectionStats, Group, Priority};
 use mpstack_sched::SchedulerFactory;
-use tokio::sync::broadcast;
 
-use crate::Event;
+use super::Events;
 use crate::worker::Worker;
 
 /// The options, statistics and events of a [`Stream`](crate::Stream), without its data.
@@ -42,10 +41,6 @@ pub struct Control {
     outcome: Arc<OnceLock<io::Result<()>>>,
 }
 
-/// The [`Event`]s of one connection. A reader that is over 256 behind loses the oldest.
-#[derive(Debug)]
-pub struct Events(Option<broadcast::Receiver<Event>>);
-
 impl Control {
     pub(super) fn new(worker: Arc<Worker>, id: ConnectionId) -> Self {
         let outcome = Arc::default();
@@ -77,7 +72,7 @@ impl Control {
     /// Objects that are declared before any of them is written follow each other. Declaring one
     /// while the last is partly written ends that one, so a size that was too large moves no other.
     /// Undeclared data counts as one object per write. A wrong size costs only time. Returns the
-    /// `id` that its [`Event::ObjectDelivered`] will have.
+    /// `id` that its [`ObjectDelivered`](crate::Event::ObjectDelivered) will have.
     pub fn declare_object(&self, size: u64) -> io::Result<u64> {
         Ok(self.act(|stream| stream.declare_object(size))??)
     }
@@ -212,12 +207,10 @@ impl Control {
 
     /// Subscribes to what happens from now on.
     pub fn events(&self) -> Events {
-        Events(
-            self.worker
-                .lock()
-                .slot(self.id)
-                .and_then(|slot| slot.subscribe()),
-        )
+        match self.worker.lock().slot(self.id) {
+            Some(slot) if !slot.closed => slot.events.subscribe(),
+            _ => Events::ended(),
+        }
     }
 
     fn look<T>(&self, question: impl FnOnce(&mut mpstack_core::Stream<'_>) -> T) -> io::Result<T> {
@@ -237,17 +230,5 @@ impl Control {
 impl fmt::Debug for Control {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Control").field(&self.id).finish()
-    }
-}
-
-impl Events {
-    /// Returns the next event, or `None` once the connection is over. Cancel-safe.
-    pub async fn next(&mut self) -> Option<Event> {
-        loop {
-            match self.0.as_mut()?.recv().await {
-                Err(broadcast::error::RecvError::Lagged(_)) => {}
-                received => return received.ok(),
-            }
-        }
     }
 }

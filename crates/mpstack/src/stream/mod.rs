@@ -2,6 +2,7 @@
 
 mod async_io;
 mod control;
+mod events;
 mod halves;
 
 use std::future::poll_fn;
@@ -15,7 +16,9 @@ use mpstack_core::{ConnectionId, ConnectionStats, Frame, StreamError};
 
 use crate::Stack;
 use crate::worker::{Wait, Worker};
-pub use control::{Control, Events};
+pub use control::Control;
+pub use events::Events;
+pub(crate) use events::Subscribers;
 pub use halves::{OwnedReadHalf, OwnedWriteHalf};
 
 /// The most pieces that [`Stream::read_chunks`] returns at once.
@@ -136,7 +139,7 @@ impl Stream {
     }
 
     /// Sends `frame` whole, or drops it whole if it cannot arrive by its deadline. It waits only
-    /// while the send buffer is full. Returns the `id` of the
+    /// while the send buffer is full, or a reader of [`Events`] is far behind. Returns the `id` of the
     /// [`ObjectDelivered`](crate::Event::ObjectDelivered) or
     /// [`FrameDropped`](crate::Event::FrameDropped) event that follows. Ordinary writes wait while
     /// any frame is waiting.
@@ -156,6 +159,9 @@ impl Stream {
 
     /// The poll form of [`send_frame`](Self::send_frame).
     pub fn poll_send_frame(&self, cx: &mut Context<'_>, frame: &Frame) -> Poll<io::Result<u64>> {
+        if let Some(slot) = self.control.worker.lock().slot(self.control.id) {
+            ready!(slot.events.poll_room(cx));
+        }
         self.poll(cx, Wait::Writable, |stream| stream.send_frame(frame))
     }
 

@@ -19,6 +19,7 @@ use mpstack_core::{Checksum, Transmit};
 use mpstack_tun::Queue;
 use mpstack_tun::udp::{Foreign, OVERHEAD, Port, Report};
 
+#[cfg(feature = "memory")]
 use crate::memory::Attachment;
 #[cfg(target_os = "linux")]
 use tun::TunWire;
@@ -28,6 +29,7 @@ pub(crate) enum Wire {
     #[cfg(target_os = "linux")]
     Tun(TunWire),
     Udp(UdpWire),
+    #[cfg(feature = "memory")]
     Memory(Attachment),
     Closed,
 }
@@ -69,6 +71,7 @@ impl Wire {
             #[cfg(target_os = "linux")]
             Self::Tun(tun) => tun.receive(cx, deliver),
             Self::Udp(udp) => Ok(udp.receive(cx, borrowed, foreign)),
+            #[cfg(feature = "memory")]
             Self::Memory(links) => Ok(links.receive(cx, borrowed, foreign)),
             Self::Closed => Ok(false),
         }
@@ -92,6 +95,7 @@ impl Wire {
             #[cfg(target_os = "linux")]
             Self::Tun(tun) => tun.send(burst),
             Self::Udp(udp) => udp.send(burst),
+            #[cfg(feature = "memory")]
             Self::Memory(links) => return links.send(burst),
             Self::Closed => return,
         };

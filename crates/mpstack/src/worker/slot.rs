@@ -3,12 +3,10 @@
 use std::task::Waker;
 
 use mpstack_core::ConnectionId;
-use tokio::sync::{broadcast, watch};
+use tokio::sync::watch;
 
 use crate::Event;
-
-/// Bounds the memory of a reader that lags. [`Events`](crate::Events) documents the number.
-const EVENT_BACKLOG: usize = 256;
+use crate::stream::Subscribers;
 
 /// What a task can wait for. One task at a time can wait for each.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -26,7 +24,7 @@ pub(crate) struct Slot {
     wakers: [Option<Waker>; 4],
     /// Made on demand, as most connections have no watcher.
     closing: Option<watch::Sender<()>>,
-    events: Option<broadcast::Sender<Event>>,
+    pub(crate) events: Subscribers,
 }
 
 impl Slot {
@@ -37,7 +35,7 @@ impl Slot {
             closed: false,
             wakers: Default::default(),
             closing: None,
-            events: None,
+            events: Subscribers::default(),
         }
     }
 
@@ -61,24 +59,13 @@ impl Slot {
         (!self.closed).then(|| self.closing.get_or_insert_default().subscribe())
     }
 
-    pub(crate) fn subscribe(&mut self) -> Option<broadcast::Receiver<Event>> {
-        let new = || broadcast::Sender::new(EVENT_BACKLOG);
-        (!self.closed).then(|| self.events.get_or_insert_with(new).subscribe())
-    }
-
     pub(super) fn publish(&mut self, event: Event) {
-        if self
-            .events
-            .as_ref()
-            .is_some_and(|events| events.send(event).is_err())
-        {
-            self.events = None;
-        }
+        self.events.publish(event);
     }
 
     pub(super) fn close(&mut self) {
         self.closed = true;
-        self.events = None;
+        self.events = Subscribers::default();
         self.closing = None;
         self.wakers
             .iter_mut()

@@ -4,9 +4,9 @@ use std::io::ErrorKind;
 use std::time::Duration;
 
 use anyhow::Result;
-use mpstack::{Event, Events, Frame};
+use mpstack::{Event, Events, Frame, Stream};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use crate::support::*;
 
@@ -73,16 +73,71 @@ async fn an_outage_drops_frames_on_time_and_bounds_what_waits() -> Result<()> {
     let id = near
         .send_frame(Frame::new(vec![0; 10]).deadline(ms(50)))
         .await?;
-    assert_eq!(
-        tokio::time::timeout(ms(52), fate(&mut events)).await?,
-        (id, 10, false)
-    );
+    assert_eq!(timeout(ms(52), fate(&mut events)).await?, (id, 10, false));
 
     let flood = async { while near.send_frame(Frame::new(vec![0; 100_000])).await.is_ok() {} };
-    assert!(tokio::time::timeout(ms(1000), flood).await.is_err());
+    assert!(timeout(ms(1000), flood).await.is_err());
     assert!(near.control().unsent()? < 2_000_000);
     let huge = near.send_frame(Frame::new(vec![0; 65 << 20])).await;
     assert_eq!(huge.unwrap_err().kind(), ErrorKind::InvalidInput);
+    Ok(())
+}
+
+/// More frames than a reader's queue holds, of which every second one is too late.
+const FLOOD: u64 = 40_000;
+
+async fn flood(stream: &mut Stream) -> Result<()> {
+    for index in 0..FLOOD {
+        let deadline = ms(index % 2 * 60_000);
+        (stream.send_frame(Frame::new(vec![0; 10]).deadline(deadline))).await?;
+    }
+    Ok(stream.acknowledged().await?)
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_reader_hears_of_every_frame() -> Result<()> {
+    let pair = Pair::new().await?;
+    let (mut near, mut far) = pair.connect().await?;
+    tokio::spawn(async move { far.read_to_end(&mut Vec::new()).await });
+    let mut events = near.control().events();
+    let reader = tokio::spawn(async move {
+        let mut ids = Vec::new();
+        for index in 0..FLOOD {
+            ids.push(fate(&mut events).await.0);
+            if index % 1000 == 0 {
+                sleep(ms(500)).await;
+            }
+        }
+        ids
+    });
+    flood(&mut near).await?;
+    let mut ids = timeout(ms(60_000), reader).await??;
+    ids.sort();
+    assert!(ids.into_iter().eq(0..FLOOD));
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reader_that_stopped_holds_nobody_up_and_learns_what_it_missed() -> Result<()> {
+    let pair = Pair::new().await?;
+    let (mut near, mut far) = pair.connect().await?;
+    tokio::spawn(async move { far.read_to_end(&mut Vec::new()).await });
+    let start = tokio::time::Instant::now();
+    flood(&mut near).await?;
+    let mut events = near.control().events();
+    timeout(start.elapsed() + ms(2000), flood(&mut near)).await??;
+    assert_eq!(events.next().await, Some(Event::Missed(FLOOD - 16_384)));
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn frames_that_wait_when_the_connection_fails_are_reported() -> Result<()> {
+    let pair = Pair::new().await?;
+    let (mut near, _far) = pair.connect().await?;
+    let mut events = near.control().events();
+    let id = near.send_frame(Frame::new(vec![0; 10])).await?;
+    near.abort();
+    assert_eq!(fate(&mut events).await, (id, 10, false));
     Ok(())
 }
 
