@@ -29,6 +29,17 @@ pub(crate) enum Buffer {
     Receive,
 }
 
+impl Buffer {
+    /// A need has a reserve for growth and loss recovery. This part of it is still more than one
+    /// round trip's data.
+    fn reserve_factor(self) -> u64 {
+        match self {
+            Self::Send => 2,
+            Self::Receive => 3,
+        }
+    }
+}
+
 /// How large a buffer would like to be.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Claim {
@@ -123,7 +134,12 @@ impl Memory {
             }
         };
         let spare = free.saturating_sub(2 * rivals) / divisor;
-        let needed = claim.needed.min(GUARANTEED_BUFFER + for_need);
+        // A reader that pauses leaves its buffers full, so the reserve in a need goes first.
+        let with_reserve = free.saturating_sub(rivals) / (1 + self.borrowers(loan, buffer));
+        let needed = (claim.needed / buffer.reserve_factor())
+            .max(GUARANTEED_BUFFER + with_reserve)
+            .min(claim.needed)
+            .min(GUARANTEED_BUFFER + for_need);
         claim.wanted.min(needed.max(GUARANTEED_BUFFER + spare))
     }
 

@@ -169,6 +169,27 @@ fn one_clients_stopped_readers_neither_pass_the_limit_nor_slow_another() -> Outc
 }
 
 #[test]
+fn readers_that_pause_one_after_another_leave_a_new_download_its_rate() -> Outcome {
+    let limited = || EndpointConfig::default().max_memory(30 << 20);
+    let mut net = (Network::builder().paths([Path::new(10.0, ms(20)), Path::new(20.0, ms(60))]))
+        .endpoint(Side::Server, limited())
+        .endpoint(Side::Client, limited())
+        .build();
+    let home = Household::new(&mut net, 0, config())?;
+    for reader in home.open(&mut net, 40)? {
+        net.send(reader.peer(), ENDLESS);
+        net.run_for(secs(1))?;
+        net.pause_reading(reader, true);
+        net.run_for(ms(500))?;
+    }
+    let reader = home.download(&mut net, 1)?[0];
+    net.run_for(secs(2))?;
+    let mbit = mbit_over(&mut net, reader, secs(2))?;
+    assert!(mbit > 0.9 * payload(30.0), "{mbit}");
+    Ok(())
+}
+
+#[test]
 fn idle_connections_that_join_a_limited_group_late_leave_it_room_to_send() -> Outcome {
     let mut net = Network::builder().path(Path::new(100.0, ms(40))).build();
     let (port, group) = (net.open_port(config().group_pending(true))?, Group::new());
