@@ -8,6 +8,7 @@ package_of() {
         tc:dnf) echo iproute-tc ;;
         ip:* | ss:* | tc:*) echo iproute2 ;;
         nft:*) echo nftables ;;
+        dnsmasq:apt-get) echo dnsmasq-base ;;
         cc:apt-get | c++:apt-get) echo build-essential ;;
         cc:apk | c++:apk) echo build-base ;;
         c++:dnf | c++:zypper) echo gcc-c++ ;;

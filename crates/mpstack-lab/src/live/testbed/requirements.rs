@@ -1,7 +1,6 @@
 //! What a testbed needs from the machine, and how to get it.
 
 use std::env;
-use std::ffi::OsStr;
 use std::fs::OpenOptions;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -63,11 +62,9 @@ pub fn raise_descriptor_limit() -> Result<()> {
 
 /// Runs the body of a `#[test]` that builds testbeds, in a user namespace if it has to.
 ///
-/// Where the machine allows neither, it says why and returns; with `CI=true` that is a failure.
-///
 /// # Panics
 ///
-/// If the body fails.
+/// If the body fails, or the machine allows no namespaces.
 pub fn live_test(body: impl FnOnce() -> Result<()>) {
     super::process::IS_TEST.store(true, std::sync::atomic::Ordering::Relaxed);
     // When another test's program exits, SIGCHLD may wake any thread that has not blocked it, and a
@@ -85,14 +82,7 @@ pub fn live_test(body: impl FnOnce() -> Result<()>) {
             let report = String::from_utf8_lossy(&output.stdout);
             assert!(report.contains("ok. 1 passed"), "{report}");
         }
-        Err(error) if env::var_os("CI").as_deref() == Some(OsStr::new("true")) => {
-            panic!("{error:#}")
-        }
-        Err(error) => {
-            // Past the harness's capture, which would hide it for a test that passes.
-            let notice = format!("cannot run this test here: {error:#}\n");
-            let _ = std::io::Write::write_all(&mut std::io::stderr(), notice.as_bytes());
-        }
+        Err(error) => panic!("{error:#}"),
     }
 }
 
