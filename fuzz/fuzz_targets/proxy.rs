@@ -5,12 +5,11 @@
 
 use libfuzzer_sys::fuzz_target;
 use mpstackd::parsers::{
-    Destination, Gauges, Key, address_to_origin,
+    Destination, Device, Gauges, Key, Offer, address_to_origin,
     datagram::Message,
     destination,
-    greeting::{Introduction, Offer},
     handshake::{self, Cipher, Initiator},
-    message::{Request, decode_answer},
+    message::{Command, Visitor, decode_answer},
     records::MAX_SEALED,
     socks, split_frame,
 };
@@ -49,28 +48,26 @@ fn messages(input: &[u8]) {
     }
     let mut frames = input.into();
     while let Ok(Some(_)) = split_frame(&mut frames) {}
-    if let Some(introduction) = Introduction::decode(input) {
-        assert_eq!(
-            Introduction::decode(&introduction.encode()),
-            Some(introduction)
-        );
+    if let Some(visitor) = Visitor::decode(input) {
+        assert_eq!(Visitor::decode(&visitor.encode()), Some(visitor));
     }
-    // An offer that is too long for a record is sent empty.
-    if let Some(offer) = Offer::decode(input).filter(|offer| !offer.encode().is_empty()) {
+    // An offer's rules are left out if they are too long for a record.
+    if let Some(offer) = Offer::decode(input).filter(|_| input.len() < MAX_SEALED / 2) {
         assert_eq!(Offer::decode(&offer.encode()), Some(offer));
     }
-    let requests = [
-        Request::decode(input),
+    let open = |to| Command::Open(Device(1), to);
+    let commands = [
+        Command::decode(input),
         socks::request(input)
             .and_then(|(destination, _)| destination.ok())
-            .map(Request::Open),
+            .map(open),
         str::from_utf8(input)
             .ok()
             .and_then(|text| text.parse::<Destination>().ok())
-            .map(Request::Open),
+            .map(open),
     ];
-    for request in requests.into_iter().flatten() {
-        assert_eq!(Request::decode(&request.encode()), Some(request));
+    for command in commands.into_iter().flatten() {
+        assert_eq!(Command::decode(&command.encode()), Some(command));
     }
 }
 

@@ -1,42 +1,63 @@
 //! The command line.
 
 use std::{
+    ffi::OsString,
     io::{self, Write},
-    net::SocketAddr,
     path::{Path, PathBuf},
     process::ExitCode,
 };
 
-use anyhow::{Context, Result};
-use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use anyhow::{Context, Result, bail, ensure};
+use clap::{
+    CommandFactory, Parser, Subcommand,
+    error::{ContextKind, ErrorKind},
+};
 use mpstack::{Carrier, PathSpec};
 
 use crate::{
-    admin,
-    config::{self, LocalAddress, Role, Settings},
+    admin::{
+        self,
+        control::{Daemon, Reply, Request},
+    },
+    config::{
+        self, ClientFlags, Common, Flags, LocalAddress, Role, RoleSettings, ServerFlags, Service,
+        Settings,
+    },
     daemon, doctor,
     log::printable,
     tunnel::key,
 };
+
+const DEFAULT_CONFIG: &str = "/etc/mpstackd/mpstackd.toml";
 
 /// Bonds several internet uplinks with Multipath TCP
 #[derive(Parser)]
 #[command(name = "mpstackd", version)]
 enum Command {
     /// Run the end that has several uplinks
-    Client(Settings),
+    Client {
+        #[command(flatten)]
+        flags: Box<ClientFlags>,
+        #[command(flatten)]
+        common: Common,
+    },
     /// Run the end that has a public address
-    Server(Settings),
-    /// Run as a config file says; SIGHUP reloads its paths, scheduler, keys and clients
+    Server {
+        #[command(flatten)]
+        flags: Box<ServerFlags>,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Run as a config file says; SIGHUP or `reload` applies its changes
     Run {
         /// The TOML file
-        #[arg(long, value_name = "FILE")]
+        #[arg(long, value_name = "FILE", default_value = DEFAULT_CONFIG)]
         config: PathBuf,
     },
     /// Check a config file and print the settings in effect
     Check {
         /// The TOML file
-        #[arg(long, value_name = "FILE")]
+        #[arg(long, value_name = "FILE", default_value = DEFAULT_CONFIG)]
         config: PathBuf,
     },
     /// Write a new tunnel key, to be copied to both ends
@@ -47,15 +68,20 @@ enum Command {
     /// Show the uplinks and connections of a running daemon
     Status {
         #[command(flatten)]
-        admin: Admin,
+        which: Which,
         /// Print JSON instead of a table
         #[arg(long)]
         json: bool,
     },
+    /// Have a running daemon read its config and key files again, and say what came of it
+    Reload {
+        #[command(flatten)]
+        which: Which,
+    },
     /// Measure each link of a running client, and all together
     Speedtest {
         #[command(flatten)]
-        admin: Admin,
+        which: Which,
         /// Also measure links that are metered or have a cap
         #[arg(long)]
         metered: bool,
@@ -80,29 +106,95 @@ enum Command {
     Generate(Generated),
 }
 
-/// Where a running daemon is.
+/// Picks a running daemon, where this network namespace has more than one.
 #[derive(clap::Args)]
-struct Admin {
-    /// The daemon's admin address [default: the one in its config file]
+struct Which {
+    /// The daemon with this admin address; `status` asks there, so it may be another host's
     #[arg(long, value_name = "[ADDR:]PORT")]
     admin: Option<LocalAddress>,
-    /// The daemon's config file
-    #[arg(
-        long,
-        value_name = "FILE",
-        default_value = "/etc/mpstackd/mpstackd.toml"
-    )]
-    config: PathBuf,
+    /// The daemon that runs with this config file
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
 }
 
-impl Admin {
-    fn address(&self) -> Result<SocketAddr> {
-        if let Some(address) = self.admin {
-            return Ok(address.0);
+impl Which {
+    fn find(&self) -> Result<Daemon> {
+        let mut all = Daemon::all()?;
+        if let Some(admin) = self.admin {
+            let port = format!(":{}", admin.0.port());
+            let is_admin = |it: &String| it.starts_with("admin=") && it.ends_with(&port);
+            all.retain(|daemon| daemon.identity.listening.iter().any(is_admin));
+            ensure!(
+                !all.is_empty(),
+                "no daemon on this host runs with --admin {admin}"
+            );
         }
-        let settings = config::load(&self.config).context("give --admin, or --config")?;
-        let lacks = || format!("{} sets no `admin`", self.config.display());
-        Ok(settings.admin.with_context(lacks)?.0)
+        if let Some(file) = &self.config {
+            let real = |file: &Path| {
+                file.canonicalize()
+                    .or_else(|_| std::path::absolute(file))
+                    .ok()
+            };
+            all.retain(|daemon| daemon.identity.config.as_deref().and_then(real) == real(file));
+            ensure!(
+                !all.is_empty(),
+                "no daemon runs with the config {}",
+                file.display()
+            );
+        }
+        let mut all = all.into_iter();
+        let first = all
+            .next()
+            .context("no daemon runs in this network namespace")?;
+        if let Some(second) = all
+            .next()
+            .filter(|it| it.identity.role == first.identity.role)
+        {
+            let [first, second] = [first, second].map(|it| it.identity.listening.join(" "));
+            bail!(
+                "several daemons run here ({first}; {second}); pick one with --config or --admin"
+            );
+        }
+        Ok(first)
+    }
+
+    fn status(&self, json: bool) -> Result<String> {
+        if let Some(address) = self.admin {
+            return admin::query(address.0, json);
+        }
+        let daemon = match self.find() {
+            Ok(daemon) => daemon,
+            Err(absent) => return admin::query(self.admin_in_config().ok_or(absent)?.0, json),
+        };
+        let status = match daemon.ask(&Request::Status)?.next().transpose()? {
+            Some(Reply::Status(body)) => admin::present(body.as_bytes(), json),
+            _ => None,
+        };
+        status.context("the daemon gave no status")
+    }
+
+    fn admin_in_config(&self) -> Option<LocalAddress> {
+        let settings = config::load(self.config.as_deref()?).ok()?;
+        let mut services = settings.services().iter();
+        services
+            .find(|it| matches!(it, Service::Admin(_)))?
+            .address()
+    }
+
+    fn reload(&self) -> Result<()> {
+        let Some(Reply::Reloaded(outcome)) =
+            self.find()?.ask(&Request::Reload)?.next().transpose()?
+        else {
+            bail!("the daemon stopped during the reload");
+        };
+        for key in &outcome.needs_restart {
+            eprintln!(
+                "warning: the change to `{}` takes effect at the next start",
+                printable(key)
+            );
+        }
+        ensure!(outcome.problems.is_empty(), outcome.problems.join("\n"));
+        Ok(())
     }
 }
 
@@ -122,7 +214,7 @@ enum Generated {
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
-    let command = Command::from_arg_matches(&definition().get_matches());
+    let command = parse(&Vec::from_iter(std::env::args_os()));
     match command.unwrap_or_else(|error| error.exit()).run() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
@@ -132,33 +224,62 @@ pub fn main() -> ExitCode {
     }
 }
 
-/// Both roles share one set of flags; each one's help leaves out those of the other.
-fn definition() -> clap::Command {
-    let hide = |command: clap::Command, role: Role| {
-        command.mut_args(|flag| {
-            let is_foreign = role.owns(&flag);
-            flag.hide(is_foreign)
-        })
-    };
-    Command::command()
-        .mut_subcommand("client", |command| hide(command, Role::Server))
-        .mut_subcommand("server", |command| hide(command, Role::Client))
+/// Says so if a flag is one of the other role's.
+fn parse(arguments: &[OsString]) -> Result<Command, clap::Error> {
+    Command::try_parse_from(arguments).map_err(|error| {
+        let role = arguments
+            .get(1)
+            .and_then(|name| name.to_str()?.parse::<Role>().ok());
+        let flag = error.get(ContextKind::InvalidArg).map(ToString::to_string);
+        match role
+            .zip(flag)
+            .filter(|_| error.kind() == ErrorKind::UnknownArgument)
+        {
+            Some((role, flag))
+                if role
+                    .other()
+                    .has_key(&flag.trim_start_matches('-').replace('-', "_")) =>
+            {
+                clap::Error::raw(error.kind(), role.refuse(&flag) + "\n")
+            }
+            _ => error,
+        }
+    })
+}
+
+#[cfg(test)]
+pub fn settings_of(line: &str) -> Result<Settings> {
+    let arguments: Vec<_> = line.split_whitespace().map(OsString::from).collect();
+    match parse(&arguments) {
+        Ok(Command::Client { flags, common }) => Settings::from_flags(common, Flags::Client(flags)),
+        Ok(Command::Server { flags, common }) => Settings::from_flags(common, Flags::Server(flags)),
+        Ok(_) => bail!("it starts no daemon"),
+        Err(error) => bail!(
+            "{}",
+            error.to_string().trim_start_matches("error: ").trim_end()
+        ),
+    }
 }
 
 impl Command {
     fn run(self) -> Result<()> {
         match self {
-            Self::Client(settings) => daemon::run(settings.with_role(Role::Client)?, None),
-            Self::Server(settings) => daemon::run(settings.with_role(Role::Server)?, None),
+            Self::Client { flags, common } => {
+                daemon::run(Settings::from_flags(common, Flags::Client(flags))?, None)
+            }
+            Self::Server { flags, common } => {
+                daemon::run(Settings::from_flags(common, Flags::Server(flags))?, None)
+            }
             Self::Run { config } => daemon::run(config::load(&config)?, Some(config)),
             Self::Check { config } => check(&config),
             Self::Keygen { file } => key::create(&file),
-            Self::Status { admin, json } => print(&admin::query(admin.address()?, json)?),
+            Self::Status { which, json } => print(&which.status(json)?),
+            Self::Reload { which } => which.reload(),
             Self::Speedtest {
-                admin,
+                which,
                 metered,
                 json,
-            } => print(&admin::speedtest::ask(admin.address()?, metered, json)?),
+            } => print(&admin::speedtest::ask(&which.find()?, metered, json)?),
             Self::Doctor {
                 carrier,
                 path,
@@ -171,12 +292,12 @@ impl Command {
                 print(&report).and(verdict)
             }
             Self::Generate(Generated::Man { folder }) => {
-                clap_mangen::generate_to(definition(), &folder)
+                clap_mangen::generate_to(Self::command(), &folder)
                     .with_context(|| format!("cannot write to {}", folder.display()))
             }
             Self::Generate(Generated::Completions { shell }) => {
                 let mut script = Vec::new();
-                clap_complete::generate(shell, &mut definition(), "mpstackd", &mut script);
+                clap_complete::generate(shell, &mut Self::command(), "mpstackd", &mut script);
                 print(&String::from_utf8_lossy(&script))
             }
         }
@@ -185,19 +306,23 @@ impl Command {
 
 fn check(file: &Path) -> Result<()> {
     let settings = config::load(file)?;
-    if let Err(error) = daemon::KeyFiles::read(&settings) {
+    if let Err(error) = daemon::check_keys(&settings) {
         let kind = error.downcast_ref::<io::Error>().map(io::Error::kind);
         if kind != Some(io::ErrorKind::PermissionDenied) {
             return Err(error);
         }
         eprintln!("warning: {error:#}");
     }
-    let mut interfaces = settings.paths();
-    interfaces.extend(settings.transparent.iter().map(PathSpec::new));
-    for absent in mpstack::host::absent_paths(&interfaces).context("cannot list the interfaces")? {
-        eprintln!("warning: no interface matches {:?} now", absent.interface());
+    if let RoleSettings::Client(client) = &settings.role {
+        let mut interfaces = client.paths();
+        interfaces.extend(client.transparent.iter().map(PathSpec::new));
+        for absent in
+            mpstack::host::absent_paths(&interfaces).context("cannot list the interfaces")?
+        {
+            eprintln!("warning: no interface matches {:?} now", absent.interface());
+        }
     }
-    print(&toml::to_string(&settings)?)
+    print(&settings.to_string())
 }
 
 /// Unlike `print!`, does not panic when the reader has closed the pipe.

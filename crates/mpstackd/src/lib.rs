@@ -10,6 +10,7 @@ mod config;
 mod daemon;
 mod datagrams;
 mod doctor;
+mod fair;
 mod ingress;
 mod log;
 mod net;
@@ -31,13 +32,14 @@ pub mod parsers {
     pub use crate::{
         config::parse as config,
         datagrams::{message as datagram, split_frame},
+        fair::Device,
         ingress::{
             http_proxy::{address_to_origin, destination},
             socks::wire as socks,
         },
         net::Destination,
         objects::{Boundary, Detector},
-        tunnel::{gauge::Gauges, greeting, handshake, key::Key, message, records},
+        tunnel::{gauge::Gauges, handshake, key::Key, message, offer::Offer, records},
     };
 }
 

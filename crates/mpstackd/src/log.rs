@@ -2,19 +2,32 @@
 
 use std::{
     sync::{
-        LazyLock,
+        LazyLock, OnceLock,
         atomic::{AtomicU64, Ordering},
     },
     time::Instant,
 };
 
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::{Registry, fmt, prelude::*, reload};
+
+static LEVEL: OnceLock<reload::Handle<LevelFilter, Registry>> = OnceLock::new();
+
 pub fn init(level: tracing::Level) {
-    tracing_subscriber::fmt()
-        .with_max_level(level)
+    let (filter, handle) = reload::Layer::new(LevelFilter::from(level));
+    let lines = fmt::layer()
         .with_target(false)
         .with_writer(std::io::stderr)
-        .log_internal_errors(false)
+        .log_internal_errors(false);
+    tracing_subscriber::registry()
+        .with(filter)
+        .with(lines)
         .init();
+    LEVEL.set(handle).ok();
+}
+
+pub fn set_level(level: tracing::Level) {
+    LEVEL.get().map(|handle| handle.reload(level));
 }
 
 /// Replaces control characters, so that a name in `text` cannot inject terminal escapes.

@@ -3,50 +3,113 @@
 use std::sync::Arc;
 
 use mpstack::Stack;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, SetOnce};
+use tokio::sync::{SetOnce, watch};
+use tracing::info;
 
-use crate::{datagrams::Meter, log::warn_throttled, tally::Tally};
+use crate::{
+    config::Common,
+    datagrams::Meter,
+    fair::{Gate, Owner, Quota, Share},
+    log::{self, warn_throttled},
+    tally::Tally,
+    tunnel::SPARE_CHANNELS,
+};
 
-/// The right to relay one connection.
-pub type Admission = OwnedSemaphorePermit;
+/// Descriptors for listeners, devices, the resolver and admin requests.
+const SPARE_DESCRIPTORS: u64 = 128;
+/// Room in the stack for connections that are closing.
+const CLOSING_CONNECTIONS: usize = 8192;
+/// Threads that look up the names which users ask for.
+const MAX_LOOKUPS: usize = 128;
 
 pub struct Shared {
     pub stack: Stack,
     pub tally: Arc<Tally>,
     pub datagrams: Arc<Meter>,
-    pub limit: usize,
-    room: Arc<Semaphore>,
+    /// Those that are relayed.
+    pub connections: Quota,
+    pub lookups: Gate,
+    settings: watch::Sender<Common>,
     draining: SetOnce<()>,
 }
 
 impl Shared {
-    pub fn new(stack: Stack, limit: usize) -> Arc<Self> {
-        let room = Arc::new(Semaphore::new(limit));
-        Arc::new(Self {
+    pub fn new(stack: Stack, settings: &Common) -> Arc<Self> {
+        let shared = Arc::new(Self {
             stack,
             tally: Arc::default(),
             datagrams: Arc::default(),
-            limit,
-            room,
+            connections: Quota::new(0),
+            lookups: Gate::new(MAX_LOOKUPS),
+            settings: watch::Sender::new(settings.clone()),
             draining: SetOnce::new(),
-        })
+        });
+        shared.apply(settings);
+        shared
     }
 
-    /// `None` at the limit, which it counts and logs.
-    pub fn admit(&self) -> Option<Admission> {
-        let admission = self.room.clone().try_acquire_owned().ok();
-        if admission.is_none() {
-            self.tally.refused.add(1);
-            warn_throttled!(
-                "refused a connection: {} are open (--max-connections)",
-                self.limit
-            );
+    /// Those in effect.
+    pub fn settings(&self) -> watch::Ref<'_, Common> {
+        self.settings.borrow()
+    }
+
+    /// Waits for a reload after which the settings satisfy `holds`.
+    pub async fn until(&self, holds: impl Fn(&Common) -> bool) {
+        self.settings.subscribe().wait_for(holds).await.ok();
+    }
+
+    /// Takes over what can change while the stack runs.
+    pub fn apply(&self, wanted: &Common) {
+        let old = self.settings().clone();
+        let new = Common {
+            carrier: old.carrier,
+            cc: old.cc,
+            checksum: old.checksum,
+            offload: old.offload,
+            workers: old.workers,
+            ..wanted.clone()
+        };
+        log::set_level(new.log_level);
+        let limit = connection_limit(new.max_connections);
+        self.connections.set_limit(limit);
+        let in_stack = limit + SPARE_CHANNELS + CLOSING_CONNECTIONS;
+        self.stack.set_limits(in_stack, new.max_memory << 20);
+        self.stack
+            .set_connection_limits(new.max_subflows, new.timeout());
+        // Setting the same scheduler again would make every connection forget what it has learnt.
+        if (new.scheduler, new.duplicates) != (old.scheduler, old.duplicates) {
+            self.stack.set_scheduler(new.scheduler_factory());
         }
-        admission
+        self.settings.send_replace(new);
     }
 
-    pub fn open_connections(&self) -> usize {
-        self.limit - self.room.available_permits()
+    /// The right to relay one connection. `None` at the limit, which it counts and logs.
+    pub fn admit(&self, owner: Owner) -> Option<Share> {
+        self.admit_within(owner, usize::MAX, String::new)
+    }
+
+    /// The same for a key that has a limit of its own.
+    pub fn admit_within(
+        &self,
+        owner: Owner,
+        key_limit: usize,
+        name: impl Fn() -> String,
+    ) -> Option<Share> {
+        let share = self.connections.claim(owner, key_limit);
+        if share.is_none() {
+            self.tally.refused.add(1);
+            match self.connections.taken_by_key(owner) >= key_limit {
+                true => warn_throttled!(
+                    "refused a connection of {:?}: it has {key_limit} open",
+                    name()
+                ),
+                false => warn_throttled!(
+                    "refused a connection: {} are open (--max-connections)",
+                    self.connections.limit()
+                ),
+            }
+        }
+        share
     }
 
     pub fn start_draining(&self) {
@@ -61,4 +124,17 @@ impl Shared {
     pub fn is_draining(&self) -> bool {
         self.draining.initialized()
     }
+}
+
+/// Raises the descriptor limit as far as it goes, and keeps the connections within it: past it they
+/// would wait in the backlog instead of being refused.
+fn connection_limit(wanted: usize) -> usize {
+    let Ok(descriptors) = rlimit::increase_nofile_limit(u64::MAX) else {
+        return wanted;
+    };
+    let possible = descriptors.saturating_sub(SPARE_DESCRIPTORS).max(1);
+    if possible < wanted as u64 {
+        info!("at most {possible} connections, as the hard limit on open files is {descriptors}");
+    }
+    possible.min(wanted as u64) as usize
 }

@@ -325,37 +325,6 @@ impl Port {
         self.flush(peer, outgoing, stride)
     }
 
-    /// Sends `count` packets to `destination`. `write` appends each in turn to a buffer.
-    #[deprecated = "use `send_burst`, which copies less"]
-    pub fn send(
-        &mut self,
-        buffers: &mut Buffers,
-        destination: SocketAddr,
-        count: usize,
-        mut write: impl FnMut(usize, &mut Vec<u8>),
-    ) -> io::Result<()> {
-        let peer = self.peer_at(destination)?;
-        let ip_header = frame::ip_header_len(self.private);
-        let Buffers {
-            outgoing, packet, ..
-        } = buffers;
-        outgoing.clear();
-        let mut stride = 0;
-        for index in 0..count {
-            packet.clear();
-            write(index, packet);
-            let segment = packet.get(ip_header..).unwrap_or_default();
-            let length = frame::HEADER.len() + segment.len();
-            if !self.may_append(outgoing, stride, length) {
-                self.flush(peer, outgoing, stride)?;
-                stride = length;
-            }
-            outgoing.extend_from_slice(&frame::HEADER);
-            outgoing.extend_from_slice(segment);
-        }
-        self.flush(peer, outgoing, stride)
-    }
-
     /// Sends UDP payloads as they are. One that fails does not hold up the others.
     pub fn send_foreign<'a>(
         &mut self,

@@ -50,7 +50,7 @@ impl DatagramStatus {
             Some("udp") => "bonded, ",
             Some("tcp") => "inside TCP as UDP passes on no link, ",
             Some("direct") => "direct, outside the tunnel, ",
-            Some("declined") => "not taken by the server, ",
+            Some("declined") => "blocked, as the server takes none, ",
             Some(_) => "no server, ",
         };
         let [sent, received, lost, stale, copies, held] =

@@ -1,5 +1,6 @@
 //! `--admin`: the status page, `/status`, `/history` and `/metrics`. All of it is read-only.
 
+pub mod control;
 mod datagrams;
 mod history;
 mod metrics;
@@ -11,7 +12,7 @@ mod status;
 mod table;
 mod totals;
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{convert::Infallible, net::IpAddr, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http_body_util::Full;
@@ -19,21 +20,24 @@ use hyper::{
     Method, Request, Response, StatusCode,
     body::Incoming,
     header::{self, HeaderValue},
+    http::uri::Authority,
     server::conn::http1,
     service::service_fn,
 };
 use hyper_util::rt::TokioIo;
 use tokio::{
     net::{TcpListener, TcpStream},
-    sync::Semaphore,
     time::timeout,
 };
 
-use crate::net::{response, retry_accept, tcp};
-pub use paths::Paths;
-pub use query::query;
+use crate::{
+    config::HostName,
+    fair::{Owner, Quota},
+    net::{response, retry_accept, tcp},
+};
+pub use query::{present, query};
 pub use source::Source;
-pub use status::PathStatus;
+pub use status::{PathStatus, Reload};
 
 const MAX_CLIENTS: usize = 64;
 const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -46,20 +50,30 @@ const PAGE: &str = concat!(
 );
 
 pub async fn serve(listener: TcpListener, source: Arc<Source>) {
-    let room = Arc::new(Semaphore::new(MAX_CLIENTS));
+    let places = Quota::new(MAX_CLIENTS);
     loop {
-        let (socket, _) = retry_accept(|| listener.accept()).await;
-        let Ok(seat) = room.clone().try_acquire_owned() else {
-            continue;
-        };
-        let source = source.clone();
+        let (socket, peer) = retry_accept(|| listener.accept()).await;
+        let (place, source) = (places.displace(Owner::stranger(peer.ip())), source.clone());
         tokio::spawn(async move {
-            timeout(EXCHANGE_TIMEOUT, exchange(socket, &source))
+            place
+                .hold(timeout(EXCHANGE_TIMEOUT, exchange(socket, &source)))
                 .await
-                .ok();
-            drop(seat);
         });
     }
+}
+
+/// A web page can point its own name at this port and then read it, unless names are checked (DNS
+/// rebinding). No page has an address or `localhost` as its name, and a browser always sends one.
+fn is_our_host(request: &Request<Incoming>, named: &[HostName]) -> bool {
+    let is_ours = |host: &HeaderValue| {
+        let Ok(authority) = Authority::try_from(host.as_bytes()) else {
+            return false;
+        };
+        let host = authority.host().trim_matches(['[', ']']);
+        let is_named = |name: HostName| name.0 == "localhost" || named.contains(&name);
+        host.parse::<IpAddr>().is_ok() || host.parse().is_ok_and(is_named)
+    };
+    request.headers().get_all(header::HOST).iter().all(is_ours)
 }
 
 async fn exchange(mut socket: TcpStream, source: &Source) {
@@ -77,6 +91,10 @@ async fn exchange(mut socket: TcpStream, source: &Source) {
 
 fn route(request: &Request<Incoming>, source: &Source) -> Response<Full<Bytes>> {
     let text = "text/plain; charset=utf-8";
+    if !is_our_host(request, &source.shared.settings().admin_host) {
+        let help = "ask for this page by its address, or give its name in --admin-host\n";
+        return response(StatusCode::FORBIDDEN, text, help);
+    }
     if ![Method::GET, Method::HEAD].contains(request.method()) {
         let mut response = response(StatusCode::METHOD_NOT_ALLOWED, text, "use GET\n");
         response

@@ -13,7 +13,7 @@ use super::{
     totals::{self, Totals},
 };
 use crate::{
-    config::{Settings, Uplink},
+    config::{ClientSettings, Uplink},
     lock,
     shared::Shared,
     tunnel::{Client, Health, LinkGauges, Report},
@@ -25,7 +25,7 @@ const FRESH_FOR: Duration = Duration::from_secs(3);
 
 pub struct Paths {
     shared: Arc<Shared>,
-    settings: watch::Receiver<Settings>,
+    settings: watch::Receiver<ClientSettings>,
     usage: Arc<Usage>,
     totals: Mutex<Totals>,
 }
@@ -33,7 +33,7 @@ pub struct Paths {
 impl Paths {
     pub fn new(
         shared: Arc<Shared>,
-        settings: watch::Receiver<Settings>,
+        settings: watch::Receiver<ClientSettings>,
         usage: Arc<Usage>,
     ) -> Self {
         Self {
@@ -50,14 +50,16 @@ impl Paths {
             (path.cap_bytes, path.used_bytes) = (Some(cap.0), used);
             let percent = used.saturating_mul(100) / cap.0;
             let is_near = (usage::WARN_AT_PERCENT..100).contains(&percent);
-            path.warning = is_near.then(|| format!("{percent}% of its cap is used"));
+            path.warning = is_near
+                .then(|| format!("{percent}% of its cap is used"))
+                .or(self.usage.unsaved());
         }
     }
 
-    pub fn read(&self, tunnel: Option<&Client>) -> Vec<PathStatus> {
+    pub fn read(&self, tunnel: &Client) -> Vec<PathStatus> {
         let uplinks = self.shared.stack.uplinks().into_iter();
         let mut paths: Vec<_> = uplinks.map(PathStatus::from).collect();
-        let gauged = tunnel.map(Client::links).unwrap_or_default();
+        let gauged = tunnel.links();
         let passing = self.shared.datagrams.uplinks();
         for path in paths.iter_mut().filter(|path| path.works()) {
             let tried = passing.iter().filter(|(name, _)| *name == path.name);
@@ -69,7 +71,7 @@ impl Paths {
                 add_gauges(path, gauges);
             }
         }
-        let chosen = self.settings.borrow().path.clone();
+        let chosen = self.settings.borrow().uplinks.clone();
         let payloads = self.shared.datagrams.payloads();
         let mut totals = lock(&self.totals);
         for path in &mut paths {
@@ -104,13 +106,12 @@ impl Paths {
                 self.add_cost(path, uplink);
             }
         }
-        let Some(servers) = tunnel.map(Client::servers) else {
-            return paths;
-        };
+        let servers = tunnel.servers();
         let servers = servers.borrow();
         let is_silent = |report: &Report| matches!(report.health, Health::Silent(_));
-        if servers.reports.iter().all(is_silent) {
-            let server = &servers.reports[0].server;
+        if let Some(Report { server, .. }) = servers.reports.first()
+            && servers.reports.iter().all(is_silent)
+        {
             let reason = format!("the server {server} answers over no link");
             for path in &mut paths {
                 if path.works() || path.state == UplinkState::Silent.name() {

@@ -24,12 +24,16 @@ pub fn query(admin: SocketAddr, json: bool) -> Result<String> {
         .with_context(|| {
             format!("no status from {admin} (does the daemon run with --admin {admin}?)")
         })?;
-    let status = serde_json::from_slice::<Status>(&body)
+    present(&body, json).with_context(|| format!("what answers at {admin} is not mpstackd"))
+}
+
+/// `None` if `body` is no status.
+pub fn present(body: &[u8], json: bool) -> Option<String> {
+    let status = serde_json::from_slice::<Status>(body)
         .ok()
-        .filter(|status| !status.role.is_empty());
-    let status = status.with_context(|| format!("what answers at {admin} is not mpstackd"))?;
-    Ok(if json {
-        String::from_utf8_lossy(&body).into_owned()
+        .filter(|status| !status.role.is_empty())?;
+    Some(if json {
+        String::from_utf8_lossy(body).into_owned()
     } else {
         table::render(&status)
     })

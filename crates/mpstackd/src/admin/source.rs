@@ -1,65 +1,104 @@
 //! Gathers the status from the daemon's parts.
 
 use std::{
+    path::PathBuf,
     sync::{Arc, Mutex, MutexGuard},
     time::{Duration, Instant},
 };
 
-use tokio::{sync::watch, time::sleep};
+use tokio::time::sleep;
 
 use super::{
     datagrams::DatagramStatus,
     history::History,
     paths::Paths,
     status::{
-        ClientStatus, Connections, Objects, PathStatus, PublishedStatus, ServerStatus, Status,
-        TunnelStatus,
+        ClientStatus, Connections, Objects, PathStatus, PublishedStatus, Reload, ServerStatus,
+        Status, TunnelStatus,
     },
 };
 use crate::{
-    config::Settings,
-    datagrams::Switch,
-    ingress::publish::Publisher,
+    config::Role,
+    daemon::Running,
+    ingress::{Exit, publish::Publisher},
     lock,
     shared::Shared,
-    tunnel::{Account, Accounts, Client, Health, Report},
+    tunnel::{Account, Health, Report},
     usage,
 };
 
 const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Source {
-    shared: Arc<Shared>,
-    settings: watch::Receiver<Settings>,
-    pub tunnel: Option<Arc<Client>>,
-    pub accounts: Option<Arc<Accounts>>,
-    pub publishers: Vec<Arc<Publisher>>,
-    pub datagrams: Option<Arc<Switch>>,
-    paths: Paths,
+    pub(super) shared: Arc<Shared>,
+    role: Running,
+    /// The file that the daemon was started with.
+    pub(super) config: Option<PathBuf>,
+    /// A client's.
+    paths: Option<Paths>,
+    services: Mutex<(Vec<String>, Vec<Arc<Publisher>>)>,
+    last_reload: Mutex<Reload>,
     history: Mutex<History>,
     started: Instant,
 }
 
 impl Source {
-    pub fn new(shared: Arc<Shared>, settings: watch::Receiver<Settings>, paths: Paths) -> Self {
-        Self {
+    pub fn new(shared: Arc<Shared>, role: Running, config: Option<PathBuf>) -> Arc<Self> {
+        let paths = match &role {
+            Running::Client {
+                settings, usage, ..
+            } => Some(Paths::new(
+                shared.clone(),
+                settings.subscribe(),
+                usage.clone(),
+            )),
+            Running::Server { .. } => None,
+        };
+        Arc::new(Self {
             shared,
-            settings,
-            tunnel: None,
-            accounts: None,
-            publishers: Vec::new(),
-            datagrams: None,
+            role,
+            config,
             paths,
+            services: Mutex::default(),
+            last_reload: Mutex::default(),
             history: Mutex::default(),
             started: Instant::now(),
+        })
+    }
+
+    pub fn set_services(&self, listening: Vec<String>, publishers: Vec<Arc<Publisher>>) {
+        *lock(&self.services) = (listening, publishers);
+    }
+
+    pub(super) fn listening(&self) -> Vec<String> {
+        lock(&self.services).0.clone()
+    }
+
+    pub fn last_reload(&self) -> Reload {
+        lock(&self.last_reload).clone()
+    }
+
+    pub fn set_last_reload(&self, reload: Reload) {
+        *lock(&self.last_reload) = reload;
+    }
+
+    pub(super) fn exit(&self) -> Option<&Exit> {
+        match &self.role {
+            Running::Client { exit, .. } => Some(exit),
+            Running::Server { .. } => None,
         }
+    }
+
+    pub(super) fn role(&self) -> Role {
+        self.exit().map_or(Role::Server, |_| Role::Client)
     }
 
     pub async fn keep_history(self: Arc<Self>) {
         loop {
-            let servers = self.tunnel.as_deref().map(Client::servers);
-            let servers = servers
-                .map(|all| Vec::from_iter(all.borrow().reports.iter().map(ServerStatus::from)));
+            let servers = self
+                .exit()
+                .and_then(tunnel_status)
+                .map(|tunnel| tunnel.servers);
             let (time, paths, accounts) = (self.uptime_s(), self.paths(), self.accounts());
             let traffic = accounts.iter().map(|account| {
                 let traffic = account.roster.traffic();
@@ -81,13 +120,20 @@ impl Source {
     }
 
     fn accounts(&self) -> Arc<[Arc<Account>]> {
-        let accounts = self.accounts.as_ref().map(|accounts| accounts.all());
-        accounts.unwrap_or_default()
+        match &self.role {
+            Running::Client { .. } => Arc::default(),
+            Running::Server { accounts, .. } => accounts.all(),
+        }
     }
 
     /// Each link's status, without the rates and warnings that come from the history.
     pub fn paths(&self) -> Vec<PathStatus> {
-        self.paths.read(self.tunnel.as_deref())
+        let read = |(paths, exit): (&Paths, &Exit)| paths.read(&exit.tunnel);
+        self.paths
+            .as_ref()
+            .zip(self.exit())
+            .map(read)
+            .unwrap_or_default()
     }
 
     pub fn status(&self) -> Status {
@@ -98,8 +144,11 @@ impl Source {
         for path in paths.iter_mut().filter(|path| path.cap_bytes.is_none()) {
             path.used_bytes = counters.get(&path.name).copied().unwrap_or(0);
         }
-        let mut clients =
-            Vec::from_iter(self.accounts().iter().map(|it| ClientStatus::from(&**it)));
+        let mut clients = Vec::from_iter(
+            self.accounts()
+                .iter()
+                .map(|it| client_status(it, &self.shared)),
+        );
         let history = self.history();
         paths
             .iter_mut()
@@ -111,8 +160,13 @@ impl Source {
         let (stack, tally, settings) = (
             &self.shared.stack,
             &self.shared.tally,
-            self.settings.borrow(),
+            self.shared.settings().clone(),
         );
+        let published = lock(&self.services)
+            .1
+            .iter()
+            .map(|it| (&**it).into())
+            .collect();
         let tunnel_counters = [
             ("tunnel_handshakes_failed", tally.handshakes_failed.get()),
             (
@@ -124,28 +178,24 @@ impl Source {
         let counters = stack_counters.iter().chain(tunnel_counters);
         Status {
             version: env!("CARGO_PKG_VERSION").into(),
-            role: settings
-                .role
-                .map(|role| role.to_string())
-                .unwrap_or_default(),
+            role: self.role().to_string(),
             carrier: settings.carrier.to_string(),
             scheduler: settings.scheduler.to_string(),
             cc: settings.cc.to_string(),
             offload: stack.offloads(),
             uptime_s: self.uptime_s(),
             draining: self.shared.is_draining(),
+            listening: self.listening(),
+            reload: self.last_reload(),
             paths,
-            tunnel: self
-                .tunnel
-                .as_deref()
-                .map(|client| tunnel_status(client, &settings)),
-            published: self.publishers.iter().map(|it| (&**it).into()).collect(),
+            tunnel: self.exit().and_then(tunnel_status),
+            published,
             clients,
             outages: history.outages(),
-            datagrams: DatagramStatus::of(&self.shared, self.datagrams.as_deref()),
+            datagrams: DatagramStatus::of(&self.shared, self.exit().map(|exit| &*exit.datagrams)),
             connections: Connections {
-                open: self.shared.open_connections(),
-                limit: self.shared.limit,
+                open: self.shared.connections.taken(),
+                limit: self.shared.connections.limit(),
                 total: tally.relayed.get(),
                 reset: tally.reset.get(),
                 refused: tally.refused.get(),
@@ -163,15 +213,16 @@ impl Source {
     }
 }
 
-fn tunnel_status(client: &Client, settings: &Settings) -> TunnelStatus {
-    let (warm, servers) = (client.warm(), client.servers());
+/// `None` for a client that only forwards.
+fn tunnel_status(exit: &Exit) -> Option<TunnelStatus> {
+    let (warm, when_down, servers) = (exit.tunnel.warm(), exit.when_down(), exit.tunnel.servers());
     let servers = servers.borrow();
-    TunnelStatus {
-        active: servers.active().unwrap_or(&servers.reports[0]).into(),
+    Some(TunnelStatus {
+        active: servers.active().or(servers.reports.first())?.into(),
         warm,
-        when_down: settings.when_down.unwrap_or_default().to_string(),
+        when_down: when_down.to_string(),
         servers: servers.reports.iter().map(ServerStatus::from).collect(),
-    }
+    })
 }
 
 impl From<&Publisher> for PublishedStatus {
@@ -190,19 +241,17 @@ impl From<&Publisher> for PublishedStatus {
     }
 }
 
-impl From<&Account> for ClientStatus {
-    fn from(account: &Account) -> Self {
-        let roster = &account.roster;
-        Self {
-            name: account.name(),
-            online_s: roster.present_for().map(|time| time.as_secs()),
-            links: roster.peer_addresses().into_iter().collect(),
-            connections: account.open_connections(),
-            ports: account.ports().iter().map(ToString::to_string).collect(),
-            bytes_sent: roster.traffic().sent.get(),
-            bytes_received: roster.traffic().received.get(),
-            ..Self::default()
-        }
+fn client_status(account: &Account, shared: &Shared) -> ClientStatus {
+    let roster = &account.roster;
+    ClientStatus {
+        name: account.name(),
+        online_s: roster.present_for().map(|time| time.as_secs()),
+        links: roster.peer_addresses().into_iter().collect(),
+        connections: account.open_connections(shared),
+        ports: account.ports().iter().map(ToString::to_string).collect(),
+        bytes_sent: roster.traffic().sent.get(),
+        bytes_received: roster.traffic().received.get(),
+        ..ClientStatus::default()
     }
 }
 

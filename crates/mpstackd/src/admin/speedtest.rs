@@ -1,33 +1,21 @@
 //! `mpstackd speedtest`: a running client measures each link, and then all together.
-//!
-//! It is asked over a Unix socket, which no web page or user of the proxies can reach. The socket has
-//! an abstract name, so it needs no folder, and belongs to the same network namespace as the admin port.
 
-use std::{
-    io::{self, BufRead, BufReader, Write},
-    net::SocketAddr,
-    os::{linux::net::SocketAddrExt, unix::net as unix},
-    sync::Arc,
-    time::Duration,
-};
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use nix::unistd::geteuid;
 use serde::{Deserialize, Serialize};
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    net::{UnixListener, UnixStream, unix::WriteHalf},
-    time::timeout,
+use tokio::net::unix::WriteHalf;
+
+use super::{
+    Source,
+    control::{Daemon, Reply, Request, send},
+    table,
 };
-
-use super::{Source, table};
-use crate::{log::printable, net::retry_accept};
-
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
+use crate::log::printable;
 
 #[derive(Default, Deserialize, Serialize)]
-struct Speeds {
+pub struct Speeds {
     paths: Vec<Speed>,
     bond: Speed,
 }
@@ -42,63 +30,18 @@ struct Speed {
     skipped: Option<String>,
 }
 
-/// From the daemon, one line each. The request is one byte: 1 to include metered links.
-#[derive(Deserialize, Serialize)]
-enum Reply {
-    Measuring { what: String, done: u64, of: u64 },
-    Done(Speeds),
-    Failed(String),
-}
-
-fn socket_name(admin: SocketAddr) -> io::Result<unix::SocketAddr> {
-    unix::SocketAddr::from_abstract_name(format!("mpstackd-{}", admin.port()))
-}
-
-pub fn listen(admin: SocketAddr) -> io::Result<UnixListener> {
-    let listener = unix::UnixListener::bind_addr(&socket_name(admin)?)?;
-    listener.set_nonblocking(true)?;
-    UnixListener::from_std(listener)
-}
-
-/// Runs one test at a time, as two would compete for the links.
-pub async fn serve(listener: UnixListener, source: Arc<Source>) {
-    loop {
-        let (socket, _) = retry_accept(|| listener.accept()).await;
-        attend(socket, &source).await.ok();
-    }
-}
-
-async fn attend(mut socket: UnixStream, source: &Source) -> io::Result<()> {
-    let user = socket.peer_cred()?.uid();
-    let (mut asker, mut out) = socket.split();
-    let with_metered = timeout(REQUEST_TIMEOUT, asker.read_u8()).await?? == 1;
-    if with_metered && ![0, geteuid().as_raw()].contains(&user) {
-        let cause = "only root and the daemon's own user may spend a metered link's data";
-        return send(&mut out, &Reply::Failed(cause.into())).await;
-    }
-    let outcome = tokio::select! {
-        outcome = measure_all(source, with_metered, &mut out) => outcome,
-        _ = asker.read_u8() => return Ok(()),
-    };
-    let failed = |cause| Reply::Failed(format!("{cause:#}"));
-    send(&mut out, &outcome.map_or_else(failed, Reply::Done)).await
-}
-
-async fn send(out: &mut WriteHalf<'_>, reply: &Reply) -> io::Result<()> {
-    out.write_all((serde_json::to_string(reply)? + "\n").as_bytes())
-        .await
-}
-
-async fn measure_all(
+pub(super) async fn measure_all(
     source: &Source,
     with_metered: bool,
     out: &mut WriteHalf<'_>,
 ) -> Result<Speeds> {
-    let tunnel = source
-        .tunnel
-        .as_ref()
-        .context("only a client with --server can measure its links")?;
-    tunnel.can_measure()?;
+    let tunnel = source.exit().map(|exit| &exit.tunnel);
+    let tunnel = tunnel.filter(|tunnel| !tunnel.servers().borrow().reports.is_empty());
+    let tunnel = tunnel.context("only a client with --server can measure its links")?;
+    ensure!(
+        tunnel.servers().borrow().active().is_some(),
+        "no server answers"
+    );
     let (paths, mut speeds) = (source.paths(), Speeds::default());
     speeds.bond.name = "bond".into();
     for path in &paths {
@@ -139,27 +82,25 @@ async fn measure_all(
 }
 
 /// The command's side. Returns the result as JSON or as a table.
-pub fn ask(admin: SocketAddr, with_metered: bool, json: bool) -> Result<String> {
-    let mut socket = unix::UnixStream::connect_addr(&socket_name(admin)?).with_context(|| {
-        format!("no daemon on this host runs with --admin {admin}; a speed test cannot be started from another")
-    })?;
-    socket.write_all(&[with_metered.into()])?;
+pub fn ask(daemon: &Daemon, with_metered: bool, json: bool) -> Result<String> {
     let bar = ProgressBar::no_length()
         .with_style(ProgressStyle::with_template(
             "{bar:30} {pos}/{len} {elapsed} {msg}",
         )?)
         .with_finish(ProgressFinish::AndClear);
     bar.enable_steady_tick(Duration::from_millis(500));
-    for line in BufReader::new(socket).lines() {
-        match serde_json::from_str(&line?)? {
+    for reply in daemon.ask(&Request::Speedtest { with_metered })? {
+        match reply? {
             Reply::Measuring { what, done, of } => {
                 bar.set_length(of);
                 bar.set_position(done);
                 bar.set_message(printable(&what));
             }
-            Reply::Failed(cause) => bail!(cause),
-            Reply::Done(speeds) if json => return Ok(serde_json::to_string_pretty(&speeds)? + "\n"),
-            Reply::Done(speeds) => return Ok(printable(&render(speeds))),
+            Reply::Measured(speeds) if json => {
+                return Ok(serde_json::to_string_pretty(&speeds)? + "\n");
+            }
+            Reply::Measured(speeds) => return Ok(printable(&render(speeds))),
+            _ => break,
         }
     }
     bail!("the daemon stopped during the test")

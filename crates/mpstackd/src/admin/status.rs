@@ -18,6 +18,9 @@ pub struct Status {
     pub offload: bool,
     pub uptime_s: f64,
     pub draining: bool,
+    /// `name=address` for each way in and listener.
+    pub listening: Vec<String>,
+    pub reload: Reload,
     pub paths: Vec<PathStatus>,
     pub tunnel: Option<TunnelStatus>,
     pub published: Vec<PublishedStatus>,
@@ -96,6 +99,16 @@ pub struct Connections {
     pub refused: u64,
     /// What each worker of the stack holds, warm and closing connections included.
     pub per_worker: Vec<usize>,
+}
+
+/// What became of the latest reload.
+#[derive(Clone, Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct Reload {
+    /// What was not applied, and why.
+    pub problems: Vec<String>,
+    /// The config's keys whose change waits for a restart.
+    pub needs_restart: Vec<String>,
 }
 
 /// An outage of a link or a server. Times are seconds since the start, like `uptime_s`.

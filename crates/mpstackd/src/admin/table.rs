@@ -24,6 +24,19 @@ pub fn render(status: &Status) -> String {
             connections.open, connections.total, connections.reset, connections.refused,
         ),
     ];
+    let reload = &status.reload;
+    lines.extend(
+        reload
+            .problems
+            .iter()
+            .map(|problem| format!("last reload: {problem}")),
+    );
+    if !reload.needs_restart.is_empty() {
+        lines.push(format!(
+            "waiting for a restart: {}",
+            reload.needs_restart.join(", ")
+        ));
+    }
     if let Some(tunnel) = &status.tunnel {
         let active = &tunnel.active;
         let ready = format!("{} connections ready", tunnel.warm);

@@ -12,7 +12,7 @@ use serde::{
 };
 
 use super::{
-    Announced, Cap, LocalAddress, Mapping, OnOff, Publish, Range, Role, Uplink, WhenDown,
+    Announced, Cap, HostName, LocalAddress, Mapping, OnOff, Publish, Range, Role, Uplink, WhenDown,
     uplink::UplinkTable,
 };
 use crate::net::{Destination, Port, Ports};
@@ -81,7 +81,8 @@ serde_as_text!(
     WhenDown,
     Port,
     Ports,
-    Cap
+    Cap,
+    HostName
 );
 
 /// The value of a flag that may be repeated.
@@ -214,5 +215,21 @@ pub struct InterfaceTable {
 impl From<InterfaceTable> for String {
     fn from(table: InterfaceTable) -> Self {
         table.interface
+    }
+}
+
+impl Repeated for HostName {
+    type Table = NameTable;
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct NameTable {
+    name: HostName,
+}
+
+impl From<NameTable> for HostName {
+    fn from(table: NameTable) -> Self {
+        table.name
     }
 }

@@ -1,6 +1,5 @@
-use clap::FromArgMatches;
-
-use super::{Role, Settings, parse};
+use super::{Role, RoleSettings, Settings, parse, still_names};
+use crate::cli;
 
 const CLIENT: &str = r#"role = "client"
 scheduler = "minrtt"
@@ -18,9 +17,7 @@ to = "10.9.0.2:8000"
 "#;
 
 fn from_flags(role: Role, flags: &str) -> anyhow::Result<Settings> {
-    let command = Settings::flags().no_binary_name(true);
-    Settings::from_arg_matches(&command.try_get_matches_from(flags.split_whitespace())?)?
-        .with_role(role)
+    cli::settings_of(&format!("mpstackd {role} {flags}"))
 }
 
 #[track_caller]
@@ -46,7 +43,7 @@ fn a_file_equals_its_flags_and_its_own_printout() {
     ] {
         let settings = from_flags(role, flags).unwrap();
         assert_same(file, &settings);
-        assert_same(toml::to_string(&settings).unwrap(), &settings);
+        assert_same(settings.to_string(), &settings);
     }
 }
 
@@ -109,7 +106,11 @@ fn mistakes_name_their_line_and_the_likely_word() {
         ),
         ("minrtt", "fastest", "line 2: "),
         ("role = \"client\"", "", "`role` is missing"),
-        ("client", "server", "`path` is a setting of the client"),
+        (
+            "client",
+            "server",
+            "line 11: `forward` is a setting of the client",
+        ),
         ("wan2", "wan1", "`path` names \"wan1\" twice"),
     ] {
         let error = error_of(parse(CLIENT.replace(right, wrong).as_bytes()));
@@ -162,17 +163,71 @@ fn flags_that_cannot_work_together_say_why() {
 
 #[test]
 fn each_flag_of_one_role_is_refused_in_the_other() {
-    let values = ["", "direct", "1", "a:1", "1=a:1", "10.0.0.1"];
-    for (role, other) in [(Role::Client, Role::Server), (Role::Server, Role::Client)] {
-        for flag in Settings::flags()
-            .get_arguments()
-            .filter(|it| other.owns(it))
-        {
-            let flag = flag.get_long().unwrap();
-            let expected = format!("--{flag} is a setting of the {other}, and this is a {role}");
-            let error = |value| error_of(from_flags(role, &format!("--{flag} {value}")));
-            assert!(values.map(error).contains(&expected), "{flag}");
+    for role in [Role::Client, Role::Server] {
+        let mut keys = role.other().keys();
+        keys.retain(|key| !role.has_key(key) && key != "client");
+        assert!(keys.len() > 5);
+        for key in keys {
+            let flag = format!("--{}", key.replace('_', "-"));
+            let expected = format!("is a setting of the {}, and this is a {role}", role.other());
+            assert_eq!(
+                error_of(from_flags(role, &flag)),
+                format!("{flag} {expected}")
+            );
+            let file = format!("role = '{role}'\n{key} = 1");
+            assert_eq!(
+                error_of(parse(file.as_bytes())),
+                format!("line 2: `{key}` {expected}")
+            );
         }
+    }
+}
+
+#[test]
+fn a_broken_file_names_only_the_keys_that_are_still_in_it() {
+    let folder = tempfile::TempDir::new().unwrap();
+    let config = folder.path().join("server.toml");
+    let named = |text: &str| {
+        std::fs::write(&config, text).unwrap();
+        let is_named = still_names(&config);
+        ["north/key", "south/key"].map(|file| is_named(&folder.path().join(file)))
+    };
+    let head = "role = 'server'\nlisten = 4500\n[[client]\n";
+    assert_eq!(
+        named(&format!("{head}key_file = 'north/key")),
+        [true, false]
+    );
+    assert_eq!(
+        named(&format!(
+            "{head}#key_file = 'north/key'\nkeyfile=\"./south/key\" # x"
+        )),
+        [false, true]
+    );
+    assert_eq!(named("half a file"), [true, true]);
+}
+
+#[test]
+fn every_key_has_a_stored_fixture() {
+    let stored = [
+        include_str!("../../tests/stored/client.toml"),
+        include_str!("../../tests/stored/server.toml"),
+        include_str!("../../tests/stored/household.toml"),
+        include_str!("../../tests/stored/households.toml"),
+        include_str!("../../tests/stored/devices.toml"),
+    ];
+    let stored = stored.map(|file| file.parse::<toml::Table>().unwrap());
+    let has = |role: Role, key: &str| {
+        let is_its = |file: &&toml::Table| file["role"].as_str() == Some(&role.to_string());
+        stored
+            .iter()
+            .filter(is_its)
+            .any(|file| file.contains_key(key))
+    };
+    for role in [Role::Client, Role::Server] {
+        (role.keys().iter()).for_each(|key| assert!(has(role, key), "{role}: {key}"));
+    }
+    for key in super::keys_of::<super::Common>() {
+        assert!(has(Role::Client, &key) || has(Role::Server, &key), "{key}");
     }
 }
 
@@ -205,8 +260,11 @@ fn caps_read_as_people_type_them() {
             "role = 'client'\nforward = '1=a:1'\npath = 'lte, Metered, cap={text}, reset-day=31'"
         );
         let settings = parse(file.as_bytes())?;
-        assert_same(toml::to_string(&settings)?, &settings);
-        anyhow::Ok(settings.path[0].cap.map(|cap| cap.0))
+        assert_same(settings.to_string(), &settings);
+        let RoleSettings::Client(client) = settings.role else {
+            unreachable!()
+        };
+        anyhow::Ok(client.uplinks[0].cap.map(|cap| cap.0))
     };
     for (text, megabytes) in [
         ("20GB", 20_000),

@@ -31,6 +31,11 @@ impl Uplink {
         WildMatch::new(self.spec.interface()).matches(interface)
     }
 
+    /// Whether it should see as little idle traffic as possible.
+    pub fn is_spared(&self) -> bool {
+        self.spec.is_metered() || self.spec.is_backup()
+    }
+
     pub fn costs_by_the_byte(&self) -> bool {
         self.spec.is_metered() || self.cap.is_some()
     }

@@ -3,15 +3,13 @@
 use std::{
     fmt::{self, Display},
     net::{IpAddr, Ipv4Addr, SocketAddr},
-    path::PathBuf,
     str::FromStr,
 };
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::spelling::optional_list;
-use crate::net::{Destination, Port, Ports};
+use crate::net::{Destination, Port};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
@@ -151,8 +149,12 @@ impl FromStr for Range {
     }
 }
 
+pub(super) fn networks(ranges: &[Range]) -> Vec<IpNet> {
+    ranges.iter().map(|range| range.0).collect()
+}
+
 /// One `--forward` or `--expose`.
-#[derive(Clone, Deserialize, Serialize)]
+#[derive(Clone, PartialEq, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct Mapping {
     pub listen: LocalAddress,
@@ -174,7 +176,7 @@ impl FromStr for Mapping {
 }
 
 /// One `--publish`.
-#[derive(Clone, Deserialize, Serialize)]
+#[derive(Clone, PartialEq, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct Publish {
     pub port: Port,
@@ -195,20 +197,115 @@ impl FromStr for Publish {
     }
 }
 
-/// One `[[client]]` of a server.
-#[derive(Clone, Deserialize, Serialize)]
-#[serde(deny_unknown_fields)]
-pub struct ClientEntry {
-    pub name: String,
-    pub key_file: PathBuf,
-    /// In place of the server's.
-    #[serde(default, deserialize_with = "optional_list")]
-    pub allow: Option<Vec<Range>>,
-    #[serde(default, skip_serializing_if = "Ports::is_empty")]
-    pub ports: Ports,
-    pub max_connections: Option<usize>,
-    /// In MiB.
-    pub max_memory: Option<usize>,
+/// Something that the daemon listens for.
+#[derive(Clone, PartialEq)]
+pub enum Service {
+    Forward(Mapping),
+    ForwardUdp(Mapping),
+    Socks(LocalAddress),
+    HttpProxy(LocalAddress),
+    /// `--transparent`, whichever LANs that names.
+    Transparent,
+    TransparentHost,
+    Publish(Publish),
+    Expose(Mapping),
+    Tunnel(LocalAddress),
+    Admin(LocalAddress),
+}
+
+impl Service {
+    /// Its flag, without the dashes.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Forward(_) => "forward",
+            Self::ForwardUdp(_) => "forward-udp",
+            Self::Socks(_) => "socks",
+            Self::HttpProxy(_) => "http-proxy",
+            Self::Transparent => "transparent",
+            Self::TransparentHost => "transparent-host",
+            Self::Publish(_) => "publish",
+            Self::Expose(_) => "expose",
+            Self::Tunnel(_) => "listen",
+            Self::Admin(_) => "admin",
+        }
+    }
+
+    /// Where it listens, if that is on this host.
+    pub fn address(&self) -> Option<LocalAddress> {
+        match *self {
+            Self::Forward(ref it) | Self::ForwardUdp(ref it) | Self::Expose(ref it) => {
+                Some(it.listen)
+            }
+            Self::Socks(at) | Self::HttpProxy(at) | Self::Tunnel(at) | Self::Admin(at) => Some(at),
+            Self::Transparent | Self::TransparentHost | Self::Publish(_) => None,
+        }
+    }
+}
+
+/// The limit on what is sent twice to save time.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Duplicates {
+    #[default]
+    Auto,
+    Percent(u8),
+}
+
+impl Duplicates {
+    pub fn share(self) -> Option<f64> {
+        match self {
+            Self::Auto => None,
+            Self::Percent(percent) => Some(f64::from(percent) / 100.0),
+        }
+    }
+}
+
+impl Serialize for Duplicates {
+    fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        match *self {
+            Self::Auto => out.collect_str(self),
+            Self::Percent(percent) => out.serialize_u8(percent),
+        }
+    }
+}
+
+impl FromStr for Duplicates {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.parse() {
+            Ok(percent) => Ok(Self::Percent(percent)),
+            Err(_) if text.eq_ignore_ascii_case("auto") => Ok(Self::Auto),
+            Err(_) => Err(format!("{text:?} is not a percentage from 0 to 100")),
+        }
+    }
+}
+
+impl Display for Duplicates {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Auto => f.write_str("auto"),
+            Self::Percent(percent) => percent.fmt(f),
+        }
+    }
+}
+
+/// In lower case, and without a final dot.
+#[derive(Clone, PartialEq)]
+pub struct HostName(pub String);
+
+impl FromStr for HostName {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let name = text.trim_end_matches('.').to_ascii_lowercase();
+        let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+        match (1..=253).contains(&name.len()) && name.chars().all(is_allowed) {
+            true => Ok(Self(name)),
+            false => Err(format!(
+                "{text:?} is not a host's name such as router.lan, without a port"
+            )),
+        }
+    }
 }
 
 macro_rules! display_inner {
@@ -220,4 +317,4 @@ macro_rules! display_inner {
         }
     )*};
 }
-display_inner!(LocalAddress, Announced, Range);
+display_inner!(LocalAddress, Announced, Range, HostName);

@@ -1,92 +1,95 @@
-//! The tunnel's keys: read from their files at the start, and again on SIGHUP.
+//! The tunnel's keys: read from their files at the start, and again at each reload.
 
-use std::{collections::HashMap, os::unix::fs::PermissionsExt, path::Path, sync::Arc};
+use std::{collections::HashMap, fs, io, os::unix::fs::PermissionsExt, path::Path};
 
-use anyhow::{Context, Result, bail};
-use tokio::sync::watch;
-use tracing::{info, warn};
+use anyhow::{Error, Result, anyhow, ensure};
+use tracing::warn;
 
 use crate::{
-    config::{Range, Settings},
-    tunnel::{Accounts, Grant, key::Key},
+    config::{ClientSettings, Grant, RoleSettings, ServerSettings, Settings},
+    net::Destination,
+    tunnel::{Accounts, key::Key},
 };
 
-pub enum Keys {
-    None,
-    Client(watch::Sender<Key>),
-    Server(Arc<Accounts>),
-}
-
-/// What the key files held, and what each key may do at a server.
-pub struct KeyFiles(Vec<(Key, Grant)>);
-
-impl KeyFiles {
-    pub fn read(settings: &Settings) -> Result<Self> {
-        let networks = |ranges: &[Range]| ranges.iter().map(|range| range.0).collect();
-        let common = Grant {
-            name: None,
-            allow: networks(&settings.allow),
-            announced: settings
-                .announce
-                .iter()
-                .map(|address| address.0.ip())
-                .collect(),
-            ports: settings.ports.clone().unwrap_or_default(),
-            max_connections: None,
-            max_memory: None,
-        };
-        let mut files = Vec::from_iter(settings.key_file.iter().map(|file| (file, common.clone())));
-        files.extend(settings.client.iter().map(|client| {
-            let grant = Grant {
-                name: Some(client.name.clone()),
-                allow: networks(client.allow.as_ref().unwrap_or(&settings.allow)),
-                ports: client.ports.clone(),
-                max_connections: client.max_connections,
-                max_memory: client.max_memory.map(|mib| (mib << 20) / settings.workers),
-                ..common.clone()
-            };
-            (&client.key_file, grant)
-        }));
-
-        let (mut keys, mut seen) = (Vec::new(), HashMap::new());
-        for (file, grant) in files {
-            let key = load(file);
-            let key = match &grant.name {
-                Some(name) => key.with_context(|| format!("client {name:?}"))?,
-                None => key?,
-            };
-            if let Some(other) = seen.insert(key.id(), file) {
-                let (other, file) = (other.display(), file.display());
-                bail!("{other} and {file} hold the same key; each client needs its own");
-            }
-            keys.push((key, grant));
-        }
-        Ok(Self(keys))
+/// Whether a daemon could start with these key files.
+pub fn check_keys(settings: &Settings) -> Result<()> {
+    match &settings.role {
+        RoleSettings::Client(client) => of_servers(client).map(drop),
+        RoleSettings::Server(server) => of_all_clients(server).map(drop),
     }
 }
 
-impl Keys {
-    pub fn new(settings: &Settings, KeyFiles(mut keys): KeyFiles) -> Self {
-        if settings.listen.is_some() {
-            let accounts = Accounts::default();
-            accounts.replace(keys);
-            return Self::Server(accounts.into());
-        }
-        keys.pop()
-            .map_or(Self::None, |(key, _)| Self::Client(watch::Sender::new(key)))
+pub fn of_servers(settings: &ClientSettings) -> Result<Vec<(Destination, Key)>> {
+    let servers = settings.servers.iter();
+    servers
+        .map(|it| Ok((it.address.clone(), load(&it.key_file)?)))
+        .collect()
+}
+
+/// For a start, at which every key file must be right.
+pub fn of_all_clients(settings: &ServerSettings) -> Result<Vec<(Key, Grant)>> {
+    ensure!(
+        !settings.has_tunnel() || !settings.grants.is_empty(),
+        "the tunnel needs a key: give --key-file, or in a config file `key_file` or a [[client]]"
+    );
+    let (keys, problems) = of_clients(&settings.grants, &[]);
+    problems.into_iter().next().map_or(Ok(keys), Err)
+}
+
+/// What a running server accepts now.
+pub fn in_use(accounts: &Accounts) -> Vec<(Key, Grant)> {
+    let all = accounts.all();
+    all.iter()
+        .filter_map(|it| Some((it.key.clone(), it.grant(Grant::clone)?)))
+        .collect()
+}
+
+/// Each client stands or falls alone. One whose file is gone or empty is left out, and one whose file
+/// is damaged keeps the key that it had `before`.
+pub fn of_clients(grants: &[Grant], before: &[(Key, Grant)]) -> (Vec<(Key, Grant)>, Vec<Error>) {
+    let before: HashMap<_, _> = before
+        .iter()
+        .map(|(key, grant)| (&grant.key_file, key))
+        .collect();
+    let (mut keys, mut problems) = (Vec::new(), Vec::new());
+    for grant in grants {
+        let file = &grant.key_file;
+        let key = load(file).map(Some).unwrap_or_else(|problem| {
+            problems.push(match grant.is_shared {
+                true => problem,
+                false => problem.context(format!("client {:?}", grant.name)),
+            });
+            before
+                .get(file)
+                .filter(|_| !is_withdrawn(file))
+                .map(|&key| key.clone())
+        });
+        keys.extend(key.map(|key| (key, grant.clone())));
     }
 
-    pub fn replace(&self, KeyFiles(mut keys): KeyFiles) {
-        match self {
-            Self::None => {}
-            Self::Server(accounts) => accounts.replace(keys),
-            Self::Client(current) => {
-                if let Some((key, _)) = keys.pop().filter(|(key, _)| *key != *current.borrow()) {
-                    info!("the key has changed: connections made with the old one are reset");
-                    current.send_replace(key);
-                }
-            }
+    // Of two that hold one key, it stays with the one that had it.
+    let mut order = Vec::from_iter(0..keys.len());
+    order.sort_by_key(|&index| before.get(&keys[index].1.key_file) != Some(&&keys[index].0));
+    let mut holders = HashMap::new();
+    for index in order {
+        let (key, grant) = &keys[index];
+        let first = *holders.entry(key.id()).or_insert(index);
+        if first != index {
+            let (first, second) = (keys[first].1.key_file.display(), grant.key_file.display());
+            problems.push(anyhow!(
+                "{first} and {second} hold the same key; each client needs its own"
+            ));
         }
+    }
+    let numbered = keys.into_iter().enumerate();
+    let kept = numbered.filter(|(index, (key, _))| holders[&key.id()] == *index);
+    (kept.map(|(_, entry)| entry).collect(), problems)
+}
+
+fn is_withdrawn(file: &Path) -> bool {
+    match fs::metadata(file) {
+        Ok(file) => file.len() <= "\r\n".len() as u64,
+        Err(error) => error.kind() == io::ErrorKind::NotFound,
     }
 }
 

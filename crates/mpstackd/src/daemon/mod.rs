@@ -2,105 +2,176 @@
 
 mod keys;
 mod links;
+mod roles;
 mod services;
 mod signals;
 
-use std::{
-    io::Write,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::{io::Write, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
-use mpstack::{Options, Stack};
 use tokio::{
     runtime,
-    sync::watch,
+    sync::mpsc,
+    task::JoinSet,
     time::{Instant, sleep},
 };
 use tracing::{error, info, warn};
 
 use crate::{
-    config::{self, Role, Settings},
+    admin::{self, Reload, Source},
+    config::{self, Settings},
     log,
     shared::Shared,
-    usage::Usage,
 };
-pub use keys::KeyFiles;
-use keys::Keys;
+pub use keys::check_keys;
+pub use roles::Running;
 use services::Services;
 use signals::{Signals, Stop};
 
-/// Descriptors for listeners, devices, the resolver and admin requests.
-const SPARE_DESCRIPTORS: u64 = 128;
-/// Room in the stack for connections that relay nothing: warm, in their handshake or closing.
-const SPARE_CONNECTIONS: usize = 16_384;
+struct Daemon {
+    shared: Arc<Shared>,
+    role: Running,
+    source: Arc<Source>,
+    services: Services,
+    /// Those of the start.
+    settings: Settings,
+    config: Option<PathBuf>,
+}
 
-/// Runs until a signal says to stop. `config` is the file that SIGHUP reads again.
+/// Runs until a signal says to stop. `config` is the file that a reload reads again.
 pub fn run(settings: Settings, config: Option<PathBuf>) -> Result<()> {
-    log::init(settings.log_level);
-    let mut runtime = match settings.workers {
+    log::init(settings.common.log_level);
+    let mut runtime = match settings.common.workers {
         1 => runtime::Builder::new_current_thread(),
         _ => runtime::Builder::new_multi_thread(),
     };
     let runtime = runtime
-        .worker_threads(settings.workers)
+        .worker_threads(settings.common.workers)
         .enable_all()
         .build()?;
-    let outcome = runtime.block_on(start_and_serve(settings, config.as_deref()));
+    let config = config.map(std::path::absolute).transpose()?;
+    let outcome = runtime.block_on(start_and_serve(settings, config));
     // A name lookup that hangs must not hold up the exit.
     runtime.shutdown_timeout(Duration::from_millis(200));
     outcome
 }
 
-async fn start_and_serve(settings: Settings, config: Option<&Path>) -> Result<()> {
+async fn start_and_serve(settings: Settings, config: Option<PathBuf>) -> Result<()> {
     // Caught before the host is touched, so that a signal during start-up still restores it.
     let mut signals = Signals::new().context("cannot catch signals")?;
-    let keys = Keys::new(&settings, KeyFiles::read(&settings)?);
-    let usage = Usage::open(&settings)?;
-    let limit = connection_limit(settings.max_connections);
-    let shared = Shared::new(build_stack(&settings, &usage, limit).await?, limit);
-    let settings = watch::Sender::new(settings);
-
-    let caps = tokio::spawn(
-        usage
-            .clone()
-            .enforce(shared.stack.clone(), settings.subscribe()),
-    );
-
-    let served = async {
-        let mut services = Services::start(&shared, settings.subscribe(), &keys, &usage).await?;
-        // Whoever started us may have closed stdout, which is no reason to stop.
-        writeln!(std::io::stdout(), "ready {}", services.describe()).ok();
-        loop {
-            tokio::select! {
-                () = signals.stop.recv() => break,
-                _ = signals.reload.recv() => match reload(&shared.stack, &settings, &keys, &usage, config).await {
-                    Ok(what) => info!("reloaded {what}"),
-                    Err(cause) => error!("keeping the old settings: {cause:#}"),
-                },
-                cause = shared.stack.failed() => return Err(anyhow!(cause).context("the stack failed")),
-            }
-        }
-        shared.start_draining();
-        services.stop_accepting().await;
-        let grace = Duration::from_secs(settings.borrow().drain.into());
-        Ok(drain(&shared, grace, &mut signals.stop).await)
+    let (shared, role) = Running::start(&settings).await?;
+    let source = Source::new(shared.clone(), role.clone(), config.clone());
+    let mut daemon = Daemon {
+        services: Services::new(shared.clone(), role.clone(), source.clone()),
+        shared: shared.clone(),
+        role,
+        source,
+        settings,
+        config,
     };
-    let served: Result<Duration> = served.await;
+
+    let served = daemon.serve(&mut signals).await;
     let grace = *served.as_ref().unwrap_or(&Duration::ZERO);
     let restored = tokio::select! {
         restored = shared.stack.shutdown(grace) => restored,
         () = signals.stop.recv() => shared.stack.shutdown(Duration::ZERO).await,
     };
-    caps.abort();
-    if let Err(cause) = usage
-        .count(&settings.borrow().path)
-        .and_then(|_| usage.save())
-    {
+    if let Err(cause) = daemon.role.save() {
         error!("{cause:#}");
     }
     served.and(restored.context("cannot restore the host's network settings"))
+}
+
+impl Daemon {
+    /// Returns how long the stack may take to deliver what finished connections left in its buffers.
+    async fn serve(&mut self, signals: &mut Signals) -> Result<Duration> {
+        if let Some(problem) = self
+            .services
+            .apply(self.settings.services())
+            .await
+            .into_iter()
+            .next()
+        {
+            return Err(problem);
+        }
+        let (asker, mut reloads) = mpsc::channel(1);
+        let control = admin::control::listen().context("cannot open the control socket")?;
+        tokio::spawn(admin::control::serve(control, self.source.clone(), asker));
+        tokio::spawn(self.source.clone().keep_history());
+        let uplinks = self.shared.stack.watch_uplinks();
+        let link_log = JoinSet::from_iter([links::log_changes(uplinks, self.source.clone())]);
+        // Whoever started us may have closed stdout, which is no reason to stop.
+        writeln!(
+            std::io::stdout(),
+            "ready {}",
+            self.services.describe().join(" ")
+        )
+        .ok();
+        loop {
+            tokio::select! {
+                () = signals.stop.recv() => break,
+                _ = signals.reload.recv() => drop(self.reload().await),
+                Some(reply) = reloads.recv() => drop(reply.send(self.reload().await)),
+                cause = self.shared.stack.failed() => return Err(anyhow!(cause).context("the stack failed")),
+            }
+        }
+        drop((link_log, reloads));
+        self.shared.start_draining();
+        self.services.stop_accepting().await;
+        let grace = Duration::from_secs(self.shared.settings().drain.into());
+        Ok(drain(&self.shared, grace, &mut signals.stop).await)
+    }
+
+    /// Reads the key files again, and the config file if there is one.
+    async fn reload(&mut self) -> Reload {
+        let mut outcome = Reload {
+            problems: Vec::new(),
+            ..self.source.last_reload()
+        };
+        let applied = async {
+            let new =
+                (self.config.as_deref()).map_or_else(|| Ok(self.settings.clone()), config::load)?;
+            anyhow::Ok((self.role.apply(&self.shared, &new).await?, new))
+        };
+        let problems = match applied.await {
+            Ok((mut problems, new)) => {
+                let services = self.settings.services_after_reload(&new);
+                problems.extend(self.services.apply(&services).await);
+                outcome.needs_restart = self.settings.waiting_for_restart(&new);
+                for key in &outcome.needs_restart {
+                    warn!("the change to `{key}` takes effect at the next start");
+                }
+                info!(
+                    "reloaded the {}",
+                    if self.config.is_some() {
+                        "settings and keys"
+                    } else {
+                        "key"
+                    }
+                );
+                problems
+            }
+            Err(cause) => {
+                let mut problems = vec![cause.context("keeping the old settings")];
+                problems.extend(
+                    self.config
+                        .iter()
+                        .flat_map(|file| self.role.revoke_removed(file)),
+                );
+                problems
+            }
+        };
+        outcome.problems = problems
+            .iter()
+            .map(|problem| format!("{problem:#}"))
+            .collect();
+        outcome
+            .problems
+            .iter()
+            .for_each(|problem| error!("{problem}"));
+        self.source.set_last_reload(outcome.clone());
+        outcome
+    }
 }
 
 /// Waits for the open connections, unless a second signal comes. Returns how long the stack may
@@ -109,103 +180,13 @@ async fn drain(shared: &Shared, grace: Duration, stop: &mut Stop) -> Duration {
     let deadline = Instant::now() + grace;
     info!(
         "stopping; {} open connections get {grace:?} to finish",
-        shared.open_connections()
+        shared.connections.taken()
     );
-    while shared.open_connections() > 0 && Instant::now() < deadline {
+    while shared.connections.taken() > 0 && Instant::now() < deadline {
         tokio::select! {
             () = sleep(Duration::from_millis(20)) => {}
             () = stop.recv() => return Duration::ZERO,
         }
     }
     deadline - Instant::now()
-}
-
-/// Returns what it read again. Everything is read before anything changes.
-async fn reload(
-    stack: &Stack,
-    settings: &watch::Sender<Settings>,
-    keys: &Keys,
-    usage: &Usage,
-    config: Option<&Path>,
-) -> Result<&'static str> {
-    let what = match (config, keys) {
-        (None, Keys::None) => anyhow::bail!("there is no config file or key file to reload"),
-        (None, _) => "the key",
-        (Some(_), Keys::None) => "the paths and the scheduler",
-        (Some(_), Keys::Client(_)) => "the paths, the scheduler and the key",
-        (Some(_), Keys::Server(_)) => "the clients, their keys and the scheduler",
-    };
-    let old = settings.borrow().clone();
-    let new = config.map_or_else(|| Ok(old.clone()), config::load)?;
-    anyhow::ensure!(
-        new.role == old.role,
-        "the role cannot change without a restart"
-    );
-    let applied = Settings {
-        key_file: new.key_file.clone(),
-        client: new.client.clone(),
-        allow: new.allow.clone(),
-        ports: new.ports.clone(),
-        path: new.path.clone(),
-        scheduler: new.scheduler,
-        duplicates: new.duplicates,
-        ..old.clone()
-    };
-    let key_files = KeyFiles::read(&applied)?;
-
-    if config.is_some() && old.role == Some(Role::Client) {
-        usage.count(&new.path)?;
-        stack.set_paths(usage.usable(&new.path)).await?;
-    }
-    // Setting the same scheduler again would make every connection forget what it has learnt.
-    if (new.scheduler, new.duplicates) != (old.scheduler, old.duplicates) {
-        stack.set_scheduler(new.scheduler_factory());
-    }
-    keys.replace(key_files);
-    for key in applied.differences(&new) {
-        warn!("the change to `{key}` takes effect at the next start");
-    }
-    settings.send_replace(applied);
-    Ok(what)
-}
-
-async fn build_stack(settings: &Settings, usage: &Usage, limit: usize) -> Result<Stack> {
-    let options = Options::default()
-        .scheduler(settings.scheduler_factory())
-        .congestion_control(settings.cc)
-        .checksum(settings.checksum.0)
-        .max_subflows(settings.max_subflows)
-        .timeout(Duration::from_secs(settings.timeout.into()));
-    let builder = Stack::builder()
-        .carrier(settings.carrier)
-        .offload(settings.offload.0)
-        .workers(settings.workers)
-        .accept_only(settings.role == Some(Role::Server))
-        .allow_absent_paths(settings.allow_absent_paths)
-        .deny_initial_joins(settings.deny_initial_joins)
-        .max_connections(limit + SPARE_CONNECTIONS)
-        .max_memory(settings.max_memory << 20)
-        .options(options);
-    let builder = usage
-        .usable(&settings.path)
-        .into_iter()
-        .fold(builder, |builder, path| builder.path(path));
-    let builder = settings
-        .announce
-        .iter()
-        .fold(builder, |builder, address| builder.announce(address.0));
-    Ok(builder.build().await?)
-}
-
-/// Raises the descriptor limit as far as it goes, and keeps the connections within it: past it they
-/// would wait in the backlog instead of being refused.
-fn connection_limit(wanted: usize) -> usize {
-    let Ok(descriptors) = rlimit::increase_nofile_limit(u64::MAX) else {
-        return wanted;
-    };
-    let possible = descriptors.saturating_sub(SPARE_DESCRIPTORS).max(1);
-    if possible < wanted as u64 {
-        info!("at most {possible} connections, as the hard limit on open files is {descriptors}");
-    }
-    possible.min(wanted as u64) as usize
 }

@@ -1,17 +1,17 @@
-//! Opens the listeners that the settings ask for.
+//! Keeps open the listeners that the settings ask for, and no others.
 
 use std::{net::SocketAddr, sync::Arc};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Error, Result, bail};
 use mpstack::{Group, Listener};
-use tokio::{net::TcpListener, sync::watch, task::JoinSet};
+use tokio::{net::TcpListener, task::JoinSet};
 use tracing::warn;
 
-use super::{Keys, links};
+use super::Running;
 use crate::{
-    admin,
-    config::{LocalAddress, Mapping, Settings},
-    datagrams::{self, Gateway, Switch, forward},
+    admin::{self, Source},
+    config::{LocalAddress, Mapping, Service},
+    datagrams::{self, forward},
     ingress::{
         Exit, http_proxy, plain,
         publish::Publisher,
@@ -20,223 +20,228 @@ use crate::{
     },
     net::{Groups, tcp},
     shared::Shared,
-    tunnel::{Client, Server},
-    usage::Usage,
+    tunnel::Server,
 };
 
 pub struct Services {
     shared: Arc<Shared>,
-    /// The tasks that accept connections to relay. The admin port outlasts them.
-    accepting: JoinSet<()>,
-    /// `name=address` for each.
-    listening: Vec<String>,
+    role: Running,
+    source: Arc<Source>,
+    open: Vec<Open>,
+    /// The congestion groups of `--forward` and of `--expose`.
+    forwarded: Group,
+    exposed: Arc<Groups<std::net::IpAddr>>,
+}
+
+/// A service that accepts. The connections that it has accepted outlast it.
+struct Open {
+    service: Service,
+    /// With the port that was picked for it.
+    address: Option<SocketAddr>,
+    publisher: Option<Arc<Publisher>>,
+    task: JoinSet<()>,
 }
 
 impl Services {
-    pub async fn start(
-        shared: &Arc<Shared>,
-        live: watch::Receiver<Settings>,
-        keys: &Keys,
-        usage: &Arc<Usage>,
-    ) -> Result<Self> {
-        let settings = live.borrow().clone();
-        let mut services = Self {
-            shared: shared.clone(),
-            accepting: JoinSet::new(),
-            listening: Vec::new(),
-        };
+    pub fn new(shared: Arc<Shared>, role: Running, source: Arc<Source>) -> Self {
+        Self {
+            shared,
+            role,
+            source,
+            open: Vec::new(),
+            forwarded: Group::new(),
+            exposed: Groups::new().into(),
+        }
+    }
 
-        let (forwarded, exposed) = (Group::new(), Arc::new(Groups::new()));
-        for mapping in &settings.forward {
-            let listener = services.listen_tcp("forward", mapping.listen)?;
-            services.accepting.spawn(plain::forward(
-                shared.clone(),
-                listener,
-                mapping.to.clone(),
-                forwarded.clone(),
-            ));
+    /// Leaves alone those that stay, and returns why any could not be opened.
+    pub async fn apply(&mut self, wanted: &[Service]) -> Vec<Error> {
+        let mut old = std::mem::take(&mut self.open);
+        let keep = |service: &Service| {
+            let index = old.iter().position(|open| open.service == *service)?;
+            Some(old.remove(index))
+        };
+        let kept: Vec<_> = wanted.iter().map(keep).collect();
+        // A new one may need the address of an old one.
+        for open in &mut old {
+            open.task.shutdown().await;
         }
-        for mapping in &settings.expose {
-            let listener = services.listen_multipath("expose", mapping.listen).await?;
-            services.accepting.spawn(plain::expose(
-                shared.clone(),
-                listener,
-                mapping.to.clone(),
-                exposed.clone(),
-            ));
+        let mut problems = Vec::new();
+        for (service, kept) in wanted.iter().zip(kept) {
+            let open = match kept {
+                Some(open) => Ok(open),
+                None => self.start(service).await,
+            };
+            match open {
+                Ok(open) => self.open.push(open),
+                Err(problem) => {
+                    problems.push(problem);
+                    // What it was to replace is better than nothing.
+                    let replaced = old
+                        .iter()
+                        .position(|it| it.service.name() == service.name());
+                    if let Some(index) = replaced {
+                        let reopened = self.start(&old.remove(index).service).await;
+                        self.open.extend(reopened);
+                    }
+                }
+            }
         }
-        let paths = admin::Paths::new(shared.clone(), live.clone(), usage.clone());
-        let mut source = admin::Source::new(shared.clone(), live, paths);
-        if let (Some(address), Keys::Server(accounts)) = (settings.listen, keys) {
-            let listener = services.listen_multipath("listen", address).await?;
-            let gateway = open_gateway(shared, &settings, &listener).await;
-            if address.0.ip().is_loopback() {
-                warn!(
-                    "the tunnel listens on {address}, which no other host can reach; for all addresses, give [::]:{}",
-                    address.0.port()
+        let publishers = self.open.iter().filter_map(|open| open.publisher.clone());
+        self.source
+            .set_services(self.describe(), publishers.collect());
+        problems
+    }
+
+    /// `name=address` for each.
+    pub fn describe(&self) -> Vec<String> {
+        let describe = |Open {
+                            service, address, ..
+                        }: &Open| match (service, &self.role) {
+            (Service::Publish(_), _) => None,
+            (Service::Transparent, Running::Client { settings, .. }) => Some(format!(
+                "transparent={}",
+                settings.borrow().transparent.join(",")
+            )),
+            _ => Some(address.map_or(service.name().into(), |at| {
+                format!("{}={at}", service.name())
+            })),
+        };
+        self.open.iter().filter_map(describe).collect()
+    }
+
+    /// The admin port outlasts the others.
+    pub async fn stop_accepting(&mut self) {
+        let all = self.open.iter().map(|open| open.service.clone());
+        let admin: Vec<_> = all.filter(|it| matches!(it, Service::Admin(_))).collect();
+        self.apply(&admin).await;
+    }
+
+    async fn start(&self, service: &Service) -> Result<Open> {
+        let mut open = Open {
+            service: service.clone(),
+            address: None,
+            publisher: None,
+            task: JoinSet::new(),
+        };
+        let shared = self.shared.clone();
+        match (service.clone(), &self.role) {
+            (Service::Admin(address), _) => {
+                let listener = open.listen_tcp(address)?;
+                open.task.spawn(admin::serve(listener, self.source.clone()));
+            }
+            (Service::Forward(Mapping { listen, to }), _) => {
+                let listener = open.listen_tcp(listen)?;
+                open.task
+                    .spawn(plain::forward(shared, listener, to, self.forwarded.clone()));
+            }
+            (Service::Expose(Mapping { listen, to }), _) => {
+                let listener = open.listen_multipath(&shared, listen).await?;
+                open.task
+                    .spawn(plain::expose(shared, listener, to, self.exposed.clone()));
+            }
+            (Service::Tunnel(address), Running::Server { settings, accounts }) => {
+                let listener = open.listen_multipath(&shared, address).await?;
+                if address.0.ip().is_loopback() {
+                    warn!(
+                        "the tunnel listens on {address}, which no other host can reach; for all addresses, give [::]:{}",
+                        address.0.port()
+                    );
+                }
+                open.task.spawn(
+                    Server::start(shared, accounts.clone(), listener, settings.subscribe()).await,
                 );
             }
-            services.accepting.spawn(Server::run(
-                shared.clone(),
-                accounts.clone(),
-                listener,
-                gateway,
-            ));
-            source.accounts = Some(accounts.clone());
+            (_, Running::Client { exit, .. }) => open.lead_to(exit.clone()).await?,
+            _ => bail!("a server has no --{}", service.name()),
         }
-        if let Keys::Client(key) = keys {
-            let client = Client::start(shared.clone(), &settings, key.subscribe())?;
-            let switch = Switch::new(shared.datagrams.clone());
-            source.datagrams = Some(switch.clone());
-            let exit = Exit::new(
-                client.clone(),
-                settings.when_down.unwrap_or_default(),
-                switch,
-            );
-            tokio::spawn(exit.clone().route_datagrams());
-            tokio::spawn(exit.clone().log_changes());
-            services.start_proxies(&settings, &exit).await?;
-            for spec in &settings.publish {
-                let publisher = Publisher::new(spec.clone());
-                source.publishers.push(publisher.clone());
-                services
-                    .accepting
-                    .spawn(publisher.serve(shared.clone(), client.clone()));
+        Ok(open)
+    }
+}
+
+impl Open {
+    /// Starts a way into the tunnel.
+    async fn lead_to(&mut self, exit: Arc<Exit>) -> Result<()> {
+        let shared = exit.shared.clone();
+        match self.service.clone() {
+            Service::Socks(address) => {
+                let listener = self.listen_tcp(address)?;
+                self.task.spawn(socks::serve(shared, listener, exit));
             }
-            source.tunnel = Some(client);
-        }
-        let source = Arc::new(source);
-        services.accepting.spawn(links::log_changes(
-            shared.stack.watch_uplinks(),
-            source.clone(),
-        ));
-        if let Some(address) = settings.admin {
-            let listener = services.listen_tcp("admin", address)?;
-            match admin::speedtest::listen(listener.local_addr()?) {
-                Ok(local) => drop(
-                    services
-                        .accepting
-                        .spawn(admin::speedtest::serve(local, source.clone())),
-                ),
-                Err(cause) => warn!("`mpstackd speedtest` cannot reach this daemon: {cause}"),
+            Service::HttpProxy(address) => {
+                let listener = self.listen_tcp(address)?;
+                self.task.spawn(http_proxy::serve(shared, listener, exit));
             }
-            tokio::spawn(source.clone().keep_history());
-            tokio::spawn(admin::serve(listener, source));
-        }
-        Ok(services)
-    }
-
-    pub fn describe(&self) -> String {
-        self.listening.join(" ")
-    }
-
-    pub async fn stop_accepting(&mut self) {
-        self.accepting.shutdown().await;
-    }
-
-    async fn start_proxies(&mut self, settings: &Settings, exit: &Arc<Exit>) -> Result<()> {
-        if let Some(address) = settings.socks {
-            let listener = self.listen_tcp("socks", address)?;
-            self.accepting
-                .spawn(socks::serve(self.shared.clone(), listener, exit.clone()));
-        }
-        if let Some(address) = settings.http_proxy {
-            let listener = self.listen_tcp("http-proxy", address)?;
-            self.accepting.spawn(http_proxy::serve(
-                self.shared.clone(),
-                listener,
-                exit.clone(),
-            ));
-        }
-        if !settings.transparent.is_empty() {
-            let lans = settings.transparent.join(",");
-            for uplink in self.shared.stack.uplinks() {
-                if settings.transparent.contains(&uplink.name) {
+            Service::Transparent => {
+                let lans = exit.settings.borrow().transparent.clone();
+                for uplink in shared
+                    .stack
+                    .uplinks()
+                    .iter()
+                    .filter(|it| lans.contains(&it.name))
+                {
                     warn!(
                         "{:?} is an uplink, and --transparent takes a LAN: whoever reaches it can use the tunnel",
                         uplink.name
                     );
                 }
+                let transparent = Transparent::start(exit, Origin::Lan).await;
+                let cannot = || format!("cannot take over traffic from {:?}", lans.join(","));
+                self.task.spawn(transparent.with_context(cannot)?.serve());
             }
-            let transparent =
-                Transparent::start(self.shared.clone(), exit.clone(), settings, Origin::Lan).await;
-            let transparent =
-                transparent.with_context(|| format!("cannot take over traffic from {lans:?}"))?;
-            self.listening.push(format!("transparent={lans}"));
-            self.accepting.spawn(transparent.serve());
-        }
-        if settings.transparent_host {
-            let transparent = Transparent::start(
-                self.shared.clone(),
-                exit.clone(),
-                settings,
-                Origin::ThisHost,
-            )
-            .await;
-            let transparent = transparent.context("cannot take over this host's traffic")?;
-            self.listening.push("transparent-host".into());
-            self.accepting.spawn(transparent.serve());
-        }
-        for Mapping { listen, to } in &settings.forward_udp {
-            let socket =
-                datagrams::bind(listen.0).with_context(|| cannot_listen("forward-udp", *listen))?;
-            warn_if_public("forward-udp", *listen);
-            self.note("forward-udp", socket.local_addr()?);
-            exit.datagrams.demand();
-            let (switch, to) = (exit.datagrams.clone(), to.clone().into());
-            self.accepting
-                .spawn(async move { match forward::serve(&switch, socket, to).await {} });
+            Service::TransparentHost => {
+                let transparent = Transparent::start(exit, Origin::ThisHost).await;
+                self.task.spawn(
+                    transparent
+                        .context("cannot take over this host's traffic")?
+                        .serve(),
+                );
+            }
+            Service::ForwardUdp(Mapping { listen, to }) => {
+                let socket =
+                    datagrams::bind(listen.0).with_context(|| self.cannot_listen(listen))?;
+                self.note_open_door(socket.local_addr()?);
+                self.task.spawn(async move {
+                    match forward::serve(&exit.datagrams, socket, to.into()).await {}
+                });
+            }
+            Service::Publish(spec) => {
+                let publisher = self.publisher.insert(Publisher::new(spec, exit));
+                self.task.spawn(publisher.clone().serve());
+            }
+            other => bail!("a client has no --{}", other.name()),
         }
         Ok(())
     }
 
-    fn listen_tcp(&mut self, name: &str, address: LocalAddress) -> Result<TcpListener> {
-        let listener = tcp::listen(address.0).with_context(|| cannot_listen(name, address))?;
-        warn_if_public(name, address);
-        self.note(name, listener.local_addr()?);
+    fn listen_tcp(&mut self, address: LocalAddress) -> Result<TcpListener> {
+        let listener = tcp::listen(address.0).with_context(|| self.cannot_listen(address))?;
+        self.note_open_door(listener.local_addr()?);
         Ok(listener)
     }
 
     /// Its connections get a group once their client is known.
-    async fn listen_multipath(&mut self, name: &str, address: LocalAddress) -> Result<Listener> {
-        let options = self.shared.stack.options().group_pending(true);
-        let listener = self.shared.stack.listen_with(address.0, options).await;
-        let listener = listener.with_context(|| cannot_listen(name, address))?;
-        self.note(name, listener.local_addr());
+    async fn listen_multipath(
+        &mut self,
+        shared: &Shared,
+        address: LocalAddress,
+    ) -> Result<Listener> {
+        let options = shared.stack.options().group_pending(true);
+        let listener = shared.stack.listen_with(address.0, options).await;
+        let listener = listener.with_context(|| self.cannot_listen(address))?;
+        self.address = Some(listener.local_addr());
         Ok(listener)
     }
 
-    fn note(&mut self, name: &str, address: SocketAddr) {
-        self.listening.push(format!("{name}={address}"));
+    fn note_open_door(&mut self, address: SocketAddr) {
+        self.address = Some(address);
+        if !address.ip().is_loopback() {
+            let name = self.service.name();
+            warn!("{name} on {address} asks for no password: whoever can reach it can use it");
+        }
     }
-}
 
-/// `None` with `--datagrams off`.
-async fn open_gateway(
-    shared: &Shared,
-    settings: &Settings,
-    listener: &Listener,
-) -> Option<Gateway> {
-    if settings.datagrams.is_some_and(|given| !given.0) {
-        return None;
+    fn cannot_listen(&self, address: LocalAddress) -> String {
+        format!("cannot listen on {address} for --{}", self.service.name())
     }
-    let port = listener.datagram_port().await;
-    let port = port
-        .inspect_err(|error| warn!("UDP: {error}; datagrams will travel inside the tunnel's TCP"));
-    Some(Gateway::new(
-        port.ok(),
-        settings.duplicates,
-        shared.datagrams.clone(),
-        shared.limit,
-    ))
-}
-
-fn warn_if_public(name: &str, address: LocalAddress) {
-    if !address.0.ip().is_loopback() {
-        warn!("{name} on {address} asks for no password: whoever can reach it can use it");
-    }
-}
-
-fn cannot_listen(name: &str, address: LocalAddress) -> String {
-    format!("cannot listen on {address} for --{name}")
 }

@@ -25,7 +25,7 @@ use super::{
     lock,
     meter::{Meter, Watched},
 };
-use crate::{cipher::Cipher, relay::Framing, tally::Traffic};
+use crate::{cipher::Cipher, config::Duplicates, relay::Framing, tally::Traffic};
 
 /// A datagram that would wait this much longer than a round trip is dropped.
 const STALE_AFTER: Duration = Duration::from_millis(150);
@@ -36,15 +36,15 @@ const KEEPALIVE: Duration = Duration::from_secs(120);
 /// The peer is gone if this long brings no frame, not even a keepalive.
 const SILENCE: Duration = Duration::from_secs(300);
 
-/// `cipher` is the channel's. `duplicates` is the user's limit on copies, in percent.
+/// `cipher` is the channel's.
 pub fn session_options(
     options: &Options,
     cipher: Cipher,
-    duplicates: Option<u8>,
+    duplicates: Duplicates,
 ) -> SessionOptions {
     let options = SessionOptions::new(options).cipher(Arc::new(cipher));
-    match duplicates {
-        Some(percent) => options.duplicates(f64::from(percent) / 100.0),
+    match duplicates.share() {
+        Some(share) => options.duplicates(share),
         None => options,
     }
 }
@@ -87,7 +87,7 @@ impl<L: Framing> Opened<L> {
     }
 
     /// The server's end. Without a port, datagrams travel in the channel.
-    pub(super) async fn accept(
+    pub async fn accept(
         channel: L,
         port: Option<&Port>,
         options: &SessionOptions,
@@ -127,6 +127,13 @@ impl Conduit {
 
     pub fn is_on_udp(&self) -> bool {
         self.usable_session().is_some()
+    }
+
+    /// Whether the peer may send unasked, so that no link's NAT may forget the session.
+    pub fn expect_datagrams(&self, expects: bool) {
+        if let Some(Watched { session, .. }) = &self.session {
+            session.expect_datagrams(expects);
+        }
     }
 
     /// Never waits.

@@ -1,92 +1,53 @@
-//! A UDP port that leads to one destination behind the tunnel: the client's for `--forward-udp`, and
-//! the server's for `--publish`.
+//! `--forward-udp`: a UDP port that leads to one destination behind the tunnel.
 
 use std::{
+    collections::HashMap,
     convert::Infallible,
-    io,
-    net::{IpAddr, Ipv4Addr, SocketAddr},
+    net::{IpAddr, SocketAddr},
     sync::Arc,
 };
 
-use tokio::{net::UdpSocket, sync::Semaphore};
+use tokio::net::UdpSocket;
 
 use super::{
-    Batch, Meter, Opened, Switch, Way, keep_sweeping,
+    Batch, Switch, Way,
     message::{Kind, Message, Peer},
-    nat::Nat,
-    socket,
+    socket::{self, Ends},
 };
-use crate::relay::Framing;
 
-/// The sockets that one published port may take at the client. Visitors' addresses can be forged.
-const MAX_VISITORS: usize = 256;
-/// Stands for a published port's destination, which is the client's affair alone.
-const UNTOLD: Peer = Peer::Address(SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 0));
+/// All of 127.0.0.0/8 is local.
+const MAX_LOCAL_ADDRESSES: usize = 256;
 
-struct Forward(Arc<UdpSocket>);
+/// The port at one of this host's addresses.
+struct Forward {
+    socket: Arc<UdpSocket>,
+    local: Option<IpAddr>,
+}
 
 impl Way for Forward {
-    fn answer(&self, inner: SocketAddr, _: SocketAddr, message: &Message<'_>, batch: &mut Batch) {
-        batch.push(&self.0, message.payload, inner);
+    fn answer(&self, peer: SocketAddr, _: SocketAddr, message: &Message<'_>, batch: &mut Batch) {
+        if message.kind == Kind::Udp {
+            let local = self.local;
+            batch.push(&self.socket, message.payload, Ends { peer, local });
+        }
     }
 }
 
 pub async fn serve(switch: &Switch, socket: UdpSocket, to: Peer) -> Infallible {
     // What arrives meanwhile waits in the socket.
     switch.has_route().await;
-    let way = Arc::new(Forward(socket.into()));
-    let send = |inner, payload: &[u8]| {
-        switch.send(
-            &way,
-            inner,
-            &Message::new(Kind::Connected, to.clone(), payload),
-        );
+    let (socket, mut ways) = (Arc::new(socket), HashMap::new());
+    let send = |Ends { peer, local }, payload: &[u8]| {
+        let has_room = ways.len() < MAX_LOCAL_ADDRESSES || ways.contains_key(&local);
+        let local = local.filter(|_| has_room);
+        let new = || {
+            Arc::new(Forward {
+                socket: socket.clone(),
+                local,
+            })
+        };
+        let way = ways.entry(local).or_insert_with(new);
+        switch.send(way, peer, &Message::new(Kind::Udp, to.clone(), payload));
     };
-    socket::for_each(&way.0, send).await
-}
-
-/// The server's end of a published port, for as long as its channel lasts.
-pub async fn publish(
-    opened: Opened<impl Framing>,
-    socket: UdpSocket,
-    meter: Arc<Meter>,
-) -> io::Error {
-    let switch = Switch::new(meter);
-    tokio::select! {
-        error = switch.carry(opened) => error,
-        never = serve(&switch, socket, UNTOLD) => match never {},
-        never = switch.maintain() => match never {},
-    }
-}
-
-/// The client's end. Every datagram goes to `to`, whatever the server has written in it.
-pub async fn lead_to(opened: Opened<impl Framing>, to: Peer, meter: Arc<Meter>) -> io::Error {
-    let conduit = opened.conduit.clone();
-    let answer = move |flow, message: Message<'_>| {
-        if message.note.is_none() {
-            conduit.send(
-                flow,
-                Message {
-                    peer: UNTOLD,
-                    ..message
-                }
-                .encode(),
-            );
-        }
-    };
-    let sockets = Arc::new(Semaphore::new(MAX_VISITORS));
-    let nat = Nat::new(Arc::new(|_| true), answer, sockets, meter);
-    let deliver = |flow, bytes: &[u8], batch: &mut Batch| {
-        if let Some(Message { payload, .. }) = Message::decode(bytes) {
-            nat.send(
-                flow,
-                &Message::new(Kind::Connected, to.clone(), payload),
-                batch,
-            );
-        }
-    };
-    tokio::select! {
-        error = opened.run(deliver) => error,
-        never = keep_sweeping(|| nat.sweep()) => match never {},
-    }
+    socket::for_each(&socket, send).await
 }

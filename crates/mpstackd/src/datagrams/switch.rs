@@ -1,37 +1,34 @@
-//! The near end: numbers the flows of all ways in, and leads their answers back.
+//! The near end: leads the datagrams of all ways in to their exits, and the answers back.
 
 use std::{
     collections::HashMap,
     convert::Infallible,
-    hash::{BuildHasher, RandomState},
     io,
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     sync::{Arc, Mutex, Weak},
     time::Duration,
 };
 
-use tokio::{
-    sync::{Semaphore, SetOnce, watch},
-    time::timeout,
-};
+use mpstack::IcmpError;
+use tokio::{sync::watch, time::timeout};
 
 use super::{
-    Batch, MAX_FLOWS, Meter, Screen,
+    Batch, MAX_FLOWS, Nat, PublishedPort, Subscriber, Terms,
+    bootstrap::Bootstrap,
     conduit::{Conduit, Opened},
+    flows::{Flow, Flows},
     keep_sweeping, lock,
-    message::{CLOSE, Kind, Message, Peer},
-    meter::Counted,
-    nat::Nat,
-    table::Table,
-    token_bucket::TokenBucket,
+    message::{CLOSE, Kind, Message, Note, Peer, published_flow, published_port},
+    routes::{Exit, Routes},
 };
-use crate::relay::Framing;
-
-/// New flows a second from one inner host. Each is served ahead of bulk traffic, and costs the
-/// server a socket.
-const NEW_FLOWS: u32 = 500;
-/// Inner hosts share this many budgets, so that forged addresses take no memory.
-const BUDGETS: usize = 16;
+use crate::{
+    config::{ClientSettings, WhenDown},
+    fair::{Device, Owner},
+    net::Guard,
+    relay::Framing,
+    shared::Shared,
+    tunnel::{ServerId, Servers},
+};
 
 /// How long a way in waits for the tunnel at its start.
 const FIRST_ROUTE: Duration = Duration::from_secs(3);
@@ -41,246 +38,364 @@ pub trait Way: Send + Sync {
     /// Passes on what `from` has sent to the flow of `inner`, at once or with the `batch`.
     fn answer(&self, inner: SocketAddr, from: SocketAddr, message: &Message<'_>, batch: &mut Batch);
 
-    /// Whether it can pass on a message that is an ICMP error.
-    fn takes_errors(&self) -> bool {
+    /// Whether its users take it for the network itself. Only such a way is given errors.
+    fn is_transparent(&self) -> bool {
         false
     }
 }
 
 pub struct Switch {
+    this: Weak<Self>,
+    shared: Arc<Shared>,
+    settings: watch::Receiver<ClientSettings>,
+    servers: watch::Receiver<Servers>,
     flows: Mutex<Flows>,
-    exits: watch::Sender<Exits>,
-    /// Set once any way in needs the tunnel to carry datagrams.
-    wanted: SetOnce<()>,
-    meter: Arc<Meter>,
+    routes: watch::Sender<Routes>,
+    published: Mutex<HashMap<u16, Weak<PublishedPort>>>,
+    bootstrap: Arc<Bootstrap>,
+    /// This host's own sockets, outside the tunnel.
+    nat: Arc<Nat>,
+    direct: Arc<Subscriber>,
 }
 
-#[derive(Clone, Default)]
-struct Exits {
-    tunnel: Option<Arc<Conduit>>,
-    /// Present while no server answers, if `--when-down` says so.
-    direct: Option<Arc<Nat>>,
-    /// The server in use takes no datagrams.
-    is_declined: bool,
+/// Has a server keep its flows, until it is dropped.
+pub struct Route<'a> {
+    switch: &'a Switch,
+    server: ServerId,
 }
 
-struct Flows {
-    /// By the way's address, the kind and the inner end.
-    table: Table<(usize, Kind, SocketAddr), Arc<DatagramFlow>>,
-    by_number: HashMap<u32, Weak<DatagramFlow>>,
-    last_number: u32,
-    budgets: Vec<TokenBucket>,
-    hasher: RandomState,
-}
-
-struct DatagramFlow {
-    number: u32,
-    way: Weak<dyn Way>,
-    kind: Kind,
-    inner: SocketAddr,
-    _counted: Counted,
+impl Terms for Guard {
+    fn permits(&self, ip: IpAddr) -> bool {
+        self.permits(ip)
+    }
 }
 
 impl Switch {
-    pub fn new(meter: Arc<Meter>) -> Arc<Self> {
-        let flows = Flows {
-            table: Table::new(MAX_FLOWS),
-            by_number: HashMap::new(),
-            last_number: 0,
-            budgets: vec![TokenBucket::new(NEW_FLOWS); BUDGETS],
-            hasher: RandomState::new(),
+    pub fn new(
+        shared: Arc<Shared>,
+        settings: watch::Receiver<ClientSettings>,
+        servers: watch::Receiver<Servers>,
+    ) -> Arc<Self> {
+        // Its flows are counted here already.
+        let nat = Nat::new(MAX_FLOWS, Arc::default(), shared.lookups.clone());
+        let direct = nat.subscribe(Owner::default(), Guard::of_own_addresses());
+        Arc::new_cyclic(|this: &Weak<Self>| {
+            let switch = this.clone();
+            direct.answer_by(move |number, message| {
+                if let Some(switch) = switch.upgrade() {
+                    switch.answer(number, &message, &mut Batch::default());
+                }
+            });
+            Self {
+                this: this.clone(),
+                flows: Flows::new(shared.datagrams.clone()).into(),
+                routes: watch::Sender::default(),
+                published: Mutex::default(),
+                bootstrap: Bootstrap::new(shared.stack.clone(), servers.clone()),
+                shared,
+                settings,
+                servers,
+                nat,
+                direct,
+            }
+        })
+    }
+
+    /// Follows the settings and the servers, and ends idle flows.
+    pub async fn maintain(&self) -> Infallible {
+        let (mut settings, mut servers) = (self.settings.clone(), self.servers.clone());
+        let follow = async {
+            loop {
+                self.routes.send_modify(|routes| {
+                    let settings = settings.borrow_and_update();
+                    (routes.when_down, routes.is_needed) =
+                        (settings.when_down, settings.needs_datagrams());
+                    routes.follow(&servers.borrow_and_update());
+                });
+                tokio::select! {
+                    Ok(()) = settings.changed() => {}
+                    Ok(()) = servers.changed() => {}
+                    else => std::future::pending().await,
+                }
+            }
         };
-        Arc::new(Self {
-            flows: flows.into(),
-            exits: watch::Sender::default(),
-            wanted: SetOnce::new(),
-            meter,
-        })
+        tokio::select! {
+            never = follow => never,
+            never = keep_sweeping(|| self.sweep()) => never,
+        }
     }
 
-    /// Has the tunnel carry datagrams from here on.
+    fn sweep(&self) {
+        lock(&self.flows).sweep();
+        self.nat.sweep();
+        self.direct.sweep();
+        self.published_ports().iter().for_each(|port| port.sweep());
+        let conduits = self.routes.borrow().conduits.clone();
+        for (server, conduit) in conduits {
+            let has_call =
+                lock(&self.flows).any(|it| it.may_be_called && it.server == Some(server));
+            let expects = has_call || self.publishes_at(server);
+            conduit.inspect(|conduit| conduit.expect_datagrams(expects));
+        }
+    }
+
+    /// Has the tunnel carry datagrams from here on, whatever the settings.
     pub fn demand(&self) {
-        self.wanted.set(()).ok();
+        self.routes
+            .send_if_modified(|routes| !std::mem::replace(&mut routes.is_demanded, true));
     }
 
-    /// Waits until that is known, or should have been.
+    /// Waits until any way in has a use for datagrams, or none has.
+    pub async fn until_wanted(&self, is_wanted: bool) {
+        let mut routes = self.routes.subscribe();
+        routes
+            .wait_for(|routes| routes.is_wanted() == is_wanted)
+            .await
+            .ok();
+    }
+
+    /// Whether a new flow has a way out. Waits up to 3 s for one, unless the server declines.
     pub async fn has_route(&self) -> bool {
-        let is_open = |exits: &Exits| exits.tunnel.is_some() || exits.direct.is_some();
-        let mut exits = self.exits.subscribe();
-        let settled = exits.wait_for(|exits| is_open(exits) || exits.is_declined);
-        matches!(timeout(FIRST_ROUTE, settled).await, Ok(Ok(exits)) if is_open(&exits))
+        let mut routes = self.routes.subscribe();
+        let settled = routes.wait_for(|routes| routes.state() != "down");
+        matches!(timeout(FIRST_ROUTE, settled).await, Ok(Ok(routes)) if routes.state() != "declined")
     }
 
-    pub async fn wanted(&self) {
-        self.wanted.wait().await;
-    }
-
-    /// How datagrams travel, in a word, once any are wanted.
+    /// How datagrams travel, in a word, if any are wanted.
     pub fn state(&self) -> Option<&'static str> {
-        self.wanted.get()?;
-        let exits = self.exits.borrow();
-        Some(match &exits.tunnel {
-            _ if exits.direct.is_some() => "direct",
-            Some(conduit) if conduit.is_on_udp() => "udp",
-            Some(_) => "tcp",
-            None if exits.is_declined => "declined",
-            None => "down",
-        })
+        let routes = self.routes.borrow();
+        routes.is_wanted().then(|| routes.state())
     }
 
-    pub fn is_on_udp(&self) -> bool {
-        self.exits
-            .borrow()
-            .tunnel
-            .as_ref()
-            .is_some_and(|conduit| conduit.is_on_udp())
+    pub fn add_route(&self, server: ServerId) -> Route<'_> {
+        let route = Route {
+            switch: self,
+            server,
+        };
+        route.set(None);
+        route
     }
 
-    pub fn is_direct(&self) -> bool {
-        self.exits.borrow().direct.is_some()
+    /// Leads the visitors of a server's port to `target`: through `way`, which can speak from their
+    /// addresses, or else by a socket for each. What `target` sends leaves from that port.
+    pub fn publish(
+        &self,
+        port: u16,
+        target: SocketAddr,
+        way: Option<Arc<dyn Way>>,
+    ) -> Arc<PublishedPort> {
+        let published = PublishedPort::new(self.this.clone(), &self.shared, port, target, way);
+        lock(&self.published).insert(port, Arc::downgrade(&published));
+        published
+    }
+
+    fn published_ports(&self) -> Vec<Arc<PublishedPort>> {
+        let mut published = lock(&self.published);
+        published.retain(|_, port| port.strong_count() > 0);
+        published.values().filter_map(Weak::upgrade).collect()
+    }
+
+    fn publishes_at(&self, server: ServerId) -> bool {
+        self.published_ports()
+            .iter()
+            .any(|port| port.is_open_at(server))
     }
 
     /// Sends what `inner` gave to `way`. Never waits.
     pub fn send(&self, way: &Arc<impl Way + 'static>, inner: SocketAddr, message: &Message<'_>) {
-        let Some(number) = lock(&self.flows).number(way, inner, message, &self.meter) else {
-            return self.meter.over_limit.add(1);
+        let message = &Message {
+            kind: match message.kind {
+                Kind::Udp if self.is_open(inner) => Kind::Open,
+                kind => kind,
+            },
+            peer: message.peer.clone(),
+            device: Device::at(inner.ip()),
+            ..*message
         };
-        match &*self.exits.borrow() {
-            Exits {
-                direct: Some(nat), ..
-            } => nat.send(number, message, &mut Batch::default()),
-            Exits {
-                tunnel: Some(conduit),
-                ..
-            } => conduit.send(number, message.encode()),
-            Exits { .. } => self.meter.no_route.add(1),
+        if way.is_transparent() && self.send_from_published_port(inner, message) {
+            return;
+        }
+        let way = way.clone() as Arc<dyn Way>;
+        let Some(flow) = lock(&self.flows).of(Arc::downgrade(&way), inner, message) else {
+            return self.shared.datagrams.over_limit.add(1);
+        };
+        let mut state = lock(&flow.state);
+        if matches!(message.peer, Peer::Address(to) if state.was_returned(to)) {
+            drop(state);
+            return self
+                .direct
+                .send(flow.number, message, &mut Batch::default());
+        }
+        // A lookup is over at once, so it need not wait for the flow's server.
+        let server = state
+            .server
+            .filter(|_| !message.is_lookup() || state.may_be_called);
+        let exit = self.routes.borrow().exit(server);
+        if let Exit::Tunnel(server, conduit) = &exit {
+            state.server = Some(*server);
+            state.may_be_called |= !flow.is_ping && !message.is_lookup();
+            return conduit.send(flow.number, message.encode());
+        }
+        drop(state);
+        let is_blocked = matches!(exit, Exit::Down(WhenDown::Block));
+        match exit {
+            _ if self.bootstrap.answer(&way, inner, message, is_blocked) => {}
+            Exit::Down(WhenDown::Direct) => {
+                self.direct
+                    .send(flow.number, message, &mut Batch::default())
+            }
+            _ => {
+                self.shared.datagrams.no_route.add(1);
+                if is_blocked {
+                    self.refuse(&flow, message);
+                }
+            }
+        }
+    }
+
+    fn is_open(&self, inner: SocketAddr) -> bool {
+        let open = &self.settings.borrow().open_nat;
+        open.iter().any(|range| range.contains(&inner.ip()))
+    }
+
+    fn send_from_published_port(&self, inner: SocketAddr, message: &Message<'_>) -> bool {
+        let published = lock(&self.published)
+            .values()
+            .filter_map(Weak::upgrade)
+            .find(|it| it.target == inner);
+        message.kind != Kind::Ping && published.is_some_and(|port| port.send(message))
+    }
+
+    /// Returns whether the server has a conduit.
+    pub(super) fn send_from_port(
+        &self,
+        server: ServerId,
+        port: u16,
+        to: SocketAddr,
+        message: &Message<'_>,
+    ) -> bool {
+        let Exit::Tunnel(used, conduit) = self.routes.borrow().exit(Some(server)) else {
+            return false;
+        };
+        if used == server {
+            conduit.send(published_flow(port, to), message.encode());
+        }
+        used == server
+    }
+
+    /// Answers "port unreachable" (RFC 792, RFC 4443 3.1), which a program hears at once.
+    fn refuse(&self, flow: &Flow, message: &Message<'_>) {
+        let error = match message.peer {
+            Peer::Address(SocketAddr::V4(to)) => IcmpError::new((*to.ip()).into(), 3, 3),
+            Peer::Address(SocketAddr::V6(to)) => IcmpError::new((*to.ip()).into(), 1, 4),
+            Peer::Name(_) => None,
+        };
+        if let Some(error) = error {
+            let refusal = message.answered_by(Note::Error(error));
+            self.answer(flow.number, &refusal, &mut Batch::default());
         }
     }
 
     /// Returns whether anybody still has the flow.
     fn answer(&self, number: u32, message: &Message<'_>, batch: &mut Batch) -> bool {
-        let flow = lock(&self.flows)
-            .by_number
-            .get(&number)
-            .and_then(Weak::upgrade);
+        let flow = lock(&self.flows).numbered(number);
         let Some((way, flow)) = flow.and_then(|flow| Some((flow.way.upgrade()?, flow))) else {
             return false;
         };
-        if let Peer::Address(from) = message.peer
-            && message.kind == flow.kind
-            && (message.note.is_none() || way.takes_errors())
-        {
-            way.answer(flow.inner, from, message, batch);
+        let Peer::Address(from) = message.peer else {
+            return true;
+        };
+        match (message.note, message.kind) {
+            _ if flow.is_ping != (message.kind == Kind::Ping) => {}
+            (Some(_), _) if !way.is_transparent() => {}
+            (Some(Note::Returned), _) => self.send_returned(&flow, from, message),
+            // The server may not have heard yet that a reload has closed it.
+            (None, Kind::Open) if !self.is_open(flow.inner) => {}
+            _ => way.answer(flow.inner, from, message, batch),
         }
         true
     }
 
+    /// A datagram for the server's own address was for no outside port there, and so for one of its
+    /// services. Those are reached by the ordinary route, and the server is trusted with no other address.
+    fn send_returned(&self, flow: &Flow, to: SocketAddr, message: &Message<'_>) {
+        if self
+            .servers
+            .borrow()
+            .reports
+            .iter()
+            .any(|it| it.addresses.contains(&to.ip()))
+        {
+            lock(&flow.state).note_returned(to);
+            let message = Message {
+                device: Device::at(flow.inner.ip()),
+                ..Message::new(message.kind, Peer::Address(to), message.payload)
+            };
+            self.direct
+                .send(flow.number, &message, &mut Batch::default());
+        }
+    }
+}
+
+impl Route<'_> {
     /// Carries datagrams for as long as the channel lasts.
     pub async fn carry(&self, opened: Opened<impl Framing>) -> io::Error {
-        struct Disconnect<'a>(&'a watch::Sender<Exits>);
+        struct Disconnect<'a>(&'a Route<'a>);
         impl Drop for Disconnect<'_> {
             fn drop(&mut self) {
-                self.0.send_modify(|exits| exits.tunnel = None);
+                self.0.set(None);
             }
         }
 
-        let (conduit, _disconnect) = (&opened.conduit, Disconnect(&self.exits));
-        self.exits
-            .send_modify(|exits| exits.tunnel = Some(conduit.clone()));
+        let (switch, conduit, _disconnect) = (self.switch, &opened.conduit, Disconnect(self));
+        self.set(Some(conduit.clone()));
         let deliver = |number, bytes: &[u8], batch: &mut Batch| {
-            if Message::decode(bytes).is_some_and(|message| !self.answer(number, &message, batch)) {
+            let Some(message) = Message::decode(bytes) else {
+                return;
+            };
+            if let Some(port) = published_port(number) {
+                let published = lock(&switch.published).get(&port).and_then(Weak::upgrade);
+                published.inspect(|port| port.take(self.server, &message, batch));
+            } else if !switch.answer(number, &message, batch) {
                 conduit.send(number, CLOSE.into());
             }
         };
         opened.run(deliver).await
     }
 
+    /// Whether any flow or published port is at this server.
+    pub fn is_used(&self) -> bool {
+        lock(&self.switch.flows).any(|flow| flow.server == Some(self.server))
+            || self.switch.publishes_at(self.server)
+    }
+
+    pub fn is_on_udp(&self) -> bool {
+        self.conduit().is_some_and(|conduit| conduit.is_on_udp())
+    }
+
     /// For when the server may have restarted.
     pub fn probe(&self) {
-        self.exits
+        self.conduit().inspect(|conduit| conduit.probe());
+    }
+
+    fn conduit(&self) -> Option<Arc<Conduit>> {
+        self.switch
+            .routes
             .borrow()
-            .tunnel
-            .iter()
-            .for_each(|conduit| conduit.probe());
+            .conduits
+            .get(&self.server)?
+            .clone()
     }
 
-    pub fn set_declined(&self, is_declined: bool) {
-        self.exits
-            .send_modify(|exits| exits.is_declined = is_declined);
-    }
-
-    /// With a screen, datagrams leave by sockets of this host instead of the tunnel.
-    pub fn set_direct(self: &Arc<Self>, screen: Option<Screen>) {
-        if screen.is_some() == self.is_direct() {
-            return;
-        }
-        let switch = Arc::downgrade(self);
-        let answer = move |number, message: Message<'_>| {
-            switch
-                .upgrade()
-                .map(|switch| switch.answer(number, &message, &mut Batch::default()));
-        };
-        // Its flows are counted here already.
-        let nat = screen.map(|screen| {
-            Nat::new(
-                screen,
-                answer,
-                Arc::new(Semaphore::new(MAX_FLOWS)),
-                Arc::default(),
-            )
-        });
-        self.exits
-            .send_modify(|exits| exits.direct = nat.map(Arc::new));
-    }
-
-    /// Ends idle flows.
-    pub async fn maintain(&self) -> Infallible {
-        keep_sweeping(|| {
-            lock(&self.flows).sweep();
-            self.exits
-                .borrow()
-                .direct
-                .iter()
-                .for_each(|nat| nat.sweep());
-        })
-        .await
+    fn set(&self, conduit: Option<Arc<Conduit>>) {
+        let routes = &self.switch.routes;
+        routes.send_modify(|routes| drop(routes.conduits.insert(self.server, conduit)));
     }
 }
 
-impl Flows {
-    fn number(
-        &mut self,
-        way: &Arc<impl Way + 'static>,
-        inner: SocketAddr,
-        message: &Message<'_>,
-        meter: &Arc<Meter>,
-    ) -> Option<u32> {
-        let key = (Arc::as_ptr(way).addr(), message.kind, inner);
-        if let Some(flow) = self.table.renew(&key, message.lifetime()) {
-            return Some(flow.number);
-        }
-        let budget = self.hasher.hash_one(inner.ip()) as usize % BUDGETS;
-        if !self.budgets[budget].spend(1) {
-            return None;
-        }
-        self.last_number = self.last_number.wrapping_add(1);
-        let (number, way) = (self.last_number, Arc::downgrade(way));
-        let make = || {
-            Some(Arc::new(DatagramFlow {
-                number,
-                way,
-                kind: message.kind,
-                inner,
-                _counted: meter.count_flow(),
-            }))
-        };
-        let flow = self.table.insert(key, message.lifetime(), make)?;
-        self.by_number.insert(number, Arc::downgrade(flow));
-        Some(number)
-    }
-
-    fn sweep(&mut self) {
-        self.table.sweep();
-        self.by_number.retain(|_, flow| flow.strong_count() > 0);
+impl Drop for Route<'_> {
+    fn drop(&mut self) {
+        let routes = &self.switch.routes;
+        routes.send_modify(|routes| drop(routes.conduits.remove(&self.server)));
     }
 }

@@ -3,12 +3,12 @@
 use std::{io, net::SocketAddr, time::Duration};
 
 use anyhow::Result;
-use mpstack::{Stack, UplinkState, UplinkStatus, host::Severity};
+use mpstack::{Carrier, Stack, UplinkState, UplinkStatus, host::Severity};
 use tokio::{runtime, task::JoinSet, time::timeout};
 
 use super::Check;
 use crate::{
-    config::Settings,
+    config::{ClientSettings, Service},
     net::{Destination, Resolver},
     tunnel::{key::Key, try_server},
 };
@@ -29,26 +29,24 @@ struct Answer {
     is_multipath: bool,
 }
 
-pub(super) fn try_all(settings: &Settings) -> Result<Vec<Check>> {
-    let key = settings.key_file.as_deref().map(Key::load).transpose()?;
-    let target = |name: &Destination, key: &Option<Key>| Target {
-        name: name.clone(),
-        key: key.clone(),
-    };
-    let servers = settings.server.iter().map(|name| target(name, &key));
-    let forwards = settings
-        .forward
-        .iter()
-        .map(|mapping| target(&mapping.to, &None));
-    let targets: Vec<_> = servers.chain(forwards).collect();
+pub(super) fn try_all(carrier: Carrier, settings: &ClientSettings) -> Result<Vec<Check>> {
+    let mut targets = Vec::new();
+    for server in &settings.servers {
+        let (name, key) = (server.address.clone(), Some(Key::load(&server.key_file)?));
+        targets.push(Target { name, key });
+    }
+    for service in &settings.services {
+        if let Service::Forward(mapping) = service {
+            let (name, key) = (mapping.to.clone(), None);
+            targets.push(Target { name, key });
+        }
+    }
 
     let runtime = runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;
     let checks = runtime.block_on(async {
-        let builder = Stack::builder()
-            .carrier(settings.carrier)
-            .allow_absent_paths(true);
+        let builder = Stack::builder().carrier(carrier).allow_absent_paths(true);
         let builder = settings
             .paths()
             .into_iter()

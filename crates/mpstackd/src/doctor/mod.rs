@@ -9,7 +9,7 @@ use mpstack::{
 };
 
 use crate::{
-    config::{Role, Settings},
+    config::{ClientSettings, RoleSettings, Settings},
     datagrams,
     log::printable,
 };
@@ -46,39 +46,43 @@ pub fn examine(carrier: Carrier, paths: &[PathSpec]) -> (String, Result<()>) {
 
 /// Also tries a client's servers over each link, and fails if a link reaches none.
 pub fn examine_settings(settings: &Settings) -> (String, Result<()>) {
-    let findings = diagnose(settings.carrier, &settings.paths());
-    let mut checks: Vec<_> = findings.iter().cloned().map(Check::from).collect();
-    if settings.role == Some(Role::Client) {
-        if settings.carrier == Carrier::Tun && sends_datagrams(settings) {
-            // They leave by the kernel's sockets on either carrier.
-            let mut obstacles = diagnose(Carrier::Udp, &settings.paths());
-            obstacles.retain(|it| it.severity != Severity::Ok && !findings.contains(it));
-            checks.extend(obstacles.into_iter().map(|obstacle| Check {
-                subject: format!("UDP on {}", obstacle.subject),
-                ..obstacle.into()
-            }));
+    let carrier = settings.common.carrier;
+    report(&match &settings.role {
+        RoleSettings::Client(client) => check_client(carrier, client),
+        RoleSettings::Server(server) => {
+            let findings = diagnose(carrier, &[]).into_iter().map(Check::from);
+            findings
+                .chain((server.has_tunnel() && server.datagrams).then(check_ping))
+                .collect()
         }
-        let trials = links::try_all(settings).unwrap_or_else(|error| {
-            vec![Check {
-                severity: Severity::Error,
-                subject: "links".into(),
-                detail: format!("cannot be tried: {error:#}"),
-                fix: None,
-            }]
-        });
-        // A trial says more than that the link has an address.
-        let is_tried = |check: &Check| trials.iter().any(|trial| trial.subject == check.subject);
-        checks.retain(|check| check.severity != Severity::Ok || !is_tried(check));
-        checks.extend(trials);
-    }
-    let takes_datagrams =
-        settings.listen.is_some() && settings.datagrams.is_none_or(|switch| switch.0);
-    checks.extend(takes_datagrams.then(check_ping));
-    report(&checks)
+    })
 }
 
-fn sends_datagrams(settings: &Settings) -> bool {
-    settings.datagrams.is_some_and(|switch| switch.0) || !settings.forward_udp.is_empty()
+fn check_client(carrier: Carrier, settings: &ClientSettings) -> Vec<Check> {
+    let findings = diagnose(carrier, &settings.paths());
+    let mut checks: Vec<_> = findings.iter().cloned().map(Check::from).collect();
+    if carrier == Carrier::Tun && settings.needs_datagrams() {
+        // They leave by the kernel's sockets on either carrier.
+        let mut obstacles = diagnose(Carrier::Udp, &settings.paths());
+        obstacles.retain(|it| it.severity != Severity::Ok && !findings.contains(it));
+        checks.extend(obstacles.into_iter().map(|obstacle| Check {
+            subject: format!("UDP on {}", obstacle.subject),
+            ..obstacle.into()
+        }));
+    }
+    let trials = links::try_all(carrier, settings).unwrap_or_else(|error| {
+        vec![Check {
+            severity: Severity::Error,
+            subject: "links".into(),
+            detail: format!("cannot be tried: {error:#}"),
+            fix: None,
+        }]
+    });
+    // A trial says more than that the link has an address.
+    let is_tried = |check: &Check| trials.iter().any(|trial| trial.subject == check.subject);
+    checks.retain(|check| check.severity != Severity::Ok || !is_tried(check));
+    checks.extend(trials);
+    checks
 }
 
 fn check_ping() -> Check {

@@ -3,23 +3,26 @@
 use std::{io, sync::Arc};
 
 use bytes::Bytes;
-use tokio::net::TcpStream;
+use tokio::{net::TcpStream, sync::watch};
 use tracing::{info, warn};
 
 use crate::{
-    config::WhenDown,
-    datagrams::{Screen, Switch},
+    config::{ClientSettings, WhenDown},
+    datagrams::Switch,
+    fair::{Device, Owner},
     net::{self, Destination, Guard},
     relay::{End, Socket, relay},
+    shared::Shared,
     tunnel::{Client, Health, Lease, carry_datagrams, message::Refusal},
 };
 
 pub struct Exit {
+    pub shared: Arc<Shared>,
+    pub settings: watch::Receiver<ClientSettings>,
     pub tunnel: Arc<Client>,
-    pub when_down: WhenDown,
     pub datagrams: Arc<Switch>,
     /// A proxy's users must not reach, from inside, what this host offers only to itself.
-    guard: Arc<Guard>,
+    guard: Guard,
 }
 
 /// A connection to a destination.
@@ -29,25 +32,44 @@ pub enum Onward {
 }
 
 impl Exit {
-    pub fn new(tunnel: Arc<Client>, when_down: WhenDown, datagrams: Arc<Switch>) -> Arc<Self> {
-        Arc::new(Self {
+    /// The tunnel has no server yet.
+    pub fn start(
+        shared: Arc<Shared>,
+        settings: watch::Receiver<ClientSettings>,
+    ) -> io::Result<Arc<Self>> {
+        let tunnel = Client::start(shared.clone(), settings.clone())?;
+        let exit = Arc::new(Self {
+            datagrams: Switch::new(shared.clone(), settings.clone(), tunnel.servers()),
+            guard: Guard::of_own_addresses(),
+            shared,
+            settings,
             tunnel,
-            when_down,
-            datagrams,
-            guard: Guard::of_own_addresses().into(),
-        })
+        });
+        tokio::spawn(carry_datagrams(exit.tunnel.clone(), exit.datagrams.clone()));
+        let running = exit.clone();
+        tokio::spawn(
+            async move { tokio::join!(running.datagrams.maintain(), running.log_changes()) },
+        );
+        Ok(exit)
     }
 
-    pub async fn open(&self, to: &Destination) -> Result<Onward, Refusal> {
-        match (self.tunnel.open(to).await, self.when_down) {
+    pub fn when_down(&self) -> WhenDown {
+        self.settings.borrow().when_down
+    }
+
+    pub async fn open(&self, device: Device, to: &Destination) -> Result<Onward, Refusal> {
+        match (self.tunnel.open(device, to).await, self.when_down()) {
             (Some(answer), _) => answer.map(Onward::Tunnel),
             (None, WhenDown::Block) => Err(Refusal::Failed),
-            (None, WhenDown::Direct) => Box::pin(self.open_directly(to)).await,
+            (None, WhenDown::Direct) => Box::pin(self.open_directly(device, to)).await,
         }
     }
 
-    async fn open_directly(&self, to: &Destination) -> Result<Onward, Refusal> {
-        let mut addresses = to.resolve().await.map_err(|_| Refusal::UnknownName)?;
+    async fn open_directly(&self, device: Device, to: &Destination) -> Result<Onward, Refusal> {
+        let resolved = to
+            .resolve_for(Owner::local(device), &self.shared.lookups)
+            .await;
+        let mut addresses = resolved.map_err(|_| Refusal::UnknownName)?;
         self.guard.screen(&mut addresses)?;
         if addresses.is_empty() {
             return Err(Refusal::NotAllowed);
@@ -56,42 +78,44 @@ impl Exit {
         Ok(Onward::Direct(Socket::new(stream)))
     }
 
-    /// Gives datagrams their way out, for ever.
-    pub async fn route_datagrams(self: Arc<Self>) {
+    /// Logs each change in where new flows go.
+    async fn log_changes(&self) {
         let mut servers = self.tunnel.servers();
-        let go_direct_when_down = async {
-            self.datagrams.wanted().await;
-            servers.mark_changed();
-            while self.when_down == WhenDown::Direct && servers.changed().await.is_ok() {
-                let guard = self.guard.clone();
-                let screen: Screen = Arc::new(move |ip| guard.permits(ip));
-                let is_down = servers.borrow().active().is_none();
-                self.datagrams.set_direct(is_down.then_some(screen));
-            }
-        };
-        let tunnel = carry_datagrams(self.tunnel.clone(), self.datagrams.clone());
-        tokio::join!(tunnel, go_direct_when_down, self.datagrams.maintain());
-    }
-
-    /// Logs each change in where new connections go.
-    pub async fn log_changes(self: Arc<Self>) {
-        let mut servers = self.tunnel.servers();
-        let mut logged = Some(servers.borrow().reports[0].server.clone());
+        let (mut logged, mut was_declined) = (None, false);
         while servers.changed().await.is_ok() {
+            let when_down = self.when_down();
+            let outcome = match when_down {
+                WhenDown::Block => "fail",
+                WhenDown::Direct => "go direct, outside the tunnel",
+            };
             let servers = servers.borrow();
-            let active = servers.active();
-            let server = active.map(|report| &report.server);
-            if server == logged.as_ref() || active.is_some_and(|it| it.health == Health::Unknown) {
+            let (Some(first), active) = (servers.reports.first(), servers.active()) else {
+                continue;
+            };
+            if active.is_some_and(|it| it.health == Health::Unknown) {
                 continue;
             }
-            match (server, self.when_down) {
-                (Some(server), _) => info!("new connections go through {server}"),
-                (None, WhenDown::Block) => warn!("no server answers: new connections fail"),
-                (None, WhenDown::Direct) => {
-                    warn!("no server answers: new connections go direct, outside the tunnel");
+            let server = active.map(|report| report.server.clone());
+            if logged
+                .replace(server.clone())
+                .unwrap_or(Some(first.server.clone()))
+                != server
+            {
+                match &server {
+                    Some(server) => info!("new connections go through {server}"),
+                    None => warn!("no server answers: new connections {outcome}"),
                 }
             }
-            logged = server.cloned();
+            let offer = active.and_then(|report| report.offer.as_ref());
+            let is_declined = offer.is_some_and(|offer| !offer.takes_datagrams);
+            if !std::mem::replace(&mut was_declined, is_declined)
+                && is_declined
+                && self.datagrams.state().is_some()
+            {
+                warn!(
+                    "the server takes no datagrams, as it runs with --datagrams off: UDP and ping {outcome}"
+                );
+            }
         }
     }
 }

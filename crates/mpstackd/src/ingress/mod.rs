@@ -13,8 +13,9 @@ use tokio::net::{TcpListener, TcpStream};
 use tracing::debug;
 
 use crate::{
+    fair::{Device, Owner, Share},
     net::retry_accept,
-    shared::{Admission, Shared},
+    shared::Shared,
 };
 pub use exit::Exit;
 use exit::Onward;
@@ -23,25 +24,28 @@ use exit::Onward;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Serves each connection in a task of its own, and resets those past the limit.
-async fn serve_each<F>(shared: Arc<Shared>, listener: TcpListener, serve: impl Fn(TcpStream) -> F)
-where
+async fn serve_each<F>(
+    shared: Arc<Shared>,
+    listener: TcpListener,
+    serve: impl Fn(TcpStream, Device) -> F,
+) where
     F: Future<Output = io::Result<()>> + Send + 'static,
 {
     loop {
-        let (socket, _) = retry_accept(|| listener.accept()).await;
-        if let Some(admission) = shared.admit() {
-            spawn(admission, serve(socket));
+        let (socket, peer) = retry_accept(|| listener.accept()).await;
+        let device = Device::at(peer.ip());
+        if let Some(share) = shared.admit(Owner::local(device)) {
+            spawn(share, serve(socket, device));
         }
     }
 }
 
-fn spawn(admission: Admission, connection: impl Future<Output = io::Result<()>> + Send + 'static) {
+fn spawn(share: Share, connection: impl Future<Output = io::Result<()>> + Send + 'static) {
     // Unboxed, the task would hold room for the future twice: as captured and as awaited.
     let connection = Box::pin(connection);
     tokio::spawn(async move {
-        if let Err(error) = connection.await {
+        if let Err(error) = share.hold(connection).await.flatten() {
             debug!("a connection failed: {error}");
         }
-        drop(admission);
     });
 }

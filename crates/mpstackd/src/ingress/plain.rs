@@ -7,6 +7,7 @@ use tokio::net::{TcpListener, TcpStream};
 
 use super::{serve_each, spawn};
 use crate::{
+    fair::Owner,
     log::warn_throttled,
     net::{self, Destination, Groups, Resolver, retry_accept},
     relay::{Flow, Socket, relay},
@@ -16,7 +17,7 @@ use crate::{
 pub async fn forward(shared: Arc<Shared>, listener: TcpListener, to: Destination, group: Group) {
     let resolver = Resolver::new(shared.stack.clone(), to.clone());
     let to = Arc::new(to);
-    serve_each(shared.clone(), listener, |socket| {
+    serve_each(shared.clone(), listener, |socket, _| {
         let (shared, to, resolver) = (shared.clone(), to.clone(), resolver.clone());
         let options = shared.stack.options().group(group.clone());
         async move {
@@ -40,16 +41,21 @@ pub async fn expose(
     let to = Arc::new(to);
     loop {
         let (stream, peer) = retry_accept(|| listener.accept()).await;
-        let Some(admission) = shared.admit() else {
+        let Some(share) = shared.admit(Owner::stranger(peer.ip())) else {
             stream.abort();
             continue;
         };
         let group = groups.of(peer.ip());
         stream.control().set_group(&group).ok();
-        let (flow, to) = (Flow::new(stream, &shared.tally), to.clone());
-        spawn(admission, async move {
+        let (flow, to, gate) = (
+            Flow::new(stream, &shared.tally),
+            to.clone(),
+            shared.lookups.clone(),
+        );
+        spawn(share, async move {
             let _group = group;
-            let socket = reach(&to, async { net::connect_tcp(to.resolve().await?).await }).await?;
+            let addresses = to.resolve_for(Owner::stranger(peer.ip()), &gate);
+            let socket = reach(&to, async { net::connect_tcp(addresses.await?).await }).await?;
             carry(socket, flow).await
         });
     }

@@ -9,118 +9,154 @@ use std::{
 };
 
 use bytes::Bytes;
-use tokio::time::timeout;
+use tokio::{sync::OnceCell, time::sleep};
 use tracing::{debug, info, warn};
 
-use super::{Onward, spawn};
+use super::{Exit, Onward, spawn};
 use crate::{
     config::Publish,
-    datagrams::forward,
+    datagrams::PublishedPort,
+    fair::Owner,
     lock,
     log::warn_throttled,
     net,
-    shared::Shared,
-    tunnel::{Claim, Client, Health, Servers, message::Refusal},
+    tunnel::{Claim, Publication, Remote, message::Refusal},
 };
 
 /// A server's owner may grant the port, or free it, at any time.
 const RETRY_INTERVAL: Duration = Duration::from_secs(5);
+/// A server that is no longer in use keeps a UDP port until its visitors have been quiet this long.
+const QUIET_TIME: Duration = Duration::from_secs(30);
 
 pub struct Publisher {
     pub spec: Publish,
-    /// `None` until the server has been asked.
+    exit: Arc<Exit>,
+    /// At the server in use. `None` until that has been asked.
     outcome: Mutex<Option<Result<(), &'static str>>>,
+    datagrams: OnceCell<Arc<PublishedPort>>,
 }
 
 impl Publisher {
-    pub fn new(spec: Publish) -> Arc<Self> {
-        let outcome = Mutex::default();
-        Arc::new(Self { spec, outcome })
+    pub fn new(spec: Publish, exit: Arc<Exit>) -> Arc<Self> {
+        Arc::new(Self {
+            spec,
+            exit,
+            outcome: Mutex::default(),
+            datagrams: OnceCell::new(),
+        })
     }
 
     pub fn outcome(&self) -> Option<Result<(), &'static str>> {
-        *lock(&self.outcome)
+        match self.exit.tunnel.servers().borrow().active() {
+            Some(_) => *lock(&self.outcome),
+            None => Some(Err("no server answers")),
+        }
     }
 
     /// Keeps the port published at whichever server is in use.
-    pub async fn serve(self: Arc<Self>, shared: Arc<Shared>, tunnel: Arc<Client>) {
-        let mut servers = tunnel.servers();
-        let contact = |all: &Servers| {
-            let active = all.active().filter(|report| report.health == Health::Up);
-            active.map(|report| {
-                (
-                    report.server.clone(),
-                    report.contacts,
-                    report.offer.is_some(),
-                )
-            })
-        };
-        loop {
-            let current = contact(&servers.borrow());
-            let is_down = servers.borrow().active().is_none();
-            let moved = async { drop(servers.wait_for(|all| contact(all) != current).await) };
-            tokio::pin!(moved);
-            let cause = match &current {
-                Some((_, _, true)) => tokio::select! {
-                    cause = self.hold(&shared, &tunnel) => Some(cause),
-                    () = &mut moved => continue,
-                },
-                Some(_) => Some("the server's release cannot publish ports"),
-                None => is_down.then_some("no server answers"),
+    pub async fn serve(self: Arc<Self>) {
+        let job = |remote| self.clone().serve_at(remote);
+        self.exit.tunnel.for_each_server(job).await;
+    }
+
+    async fn serve_at(self: Arc<Self>, remote: Arc<Remote>) {
+        let tunnel = &self.exit.tunnel;
+        while tunnel
+            .servers()
+            .wait_for(|all| all.serving(remote.id).is_some())
+            .await
+            .is_ok()
+        {
+            let hold = async {
+                let cause = self.hold(&remote).await;
+                if tunnel.servers().borrow().serving(remote.id).is_some() {
+                    self.report(Err(cause));
+                }
+                sleep(RETRY_INTERVAL).await;
             };
-            cause.into_iter().for_each(|cause| self.report(Err(cause)));
-            timeout(RETRY_INTERVAL, moved).await.ok();
+            tokio::select! {
+                () = hold => {}
+                () = tunnel.next_contact(remote.id) => {}
+                () = self.superseded(&remote) => {}
+            }
+        }
+    }
+
+    /// Waits until another server is in use, and no visitor's call depends on this one.
+    async fn superseded(&self, remote: &Remote) {
+        let mut servers = self.exit.tunnel.servers();
+        while servers
+            .wait_for(|all| all.active().is_some_and(|it| it.id != remote.id))
+            .await
+            .is_ok()
+        {
+            let quiet = self
+                .datagrams
+                .get()
+                .and_then(|port| port.quiet_for(remote.id));
+            match quiet.and_then(|quiet| QUIET_TIME.checked_sub(quiet)) {
+                Some(left) => sleep(left).await,
+                None => return,
+            }
         }
     }
 
     /// Returns why the port is not published any more.
-    async fn hold(self: &Arc<Self>, shared: &Shared, tunnel: &Client) -> &'static str {
-        let mut publication = match tunnel.publish(self.spec.port).await {
-            Some(Ok(publication)) => publication,
-            Some(Err(Refusal::NotAllowed)) => {
-                return match self.spec.port.is_udp {
-                    true => "the server does not allow it (see its `ports` and `datagrams`)",
-                    false => "the server does not allow it (see its `ports`)",
-                };
+    async fn hold(self: &Arc<Self>, remote: &Arc<Remote>) -> &'static str {
+        let Publish { port, to } = &self.spec;
+        let lead_datagrams = || async {
+            let addresses = to.resolve().await.ok().unwrap_or_default();
+            let target = addresses
+                .into_iter()
+                .min_by_key(|it| it.is_ipv6())
+                .ok_or(())?;
+            Ok(self.exit.datagrams.publish(port.number.get(), target, None))
+        };
+        if port.is_udp
+            && let Err(()) = self.datagrams.get_or_try_init(lead_datagrams).await
+        {
+            return "the name of its host does not resolve";
+        }
+        let mut publication = match Publication::open(remote, *port).await {
+            Ok(Ok(publication)) => publication,
+            Ok(Err(Refusal::NotAllowed)) if port.is_udp => {
+                return "the server does not allow it (see its `ports` and `datagrams`)";
             }
-            Some(Err(_)) => return "the server cannot open it: is it in use there?",
-            None => return "no server answers",
+            Ok(Err(Refusal::NotAllowed)) => return "the server does not allow it (see its `ports`)",
+            Ok(Err(_)) => return "the server cannot open it: is it in use there?",
+            Err(_) => return "no server answers",
         };
+        let _open = self.datagrams.get().map(|port| port.open_at(remote.id));
         self.report(Ok(()));
-        let cause = match self.spec.port.is_udp {
-            true => match publication.into_datagrams(tunnel).await {
-                Ok(opened) => {
-                    forward::lead_to(
-                        opened,
-                        self.spec.to.clone().into(),
-                        shared.datagrams.clone(),
-                    )
-                    .await
+        loop {
+            match publication.next().await {
+                Ok(claim) => self.admit(claim),
+                Err(cause) => {
+                    debug!("the channel of port {port} has ended: {cause}");
+                    return "the server has closed it";
                 }
-                Err(cause) => cause,
-            },
-            false => loop {
-                let claim = match publication.next().await {
-                    Ok(claim) => claim,
-                    Err(cause) => break cause,
-                };
-                match shared.admit() {
-                    Some(admission) => spawn(admission, self.clone().lead_in(claim)),
-                    // Claiming the visitor and dropping the lease resets it at once.
-                    None => drop(tokio::spawn(claim.take())),
-                }
-            },
-        };
-        debug!("the channel of port {} has ended: {cause}", self.spec.port);
-        "the server has closed it"
+            }
+        }
+    }
+
+    fn admit(self: &Arc<Self>, claim: Claim) {
+        let shared = self.exit.shared.clone();
+        match shared.admit(Owner::stranger(claim.address().ip())) {
+            Some(share) => spawn(share, self.clone().lead_in(claim)),
+            // Claiming the visitor and dropping the lease resets it at once.
+            None => drop(tokio::spawn(
+                async move { claim.take(&shared).await.map(drop) },
+            )),
+        }
     }
 
     /// Claims the visitor before connecting, so that a failure resets it at once.
     async fn lead_in(self: Arc<Self>, claim: Claim) -> io::Result<()> {
-        let to = &self.spec.to;
+        let (to, shared) = (&self.spec.to, &self.exit.shared);
         let complain = |error: &io::Error| warn_throttled!("cannot connect to {to}: {error}");
-        let lease = claim.take().await?;
-        let stream = async { net::connect_tcp(to.resolve().await?).await };
+        let addresses = to.resolve_for(Owner::stranger(claim.address().ip()), &shared.lookups);
+        let lease = claim.take(shared).await?;
+        let stream = async { net::connect_tcp(addresses.await?).await };
         let stream = stream.await.inspect_err(complain)?;
         Onward::Tunnel(lease).relay(stream, Bytes::new()).await
     }

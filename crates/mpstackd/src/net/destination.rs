@@ -1,8 +1,10 @@
 use std::{
     fmt, io,
-    net::{IpAddr, Ipv6Addr, SocketAddr},
+    net::{IpAddr, Ipv6Addr, SocketAddr, ToSocketAddrs},
     str::FromStr,
 };
+
+use crate::fair::{Gate, Owner};
 
 /// A host, by name or address, and a port.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -41,6 +43,24 @@ impl Destination {
     pub(crate) fn literal(&self) -> Option<SocketAddr> {
         let ip = self.host.parse::<IpAddr>().ok()?;
         Some((ip, self.port).into())
+    }
+
+    /// Like [`Self::resolve`], for a name that `owner` has chosen. Each lookup holds a thread until the
+    /// C library gives up, so it waits for its turn at the gate.
+    pub(crate) async fn resolve_for(
+        &self,
+        owner: Owner,
+        gate: &Gate,
+    ) -> io::Result<Vec<SocketAddr>> {
+        if let Some(address) = self.literal() {
+            return Ok(vec![address]);
+        }
+        let (permit, name) = (gate.enter(owner).await, self.clone());
+        let look_up = move || {
+            let _permit = permit;
+            Ok((name.host(), name.port).to_socket_addrs()?.collect())
+        };
+        tokio::task::spawn_blocking(look_up).await?
     }
 
     /// Its addresses, in the resolver's order.

@@ -3,7 +3,10 @@
 use std::{io, net::SocketAddr, pin::Pin, task::Poll, time::Duration};
 
 use mpstack::{Options, Stack, Stream};
-use tokio::{net::TcpStream, time::timeout};
+use tokio::{
+    net::{TcpSocket, TcpStream},
+    time::timeout,
+};
 
 use super::tcp;
 
@@ -13,10 +16,21 @@ const MAX_ATTEMPTS: usize = 8;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub async fn connect_tcp(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
-    let connect = timeout(CONNECT_TIMEOUT, race(addresses, TcpStream::connect));
+    let connect = timeout(CONNECT_TIMEOUT, race(addresses, connect_one));
     let stream = connect.await.map_err(|_| io::ErrorKind::TimedOut)??;
     tcp::prepare(&stream)?;
     Ok(stream)
+}
+
+async fn connect_one(to: SocketAddr) -> io::Result<TcpStream> {
+    let socket = if to.is_ipv4() {
+        TcpSocket::new_v4()
+    } else {
+        TcpSocket::new_v6()
+    }?;
+    // Otherwise nobody could publish its source port while it lasts.
+    socket.set_reuseaddr(true)?;
+    socket.connect(to).await
 }
 
 /// Links that lack the family of the address dialled use one of the other family. A name with

@@ -39,6 +39,8 @@ const INNER: [IpNet; 7] = [
     v4([192, 168, 0, 0], 16),
     v4([240, 0, 0, 0], 4),
 ];
+/// Azure's WireServer, which hands a machine its secrets. The other large clouds keep theirs in `INNER`.
+const AZURE_PLATFORM: IpNet = v4([168, 63, 129, 16], 32);
 /// NAT64 (RFC 6052) and 6to4 (RFC 3056), which lead to the IPv4 address behind their prefix.
 const EMBEDDINGS: [Ipv6Net; 2] = [
     Ipv6Net::new_assert(Ipv6Addr::new(0x64, 0xff9b, 0, 0, 0, 0, 0, 0), 96),
@@ -160,6 +162,7 @@ fn rules(allowed: Option<&[IpNet]>, own: &[IpAddr]) -> Vec<Rule> {
     rules.extend(THIS_HOST.map(forbidden));
     if allowed.is_some() {
         rules.extend(INNER.map(forbidden));
+        rules.push(forbidden(AZURE_PLATFORM));
     }
     rules.push(open(ALL_V4));
     let embed = |prefix| {
@@ -245,6 +248,29 @@ mod tests {
             "64:ff9b::203.0.113.8",
         ] {
             assert!(permits(ip, &[]), "{ip}");
+        }
+    }
+
+    #[test]
+    fn each_large_clouds_platform_addresses_are_refused() {
+        for (cloud, addresses) in [
+            (
+                "Amazon",
+                "169.254.169.254 169.254.170.2 169.254.169.253 fd00:ec2::254",
+            ),
+            ("Google", "169.254.169.254 fd20:ce::254"),
+            (
+                "Azure",
+                "169.254.169.254 168.63.129.16 64:ff9b::168.63.129.16",
+            ),
+            ("Alibaba", "100.100.100.200"),
+            ("Oracle", "169.254.169.254 192.0.0.192 fd00:c1::a9fe:a9fe"),
+            ("IBM", "169.254.169.254"),
+            ("Tencent", "169.254.0.23"),
+            ("Scaleway", "169.254.42.42 fd00:42::42"),
+            ("OpenStack", "169.254.169.254 fe80::a9fe:a9fe"),
+        ] {
+            assert!(!addresses.split(' ').any(|ip| permits(ip, &[])), "{cloud}");
         }
     }
 

@@ -16,5 +16,5 @@ pub use dial::{connect_multipath, connect_tcp, race};
 pub use groups::Groups;
 pub use guard::{Guard, Reach, Rule, has_route};
 pub use port::{Port, Ports};
-pub use resolver::Resolver;
+pub use resolver::{Resolver, ask_over_every_link, own_name_server};
 pub use response::response;

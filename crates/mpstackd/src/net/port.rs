@@ -49,6 +49,10 @@ impl Ports {
         self.0.iter().any(|range| range.contains(&port.number))
     }
 
+    pub fn ranges(&self) -> impl Iterator<Item = RangeInclusive<u16>> {
+        (self.0.iter()).map(|range| range.start().get()..=range.end().get())
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

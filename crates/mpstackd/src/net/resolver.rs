@@ -7,8 +7,10 @@ use std::{
     time::Duration,
 };
 
-use mpstack::Stack;
-use simple_dns::{CLASS, Name, Packet, PacketFlag, Question, TYPE, rdata::RData};
+use mpstack::{Stack, UplinkStatus};
+use simple_dns::{
+    CLASS, Name, Packet, PacketFlag, Question, RCODE, TYPE, header_buffer, rdata::RData,
+};
 use tokio::{
     sync::watch,
     task::JoinSet,
@@ -35,6 +37,8 @@ const SERVER_LISTS: [&str; 4] = [
     "/tmp/resolv.conf.d/resolv.conf.auto",
 ];
 const MAX_SERVERS: usize = 8;
+/// RFC 6891 6.2.5.
+const MAX_REPLY: usize = 4096;
 
 #[derive(Clone)]
 pub struct Resolver {
@@ -66,6 +70,13 @@ impl Resolver {
 
     pub fn has_addresses(&self) -> bool {
         !self.state.borrow().last_good.is_empty()
+    }
+
+    /// `peer`, and an address of the other family. Another of the same family may be another host.
+    pub fn with_twin(&self, peer: SocketAddr) -> Vec<SocketAddr> {
+        let known = &self.state.borrow().last_good;
+        let twin = known.iter().find(|other| other.is_ipv4() != peer.is_ipv4());
+        [peer].into_iter().chain(twin.copied()).collect()
     }
 
     /// At least one. Once the name has resolved, this neither fails nor waits long.
@@ -124,7 +135,7 @@ impl Resolver {
             sleep(HEAD_START).await;
             loop {
                 let next_round = sleep(QUERY_TIMEOUT);
-                if let Some(addresses) = self.ask_over_every_link().await {
+                if let Some(addresses) = self.ask_name_servers().await {
                     return addresses;
                 }
                 next_round.await;
@@ -133,19 +144,15 @@ impl Resolver {
         tokio::select! {
             addresses = meanwhile => Ok(addresses),
             found = system => match found {
-                Err(error) => self.ask_over_every_link().await.ok_or(error),
+                Err(error) => self.ask_name_servers().await.ok_or(error),
                 found => found,
             },
         }
     }
 
-    async fn ask_over_every_link(&self) -> Option<Vec<SocketAddr>> {
-        let (mut queries, servers) = (JoinSet::new(), name_servers());
-        for uplink in self.stack.uplinks() {
-            for &server in &servers {
-                queries.spawn(self.clone().ask(uplink.name.clone(), server));
-            }
-        }
+    async fn ask_name_servers(&self) -> Option<Vec<SocketAddr>> {
+        let mut queries =
+            JoinSet::from_iter(name_servers().into_iter().map(|it| self.clone().ask(it)));
         while let Some(answer) = queries.join_next().await {
             if let Ok(Some(addresses)) = answer {
                 return Some(addresses);
@@ -154,31 +161,24 @@ impl Resolver {
         None
     }
 
-    async fn ask(self, uplink: String, server: IpAddr) -> Option<Vec<SocketAddr>> {
-        let (v6, v4) = tokio::join!(
-            timeout(QUERY_TIMEOUT, self.query(&uplink, server, TYPE::AAAA)),
-            timeout(QUERY_TIMEOUT, self.query(&uplink, server, TYPE::A)),
-        );
-        let found = [v6, v4].into_iter().flatten().flatten().flatten();
+    async fn ask(self, server: IpAddr) -> Option<Vec<SocketAddr>> {
+        let (v6, v4) = tokio::join!(self.query(server, TYPE::AAAA), self.query(server, TYPE::A));
+        let found = [v6, v4].into_iter().flatten().flatten();
         let found: Vec<_> = found.map(|ip| (ip, self.name.port()).into()).collect();
         (!found.is_empty()).then_some(found)
     }
 
     /// A random port and id make a forged answer hard to place (RFC 5452 9.2).
-    async fn query(&self, uplink: &str, server: IpAddr, kind: TYPE) -> Option<Vec<IpAddr>> {
+    async fn query(&self, server: IpAddr, kind: TYPE) -> Option<Vec<IpAddr>> {
         let mut query = Packet::new_query(getrandom::u32().ok()? as u16);
         query.set_flags(PacketFlag::RECURSION_DESIRED);
         let name = Name::new(self.name.host()).ok()?;
         let question = Question::new(name, kind.into(), CLASS::IN.into(), false);
         query.questions.push(question);
 
-        let socket = self.stack.udp_through(uplink, (server, 53).into());
-        let socket = socket.await.ok()?;
-        socket.send(&query.build_bytes_vec().ok()?).await.ok()?;
-        // RFC 1035 4.2.1.
-        let mut datagram = [0; 512];
-        let len = socket.recv(&mut datagram).await.ok()?;
-        let reply = Packet::parse(&datagram[..len]).ok()?;
+        let query = query.build_bytes_vec().ok()?;
+        let reply = ask_over_every_link(&self.stack, (server, 53).into(), &query).await?;
+        let reply = Packet::parse(&reply).ok()?;
         let addresses = reply
             .answers
             .iter()
@@ -187,16 +187,60 @@ impl Resolver {
                 RData::AAAA(aaaa) => Some(Ipv6Addr::from(aaaa.address).into()),
                 _ => None,
             });
-        (reply.id() == query.id()).then(|| addresses.collect())
+        Some(addresses.collect())
     }
+}
+
+/// The first real answer to a DNS query. A provider's name server refuses whoever comes by another's
+/// link, so a refusal counts only if no link brings better.
+pub async fn ask_over_every_link(
+    stack: &Stack,
+    server: SocketAddr,
+    query: &[u8],
+) -> Option<Vec<u8>> {
+    let ask = |uplink: UplinkStatus| {
+        let (stack, query) = (stack.clone(), query.to_vec());
+        timeout(QUERY_TIMEOUT, async move {
+            let socket = stack.udp_through(&uplink.name, server).await.ok()?;
+            socket.send(&query).await.ok()?;
+            let mut reply = Vec::with_capacity(MAX_REPLY);
+            socket.recv_buf(&mut reply).await.ok()?;
+            (reply.get(..2) == query.get(..2)).then_some(reply)
+        })
+    };
+    let (mut attempts, mut refusal) = (
+        JoinSet::from_iter(stack.uplinks().into_iter().map(ask)),
+        None,
+    );
+    while let Some(attempt) = attempts.join_next().await {
+        if let Ok(Ok(Some(reply))) = attempt {
+            if matches!(
+                header_buffer::rcode(&reply),
+                Ok(RCODE::NoError | RCODE::NameError)
+            ) {
+                return Some(reply);
+            }
+            refusal = Some(reply);
+        }
+    }
+    refusal
+}
+
+/// The one that the C library asks first (resolv.conf(5)).
+pub fn own_name_server() -> IpAddr {
+    let first = listed_in(SERVER_LISTS[0]).into_iter().next();
+    first.unwrap_or(Ipv4Addr::LOCALHOST.into())
+}
+
+fn listed_in(file: &str) -> Vec<IpAddr> {
+    let (config, _) = resolv_conf::Config::parse_with_errors(&fs::read(file).unwrap_or_default());
+    config.nameservers.iter().map(IpAddr::from).collect()
 }
 
 fn name_servers() -> Vec<IpAddr> {
     let mut servers = Vec::new();
     for list in SERVER_LISTS {
-        let (config, _) =
-            resolv_conf::Config::parse_with_errors(&fs::read(list).unwrap_or_default());
-        servers.extend(config.nameservers.iter().map(IpAddr::from));
+        servers.extend(listed_in(list));
         if !servers.iter().any(IpAddr::is_loopback) {
             break;
         }

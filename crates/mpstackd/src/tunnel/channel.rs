@@ -13,10 +13,10 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{
     gauge::{Gauge, Gauges, active_subflows},
-    greeting::{Introduction, Offer},
-    handshake::{Cipher, Initiator, Version, Welcome},
+    handshake::{self, Cipher, Initiator, Welcome},
     key::Key,
-    message::{self, Answer, Command, Request, VisitorId},
+    message::{self, Answer, ClientId, Command, Visitor},
+    offer::Offer,
     records::{MAX_SEALED, Records, sealed_size},
     roster::{Enrolment, Roster},
 };
@@ -29,7 +29,6 @@ pub struct Channel {
     unopened: Vec<Bytes>,
     /// The flow's end has been opened, behind data that is reported first.
     end_waits: bool,
-    version: Version,
     enrolment: Option<Enrolment>,
 }
 
@@ -43,32 +42,37 @@ impl Drop for ResetOnDrop {
 }
 
 impl Channel {
-    /// Fails with `PermissionDenied` if the server breaks off, as it does for a key or a version
-    /// that it does not know.
-    pub async fn initiate(mut stream: Stream, key: &Key, version: Version) -> io::Result<Self> {
-        let begun = Initiator::in_version(version, key, Cipher::fastest());
-        let (initiator, hello) = begun.map_err(io::Error::other)?;
-        let mut hello = hello.to_vec();
-        if version == Version::Named {
-            hello.extend(key.id());
-        }
+    /// The client's side of the handshake.
+    pub async fn initiate(mut stream: Stream, key: &Key, client: ClientId) -> io::Result<Self> {
+        let (initiator, hello) =
+            Initiator::new(key, Cipher::fastest()).map_err(io::Error::other)?;
         stream.write_all(&hello).await?;
-        let mut welcome = [0; size_of::<Welcome>()];
-        stream.read_exact(&mut welcome).await.map_err(|_| {
-            let cause = "the server broke off the handshake; do both ends have the same key file?";
-            io::Error::new(io::ErrorKind::PermissionDenied, cause)
+        let mut verdict = [0; 2];
+        // Versions 1 and 2 close without a word.
+        stream.read_exact(&mut verdict).await.map_err(|_| {
+            io::Error::other(format!(
+                "the server broke off the handshake, as one does whose tunnel version is below this end's {}: run the same release at both ends",
+                handshake::VERSION
+            ))
         })?;
+        handshake::check_version(verdict[0]).map_err(io::Error::other)?;
+        if verdict != handshake::ACCEPTED {
+            return Err(io::Error::other(handshake::Error::Key));
+        }
+        let mut welcome = [0; size_of::<Welcome>()];
+        stream.read_exact(&mut welcome).await?;
         let records = initiator.finish(&welcome).map_err(io::Error::other)?;
-        Ok(Self::new(stream, records, version))
+        let mut channel = Self::new(stream, records);
+        channel.send(&client).await?;
+        Ok(channel)
     }
 
-    pub fn new(stream: Stream, records: Records, version: Version) -> Self {
+    pub fn new(stream: Stream, records: Records) -> Self {
         Self {
             stream,
             records: records.into(),
             unopened: Vec::new(),
             end_waits: false,
-            version,
             enrolment: None,
         }
     }
@@ -81,11 +85,6 @@ impl Channel {
         self.records.cipher
     }
 
-    /// Whether the peer knows only ping and open.
-    pub fn is_old(&self) -> bool {
-        self.version == Version::Unnamed
-    }
-
     /// For a channel whose peer has nothing to say, so that anything to read is a close or a reset.
     pub async fn broken(&self) {
         poll_fn(|cx| self.stream.poll_read_bytes(cx, 1)).await.ok();
@@ -96,12 +95,12 @@ impl Channel {
         pin!(self.broken()).poll(&mut cx).is_ready()
     }
 
-    pub async fn introduce(&mut self, introduction: &Introduction) -> io::Result<()> {
-        self.send(&Command::Introduce(*introduction).encode()).await
+    pub(super) async fn client_id(&mut self) -> io::Result<ClientId> {
+        self.receive(|record| record.try_into().ok()).await
     }
 
     pub async fn ping(&mut self) -> io::Result<()> {
-        self.ask(&Command::Request(Request::Ping)).await.map(drop)
+        self.ask(&Command::Ping).await.map(drop)
     }
 
     pub(super) async fn ask(&mut self, message: &Command) -> io::Result<Answer> {
@@ -129,17 +128,18 @@ impl Channel {
         .await
     }
 
-    pub async fn announce(&mut self, visitor_id: VisitorId) -> io::Result<()> {
-        self.send(&visitor_id).await
+    pub async fn announce(&mut self, visitor: Visitor) -> io::Result<()> {
+        self.send(&visitor.encode()).await
     }
 
-    pub async fn next_visitor(&mut self) -> io::Result<VisitorId> {
-        self.receive(|record| record.try_into().ok()).await
+    pub async fn next_visitor(&mut self) -> io::Result<Visitor> {
+        self.receive(Visitor::decode).await
     }
 
     pub async fn ask_for_offer(&mut self) -> io::Result<Offer> {
         self.send(&Command::Describe.encode()).await?;
-        self.receive(Offer::decode).await
+        let offer = self.receive(Offer::decode).await?;
+        Ok(offer.as_seen_from(self.stream.peer_addr().ip()))
     }
 
     pub(super) async fn next_message(&mut self) -> io::Result<Command> {

@@ -1,5 +1,4 @@
-//! Type-length-value fields: one byte of type, a 16-bit length and the value. A reader skips the
-//! types that it does not know, so a later release can add some.
+//! Type-length-value fields: one byte of type, a 16-bit length and the value.
 
 pub(super) fn field(kind: u8, value: &[u8]) -> Vec<u8> {
     [&[kind][..], &(value.len() as u16).to_be_bytes(), value].concat()

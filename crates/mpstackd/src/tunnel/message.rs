@@ -1,55 +1,69 @@
 //! What the two ends say between flows, one record each: a request, and a one-byte answer.
 
-use std::io;
+use std::{io, net::SocketAddr};
 
-use super::greeting::Introduction;
-use crate::net::{Destination, Port};
+use crate::{
+    datagrams::message::Peer,
+    fair::Device,
+    net::{Destination, Port},
+};
 
 const PING: u8 = 0;
 const OPEN: u8 = 1;
 const DESCRIBE: u8 = 2;
-const INTRODUCE: u8 = 3;
 const PUBLISH: u8 = 4;
 const CLAIM: u8 = 5;
 const GAUGE: u8 = 6;
 const MEASURE: u8 = 7;
 const DATAGRAMS: u8 = 16;
 
+/// A client's first record. It is random, and the same on all of one process's connections.
+pub type ClientId = [u8; 16];
 /// Stands for one connection to a published port.
-pub(crate) type VisitorId = [u8; 8];
+pub type VisitorId = [u8; 8];
 
-/// All that a client may say. Version 1 has only requests.
+/// What a client says after its [`ClientId`].
 #[derive(Debug, PartialEq)]
-pub(super) enum Command {
-    Request(Request),
+pub enum Command {
+    /// Asks whether the channel is alive and free.
+    Ping,
+    /// Asks for a flow, which starts right after a positive answer.
+    Open(Device, Destination),
     /// Asks for the server's offer.
     Describe,
-    /// Gets no answer.
-    Introduce(Introduction),
-    /// After a positive answer, the channel carries only the IDs of visitors, or a UDP port's datagrams.
+    /// After a positive answer the port is open for as long as the channel, which carries only
+    /// [`Visitor`]s.
     Publish(Port),
     /// Like an open, for the connection that has this ID.
     Claim(VisitorId),
-    /// Asks what the server knows of this channel's links, and names the metered ones by their
-    /// address IDs.
+    /// Asks what the server knows of this channel's links.
     Gauge {
+        /// The address IDs of the metered ones.
         metered: Vec<u8>,
     },
     /// After a positive answer, one end sends zeros until the client resets the channel.
     Measure {
+        /// Whether that end is the server.
         is_download: bool,
     },
-    /// After a positive answer, the channel belongs to the client's datagrams.
-    Datagrams,
+    /// After a positive answer, the channel belongs to the client's datagrams. It gives the addresses
+    /// at which the client reaches the server, which behind a provider's NAT cannot know them.
+    Datagrams(Vec<SocketAddr>),
 }
 
 impl Command {
-    pub(super) fn encode(&self) -> Vec<u8> {
+    /// The record's plaintext.
+    pub fn encode(&self) -> Vec<u8> {
         match self {
-            Self::Request(request) => request.encode(),
+            Self::Ping => vec![PING],
+            Self::Open(device, to) => {
+                let numbers = [device.0, to.port()].map(u16::to_be_bytes);
+                [&[OPEN], numbers.as_flattened(), to.host().as_bytes()].concat()
+            }
             Self::Describe => vec![DESCRIBE],
-            Self::Datagrams => vec![DATAGRAMS],
-            Self::Introduce(introduction) => [vec![INTRODUCE], introduction.encode()].concat(),
+            Self::Datagrams(addresses) => (addresses.iter()).fold(vec![DATAGRAMS], |head, &at| {
+                Peer::Address(at).frame(&head, &[])
+            }),
             Self::Publish(port) => [
                 &[PUBLISH, port.is_udp.into()][..],
                 &port.number.get().to_be_bytes(),
@@ -61,57 +75,57 @@ impl Command {
         }
     }
 
-    pub(super) fn decode(record: &[u8]) -> Option<Self> {
-        match record {
-            [DATAGRAMS, ..] => Some(Self::Datagrams),
-            [DESCRIBE, ..] => Some(Self::Describe),
-            [INTRODUCE, fields @ ..] => Introduction::decode(fields).map(Self::Introduce),
-            &[PUBLISH, protocol @ (0 | 1), high, low] => Some(Self::Publish(Port {
-                number: u16::from_be_bytes([high, low]).try_into().ok()?,
+    /// `None` if it is malformed.
+    pub fn decode(record: &[u8]) -> Option<Self> {
+        let number = |high, low| u16::from_be_bytes([high, low]);
+        match *record {
+            [PING] => Some(Self::Ping),
+            [OPEN, a, b, c, d, ref host @ ..] => Some(Self::Open(
+                Device(number(a, b)),
+                Destination::new(str::from_utf8(host).ok()?, number(c, d))?,
+            )),
+            [DESCRIBE] => Some(Self::Describe),
+            [DATAGRAMS, ref list @ ..] => {
+                let (first, rest) = Peer::read_address(list)?;
+                let second = Peer::read_address(rest).map(|(second, _)| second);
+                Some(Self::Datagrams([first].into_iter().chain(second).collect()))
+            }
+            [PUBLISH, protocol @ (0 | 1), high, low] => Some(Self::Publish(Port {
+                number: number(high, low).try_into().ok()?,
                 is_udp: protocol == 1,
             })),
-            [GAUGE, metered @ ..] => Some(Self::Gauge {
+            [GAUGE, ref metered @ ..] => Some(Self::Gauge {
                 metered: metered.into(),
             }),
-            &[MEASURE, way @ (0 | 1)] => Some(Self::Measure {
+            [MEASURE, way @ (0 | 1)] => Some(Self::Measure {
                 is_download: way == 1,
             }),
-            [CLAIM, visitor_id @ ..] => visitor_id.try_into().ok().map(Self::Claim),
-            _ => Request::decode(record).map(Self::Request),
+            [CLAIM, ref visitor_id @ ..] => visitor_id.try_into().ok().map(Self::Claim),
+            _ => None,
         }
     }
 }
 
-/// From the client.
-#[derive(Debug, PartialEq)]
-pub enum Request {
-    /// Asks whether the channel is alive and free.
-    Ping,
-    /// Asks for a flow, which starts right after a positive answer.
-    Open(Destination),
+/// From the server: somebody has connected to a published port.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Visitor {
+    /// What claims the connection.
+    pub id: VisitorId,
+    /// Where it comes from.
+    pub address: SocketAddr,
 }
 
-impl Request {
+impl Visitor {
     /// The record's plaintext.
     pub fn encode(&self) -> Vec<u8> {
-        match self {
-            Self::Ping => vec![PING],
-            Self::Open(to) => {
-                [&[OPEN][..], &to.port().to_be_bytes(), to.host().as_bytes()].concat()
-            }
-        }
+        Peer::Address(self.address).frame(&self.id, &[])
     }
 
     /// `None` if it is malformed.
     pub fn decode(record: &[u8]) -> Option<Self> {
-        match *record {
-            [PING] => Some(Self::Ping),
-            [OPEN, high, low, ref host @ ..] => {
-                let port = u16::from_be_bytes([high, low]);
-                Destination::new(str::from_utf8(host).ok()?, port).map(Self::Open)
-            }
-            _ => None,
-        }
+        let (&id, rest) = record.split_first_chunk()?;
+        let (address, _) = Peer::read_address(rest)?;
+        Some(Self { id, address })
     }
 }
 
@@ -164,10 +178,11 @@ pub fn encode_answer(answer: Answer) -> [u8; 1] {
     [answer.map_or_else(|refusal| refusal as u8, |()| 0)]
 }
 
-/// `None` if it is malformed. A code from a later release reads as [`Refusal::Failed`].
+/// `None` if it is malformed.
 pub fn decode_answer(record: &[u8]) -> Option<Answer> {
     use Refusal::*;
-    let known = [
+    let refusals = [
+        Failed,
         NotAllowed,
         NetworkUnreachable,
         HostUnreachable,
@@ -176,14 +191,8 @@ pub fn decode_answer(record: &[u8]) -> Option<Answer> {
         UnknownName,
         Busy,
     ];
-    match *record {
-        [0] => Some(Ok(())),
-        [code] => Some(Err(known
-            .into_iter()
-            .find(|&known| known as u8 == code)
-            .unwrap_or(Failed))),
-        _ => None,
-    }
+    let mut answers = refusals.map(Err).into_iter().chain([Ok(())]);
+    answers.find(|&answer| encode_answer(answer) == record)
 }
 
 #[cfg(test)]
@@ -192,22 +201,28 @@ mod tests {
 
     #[test]
     fn messages_have_the_documented_bytes() {
-        let open = Request::Open("example.com:443".parse().unwrap());
-        assert_eq!(open.encode(), b"\x01\x01\xbbexample.com");
-        assert_eq!(Request::decode(&open.encode()), Some(open));
+        let open = Command::Open(Device(0x102), "example.com:443".parse().unwrap());
+        let datagrams = Command::Datagrams(vec!["192.0.2.1:80".parse().unwrap()]);
+        for (command, bytes) in [
+            (open, &b"\x01\x01\x02\x01\xbbexample.com"[..]),
+            (datagrams, b"\x10\x01\xc0\0\x02\x01\0\x50"),
+        ] {
+            assert_eq!(command.encode(), bytes);
+            assert_eq!(Command::decode(bytes), Some(command));
+        }
         for bad in [
             &b""[..],
             b"\0\0",
-            b"\x01\0\x50",
-            b"\x01\0\x50\xff",
-            b"\x01\0\x50a\nb",
-            b"\x02",
+            b"\x01\0\0\0\x50",
+            b"\x01\0\0\0\x50\xff",
+            b"\x01\0\0\0\x50a\nb",
+            b"\x10",
         ] {
-            assert_eq!(Request::decode(bad), None);
+            assert_eq!(Command::decode(bad), None);
         }
         for code in 0..=8 {
             assert_eq!(encode_answer(decode_answer(&[code]).unwrap()), [code]);
         }
-        assert_eq!(decode_answer(&[99]), Some(Err(Refusal::Failed)));
+        assert_eq!(decode_answer(&[99]), None);
     }
 }

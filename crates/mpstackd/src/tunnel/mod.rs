@@ -7,11 +7,11 @@ mod channel;
 mod client;
 mod fields;
 pub mod gauge;
-pub mod greeting;
 pub mod handshake;
 pub mod key;
 mod measure;
 pub mod message;
+pub mod offer;
 pub mod records;
 mod roster;
 mod server;
@@ -20,9 +20,10 @@ use std::time::Duration;
 
 pub use channel::Channel;
 pub use client::{
-    Claim, Client, Health, Lease, LinkGauges, Report, Servers, carry_datagrams, try_server,
+    Claim, Client, Health, Lease, LinkGauges, Publication, Remote, Report, ServerId, Servers,
+    carry_datagrams, try_server,
 };
-pub use server::{Account, Accounts, Grant, Server};
+pub use server::{Account, Accounts, SPARE_CHANNELS, Server};
 
 /// How long a peer has to prove that it holds the key.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);

@@ -77,6 +77,13 @@ impl Roster {
         has_heard
     }
 
+    /// Asks whether the peer is still there, so that [`Self::peer_addresses`] soon tells.
+    pub fn probe(&self) {
+        for (stream, _) in self.members().present.values().rev().take(SAMPLE) {
+            stream.probe().ok();
+        }
+    }
+
     pub fn traffic(&self) -> &Arc<Traffic> {
         &self.traffic
     }

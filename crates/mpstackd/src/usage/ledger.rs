@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeMap,
     fs::{self, File},
-    io::{self, Write},
+    io::{ErrorKind, Write},
     path::Path,
 };
 
@@ -24,9 +24,12 @@ pub struct Ledger {
     boot_id: String,
     /// By the name or pattern in `--path`.
     pub links: BTreeMap<String, PeriodUsage>,
-    /// The file was damaged, so the earlier counts are lost.
+    /// The earlier counts are unknown.
     #[serde(skip)]
-    pub replaces_damaged: bool,
+    pub has_lost_counts: bool,
+    /// Why the file that is there must not be replaced.
+    #[serde(skip)]
+    obstacle: Option<String>,
 }
 
 impl Ledger {
@@ -37,13 +40,23 @@ impl Ledger {
             version: VERSION,
             boot_id: boot_id.unwrap_or_default().trim().into(),
             links: BTreeMap::new(),
-            replaces_damaged: false,
+            has_lost_counts: false,
+            obstacle: None,
         };
         let path = folder.join(NAME);
         let name = path.display();
         let file = match text::read(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(ledger),
-            file => file.with_context(|| format!("cannot read {name}"))?,
+            Ok(file) => file,
+            Err(error)
+                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) =>
+            {
+                return Ok(ledger);
+            }
+            Err(error) => {
+                (ledger.has_lost_counts, ledger.obstacle) =
+                    (true, Some(format!("cannot read {name}: {error}")));
+                return Ok(ledger);
+            }
         };
         let text = text::decode(&file);
         let version = serde_json::from_str::<serde_json::Value>(&text).ok();
@@ -66,13 +79,18 @@ impl Ledger {
                     .into_iter()
                     .find(|name| !name.exists())
                     .unwrap_or_default();
-                fs::rename(&path, &kept)
-                    .with_context(|| format!("{name} is damaged, and cannot be moved"))?;
-                error!(
-                    "{name} is damaged ({cause}), and kept as {}; caps count only what was carried since the boot",
-                    kept.display()
-                );
-                ledger.replaces_damaged = true;
+                match fs::rename(&path, &kept) {
+                    Ok(()) => error!(
+                        "{name} is damaged ({cause}), and kept as {}; caps count only what was carried since the boot",
+                        kept.display()
+                    ),
+                    Err(error) => {
+                        ledger.obstacle = Some(format!(
+                            "{name} is damaged ({cause}), and cannot be moved: {error}"
+                        ));
+                    }
+                }
+                ledger.has_lost_counts = true;
             }
         }
         Ok(ledger)
@@ -81,6 +99,9 @@ impl Ledger {
     /// A power cut leaves the old file or the new one.
     pub fn save(&self, folder: &Path) -> Result<()> {
         let write = || {
+            if let Some(obstacle) = &self.obstacle {
+                return Err(std::io::Error::other(obstacle.clone()));
+            }
             fs::create_dir_all(folder)?;
             let draft = folder.join(format!("{NAME}.new"));
             let mut file = File::create(&draft)?;

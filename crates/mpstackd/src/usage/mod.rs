@@ -14,13 +14,14 @@ use std::{
 
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
-use mpstack::{PathSpec, Stack, host::absent_paths};
+use mpstack::{PathSpec, Stack};
 use tokio::{sync::watch, task::spawn_blocking, time::sleep};
 use tracing::{info, warn};
 
 use crate::{
-    config::{Cap, Settings, Uplink},
+    config::{Cap, ClientSettings, Uplink},
     lock,
+    log::warn_throttled,
 };
 pub use count::Counters;
 use count::PeriodUsage;
@@ -29,6 +30,8 @@ use ledger::Ledger;
 pub const WARN_AT_PERCENT: u64 = 80;
 /// The file is written at each further percent of a cap, and otherwise this seldom.
 const SAVE_INTERVAL: Duration = Duration::from_secs(6 * 3600);
+/// After a failure it is tried this often.
+const RETRY_INTERVAL: Duration = Duration::from_secs(60);
 /// In bytes per second. The counters are read before a link this fast could use up what is left.
 const GIGABIT: f64 = 125e6;
 /// Bounds on the pause between two readings, in seconds.
@@ -40,6 +43,8 @@ pub struct Usage {
     state: Mutex<State>,
     /// Held while the file is written.
     writing: Mutex<()>,
+    /// The stack's choice of uplinks.
+    applied: tokio::sync::Mutex<Vec<PathSpec>>,
 }
 
 struct State {
@@ -48,24 +53,34 @@ struct State {
     /// Each link's percentage of its cap, when last saved and logged.
     percents: HashMap<String, u64>,
     saved_at: Instant,
+    /// Why the counts are only in memory, if they are.
+    unsaved: Option<String>,
 }
 
 impl Usage {
-    pub fn open(settings: &Settings) -> Result<Arc<Self>> {
+    pub fn open(settings: &ClientSettings) -> Result<Arc<Self>> {
         let state = Mutex::new(State {
             ledger: None,
             percents: HashMap::new(),
             saved_at: Instant::now(),
+            unsaved: None,
         });
-        let usage = Arc::new(Self {
-            folder: settings.state_dir(),
+        let mut usage = Self {
+            folder: settings.state_dir.clone(),
             state,
             writing: Mutex::default(),
-        });
-        if usage.count(&settings.path)? {
-            usage.save()?;
+            applied: Default::default(),
+        };
+        if usage.count(&settings.uplinks)? {
+            usage.save();
         }
-        Ok(usage)
+        usage.applied = usage.usable(&settings.uplinks).into();
+        Ok(usage.into())
+    }
+
+    /// Why the counts would not outlast the daemon, if they would not.
+    pub fn unsaved(&self) -> Option<String> {
+        self.state().unsaved.clone()
     }
 
     /// In its period, if it has a cap.
@@ -105,12 +120,14 @@ impl Usage {
             ledger,
             percents,
             saved_at,
+            unsaved,
         } = &mut *self.state();
+        let interval = unsaved.as_ref().map_or(SAVE_INTERVAL, |_| RETRY_INTERVAL);
         let ledger = match ledger {
             Some(ledger) => ledger,
             None => ledger.insert(Ledger::open(&self.folder)?),
         };
-        let (all, mut is_due) = (interface_counters()?, saved_at.elapsed() > SAVE_INTERVAL);
+        let (all, mut is_due) = (interface_counters()?, saved_at.elapsed() > interval);
         let now = SystemTime::UNIX_EPOCH
             .elapsed()
             .unwrap_or_default()
@@ -123,7 +140,7 @@ impl Usage {
                 .entry(name.into())
                 .or_insert_with(|| PeriodUsage {
                     // A new cap counts from now, as the counters may be months old.
-                    counters: if ledger.replaces_damaged {
+                    counters: if ledger.has_lost_counts {
                         Counters::new()
                     } else {
                         counters.clone()
@@ -140,36 +157,57 @@ impl Usage {
         Ok(is_due)
     }
 
-    /// Blocks.
-    pub fn save(&self) -> Result<()> {
+    /// Blocks. A full or read-only folder is no reason to leave a house offline, so a failure only warns.
+    pub fn save(&self) {
         let _writing = self.writing.lock();
         let ledger = {
             let mut state = self.state();
             state.saved_at = Instant::now();
             state.ledger.clone()
         };
-        ledger.map_or(Ok(()), |ledger| ledger.save(&self.folder))
+        let failure = ledger.and_then(|ledger| ledger.save(&self.folder).err());
+        let failure =
+            failure.map(|cause| format!("{cause:#}; it is kept in memory until the daemon stops"));
+        let before = std::mem::replace(&mut self.state().unsaved, failure.clone());
+        match (before, failure) {
+            (None, Some(cause)) => warn!("{cause}"),
+            (Some(_), None) => info!("the count of capped links is saved again"),
+            _ => {}
+        }
     }
 
-    pub async fn enforce(self: Arc<Self>, stack: Stack, settings: watch::Receiver<Settings>) {
-        let mut applied = self.usable(&settings.borrow().path);
+    /// Gives the stack those of the links that are within their caps.
+    pub async fn apply(
+        &self,
+        stack: &Stack,
+        settings: &watch::Receiver<ClientSettings>,
+    ) -> Result<()> {
+        let mut applied = self.applied.lock().await;
+        let usable = self.usable(&settings.borrow().uplinks);
+        if usable != *applied {
+            stack
+                .set_paths(usable.clone())
+                .await
+                .context("cannot change the links in use")?;
+            *applied = usable;
+        }
+        Ok(())
+    }
+
+    pub async fn enforce(self: Arc<Self>, stack: Stack, settings: watch::Receiver<ClientSettings>) {
         let mut saving: Option<tokio::task::JoinHandle<()>> = None;
         let mut is_due = false;
         loop {
-            let uplinks = settings.borrow().path.clone();
-            is_due |= self
-                .count(&uplinks)
-                .inspect_err(|cause| warn!("{cause:#}"))
-                .unwrap_or(false);
-            let usable = self.usable(&uplinks);
-            if usable != applied {
-                applied = apply(&stack, usable, applied).await;
+            let uplinks = settings.borrow().uplinks.clone();
+            let counted = self.count(&uplinks);
+            is_due |= matches!(counted, Ok(true));
+            if let Err(cause) = self.apply(&stack, &settings).await.and(counted) {
+                warn_throttled!("{cause:#}");
             }
             // Writing to flash can take seconds, and counting must not pause for that.
             if is_due && saving.as_ref().is_none_or(|task| task.is_finished()) {
                 let usage = self.clone();
-                let save = move || usage.save().unwrap_or_else(|cause| warn!("{cause:#}"));
-                (saving, is_due) = (Some(spawn_blocking(save)), false);
+                (saving, is_due) = (Some(spawn_blocking(move || usage.save())), false);
             }
             let left = uplinks.iter().filter_map(|uplink| self.left(uplink));
             let least = left.filter(|&left| left > 0).min().unwrap_or(u64::MAX);
@@ -181,24 +219,6 @@ impl Usage {
     fn state(&self) -> MutexGuard<'_, State> {
         lock(&self.state)
     }
-}
-
-/// Returns the choice that the stack has afterwards. It may refuse one that names a modem which is
-/// unplugged just now, and that must not keep a capped link in use.
-async fn apply(stack: &Stack, mut wanted: Vec<PathSpec>, before: Vec<PathSpec>) -> Vec<PathSpec> {
-    if stack.set_paths(wanted.clone()).await.is_ok() {
-        return wanted;
-    }
-    let absent = absent_paths(&wanted).unwrap_or_default();
-    wanted.retain(|spec| spec.is_pattern() || !absent.contains(spec));
-    let present = or_none(wanted);
-    if present != before
-        && let Err(cause) = stack.set_paths(present.clone()).await
-    {
-        warn!("cannot change the links in use: {cause}");
-        return before;
-    }
-    present
 }
 
 /// To the stack an empty choice means every link. No interface's name is as long as this pattern.

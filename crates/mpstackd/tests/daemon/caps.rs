@@ -106,3 +106,20 @@ fn neither_end_sends_copies_to_a_metered_link() {
         Ok(())
     });
 }
+
+#[test]
+fn a_state_folder_that_cannot_be_written_leaves_the_count_in_memory() {
+    live_test(|| {
+        let rig = Rig::new()?;
+        fs::write(rig.file("state"), "not a folder")?;
+        let _server = rig.server("")?;
+        let daemon = client(&rig, "--path wan1,cap=1GB")?;
+        daemon.wait_for_log("kept in memory", PATIENCE)?;
+        rig.fetch(1_000_000)?;
+        let status =
+            rig.client_until(|it| it["paths"][0]["used_bytes"].as_u64() > Some(1_000_000))?;
+        let warning = status["paths"][0]["warning"].as_str().unwrap_or_default();
+        assert!(warning.contains("kept in memory"), "{warning}");
+        Ok(())
+    });
+}

@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    io::{self, Read, Write},
+    io::{self, Read},
     net::UdpSocket,
     thread,
     time::Duration,
@@ -14,10 +14,7 @@ use mpstack_lab::live::{
     testbed::{Process, Signal, Transport, live_test},
 };
 
-use crate::{
-    compatibility::OldPeer,
-    rig::{PATIENCE, Rig, WEB, assert_reset, socks_request, status, status_until},
-};
+use crate::rig::{PATIENCE, Rig, WEB, assert_reset, in_parallel, status, status_until};
 
 const NORTH: &str = "[[client]]\nname = 'north'\nkey_file = 'key'\nports = '8100-8109'\n";
 const SOUTH: &str = "[[client]]\nname = '<b>\"x\"'\nkey_file = 'south'\n";
@@ -46,17 +43,7 @@ fn start_south(rig: &Rig, flags: &str) -> Result<Process> {
 }
 
 fn south_reply(rig: &Rig, to: &str) -> Result<(u8, std::net::TcpStream)> {
-    let (mut stream, mut replies) = (rig.local(1081)?, [0; 12]);
-    stream.write_all(&socks_request(to)?)?;
-    stream.read_exact(&mut replies)?;
-    Ok((replies[3], stream))
-}
-
-fn keygen(rig: &Rig, name: &str) -> Result<()> {
-    rig.bed
-        .server()
-        .run(&format!("mpstackd keygen {}", rig.file(name)))
-        .map(drop)
+    rig.socks_reply_at(1081, to)
 }
 
 fn ask_echo(socket: &UdpSocket, question: &[u8]) -> Result<()> {
@@ -77,7 +64,7 @@ fn ask_echo(socket: &UdpSocket, question: &[u8]) -> Result<()> {
 fn one_household_publishes_and_is_revoked_while_the_other_goes_on() {
     live_test(|| {
         let rig = Rig::new()?;
-        keygen(&rig, "south")?;
+        rig.keygen("south")?;
         configure(&rig, &format!("{NORTH}{SOUTH}"))?;
         let _home = HttpServer::start(rig.lan().listen(Transport::Tcp, "10.7.0.2:80".parse()?)?)?;
         let echo = rig.lan().enter(|| UdpSocket::bind("10.7.0.2:7"))??;
@@ -174,7 +161,7 @@ fn one_household_publishes_and_is_revoked_while_the_other_goes_on() {
 fn sighup_adds_a_client_and_changes_its_terms() {
     live_test(|| {
         let rig = Rig::new()?;
-        keygen(&rig, "south")?;
+        rig.keygen("south")?;
         configure(&rig, NORTH)?;
         let (mut server, _south) = (start_server(&rig)?, start_south(&rig, "")?);
         assert_eq!(south_reply(&rig, WEB)?.0, 1);
@@ -187,8 +174,7 @@ fn sighup_adds_a_client_and_changes_its_terms() {
             &rig,
             &format!("{NORTH}{SOUTH}allow = '10.9.0.2'\nmax_connections = 1"),
         )?;
-        server.signal(Signal::SIGHUP)?;
-        server.wait_for_log("reloaded the clients", PATIENCE)?;
+        rig.bed.server().run("mpstackd reload")?;
         assert_eq!(south_reply(&rig, WEB)?.0, 2);
         let (code, only) = south_reply(&rig, "10.9.0.2:8000")?;
         assert_eq!((code, south_reply(&rig, "10.9.0.2:8000")?.0), (0, 1));
@@ -262,7 +248,7 @@ fn a_client_keeps_to_its_share_of_the_memory() {
 }
 
 #[test]
-fn the_last_of_a_thousand_keys_serves_old_and_new_clients() {
+fn the_last_of_a_thousand_keys_is_served() {
     live_test(|| {
         let rig = Rig::new()?;
         let mut clients = String::new();
@@ -276,11 +262,6 @@ fn the_last_of_a_thousand_keys_serves_old_and_new_clients() {
         configure(&rig, &(clients + NORTH))?;
         let (_server, _client) = (start_server(&rig)?, rig.client("--warm 1")?);
         rig.fetch(1000)?;
-        for _ in 0..2 {
-            let mut old = OldPeer::connect(&rig, "key")?;
-            old.send(&[0])?;
-            assert_eq!(old.receive()?, [0]);
-        }
         let config = rig.file("server.toml");
         let table = rig
             .bed
@@ -288,6 +269,51 @@ fn the_last_of_a_thousand_keys_serves_old_and_new_clients() {
             .run(&format!("mpstackd status --config {config}"))?;
         let online = table.lines().filter(|line| line.contains(" 0:00:"));
         assert!(online.map(|line| &line[..5]).eq(["north"]), "{table}");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_key_that_is_taken_away_is_cut_off_whatever_else_is_wrong() {
+    live_test(|| {
+        let missing = "[[client]]\nname = 'west'\nkey_file = 'nowhere'\n";
+        let cases = [
+            (String::new(), false),
+            (missing.into(), false),
+            ("[[client]]\nname = 'west'\nkey_fiel = ".into(), false),
+            (NORTH.into(), true),
+            (format!("{NORTH}{missing}max_memory = 'much'"), true),
+        ];
+        in_parallel(cases, |(clients, deletes_the_file)| {
+            let rig = Rig::new()?;
+            configure(&rig, NORTH)?;
+            let (mut server, _client) = (start_server(&rig)?, rig.client("--warm 1")?);
+            let flow = rig.socks(WEB)?;
+            configure(&rig, clients)?;
+            if *deletes_the_file {
+                fs::remove_file(rig.file("key"))?;
+            }
+            server.signal(Signal::SIGHUP)?;
+            assert_reset(&flow);
+            assert_eq!(rig.socks_reply(WEB)?.0, 1);
+            Ok(())
+        })
+    });
+}
+
+#[test]
+fn a_killed_client_does_not_keep_its_successor_at_the_limit() {
+    live_test(|| {
+        let rig = Rig::new()?;
+        configure(&rig, &format!("{NORTH}max_connections = 5"))?;
+        let (_server, mut killed) = (start_server(&rig)?, rig.client("--warm 1")?);
+        let _held = (0..5).map(|_| rig.socks(WEB)).collect::<Result<Vec<_>>>()?;
+        assert_eq!(rig.socks_reply(WEB)?.0, 1);
+        killed.signal(Signal::SIGKILL)?;
+        killed.wait(PATIENCE)?;
+        let _successor = rig.client("--warm 1")?;
+        let served = rig.client_until(|_| rig.fetch(1000).is_ok())?;
+        assert!(served["uptime_s"].as_f64() < Some(5.0), "{served}");
         Ok(())
     });
 }

@@ -90,7 +90,11 @@ fn stored_configs_and_keys_open_whole() {
     let folder = TempDir::new().unwrap();
     let write = |name, text| fs::write(folder.path().join(name), text).unwrap();
     write("tunnel.key", include_str!("../stored/tunnel.key"));
+    write("north.key", include_str!("../stored/north.key"));
     for stored in [
+        include_str!("../stored/household.toml"),
+        include_str!("../stored/households.toml"),
+        include_str!("../stored/devices.toml"),
         include_str!("../stored/client.toml"),
         include_str!("../stored/server.toml"),
     ] {
@@ -98,8 +102,8 @@ fn stored_configs_and_keys_open_whole() {
         let (succeeded, printed, error) = mpstackd(&folder, "check --config config");
         assert!(succeeded, "{error}");
         // Lists are printed in their short form, and the key file's path in full.
-        let key_file = folder.path().join("tunnel.key");
-        let mut expected = stored.replace("tunnel.key", key_file.to_str().unwrap());
+        let in_folder = format!("key_file = \"{}/", folder.path().display());
+        let mut expected = stored.replace("key_file = \"", &in_folder);
         for (list, key) in [
             ("bypass", "cidr"),
             ("allow", "cidr"),

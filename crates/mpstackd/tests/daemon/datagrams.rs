@@ -2,131 +2,19 @@
 
 use std::{
     io::{ErrorKind, Read, Write},
-    net::{IpAddr, SocketAddr, UdpSocket},
-    thread,
+    net::{SocketAddr, UdpSocket},
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, bail, ensure};
 use mpstack_lab::live::{
     http::HttpClient,
-    testbed::{Link, Namespace, Process, Transport, live_test},
+    testbed::{Link, Transport, live_test},
 };
 use nix::sys::socket::{setsockopt, sockopt};
 use serde_json::Value;
-use socket2::{Domain, Protocol, Socket, Type};
 
-use crate::rig::*;
-
-const ECHO: &str = "10.9.0.2:7";
-const ECHO_V6: &str = "[fd00:9::2]:7";
-const ALLOW: &str = "--allow 10.9.0.0/24 --allow fd00:9::/64";
-const TRANSPARENT: &str = "--transparent lan0 --datagrams on";
-const BRIEFLY: Duration = Duration::from_millis(300);
-
-fn bind(host: &Namespace, address: &str) -> Result<UdpSocket> {
-    let socket = host.enter(|| UdpSocket::bind(address))??;
-    socket.set_read_timeout(Some(BRIEFLY))?;
-    Ok(socket)
-}
-
-fn canonical(address: SocketAddr) -> SocketAddr {
-    (address.ip().to_canonical(), address.port()).into()
-}
-
-/// Answers each datagram with a line that names its source, and then itself. Ends once it is idle.
-fn serve_echo(host: &Namespace, address: &str) -> Result<()> {
-    let socket = bind(host, address)?;
-    socket.set_read_timeout(Some(PATIENCE))?;
-    thread::spawn(move || {
-        let mut buffer = vec![0; 1 << 16];
-        while let Ok((length, from)) = socket.recv_from(&mut buffer) {
-            let line = format!("{}\n", canonical(from));
-            socket
-                .send_to(&[line.as_bytes(), &buffer[..length]].concat(), from)
-                .ok();
-        }
-    });
-    Ok(())
-}
-
-/// The source that the echo saw, and the payload.
-fn read_echo(answer: &[u8]) -> Result<(SocketAddr, &[u8])> {
-    let end = answer
-        .iter()
-        .position(|&byte| byte == b'\n')
-        .context("no line")?;
-    Ok((str::from_utf8(&answer[..end])?.parse()?, &answer[end + 1..]))
-}
-
-/// Sends until an answer with that `ending` comes, and returns that with its source.
-fn ask(
-    socket: &UdpSocket,
-    to: SocketAddr,
-    datagram: &[u8],
-    ending: &[u8],
-) -> Result<(Vec<u8>, SocketAddr)> {
-    let (started, mut answer) = (Instant::now(), vec![0; 1 << 16]);
-    while started.elapsed() < PATIENCE {
-        socket.send_to(datagram, to)?;
-        while let Ok((length, from)) = socket.recv_from(&mut answer) {
-            if answer[..length].ends_with(ending) {
-                return Ok((answer[..length].to_vec(), canonical(from)));
-            }
-        }
-    }
-    bail!("{to} never answered")
-}
-
-/// Has `size` bytes echoed, and returns the source that the echo saw.
-fn outside(socket: &UdpSocket, to: &str, size: usize) -> Result<SocketAddr> {
-    let mut payload = vec![0; size];
-    getrandom::fill(&mut payload)?;
-    let (answer, from) = ask(socket, to.parse()?, &payload, &payload)?;
-    let (seen, echoed) = read_echo(&answer)?;
-    ensure!(
-        from == to.parse()? && echoed == payload,
-        "a wrong answer from {from}"
-    );
-    Ok(seen)
-}
-
-fn is_bonded(seen: SocketAddr) -> bool {
-    ["10.9.0.2", "fd00:9::2", "127.0.0.1"].contains(&&*seen.ip().to_string())
-}
-
-fn ping(host: &Namespace, to: &str, size: usize) -> Result<()> {
-    let to = SocketAddr::new(to.parse::<IpAddr>()?, 0);
-    let (protocol, request, reply) = match to {
-        SocketAddr::V4(_) => (Protocol::ICMPV4, 8, 0),
-        SocketAddr::V6(_) => (Protocol::ICMPV6, 128, 129),
-    };
-    host.set_sysctl("net.ipv4.ping_group_range", "0 0")?;
-    let socket =
-        host.enter(|| Socket::new(Domain::for_address(to), Type::DGRAM, Some(protocol)))??;
-    socket.set_read_timeout(Some(BRIEFLY))?;
-    let rest = [vec![0, 9], vec![0x5a; size]].concat();
-    let (answer, from) = ask(
-        &socket.into(),
-        to,
-        &[&[request, 0, 0, 0, 0, 0], &rest[..]].concat(),
-        &rest,
-    )?;
-    ensure!(answer[0] == reply && answer.len() == 8 + size && from.ip() == to.ip());
-    Ok(())
-}
-
-fn count(status: &Value, name: &str) -> u64 {
-    status["datagrams"]["counts"][name].as_u64().unwrap_or(0)
-}
-
-fn start(rig: &Rig, server: &str, client: &str) -> Result<[Process; 2]> {
-    serve_echo(rig.bed.server(), "[::]:7")?;
-    Ok([
-        rig.server(&format!("{ALLOW} {server}"))?,
-        rig.client(client)?,
-    ])
-}
+use crate::{rig::*, udp::*};
 
 #[test]
 fn a_lans_udp_and_ping_keep_one_outside_port_across_cuts() {
@@ -140,7 +28,11 @@ fn a_lans_udp_and_ping_keep_one_outside_port_across_cuts() {
                     .set_sysctl("net.ipv4.ping_group_range", "0 0")?;
             }
             serve_echo(rig.bed.router(), "10.9.0.1:7")?;
-            let _daemons = start(&rig, &both, &format!("{both} {TRANSPARENT}"))?;
+            let _daemons = start(
+                &rig,
+                &both,
+                &format!("{both} {TRANSPARENT} --open-nat 10.7.0.2"),
+            )?;
             let socket = bind(rig.lan(), "0.0.0.0:0")?;
             let first = outside(&socket, ECHO, 0)?;
             ensure!(is_bonded(first), "it came from {first}");
@@ -292,7 +184,8 @@ fn where_udp_does_not_pass_datagrams_travel_in_tcp_and_the_status_says_so() {
 fn what_the_server_does_not_take_keeps_the_ordinary_route() {
     live_test(|| {
         let cases = [
-            ("--datagrams off", "", ECHO),
+            ("--datagrams off", "--when-down direct", ECHO),
+            ("", "--datagrams off", ECHO),
             ("", "--bypass 10.9.0.2", ECHO),
             ("", "", "10.1.1.1:7"),
         ];
@@ -448,11 +341,7 @@ fn the_hosts_own_traffic_is_bonded_and_survives_its_first_link() {
     live_test(|| {
         in_parallel(CARRIERS, |carrier| {
             let (rig, both) = (Rig::new()?, format!("--carrier {carrier}"));
-            let _daemons = start(
-                &rig,
-                &both,
-                &format!("{both} --transparent-host --datagrams on"),
-            )?;
+            let _daemons = start(&rig, &both, &format!("{both} --transparent-host"))?;
             let (host, socket) = (rig.bed.client(), bind(rig.bed.client(), "0.0.0.0:0")?);
             let first = outside(&socket, ECHO, 3000)?;
             assert!(is_bonded(first));

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use mpstack_lab::live::{
     http::HttpClient,
-    testbed::{Direction, Link, Process, find_tool, live_test},
+    testbed::{Direction, Link, Process, live_test},
 };
 use serde_json::Value;
 
@@ -75,24 +75,12 @@ fn the_table_and_the_metrics_say_why_a_link_is_unused() {
 
 #[test]
 fn the_page_draws_each_path_in_a_browser() {
-    let Some(browser) = ["chromium", "chromium-browser", "google-chrome"]
-        .into_iter()
-        .find(|name| find_tool(name).is_ok())
-    else {
-        assert!(std::env::var_os("CI").is_none(), "install chromium");
-        std::io::Write::write_all(
-            &mut std::io::stderr(),
-            b"cannot test the status page: install chromium\n",
-        )
-        .unwrap();
-        return;
-    };
     live_test(|| {
         let rig = Rig::new()?;
         let (_daemons, reason) = troubled(&rig)?;
         // The tests are root, if only in their namespace, and Chromium's sandbox refuses root.
         let page = rig.bed.client().run(&format!(
-            "env HOME={0} {browser} --headless --no-sandbox --disable-gpu --no-first-run --no-proxy-server \
+            "env HOME={0} chromium --headless --no-sandbox --disable-gpu --no-first-run --no-proxy-server \
              --disable-background-networking --disable-component-update --user-data-dir={0} \
              --virtual-time-budget=4000 --dump-dom http://127.0.0.1:9100/",
             rig.file("browser"),
@@ -123,30 +111,28 @@ fn the_page_draws_each_path_in_a_browser() {
 #[test]
 fn the_speed_test_fills_each_link_and_the_status_keeps_its_figures() {
     live_test(|| {
-        let rig = Rig::with_links([Link::emulated(8.0, 20), Link::emulated(8.0, 20)])?;
+        let rig = Rig::with_links([Link::emulated(2.0, 100), Link::emulated(2.0, 100)])?;
+        // So slow and far that a busy machine's pauses are small beside a packet's own time.
         rig.bed.reconfigure(0, |way, link| {
-            link.rate(if way == Direction::Up { 2.0 } else { 8.0 })
+            let link = link.queue(std::time::Duration::from_millis(300));
+            link.rate(if way == Direction::Up { 0.5 } else { 2.0 })
         })?;
         let (_server, _client) = (
             rig.server("")?,
             rig.client("--warm 1 --path wan1 --path wan2,metered")?,
         );
         rig.warmed(1)?;
-        let speeds = rig
-            .bed
-            .client()
-            .run("mpstackd speedtest --admin 9100 --json")?;
+        let speeds = rig.bed.client().run("mpstackd speedtest --json")?;
         let speeds: Value = serde_json::from_str(&speeds)?;
         assert!(speeds["paths"][1]["skipped"].is_string() && speeds["bond"]["skipped"].is_string());
         assert!(rig.bed.uplink_bytes(1)?.received < 100_000);
 
-        // A busy machine lowers any rate, so the upper bounds are what tell the directions apart.
         let is_near = |figure: &Value, rate: f64| {
-            (rate / 40.0..rate * 1.9).contains(&figure.as_f64().unwrap_or(0.0))
+            (rate / 2.0..rate * 1.9).contains(&figure.as_f64().unwrap_or(0.0))
         };
         let link = &speeds["paths"][0];
         assert!(
-            is_near(&link["down_mbit"], 8.0) && is_near(&link["up_mbit"], 2.0),
+            is_near(&link["down_mbit"], 2.0) && is_near(&link["up_mbit"], 0.5),
             "{speeds}"
         );
         rig.client_until(|status| {
@@ -169,8 +155,28 @@ fn the_speed_test_fills_each_link_and_the_status_keeps_its_figures() {
                 .as_array()
                 .unwrap()
                 .iter()
-                .any(|sample| is_near(&sample[1], 8.0))
+                .any(|sample| is_near(&sample[1], 2.0))
         );
+        Ok(())
+    });
+}
+
+#[test]
+fn a_web_page_cannot_read_the_status_under_its_own_name() {
+    live_test(|| {
+        let rig = Rig::new()?;
+        let _client = rig.client("--admin-host Router.LAN")?;
+        for (host, expected) in [
+            ("rebind.example", "403"),
+            ("127.0.0.1.rebind.example:9100", "403"),
+            ("router.lan.:9100", "200"),
+            ("localhost:9100", "200"),
+            ("[::1]:9100", "200"),
+        ] {
+            let ask = "env -i curl -qs -o /dev/null -w %{http_code} http://127.0.0.1:9100/status";
+            let code = rig.bed.client().run(&format!("{ask} -H Host:{host}"))?;
+            assert_eq!(code, expected, "{host}");
+        }
         Ok(())
     });
 }

@@ -14,7 +14,7 @@ use mpstack_lab::live::{
 };
 use simple_dns::{CLASS, Packet, PacketFlag, QTYPE, ResourceRecord, rdata::RData};
 
-use crate::rig::{CARRIERS, PATIENCE, Rig, WEB, in_parallel};
+use crate::rig::{CARRIERS, Rig, WEB, in_parallel};
 
 type Addresses = Arc<Mutex<Vec<IpAddr>>>;
 
@@ -54,19 +54,8 @@ fn name_server(rig: &Rig, at: &str, addresses: &[&str]) -> Result<Addresses> {
 
 /// A client of `vps.test`, with a `/etc/resolv.conf` of its own.
 fn client(rig: &Rig, name_server: &str, flags: &str) -> Result<Process> {
-    let (list, key) = (rig.file("resolv.conf"), rig.file("key"));
-    fs::write(&list, format!("nameserver {name_server}\n"))?;
-    let script = format!(
-        "mount --bind {list} /etc/resolv.conf && exec {} client --server vps.test:4500 \
-         --key-file {key} --socks 1080 --admin 9100 {flags}",
-        mpstack_lab::live::testbed::find_tool("mpstackd")?.display()
-    );
-    let client = rig
-        .bed
-        .client()
-        .spawn("unshare", &["--mount", "sh", "-c", &script])?;
-    client.wait_for_line("ready", PATIENCE)?;
-    Ok(client)
+    let line = format!("client --server vps.test:4500 --socks 1080 --admin 9100 {flags}");
+    rig.with_name_server(rig.bed.client(), name_server, &line)
 }
 
 #[test]
@@ -137,6 +126,50 @@ fn each_link_reaches_the_server_in_the_family_that_it_has() {
                 .map(|_| rig.socks(WEB))
                 .collect::<Result<Vec<_>>>()
                 .map(drop)
+        })
+    });
+}
+
+/// The resolver's own questions are taken into the tunnel, which waits for one of the answers.
+#[test]
+fn a_host_whose_resolver_needs_the_tunnel_still_finds_its_server() {
+    live_test(|| {
+        in_parallel(["dnsmasq", "unbound"], |&resolver| {
+            let rig = Rig::new()?;
+            let addresses = name_server(&rig, "10.9.0.1", &["10.9.0.2"])?;
+            let config = rig.file("resolver.conf");
+            let (text, arguments) = match resolver {
+                "dnsmasq" => (
+                    "no-resolv\nno-hosts\nserver=10.9.0.1\nuser=\ngroup=\npid-file=\n",
+                    ["--no-daemon", "-C", &config],
+                ),
+                _ => (
+                    "server:\n username: ''\n chroot: ''\n pidfile: ''\n use-syslog: no\n \
+                     module-config: iterator\n local-zone: test. nodefault\n\
+                     forward-zone:\n name: .\n forward-addr: 10.9.0.1\n",
+                    ["-d", "-c", &config],
+                ),
+            };
+            fs::write(&config, text)?;
+            let _resolver = rig.bed.client().spawn(resolver, &arguments)?;
+            let server = "server --listen 0.0.0.0:4500 --allow 127.0.0.1 --allow 10.9.0.0/24";
+            let mut moving = rig.daemon(rig.bed.server(), server)?;
+            (0..2).try_for_each(|path| rig.bed.unplug(path))?;
+            let _client = client(&rig, "127.0.0.1", "--transparent-host --warm 1")?;
+            rig.client_until(|status| status["tunnel"]["state"] == "down")?;
+            (0..2).try_for_each(|path| rig.bed.plug(path))?;
+            rig.client_until(|status| status["datagrams"]["state"] == "udp")?;
+
+            moving.terminate()?;
+            rig.bed.server().ip(
+                "address del 10.9.0.2/24 dev eth0\naddress add 10.9.0.3/24 dev eth0\n\
+                 route add default via 10.9.0.1",
+            )?;
+            rig.client_until(|status| status["tunnel"]["state"] == "down")?;
+            *addresses.lock().unwrap() = vec!["10.9.0.3".parse()?];
+            let _moved = rig.daemon(rig.bed.server(), server)?;
+            rig.client_until(|status| status["tunnel"]["state"] == "up")?;
+            rig.fetch(1000)
         })
     });
 }

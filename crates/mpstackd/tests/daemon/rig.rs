@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use mpstack_lab::live::{
     http::{HttpClient, HttpServer},
-    testbed::{Link, Namespace, Process, Testbed, Transport},
+    testbed::{Link, Namespace, Process, Testbed, Transport, find_tool},
 };
 use serde_json::Value;
 use socket2::SockRef;
@@ -49,9 +49,7 @@ impl Rig {
             web,
             folder: TempDir::new()?,
         };
-        rig.bed
-            .server()
-            .run(&format!("mpstackd keygen {}", rig.file("key")))?;
+        rig.keygen("key")?;
         Ok(rig)
     }
 
@@ -85,6 +83,36 @@ impl Rig {
     )
     }
 
+    /// Gives the LAN's host a second address, and so a second device.
+    pub fn add_device(&self, address: &str) -> Result<()> {
+        self.lan().ip(&format!("address add {address}/24 dev eth0"))
+    }
+
+    /// Starts the daemon that a config file describes. It may name the key as `key`.
+    pub fn run(&self, host: &Namespace, name: &str, config: &str) -> Result<Process> {
+        std::fs::write(self.file(name), config)?;
+        host.mpstackd(&format!("run --config {}", self.file(name)))
+    }
+
+    pub fn keygen(&self, name: &str) -> Result<()> {
+        let command = format!("mpstackd keygen {}", self.file(name));
+        self.bed.server().run(&command).map(drop)
+    }
+
+    /// Starts a daemon that has the key, and whose `/etc/resolv.conf` names only this server.
+    pub fn with_name_server(&self, host: &Namespace, server: &str, line: &str) -> Result<Process> {
+        let list = self.file(&format!("resolv-{server}.conf"));
+        std::fs::write(&list, format!("nameserver {server}\n"))?;
+        let daemon = find_tool("mpstackd")?;
+        let (daemon, key) = (daemon.display(), self.file("key"));
+        let script = format!(
+            "mount --bind {list} /etc/resolv.conf && exec {daemon} {line} --key-file {key}"
+        );
+        let process = host.spawn("unshare", &["--mount", "sh", "-c", &script])?;
+        process.wait_for_line("ready", PATIENCE)?;
+        Ok(process)
+    }
+
     /// Drops, at the router, all that goes to this port of the server, or stops doing so.
     pub fn silence(&self, port: u16, is_silent: bool) -> Result<()> {
         self.bed.router().nft(&match is_silent {
@@ -115,7 +143,11 @@ impl Rig {
 
     /// The reply code to a SOCKS5 CONNECT, and the connection.
     pub fn socks_reply(&self, to: &str) -> Result<(u8, TcpStream)> {
-        let mut stream = self.local(1080)?;
+        self.socks_reply_at(1080, to)
+    }
+
+    pub fn socks_reply_at(&self, port: u16, to: &str) -> Result<(u8, TcpStream)> {
+        let mut stream = self.local(port)?;
         stream.write_all(&socks_request(to)?)?;
         let mut replies = [0; 12];
         stream.read_exact(&mut replies)?;

@@ -9,15 +9,15 @@ use std::{
 
 use mpstack::IcmpError;
 use nix::{
-    libc::{SO_EE_ORIGIN_ICMP, SO_EE_ORIGIN_ICMP6, sock_extended_err, sockaddr_in6},
+    libc::{EMSGSIZE, SO_EE_ORIGIN_ICMP, SO_EE_ORIGIN_ICMP6, sock_extended_err, sockaddr_in6},
     sys::socket::{ControlMessageOwned, MsgFlags, SockaddrStorage, recvmsg, setsockopt, sockopt},
 };
 use tokio::{io::Interest, net::UdpSocket};
 
-use crate::datagrams::socket::canonical;
-
-/// Enough of a datagram for its sender to recognise it.
-const QUOTED: usize = 128;
+use crate::datagrams::{
+    message::{Note, QUOTED},
+    socket::canonical,
+};
 
 /// Each option fails on a socket that lacks its family.
 pub fn enable(socket: &UdpSocket) {
@@ -26,10 +26,7 @@ pub fn enable(socket: &UdpSocket) {
 }
 
 /// Calls `take` with each failed datagram's destination, its start, and the error.
-pub async fn for_each(
-    socket: &UdpSocket,
-    take: impl Fn(SocketAddr, &[u8], IcmpError),
-) -> Infallible {
+pub async fn for_each(socket: &UdpSocket, take: impl Fn(SocketAddr, &[u8], Note)) -> Infallible {
     loop {
         socket
             .async_io(Interest::ERROR, || read(socket, &take))
@@ -39,7 +36,7 @@ pub async fn for_each(
     }
 }
 
-fn read(socket: &UdpSocket, take: impl Fn(SocketAddr, &[u8], IcmpError)) -> io::Result<()> {
+fn read(socket: &UdpSocket, take: impl Fn(SocketAddr, &[u8], Note)) -> io::Result<()> {
     let (mut quote, mut control) = (
         [0; QUOTED],
         nix::cmsg_space!(sock_extended_err, sockaddr_in6),
@@ -62,7 +59,7 @@ fn read(socket: &UdpSocket, take: impl Fn(SocketAddr, &[u8], IcmpError)) -> io::
     Ok(())
 }
 
-fn icmp_error(control: ControlMessageOwned) -> Option<IcmpError> {
+fn icmp_error(control: ControlMessageOwned) -> Option<Note> {
     let (error, reporter): (_, IpAddr) = match control {
         ControlMessageOwned::Ipv4RecvErr(error, from) => (
             error,
@@ -72,5 +69,11 @@ fn icmp_error(control: ControlMessageOwned) -> Option<IcmpError> {
         _ => return None,
     };
     let is_icmp = matches!(error.ee_origin, SO_EE_ORIGIN_ICMP | SO_EE_ORIGIN_ICMP6);
-    IcmpError::new(reporter.to_canonical(), error.ee_type, error.ee_code).filter(|_| is_icmp)
+    let note = match error.ee_errno == EMSGSIZE as u32 {
+        true => error.ee_info.try_into().ok().map(Note::TooBig),
+        false => {
+            IcmpError::new(reporter.to_canonical(), error.ee_type, error.ee_code).map(Note::Error)
+        }
+    };
+    note.filter(|_| is_icmp)
 }

@@ -1,219 +1,288 @@
-//! Where flows leave for the world: each by a socket of its own, whatever the destination, at which
-//! anybody can answer it (RFC 4787 REQ-1, REQ-8).
+//! Where flows leave for the world: each by a socket of its own, whatever the destination (RFC 4787
+//! REQ-1). The tables here are shared by all subscribers, each of which is one client.
 
 mod errors;
 mod names;
 mod outside;
+mod subscriber;
 
 use std::{
+    collections::HashMap,
+    io,
     net::{IpAddr, SocketAddr},
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex, Weak,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
 };
 
-use mpstack::IcmpError;
+use socket2::Socket;
 use tokio::{
-    sync::{OwnedSemaphorePermit, Semaphore},
     task::AbortHandle,
+    time::{Instant, sleep},
 };
 
 use super::{
-    Batch, MAX_FLOWS, Meter, lock,
-    message::{Kind, Message, Note, Peer},
+    Meter, lock,
+    message::{DNS_PORT, Kind, Message},
     meter::Counted,
-    table::Table,
-    token_bucket::TokenBucket,
 };
-use crate::log::warn_throttled;
-use names::Names;
+use crate::{
+    fair::{Gate, Owner, Table},
+    net,
+};
 use outside::Outside;
 pub use outside::can_ping;
+pub use subscriber::Subscriber;
 
 /// A raw socket reads every ICMP message of the host, so there must be few.
 const MAX_PINGS: usize = 256;
-/// Bytes a second from those that a client has not sent to: enough to be called, and too little to
-/// fill a link or spend its data plan quickly.
-const STRANGERS_RATE: u32 = 64_000;
-/// What a packet costs on the links beside its payload.
-const PACKET_OVERHEAD: usize = 80;
+/// The pairs of a flow and a peer. One BitTorrent client has thousands.
+const MAX_CONTACTS: usize = 65_536;
 
-/// Whether the guard lets an address be sent to, and answer.
-pub type Screen = Arc<dyn Fn(IpAddr) -> bool + Send + Sync>;
+/// What one subscriber may do.
+pub trait Terms: Send + Sync {
+    /// Whether the guard lets an address be sent to, and call.
+    fn permits(&self, ip: IpAddr) -> bool;
 
-type Answer = dyn Fn(u32, Message<'_>) + Send + Sync;
+    fn max_flows(&self) -> usize {
+        usize::MAX
+    }
+
+    /// Whether any key may publish this port.
+    fn is_reserved(&self, _port: u16) -> bool {
+        false
+    }
+
+    /// Whether the subscriber's own key may.
+    fn is_own(&self, _port: u16) -> bool {
+        false
+    }
+
+    /// Readies each outside socket before it is bound.
+    fn prepare(&self, _: &Socket) -> io::Result<()> {
+        Ok(())
+    }
+}
 
 pub struct Nat {
-    /// UDP, then ping.
-    flows: [Mutex<Table<u32, NatMapping>>; 2],
-    names: Names,
-    sockets: Arc<Semaphore>,
-    inside: Arc<Inside>,
-}
-
-/// The way back to the client.
-struct Inside {
-    screen: Screen,
-    answer: Box<Answer>,
-    strangers: Mutex<TokenBucket>,
+    tables: Mutex<Tables>,
     meter: Arc<Meter>,
+    lookups: Gate,
 }
 
-struct NatMapping {
-    outside: Arc<Outside>,
+/// A subscriber's number, and that of its flow.
+type FlowKey = (u64, u32);
+
+struct Tables {
+    /// UDP, then ping.
+    flows: [Table<FlowKey, Lent>; 2],
+    by_port: HashMap<u16, Weak<Mapping>>,
+    /// Who may answer, by the mapping's number.
+    contacts: Table<(u64, SocketAddr), Contact>,
+    name_server: Option<SocketAddr>,
+    last_number: u64,
+}
+
+/// An outside port and whose it is.
+struct Mapping {
+    number: u64,
+    outside: Outside,
+    subscriber: Weak<Subscriber>,
+    owner: Owner,
+    /// `None` for a published port.
+    flow: Option<u32>,
+    is_open: AtomicBool,
+}
+
+/// A mapping that lasts as long as its flow.
+struct Lent {
+    mapping: Arc<Mapping>,
+    terms: Arc<dyn Terms>,
     reader: AbortHandle,
-    _room: (OwnedSemaphorePermit, Counted),
+    _counted: Counted,
+}
+
+/// What a mapping knows of one peer.
+#[derive(Clone, Copy, Default)]
+struct Contact {
+    /// Which of this host's addresses the peer has used.
+    local: Option<IpAddr>,
+    /// The flow knows it as `OWN_NAME_SERVER`.
+    is_name_server: bool,
+    mtu: Option<(u16, Instant)>,
 }
 
 impl Nat {
-    pub fn new(
-        screen: Screen,
-        answer: impl Fn(u32, Message<'_>) + Send + Sync + 'static,
-        sockets: Arc<Semaphore>,
-        meter: Arc<Meter>,
-    ) -> Self {
-        Self {
-            flows: [MAX_FLOWS, MAX_PINGS].map(|capacity| Table::new(capacity).into()),
-            names: Names::new(screen.clone(), meter.clone()),
-            sockets,
-            inside: Arc::new(Inside {
-                screen,
-                answer: Box::new(answer),
-                strangers: TokenBucket::new(STRANGERS_RATE).into(),
-                meter,
-            }),
-        }
-    }
-
-    pub fn close(&self, flow: u32) {
-        self.flows
-            .iter()
-            .for_each(|flows| lock(flows).expire(&flow));
-    }
-
-    pub fn send(&self, flow: u32, message: &Message<'_>, batch: &mut Batch) {
-        if let Peer::Address(to) = message.peer
-            && !(self.inside.screen)(to.ip())
-        {
-            warn_throttled!(
-                "refused a datagram for {to}: it is private or our own, and no --allow covers it"
-            );
-            return self.inside.meter.refused.add(1);
-        }
-        let hop_limit = match message.note {
-            Some(Note::HopLimit(hops)) => Some(hops),
-            _ => None,
-        };
-        match (self.outside(flow, message), &message.peer) {
-            (Some(outside), &Peer::Address(to)) => {
-                outside.send(to, message.payload, hop_limit, batch)
-            }
-            (Some(outside), Peer::Name(to)) => {
-                self.names.send(outside, to.clone(), message.payload, batch)
-            }
-            (None, _) => self.inside.meter.over_limit.add(1),
-        }
-    }
-
-    pub fn sweep(&self) {
-        self.flows.iter().for_each(|flows| lock(flows).sweep());
-        self.names.sweep();
-    }
-
-    fn outside(&self, flow: u32, message: &Message<'_>) -> Option<Arc<Outside>> {
-        let mut flows = lock(&self.flows[usize::from(message.kind == Kind::Ping)]);
-        if let Some(mapping) = flows.renew(&flow, message.lifetime()) {
-            return Some(mapping.outside.clone());
-        }
-        if self.sockets.available_permits() == 0 {
-            flows.push_one_out();
-        }
-        let mapping = flows.insert(flow, message.lifetime(), || self.open(flow, message))?;
-        Some(mapping.outside.clone())
-    }
-
-    fn open(&self, flow: u32, first: &Message<'_>) -> Option<NatMapping> {
-        let permit = self.sockets.clone().try_acquire_owned().ok()?;
-        let opened = match (first.kind, &first.peer) {
-            (Kind::Ping, Peer::Address(to)) => Outside::for_ping(to.ip()),
-            (Kind::Ping, Peer::Name(_)) => return None,
-            _ => Outside::for_udp(),
-        };
-        let opened = opened
-            .inspect_err(|error| warn_throttled!("cannot open a socket for a datagram: {error}"));
-        let outside = Arc::new(opened.ok()?);
-        let (socket, inside, kind) = (outside.clone(), self.inside.clone(), first.kind);
-        let reader = tokio::spawn(async move {
-            let take = |peer: SocketAddr, payload: &[u8], error: Option<IcmpError>| {
-                let message = Message {
-                    note: error.map(Note::Error),
-                    ..Message::new(kind, Peer::Address(peer), payload)
-                };
-                inside.take(flow, message, socket.has_sent_to(peer));
-            };
-            socket.for_each(take).await
+    /// `capacity` counts the UDP flows.
+    pub fn new(capacity: usize, meter: Arc<Meter>, lookups: Gate) -> Arc<Self> {
+        let tables = Mutex::new(Tables {
+            flows: [capacity, MAX_PINGS].map(Table::new),
+            by_port: HashMap::new(),
+            contacts: Table::new(MAX_CONTACTS),
+            name_server: None,
+            last_number: 0,
         });
-        Some(NatMapping {
-            outside,
-            reader: reader.abort_handle(),
-            _room: (permit, self.inside.meter.count_flow()),
+        Arc::new(Self {
+            tables,
+            meter,
+            lookups,
         })
     }
-}
 
-impl Inside {
-    /// `is_known` says whether the flow has sent to the message's peer.
-    fn take(&self, flow: u32, message: Message<'_>, is_known: bool) {
-        let is_error = message.note.is_some();
-        let is_welcome = || {
-            let is_permitted =
-                matches!(message.peer, Peer::Address(from) if (self.screen)(from.ip()));
-            message.kind == Kind::Open && is_permitted && !is_error
+    pub fn subscribe(
+        self: &Arc<Self>,
+        owner: Owner,
+        terms: impl Terms + 'static,
+    ) -> Arc<Subscriber> {
+        Subscriber::new(self.clone(), self.next_number(), owner, Arc::new(terms))
+    }
+
+    pub fn set_capacity(&self, capacity: usize) {
+        lock(&self.tables).flows[0].set_capacity(capacity);
+    }
+
+    /// Ends the flows that are idle, those of subscribers that have gone, and those on a port that
+    /// another key may now publish.
+    pub fn sweep(&self) {
+        let tables = &mut *lock(&self.tables);
+        let is_wanted = |_: &FlowKey, Lent { mapping, terms, .. }: &Lent| {
+            let is_anothers = |port| terms.is_reserved(port) && !terms.is_own(port);
+            mapping.subscriber.strong_count() > 0 && !mapping.outside.port.is_some_and(is_anothers)
         };
-        if !is_known && !is_welcome() {
-            return self.meter.refused.add(1);
+        tables
+            .flows
+            .iter_mut()
+            .for_each(|flows| flows.sweep(is_wanted));
+        tables.contacts.sweep(|_, _| true);
+        tables
+            .by_port
+            .retain(|_, mapping| mapping.strong_count() > 0);
+        tables.name_server = None;
+    }
+
+    /// Ends the flow that has this outside port, if there is one, and waits until the port is free.
+    pub async fn vacate(&self, port: u16) {
+        let Some(mapping) = self.at_port(port).filter(|it| it.flow.is_some()) else {
+            return;
+        };
+        lock(&self.tables).flows[0].sweep(|_, lent| lent.mapping.number != mapping.number);
+        while Arc::strong_count(&mapping) > 1 {
+            sleep(Duration::from_millis(1)).await;
         }
-        // Anybody can forge an error.
-        if (is_error || !is_known)
-            && !lock(&self.strangers).spend(message.payload.len() + PACKET_OVERHEAD)
-        {
-            return self.meter.over_limit.add(1);
+    }
+
+    fn next_number(&self) -> u64 {
+        let mut tables = lock(&self.tables);
+        tables.last_number += 1;
+        tables.last_number
+    }
+
+    fn at_port(&self, port: u16) -> Option<Arc<Mapping>> {
+        lock(&self.tables).by_port.get(&port)?.upgrade()
+    }
+
+    fn name_server(&self) -> SocketAddr {
+        let read = || (net::own_name_server(), DNS_PORT).into();
+        *lock(&self.tables).name_server.get_or_insert_with(read)
+    }
+
+    fn map(
+        &self,
+        subscriber: Weak<Subscriber>,
+        owner: Owner,
+        flow: Option<u32>,
+        outside: Outside,
+    ) -> Arc<Mapping> {
+        let mapping = Arc::new(Mapping {
+            number: self.next_number(),
+            outside,
+            subscriber,
+            owner,
+            flow,
+            is_open: false.into(),
+        });
+        let by_port = mapping
+            .outside
+            .port
+            .map(|port| (port, Arc::downgrade(&mapping)));
+        lock(&self.tables).by_port.extend(by_port);
+        mapping
+    }
+
+    /// The mapping of the message's flow, which it keeps alive.
+    fn renew(&self, key: FlowKey, message: &Message<'_>) -> Option<Arc<Mapping>> {
+        let flows = &mut lock(&self.tables).flows[usize::from(message.kind == Kind::Ping)];
+        Some(flows.renew(&key, message.lifetime())?.mapping.clone())
+    }
+
+    fn lend(
+        &self,
+        key: FlowKey,
+        first: &Message<'_>,
+        mapping: Arc<Mapping>,
+        terms: Arc<dyn Terms>,
+    ) {
+        let (owner, limit) = (mapping.owner, terms.max_flows());
+        let lent = Lent {
+            reader: tokio::spawn(mapping.clone().read()).abort_handle(),
+            mapping,
+            terms,
+            _counted: self.meter.count_flow(),
+        };
+        let flows = &mut lock(&self.tables).flows[usize::from(first.kind == Kind::Ping)];
+        flows.insert_within(limit, owner, key, first.lifetime(), lent);
+    }
+
+    fn close(&self, key: FlowKey) {
+        let flows = &mut lock(&self.tables).flows;
+        flows.iter_mut().for_each(|flows| drop(flows.remove(&key)));
+    }
+
+    /// What is known of the peer, if it may answer. That then holds for `lifetime` more.
+    fn contact(&self, mapping: &Mapping, peer: SocketAddr, lifetime: Duration) -> Option<Contact> {
+        let contacts = &mut lock(&self.tables).contacts;
+        contacts.renew(&(mapping.number, peer), lifetime).copied()
+    }
+
+    /// Lets the peer answer for `lifetime`.
+    fn meet<T>(
+        &self,
+        mapping: &Mapping,
+        peer: SocketAddr,
+        lifetime: Duration,
+        learn: impl FnOnce(&mut Contact) -> T,
+    ) -> T {
+        let (contacts, key) = (&mut lock(&self.tables).contacts, (mapping.number, peer));
+        if let Some(contact) = contacts.renew(&key, lifetime) {
+            return learn(contact);
         }
-        (self.answer)(flow, message);
+        let owner = match mapping.flow {
+            Some(_) => mapping.owner,
+            None => mapping.owner.visitor(peer.ip()),
+        };
+        learn(contacts.insert(owner, key, lifetime, Contact::default()))
     }
 }
 
-impl Drop for NatMapping {
+impl Mapping {
+    async fn read(self: Arc<Self>) -> std::convert::Infallible {
+        let take = |from, payload: &[u8], error| {
+            if let Some(subscriber) = self.subscriber.upgrade() {
+                subscriber.take(&self, from, payload, error);
+            }
+        };
+        self.outside.for_each(take).await
+    }
+
+    fn is_open(&self) -> bool {
+        self.is_open.load(Relaxed)
+    }
+}
+
+impl Drop for Lent {
     fn drop(&mut self) {
         self.reader.abort();
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[tokio::test(start_paused = true)]
-    async fn strangers_and_errors_share_a_small_budget_that_answers_do_not_need() {
-        let passed = Arc::new(Mutex::new(0));
-        let count = passed.clone();
-        let answer = move |_, message: Message<'_>| *lock(&count) += message.payload.len();
-        let screen = Arc::new(|ip: IpAddr| !ip.is_loopback());
-        let nat = Nat::new(screen, answer, Arc::new(Semaphore::new(0)), Arc::default());
-        let passes = |from: &str, note, is_known| {
-            for _ in 0..1000 {
-                let message =
-                    Message::new(Kind::Open, Peer::Address(from.parse().unwrap()), &[0; 920]);
-                nat.inside.take(1, Message { note, ..message }, is_known);
-            }
-            std::mem::take(&mut *lock(&passed)) / 920
-        };
-        let error = IcmpError::new([192, 0, 2, 1].into(), 3, 3).map(Note::Error);
-
-        assert_eq!(passes("127.0.0.1:9", None, false), 0);
-        assert_eq!(passes("192.0.2.1:9", error, false), 0);
-        assert_eq!(passes("192.0.2.1:9", None, false), 64);
-        assert_eq!(passes("192.0.2.1:9", error, true), 0);
-        assert_eq!(passes("192.0.2.1:9", None, true), 1000);
-        tokio::time::advance(std::time::Duration::from_secs(60)).await;
-        assert_eq!(passes("192.0.2.1:9", error, true), 64);
     }
 }

@@ -6,11 +6,12 @@ use std::{
     time::Duration,
 };
 
-use tokio::sync::{OnceCell, Semaphore};
+use tokio::sync::OnceCell;
 
-use super::{Outside, Screen};
+use super::Terms;
 use crate::{
-    datagrams::{Batch, Meter, lock, table::Table},
+    fair::{Gate, Owner, Quota, Table},
+    lock,
     log::warn_throttled,
     net::Destination,
 };
@@ -27,63 +28,62 @@ type Lookup = Arc<OnceCell<Option<SocketAddr>>>;
 
 pub struct Names {
     lookups: Mutex<Table<Destination, Lookup>>,
-    waiting: Arc<Semaphore>,
-    screen: Screen,
-    meter: Arc<Meter>,
+    waiting: Quota,
+    gate: Gate,
 }
 
 impl Names {
-    pub fn new(screen: Screen, meter: Arc<Meter>) -> Self {
+    pub fn new(gate: Gate) -> Self {
         Self {
             lookups: Table::new(MAX_NAMES).into(),
-            waiting: Arc::new(Semaphore::new(MAX_WAITING)),
-            screen,
-            meter,
+            waiting: Quota::new(MAX_WAITING),
+            gate,
         }
     }
 
-    pub fn send(&self, outside: Arc<Outside>, to: Destination, payload: &[u8], batch: &mut Batch) {
+    /// The outcome of its lookup, if there is one yet.
+    pub fn known(&self, name: &Destination) -> Option<Option<SocketAddr>> {
         let mut lookups = lock(&self.lookups);
-        let known = lookups.get(&to).cloned();
-        match known.as_deref().and_then(OnceCell::get) {
-            Some(&Some(address)) if (self.screen)(address.ip()) => {
-                lookups.renew(&to, REMEMBERED_FOR);
-                return outside.send(address, payload, None, batch);
-            }
-            Some(_) => return self.meter.refused.add(1),
-            None => {}
-        }
-        let start = || {
+        let outcome = *lookups.get(name)?.get()?;
+        outcome.and_then(|_| lookups.renew(name, REMEMBERED_FOR));
+        Some(outcome)
+    }
+
+    /// `None` if too many of the owner's datagrams wait already.
+    pub fn look_up(
+        &self,
+        owner: Owner,
+        name: Destination,
+        terms: Arc<dyn Terms>,
+    ) -> Option<impl Future<Output = Option<SocketAddr>> + use<>> {
+        let (share, gate) = (self.waiting.claim(owner, usize::MAX)?, self.gate.clone());
+        let mut lookups = lock(&self.lookups);
+        let lookup = (lookups.get(&name).cloned()).unwrap_or_else(|| {
             lookups
-                .insert(to.clone(), RETRY_AFTER, || Some(Lookup::default()))
-                .cloned()
-        };
-        let (Some(lookup), Ok(permit)) = (
-            known.or_else(start),
-            self.waiting.clone().try_acquire_owned(),
-        ) else {
-            return self.meter.over_limit.add(1);
-        };
-        let (screen, meter, payload) = (self.screen.clone(), self.meter.clone(), payload.to_vec());
-        tokio::spawn(async move {
-            match *lookup.get_or_init(|| resolve(&to, screen)).await {
-                Some(address) => outside.send(address, &payload, None, &mut Batch::default()),
-                None => meter.refused.add(1),
-            }
-            drop(permit);
+                .insert(owner, name.clone(), RETRY_AFTER, Lookup::default())
+                .clone()
         });
+        Some(async move {
+            let resolve = || resolve(owner, &name, &gate, &*terms);
+            *share.hold(lookup.get_or_init(resolve)).await.ok()?
+        })
     }
 
     pub fn sweep(&self) {
-        lock(&self.lookups).sweep();
+        lock(&self.lookups).sweep(|_, _| true);
     }
 }
 
 /// Nothing tells whether a datagram arrived, so it takes the family that more services have.
-async fn resolve(name: &Destination, screen: Screen) -> Option<SocketAddr> {
-    let addresses = name.resolve().await.into_iter().flatten();
+async fn resolve(
+    owner: Owner,
+    name: &Destination,
+    gate: &Gate,
+    terms: &dyn Terms,
+) -> Option<SocketAddr> {
+    let addresses = name.resolve_for(owner, gate).await.into_iter().flatten();
     let best = addresses
-        .filter(|to| screen(to.ip()))
+        .filter(|to| terms.permits(to.ip()))
         .min_by_key(SocketAddr::is_ipv6);
     if best.is_none() {
         warn_throttled!("refused a datagram for {name}: it has no address that --allow covers");

@@ -1,23 +1,27 @@
 //! One flow's socket towards the world.
 
 use std::{
-    collections::HashSet,
     convert::Infallible,
-    io, mem,
+    io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
-    sync::{Arc, Mutex},
+    sync::Arc,
 };
 
-use mpstack::IcmpError;
+use rustix::net::sockopt;
 use smoltcp::wire::{Icmpv4Packet, Ipv4Packet};
 use socket2::{Domain, Protocol, SockRef, Socket, Type};
 use tokio::net::UdpSocket;
 
-use super::errors;
-use crate::datagrams::{Batch, lock, socket};
+use super::{Terms, errors};
+use crate::datagrams::{
+    Batch,
+    message::Note,
+    socket::{self, Ends},
+};
 
-/// A flow remembers between one and two times this many of its latest destinations.
-const CONTACTS: usize = 128;
+/// Ports below this are for services (RFC 4787 REQ-3).
+const FIRST_PORT: u16 = 1024;
+const BIND_ATTEMPTS: usize = 32;
 /// The types of an echo request and of its reply (RFC 792, RFC 4443).
 const ECHO_V4: [u8; 2] = [8, 0];
 const ECHO_V6: [u8; 2] = [128, 129];
@@ -27,8 +31,8 @@ const DEFAULT_HOPS: u32 = u32::MAX;
 pub struct Outside {
     socket: Arc<UdpSocket>,
     echo: Option<Echo>,
-    /// The latest, and those before.
-    contacts: Mutex<[HashSet<SocketAddr>; 2]>,
+    /// Of a UDP socket.
+    pub port: Option<u16>,
 }
 
 #[derive(Clone, Copy)]
@@ -63,14 +67,41 @@ fn open_for_ping(to: IpAddr) -> io::Result<(Socket, bool)> {
 }
 
 impl Outside {
-    pub fn for_udp() -> io::Result<Self> {
-        let socket = socket::bind((Ipv6Addr::UNSPECIFIED, 0).into())
-            .or_else(|_| socket::bind((Ipv4Addr::UNSPECIFIED, 0).into()))?;
-        Ok(Self::new(socket, None))
+    /// On a port that no key may publish, or failing that on one that only this key may.
+    pub fn for_udp(terms: &dyn Terms) -> io::Result<Self> {
+        let bind = |port| {
+            let bind = |any: IpAddr| socket::bind_with((any, port).into(), |it| terms.prepare(it));
+            let socket =
+                bind(Ipv6Addr::UNSPECIFIED.into()).or_else(|_| bind(Ipv4Addr::UNSPECIFIED.into()));
+            Self::on_port(socket?)
+        };
+        let kernels_choice = bind(0)?;
+        if !kernels_choice
+            .port
+            .is_some_and(|port| terms.is_reserved(port))
+        {
+            return Ok(kernels_choice);
+        }
+        let start = FIRST_PORT + getrandom::u32()? as u16 % (u16::MAX - FIRST_PORT);
+        let all = (start..=u16::MAX).chain(FIRST_PORT..start);
+        let free = all.clone().filter(|&port| !terms.is_reserved(port));
+        let own = all.filter(|&port| terms.is_own(port));
+        let mut candidates = free.take(BIND_ATTEMPTS).chain(own.take(BIND_ATTEMPTS));
+        let bound = candidates.find_map(|port| bind(port).ok());
+        bound.ok_or(io::Error::other("the other keys' `ports` leave none"))
     }
 
-    pub fn for_ping(to: IpAddr) -> io::Result<Self> {
+    pub fn on_port(socket: UdpSocket) -> io::Result<Self> {
+        let port = Some(socket.local_addr()?.port());
+        Ok(Self {
+            port,
+            ..Self::new(socket, None)
+        })
+    }
+
+    pub fn for_ping(to: IpAddr, terms: &dyn Terms) -> io::Result<Self> {
         let (socket, is_raw) = open_for_ping(to)?;
+        terms.prepare(&socket)?;
         let mut id = [0; 2];
         getrandom::fill(&mut id)?;
         let echo = Echo {
@@ -85,64 +116,73 @@ impl Outside {
         Self {
             socket: socket.into(),
             echo,
-            contacts: Mutex::default(),
+            port: None,
         }
     }
 
-    pub fn send(&self, to: SocketAddr, payload: &[u8], hop_limit: Option<u8>, batch: &mut Batch) {
-        let [latest, earlier] = &mut *lock(&self.contacts);
-        if latest.insert(to) && latest.len() >= CONTACTS {
-            *earlier = mem::take(latest);
-        }
+    pub fn send(&self, to: Ends, payload: &[u8], hop_limit: Option<u8>, batch: &mut Batch) {
         if self.echo.is_none() && hop_limit.is_none() {
             return batch.push(&self.socket, payload, to);
         }
         // The hop limit is the socket's, so what waits must leave before it changes.
         batch.flush();
         let socket = SockRef::from(&*self.socket);
-        let set_hops = |hops| match to {
+        let set_hops = |hops| match to.peer {
             SocketAddr::V4(_) => socket.set_ttl_v4(hops),
             SocketAddr::V6(_) => socket.set_unicast_hops_v6(hops),
         };
         let is_limited = hop_limit.is_some_and(|hops| set_hops(hops.into()).is_ok());
         match self.echo {
             None => socket::send_to(&self.socket, payload, to),
-            Some(echo) => {
-                socket::send_to(&self.socket, &echo.request(payload), (to.ip(), 0).into())
-            }
+            Some(echo) => socket::send_to(
+                &self.socket,
+                &echo.request(payload),
+                SocketAddr::new(to.peer.ip(), 0).into(),
+            ),
         }
         if is_limited {
             set_hops(DEFAULT_HOPS).ok();
         }
     }
 
-    pub fn has_sent_to(&self, peer: SocketAddr) -> bool {
-        lock(&self.contacts).iter().any(|set| set.contains(&peer))
-    }
-
-    /// Calls `take` with each answer's source and payload, and with the destination and the start of
+    /// Calls `take` with each answer's ends and payload, and with the destination and the start of
     /// each datagram that brought an error.
-    pub async fn for_each(
-        &self,
-        take: impl Fn(SocketAddr, &[u8], Option<IcmpError>),
-    ) -> Infallible {
-        let each = |peer: SocketAddr, bytes: &[u8], error: Option<IcmpError>| {
+    pub async fn for_each(&self, take: impl Fn(Ends, &[u8], Option<Note>)) -> Infallible {
+        let each = |ends: Ends, bytes: &[u8], error: Option<Note>| {
+            // Without IPv6's scope and flow label.
+            let at = |port| Ends {
+                peer: SocketAddr::new(ends.peer.ip(), port),
+                ..ends
+            };
             let Some(echo) = self.echo else {
-                return take(SocketAddr::new(peer.ip(), peer.port()), bytes, error);
+                return take(at(ends.peer.port()), bytes, error);
             };
             let payload = match error {
                 Some(_) => echo.payload(echo.types[0], bytes),
                 None => echo.reply(bytes),
             };
             if let Some(payload) = payload {
-                take(SocketAddr::new(peer.ip(), 0), payload, error);
+                take(at(0), payload, error);
             }
         };
         tokio::select! {
             never = socket::for_each(&self.socket, |from, bytes| each(from, bytes, None)) => never,
-            never = errors::for_each(&self.socket, |to, quote, error| each(to, quote, Some(error))) => never,
+            never = errors::for_each(&self.socket, |to, quote, error| each(to.into(), quote, Some(error))) => never,
         }
     }
+}
+
+/// The MTU of the way to `to`, as far as the kernel knows it. Connecting sends nothing.
+pub fn path_mtu(to: IpAddr, terms: &dyn Terms) -> io::Result<u16> {
+    let to = SocketAddr::new(to, 9);
+    let socket = Socket::new(Domain::for_address(to), Type::DGRAM, None)?;
+    terms.prepare(&socket)?;
+    socket.connect(&to.into())?;
+    let mtu = match to {
+        SocketAddr::V4(_) => sockopt::ip_mtu(&socket),
+        SocketAddr::V6(_) => sockopt::ipv6_mtu(&socket),
+    };
+    Ok(mtu?.try_into().unwrap_or(u16::MAX))
 }
 
 impl Echo {

@@ -29,6 +29,7 @@ use tokio::{
 
 use super::{Exit, Onward, REQUEST_TIMEOUT, serve_each};
 use crate::{
+    fair::Device,
     net::{Destination, tcp},
     relay::EndIo,
     shared::Shared,
@@ -47,6 +48,7 @@ type Body = Either<Download, Full<Bytes>>;
 /// One client's connection.
 struct ProxyConnection<'a> {
     socket: &'a TcpStream,
+    device: Device,
     exit: &'a Exit,
     upstream: Mutex<Upstream>,
     cut: Cut,
@@ -62,15 +64,21 @@ enum Upstream {
 }
 
 pub async fn serve(shared: Arc<Shared>, listener: TcpListener, exit: Arc<Exit>) {
-    serve_each(shared.clone(), listener, |socket| {
-        connection(socket, shared.clone(), exit.clone())
+    serve_each(shared.clone(), listener, |socket, device| {
+        connection(socket, device, shared.clone(), exit.clone())
     })
     .await;
 }
 
-async fn connection(socket: TcpStream, shared: Arc<Shared>, exit: Arc<Exit>) -> io::Result<()> {
+async fn connection(
+    socket: TcpStream,
+    device: Device,
+    shared: Arc<Shared>,
+    exit: Arc<Exit>,
+) -> io::Result<()> {
     let session = ProxyConnection {
         socket: &socket,
+        device,
         exit: &exit,
         upstream: Mutex::default(),
         cut: Cut::default(),
@@ -147,7 +155,7 @@ impl ProxyConnection<'_> {
         let reused = reusable.is_some();
         let mut sender = match reusable {
             Some(sender) => sender,
-            None => match self.exit.open(&to).await {
+            None => match self.exit.open(self.device, &to).await {
                 Err(refusal) => return Ok(explain(status_of(refusal), refusal)),
                 Ok(onward) if request.method() == Method::CONNECT => {
                     *upstream = Upstream::Connected(Box::new(onward));

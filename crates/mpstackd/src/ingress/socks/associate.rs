@@ -10,7 +10,7 @@ use tokio::{
 use super::wire;
 use crate::{
     datagrams::{
-        self, Batch, Switch, Way,
+        self, Batch, Ends, Switch, Way,
         message::{Kind, Message, Peer},
     },
     net::tcp,
@@ -45,10 +45,10 @@ pub async fn serve(mut control: TcpStream, switch: &Switch) -> io::Result<()> {
         .write_all(&wire::association(way.0.local_addr()?))
         .await?;
 
-    let send = |inner: SocketAddr, datagram: &[u8]| {
+    let send = |Ends { peer: inner, .. }, datagram: &[u8]| {
         let addressed = datagram.strip_prefix(&WHOLE).and_then(Peer::read);
         if let Some((peer, payload)) = addressed.filter(|_| inner.ip() == client) {
-            switch.send(&way, inner, &Message::new(Kind::Open, peer, payload));
+            switch.send(&way, inner, &Message::new(Kind::Udp, peer, payload));
         }
     };
     let mut nowhere = tokio::io::sink();

@@ -12,19 +12,22 @@ use tokio::{
 };
 
 use super::{Exit, REQUEST_TIMEOUT, serve_each};
-use crate::{net::tcp, shared::Shared};
+use crate::{fair::Device, net::tcp, shared::Shared};
 use wire::{Command, Parsed};
 
 pub async fn serve(shared: Arc<Shared>, listener: TcpListener, exit: Arc<Exit>) {
-    serve_each(shared, listener, |socket| connection(socket, exit.clone())).await;
+    serve_each(shared, listener, |socket, device| {
+        connection(socket, device, exit.clone())
+    })
+    .await;
 }
 
-async fn connection(mut socket: TcpStream, exit: Arc<Exit>) -> io::Result<()> {
+async fn connection(mut socket: TcpStream, device: Device, exit: Arc<Exit>) -> io::Result<()> {
     let mut received = Vec::with_capacity(512);
     let opened = match timeout(REQUEST_TIMEOUT, negotiate(&mut socket, &mut received)).await?? {
         Ok(Command::Associate) => return Box::pin(associate::serve(socket, &exit.datagrams)).await,
         Ok(Command::Connect(to)) => exit
-            .open(&to)
+            .open(device, &to)
             .await
             .map_err(|refusal| wire::reply(Err(refusal))),
         Err(rejection) => Err(rejection),

@@ -1,4 +1,4 @@
-//! `--datagrams on`: the UDP and ping of the transparent modes.
+//! The UDP and ping of the transparent modes.
 
 use std::{net::SocketAddr, sync::Arc};
 
@@ -23,15 +23,17 @@ impl Way for Capture {
             Protocol::Udp
         };
         let mut datagram = Captured::new(protocol, inner, outer, message.payload);
-        if let Some(Note::Error(error)) = message.note {
-            datagram.error = Some(error);
+        match message.note {
+            None => {}
+            Some(Note::Error(error)) => datagram.error = Some(error),
+            Some(_) => return,
         }
         if let Err(error) = self.answer(datagram) {
             debug!("cannot pass on a datagram from {outer} to {inner}: {error}");
         }
     }
 
-    fn takes_errors(&self) -> bool {
+    fn is_transparent(&self) -> bool {
         true
     }
 }
@@ -39,16 +41,14 @@ impl Way for Capture {
 pub async fn serve(capture: &Arc<Capture>, origin: Origin, switch: &Switch) {
     let send = |got: Captured<'_>| {
         // Until the rules follow, what we send directly is captured again.
-        if origin == Origin::Lan || !switch.is_direct() {
+        if origin == Origin::Lan || switch.state() != Some("direct") {
+            let kind = match got.protocol {
+                Protocol::Ping => Kind::Ping,
+                _ => Kind::Udp,
+            };
             let message = Message {
-                kind: if got.protocol == Protocol::Ping {
-                    Kind::Ping
-                } else {
-                    Kind::Open
-                },
-                peer: Peer::Address(got.outer),
-                payload: got.payload,
                 note: (got.hop_limit <= MAX_TRACED).then_some(Note::HopLimit(got.hop_limit)),
+                ..Message::new(kind, Peer::Address(got.outer), got.payload)
             };
             switch.send(capture, got.inner, &message);
         }

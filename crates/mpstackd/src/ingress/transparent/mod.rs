@@ -6,15 +6,14 @@ mod policy;
 use std::{io, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use mpstack::{Capture, Interceptor};
-use tokio::{sync::watch, time::timeout};
+use mpstack::{Capture, InterceptRules, Interceptor};
+use tokio::time::timeout;
 use tracing::error;
 
 use super::{Exit, spawn};
 use crate::{
-    config::Settings,
+    fair::{Device, Owner},
     net::{retry_accept, tcp},
-    shared::Shared,
     tunnel::{Health, Servers},
 };
 pub use policy::Origin;
@@ -24,96 +23,81 @@ use policy::Policy;
 const FIRST_OFFER: Duration = Duration::from_secs(3);
 
 pub struct Transparent {
-    shared: Arc<Shared>,
     exit: Arc<Exit>,
+    origin: Origin,
     interceptor: Interceptor,
-    capture: Option<Arc<Capture>>,
-    policy: Policy,
-    servers: watch::Receiver<Servers>,
+    capture: Arc<Capture>,
 }
 
 impl Transparent {
-    pub async fn start(
-        shared: Arc<Shared>,
-        exit: Arc<Exit>,
-        settings: &Settings,
-        origin: Origin,
-    ) -> io::Result<Self> {
-        let policy = Policy::new(origin, settings);
+    pub async fn start(exit: Arc<Exit>, origin: Origin) -> io::Result<Self> {
         let mut servers = exit.tunnel.servers();
         let is_known = |all: &Servers| all.active().is_none_or(|it| it.health == Health::Up);
         timeout(FIRST_OFFER, servers.wait_for(is_known)).await.ok();
-        let wants_datagrams = settings.datagrams.is_some_and(|given| given.0);
-        if wants_datagrams {
-            exit.datagrams.demand();
-            if servers
+        if exit.settings.borrow().datagrams
+            && servers
                 .borrow()
                 .active()
                 .is_some_and(|it| it.health == Health::Up)
-            {
-                exit.datagrams.has_route().await;
-            }
+        {
+            exit.datagrams.has_route().await;
         }
-        let (tcp, datagrams) = {
-            let servers = servers.borrow_and_update();
-            (policy.for_tcp(&servers), policy.for_datagrams(&servers))
-        };
-        let capture = match wants_datagrams {
-            true => Some(shared.stack.capture(datagrams).await?.into()),
-            false => None,
-        };
+        let ([tcp, datagrams], stack) = (rules(&exit, origin), &exit.shared.stack);
         Ok(Self {
-            interceptor: shared.stack.intercept_with(tcp).await?,
-            capture,
-            shared,
+            capture: stack.capture(datagrams).await?.into(),
+            interceptor: stack.intercept_with(tcp).await?,
             exit,
-            policy,
-            servers,
+            origin,
         })
     }
 
     pub async fn serve(self) {
-        let datagrams = async {
-            if let Some(capture) = &self.capture {
-                capture::serve(capture, self.policy.origin, &self.exit.datagrams).await;
-            }
-        };
-        tokio::join!(self.accept(), datagrams, self.follow_servers());
+        let datagrams = capture::serve(&self.capture, self.origin, &self.exit.datagrams);
+        tokio::join!(self.accept(), datagrams, self.follow_changes());
     }
 
     async fn accept(&self) {
         loop {
             let (socket, to) = retry_accept(|| self.interceptor.accept()).await;
-            let prepared = tcp::prepare(&socket);
-            let Some(admission) = self.shared.admit() else {
+            let (Ok(()), Ok(peer)) = (tcp::prepare(&socket), socket.peer_addr()) else {
                 continue;
             };
-            let exit = self.exit.clone();
-            spawn(admission, async move {
-                prepared?;
-                let onward = exit.open(&to.into()).await.map_err(io::Error::other)?;
-                onward.relay(socket, Bytes::new()).await
-            });
+            let (exit, device) = (self.exit.clone(), Device::at(peer.ip()));
+            if let Some(share) = exit.shared.admit(Owner::local(device)) {
+                spawn(share, async move {
+                    let onward = exit
+                        .open(device, &to.into())
+                        .await
+                        .map_err(io::Error::other)?;
+                    onward.relay(socket, Bytes::new()).await
+                });
+            }
         }
     }
 
-    async fn follow_servers(&self) {
-        let mut servers = self.servers.clone();
-        while servers.changed().await.is_ok() {
-            let (tcp, datagrams) = {
-                let servers = servers.borrow();
-                (
-                    self.policy.for_tcp(&servers),
-                    self.policy.for_datagrams(&servers),
-                )
-            };
-            let mut changed = self.interceptor.set_rules(tcp).await;
-            if let Some(capture) = &self.capture {
-                changed = changed.and(capture.set_rules(datagrams).await);
-            }
-            if let Err(cause) = changed {
+    async fn follow_changes(&self) {
+        let (mut servers, mut settings) = (self.exit.tunnel.servers(), self.exit.settings.clone());
+        loop {
+            let [tcp, datagrams] = rules(&self.exit, self.origin);
+            let changed = self.interceptor.set_rules(tcp).await;
+            if let Err(cause) = changed.and(self.capture.set_rules(datagrams).await) {
                 error!("cannot change what --transparent takes: {cause}");
+            }
+            tokio::select! {
+                Ok(()) = servers.changed() => {}
+                Ok(()) = settings.changed() => {}
+                else => return,
             }
         }
     }
+}
+
+/// For TCP, and for datagrams.
+fn rules(exit: &Exit, origin: Origin) -> [InterceptRules; 2] {
+    let (policy, servers) = (
+        Policy::new(origin, &exit.settings.borrow()),
+        exit.tunnel.servers(),
+    );
+    let servers = servers.borrow();
+    [policy.for_tcp(&servers), policy.for_datagrams(&servers)]
 }

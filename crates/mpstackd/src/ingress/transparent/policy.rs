@@ -4,9 +4,9 @@ use ipnet::IpNet;
 use mpstack::{InterceptRules, Verdict};
 
 use crate::{
-    config::{Range, Settings, WhenDown},
+    config::{ClientSettings, WhenDown},
     net::{self, Reach, Rule},
-    tunnel::{Servers, greeting::Offer},
+    tunnel::{Servers, offer::Offer},
 };
 
 /// Whose traffic it is.
@@ -21,10 +21,11 @@ pub struct Policy {
     /// Where the traffic comes from, and what the user has excepted.
     fixed: InterceptRules,
     when_down: WhenDown,
+    takes_datagrams: bool,
 }
 
 impl Policy {
-    pub fn new(origin: Origin, settings: &Settings) -> Self {
+    pub fn new(origin: Origin, settings: &ClientSettings) -> Self {
         let mut fixed = InterceptRules::new();
         fixed = match origin {
             Origin::Lan => settings
@@ -33,16 +34,17 @@ impl Policy {
                 .fold(fixed, InterceptRules::interface),
             Origin::ThisHost => fixed.own_traffic(true),
         };
-        for Range(range) in &settings.bypass {
+        for range in &settings.bypass {
             fixed = add(fixed, *range, Verdict::Leave);
         }
-        for Range(range) in &settings.bypass_source {
+        for range in &settings.bypass_source {
             fixed = fixed.source((range.addr(), range.prefix_len()), Verdict::Leave);
         }
         Self {
             origin,
             fixed,
-            when_down: settings.when_down.unwrap_or_default(),
+            when_down: settings.when_down,
+            takes_datagrams: settings.datagrams,
         }
     }
 
@@ -70,17 +72,35 @@ impl Policy {
         })
     }
 
-    /// The same, unless the server takes none.
+    /// Datagrams that no server takes still come to the switch, which applies `--when-down`.
     pub fn for_datagrams(&self, servers: &Servers) -> InterceptRules {
-        let is_declined = match latest_offer(servers) {
-            Some(offer) => !offer.takes_datagrams,
-            None => servers.active().is_some(),
+        let offer = latest_offer(servers);
+        let is_carried = servers.active().is_some() && offer.is_none_or(|it| it.takes_datagrams);
+        // What we send directly is this host's traffic too, and would be taken again.
+        let stays_outside = self.origin == Origin::ThisHost && self.when_down == WhenDown::Direct;
+        let take = match self.takes_datagrams && (is_carried || !stays_outside) {
+            true => Verdict::Take,
+            false => Verdict::Leave,
         };
-        let leave = |rules, rule: Rule| add(rules, rule.range, Verdict::Leave);
-        match is_declined {
-            true => Rule::ALL_OPEN.into_iter().fold(self.fixed.clone(), leave),
-            false => self.for_tcp(servers),
+        let mut rules = self.fixed.clone();
+        // The outside ports of the LAN's other devices are there.
+        if self.origin == Origin::Lan && is_carried {
+            let addresses = servers.reports.iter().flat_map(|report| &report.addresses);
+            rules = addresses.fold(rules, |rules, &ip| add(rules, ip.into(), take));
         }
+        let known = offer.map_or(&[Rule::NO_HOME_NETWORKS][..], |offer| &offer.rules);
+        known
+            .iter()
+            .copied()
+            .chain(Rule::ALL_OPEN)
+            .fold(rules, |rules, Rule { range, reach }| {
+                let verdict = match reach {
+                    Reach::Forbidden => Verdict::Leave,
+                    Reach::NoRoute if is_carried && take == Verdict::Take => Verdict::Refuse,
+                    _ => take,
+                };
+                add(rules, range, verdict)
+            })
     }
 }
 

@@ -1,135 +1,148 @@
-//! Keeps a channel for datagrams open to the server in use.
+//! Keeps a channel for datagrams open to each server that has flows, or would get new ones.
 
-use std::{convert::Infallible, io, net::SocketAddr, sync::Arc, time::Duration};
+use std::{convert::Infallible, io, sync::Arc, time::Duration};
 
 use tokio::time::{Instant, sleep, sleep_until};
-use tracing::{debug, warn};
+use tracing::{debug, info};
 
-use super::{Client, Dialer, Health, Remote, Servers};
+use super::{Client, Health, Remote, Servers};
 use crate::{
-    datagrams::{Opened, Switch, session_options},
+    datagrams::{Opened, Route, Switch, session_options},
+    fair::Owner,
     relay::Framing,
-    tunnel::{Channel, message::Command},
+    tunnel::message::Command,
 };
 
 /// The least time from one attempt to the next.
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
+/// How often a server that gets no new flows is checked for old ones.
+const STANDBY_REVIEW: Duration = Duration::from_secs(5);
 
-/// Runs from when a way in wants datagrams until the daemon drains.
+/// Runs until the daemon drains.
 pub async fn carry_datagrams(client: Arc<Client>, switch: Arc<Switch>) {
-    tokio::select! {
-        () = follow_servers(&client, &switch) => {}
-        () = client.shared.draining() => {}
-    }
+    let job = |remote| serve(client.clone(), remote, switch.clone());
+    client.for_each_server(job).await;
 }
 
-/// The channel outlives an outage, and the flows' outside ports with it, unless another server
-/// takes over.
-async fn follow_servers(client: &Client, switch: &Switch) {
-    switch.wanted().await;
+async fn serve(client: Arc<Client>, remote: Arc<Remote>, switch: Arc<Switch>) {
     let mut servers = client.servers();
-    let mut declined_by = None;
+    let takes_new_flows = |all: &Servers| {
+        let offer = all.serving(remote.id).and_then(|it| it.offer.as_ref());
+        offer.is_some_and(|offer| offer.takes_datagrams)
+    };
     loop {
-        let active = {
-            let servers = servers.borrow_and_update();
-            servers
-                .active_index()
-                .map(|index| (index, servers.reports[index].clone()))
-        };
-        match active {
-            Some((index, report)) if report.health == Health::Unknown => {
-                client.remotes[index].monitor.check_now();
-            }
-            Some((index, report))
-                if report
-                    .offer
-                    .as_ref()
-                    .is_some_and(|offer| offer.takes_datagrams) =>
-            {
-                declined_by = None;
-                switch.set_declined(false);
-                let started = Instant::now();
-                let mut contacts = report.contacts;
-                let is_replaced = |all: &Servers| {
-                    if std::mem::replace(&mut contacts, all.reports[index].contacts) != contacts {
-                        switch.probe();
-                    }
-                    all.active_index()
-                        .is_some_and(|now| now != index && all.reports[now].health == Health::Up)
-                };
-                tokio::select! {
-                    Err(error) = carry(client, &client.remotes[index], switch) => {
-                        debug!("datagrams through {} have stopped: {error}", report.server);
-                    }
-                    _ = async { servers.wait_for(is_replaced).await.map(drop) } => continue,
-                }
-                sleep_until(started + RETRY_INTERVAL).await;
-                continue;
-            }
-            Some((index, report)) if declined_by.replace(index) != Some(index) => {
-                let cause = match report.offer {
-                    Some(_) => "it runs with --datagrams off",
-                    None => "it runs an older release",
-                };
-                warn!(
-                    "the server {} takes no datagrams, as {cause}; UDP and ping in the transparent modes keep the ordinary route",
-                    report.server
-                );
-                switch.set_declined(true);
-            }
-            _ => {}
+        switch.until_wanted(true).await;
+        // A client that keeps no watch has yet to make contact.
+        if remote.monitor.health() == Health::Unknown {
+            remote.monitor.check_now();
         }
-        if servers.changed().await.is_err() {
+        if servers.wait_for(takes_new_flows).await.is_err() {
             return;
         }
-    }
-}
-
-async fn carry(client: &Client, remote: &Remote, switch: &Switch) -> io::Result<Infallible> {
-    let (channel, answer) = remote.request(&Command::Datagrams).await?;
-    answer.map_err(io::Error::other)?;
-    let opened = open_conduit(client, remote, channel).await?;
-    // During a voice call no new flow would reveal a dead server, and idle pings are far apart.
-    let check_when_udp_stops = async {
-        let mut was_on_udp = false;
-        loop {
-            sleep(RETRY_INTERVAL).await;
-            if std::mem::replace(&mut was_on_udp, switch.is_on_udp()) && !was_on_udp {
-                remote.monitor.check_now();
+        let route = switch.add_route(remote.id);
+        let is_needed = || takes_new_flows(&servers.borrow()) || route.is_used();
+        let unneeded = async {
+            while is_needed() {
+                sleep(STANDBY_REVIEW).await;
             }
+        };
+        tokio::select! {
+            () = keep_open(&client, &remote, &route) => {}
+            () = found_dead(&client, &remote) => info!("datagram flows move to another server"),
+            () = switch.until_wanted(false) => {}
+            () = unneeded => {}
         }
-    };
-    tokio::select! {
-        error = switch.carry(opened) => Err(error),
-        never = check_when_udp_stops => never,
     }
 }
 
-/// On a channel that the server has just granted to datagrams.
-pub async fn open_conduit(
-    client: &Client,
-    remote: &Remote,
-    channel: Channel,
-) -> io::Result<Opened<Channel>> {
-    let Dialer {
-        stack,
-        resolver,
-        group,
-        ..
-    } = &*remote.dialer;
-    // Another address of the same family may be another host.
-    let peer = channel.stream().peer_addr();
-    let is_twin = |other: &SocketAddr| other.is_ipv4() != peer.is_ipv4();
-    let twin = resolver.addresses().await?.into_iter().find(is_twin);
-    let addresses: Vec<_> = [peer].into_iter().chain(twin).collect();
-    let options = stack.options().group(group.clone());
-    let options = session_options(&options, channel.cipher(), client.duplicates);
-    Opened::connect(
+/// Until the server declines. The flows' outside ports outlast each channel.
+async fn keep_open(client: &Client, remote: &Remote, route: &Route<'_>) {
+    let declines = |all: &Servers| {
+        let offer = all.get(remote.id).and_then(|it| it.offer.as_ref());
+        offer.is_some_and(|offer| !offer.takes_datagrams)
+    };
+    while !declines(&client.servers.borrow()) {
+        let started = Instant::now();
+        if let Err(error) = carry(client, remote, route).await {
+            debug!("datagrams have stopped: {error}");
+            remote.monitor.check_now();
+        }
+        sleep_until(started + RETRY_INTERVAL).await;
+        let is_reachable = |all: &Servers| all.get(remote.id).is_some_and(|it| !it.is_down());
+        client.servers().wait_for(is_reachable).await.ok();
+    }
+}
+
+/// Completes once the server is down and the links are not to blame: another server answers, and
+/// this one does not answer after it. Only then is it worth changing its flows' outside address.
+async fn found_dead(client: &Client, remote: &Remote) {
+    loop {
+        let is_replaced = |all: &Servers| {
+            all.active().is_some() && all.get(remote.id).is_some_and(|it| it.is_down())
+        };
+        client.servers().wait_for(is_replaced).await.ok();
+        if let Some(other) = client.active()
+            && other.answers().await
+            && !remote.answers().await
+        {
+            return;
+        }
+        remote.monitor.check_now();
+        sleep(RETRY_INTERVAL).await;
+    }
+}
+
+/// Returns without an error when the session needs other options.
+async fn carry(client: &Client, remote: &Remote, route: &Route<'_>) -> io::Result<()> {
+    let (shared, dialer) = (&client.shared, &remote.dialer);
+    let known = client
+        .servers
+        .borrow()
+        .get(remote.id)
+        .map(|it| it.addresses.clone());
+    let aliases = known
+        .into_iter()
+        .flatten()
+        .map(|ip| (ip, 0).into())
+        .collect();
+    let granted = Box::pin(remote.obtain(Owner::default(), &Command::Datagrams(aliases))).await?;
+    let channel = granted.map_err(io::Error::other)?;
+
+    let addresses = dialer.resolver.with_twin(channel.stream().peer_addr());
+    let duplicates = shared.settings().duplicates;
+    let options = dialer.stack.options().group(dialer.group.clone());
+    let options = session_options(&options, channel.cipher(), duplicates);
+    let opened = Opened::connect(
         channel,
-        stack,
+        &dialer.stack,
         &addresses,
         &options,
-        &client.shared.datagrams,
+        &shared.datagrams,
     )
-    .await
+    .await?;
+    tokio::select! {
+        error = route.carry(opened) => Err(error),
+        () = shared.until(|settings| settings.duplicates != duplicates) => Ok(()),
+        never = check_when_udp_stops(remote, route) => match never {},
+        never = probe_at_each_contact(client, remote, route) => match never {},
+    }
+}
+
+/// During a voice call no new flow would reveal a dead server, and idle pings are far apart.
+async fn check_when_udp_stops(remote: &Remote, route: &Route<'_>) -> Infallible {
+    let mut was_on_udp = false;
+    loop {
+        sleep(RETRY_INTERVAL).await;
+        if std::mem::replace(&mut was_on_udp, route.is_on_udp()) && !was_on_udp {
+            remote.monitor.check_now();
+        }
+    }
+}
+
+/// The server may have restarted, and forgotten the channel.
+async fn probe_at_each_contact(client: &Client, remote: &Remote, route: &Route<'_>) -> Infallible {
+    loop {
+        client.next_contact(remote.id).await;
+        route.probe();
+    }
 }

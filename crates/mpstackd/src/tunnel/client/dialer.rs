@@ -1,9 +1,6 @@
 //! Makes channels to one server.
 
-use std::{
-    io,
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
-};
+use std::io;
 
 use mpstack::{Group, Stack, Stream};
 use tokio::{
@@ -13,10 +10,7 @@ use tokio::{
 
 use crate::{
     net::{self, Destination, Resolver},
-    tunnel::{
-        Channel, HANDSHAKE_TIMEOUT, greeting::Introduction, handshake::Version, key::Key,
-        roster::Roster,
-    },
+    tunnel::{Channel, HANDSHAKE_TIMEOUT, key::Key, message::ClientId, roster::Roster},
 };
 
 pub const SILENCE: &str =
@@ -26,60 +20,44 @@ pub struct Dialer {
     pub stack: Stack,
     pub resolver: Resolver,
     pub roster: Roster,
-    key: watch::Receiver<Key>,
-    introduction: Introduction,
+    key: watch::Sender<Key>,
+    client: ClientId,
     pub group: Group,
-    /// The server is known to speak only version 1.
-    is_old: AtomicBool,
 }
 
 impl Dialer {
     pub fn new(
         stack: Stack,
         server: Destination,
-        key: watch::Receiver<Key>,
-        introduction: Introduction,
+        key: Key,
+        client: ClientId,
         group: Group,
     ) -> Self {
         Self {
             resolver: Resolver::new(stack.clone(), server),
             stack,
             roster: Roster::default(),
-            key,
-            introduction,
+            key: watch::Sender::new(key),
+            client,
             group,
-            is_old: false.into(),
         }
     }
 
-    /// In the version that the server is known to speak.
+    /// Returns whether it is another key, whose predecessor's channels are then reset.
+    pub fn set_key(&self, key: Key) -> bool {
+        let is_new = self.key.send_replace(key) != *self.key.borrow();
+        if is_new {
+            self.roster.reset_all();
+        }
+        is_new
+    }
+
     pub async fn dial(&self) -> io::Result<Channel> {
-        match self.is_old.load(Relaxed) {
-            true => self.dial_in(Version::Unnamed, None).await,
-            false => self.dial_afresh().await,
-        }
+        self.dial_through(None).await
     }
 
-    /// In the newest version that the server takes.
-    pub async fn dial_afresh(&self) -> io::Result<Channel> {
-        match self.dial_in(Version::Named, None).await {
-            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-                self.dial_in(Version::Unnamed, None).await
-            }
-            dialled => dialled,
-        }
-    }
-
-    pub fn set_old(&self, is_old: bool) {
-        self.is_old.store(is_old, Relaxed);
-    }
-
-    /// Over one link alone.
-    pub async fn dial_through(&self, uplink: &str) -> io::Result<Channel> {
-        self.dial_in(Version::Named, Some(uplink)).await
-    }
-
-    async fn dial_in(&self, version: Version, uplink: Option<&str>) -> io::Result<Channel> {
+    /// Over one link alone, or with `None` over all.
+    pub async fn dial_through(&self, uplink: Option<&str>) -> io::Result<Channel> {
         let addresses = self.resolver.addresses().await?;
         let options = self
             .stack
@@ -97,7 +75,7 @@ impl Dialer {
                     .await?
                 }
             };
-            Channel::initiate(stream, &key, version).await
+            Channel::initiate(stream, &key, self.client).await
         };
         let mut channel = timeout(HANDSHAKE_TIMEOUT, dial).await.map_err(silence)??;
         // Enrol before comparing keys: a later change of key then resets this channel too.
@@ -105,18 +83,14 @@ impl Dialer {
         if key != *self.key.borrow() {
             return Err(io::Error::other("the key changed during the handshake"));
         }
-        if !channel.is_old() {
-            channel.introduce(&self.introduction).await?;
-        }
         Ok(channel)
     }
 }
 
 /// Whether a tunnel server at the other end of `stream` accepts the key.
 pub async fn try_server(stream: Stream, key: &Key) -> io::Result<()> {
-    // Every server takes version 1, and counts a channel without a request as a failed handshake.
     let exchange = async {
-        Channel::initiate(stream, key, Version::Unnamed)
+        Channel::initiate(stream, key, new_client_id()?)
             .await?
             .ping()
             .await
@@ -124,6 +98,12 @@ pub async fn try_server(stream: Stream, key: &Key) -> io::Result<()> {
     timeout(HANDSHAKE_TIMEOUT, exchange)
         .await
         .map_err(silence)?
+}
+
+pub fn new_client_id() -> io::Result<ClientId> {
+    let mut client = ClientId::default();
+    getrandom::fill(&mut client)?;
+    Ok(client)
 }
 
 fn silence(_: Elapsed) -> io::Error {

@@ -10,143 +10,153 @@ mod remote;
 mod sentinel;
 mod servers;
 
-use std::{io, sync::Arc};
+use std::{
+    collections::HashMap,
+    io,
+    sync::{Arc, Mutex},
+};
 
 use mpstack::Group;
 use tokio::{
     sync::watch,
+    task::JoinSet,
     time::{Instant, timeout},
 };
-use tracing::debug;
+use tracing::{debug, info};
 
 use super::{
-    Channel, HANDSHAKE_TIMEOUT,
-    greeting::Introduction,
+    HANDSHAKE_TIMEOUT,
     key::Key,
     measure,
-    message::{Command, Refusal, Request},
+    message::{ClientId, Command, Refusal},
 };
 use crate::{
-    config::Settings,
-    net::{Destination, Port},
+    config::ClientSettings,
+    fair::{Device, Owner},
+    lock,
+    net::Destination,
     shared::Shared,
 };
 pub use datagrams::carry_datagrams;
-use dialer::Dialer;
 pub use dialer::try_server;
+use dialer::{Dialer, new_client_id};
 pub use lease::Lease;
-use monitor::PingIntervals;
-use pool::PoolSize;
-pub use publication::Claim;
-use publication::Publication;
-use remote::Remote;
+pub use publication::{Claim, Publication};
+pub use remote::Remote;
 pub use sentinel::LinkGauges;
-pub use servers::{Health, Report, Servers};
+pub use servers::{Health, Report, ServerId, Servers};
 
 pub struct Client {
     shared: Arc<Shared>,
+    settings: watch::Receiver<ClientSettings>,
     /// In the order of `servers`.
-    remotes: Vec<Arc<Remote>>,
+    remotes: watch::Sender<Vec<Arc<Remote>>>,
     servers: watch::Sender<Servers>,
-    /// The limit on copies, in percent.
-    duplicates: Option<u8>,
+    last_server: Mutex<u64>,
+    id: ClientId,
+    group: Group,
 }
 
 impl Client {
     /// Keeps channels ready, and checks on each server, until the daemon drains.
     pub fn start(
         shared: Arc<Shared>,
-        settings: &Settings,
-        key: watch::Receiver<Key>,
+        settings: watch::Receiver<ClientSettings>,
     ) -> io::Result<Arc<Self>> {
-        let names = &settings.server;
-        let pool_size = PoolSize {
-            idle: settings.warm.unwrap_or_default(),
-            busy: settings.warm_busy.unwrap_or_default(),
-        };
-        let keeps_watch = pool_size.idle > 0
-            || settings.path.iter().any(|uplink| uplink.spec.is_metered())
-            || !settings.transparent.is_empty()
-            || settings.transparent_host
-            || !settings.forward_udp.is_empty()
-            || !settings.publish.is_empty();
-        let pings = PingIntervals::of(settings);
-        let mut introduction = Introduction { client: [0; _] };
-        getrandom::fill(&mut introduction.client)?;
-        let servers = watch::Sender::new(Servers::new(names));
-        let group = Group::new();
-        let start = |(index, name): (usize, &Destination)| {
-            let dialer = Dialer::new(
-                shared.stack.clone(),
-                name.clone(),
-                key.clone(),
-                introduction,
-                group.clone(),
-            );
-            let remote = Arc::new(Remote::new(
-                index,
-                servers.clone(),
-                dialer,
-                pool_size,
-                pings,
-            ));
-            tokio::spawn(
-                remote
-                    .clone()
-                    .maintain(shared.clone(), key.clone(), keeps_watch),
-            );
-            remote
-        };
-        let remotes = names.iter().enumerate().map(start).collect();
-        Ok(Arc::new(Self {
+        let client = Arc::new(Self {
             shared,
-            remotes,
-            servers,
-            duplicates: settings.duplicates,
-        }))
+            settings,
+            remotes: watch::Sender::default(),
+            servers: watch::Sender::new(Servers::new()),
+            last_server: Mutex::default(),
+            id: new_client_id()?,
+            group: Group::new(),
+        });
+        let running = client.clone();
+        tokio::spawn(async move { running.for_each_server(Remote::maintain).await });
+        Ok(client)
+    }
+
+    /// In order of preference. Open connections go on, even at a server that is no longer listed,
+    /// unless their key has changed.
+    pub fn set_servers(&self, wanted: Vec<(Destination, Key)>) {
+        let (old, mut remotes) = (self.remotes.borrow().clone(), Vec::new());
+        self.servers.send_modify(|servers| {
+            let known = std::mem::take(&mut servers.reports).into_iter().zip(old);
+            let mut known: HashMap<_, _> = known.map(|it| (it.0.server.clone(), it)).collect();
+            for (name, key) in wanted {
+                let (report, remote) =
+                    (known.remove(&name)).unwrap_or_else(|| self.add_server(name, key.clone()));
+                if remote.dialer.set_key(key) {
+                    info!("the key has changed: connections made with the old one are reset");
+                    remote.monitor.check_now();
+                }
+                servers.reports.push(report);
+                remotes.push(remote);
+            }
+        });
+        self.remotes.send_replace(remotes);
+    }
+
+    fn add_server(&self, name: Destination, key: Key) -> (Report, Arc<Remote>) {
+        let mut last = lock(&self.last_server);
+        *last += 1;
+        let (id, stack) = (ServerId(*last), self.shared.stack.clone());
+        let dialer = Dialer::new(stack, name.clone(), key, self.id, self.group.clone());
+        let remote = Remote::new(id, self.servers.clone(), dialer, self.settings.clone());
+        (Report::new(id, name), remote.into())
+    }
+
+    /// Runs a job for each server for as long as that is listed, until the daemon drains.
+    pub async fn for_each_server<F>(&self, job: impl Fn(Arc<Remote>) -> F)
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        let mut remotes = self.remotes.subscribe();
+        // Dropping a set ends its task.
+        let mut jobs = HashMap::<ServerId, JoinSet<()>>::new();
+        loop {
+            let listed = remotes.borrow_and_update().clone();
+            jobs.retain(|&id, _| listed.iter().any(|remote| remote.id == id));
+            for remote in listed {
+                (jobs.entry(remote.id)).or_insert_with(|| JoinSet::from_iter([job(remote)]));
+            }
+            tokio::select! {
+                _ = remotes.changed() => {}
+                () = self.shared.draining() => return,
+            }
+        }
     }
 
     /// A server's answer: a flow to `to`, or why there is none. `None` if no server answers.
-    pub async fn open(&self, to: &Destination) -> Option<Result<Lease, Refusal>> {
-        let (remote, granted) = self
-            .request(&Command::Request(Request::Open(to.clone())))
-            .await?;
-        let lease = granted.map(|channel| Lease::new(channel, remote, &self.shared));
-        Some(lease.inspect_err(|refusal| debug!("no flow to {to}: {refusal}")))
-    }
-
-    /// Like [`Self::open`], for a port of the server. It stays open while the result is held.
-    pub async fn publish(&self, port: Port) -> Option<Result<Publication, Refusal>> {
-        let (remote, granted) = self.request(&Command::Publish(port)).await?;
-        Some(granted.map(|channel| Publication {
-            channel,
-            remote: remote.clone(),
-            shared: self.shared.clone(),
-        }))
-    }
-
-    /// Asks one server after another, until one answers.
-    async fn request(&self, message: &Command) -> Option<(&Arc<Remote>, Result<Channel, Refusal>)> {
-        // A refused port is retried for ever, which must not keep the tunnel counted as busy.
-        if !matches!(message, Command::Publish(_)) {
-            self.note_use();
-        }
-        let mut untried: Vec<_> = self.remotes.iter().collect();
+    pub async fn open(&self, device: Device, to: &Destination) -> Option<Result<Lease, Refusal>> {
+        self.note_use();
+        let (owner, command) = (Owner::local(device), Command::Open(device, to.clone()));
+        let mut untried = self.remotes.borrow().clone();
         loop {
             let remote = untried.remove(best(&untried)?);
-            match Box::pin(remote.request(message)).await {
-                Ok((channel, Ok(()))) => return Some((remote, Ok(channel))),
-                Ok((channel, Err(refusal))) => {
-                    remote.pool.put_back(channel);
-                    return Some((remote, Err(refusal)));
+            match Box::pin(remote.obtain(owner, &command)).await {
+                Ok(granted) => {
+                    let lease = granted.map(|channel| Lease::new(channel, &remote, &self.shared));
+                    return Some(lease.inspect_err(|refusal| debug!("no flow to {to}: {refusal}")));
                 }
-                Err(error) => debug!("no answer to {message:?}: {error}"),
+                Err(error) => debug!("no answer for {to}: {error}"),
             }
         }
     }
 
     pub fn servers(&self) -> watch::Receiver<Servers> {
         self.servers.subscribe()
+    }
+
+    /// Waits for a new control channel to the server, which may then have restarted.
+    pub async fn next_contact(&self, id: ServerId) {
+        let contacts = |all: &Servers| all.get(id).map(|report| report.contacts);
+        let before = contacts(&self.servers.borrow());
+        self.servers()
+            .wait_for(|all| contacts(all) != before)
+            .await
+            .ok();
     }
 
     /// The channels that are ready at the server in use.
@@ -161,29 +171,11 @@ impl Client {
             .unwrap_or_default()
     }
 
-    pub fn can_measure(&self) -> io::Result<()> {
-        match self.servers.borrow().active() {
-            None => Err(io::Error::other("no server answers")),
-            Some(Report {
-                health: Health::Up,
-                offer: None,
-                ..
-            }) => Err(io::Error::other("the server's release has no speed test")),
-            Some(_) => Ok(()),
-        }
-    }
-
     /// Fills one link, or with `None` all of them, for a few seconds. Returns Mbit/s.
     pub async fn measure(&self, uplink: Option<&str>, is_download: bool) -> io::Result<f64> {
-        let dialer = &self
-            .active()
-            .ok_or(io::Error::other("no server answers"))?
-            .dialer;
+        let remote = self.active().ok_or(io::Error::other("no server answers"))?;
         self.note_use();
-        let mut channel = match uplink {
-            Some(uplink) => dialer.dial_through(uplink).await?,
-            None => dialer.dial().await?,
-        };
+        let mut channel = remote.dialer.dial_through(uplink).await?;
         let answer = timeout(
             HANDSHAKE_TIMEOUT,
             channel.ask(&Command::Measure { is_download }),
@@ -193,8 +185,10 @@ impl Client {
         measure::rate(channel, is_download).await
     }
 
-    fn active(&self) -> Option<&Remote> {
-        Some(&self.remotes[self.servers.borrow().active_index()?])
+    fn active(&self) -> Option<Arc<Remote>> {
+        let id = self.servers.borrow().active()?.id;
+        let remotes = self.remotes.borrow();
+        remotes.iter().find(|remote| remote.id == id).cloned()
     }
 
     fn note_use(&self) {
@@ -206,7 +200,7 @@ impl Client {
 }
 
 /// The first server that is not down, or else one that fails fast and so is cheap to try again.
-fn best(remotes: &[&Arc<Remote>]) -> Option<usize> {
+fn best(remotes: &[Arc<Remote>]) -> Option<usize> {
     let health = || remotes.iter().map(|remote| remote.monitor.health());
     (health().position(|health| health.cause().is_none()))
         .or_else(|| health().position(|health| matches!(health, Health::Failing(_))))

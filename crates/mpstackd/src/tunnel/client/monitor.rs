@@ -12,7 +12,6 @@ use std::{
     time::Duration,
 };
 
-use mpstack::PathSpec;
 use tokio::{
     sync::{Notify, watch},
     task::JoinSet,
@@ -24,9 +23,14 @@ use super::{
     dialer::{Dialer, SILENCE},
     pool::Pool,
     sentinel::{LinkGauges, Sentinel},
-    servers::{Health, Servers},
+    servers::{Health, Report, ServerId, Servers},
 };
-use crate::{config::Settings, lock, relay::Framing, tunnel::PING_INTERVAL};
+use crate::{
+    config::{ClientSettings, Service, Uplink},
+    lock,
+    relay::Framing,
+    tunnel::PING_INTERVAL,
+};
 
 const TICK: Duration = Duration::from_secs(1);
 /// After a tick in which flows moved this much, a ping costs little and keeps the gauges fresh.
@@ -42,56 +46,56 @@ const LISTEN_INTERVAL: Duration = Duration::from_millis(200);
 const REDIAL_AFTER: Duration = Duration::from_millis(600);
 const MAX_RETRY_PAUSE: Duration = Duration::from_secs(4);
 
-/// How often the client pings.
-#[derive(Clone, Copy)]
-pub struct PingIntervals {
-    idle: Duration,
-    /// While flows are being opened.
-    busy: Duration,
-}
-
-impl PingIntervals {
-    pub fn of(settings: &Settings) -> Self {
-        // 25 s is under the 30 s after which some NATs forget a UDP flow.
-        let idle = if settings.spares_a_link() {
-            PING_INTERVAL
-        } else {
-            25 * TICK
-        };
-        // Pings take the fastest link that is no backup, at 27 MB a day if there is one every second.
-        let may_carry_pings = |spec: &PathSpec| spec.is_metered() && !spec.is_backup();
-        let busy = match settings.paths().iter().any(may_carry_pings) {
-            true => 15 * TICK,
-            false => TICK,
-        };
-        Self { idle, busy }
+/// How often the client pings. `is_busy` says whether flows are being opened.
+fn ping_interval(settings: &ClientSettings, is_busy: bool) -> Duration {
+    // Pings take the fastest link that is no backup, at 27 MB a day if there is one every second.
+    let may_carry_pings = |it: &Uplink| it.spec.is_metered() && !it.spec.is_backup();
+    match is_busy {
+        true if settings.uplinks.iter().any(may_carry_pings) => 15 * TICK,
+        true => TICK,
+        false if settings.spares_a_link() => PING_INTERVAL,
+        // Under the 30 s after which some NATs forget a UDP flow.
+        false => 25 * TICK,
     }
 }
 
+/// Otherwise the monitor holds no channel, and checks a server that is up only when asked to.
+fn keeps_watch(settings: &ClientSettings) -> bool {
+    let is_published = |service: &Service| matches!(service, Service::Publish(_));
+    settings.warm > 0
+        || settings
+            .uplinks
+            .iter()
+            .any(|uplink| uplink.spec.is_metered())
+        || settings.is_transparent()
+        || settings.needs_datagrams()
+        || settings.services.iter().any(is_published)
+}
+
 pub struct Monitor {
-    index: usize,
+    id: ServerId,
     servers: watch::Sender<Servers>,
     dialer: Arc<Dialer>,
     pool: Arc<Pool>,
-    pings: PingIntervals,
+    settings: watch::Receiver<ClientSettings>,
     check_wanted: Notify,
     links: Mutex<Vec<LinkGauges>>,
 }
 
 impl Monitor {
     pub fn new(
-        index: usize,
+        id: ServerId,
         servers: watch::Sender<Servers>,
         dialer: Arc<Dialer>,
         pool: Arc<Pool>,
-        pings: PingIntervals,
+        settings: watch::Receiver<ClientSettings>,
     ) -> Self {
         Self {
-            index,
+            id,
             servers,
             dialer,
             pool,
-            pings,
+            settings,
             check_wanted: Notify::new(),
             links: Mutex::default(),
         }
@@ -108,14 +112,11 @@ impl Monitor {
     }
 
     pub fn health(&self) -> Health {
-        self.servers.borrow().reports[self.index].health.clone()
+        self.servers.borrow().health(self.id)
     }
 
-    /// Without `keeps_watch` it holds no channel, and checks a server that is up only when asked to.
-    pub async fn run(&self, keeps_watch: bool) -> Infallible {
-        if !keeps_watch {
-            self.check_wanted.notified().await;
-        }
+    pub async fn run(&self) -> Infallible {
+        self.rest(None).await;
         let (mut sentinel, mut up_at) = (None, Instant::now());
         loop {
             let checked = tokio::select! {
@@ -126,7 +127,7 @@ impl Monitor {
             match checked {
                 Ok(checked) => {
                     self.report_up(&checked);
-                    sentinel = keeps_watch.then_some(checked);
+                    sentinel = keeps_watch(&self.settings.borrow()).then_some(checked);
                     self.rest(sentinel.as_ref()).await;
                     up_at = Instant::now();
                 }
@@ -141,21 +142,22 @@ impl Monitor {
 
     /// Waits until the next check is due.
     async fn rest(&self, sentinel: Option<&Sentinel>) {
+        let mut settings = self.settings.clone();
         let Some(sentinel) = sentinel else {
-            return self.check_wanted.notified().await;
+            return tokio::select! {
+                () = self.check_wanted.notified() => {}
+                Ok(_) = settings.wait_for(keeps_watch) => {}
+            };
         };
+        settings.mark_unchanged();
         let due = async {
             let traffic = self.dialer.roster.traffic();
             let moved = || traffic.sent.get() + traffic.received.get();
             for ticks in 1.. {
                 let before = moved();
                 sleep(TICK).await;
-                let is_busy = self.servers.borrow().is_busy(self.index);
-                let interval = if is_busy {
-                    self.pings.busy
-                } else {
-                    self.pings.idle
-                };
+                let is_busy = self.servers.borrow().is_busy(self.id);
+                let interval = ping_interval(&self.settings.borrow(), is_busy);
                 if ticks * TICK >= interval || moved() - before > BUSY_BYTES {
                     break;
                 }
@@ -164,6 +166,7 @@ impl Monitor {
         tokio::select! {
             () = due => {}
             () = self.check_wanted.notified() => {}
+            Ok(()) = settings.changed() => {}
             () = sentinel.metered_link_joined() => {}
             () = sentinel.channel.broken() => {}
         }
@@ -198,7 +201,7 @@ impl Monitor {
                     Ok(sentinel) => {
                         // The server may have restarted, and forgotten every channel.
                         self.pool.verify();
-                        self.servers.send_modify(|all| all.reports[self.index].contacts += 1);
+                        self.update(|report| report.contacts += 1);
                         return Ok(sentinel);
                     }
                     Err(error) if has_old || error.kind() == io::ErrorKind::TimedOut => {}
@@ -226,7 +229,8 @@ impl Monitor {
         }
     }
 
-    fn patience(&self) -> Duration {
+    /// How long a server that is alive may take to answer.
+    pub fn patience(&self) -> Duration {
         let uplinks = self.dialer.stack.uplinks();
         let slowest = uplinks.iter().filter_map(|uplink| uplink.rtt).max();
         let is_first = self.health() == Health::Unknown;
@@ -235,31 +239,33 @@ impl Monitor {
 
     fn report_up(&self, sentinel: &Sentinel) {
         *lock(&self.links) = sentinel.links();
-        let offer = sentinel.offer.as_ref();
-        self.dialer.set_old(offer.is_none());
-        self.servers.send_if_modified(|servers| {
-            let known = &mut servers.reports[self.index].offer;
-            let is_news = known.as_ref() != offer;
-            if is_news {
-                *known = offer.cloned();
-            }
-            is_news
+        let peer = sentinel.channel.stream().peer_addr();
+        let addresses = self.dialer.resolver.with_twin(peer);
+        self.update(|report| {
+            report.offer = Some(sentinel.offer.clone());
+            report.addresses = addresses.iter().map(|address| address.ip()).collect();
         });
         self.report(Health::Up);
     }
 
     fn report(&self, health: Health) {
-        self.servers.send_if_modified(|servers| {
-            let report = &mut servers.reports[self.index];
-            if report.health == health {
-                return false;
-            }
+        self.update(|report| {
             match health.cause() {
+                _ if report.health == health => {}
                 None => info!("the tunnel to {} is up", report.server),
                 Some(cause) => warn!("the tunnel to {} is down: {cause}", report.server),
             }
             report.health = health;
-            true
+        });
+    }
+
+    fn update(&self, change: impl FnOnce(&mut Report)) {
+        self.servers.send_if_modified(|servers| {
+            servers.get_mut(self.id).is_some_and(|report| {
+                let before = report.clone();
+                change(report);
+                *report != before
+            })
         });
     }
 }

@@ -15,9 +15,10 @@ use tokio::{
 
 use super::{
     dialer::Dialer,
-    servers::{Health, Servers},
+    servers::{ServerId, Servers},
 };
 use crate::{
+    config::ClientSettings,
     lock,
     relay::Framing,
     tunnel::{Channel, HANDSHAKE_TIMEOUT, PING_INTERVAL},
@@ -30,17 +31,9 @@ const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
 /// Few enough that their handshakes do not crowd a slow link.
 const MAX_DIALS: usize = 16;
 
-/// How many channels to keep ready.
-#[derive(Clone, Copy)]
-pub struct PoolSize {
-    pub idle: usize,
-    /// While flows are being opened, since a web page opens dozens at once.
-    pub busy: usize,
-}
-
 pub struct Pool {
     dialer: Arc<Dialer>,
-    size: PoolSize,
+    settings: watch::Receiver<ClientSettings>,
     /// Each with the time when it last answered. The best for a new flow is last: the most recently
     /// used, whose windows are open, and then the oldest, whose subflows have all joined. `None`
     /// once the pool is closed.
@@ -55,11 +48,11 @@ struct Idle {
 }
 
 impl Pool {
-    pub fn new(dialer: Arc<Dialer>, size: PoolSize) -> Arc<Self> {
+    pub fn new(dialer: Arc<Dialer>, settings: watch::Receiver<ClientSettings>) -> Arc<Self> {
         Arc::new(Self {
             dialer,
-            size,
-            waiting: Mutex::new((size.busy > 0).then(Vec::new)),
+            settings,
+            waiting: Mutex::new(Some(Vec::new())),
             taken: Notify::new(),
         })
     }
@@ -88,7 +81,7 @@ impl Pool {
     /// Takes back a channel whose flow ended cleanly. It is reused only once the server has answered
     /// a ping, because the old flow's last bytes may still wait there for a slow reader.
     pub fn recycle(self: &Arc<Self>, channel: Channel) {
-        if self.waiting().is_some() {
+        if self.capacity() > 0 && self.waiting().is_some() {
             let used = Some(Instant::now());
             tokio::spawn(self.clone().ping(Idle { channel, used }));
         }
@@ -112,24 +105,26 @@ impl Pool {
     /// Keeps the pool alive, and full while its server is the one in use.
     pub async fn maintain(
         self: &Arc<Self>,
-        index: usize,
+        id: ServerId,
         mut servers: watch::Receiver<Servers>,
     ) -> Infallible {
         let mut reviews = interval(REVIEW_INTERVAL);
         reviews.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
-            // Most flows soon bring their channel back, so a take refills only to the idle size.
-            let mut goal = usize::MAX;
+            // Only a review fills it beyond the idle size. Most flows soon bring their channel back, and
+            // a server that has just returned must first hear all its clients.
+            let mut goal = self.settings.borrow().warm;
             tokio::select! {
                 _ = reviews.tick() => {
-                    let wanted = self.wanted(index, &servers.borrow());
+                    let wanted = self.wanted(id, &servers.borrow());
                     self.review(wanted).await;
+                    goal = wanted;
                 }
                 _ = servers.changed() => {}
-                () = self.taken.notified() => goal = self.size.idle,
+                () = self.taken.notified() => {}
             }
             let missing = || {
-                let wanted = self.wanted(index, &servers.borrow());
+                let wanted = self.wanted(id, &servers.borrow());
                 goal.min(wanted).saturating_sub(self.len())
             };
             while let count @ 1.. = missing() {
@@ -142,13 +137,18 @@ impl Pool {
         }
     }
 
-    fn wanted(&self, index: usize, servers: &Servers) -> usize {
-        if servers.active_index() != Some(index) || servers.reports[index].health != Health::Up {
-            0
-        } else if servers.is_busy(index) {
-            self.size.busy
-        } else {
-            self.size.idle
+    fn wanted(&self, id: ServerId, servers: &Servers) -> usize {
+        match servers.serving(id) {
+            None => 0,
+            Some(_) if servers.is_busy(id) => self.settings.borrow().warm_busy,
+            Some(_) => self.settings.borrow().warm,
+        }
+    }
+
+    fn capacity(&self) -> usize {
+        match self.settings.borrow().warm_busy {
+            0 => 0,
+            busy => busy + MAX_SURPLUS,
         }
     }
 
@@ -189,7 +189,7 @@ impl Pool {
 
     fn put(&self, idle: Idle) -> bool {
         let mut waiting = self.waiting();
-        let has_room = |waiting: &&mut Vec<_>| waiting.len() < self.size.busy + MAX_SURPLUS;
+        let has_room = |waiting: &&mut Vec<_>| waiting.len() < self.capacity();
         match waiting.as_mut().filter(has_room) {
             Some(waiting) if is_fit(&idle.channel) => {
                 let at = waiting.partition_point(|(other, _)| other.used < idle.used);

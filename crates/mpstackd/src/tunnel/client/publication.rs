@@ -1,52 +1,60 @@
 //! The client's side of a published port, and of the visitors that connect to it.
 
-use std::{io, sync::Arc};
+use std::{io, net::SocketAddr, sync::Arc};
 
-use super::{Client, datagrams::open_conduit, lease::Lease, remote::Remote};
+use super::{lease::Lease, remote::Remote};
 use crate::{
-    datagrams::Opened,
+    fair::Owner,
+    net::Port,
     shared::Shared,
     tunnel::{
         Channel,
-        message::{Command, VisitorId},
+        message::{Command, Refusal, Visitor},
     },
 };
 
-/// A published port.
+/// A port that is open at a server while this is held.
 pub struct Publication {
-    pub(super) channel: Channel,
-    pub(super) remote: Arc<Remote>,
-    pub(super) shared: Arc<Shared>,
+    channel: Channel,
+    remote: Arc<Remote>,
 }
 
 /// A connection that waits at a published port.
 pub struct Claim {
-    visitor_id: VisitorId,
+    visitor: Visitor,
     remote: Arc<Remote>,
-    shared: Arc<Shared>,
 }
 
 impl Publication {
-    /// For a UDP port.
-    pub async fn into_datagrams(self, client: &Client) -> io::Result<Opened<Channel>> {
-        open_conduit(client, &self.remote, self.channel).await
+    pub async fn open(remote: &Arc<Remote>, port: Port) -> io::Result<Result<Self, Refusal>> {
+        let command = Command::Publish(port);
+        let granted = Box::pin(remote.obtain(Owner::default(), &command)).await?;
+        let remote = remote.clone();
+        Ok(granted.map(|channel| Self { channel, remote }))
     }
 
-    /// For a TCP port.
+    /// A UDP port has none, and fails when it is closed.
     pub async fn next(&mut self) -> io::Result<Claim> {
         Ok(Claim {
-            visitor_id: self.channel.next_visitor().await?,
+            visitor: self.channel.next_visitor().await?,
             remote: self.remote.clone(),
-            shared: self.shared.clone(),
         })
     }
 }
 
 impl Claim {
-    pub async fn take(self) -> io::Result<Lease> {
-        let (channel, answer) =
-            Box::pin(self.remote.request(&Command::Claim(self.visitor_id))).await?;
-        answer.map_err(|_| io::Error::other("the server has no such connection"))?;
-        Ok(Lease::new(channel, &self.remote, &self.shared))
+    /// The visitor's.
+    pub fn address(&self) -> SocketAddr {
+        self.visitor.address
+    }
+
+    pub async fn take(self, shared: &Shared) -> io::Result<Lease> {
+        let (owner, command) = (
+            Owner::stranger(self.address().ip()),
+            Command::Claim(self.visitor.id),
+        );
+        let granted = Box::pin(self.remote.obtain(owner, &command)).await?;
+        let channel = granted.map_err(|_| io::Error::other("the server has no such connection"))?;
+        Ok(Lease::new(channel, &self.remote, shared))
     }
 }

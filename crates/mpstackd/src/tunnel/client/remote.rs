@@ -10,18 +10,18 @@ use tokio::{
 
 use super::{
     dialer::Dialer,
-    monitor::{Monitor, PingIntervals},
-    pool::{Pool, PoolSize},
-    servers::{Health, Servers},
+    monitor::Monitor,
+    pool::Pool,
+    servers::{Health, ServerId, Servers},
 };
 use crate::{
+    config::ClientSettings,
+    fair::{Gate, Owner},
     relay::Framing,
-    shared::Shared,
     tunnel::{
         Channel, HANDSHAKE_TIMEOUT, OPEN_TIMEOUT,
         channel::ResetOnDrop,
-        key::Key,
-        message::{Answer, Command},
+        message::{Answer, Command, Refusal},
     },
 };
 
@@ -30,64 +30,84 @@ const CHECK_AFTER: Duration = Duration::from_millis(300);
 /// When a request that is not even acknowledged prompts a new channel beside the warm one.
 const UNHEARD_AFTER: Duration = Duration::from_secs(2);
 
+/// Handshakes under way for new flows. One device gets half.
+const MAX_DIALS: usize = 512;
+
 pub struct Remote {
-    pub pool: Arc<Pool>,
-    pub monitor: Monitor,
-    index: usize,
+    pub id: ServerId,
+    pub(super) pool: Arc<Pool>,
+    pub(super) monitor: Monitor,
+    pub(super) dialer: Arc<Dialer>,
     servers: watch::Sender<Servers>,
-    pub dialer: Arc<Dialer>,
+    dials: Gate,
 }
 
 impl Remote {
-    pub fn new(
-        index: usize,
+    pub(super) fn new(
+        id: ServerId,
         servers: watch::Sender<Servers>,
         dialer: Dialer,
-        pool_size: PoolSize,
-        pings: PingIntervals,
+        settings: watch::Receiver<ClientSettings>,
     ) -> Self {
         let dialer = Arc::new(dialer);
-        let pool = Pool::new(dialer.clone(), pool_size);
+        let pool = Pool::new(dialer.clone(), settings.clone());
         Self {
-            monitor: Monitor::new(index, servers.clone(), dialer.clone(), pool.clone(), pings),
+            id,
+            monitor: Monitor::new(id, servers.clone(), dialer.clone(), pool.clone(), settings),
             pool,
-            index,
-            servers,
             dialer,
+            servers,
+            dials: Gate::new(MAX_DIALS),
         }
     }
 
-    pub async fn maintain(
-        self: Arc<Self>,
-        shared: Arc<Shared>,
-        mut key: watch::Receiver<Key>,
-        keeps_watch: bool,
-    ) {
-        let follow_key = async {
-            while key.changed().await.is_ok() {
-                self.dialer.roster.reset_all();
-                self.monitor.check_now();
+    /// Keeps channels ready and checks on the server. Open flows outlast that.
+    pub(super) async fn maintain(self: Arc<Self>) {
+        struct Close<'a>(&'a Pool);
+        impl Drop for Close<'_> {
+            fn drop(&mut self) {
+                self.0.close();
             }
-        };
-        tokio::select! {
-            () = shared.draining() => self.pool.close(),
-            () = follow_key => {}
-            never = self.monitor.run(keeps_watch) => match never {},
-            never = self.pool.maintain(self.index, self.servers.subscribe()) => match never {},
         }
+
+        let _close = Close(&self.pool);
+        tokio::join!(
+            self.monitor.run(),
+            self.pool.maintain(self.id, self.servers.subscribe())
+        );
+    }
+
+    /// Whether it completes a new handshake in good time.
+    pub(super) async fn answers(&self) -> bool {
+        let dialled = timeout(self.monitor.patience(), self.dialer.dial()).await;
+        matches!(dialled, Ok(Ok(_)))
+    }
+
+    /// The channel, if the server grants it to the request.
+    pub(super) async fn obtain(
+        &self,
+        owner: Owner,
+        request: &Command,
+    ) -> io::Result<Result<Channel, Refusal>> {
+        Ok(match self.request(owner, request).await? {
+            (channel, Ok(())) => Ok(channel),
+            (channel, Err(refusal)) => {
+                self.pool.put_back(channel);
+                Err(refusal)
+            }
+        })
     }
 
     /// Fails as soon as the server is found silent.
-    pub(super) async fn request(&self, request: &Command) -> io::Result<(Channel, Answer)> {
+    async fn request(&self, owner: Owner, request: &Command) -> io::Result<(Channel, Answer)> {
         let mut servers = self.servers.subscribe();
         let silent = async {
-            let is_silent =
-                |all: &Servers| matches!(all.reports[self.index].health, Health::Silent(_));
+            let is_silent = |all: &Servers| matches!(all.health(self.id), Health::Silent(_));
             servers.wait_for(is_silent).await.ok();
         };
         let outcome = tokio::select! {
             biased;
-            outcome = self.ask(request) => outcome,
+            outcome = self.ask(owner, request) => outcome,
             () = silent => return Err(io::Error::other("the server is silent")),
             never = self.check_later() => match never {},
         };
@@ -105,7 +125,7 @@ impl Remote {
     }
 
     /// None of the application's bytes leaves before the answer, so trying again is safe.
-    async fn ask(&self, request: &Command) -> io::Result<(Channel, Answer)> {
+    async fn ask(&self, owner: Owner, request: &Command) -> io::Result<(Channel, Answer)> {
         let mut spare = None;
         if let Some(warm) = self.pool.take() {
             let control = warm.stream().control().clone();
@@ -120,7 +140,10 @@ impl Remote {
         }
         let fresh = match spare {
             Some(spare) => spare,
-            None => self.dialer.dial().await?,
+            None => {
+                let _permit = self.dials.enter(owner).await;
+                self.dialer.dial().await?
+            }
         };
         match Self::ask_on(fresh, request).await {
             // The server has begun to drain. Behind a balancer, another may answer.

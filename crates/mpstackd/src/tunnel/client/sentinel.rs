@@ -11,14 +11,13 @@ use crate::{
     tunnel::{
         Channel, HANDSHAKE_TIMEOUT,
         gauge::{Gauge, active_subflows},
-        greeting::Offer,
+        offer::Offer,
     },
 };
 
 pub struct Sentinel {
     pub channel: Channel,
-    /// An older server makes none.
-    pub offer: Option<Offer>,
+    pub offer: Offer,
     /// The server's latest.
     gauges: Vec<Gauge>,
     /// The metered subflows that the server has been told of.
@@ -35,13 +34,8 @@ pub struct LinkGauges {
 
 impl Sentinel {
     pub async fn dial(dialer: Arc<Dialer>) -> io::Result<Self> {
-        let mut channel = dialer.dial_afresh().await?;
-        let offer = match channel.is_old() {
-            true => timeout(HANDSHAKE_TIMEOUT, channel.ping())
-                .await?
-                .map(|()| None)?,
-            false => Some(timeout(HANDSHAKE_TIMEOUT, channel.ask_for_offer()).await??),
-        };
+        let mut channel = dialer.dial().await?;
+        let offer = timeout(HANDSHAKE_TIMEOUT, channel.ask_for_offer()).await??;
         Ok(Self {
             channel,
             offer,
@@ -52,15 +46,12 @@ impl Sentinel {
 
     /// Renews the gauges, and the offer if that has changed.
     pub async fn ping(&mut self) -> io::Result<()> {
-        if self.offer.is_none() {
-            return self.channel.ping().await;
-        }
         self.told = self.metered_subflows();
         let metered = self.told.iter().map(|it| it.client_address_id).collect();
         let gauges = self.channel.ask_for_gauges(metered).await?;
         self.gauges = gauges.links;
         if gauges.has_new_offer {
-            self.offer = Some(self.channel.ask_for_offer().await?);
+            self.offer = self.channel.ask_for_offer().await?;
         }
         Ok(())
     }
@@ -69,7 +60,7 @@ impl Sentinel {
     pub async fn metered_link_joined(&self) {
         let mut events = self.channel.stream().control().events();
         let is_told = |new: &SubflowStats| self.told.iter().any(|old| old.local == new.local);
-        while self.offer.is_none() || self.metered_subflows().iter().all(is_told) {
+        while self.metered_subflows().iter().all(is_told) {
             if events.next().await.is_none() {
                 return;
             }

@@ -1,14 +1,18 @@
 //! What is known of each server, and so which one new flows use.
 
-use std::time::Duration;
+use std::{net::IpAddr, time::Duration};
 
 use tokio::time::Instant;
 
-use crate::{net::Destination, tunnel::greeting::Offer};
+use crate::{net::Destination, tunnel::offer::Offer};
 
 /// How long after the start or a new flow the tunnel counts as busy. Readiness costs traffic, so it
 /// is kept up only that long.
 const BUSY_FOR: Duration = Duration::from_secs(120);
+
+/// Stands for one `--server`, however a reload reorders them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ServerId(pub(super) u64);
 
 #[derive(Clone, PartialEq)]
 pub enum Health {
@@ -22,11 +26,14 @@ pub enum Health {
 
 #[derive(Clone, PartialEq)]
 pub struct Report {
+    pub id: ServerId,
     pub server: Destination,
+    /// Where it last answered, and in the other family if it has an address there.
+    pub addresses: Vec<IpAddr>,
     pub health: Health,
     /// The latest, if it has ever made one.
     pub offer: Option<Offer>,
-    /// Counts new sentinels. After each, the server may have restarted and lost its state.
+    /// Counts new control channels. After each, the server may have restarted and lost its state.
     pub contacts: u64,
 }
 
@@ -46,31 +53,57 @@ impl Health {
     }
 }
 
-impl Servers {
-    pub(super) fn new(servers: &[Destination]) -> Self {
-        let unknown = |server: &Destination| Report {
-            server: server.clone(),
+impl Report {
+    pub(super) fn new(id: ServerId, server: Destination) -> Self {
+        Self {
+            id,
+            server,
+            addresses: Vec::new(),
             health: Health::Unknown,
             offer: None,
             contacts: 0,
-        };
+        }
+    }
+
+    pub fn is_down(&self) -> bool {
+        self.health.cause().is_some()
+    }
+}
+
+impl Servers {
+    pub(super) fn new() -> Self {
         Self {
-            reports: servers.iter().map(unknown).collect(),
+            reports: Vec::new(),
             used_at: Instant::now(),
         }
     }
 
     /// The server for new flows: the first that is not down.
     pub fn active(&self) -> Option<&Report> {
-        self.active_index().map(|index| &self.reports[index])
+        self.reports.iter().find(|report| !report.is_down())
     }
 
-    pub(super) fn active_index(&self) -> Option<usize> {
-        let mut reports = self.reports.iter();
-        reports.position(|report| report.health.cause().is_none())
+    /// The server's report, if it is the active one and has answered.
+    pub fn serving(&self, id: ServerId) -> Option<&Report> {
+        self.active()
+            .filter(|it| it.id == id && it.health == Health::Up)
     }
 
-    pub(super) fn is_busy(&self, index: usize) -> bool {
-        self.active_index() == Some(index) && self.used_at.elapsed() < BUSY_FOR
+    /// `None` once a reload has removed it.
+    pub fn get(&self, id: ServerId) -> Option<&Report> {
+        self.reports.iter().find(|report| report.id == id)
+    }
+
+    pub(super) fn get_mut(&mut self, id: ServerId) -> Option<&mut Report> {
+        self.reports.iter_mut().find(|report| report.id == id)
+    }
+
+    pub(super) fn health(&self, id: ServerId) -> Health {
+        self.get(id)
+            .map_or(Health::Unknown, |report| report.health.clone())
+    }
+
+    pub(super) fn is_busy(&self, id: ServerId) -> bool {
+        self.active().is_some_and(|it| it.id == id) && self.used_at.elapsed() < BUSY_FOR
     }
 }

@@ -1,41 +1,29 @@
 //! Whoever holds one key: what they may do, and what they are doing.
 
-use std::{net::IpAddr, sync::Arc};
+use std::{
+    collections::HashMap,
+    net::IpAddr,
+    sync::{Arc, Mutex, OnceLock, Weak},
+    time::Duration,
+};
 
-use ipnet::IpNet;
 use mpstack::Group;
-use tokio::sync::watch;
+use tokio::{sync::watch, time::Instant};
+use tracing::info;
 
 use super::published::Published;
 use crate::{
-    log::warn_throttled,
-    net::{Groups, Guard, Port, Ports},
-    shared::{Admission, Shared},
-    tunnel::{greeting::ClientId, key::Key, roster::Roster},
+    config::Grant,
+    datagrams::Subscriber,
+    fair::{Owner, Share},
+    lock,
+    net::{Groups, Guard, Port},
+    shared::Shared,
+    tunnel::{key::Key, message::ClientId, roster::Roster},
 };
 
-#[derive(Clone, PartialEq)]
-pub struct Grant {
-    /// `None` for the server's own `key_file`, which any number of clients may share.
-    pub name: Option<String>,
-    pub allow: Vec<IpNet>,
-    /// The server's addresses that no interface has.
-    pub announced: Vec<IpAddr>,
-    pub ports: Ports,
-    pub max_connections: Option<usize>,
-    /// In bytes, for each worker.
-    pub max_memory: Option<usize>,
-}
-
-/// Identifies the connections that form one congestion group.
-#[derive(PartialEq, Eq, Hash)]
-pub enum Member {
-    /// A named client, however many processes it runs.
-    Whole,
-    Process(ClientId),
-    /// An older client does not introduce itself, and is known only by where it connects from.
-    Address(IpAddr),
-}
+/// The least time between two looks for dead processes.
+const ROLL_CALL_INTERVAL: Duration = Duration::from_millis(250);
 
 pub struct Account {
     pub key: Key,
@@ -43,15 +31,21 @@ pub struct Account {
     pub(super) published: Published,
     /// `None` once the key is revoked.
     terms: watch::Sender<Option<(Grant, Arc<Guard>)>>,
-    groups: Groups<Member>,
-    /// Each open connection holds a clone.
-    connections: Arc<()>,
+    /// One for each holder of a shared key, and otherwise one for all.
+    groups: Groups<Option<ClientId>>,
+    processes: Mutex<HashMap<ClientId, Weak<Process>>>,
+    called_roll_at: Mutex<Option<Instant>>,
 }
 
-/// The right to relay one of an account's connections.
-pub struct Seat {
-    _of_server: Admission,
-    _of_account: Arc<()>,
+/// One running client, for as long as it has a channel.
+pub struct Process {
+    id: ClientId,
+    pub account: Arc<Account>,
+    pub owner: Owner,
+    pub group: Arc<Group>,
+    pub roster: Roster,
+    /// Made when it first asks for datagrams.
+    pub datagrams: OnceLock<Arc<Subscriber>>,
 }
 
 impl Account {
@@ -62,14 +56,17 @@ impl Account {
             published: Published::default(),
             terms: watch::Sender::new(None),
             groups: Groups::new(),
-            connections: Arc::default(),
+            processes: Mutex::default(),
+            called_roll_at: Mutex::default(),
         })
     }
 
-    pub(super) fn set_grant(&self, grant: Grant) {
+    pub(super) fn set_grant(&self, grant: Grant, announced: &[IpAddr], workers: usize) {
         if self.grant(|old| *old == grant) != Some(true) {
-            let guard = Guard::new(grant.allow.clone(), grant.announced.clone());
-            self.groups.of(Member::Whole).limit_memory(grant.max_memory);
+            let guard = Guard::new(grant.allow.clone(), announced.into());
+            self.groups
+                .of(None)
+                .limit_memory(Some(grant.max_memory / workers));
             self.terms.send_replace(Some((grant, guard.into())));
         }
     }
@@ -80,8 +77,7 @@ impl Account {
     }
 
     pub fn name(&self) -> String {
-        let name = self.grant(|grant| grant.name.clone()).flatten();
-        name.unwrap_or_else(|| "default".into())
+        self.grant(|grant| grant.name.clone()).unwrap_or_default()
     }
 
     /// `None` once the key is revoked.
@@ -90,8 +86,14 @@ impl Account {
         terms.as_ref().map(|(_, guard)| guard.clone())
     }
 
-    pub fn open_connections(&self) -> usize {
-        Arc::strong_count(&self.connections) - 1
+    pub fn open_connections(&self, shared: &Shared) -> usize {
+        shared
+            .connections
+            .taken_by_key(Owner::client(self.key.id(), ()))
+    }
+
+    pub(super) fn max_connections(&self) -> usize {
+        self.grant(|grant| grant.max_connections).unwrap_or(0)
     }
 
     /// Those that it has published.
@@ -99,29 +101,58 @@ impl Account {
         self.published.ports()
     }
 
-    pub(super) fn group(&self, member: Member) -> Arc<Group> {
-        let is_named = self.grant(|grant| grant.name.is_some()) == Some(true);
-        self.groups
-            .of(if is_named { Member::Whole } else { member })
+    pub(super) fn process(self: &Arc<Self>, id: ClientId, shared: &Shared) -> Arc<Process> {
+        let mut processes = lock(&self.processes);
+        if let Some(process) = processes.get(&id).and_then(Weak::upgrade) {
+            return process;
+        }
+        let is_shared = self.grant(|grant| grant.is_shared) == Some(true);
+        let process = Arc::new(Process {
+            id,
+            account: self.clone(),
+            owner: Owner::client(self.key.id(), id),
+            group: self.groups.of(is_shared.then_some(id)),
+            roster: Roster::default(),
+            datagrams: OnceLock::new(),
+        });
+        processes.insert(id, Arc::downgrade(&process));
+        drop(processes);
+        // It may be the successor of one that was killed.
+        if self.is_full(shared) {
+            self.call_roll(&process, shared);
+        }
+        process
     }
 
-    /// `None` at its limit or the server's.
-    pub(super) fn admit(&self, shared: &Shared) -> Option<Seat> {
-        let of_account = self.connections.clone();
-        if let Some(limit) = self.grant(|grant| grant.max_connections)?
-            && self.open_connections() > limit
+    fn is_full(&self, shared: &Shared) -> bool {
+        self.open_connections(shared) >= self.max_connections()
+            || shared.connections.taken() >= shared.connections.limit()
+    }
+
+    /// Cuts off the key's other processes that answer on no link, and asks the rest again. A killed
+    /// one's connections would otherwise fill the key's limit until they time out.
+    fn call_roll(&self, caller: &Process, shared: &Shared) {
         {
-            shared.tally.refused.add(1);
-            warn_throttled!(
-                "refused a connection of {:?}: it has {limit} open",
-                self.name()
-            );
-            return None;
+            let mut called_at = lock(&self.called_roll_at);
+            if called_at.is_some_and(|at| at.elapsed() < ROLL_CALL_INTERVAL) {
+                return;
+            }
+            *called_at = Some(Instant::now());
         }
-        Some(Seat {
-            _of_server: shared.admit()?,
-            _of_account: of_account,
-        })
+        let processes = Vec::from_iter(lock(&self.processes).values().cloned());
+        let others = processes.iter().filter_map(Weak::upgrade);
+        for other in others.filter(|other| other.id != caller.id) {
+            if other.roster.present_for().is_some() && other.roster.peer_addresses().is_empty() {
+                info!(
+                    "a client of {:?} has gone, and its connections are reset",
+                    self.name()
+                );
+                other.roster.reset_all();
+                shared.connections.evict_process(other.owner);
+            } else {
+                other.roster.probe();
+            }
+        }
     }
 
     pub(super) fn may_publish(&self, port: Port) -> bool {
@@ -134,7 +165,31 @@ impl Account {
         while self.may_publish(port) && terms.changed().await.is_ok() {}
     }
 
-    fn grant<T>(&self, read: impl FnOnce(&Grant) -> T) -> Option<T> {
+    pub fn grant<T>(&self, read: impl FnOnce(&Grant) -> T) -> Option<T> {
         self.terms.borrow().as_ref().map(|(grant, _)| read(grant))
+    }
+}
+
+impl Process {
+    /// The right to relay one connection for `owner`, which is one of its devices or visitors.
+    pub fn admit(&self, owner: Owner, shared: &Shared) -> Option<Share> {
+        let account = &self.account;
+        if account.is_full(shared) {
+            account.call_roll(self, shared);
+        }
+        shared.admit_within(owner, account.max_connections(), || account.name())
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let mut processes = lock(&self.account.processes);
+        // A new channel may have made a successor meanwhile.
+        if processes
+            .get(&self.id)
+            .is_some_and(|it| it.strong_count() == 0)
+        {
+            processes.remove(&self.id);
+        }
     }
 }

@@ -3,7 +3,7 @@
 mod account;
 mod accounts;
 mod authenticator;
-mod lobby;
+mod gateway;
 mod published;
 mod visitors;
 
@@ -14,72 +14,87 @@ use std::{
     time::{Duration, Instant},
 };
 
-use mpstack::{Group, Listener, Stream};
-use tokio::time::timeout;
+use mpstack::{Listener, Stream};
+use tokio::{sync::watch, time::timeout};
 use tracing::{debug, info};
 
 use super::{
-    Channel, IDLE_TIMEOUT, OPEN_TIMEOUT,
-    greeting::Offer,
-    measure,
-    message::{Command, Refusal, Request},
+    Channel, IDLE_TIMEOUT, OPEN_TIMEOUT, measure,
+    message::{Command, Refusal},
+    offer::Offer,
 };
 use crate::{
-    datagrams::{Gateway, Opened, forward},
+    config::ServerSettings,
+    fair::{Device, Quota, Share},
     log::warn_throttled,
     net::{self, Destination, Port, retry_accept},
     relay::{Flow, Framing, Socket, relay},
     shared::Shared,
 };
-pub use account::{Account, Grant};
-use account::{Member, Seat};
+pub use account::Account;
+use account::Process;
 pub use accounts::Accounts;
-use authenticator::{Authenticated, Authenticator};
+use authenticator::{Authenticated, Authenticator, MAX_PENDING};
+use gateway::Gateway;
 use published::{PortListener, Tenancy};
 use visitors::Visitors;
 
 /// Making an offer reads the host's addresses and routes, which is too much for every ping.
 const OFFER_CHECK_INTERVAL: Duration = Duration::from_secs(5);
+/// Channels that carry no flow: enough for 4,000 idle clients, or 600 busy ones.
+const MAX_IDLE: usize = 32_768;
+/// The connections that a server holds beside those that it relays.
+pub const SPARE_CHANNELS: usize = MAX_IDLE + MAX_PENDING;
+/// Among a client's idle channels, those that hold its datagrams and ports have a share of their own.
+const STANDING: Device = Device(1);
 
 pub struct Server {
     shared: Arc<Shared>,
     /// Where it listens, and so where ports are published.
     ip: IpAddr,
     authenticator: Authenticator,
+    idle: Quota,
     visitors: Visitors,
-    gateway: Option<Gateway>,
-}
-
-/// The account and the congestion group that a channel belongs to.
-struct Holder {
-    account: Arc<Account>,
-    group: Arc<Group>,
+    gateway: Gateway,
 }
 
 impl Server {
-    pub async fn run(
+    /// Returns what accepts its channels.
+    pub async fn start(
         shared: Arc<Shared>,
         accounts: Arc<Accounts>,
         listener: Listener,
-        gateway: Option<Gateway>,
-    ) {
+        mut settings: watch::Receiver<ServerSettings>,
+    ) -> impl Future<Output = ()> {
         let server = Arc::new(Self {
-            shared,
             ip: listener.local_addr().ip(),
-            authenticator: Authenticator::new(accounts),
+            authenticator: Authenticator::new(accounts.clone()),
+            idle: Quota::new(MAX_IDLE),
             visitors: Visitors::default(),
-            gateway,
+            gateway: Gateway::new(shared.clone(), accounts),
+            shared,
         });
-        for arrival in 0.. {
-            let (stream, peer) = retry_accept(|| listener.accept()).await;
-            tokio::spawn(server.clone().attend(stream, peer, arrival));
+        server.gateway.apply(&settings, &listener).await;
+        async move {
+            let accept = async {
+                loop {
+                    let (stream, peer) = retry_accept(|| listener.accept()).await;
+                    tokio::spawn(server.clone().attend(stream, peer));
+                }
+            };
+            let follow_settings = async {
+                while settings.changed().await.is_ok() {
+                    server.gateway.apply(&settings, &listener).await;
+                }
+            };
+            tokio::join!(accept, follow_settings, server.gateway.maintain());
         }
     }
 
-    async fn attend(self: Arc<Self>, stream: Stream, peer: SocketAddr, arrival: u64) {
-        match Box::pin(self.authenticator.authenticate(stream, arrival)).await {
+    async fn attend(self: Arc<Self>, stream: Stream, peer: SocketAddr) {
+        match Box::pin(self.authenticator.authenticate(stream)).await {
             Ok(authenticated) => {
-                if let Err(error) = self.serve(authenticated, peer).await {
+                if let Err(error) = self.serve(authenticated).await {
                     debug!("tunnel connection from {peer} ended: {error}");
                 }
             }
@@ -90,23 +105,45 @@ impl Server {
         }
     }
 
-    async fn serve(&self, authenticated: Authenticated, peer: SocketAddr) -> io::Result<()> {
+    async fn serve(&self, authenticated: Authenticated) -> io::Result<()> {
         let Authenticated {
             account,
+            client,
             mut channel,
-            first: mut message,
         } = authenticated;
-        let group = account.group(match &message {
-            Command::Introduce(introduction) => Member::Process(introduction.client),
-            _ => Member::Address(peer.ip()),
-        });
-        channel.stream().control().set_group(&group)?;
-        let holder = Holder { account, group };
-        let account = &holder.account;
+        let process = account.process(client, &self.shared);
+        let _enrolment = process.roster.enrol(channel.stream().control());
+        channel.stream().control().set_group(&process.group)?;
         let mut offered: Option<(Offer, Instant)> = None;
+        let mut is_new = true;
         loop {
-            match message {
-                Command::Introduce(_) => {}
+            let place = self.idle.displace(process.owner);
+            let command = tokio::select! {
+                biased;
+                // A channel that was dialled for a flow gets that flow.
+                () = self.shared.draining(), if !is_new => return Ok(()),
+                command = place.hold(timeout(IDLE_TIMEOUT, channel.next_message())) => command???,
+            };
+            drop(place);
+            is_new = false;
+            match command {
+                Command::Ping => channel.answer(Ok(())).await?,
+                Command::Open(device, to) => {
+                    let opened = Box::pin(self.connect(&process, device, &to)).await;
+                    let opened = opened.inspect_err(|cause| debug!("no flow to {to}: {cause}"));
+                    channel = self.carry(channel, opened).await?;
+                }
+                Command::Claim(visitor_id) => {
+                    let claimed = self.visitors.claim(&account, visitor_id);
+                    channel = self
+                        .carry(channel, claimed.ok_or(Refusal::TimedOut))
+                        .await?;
+                }
+                Command::Describe => {
+                    let offer = self.offer(&account, &channel)?;
+                    channel.offer(&offer).await?;
+                    offered = Some((offer, Instant::now()));
+                }
                 Command::Gauge { metered } => {
                     channel.stream().control().set_metered(&metered)?;
                     let mut has_new_offer = false;
@@ -114,63 +151,57 @@ impl Server {
                         && checked_at.elapsed() > OFFER_CHECK_INTERVAL
                     {
                         (has_new_offer, *checked_at) =
-                            (*offer != self.offer(account)?, Instant::now());
+                            (*offer != self.offer(&account, &channel)?, Instant::now());
                     }
                     channel.send_gauges(has_new_offer).await?;
                 }
                 Command::Measure { is_download } => {
-                    let seat = account.admit(&self.shared).ok_or(Refusal::Busy);
-                    channel
-                        .answer(seat.as_ref().map(drop).map_err(|busy| *busy))
-                        .await?;
-                    if seat.is_ok() {
-                        Box::pin(measure::serve(channel, is_download)).await;
-                        return Ok(());
+                    match process.admit(process.owner, &self.shared) {
+                        Some(_share) => {
+                            channel.answer(Ok(())).await?;
+                            Box::pin(measure::serve(channel, is_download)).await;
+                            return Ok(());
+                        }
+                        None => channel.answer(Err(Refusal::Busy)).await?,
                     }
                 }
-                Command::Describe => {
-                    let offer = self.offer(account)?;
-                    channel.offer(&offer).await?;
-                    offered = Some((offer, Instant::now()));
-                }
-                Command::Request(Request::Ping) => channel.answer(Ok(())).await?,
-                Command::Request(Request::Open(to)) => {
-                    let opened = Box::pin(self.connect(account, &to)).await;
-                    let opened = opened.inspect_err(|cause| debug!("no flow to {to}: {cause}"));
-                    channel = self.carry(channel, opened).await?;
-                }
-                Command::Publish(port) => match Box::pin(self.open_port(account, port)).await {
+                Command::Publish(port) => match Box::pin(self.open_port(&account, port)).await {
                     Ok(opened) => {
-                        return Box::pin(self.publish(&holder, channel, port, opened)).await;
+                        let publish = Box::pin(self.publish(&process, channel, port, opened));
+                        return self.stand(&process, publish).await;
                     }
                     Err(refusal) => channel.answer(Err(refusal)).await?,
                 },
-                Command::Datagrams => match &self.gateway {
-                    Some(gateway) => {
-                        return Box::pin(self.carry_datagrams(gateway, &holder, channel)).await;
-                    }
-                    None => channel.answer(Err(Refusal::NotAllowed)).await?,
-                },
-                Command::Claim(visitor_id) => {
-                    let claimed = self.visitors.claim(account, visitor_id);
-                    channel = self
-                        .carry(channel, claimed.ok_or(Refusal::TimedOut))
-                        .await?;
+                Command::Datagrams(addresses) if self.gateway.is_on() => {
+                    channel.answer(Ok(())).await?;
+                    let aliases = addresses.iter().map(SocketAddr::ip).collect();
+                    let serve = Box::pin(self.gateway.serve(&process, channel, aliases));
+                    return self.stand(&process, serve).await;
                 }
+                Command::Datagrams(_) => channel.answer(Err(Refusal::NotAllowed)).await?,
             }
-            message = tokio::select! {
-                biased;
-                () = self.shared.draining() => return Ok(()),
-                message = timeout(IDLE_TIMEOUT, channel.next_message()) => message??,
-            };
         }
     }
 
-    fn offer(&self, account: &Account) -> io::Result<Offer> {
+    /// Runs what a channel does for good, until the daemon drains.
+    async fn stand(
+        &self,
+        process: &Process,
+        job: impl Future<Output = io::Result<()>>,
+    ) -> io::Result<()> {
+        let place = self.idle.displace(process.owner.device(STANDING));
+        tokio::select! {
+            ended = place.hold(job) => ended?,
+            () = self.shared.draining() => Ok(()),
+        }
+    }
+
+    fn offer(&self, account: &Account, channel: &Channel) -> io::Result<Offer> {
         let guard = account.guard().ok_or(io::ErrorKind::PermissionDenied)?;
         Ok(Offer {
             rules: guard.rules()?.to_vec(),
-            takes_datagrams: self.gateway.is_some(),
+            address: channel.stream().local_addr().ip(),
+            takes_datagrams: self.gateway.is_on(),
         })
     }
 
@@ -178,76 +209,45 @@ impl Server {
     async fn carry(
         &self,
         mut channel: Channel,
-        opened: Result<(Socket, Seat), Refusal>,
+        opened: Result<(Socket, Share), Refusal>,
     ) -> io::Result<Channel> {
         channel
             .answer(opened.as_ref().map(drop).map_err(|refusal| *refusal))
             .await?;
-        let Ok((mut outside, seat)) = opened else {
+        let Ok((mut outside, share)) = opened else {
             return Ok(channel);
         };
         let mut flow = Flow::new(channel, &self.shared.tally);
-        relay(&mut outside, &mut flow).await?;
-        tokio::spawn(async move {
-            outside.close().await;
-            drop(seat);
-        });
+        share.hold(relay(&mut outside, &mut flow)).await??;
+        tokio::spawn(async move { share.hold(outside.close()).await });
         Ok(flow.into_framing())
-    }
-
-    /// Grants the channel to datagrams.
-    async fn open_conduit(
-        &self,
-        gateway: &Gateway,
-        holder: &Holder,
-        mut channel: Channel,
-    ) -> io::Result<Opened<Channel>> {
-        channel.answer(Ok(())).await?;
-        let options = self.shared.stack.options().group((*holder.group).clone());
-        let settings = (&options, channel.cipher());
-        gateway
-            .accept(channel, settings, holder.account.roster.traffic().clone())
-            .await
-    }
-
-    async fn carry_datagrams(
-        &self,
-        gateway: &Gateway,
-        holder: &Holder,
-        channel: Channel,
-    ) -> io::Result<()> {
-        let (opened, account) = (
-            self.open_conduit(gateway, holder, channel).await?,
-            holder.account.clone(),
-        );
-        let screen = move |ip| account.guard().is_some_and(|guard| guard.permits(ip));
-        tokio::select! {
-            error = gateway.serve(opened, Arc::new(screen)) => Err(error),
-            () = self.shared.draining() => Ok(()),
-        }
     }
 
     async fn connect(
         &self,
-        account: &Account,
+        process: &Process,
+        device: Device,
         to: &Destination,
-    ) -> Result<(Socket, Seat), Refusal> {
-        let seat = account.admit(&self.shared).ok_or(Refusal::Busy)?;
+    ) -> Result<(Socket, Share), Refusal> {
+        let owner = process.owner.device(device);
+        let share = process.admit(owner, &self.shared).ok_or(Refusal::Busy)?;
         let connect = async {
-            let mut addresses = to.resolve().await.map_err(|_| Refusal::UnknownName)?;
-            let guard = account.guard().ok_or(Refusal::NotAllowed)?;
+            let resolved = to.resolve_for(owner, &self.shared.lookups).await;
+            let mut addresses = resolved.map_err(|_| Refusal::UnknownName)?;
+            let guard = process.account.guard().ok_or(Refusal::NotAllowed)?;
             guard.screen(&mut addresses)?;
             if addresses.is_empty() {
                 self.shared.tally.destinations_refused.add(1);
                 warn_throttled!("refused {to}: it is private or our own, and no --allow covers it");
                 return Err(Refusal::NotAllowed);
             }
-            let stream = net::connect_tcp(addresses).await?;
-            Ok((Socket::new(stream), seat))
+            Ok(Socket::new(net::connect_tcp(addresses).await?))
         };
-        timeout(OPEN_TIMEOUT, connect)
-            .await
-            .unwrap_or(Err(Refusal::TimedOut))
+        let outcome = share.hold(timeout(OPEN_TIMEOUT, connect)).await;
+        let socket = outcome
+            .map_err(|_| Refusal::Busy)?
+            .map_err(|_| Refusal::TimedOut)??;
+        Ok((socket, share))
     }
 
     async fn open_port(
@@ -260,9 +260,12 @@ impl Server {
             warn_throttled!("refused to publish {port} for {name:?}: its `ports` do not cover it");
             return Err(Refusal::NotAllowed);
         }
-        if port.is_udp && self.gateway.is_none() {
-            warn_throttled!("refused to publish {port} for {name:?}: `datagrams` is off");
-            return Err(Refusal::NotAllowed);
+        if port.is_udp {
+            if !self.gateway.is_on() {
+                warn_throttled!("refused to publish {port} for {name:?}: `datagrams` is off");
+                return Err(Refusal::NotAllowed);
+            }
+            self.gateway.vacate(port.number.get()).await;
         }
         let opened = account
             .published
@@ -279,30 +282,32 @@ impl Server {
     /// Serves the port for as long as it is this channel's.
     async fn publish(
         &self,
-        holder: &Holder,
-        channel: Channel,
+        process: &Process,
+        mut channel: Channel,
         port: Port,
         (mut tenancy, listener): (Tenancy, PortListener),
     ) -> io::Result<()> {
         let serve = async move {
-            match (listener, &self.gateway) {
-                (PortListener::Tcp(listener), _) => {
+            match listener {
+                PortListener::Tcp(listener) => {
                     self.visitors
-                        .announce(&self.shared, &holder.account, channel, listener)
+                        .announce(&self.shared, process, channel, listener)
                         .await
                 }
-                (PortListener::Udp(socket), Some(gateway)) => {
-                    let opened = self.open_conduit(gateway, holder, channel).await?;
-                    Err(forward::publish(opened, socket, self.shared.datagrams.clone()).await)
+                PortListener::Udp(socket) => {
+                    channel.answer(Ok(())).await?;
+                    tokio::select! {
+                        error = self.gateway.subscriber(process).publish(socket) => Err(error),
+                        () = channel.broken() => Ok(()),
+                        () = self.gateway.turned_off() => Ok(()),
+                    }
                 }
-                (PortListener::Udp(_), None) => Ok(()),
             }
         };
         tokio::select! {
             ended = serve => ended,
             () = tenancy.superseded() => Ok(()),
-            () = holder.account.loses(port) => Ok(()),
-            () = self.shared.draining() => Ok(()),
+            () = process.account.loses(port) => Ok(()),
         }
     }
 }

@@ -1,0 +1,207 @@
+//! The socket by which `status`, `speedtest` and `reload` reach a daemon: one line of JSON, and lines back.
+//!
+//! It is a Unix socket, which no web page or user of the proxies can reach. Its abstract name needs no
+//! folder and belongs to the network namespace. The name is random, so that nobody can take it first.
+
+use std::{
+    fs,
+    io::{self, BufRead, BufReader, Read, Write},
+    os::{linux::net::SocketAddrExt, unix::net as unix},
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail};
+use nix::unistd::geteuid;
+use serde::{Deserialize, Serialize};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt},
+    net::{UnixListener, UnixStream, unix::WriteHalf},
+    sync::{Mutex, mpsc, oneshot},
+    time::timeout,
+};
+
+use super::{
+    Reload, Source,
+    speedtest::{self, Speeds},
+};
+use crate::{
+    fair::{Owner, Quota},
+    net::retry_accept,
+};
+
+const PREFIX: &str = "mpstackd-";
+const MAX_ASKERS: usize = 64;
+const MAX_REQUEST: u64 = 256;
+const MAX_REPLIES: u64 = 16 << 20;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
+/// Longer than any one step of a speed test or a reload.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
+
+#[derive(Deserialize, Serialize)]
+pub enum Request {
+    Identify,
+    Status,
+    Speedtest { with_metered: bool },
+    Reload,
+}
+
+#[derive(Deserialize, Serialize)]
+pub enum Reply {
+    Identity(Identity),
+    /// As `/status` has it.
+    Status(String),
+    Measuring {
+        what: String,
+        done: u64,
+        of: u64,
+    },
+    Measured(Speeds),
+    Reloaded(Reload),
+    Failed(String),
+}
+
+/// What tells the daemons of one namespace apart.
+#[derive(Deserialize, Serialize)]
+pub struct Identity {
+    pub role: String,
+    pub config: Option<PathBuf>,
+    pub listening: Vec<String>,
+}
+
+/// Asks the daemon to reload, and gets the outcome.
+pub type Reloader = mpsc::Sender<oneshot::Sender<Reload>>;
+
+pub fn listen() -> io::Result<UnixListener> {
+    let name = format!("{PREFIX}{:016x}", getrandom::u64()?);
+    let listener = unix::UnixListener::bind_addr(&unix::SocketAddr::from_abstract_name(name)?)?;
+    listener.set_nonblocking(true)?;
+    UnixListener::from_std(listener)
+}
+
+struct Control {
+    source: Arc<Source>,
+    reloader: Reloader,
+    /// Two speed tests would compete for the links.
+    measuring: Mutex<()>,
+}
+
+pub async fn serve(listener: UnixListener, source: Arc<Source>, reloader: Reloader) {
+    let (places, measuring) = (Quota::new(MAX_ASKERS), Mutex::new(()));
+    let control = Arc::new(Control {
+        source,
+        reloader,
+        measuring,
+    });
+    loop {
+        let (socket, _) = retry_accept(|| listener.accept()).await;
+        if let Ok(user) = socket.peer_cred().map(|peer| peer.uid()) {
+            let (place, control) = (places.displace(Owner::client(user, ())), control.clone());
+            tokio::spawn(async move { place.hold(control.attend(socket, user)).await });
+        }
+    }
+}
+
+impl Control {
+    async fn attend(&self, mut socket: UnixStream, user: u32) -> io::Result<()> {
+        let (asker, mut out) = socket.split();
+        let (mut asker, mut line) = (
+            tokio::io::BufReader::new(asker.take(MAX_REQUEST)),
+            String::new(),
+        );
+        timeout(REQUEST_TIMEOUT, asker.read_line(&mut line)).await??;
+        let is_trusted = [0, geteuid().as_raw()].contains(&user);
+        let refuse =
+            |what| Reply::Failed(format!("only root and the daemon's own user may {what}"));
+        let reply = match serde_json::from_str(&line)? {
+            Request::Identify => Reply::Identity(Identity {
+                role: self.source.role().to_string(),
+                config: self.source.config.clone(),
+                listening: self.source.listening(),
+            }),
+            Request::Status => Reply::Status(self.source.status().to_json()),
+            Request::Reload if !is_trusted => refuse("reload it"),
+            Request::Reload => {
+                let (reply, outcome) = oneshot::channel();
+                self.reloader.send(reply).await.ok();
+                outcome.await.map_or(
+                    Reply::Failed("the daemon is stopping".into()),
+                    Reply::Reloaded,
+                )
+            }
+            Request::Speedtest { with_metered: true } if !is_trusted => {
+                refuse("spend a metered link's data")
+            }
+            Request::Speedtest { with_metered } => {
+                let measure = async {
+                    let _turn = self.measuring.lock().await;
+                    speedtest::measure_all(&self.source, with_metered, &mut out).await
+                };
+                tokio::select! {
+                    outcome = measure => outcome.map_or_else(|cause| Reply::Failed(format!("{cause:#}")), Reply::Measured),
+                    _ = asker.read_u8() => return Ok(()),
+                }
+            }
+        };
+        send(&mut out, &reply).await
+    }
+}
+
+pub(super) async fn send(out: &mut WriteHalf<'_>, reply: &Reply) -> io::Result<()> {
+    out.write_all((serde_json::to_string(reply)? + "\n").as_bytes())
+        .await
+}
+
+/// A running daemon, as a command sees it.
+pub struct Daemon {
+    name: String,
+    pub identity: Identity,
+}
+
+impl Daemon {
+    /// Those of this network namespace, clients first.
+    pub fn all() -> Result<Vec<Self>> {
+        let table = fs::read("/proc/net/unix").context("cannot read /proc/net/unix")?;
+        let table = String::from_utf8_lossy(&table);
+        let names = table
+            .split_whitespace()
+            .filter_map(|word| word.strip_prefix('@'));
+        let names =
+            std::collections::BTreeSet::from_iter(names.filter(|name| name.starts_with(PREFIX)));
+        let identify = |name: &str| match ask(name, &Request::Identify, REQUEST_TIMEOUT)
+            .ok()?
+            .next()?
+        {
+            Ok(Reply::Identity(identity)) => Some(Self {
+                name: name.into(),
+                identity,
+            }),
+            _ => None,
+        };
+        let mut all: Vec<_> = names.into_iter().filter_map(identify).collect();
+        all.sort_by(|a, b| a.identity.role.cmp(&b.identity.role));
+        Ok(all)
+    }
+
+    pub fn ask(&self, request: &Request) -> Result<impl Iterator<Item = Result<Reply>> + use<>> {
+        ask(&self.name, request, REPLY_TIMEOUT)
+    }
+}
+
+fn ask(
+    name: &str,
+    request: &Request,
+    patience: Duration,
+) -> Result<impl Iterator<Item = Result<Reply>> + use<>> {
+    let mut socket = unix::UnixStream::connect_addr(&unix::SocketAddr::from_abstract_name(name)?)?;
+    socket.set_read_timeout(Some(patience))?;
+    writeln!(socket, "{}", serde_json::to_string(request)?)?;
+    let lines = BufReader::new(socket.take(MAX_REPLIES)).lines();
+    Ok(lines.map(|line| {
+        match serde_json::from_str(&line.context("the daemon does not answer")?)? {
+            Reply::Failed(cause) => bail!(cause),
+            reply => Ok(reply),
+        }
+    }))
+}

@@ -1,0 +1,117 @@
+//! What a server will do for a client, as a list of fields.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use super::{
+    fields::{field, values},
+    records::MAX_PLAIN,
+};
+use crate::net::{Reach, Rule};
+
+const RULE: u8 = 2;
+const ADDRESS: u8 = 3;
+const DATAGRAMS: u8 = 16;
+
+/// From the server.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Offer {
+    /// The first that covers a destination decides. With none, the client can only try.
+    pub(crate) rules: Vec<Rule>,
+    /// The server's end of this channel, as the server knows it.
+    pub(crate) address: IpAddr,
+    pub(crate) takes_datagrams: bool,
+}
+
+impl Offer {
+    /// Its fields. Rules that do not all fit in a record are all left out, as a partial list
+    /// would mislead.
+    pub fn encode(&self) -> Vec<u8> {
+        let encode = |Rule { range, reach }: &Rule| {
+            let head = [*reach as u8, range.prefix_len()];
+            field(RULE, &[&head[..], &octets(range.addr())].concat())
+        };
+        let rules: Vec<u8> = self.rules.iter().flat_map(encode).collect();
+        let mut record = field(ADDRESS, &octets(self.address));
+        if self.takes_datagrams {
+            record.extend(field(DATAGRAMS, &[]));
+        }
+        if record.len() + rules.len() <= MAX_PLAIN {
+            record.extend(rules);
+        }
+        record
+    }
+
+    /// `None` if it is malformed.
+    pub fn decode(record: &[u8]) -> Option<Self> {
+        let decode = |value: &[u8]| {
+            let (&[reach, prefix], octets) = value.split_first_chunk()?;
+            let range = IpNet::new(address(octets)?, prefix).ok()?.trunc();
+            let mut known = [Reach::Open, Reach::Forbidden, Reach::NoRoute].into_iter();
+            let reach = known.find(|&known| known as u8 == reach)?;
+            Some(Rule { range, reach })
+        };
+        let rules = values(record, RULE)?.into_iter().map(decode);
+        Some(Self {
+            rules: rules.collect::<Option<_>>()?,
+            address: address(values(record, ADDRESS)?.pop()?)?,
+            takes_datagrams: !values(record, DATAGRAMS)?.is_empty(),
+        })
+    }
+
+    /// A provider that translates `dialled` to the server seldom lets the server itself reach it, so
+    /// it counts as an address that the server refuses.
+    pub(super) fn as_seen_from(mut self, dialled: IpAddr) -> Self {
+        if dialled != self.address {
+            let (range, reach) = (dialled.into(), Reach::Forbidden);
+            self.rules.insert(0, Rule { range, reach });
+        }
+        self
+    }
+}
+
+fn octets(ip: IpAddr) -> Vec<u8> {
+    match ip {
+        IpAddr::V4(ip) => ip.octets().into(),
+        IpAddr::V6(ip) => ip.octets().into(),
+    }
+}
+
+fn address(octets: &[u8]) -> Option<IpAddr> {
+    let v4 = <[u8; 4]>::try_from(octets).map(IpAddr::from);
+    v4.or(<[u8; 16]>::try_from(octets).map(IpAddr::from)).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fields_have_the_documented_bytes() {
+        let rule = Rule {
+            range: "10.0.0.0/8".parse().unwrap(),
+            reach: Reach::Forbidden,
+        };
+        let mut offer = Offer {
+            rules: vec![rule],
+            address: [192, 0, 2, 1].into(),
+            takes_datagrams: true,
+        };
+        let head = b"\x03\0\x04\xc0\0\x02\x01\x10\0\0";
+        assert_eq!(
+            offer.encode(),
+            [&head[..], b"\x02\0\x06\x01\x08\x0a\0\0\0"].concat()
+        );
+        assert_eq!(Offer::decode(&offer.encode()).as_ref(), Some(&offer));
+        for bad in [
+            &b"\x02"[..],
+            b"\x02\0\x06\x01",
+            b"\x02\0\x06\x01\x21\x0a\0\0\0",
+        ] {
+            assert_eq!(Offer::decode(&[head, bad].concat()), None);
+        }
+        offer.rules = vec![rule; MAX_PLAIN];
+        assert_eq!(offer.encode(), head);
+    }
+}
