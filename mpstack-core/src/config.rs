@@ -102,6 +102,7 @@ pub struct ConnectionConfig {
     pub(crate) keepalive: Duration,
     pub(crate) local_ip: Option<IpAddr>,
     pub(crate) peer_speaks_mptcp: bool,
+    pub(crate) udp_fallback: bool,
     peer_addresses: Vec<SocketAddr>,
 }
 
@@ -127,6 +128,7 @@ impl Default for ConnectionConfig {
             keepalive: Duration::from_secs(45),
             local_ip: None,
             peer_speaks_mptcp: false,
+            udp_fallback: false,
             peer_addresses: Vec::new(),
         }
     }
@@ -267,6 +269,13 @@ impl ConnectionConfig {
     /// then becomes plain TCP only once every path has had several chances to do better.
     pub fn peer_speaks_mptcp(mut self, known: bool) -> Self {
         self.peer_speaks_mptcp = known;
+        self
+    }
+
+    /// Says that the peer also takes segments inside UDP, so that the
+    /// [addresses for that](crate::LocalAddress::only_for_udp_fallback) can be used.
+    pub fn udp_fallback(mut self, udp_fallback: bool) -> Self {
+        self.udp_fallback = udp_fallback;
         self
     }
 

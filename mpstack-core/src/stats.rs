@@ -61,6 +61,8 @@ pub struct SubflowStats {
     pub loss: f64,
     /// Whether its link is known to be metered.
     pub metered: bool,
+    /// What its link is known to be kept for.
+    pub reserve: crate::Reserve,
     /// The ID of the client's address (RFC 8684 3.2), which is the same at both ends. The address
     /// of the first subflow has 0.
     pub client_address_id: u8,

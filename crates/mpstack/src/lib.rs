@@ -73,7 +73,7 @@ pub use intercept::Interceptor;
 pub use listener::Listener;
 pub use mpstack_core::{
     AckReport, CongestionControl, CongestionController, ConnectionStats, ControllerFactory,
-    Counters, Frame, Group, ObjectReport, PathChange, PathEvent, Priority, SubflowState,
+    Counters, Frame, Group, ObjectReport, PathChange, PathEvent, Priority, Reserve, SubflowState,
     SubflowStats, UnknownCongestionControl,
 };
 #[doc(no_inline)]

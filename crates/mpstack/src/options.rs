@@ -27,6 +27,7 @@ pub struct Options {
     pub(crate) config: ConnectionConfig,
     /// The scheduler needs the uplinks' backlogs, which cost system calls to read.
     pub(crate) reads_local_queue: bool,
+    pub(crate) udp_fallback: bool,
 }
 
 impl Default for Options {
@@ -34,6 +35,7 @@ impl Default for Options {
         let options = Self {
             config: ConnectionConfig::default().join_delay(JOIN_DELAY),
             reads_local_queue: false,
+            udp_fallback: false,
         };
         options.scheduler(SchedulerFactory::default())
     }
@@ -48,6 +50,7 @@ impl Options {
         Self {
             config: self.config.scheduler(scheduler),
             reads_local_queue,
+            ..self
         }
     }
 
@@ -125,6 +128,16 @@ impl Options {
     /// then falls back to plain TCP only after several attempts on every link.
     pub fn peer_speaks_mptcp(self, known: bool) -> Self {
         self.with(|config| config.peer_speaks_mptcp(known))
+    }
+
+    /// For the TUN carrier, with mpstack at both ends. A listener then takes the UDP carrier too, on
+    /// the same port. A client moves a link to that carrier by itself, inside its open connections, while
+    /// the link strips or blocks MPTCP.
+    pub fn udp_fallback(self, udp_fallback: bool) -> Self {
+        Self {
+            udp_fallback,
+            ..self.with(|config| config.udp_fallback(udp_fallback))
+        }
     }
 
     /// Further addresses of the same peer, such as its A and AAAA records. Each link opens or joins

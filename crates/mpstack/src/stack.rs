@@ -91,7 +91,7 @@ impl Stack {
         remote: SocketAddr,
         mut options: Options,
     ) -> io::Result<Stream> {
-        let source = self.0.site.view().lane(uplink, remote.ip())?.private;
+        let source = self.0.site.view().source(uplink, remote.ip(), &options)?;
         options.config = options.config.local_ip(source);
         self.connect_to(remote, options).await
     }
@@ -101,6 +101,7 @@ impl Stack {
         if let Some(source) = site.view().source_for_own_host(remote.ip())? {
             options.config = options.config.local_ip(source);
         }
+        site.view().may_fall_back |= options.udp_fallback;
         let turn = self.0.connections_made.fetch_add(1, Ordering::Relaxed);
         let worker = &site.workers[turn % site.workers.len()];
         let id = worker.update(|state, now| state.connect(now, remote, options))?;

@@ -11,6 +11,7 @@ mod group;
 mod loss;
 mod pacer;
 mod rate;
+mod reserve;
 mod rtt;
 mod share;
 mod shared_path;
@@ -30,6 +31,8 @@ pub(crate) use loss::LossRate;
 #[cfg(test)]
 pub(crate) use rate::RateSampler;
 pub(crate) use rate::Stamp;
+pub use reserve::Reserve;
+pub(crate) use reserve::{Demand, Entitlement};
 pub(crate) use rtt::{INITIAL_TIMEOUT, Rtt, backed_off, backed_off_from};
 pub(crate) use share::{Load, Share};
 pub(crate) use shared_path::{Delivered, PathSettings, RttSample};

@@ -236,6 +236,15 @@ impl Share {
         self.path.lock().is_metered = is_metered;
     }
 
+    /// Says what the path is kept for, for all its senders.
+    pub fn set_reserve(&self, reserve: super::Reserve) {
+        self.path.lock().reserve = reserve;
+    }
+
+    pub fn reserve(&self) -> super::Reserve {
+        self.path.lock().reserve
+    }
+
     pub fn is_metered(&self) -> bool {
         self.path.lock().is_metered
     }

@@ -69,6 +69,7 @@ pub(super) struct SharedPath {
     /// The senders that have unacknowledged data.
     pub busy_senders: usize,
     pub is_metered: bool,
+    pub reserve: super::Reserve,
     pub probed_at: Instant,
     controller: Box<dyn Controller>,
     validation: Validation,
@@ -121,6 +122,7 @@ impl SharedPath {
             in_flight: 0,
             busy_senders: 0,
             is_metered: false,
+            reserve: super::Reserve::default(),
             probed_at: Instant::ZERO,
             controller: (settings.custom.as_ref())
                 .map_or_else(|| settings.algorithm.build(), ControllerFactory::build),

@@ -92,8 +92,8 @@ pub(crate) struct Connection {
     race: Option<Box<Race>>,
     pub manager: PathManager,
     signals: Signals,
-    /// At a server: the IDs of the client's metered addresses, once the application has named them.
-    metered_ids: Option<Box<[u8]>>,
+    /// At a server: the client's metered addresses by their IDs, once the application has named them.
+    metered_ids: Option<Box<[(u8, crate::Reserve)]>>,
     stall: StallTimer,
     give_up: GiveUp,
     last_data_at: Instant,
@@ -304,12 +304,15 @@ impl Connection {
     /// A server that was told nothing leaves its paths as others in the group have marked them.
     fn mark_metered(&self, host: &Host) {
         for subflow in self.subflows.ready() {
-            let is_metered = match (self.role, &self.metered_ids) {
-                (Role::Client, _) => host.paths.addresses.is_metered(subflow.path().local),
-                (_, Some(ids)) => ids.contains(&subflow.remote_id),
+            let (addresses, ip) = (&host.paths.addresses, subflow.path().local);
+            let metered = match (self.role, &self.metered_ids) {
+                (Role::Client, _) => addresses.is_metered(ip).then(|| addresses.reserve(ip)),
+                (_, Some(ids)) => (ids.iter().find(|it| it.0 == subflow.remote_id)).map(|it| it.1),
                 (_, None) => continue,
             };
-            subflow.tcb.sender.share.set_metered(is_metered);
+            let share = &subflow.tcb.sender.share;
+            share.set_metered(metered.is_some());
+            share.set_reserve(metered.unwrap_or_default());
         }
     }
 

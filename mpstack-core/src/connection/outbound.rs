@@ -9,7 +9,7 @@ use super::frames::{FrameQueue, Waiting};
 use super::mode::Mode;
 use super::objects::Objects;
 use crate::Priority;
-use crate::congestion::{Class, Classifier};
+use crate::congestion::{Class, Classifier, Demand, Entitlement};
 use crate::range_set::RangeSet;
 use crate::send_queue::SendQueue;
 use crate::subflow::{Subflow, Subflows};
@@ -21,6 +21,7 @@ pub(crate) struct Outbound {
     pub(super) objects: Objects,
     pub(super) frames: FrameQueue,
     pub classifier: Classifier,
+    pub entitlement: Entitlement,
     /// The DATA_ACK.
     pub acked: u64,
     pub window_end: u64,
@@ -44,6 +45,7 @@ impl Outbound {
     pub fn new(priority: Priority) -> Self {
         Self {
             classifier: Classifier::new(priority),
+            entitlement: Entitlement::default(),
             ..Self::default()
         }
     }
@@ -51,6 +53,15 @@ impl Outbound {
     /// The class in which data that the peer needs waits for a shared path.
     pub fn class(&self) -> Class {
         self.classifier.class(self.unsent(), self.unacknowledged())
+    }
+
+    pub fn review_entitlement(&mut self, now: Instant) {
+        let demand = match self.unsent() {
+            0 => Demand::Idle,
+            _ if self.backlog.first_unsent() >= self.window_end => Demand::HeldBack,
+            _ => Demand::Waiting,
+        };
+        self.entitlement.review(now, demand);
     }
 
     /// Takes the peer's word that it has everything below `offset`. Returns whether that is news.

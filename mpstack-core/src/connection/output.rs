@@ -139,6 +139,8 @@ impl Connection {
             host.counters.duplicate_bytes += u64::from(length);
         } else {
             self.outbound.classifier.on_sent(now, length.into());
+            self.outbound.entitlement.on_sent(length.into());
+            self.outbound.review_entitlement(now);
         }
         let mapping = Mapping {
             seq,

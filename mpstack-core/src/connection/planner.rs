@@ -170,6 +170,7 @@ impl Planner {
         if any_is_shunned || self.uses_backups {
             self.choose_tier(parts);
         }
+        self.spare_reserved_links(parts, now);
         let is_left = |id| self.is_usable(&parts.subflows[id]) && !parts.subflows[id].is_shunned;
         let has_choice = parts.subflows.ids().any(is_left);
         for subflow in parts
@@ -180,6 +181,18 @@ impl Planner {
             subflow.is_shunned = has_choice;
             if let Some(path) = subflow.slot.filter(|_| has_choice) {
                 parts.outbound.backlog.untag_path(path);
+            }
+        }
+    }
+
+    /// Shuns the links that are kept for other traffic than this flow, unless only such links work.
+    fn spare_reserved_links(&self, parts: &mut Sending<'_>, now: Instant) {
+        parts.outbound.review_entitlement(now);
+        let entitlement = &parts.outbound.entitlement;
+        let may_use = |subflow: &Subflow| entitlement.covers(subflow.tcb.sender.share.reserve());
+        if (self.usable(parts.subflows)).any(|subflow| !subflow.is_shunned && may_use(subflow)) {
+            for subflow in parts.subflows.iter_mut() {
+                subflow.is_shunned |= !may_use(subflow);
             }
         }
     }

@@ -249,7 +249,15 @@ impl Stream<'_> {
     /// [`client_address_id`](crate::SubflowStats::client_address_id) of this connection's subflows.
     /// It holds for every connection of the group on the same paths.
     pub fn set_metered(&mut self, address_ids: &[u8]) {
-        self.connection.metered_ids = Some(address_ids.into());
+        let unreserved = address_ids
+            .iter()
+            .map(|&id| (id, crate::Reserve::default()));
+        self.set_reserves(&Vec::from_iter(unreserved));
+    }
+
+    /// Like [`set_metered`](Self::set_metered), with what each of those links is kept for.
+    pub fn set_reserves(&mut self, metered: &[(u8, crate::Reserve)]) {
+        self.connection.metered_ids = Some(metered.into());
         self.connection.mark_metered(self.host);
     }
 
@@ -263,6 +271,7 @@ impl Stream<'_> {
     pub fn start_flow(&mut self) {
         let classifier = &mut self.connection.outbound.classifier;
         *classifier = Classifier::new(classifier.priority);
+        self.connection.outbound.entitlement = crate::congestion::Entitlement::default();
     }
 
     /// The present size of the send buffer. In a group it follows the connection's share of the paths.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use mpstack_sched::{Instant, MAX_PATHS};
 
 use crate::wire::Path;
-use crate::{AddressStats, Health};
+use crate::{AddressStats, ConnectionConfig, Health, Reserve};
 
 const DEFAULT_MTU: u16 = 1500;
 /// IDs below this belong to the first subflow and to announced addresses.
@@ -23,6 +23,9 @@ pub struct LocalAddress {
     overhead: u16,
     pub(crate) backup: bool,
     metered: bool,
+    reserve: Reserve,
+    /// Set if only the connections whose `udp_fallback` is the same use it.
+    only_for: Option<bool>,
     uplink: bool,
     link: Option<u32>,
 }
@@ -36,6 +39,8 @@ impl LocalAddress {
             overhead: 0,
             backup: false,
             metered: false,
+            reserve: Reserve::default(),
+            only_for: None,
             uplink: true,
             link: None,
         }
@@ -64,6 +69,19 @@ impl LocalAddress {
     /// few probes. Connections open on other links first.
     pub fn metered(mut self, metered: bool) -> Self {
         self.metered = metered;
+        self
+    }
+
+    /// Keeps the link for certain traffic, while another works.
+    pub fn reserve(mut self, reserve: Reserve) -> Self {
+        self.reserve = reserve;
+        self
+    }
+
+    /// Keeps it to the connections that have, or to those that lack,
+    /// [`udp_fallback`](ConnectionConfig::udp_fallback).
+    pub fn only_for_udp_fallback(mut self, udp_fallback: Option<bool>) -> Self {
+        self.only_for = udp_fallback;
         self
     }
 
@@ -161,14 +179,12 @@ impl Addresses {
     }
 
     /// The addresses that a connection may use: the one that it names, or else every uplink.
-    pub fn usable(&self, named: Option<IpAddr>) -> impl Iterator<Item = IpAddr> {
-        let uplinks = self
-            .entries
-            .iter()
-            .filter(move |entry| named.is_none() && entry.address.uplink);
-        named
-            .into_iter()
-            .chain(uplinks.map(|entry| entry.address.ip))
+    pub fn usable(&self, config: &ConnectionConfig) -> impl Iterator<Item = IpAddr> + use<'_> {
+        let (named, udp_fallback) = (config.local_ip, config.udp_fallback);
+        let uplinks = (self.entries.iter().map(|entry| &entry.address)).filter(move |address| {
+            named.is_none() && address.uplink && address.only_for != Some(!udp_fallback)
+        });
+        named.into_iter().chain(uplinks.map(|address| address.ip))
     }
 
     pub fn id(&self, ip: IpAddr) -> Option<u8> {
@@ -191,9 +207,16 @@ impl Addresses {
         self.get(ip).is_some_and(|entry| entry.address.metered)
     }
 
-    /// Whether idle traffic on it is likely to cost money.
+    pub fn reserve(&self, ip: IpAddr) -> Reserve {
+        self.get(ip)
+            .map(|entry| entry.address.reserve)
+            .unwrap_or_default()
+    }
+
+    /// Whether a quiet connection should do without it. An interactive link must be ready for a
+    /// flow's first byte.
     pub fn is_costly(&self, ip: IpAddr) -> bool {
-        self.is_backup(ip) || self.is_metered(ip)
+        self.is_backup(ip) || (self.is_metered(ip) && !self.reserve(ip).interactive)
     }
 
     pub fn is_silent(&self, ip: IpAddr) -> bool {

@@ -145,7 +145,7 @@ impl PathManager {
     /// Why there is no subflow from this address, if that is no fault of its link.
     pub fn why_unused(&self, situation: &Situation<'_>, ip: IpAddr) -> Option<Health> {
         let config = situation.config;
-        let mut usable = situation.addresses.usable(config.local_ip);
+        let mut usable = situation.addresses.usable(config);
         usable.find(|&usable| usable == ip)?;
         let announced = self.announced.iter().map(|&(_, remote)| remote);
         let mut remotes = config.peer(situation.remote).chain(announced);
@@ -182,7 +182,7 @@ impl PathManager {
             .collect();
         let rests = self.standby.rests();
         let is_spared = |ip| rests && addresses.is_costly(ip);
-        let locals = addresses.usable(config.local_ip);
+        let locals = addresses.usable(config);
         let mut locals: Vec<_> = locals.filter(|&ip| !is_spared(ip)).collect();
         locals.sort_by_key(|&ip| addresses.is_backup(ip));
         self.attempts.retain(|path| {

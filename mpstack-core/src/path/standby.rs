@@ -91,7 +91,7 @@ impl Standby {
         (id, carried): (ConnectionId, u64),
     ) -> Option<Instant> {
         let (config, addresses) = (situation.config, situation.addresses);
-        let mut locals = addresses.usable(config.local_ip);
+        let mut locals = addresses.usable(config);
         if config.group.is_none() || !locals.any(|ip| addresses.is_costly(ip)) {
             *self = Self::default();
             return None;

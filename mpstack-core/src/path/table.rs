@@ -50,7 +50,7 @@ impl PathTable {
     /// Every path to the peer, the best first: one that works, is no backup, keeps options and is free.
     pub fn ranked(&self, now: Instant, config: &ConnectionConfig, remote: SocketAddr) -> Vec<Path> {
         let from_each_address = |remote: SocketAddr| {
-            let locals = self.addresses.usable(config.local_ip);
+            let locals = self.addresses.usable(config);
             locals
                 .filter(move |local| local.is_ipv4() == remote.is_ipv4())
                 .map(move |local| Path { local, remote })

@@ -257,6 +257,7 @@ impl Subflow {
             bandwidth: self.bandwidth().map(|rate| 8 * rate),
             capacity: (path.link_rate > 0).then_some(8 * path.link_rate),
             metered: sender.share.is_metered(),
+            reserve: sender.share.reserve(),
             loss: path.loss.share(),
             client_address_id: if is_client {
                 self.local_id

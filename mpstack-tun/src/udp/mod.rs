@@ -36,6 +36,15 @@ const MAX_BATCH_BYTES: usize = 65_000;
 /// Past this the oldest is forgotten. Its subflow learns the MTU when it sends again.
 const MAX_UNSENT: usize = 256;
 
+/// Beside the TUN carrier: the address whose packets take the same way as those of `private`, but inside
+/// UDP. It is in no stack's block, and no packet bears it outside the process.
+pub fn twin(private: IpAddr) -> IpAddr {
+    match private {
+        IpAddr::V4(ip) => Ipv4Addr::from_bits(ip.to_bits() ^ 1 << 16).into(),
+        IpAddr::V6(ip) => Ipv6Addr::from_bits(ip.to_bits() ^ 1 << 16).into(),
+    }
+}
+
 /// One non-blocking UDP socket.
 #[derive(Debug)]
 pub struct Port {
@@ -72,6 +81,8 @@ pub struct Foreign<'a> {
     pub reply_to: SocketAddr,
     /// Whether the socket listens.
     pub is_from_client: bool,
+    /// Whether the sender's address is known to bring the carrier's segments too.
+    pub is_beside_segments: bool,
     /// Its bytes.
     pub payload: &'a mut [u8],
 }
@@ -89,6 +100,7 @@ impl<'a> Foreign<'a> {
             source: remote.ip().to_canonical(),
             reply_to: remote,
             is_from_client,
+            is_beside_segments: false,
             payload,
         }
     }
@@ -137,6 +149,15 @@ impl Port {
             peers: Some(Peers::default()),
             ..port
         })
+    }
+
+    /// Moves it to the [`twin`](crate::udp::twin) of its private address.
+    #[must_use]
+    pub fn at_twin(self) -> Self {
+        Self {
+            private: twin(self.private),
+            ..self
+        }
     }
 
     fn open(address: SocketAddr, private: IpAddr) -> io::Result<Self> {
@@ -239,10 +260,11 @@ impl Port {
             let mut other = Foreign::new(self.private, peer.remote, self.peers.is_some(), datagram);
             if let Some(peers) = &self.peers {
                 other.reply_to.set_ip(peers.stand_in(peer));
+                other.is_beside_segments = peers.sends_segments(other.reply_to.ip());
             }
             match (foreign(other), &mut self.peers) {
                 (None, _) => deliver(&[]),
-                (Some(true), Some(peers)) => _ = peers.admit(peer),
+                (Some(true), Some(peers)) => _ = peers.admit(peer, false),
                 _ => {}
             }
         }
@@ -251,7 +273,7 @@ impl Port {
 
     fn unwrap(&mut self, peer: Peer, datagram: &[u8], packet: &mut Vec<u8>) -> Option<Ends> {
         frame::segment_of(datagram)?;
-        let stand_in = self.peers.as_mut().map(|peers| peers.admit(peer));
+        let stand_in = self.peers.as_mut().map(|peers| peers.admit(peer, true));
         let ends = self.ends(peer, stand_in);
         ends.unwrap(datagram, packet).map(|()| ends)
     }

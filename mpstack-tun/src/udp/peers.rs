@@ -23,8 +23,9 @@ pub(super) struct Peer {
 #[derive(Debug, Default)]
 pub(super) struct Peers {
     key: RandomState,
-    recent: HashMap<IpAddr, Peer>,
-    older: HashMap<IpAddr, Peer>,
+    /// Each with whether it has sent a segment.
+    recent: HashMap<IpAddr, (Peer, bool)>,
+    older: HashMap<IpAddr, (Peer, bool)>,
 }
 
 impl Peers {
@@ -38,15 +39,24 @@ impl Peers {
     }
 
     /// Remembers `peer`, and returns its stand-in.
-    pub(super) fn admit(&mut self, peer: Peer) -> IpAddr {
+    pub(super) fn admit(&mut self, peer: Peer, is_segment: bool) -> IpAddr {
         let address = self.stand_in(peer);
-        if self.recent.insert(address, peer).is_none() && self.recent.len() >= GENERATION {
+        let entry = (peer, is_segment || self.sends_segments(address));
+        if self.recent.insert(address, entry).is_none() && self.recent.len() >= GENERATION {
             self.older = std::mem::take(&mut self.recent);
         }
         address
     }
 
     pub(super) fn get(&self, stand_in: IpAddr) -> Option<Peer> {
+        self.entry(stand_in).map(|(peer, _)| peer)
+    }
+
+    pub(super) fn sends_segments(&self, stand_in: IpAddr) -> bool {
+        self.entry(stand_in).is_some_and(|(_, sends)| sends)
+    }
+
+    fn entry(&self, stand_in: IpAddr) -> Option<(Peer, bool)> {
         self.recent
             .get(&stand_in)
             .or_else(|| self.older.get(&stand_in))
@@ -68,7 +78,10 @@ mod tests {
     #[test]
     fn clients_behind_one_nat_stay_apart() {
         let mut peers = Peers::default();
-        let (first, second) = (peers.admit(peer(1, 1000)), peers.admit(peer(1, 1001)));
+        let (first, second) = (
+            peers.admit(peer(1, 1000), true),
+            peers.admit(peer(1, 1001), true),
+        );
         assert_eq!(peers.get(first), Some(peer(1, 1000)));
         assert_eq!(peers.get(second), Some(peer(1, 1001)));
     }
@@ -76,12 +89,12 @@ mod tests {
     #[test]
     fn a_flood_bounds_the_table_and_changes_no_stand_in() {
         let mut peers = Peers::default();
-        let before = peers.admit(peer(1, 1000));
+        let before = peers.admit(peer(1, 1000), true);
         for host in 2..3 * GENERATION as u32 {
-            peers.admit(peer(host, 1));
+            peers.admit(peer(host, 1), true);
         }
         assert!(peers.recent.len() + peers.older.len() <= 2 * GENERATION);
         assert_eq!(peers.get(before), None);
-        assert_eq!(peers.admit(peer(1, 1000)), before);
+        assert_eq!(peers.admit(peer(1, 1000), true), before);
     }
 }

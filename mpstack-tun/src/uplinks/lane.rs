@@ -24,6 +24,10 @@ pub struct Lane {
     pub backup: bool,
     /// Whether its bytes cost money.
     pub metered: bool,
+    /// See [`PathSpec::overflow`](crate::PathSpec::overflow).
+    pub overflow: bool,
+    /// See [`PathSpec::interactive`](crate::PathSpec::interactive).
+    pub interactive: bool,
     pub(crate) link: u32,
     pub(crate) number: u16,
     pub(crate) routes: Vec<Route>,

@@ -320,6 +320,8 @@ impl Uplinks {
             mtu: mtu.min(MAX_MTU.into()) as u16,
             backup,
             metered: spec.is_some_and(PathSpec::is_metered),
+            overflow: spec.is_some_and(PathSpec::is_overflow),
+            interactive: spec.is_some_and(PathSpec::is_interactive),
             link: link.index,
             number,
             routes,

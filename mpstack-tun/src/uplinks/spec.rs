@@ -18,6 +18,8 @@ pub struct PathSpec {
     interface: String,
     backup: bool,
     metered: bool,
+    overflow: bool,
+    interactive: bool,
 }
 
 impl PathSpec {
@@ -27,6 +29,8 @@ impl PathSpec {
             interface: interface.into(),
             backup: false,
             metered: false,
+            overflow: false,
+            interactive: false,
         }
     }
 
@@ -45,6 +49,32 @@ impl PathSpec {
         self
     }
 
+    /// Uses them only for flows that have found the other uplinks full for over a second, or while no other
+    /// works. They are then also metered.
+    #[must_use]
+    pub fn overflow(mut self, overflow: bool) -> Self {
+        self.overflow = overflow;
+        self
+    }
+
+    /// Uses them only for calls and the first megabyte of each flow, or while no other uplink works.
+    /// They are then also metered.
+    #[must_use]
+    pub fn interactive(mut self, interactive: bool) -> Self {
+        self.interactive = interactive;
+        self
+    }
+
+    /// Whether they are kept for [`overflow`](Self::overflow).
+    pub fn is_overflow(&self) -> bool {
+        self.overflow
+    }
+
+    /// Whether they are kept for [`interactive`](Self::interactive) traffic.
+    pub fn is_interactive(&self) -> bool {
+        self.interactive
+    }
+
     /// The name or pattern.
     pub fn interface(&self) -> &str {
         &self.interface
@@ -57,7 +87,7 @@ impl PathSpec {
 
     /// Whether their bytes cost money.
     pub fn is_metered(&self) -> bool {
-        self.metered
+        self.metered || self.overflow || self.interactive
     }
 
     /// Whether the name has wildcards. A pattern takes only interfaces with a default route.

@@ -2,7 +2,7 @@
 
 use std::{cell::Cell, rc::Rc, time::Duration};
 
-use mpstack_core::{Group, LocalAddress};
+use mpstack_core::{Group, LocalAddress, Reserve};
 use mpstack_sim::{Network, Path, Side, SimError, Socket};
 
 use crate::support::*;
@@ -11,6 +11,8 @@ use crate::support::*;
 enum Cost {
     Backup,
     Metered,
+    Overflow,
+    Interactive,
 }
 
 /// The client's ends of one group's connections. B is the costly link.
@@ -21,14 +23,21 @@ fn group(cost: Cost, count: usize, paths: [Path; 2]) -> Result<(Network, Vec<Soc
         .config_at(Side::Server, grouped())
         .build();
     let (now, address) = (net.instant(), LocalAddress::new(net.client_ip(B)));
-    let address = (address.backup(cost == Cost::Backup)).metered(cost == Cost::Metered);
+    let address = (address.backup(cost == Cost::Backup))
+        .metered(cost != Cost::Backup)
+        .reserve(Reserve {
+            overflow: cost == Cost::Overflow,
+            interactive: cost == Cost::Interactive,
+        });
     net.endpoint(Side::Client).add_address(now, address);
     let clients = (0..count).map(|_| Ok(net.establish()?.0));
     let clients = clients.collect::<Result<Vec<_>, SimError>>()?;
     let subflows = net.stats(clients[0]).unwrap().subflows;
     let metered = subflows.iter().filter(|subflow| subflow.metered);
-    let ids: Vec<_> = metered.map(|subflow| subflow.client_address_id).collect();
-    net.stream(clients[0].peer()).unwrap().set_metered(&ids);
+    let ids: Vec<_> = metered
+        .map(|it| (it.client_address_id, it.reserve))
+        .collect();
+    net.stream(clients[0].peer()).unwrap().set_reserves(&ids);
     Ok((net, clients))
 }
 
@@ -133,5 +142,71 @@ fn only_the_metered_link_is_spared_copies() -> Outcome {
         assert_eq!(on_b < 10_000, is_told, "{from:?}: {on_b}");
         assert!(net.stats(sender).unwrap().duplicate_bytes > 50_000);
     }
+    Ok(())
+}
+
+/// The share of what arrives `during` a run that comes over B, and B's Mbit/s.
+fn use_of_b(
+    net: &mut Network,
+    during: impl FnOnce(&mut Network) -> Outcome,
+) -> Result<(f64, f64), SimError> {
+    let bytes = Rc::new([Cell::new(0.0), Cell::new(0.0)]);
+    let (count, began) = (bytes.clone(), net.now());
+    net.on_delivery(move |delivery| {
+        count[delivery.path].update(|sum| sum + delivery.packet.len() as f64)
+    });
+    during(net)?;
+    let (a, b) = (bytes[A].get(), bytes[B].get());
+    Ok((b / (a + b), b * 8e-6 / (net.now() - began).as_secs_f64()))
+}
+
+#[test]
+fn an_overflow_link_waits_until_the_other_is_full_or_fails() -> Outcome {
+    for (near, far) in [(30, 15), (20, 80)] {
+        let paths = [Path::new(20.0, ms(near)), Path::new(30.0, ms(far))];
+        let (mut net, clients) = group(Cost::Overflow, 1, paths)?;
+        let writer = clients[0].peer();
+        for pause in [20, 2000, 4000] {
+            let (share, _) = use_of_b(&mut net, |net| {
+                (0..8000 / pause).try_for_each(|_| {
+                    net.send(writer, 625 * pause);
+                    net.run_for(ms(pause))
+                })
+            })?;
+            assert!(share < 0.01, "5 Mbit/s in pieces of {pause} ms: {share}");
+        }
+        net.send(writer, ENDLESS);
+        net.run_for(secs(2))?;
+        let (_, mbit) = use_of_b(&mut net, |net| net.run_for(secs(1)))?;
+        assert!(mbit > 0.85 * 30.0, "{mbit}");
+    }
+    let (mut net, clients) = group(
+        Cost::Overflow,
+        1,
+        [Path::new(20.0, ms(20)), Path::new(30.0, ms(40))],
+    )?;
+    net.cut(A);
+    assert!(exchange(&mut net, clients[0])? < secs(1));
+    Ok(())
+}
+
+#[test]
+fn an_interactive_link_carries_first_parts_and_bulk_only_when_alone() -> Outcome {
+    let paths = [Path::new(4.0, ms(30)), Path::new(30.0, ms(40))];
+    let (mut net, clients) = group(Cost::Interactive, 2, paths)?;
+    let [download, page] = [clients[0], clients[1]];
+    net.send(download.peer(), ENDLESS);
+    net.run_for(secs(3))?;
+    let (share, _) = use_of_b(&mut net, |net| net.run_for(secs(5)))?;
+    assert!(share < 0.01, "{share}");
+
+    net.send(page.peer(), 800_000);
+    net.run_for(ms(600))?;
+    assert_eq!(net.status(page).received, 800_000);
+
+    net.cut(A);
+    net.run_for(secs(2))?;
+    let (_, mbit) = use_of_b(&mut net, |net| net.run_for(secs(1)))?;
+    assert!(mbit > 25.0, "{mbit}");
     Ok(())
 }

@@ -230,7 +230,8 @@ impl Session {
         let view = self.stack.site().view();
         let states = view.uplinks.iter().filter_map(|uplink| {
             let is_its = |ip| uplink.sources.iter().any(|source| source.ip == ip);
-            let path = paths.iter().find(|path| is_its(path.local))?;
+            let own = paths.iter().filter(|path| is_its(path.local));
+            let path = own.max_by_key(|path| path.state == PathState::Up)?;
             Some((uplink.link.name.clone(), path.state))
         });
         states.collect()

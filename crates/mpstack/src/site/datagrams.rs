@@ -15,7 +15,7 @@ impl Site {
         address: SocketAddr,
         inner: Vec<IpAddr>,
     ) -> io::Result<Option<IpAddr>> {
-        if self.backend != Backend::Tun {
+        if self.backend != Backend::Tun || self.has_twin(address) {
             return Ok(None);
         }
         self.workers[0].update(|state, _| {

@@ -1,13 +1,17 @@
 //! Following the uplinks as they come, go and change.
 
 use std::io;
+use std::net::IpAddr;
+use std::time::Instant;
 
+use mpstack_core::{Health, Reserve};
 use mpstack_tun::{Lane, PathSpec, Snapshot, Uplink, Uplinks, udp};
 
+use super::passage::Choice;
 use super::{Backend, Site, in_memory, require_interfaces, unsupported};
 use crate::lock;
 use crate::status::{Obstacle, SourceRecord, UplinkRecord};
-use crate::worker::Source;
+use crate::worker::{Carriage, Source};
 
 impl Site {
     pub(crate) fn set_paths(&mut self, paths: Vec<PathSpec>) -> io::Result<()> {
@@ -71,7 +75,10 @@ impl Site {
         // Dead lanes go first, so that their data moves to the others without waiting for nft.
         let is_gone = |lane: &mut Lane| wanted.iter().all(|new| new.private != lane.private);
         for lane in self.lanes.extract_if(.., is_gone).collect::<Vec<_>>() {
-            self.remove_lane(&lane);
+            self.fallbacks.remove(&lane.private);
+            for private in [udp::twin(lane.private), lane.private] {
+                self.remove_source(private);
+            }
         }
         let routed = if self.backend == Backend::Tun {
             &wanted[..]
@@ -107,22 +114,8 @@ impl Site {
                 self.open_datagram_sockets();
             }
         }
-        let Lane {
-            private,
-            public,
-            backup,
-            ..
-        } = *lane;
-        let mtu = self.inner_mtu(lane.mtu);
-        self.workers.add_source(&Source {
-            private,
-            public,
-            mtu,
-            backup,
-            metered: lane.metered,
-            link: Some(lane.uplink_id()),
-            uplink: true,
-        });
+        self.add_sources(lane);
+        let private = lane.private;
         for worker in self.workers.iter() {
             if let Some(reader) = self.platform.queue_reader(lane)? {
                 worker.lock().local_queues.watch(private, reader);
@@ -131,23 +124,139 @@ impl Site {
         Ok(())
     }
 
-    fn remove_lane(&self, lane: &Lane) {
-        let mut view = lock(&self.view);
-        let record = view.uplinks.iter_mut().find(|record| {
-            record
-                .sources
-                .iter()
-                .any(|source| source.ip == lane.private)
+    fn choice(&self, lane: &Lane) -> Choice {
+        let fallback = self.fallbacks.get(&lane.private);
+        fallback.map(|it| it.choice).unwrap_or_default()
+    }
+
+    /// The lane's own private address, and its twin while that is in use.
+    fn sources(&self, lane: &Lane) -> Vec<(IpAddr, Carriage)> {
+        let (own, twin) = (lane.private, udp::twin(lane.private));
+        match self.choice(lane) {
+            Choice::Tcp => vec![(own, Carriage::Native)],
+            Choice::Both => vec![(own, Carriage::Native), (twin, Carriage::TwinOnTrial)],
+            Choice::Udp => vec![(own, Carriage::Replaced), (twin, Carriage::Twin)],
+        }
+    }
+
+    fn add_sources(&self, lane: &Lane) {
+        for (private, carriage) in self.sources(lane) {
+            self.workers.add_source(&Source {
+                private,
+                public: lane.public,
+                mtu: self.inner_mtu(lane.mtu, carriage),
+                backup: lane.backup,
+                metered: lane.metered,
+                reserve: Reserve {
+                    overflow: lane.overflow,
+                    interactive: lane.interactive,
+                },
+                carriage,
+                link: Some(lane.uplink_id()),
+                uplink: true,
+            });
+        }
+    }
+
+    /// Moves lanes between the carriers, and replaces UDP ports that have gone deaf. Returns whether the
+    /// view is out of date.
+    pub(super) fn review_passages(&mut self) -> bool {
+        let (now, stats) = (Instant::now(), self.workers.address_stats());
+        let health = |private| {
+            let own = stats.iter().filter(|(stats, _)| stats.ip == private);
+            let healths = own.map(|(stats, _)| stats.health);
+            // A worker without connections knows nothing.
+            let best =
+                healths.min_by_key(|&health| (health != Health::Up, health == Health::Unknown));
+            best.unwrap_or(Health::Unknown)
+        };
+        let may_fall_back = self.backend == Backend::Tun && lock(&self.view).may_fall_back;
+        let mut has_changed = false;
+        for lane in self.lanes.clone() {
+            let (before, twin) = (self.choice(&lane), udp::twin(lane.private));
+            let fallback = self.fallbacks.entry(lane.private).or_default();
+            if may_fall_back
+                && fallback.review(now, health(lane.private), health(twin) == Health::Up)
+            {
+                self.change_carrier(&lane, before);
+                has_changed = true;
+            }
+            for (private, _) in self.sources(&lane) {
+                let carries_segments = self.backend == Backend::Udp || private == twin;
+                let tcp = carries_segments.then(|| health(private));
+                self.renew_deaf_port(now, &lane, private, tcp);
+            }
+        }
+        has_changed
+    }
+
+    fn change_carrier(&mut self, lane: &Lane, before: Choice) {
+        let (name, twin) = (&lane.name, udp::twin(lane.private));
+        match (before, self.choice(lane)) {
+            (Choice::Tcp, _) => {
+                let added = udp::Port::on_lane(lane).and_then(|port| {
+                    self.workers[0].update(|state, _| state.sockets().add(port.at_twin()))
+                });
+                if let Err(error) = added {
+                    tracing::debug!("{error}");
+                    self.fallbacks.remove(&lane.private);
+                }
+            }
+            (_, Choice::Tcp) => self.remove_source(twin),
+            (_, Choice::Udp) => {
+                tracing::info!("uplink {name:?} does not pass MPTCP, so it travels inside UDP")
+            }
+            (_, Choice::Both) => {}
+        }
+        self.add_sources(lane);
+    }
+
+    /// `tcp` is the health of the segments that the socket carries, if it carries any.
+    fn renew_deaf_port(&mut self, now: Instant, lane: &Lane, private: IpAddr, tcp: Option<Health>) {
+        let worker = &self.workers[0];
+        let datagrams = worker.lock().datagrams.is_heard(worker.now(), private);
+        let is_unanswered = match (tcp, datagrams) {
+            (Some(Health::Up), _) | (_, Some(true)) => false,
+            (tcp, datagrams) => tcp == Some(Health::Silent) || datagrams.is_some(),
+        };
+        let Some(has_worked) = self
+            .deafness
+            .entry(private)
+            .or_default()
+            .review(now, is_unanswered)
+        else {
+            return;
+        };
+        let renewed = udp::Port::on_lane(lane).and_then(|port| {
+            let port = if private == lane.private {
+                port
+            } else {
+                port.at_twin()
+            };
+            worker.update(|state, _| state.sockets().replace(port, has_worked))
         });
+        match renewed {
+            Ok(()) => tracing::debug!("uplink {:?} tries a fresh UDP port", lane.name),
+            Err(error) => tracing::debug!("{error}"),
+        }
+    }
+
+    fn remove_source(&mut self, private: IpAddr) {
+        self.deafness.remove(&private);
+        let mut view = lock(&self.view);
+        let record = view
+            .uplinks
+            .iter_mut()
+            .find(|record| record.sources.iter().any(|source| source.ip == private));
         if let Some(record) = record {
             let all = self.workers.address_stats();
-            for (stats, _) in all.iter().filter(|(stats, _)| stats.ip == lane.private) {
+            for (stats, _) in all.iter().filter(|(stats, _)| stats.ip == private) {
                 record.earlier.0 += stats.bytes_sent;
                 record.earlier.1 += stats.bytes_received;
             }
-            record.sources.retain(|source| source.ip != lane.private);
+            record.sources.retain(|source| source.ip != private);
         }
-        self.workers.remove_source(lane.private);
+        self.workers.remove_source(private);
     }
 
     fn obstacle(&self, lane: &Lane) -> Option<Obstacle> {
@@ -169,17 +278,23 @@ impl Site {
         let mut view = lock(&self.view);
         let record = |link: &Uplink| {
             let before = view.uplinks.iter().find(|old| old.link.name == link.name);
-            let source = |(lane, obstacle): (&Lane, &Option<Obstacle>)| {
+            let source = |private, obstacle: Option<&Obstacle>| {
                 let mut earlier = before.iter().flat_map(|before| &before.sources);
-                let earlier = earlier.find(|source| source.ip == lane.private).cloned();
-                let source = earlier.unwrap_or(SourceRecord::new(lane.private));
-                source.obstructed_by(obstacle.clone(), &stats)
+                let earlier = earlier.find(|source| source.ip == private).cloned();
+                let source = earlier.unwrap_or(SourceRecord::new(private));
+                source.obstructed_by(obstacle.cloned(), &stats)
             };
             let lanes = self.lanes.iter().zip(&obstacles);
-            let sources: Vec<_> = lanes
-                .filter(|(lane, _)| lane.name == link.name)
-                .map(source)
-                .collect();
+            let lanes = lanes.filter(|(lane, _)| lane.name == link.name);
+            let mut sources = Vec::new();
+            for (lane, obstacle) in lanes {
+                for (private, carriage) in self.sources(lane) {
+                    let obstacle = obstacle.as_ref().filter(|_| private == lane.private);
+                    let mut source = source(private, obstacle);
+                    source.carriage = carriage;
+                    sources.push(source);
+                }
+            }
             let unusable = self.selection.as_ref().and_then(|s| s.obstacle(&link.name));
             let failed = failure.filter(|_| sources.is_empty()).map(Obstacle::from);
             let record = UplinkRecord {

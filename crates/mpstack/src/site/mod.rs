@@ -7,11 +7,13 @@
 mod changes;
 mod datagrams;
 mod lanes;
+mod passage;
 mod ports;
 mod supervisor;
 mod view;
 mod watch;
 
+use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::{Arc, Mutex};
@@ -21,9 +23,10 @@ use mpstack_tun::{AddressPlan, Lane, PathSpec, Uplinks, udp};
 #[cfg(feature = "memory")]
 use crate::memory;
 use crate::platform::Platform;
-use crate::worker::{Source, Workers};
+use crate::worker::{Carriage, Source, Workers};
 use crate::{Carrier, lock};
 pub(crate) use changes::Changes;
+use passage::{Deafness, Fallback};
 use ports::Binding;
 pub(crate) use supervisor::{Chore, SharedSite};
 use view::View;
@@ -64,6 +67,9 @@ pub(crate) struct Site {
     lanes: Vec<Lane>,
     /// Whether each of the TUN carrier's lanes has a UDP socket.
     dials_datagrams: bool,
+    /// By the private address of a lane, and of a socket.
+    fallbacks: HashMap<IpAddr, Fallback>,
+    deafness: HashMap<IpAddr, Deafness>,
     bindings: Vec<Binding>,
     announced: Vec<SocketAddr>,
     view: Arc<Mutex<View>>,
@@ -85,6 +91,8 @@ impl Site {
             allow_absent_paths: settings.allow_absent_paths,
             lanes: Vec::new(),
             dials_datagrams: false,
+            fallbacks: HashMap::new(),
+            deafness: HashMap::new(),
             bindings: Vec::new(),
             announced: settings.announced.clone(),
             view: Arc::default(),
@@ -119,7 +127,7 @@ impl Site {
             if settings.carrier == Carrier::Tun
                 || site.add_port(udp::Port::on_host(private)).is_ok()
             {
-                site.add_fixed_source(private, loopback, ETHERNET_MTU);
+                site.add_fixed_source(private, loopback, ETHERNET_MTU, Carriage::Native);
             }
         }
         lock(&site.view).loopback = Some((settings.carrier, site.plan));
@@ -147,6 +155,11 @@ impl Site {
                 mtu: ETHERNET_MTU,
                 backup,
                 metered: spec.is_some_and(PathSpec::is_metered),
+                reserve: mpstack_core::Reserve {
+                    overflow: spec.is_some_and(PathSpec::is_overflow),
+                    interactive: spec.is_some_and(PathSpec::is_interactive),
+                },
+                carriage: Carriage::Native,
                 link: uplink.then_some(index),
                 uplink,
             };
@@ -186,23 +199,27 @@ impl Site {
     }
 
     /// Adds an address that is no uplink.
-    fn add_fixed_source(&self, private: IpAddr, public: IpAddr, mtu: u16) {
-        let mtu = self.inner_mtu(mtu);
+    fn add_fixed_source(&self, private: IpAddr, public: IpAddr, mtu: u16, carriage: Carriage) {
+        let mtu = self.inner_mtu(mtu, carriage);
         self.workers.add_source(&Source {
             private,
             public,
             mtu,
             backup: false,
             metered: false,
+            reserve: mpstack_core::Reserve::default(),
+            carriage,
             link: None,
             uplink: false,
         });
     }
 
-    fn inner_mtu(&self, mtu: u16) -> u16 {
-        match self.backend {
-            Backend::Udp => mtu.saturating_sub(udp::OVERHEAD),
-            Backend::Tun | Backend::Memory => mtu,
+    fn inner_mtu(&self, mtu: u16, carriage: Carriage) -> u16 {
+        match (self.backend, carriage) {
+            (Backend::Udp, _) | (_, Carriage::Twin | Carriage::TwinOnTrial) => {
+                mtu.saturating_sub(udp::OVERHEAD)
+            }
+            _ => mtu,
         }
     }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use mpstack_tun::udp;
 
 use super::{Backend, Site};
-use crate::worker::{AcceptQueue, Listening};
+use crate::worker::{AcceptQueue, Carriage, Listening};
 use crate::{Options, lock};
 
 /// A port of the host. It outlives its listeners until their connections have ended, because those
@@ -15,6 +15,8 @@ use crate::{Options, lock};
 pub(super) struct Binding {
     public: SocketAddr,
     private: Vec<IpAddr>,
+    /// The one of those that is a UDP port beside the TUN carrier.
+    twin: Option<IpAddr>,
     users: Vec<Arc<AcceptQueue>>,
 }
 
@@ -44,10 +46,16 @@ impl Site {
             .iter()
             .position(idle)
             .map_or_else(|| self.bind(address), Ok)?;
+        if options.udp_fallback
+            && let Err(error) = self.add_twin(index)
+        {
+            tracing::warn!("UDP: {error}; a client's link that strips MPTCP cannot be used");
+        }
         let Binding {
             public,
             private,
             users,
+            ..
         } = &mut self.bindings[index];
         users.push(queue.clone());
         let inner = private
@@ -75,6 +83,42 @@ impl Site {
             return Err(error);
         }
         Ok(listening)
+    }
+
+    /// Has the binding take the UDP carrier too.
+    fn add_twin(&mut self, index: usize) -> io::Result<()> {
+        let Binding {
+            public,
+            private,
+            twin,
+            ..
+        } = &mut self.bindings[index];
+        if self.backend != Backend::Tun || twin.is_some() {
+            return Ok(());
+        }
+        let (public, plan) = (*public, self.plan);
+        let socket = self.workers[0].update(|state, _| {
+            let is_taken = |ip| state.datagrams.has_socket(udp::twin(ip));
+            let port = udp::Port::listen(public, plan, is_taken)?.at_twin();
+            let socket = port.private_address();
+            state
+                .datagrams
+                .add_socket(port, private.clone())
+                .map(|()| socket)
+        })?;
+        private.push(*twin.insert(socket));
+        self.add_fixed_source(socket, public.ip(), self.listener_mtu(), Carriage::Twin);
+        Ok(())
+    }
+
+    /// Whether the listener at this address has its UDP port open already.
+    pub(super) fn has_twin(&self, public: SocketAddr) -> bool {
+        (self.bindings.iter()).any(|binding| binding.public == public && binding.twin.is_some())
+    }
+
+    fn listener_mtu(&self) -> u16 {
+        let host = (self.platform.read_host)();
+        host.unwrap_or_default().listener_mtu()
     }
 
     /// Nothing listens behind these ports, so they take joins and refuse new connections.
@@ -122,16 +166,15 @@ impl Site {
             }
         };
         if self.backend != Backend::Memory {
-            let mtu = (self.platform.read_host)()
-                .unwrap_or_default()
-                .listener_mtu();
+            let mtu = self.listener_mtu();
             private
                 .iter()
-                .for_each(|&ip| self.add_fixed_source(ip, public.ip(), mtu));
+                .for_each(|&ip| self.add_fixed_source(ip, public.ip(), mtu, Carriage::Native));
         }
         self.bindings.push(Binding {
             public,
             private,
+            twin: None,
             users: Vec::new(),
         });
         Ok(self.bindings.len() - 1)
@@ -152,6 +195,7 @@ impl Site {
             let new = Binding {
                 public,
                 private: Vec::new(),
+                twin: None,
                 users: Vec::new(),
             };
             let private: Vec<_> = own

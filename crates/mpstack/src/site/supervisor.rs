@@ -15,6 +15,7 @@ use crate::{UplinkStatus, lock, shut_down, status};
 const REVIEW_DELAY: Duration = Duration::from_millis(500);
 /// After a chore that failed, or while a port waits to be released.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+const PASSAGE_REVIEW_INTERVAL: Duration = Duration::from_secs(1);
 const DRAIN_CHECK_INTERVAL: Duration = Duration::from_millis(10);
 /// How long dropped streams may go on closing after the last handle of their stack is gone.
 const LINGER: Duration = Duration::from_secs(30);
@@ -25,6 +26,7 @@ pub(crate) enum Chore {
     Refresh,
     CheckFirewall,
     ReviewFirewall,
+    ReviewPassages,
     ReleasePorts,
     #[cfg(target_os = "linux")]
     StopIntercepting {
@@ -46,6 +48,8 @@ pub(crate) struct SharedSite {
 impl Site {
     pub(crate) fn supervise(mut self) -> (SharedSite, mpsc::UnboundedSender<Chore>) {
         let watches = std::mem::take(&mut self.watches);
+        // Only sockets of its own can be replaced.
+        let has_passages = self.selection.is_some() && self.sockets.is_none();
         let (view, workers) = (self.view.clone(), self.workers.clone());
         let shared = SharedSite {
             site: Arc::new(Mutex::new(self)),
@@ -53,13 +57,17 @@ impl Site {
             workers,
         };
         let (sender, chores) = mpsc::unbounded_channel();
-        tokio::spawn(shared.clone().supervise(watches, chores));
+        tokio::spawn(shared.clone().supervise(watches, chores, has_passages));
         (shared, sender)
     }
 
     /// Returns whether a port still waits to be released, so that the supervisor must come back.
     fn perform(&mut self, chore: Chore) -> io::Result<bool> {
-        let is_due = matches!(chore, Chore::Refresh) && self.backend != Backend::Memory;
+        let is_due = match chore {
+            Chore::Refresh => self.backend != Backend::Memory,
+            Chore::ReviewPassages => self.review_passages(),
+            _ => false,
+        };
         if self.changes.perform(chore)? || is_due {
             self.refresh()?;
         }
@@ -107,10 +115,17 @@ impl SharedSite {
         tokio::task::spawn_blocking(move || lock(&site).close()).await?
     }
 
-    async fn supervise(self, watches: [Watch; 3], mut chores: mpsc::UnboundedReceiver<Chore>) {
+    async fn supervise(
+        self,
+        watches: [Watch; 3],
+        mut chores: mpsc::UnboundedReceiver<Chore>,
+        has_passages: bool,
+    ) {
         let [mut routing, mut firewall, mut rules] = watches;
         let mut review_at = None;
-        let mut again = false;
+        let mut retry_at = None;
+        let mut passages = tokio::time::interval(PASSAGE_REVIEW_INTERVAL);
+        passages.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         loop {
             let chore = tokio::select! {
                 chore = chores.recv() => match chore {
@@ -127,9 +142,13 @@ impl SharedSite {
                     review_at = None;
                     Chore::ReviewFirewall
                 }
-                () = sleep(RETRY_INTERVAL), if again => Chore::Refresh,
+                _ = passages.tick(), if has_passages => Chore::ReviewPassages,
+                () = sleep_until(retry_at.unwrap_or_else(Instant::now)), if retry_at.is_some() => {
+                    retry_at = None;
+                    Chore::Refresh
+                }
             };
-            again = match self.run(move |site| site.perform(chore)).await {
+            let again = match self.run(move |site| site.perform(chore)).await {
                 Ok(ports_remain) => ports_remain,
                 Err(error) if error.kind() == shut_down().kind() => return,
                 Err(error) => {
@@ -137,6 +156,7 @@ impl SharedSite {
                     true
                 }
             };
+            retry_at = retry_at.or(again.then(|| Instant::now() + RETRY_INTERVAL));
         }
         if let Err(error) = self.shutdown(LINGER).await {
             tracing::error!("{error}");

@@ -3,13 +3,14 @@
 use std::io;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
-use mpstack_tun::{AddressPlan, Lane};
+use mpstack_tun::{AddressPlan, Lane, udp};
 use socket2::{Socket, Type};
 use tokio::sync::watch;
 
 use super::{in_memory, unsupported};
-use crate::Carrier;
 use crate::status::UplinkRecord;
+use crate::worker::Carriage;
+use crate::{Carrier, Options};
 
 #[derive(Default)]
 pub(crate) struct View {
@@ -17,6 +18,8 @@ pub(crate) struct View {
     /// Tells watches that `uplinks` was written.
     pub changes: watch::Sender<()>,
     pub(super) lanes: Vec<Lane>,
+    /// A connection has asked for that.
+    pub may_fall_back: bool,
     pub(super) has_handed_sockets: bool,
     pub(super) own_addresses: Vec<IpAddr>,
     /// The carrier and addresses by which the stack reaches its own host.
@@ -46,6 +49,23 @@ impl View {
         self.lanes.iter().find(fits).ok_or_else(|| {
             let message = format!("uplink {uplink:?} does not lead to {remote}");
             io::Error::new(io::ErrorKind::NetworkUnreachable, message)
+        })
+    }
+
+    /// The address from which a connection with these options uses `uplink`.
+    pub(crate) fn source(
+        &self,
+        uplink: &str,
+        remote: IpAddr,
+        options: &Options,
+    ) -> io::Result<IpAddr> {
+        let own = self.lane(uplink, remote)?.private;
+        let mut sources = self.uplinks.iter().flat_map(|uplink| &uplink.sources);
+        let is_replaced = sources.any(|it| it.ip == own && it.carriage == Carriage::Replaced);
+        Ok(if is_replaced && options.udp_fallback {
+            udp::twin(own)
+        } else {
+            own
         })
     }
 

@@ -24,6 +24,8 @@ pub struct UplinkStatus {
     pub fix: Option<String>,
     /// Whether it is configured as a backup.
     pub backup: bool,
+    /// Whether it has [moved to the UDP carrier](crate::Options::udp_fallback).
+    pub has_fallen_back: bool,
     /// The host's addresses on it.
     pub addresses: Vec<IpAddr>,
     /// Its latest smoothed round-trip time.

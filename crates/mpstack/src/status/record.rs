@@ -7,6 +7,7 @@ use mpstack_core::{AddressStats, Health};
 use mpstack_tun::{Finding, LinkProblem, Uplink};
 
 use super::{UplinkState, UplinkStatus};
+use crate::worker::Carriage;
 
 /// Each worker's statistics for each source, with its local queue.
 type Stats = [(AddressStats, u32)];
@@ -35,6 +36,7 @@ pub(crate) struct UplinkRecord {
 #[derive(Clone, Debug)]
 pub(crate) struct SourceRecord {
     pub ip: IpAddr,
+    pub carriage: Carriage,
     obstacle: Option<Obstacle>,
     /// The payload that it had received when the obstacle appeared, if it was working then.
     received_before: Option<u64>,
@@ -68,6 +70,7 @@ impl SourceRecord {
     pub(crate) fn new(ip: IpAddr) -> Self {
         Self {
             ip,
+            carriage: Carriage::Native,
             obstacle: None,
             received_before: None,
         }
@@ -107,7 +110,17 @@ impl UplinkRecord {
     }
 
     fn state(&self, all: &Stats) -> (UplinkState, Option<&Obstacle>) {
-        let any = |health| self.stats(all).any(|stats| stats.health == health);
+        // A trial that fails says nothing new.
+        let settled = || {
+            self.sources
+                .iter()
+                .filter(|it| it.carriage != Carriage::TwinOnTrial)
+        };
+        let any = |health| {
+            settled()
+                .flat_map(|it| it.stats(all))
+                .any(|it| it.health == health)
+        };
         let clear = self
             .sources
             .iter()
@@ -157,6 +170,7 @@ impl UplinkRecord {
             cause: None,
             fix: None,
             backup: self.link.backup,
+            has_fallen_back: self.sources.iter().any(|it| it.carriage == Carriage::Twin),
             addresses: self.link.addresses.clone(),
             rtt: stats().filter_map(|stats| stats.rtt).min(),
             bytes_sent: self.earlier.0 + stats().map(|stats| stats.bytes_sent).sum::<u64>(),

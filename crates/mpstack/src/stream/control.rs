@@ -149,6 +149,12 @@ impl Control {
         self.act(|stream| stream.set_metered(address_ids))
     }
 
+    /// Like [`set_metered`](Self::set_metered), with each link's
+    /// [`reserve`](crate::SubflowStats::reserve).
+    pub fn set_reserves(&self, metered: &[(u8, crate::Reserve)]) -> io::Result<()> {
+        self.act(|stream| stream.set_reserves(metered))
+    }
+
     /// The present size of the send buffer. In a group it follows the connection's share of the paths.
     #[doc(hidden)]
     pub fn send_buffer_size(&self) -> io::Result<usize> {

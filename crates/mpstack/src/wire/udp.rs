@@ -38,6 +38,19 @@ impl UdpWire {
         Ok(())
     }
 
+    /// Sends by `port` from now on. The socket that last worked stays open beside it, since a closed
+    /// port would tell the peer that this end has gone. `has_worked` says whether that is the present one.
+    pub(crate) fn replace(&mut self, port: Port, has_worked: bool) -> io::Result<()> {
+        let private = port.private_address();
+        let new = Socket::new(port, self.platform)?;
+        let old = (self.sockets).extract_if(.., |socket| socket.serves(private));
+        let mut old = Vec::from_iter(old).into_iter();
+        let kept = if has_worked { old.next() } else { old.last() };
+        self.sockets.push(new);
+        self.sockets.extend(kept);
+        Ok(())
+    }
+
     pub(crate) fn remove(&mut self, private: IpAddr) {
         self.sockets.retain(|socket| !socket.serves(private));
     }
@@ -103,15 +116,24 @@ impl UdpWire {
     }
 
     pub(crate) fn send(&mut self, burst: &Transmit<'_>) -> io::Result<()> {
-        let source = burst.source().ip();
-        let socket = self.sockets.iter_mut().find(|socket| socket.serves(source));
-        let port = socket.ok_or(io::ErrorKind::NetworkDown)?.port_mut();
-        port.send_burst(
-            &mut self.buffers,
-            burst.destination(),
+        self.send_segments(
+            (burst.source().ip(), burst.destination()),
             &burst.header()[burst.tcp_offset()..],
             (burst.segment_size(), burst.payload_len()),
             burst.payload(),
         )
+    }
+
+    /// See [`Port::send_burst`].
+    pub(crate) fn send_segments<'a>(
+        &mut self,
+        (source, destination): (IpAddr, SocketAddr),
+        header: &'a [u8],
+        sizes: (usize, usize),
+        payload: impl Iterator<Item = &'a [u8]>,
+    ) -> io::Result<()> {
+        let socket = self.sockets.iter_mut().find(|socket| socket.serves(source));
+        let port = socket.ok_or(io::ErrorKind::NetworkDown)?.port_mut();
+        port.send_burst(&mut self.buffers, destination, header, sizes, payload)
     }
 }

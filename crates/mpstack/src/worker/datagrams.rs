@@ -12,7 +12,7 @@ use mpstack_core::Instant;
 use mpstack_core::datagram::{
     self, Rejection, Rejections, Route, Session, SessionStats, Ticket, Uplink,
 };
-use mpstack_tun::udp::{Foreign, Port};
+use mpstack_tun::udp::{Foreign, Port, Report};
 use tokio::sync::watch;
 
 use super::Clock;
@@ -108,7 +108,7 @@ pub(crate) struct Datagrams {
     sessions: BTreeMap<SessionKey, Entry>,
     uplinks: Vec<Uplink>,
     /// Other carriers than TUN have sockets of their own.
-    sockets: UdpWire,
+    pub sockets: UdpWire,
     /// For each of those that listens, the addresses at which its listener's subflows arrive.
     listeners: HashMap<IpAddr, Vec<IpAddr>>,
     batch: Batch,
@@ -146,7 +146,6 @@ impl Datagrams {
     pub(super) fn remove_uplink(&mut self, now: Instant, private: IpAddr) {
         if self.uplinks.iter().any(|uplink| uplink.ip() == private) {
             self.uplinks.retain(|uplink| uplink.ip() != private);
-            self.close_socket(private);
             self.announce_uplinks(now);
         }
     }
@@ -193,6 +192,14 @@ impl Datagrams {
 
     pub(crate) fn remove(&mut self, key: SessionKey) {
         self.sessions.remove(&key);
+    }
+
+    /// Whether a client's sessions hear their server from this address, if any has tried.
+    pub(crate) fn is_heard(&self, now: Instant, local: IpAddr) -> Option<bool> {
+        let clients = self.sessions.iter().filter(|(key, _)| !key.is_server);
+        let paths = clients.flat_map(|(_, entry)| entry.session.stats(now).paths);
+        let own = paths.filter(|path| path.local == local);
+        own.map(|path| path.state == datagram::PathState::Up).max()
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -264,7 +271,8 @@ impl Datagrams {
             return None;
         }
         let mut route = Route::new(packet.local, packet.reply_to);
-        if let Some(address) = self.listener_address(packet.local, packet.source) {
+        let shared_with = self.listener_address(packet.local, packet.source);
+        if let Some(address) = shared_with.filter(|_| !packet.is_beside_segments) {
             route = route.shared_with(address, packet.source);
         }
         let is_server = packet.is_from_client;
@@ -279,11 +287,22 @@ impl Datagrams {
     }
 
     /// Reads our own sockets, and runs the sessions that have work. Returns whether more may wait.
-    pub(super) fn turn(&mut self, cx: &mut Context<'_>, clock: Clock, wire: &mut Wire) -> bool {
+    /// `deliver` gets the UDP carrier's segments, and the errors about them as IP packets.
+    pub(super) fn turn(
+        &mut self,
+        cx: &mut Context<'_>,
+        clock: Clock,
+        wire: &mut Wire,
+        mut deliver: impl FnMut(&[u8]),
+    ) -> bool {
         let mut sockets = std::mem::take(&mut self.sockets);
         let foreign = |packet: Foreign<'_>| self.deliver(clock.now(), packet);
-        // The sessions trust no ICMP error, but a socket's queue of them must be emptied.
-        let more = sockets.receive(cx, |_, _| {}, foreign) | sockets.receive_errors(cx, |_| {});
+        let mut more = sockets.receive(cx, |packet, _| deliver(packet), foreign);
+        // A closed UDP port ends only the subflow, since the peer may well be there by TCP.
+        more |=
+            sockets.receive_errors(cx, |(Report::TooBig(packet) | Report::PeerGone(packet))| {
+                deliver(packet);
+            });
         self.sockets = sockets;
         if self.is_empty() {
             return more;

@@ -43,6 +43,7 @@ impl Driver {
             match poll_fn(|cx| self.turn(cx)).await {
                 Ok(Next::Again) => {
                     self.place_strays();
+                    self.hand_over_parcels();
                     // Unlike waking ourselves, this also lets the runtime look for new I/O.
                     tokio::task::yield_now().await;
                 }
@@ -77,7 +78,7 @@ impl Driver {
             datagrams,
             ..
         } = state;
-        let deliver = |packet: Packet<'_>, checksum| {
+        let mut deliver = |packet: Packet<'_>, checksum| {
             received = true;
             let (bytes, now) = (packet.bytes(), worker.now());
             match packet {
@@ -88,10 +89,12 @@ impl Driver {
                 Packet::Shared(bytes) => endpoint.handle_shared_packet(now, bytes, checksum),
             }
         };
-        unfinished |= wire.receive(cx, deliver, |packet| {
+        unfinished |= wire.receive(cx, &mut deliver, |packet| {
             datagrams.deliver(worker.now(), packet)
         })?;
-        unfinished |= datagrams.turn(cx, worker.clock, wire);
+        unfinished |= datagrams.turn(cx, worker.clock, wire, |packet| {
+            deliver(Packet::Borrowed(packet), Checksum::Trusted)
+        });
         unfinished |= wire.receive_errors(cx, |report| {
             received = true;
             let now = worker.now();
@@ -132,6 +135,13 @@ impl Driver {
         }
     }
 
+    fn hand_over_parcels(&self) {
+        let parcels = std::mem::take(&mut self.worker.lock().detour.waiting);
+        for parcel in parcels {
+            parcel.send(&mut self.all[0].lock().datagrams.sockets);
+        }
+    }
+
     /// The kernel picks a queue by the subflow's addresses, so a join arrives at any worker. It
     /// learns the right queue from our answer, and later packets need no such search.
     fn place_strays(&mut self) {
@@ -152,11 +162,10 @@ fn transmit(worker: &Worker, state: &mut State) -> bool {
     while budget.remains() {
         let now = worker.now();
         state.local_queues.feed(now, &mut state.endpoint);
-        let Some(burst) = state.endpoint.poll_transmit(now) else {
-            return false;
+        let Some(sent) = state.transmit(now) else {
+            return !state.detour.waiting.is_empty();
         };
-        state.wire.send(&burst);
-        budget.spend(burst.payload_len());
+        budget.spend(sent);
     }
     true
 }

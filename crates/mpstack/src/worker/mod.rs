@@ -6,6 +6,7 @@
 mod accept;
 mod clock;
 mod datagrams;
+mod detour;
 mod driver;
 mod local_queues;
 mod slot;
@@ -41,10 +42,25 @@ pub(crate) struct Source {
     pub mtu: u16,
     pub backup: bool,
     pub metered: bool,
+    pub reserve: mpstack_core::Reserve,
+    pub carriage: Carriage,
     /// The uplink's ID, which its IPv4 and IPv6 addresses share.
     pub link: Option<u32>,
     /// Outgoing connections open subflows from it.
     pub uplink: bool,
+}
+
+/// How a source's packets leave, where the TUN carrier may fall back on UDP.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Carriage {
+    /// By the stack's own carrier.
+    #[default]
+    Native,
+    /// The same, but its twin has taken over the datagrams and the connections that may fall back.
+    Replaced,
+    /// Inside UDP, while it is not known whether that does better.
+    TwinOnTrial,
+    Twin,
 }
 
 impl Worker {

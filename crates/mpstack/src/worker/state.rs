@@ -9,11 +9,12 @@ use std::task::Waker;
 use mpstack_core::datagram::Uplink;
 use mpstack_core::{self as core, ConnectionId, Endpoint, Instant, LocalAddress, StreamError};
 
-use super::Worker;
 use super::accept::AcceptQueue;
 use super::datagrams::Datagrams;
+use super::detour::Detour;
 use super::local_queues::LocalQueues;
 use super::slot::{Slot, Wait};
+use super::{Carriage, Worker};
 use crate::wire::Wire;
 use crate::{Event, Options, shut_down};
 
@@ -32,6 +33,7 @@ pub(crate) struct State {
     pub wire: Wire,
     pub datagrams: Datagrams,
     pub local_queues: LocalQueues,
+    pub(super) detour: Detour,
     pub(super) phase: Phase,
     /// Taken by whoever gives the driver work, so that many writes cost one wake-up.
     pub(super) driver: Option<Waker>,
@@ -52,6 +54,7 @@ impl State {
             wire,
             datagrams: Datagrams::default(),
             local_queues: LocalQueues::default(),
+            detour: Detour::default(),
             phase: Phase::Running,
             driver: None,
             worker,
@@ -63,19 +66,32 @@ impl State {
     }
 
     pub(super) fn add_source(&mut self, now: Instant, source: &super::Source) {
-        let address = LocalAddress::new(source.private).mtu(source.mtu);
-        let address = (address.overhead(self.wire.overhead())).metered(source.metered);
+        let is_twin = matches!(source.carriage, Carriage::Twin | Carriage::TwinOnTrial);
+        self.detour.set(source.private, is_twin);
+        let overhead = if is_twin {
+            mpstack_tun::udp::OVERHEAD
+        } else {
+            self.wire.overhead()
+        };
+        let address = LocalAddress::new(source.private)
+            .mtu(source.mtu)
+            .overhead(overhead)
+            .metered(source.metered)
+            .reserve(source.reserve)
+            .only_for_udp_fallback((source.carriage != Carriage::Native).then_some(is_twin));
         let address = source.link.map_or(address, |id| address.link(id));
         self.endpoint
             .add_address(now, address.backup(source.backup).uplink(source.uplink));
         self.public.insert(source.private, source.public);
-        if let Some(link) = source.link {
+        if matches!(source.carriage, Carriage::Replaced | Carriage::TwinOnTrial) {
+            self.datagrams.remove_uplink(now, source.private);
+        } else if let Some(link) = source.link {
             let id = self.endpoint.address_id(source.private).unwrap_or(0);
             let uplink = Uplink::new(source.private, link)
                 .address_id(id)
                 .backup(source.backup)
                 .metered(source.metered);
-            let mtu = source.mtu.saturating_add(self.wire.overhead());
+            let mtu = source.mtu.saturating_add(overhead);
             self.datagrams.add_uplink(now, uplink.mtu(mtu));
         }
     }
@@ -87,7 +103,26 @@ impl State {
         self.public.remove(&private);
         self.local_queues.forget(private);
         self.wire.close_port(private);
+        self.detour.set(private, false);
         self.datagrams.remove_uplink(now, private);
+        self.datagrams.close_socket(private);
+    }
+
+    /// The sockets that send from the stack's addresses, whichever the carrier.
+    pub(crate) fn sockets(&mut self) -> &mut crate::wire::UdpWire {
+        match &mut self.wire {
+            Wire::Udp(udp) => udp,
+            _ => &mut self.datagrams.sockets,
+        }
+    }
+
+    /// Sends the endpoint's next burst, and returns the size of its payload.
+    pub(super) fn transmit(&mut self, now: Instant) -> Option<usize> {
+        let burst = self.endpoint.poll_transmit(now)?;
+        if !self.detour.take(&burst, &mut self.datagrams.sockets) {
+            self.wire.send(&burst);
+        }
+        Some(burst.payload_len())
     }
 
     /// A subflow's addresses as the world knows them.
@@ -99,7 +134,8 @@ impl State {
         let public = self.public.get(&local.ip()).copied().unwrap_or(local.ip());
         (
             SocketAddr::new(public, local.port()),
-            self.wire.real_peer(local.ip(), remote),
+            (self.datagrams.sockets.real_peer(local.ip(), remote.ip()))
+                .unwrap_or_else(|| self.wire.real_peer(local.ip(), remote)),
         )
     }
 
@@ -337,9 +373,7 @@ impl State {
             self.close_slot(id);
         }
         if self.phase < Phase::Stopped {
-            while let Some(burst) = self.endpoint.poll_transmit(now) {
-                self.wire.send(&burst);
-            }
+            while self.transmit(now).is_some() {}
             self.phase = Phase::Stopped;
         }
         self.wire = Wire::Closed;

@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use mpstack::{UplinkState, UplinkStatus};
+use mpstack::{Carrier, UplinkState, UplinkStatus};
 use tokio::sync::watch;
 
 use super::{
@@ -45,6 +45,9 @@ impl Paths {
     }
 
     fn add_cost(&self, path: &mut PathStatus, uplink: &Uplink) {
+        (path.overflow, path.interactive) =
+            (uplink.spec.is_overflow(), uplink.spec.is_interactive());
+        path.label = uplink.name.clone().map(|name| name.0);
         path.metered = uplink.costs_by_the_byte();
         if let Some((cap, used)) = uplink.cap.zip(self.usage.used(uplink)) {
             (path.cap_bytes, path.used_bytes) = (Some(cap.0), used);
@@ -58,7 +61,17 @@ impl Paths {
 
     pub fn read(&self, tunnel: &Client) -> Vec<PathStatus> {
         let uplinks = self.shared.stack.uplinks().into_iter();
-        let mut paths: Vec<_> = uplinks.map(PathStatus::from).collect();
+        let carrier = self.shared.settings().carrier.first();
+        let status = |uplink: UplinkStatus| PathStatus {
+            carrier: if uplink.has_fallen_back {
+                Carrier::Udp
+            } else {
+                carrier
+            }
+            .to_string(),
+            ..uplink.into()
+        };
+        let mut paths: Vec<_> = uplinks.map(status).collect();
         let gauged = tunnel.links();
         let passing = self.shared.datagrams.uplinks();
         for path in paths.iter_mut().filter(|path| path.works()) {

@@ -179,7 +179,7 @@ impl Source {
         Status {
             version: env!("CARGO_PKG_VERSION").into(),
             role: self.role().to_string(),
-            carrier: settings.carrier.to_string(),
+            carrier: settings.carrier.first().to_string(),
             scheduler: settings.scheduler.to_string(),
             cc: settings.cc.to_string(),
             offload: stack.offloads(),

@@ -40,7 +40,13 @@ pub struct PathStatus {
     /// Why it is unused, in plain words.
     pub reason: Option<String>,
     pub fix: Option<String>,
+    /// What the user calls it.
+    pub label: Option<String>,
+    /// The one that the tunnel uses on it.
+    pub carrier: String,
     pub backup: bool,
+    pub overflow: bool,
+    pub interactive: bool,
     pub addresses: Vec<IpAddr>,
     /// Zero until it has been measured.
     pub rtt_ms: f64,

@@ -57,7 +57,9 @@ pub struct ClientFlags {
     #[arg(long, value_name = "[ADDR:]PORT")]
     admin: Option<LocalAddress>,
     /// An uplink, by name or by a pattern such as 'wwan*' [default: all with a default route]
-    #[arg(long, value_name = "IFACE[,backup][,metered][,cap=SIZE][,reset-day=N]")]
+    ///
+    /// Its options are backup, metered, overflow, interactive, name=TEXT, cap=SIZE and reset-day=N.
+    #[arg(long, value_name = "IFACE[,OPTION]...")]
     #[serde(deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
     path: Vec<Uplink>,
     /// Where the use of capped links is kept [default: /var/lib/mpstackd]
@@ -206,7 +208,8 @@ impl ClientFlags {
         }
 
         // Each new connection joins a backup or metered link too, and pays for that.
-        let usual_busy = match self.path.iter().any(Uplink::is_spared) {
+        let is_spared = |it: &Uplink| it.is_spared() && !it.spec.is_interactive();
+        let usual_busy = match self.path.iter().any(is_spared) {
             true => DEFAULT_WARM,
             false => DEFAULT_WARM_BUSY,
         };

@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use anyhow::Result;
 use mpstack::{
-    Carrier, CongestionControl, SchedulerFactory, SchedulerKind,
+    CongestionControl, SchedulerFactory, SchedulerKind,
     sched::{Auto, MAX_PATHS},
 };
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Duplicates, HostName, OnOff, machine,
+    Carriers, Duplicates, HostName, OnOff, machine,
     rules::{Spell, within},
     spelling::{as_text, list},
 };
@@ -26,10 +26,12 @@ pub struct Common {
     #[arg(long, value_name = "NAME")]
     #[serde(deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
     pub admin_host: Vec<HostName>,
-    /// tun: standard Multipath TCP. udp: the same inside UDP, without privilege; set it at both ends
-    #[arg(long, value_name = "NAME", default_value_t)]
+    /// tun: standard Multipath TCP. udp: the same inside UDP, without privilege. auto: tun, but the tunnel
+    /// moves a link to udp while it strips or blocks Multipath TCP
+    #[arg(long, value_name = "auto|tun|udp", default_value_t)]
     #[serde(with = "as_text")]
-    pub carrier: Carrier,
+    pub carrier: Carriers,
+
     /// error, warn, info, debug or trace
     #[arg(long, value_name = "LEVEL", default_value = "info")]
     #[serde(with = "as_text")]
@@ -83,7 +85,7 @@ impl Default for Common {
     fn default() -> Self {
         Self {
             admin_host: Vec::new(),
-            carrier: Carrier::default(),
+            carrier: Carriers::default(),
             log_level: tracing::Level::INFO,
             scheduler: SchedulerKind::default(),
             duplicates: Duplicates::Auto,

@@ -25,8 +25,8 @@ use rules::Spell;
 pub use server::{Grant, ServerFlags, ServerSettings};
 pub use uplink::{Cap, Uplink};
 pub use values::{
-    Announced, Duplicates, HostName, LocalAddress, Mapping, OnOff, Publish, Range, Role, Service,
-    WhenDown,
+    Announced, Carriers, Duplicates, HostName, LocalAddress, Mapping, OnOff, Publish, Range, Role,
+    Service, WhenDown,
 };
 
 /// What a reload cannot change, because the stack or a file was opened with it.

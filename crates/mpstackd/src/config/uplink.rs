@@ -14,11 +14,14 @@ use super::spelling::as_text;
 
 /// Anything less is a size whose unit was forgotten.
 const MIN_CAP: u64 = 1_000_000;
+const MAX_LABEL: usize = 40;
 
 #[derive(Clone, Serialize)]
 #[serde(into = "UplinkTable")]
 pub struct Uplink {
     pub spec: PathSpec,
+    /// What the status calls it.
+    pub name: Option<Label>,
     pub cap: Option<Cap>,
     pub reset_day: Option<ResetDay>,
 }
@@ -49,6 +52,7 @@ impl FromStr for Uplink {
         let spec = PathSpec::from_str(parts.next().unwrap_or(text));
         let mut uplink = Self {
             spec: spec.map_err(|error| error.to_string())?,
+            name: None,
             cap: None,
             reset_day: None,
         };
@@ -57,17 +61,44 @@ impl FromStr for Uplink {
             match (&*name.trim().to_ascii_lowercase(), value.trim()) {
                 ("backup", "") => uplink.spec = uplink.spec.backup(true),
                 ("metered", "") => uplink.spec = uplink.spec.metered(true),
+                ("overflow", "") => uplink.spec = uplink.spec.overflow(true),
+                ("interactive", "") => uplink.spec = uplink.spec.interactive(true),
+                ("name", name) => uplink.name = Some(name.parse()?),
                 ("cap", size) => uplink.cap = Some(size.parse()?),
                 ("reset-day" | "reset_day", day) => uplink.reset_day = Some(day.parse()?),
                 _ => {
                     return Err(format!(
-                        "{text:?} is not NAME[,backup][,metered][,cap=SIZE][,reset-day=N]; \
+                        "{text:?} is not NAME[,backup][,metered][,overflow][,interactive][,name=TEXT]\
+                         [,cap=SIZE][,reset-day=N]; \
                          give each interface separately"
                     ));
                 }
             }
         }
         Ok(uplink)
+    }
+}
+
+/// A link's name for people.
+#[derive(Clone, Serialize)]
+pub struct Label(pub String);
+
+impl FromStr for Label {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match (1..=MAX_LABEL).contains(&text.chars().count()) && !text.contains(char::is_control) {
+            true => Ok(Self(text.into())),
+            false => Err(format!(
+                "{text:?} is not a name of 1 to {MAX_LABEL} characters on one line"
+            )),
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for Label {
+    fn deserialize<D: serde::Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        as_text::deserialize(input)
     }
 }
 
@@ -130,6 +161,11 @@ pub struct UplinkTable {
     backup: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     metered: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    overflow: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    interactive: bool,
+    name: Option<Label>,
     cap: Option<Cap>,
     reset_day: Option<ResetDay>,
 }
@@ -139,6 +175,9 @@ impl From<Uplink> for UplinkTable {
         Self {
             backup: uplink.spec.is_backup(),
             metered: uplink.spec.is_metered(),
+            overflow: uplink.spec.is_overflow(),
+            interactive: uplink.spec.is_interactive(),
+            name: uplink.name,
             interface: uplink.spec.backup(false),
             cap: uplink.cap,
             reset_day: uplink.reset_day,
@@ -150,7 +189,13 @@ impl From<UplinkTable> for Uplink {
     fn from(table: UplinkTable) -> Self {
         let backup = table.backup || table.interface.is_backup();
         Self {
-            spec: table.interface.backup(backup).metered(table.metered),
+            spec: table
+                .interface
+                .backup(backup)
+                .metered(table.metered)
+                .overflow(table.overflow)
+                .interactive(table.interactive),
+            name: table.name,
             cap: table.cap,
             reset_day: table.reset_day,
         }

@@ -7,6 +7,7 @@ use std::{
 };
 
 use ipnet::IpNet;
+use mpstack::Carrier;
 use serde::{Deserialize, Serialize};
 
 use crate::net::{Destination, Port};
@@ -36,6 +37,41 @@ impl Display for Role {
         } else {
             "server"
         })
+    }
+}
+
+/// `--carrier`: one, or with `None` the TUN carrier and UDP for the links that need it.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Carriers(Option<Carrier>);
+
+impl Carriers {
+    pub fn first(self) -> Carrier {
+        self.0.unwrap_or_default()
+    }
+
+    pub fn may_fall_back(self) -> bool {
+        self.0.is_none()
+    }
+}
+
+impl FromStr for Carriers {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.parse() {
+            Ok(carrier) => Ok(Self(Some(carrier))),
+            Err(_) if text.eq_ignore_ascii_case("auto") => Ok(Self(None)),
+            Err(_) => Err(format!("unknown carrier {text:?}; choose auto, tun or udp")),
+        }
+    }
+}
+
+impl Display for Carriers {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            Some(carrier) => carrier.fmt(f),
+            None => f.write_str("auto"),
+        }
     }
 }
 

@@ -155,7 +155,7 @@ fn stack_builder(settings: &Common) -> Builder {
         .congestion_control(settings.cc)
         .checksum(settings.checksum.0);
     Stack::builder()
-        .carrier(settings.carrier)
+        .carrier(settings.carrier.first())
         .offload(settings.offload.0)
         .workers(settings.workers)
         .allow_absent_paths(true)

@@ -226,7 +226,9 @@ impl Open {
         shared: &Shared,
         address: LocalAddress,
     ) -> Result<Listener> {
-        let options = shared.stack.options().group_pending(true);
+        let is_tunnel = matches!(self.service, Service::Tunnel(_));
+        let options = (shared.stack.options().group_pending(true))
+            .udp_fallback(is_tunnel && shared.settings().carrier.may_fall_back());
         let listener = shared.stack.listen_with(address.0, options).await;
         let listener = listener.with_context(|| self.cannot_listen(address))?;
         self.address = Some(listener.local_addr());

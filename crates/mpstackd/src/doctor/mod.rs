@@ -46,7 +46,7 @@ pub fn examine(carrier: Carrier, paths: &[PathSpec]) -> (String, Result<()>) {
 
 /// Also tries a client's servers over each link, and fails if a link reaches none.
 pub fn examine_settings(settings: &Settings) -> (String, Result<()>) {
-    let carrier = settings.common.carrier;
+    let carrier = settings.common.carrier.first();
     report(&match &settings.role {
         RoleSettings::Client(client) => check_client(carrier, client),
         RoleSettings::Server(server) => {

@@ -108,7 +108,10 @@ impl Channel {
         self.receive(message::decode_answer).await
     }
 
-    pub async fn ask_for_gauges(&mut self, metered: Vec<u8>) -> io::Result<Gauges> {
+    pub async fn ask_for_gauges(
+        &mut self,
+        metered: Vec<(u8, mpstack::Reserve)>,
+    ) -> io::Result<Gauges> {
         self.send(&Command::Gauge { metered }.encode()).await?;
         self.receive(Gauges::decode).await
     }
@@ -139,7 +142,7 @@ impl Channel {
     pub async fn ask_for_offer(&mut self) -> io::Result<Offer> {
         self.send(&Command::Describe.encode()).await?;
         let offer = self.receive(Offer::decode).await?;
-        Ok(offer.as_seen_from(self.stream.peer_addr().ip()))
+        Ok(offer.seen_from(self.stream.peer_addr().ip()))
     }
 
     pub(super) async fn next_message(&mut self) -> io::Result<Command> {

@@ -2,6 +2,8 @@
 
 use std::{io, net::SocketAddr};
 
+use mpstack::Reserve;
+
 use crate::{
     datagrams::message::Peer,
     fair::Device,
@@ -38,8 +40,8 @@ pub enum Command {
     Claim(VisitorId),
     /// Asks what the server knows of this channel's links.
     Gauge {
-        /// The address IDs of the metered ones.
-        metered: Vec<u8>,
+        /// The metered ones, by their address IDs.
+        metered: Vec<(u8, Reserve)>,
     },
     /// After a positive answer, one end sends zeros until the client resets the channel.
     Measure {
@@ -69,7 +71,18 @@ impl Command {
                 &port.number.get().to_be_bytes(),
             ]
             .concat(),
-            Self::Gauge { metered } => [&[GAUGE], &metered[..]].concat(),
+            Self::Gauge { metered } => {
+                let encode = |&(id, reserve): &(u8, Reserve)| {
+                    [
+                        id,
+                        u8::from(reserve.overflow) | u8::from(reserve.interactive) << 1,
+                    ]
+                };
+                [GAUGE]
+                    .into_iter()
+                    .chain(metered.iter().flat_map(encode))
+                    .collect()
+            }
             Self::Measure { is_download } => vec![MEASURE, (*is_download).into()],
             Self::Claim(visitor_id) => [&[CLAIM][..], visitor_id].concat(),
         }
@@ -94,9 +107,20 @@ impl Command {
                 number: number(high, low).try_into().ok()?,
                 is_udp: protocol == 1,
             })),
-            [GAUGE, ref metered @ ..] => Some(Self::Gauge {
-                metered: metered.into(),
-            }),
+            [GAUGE, ref pairs @ ..] => {
+                let decode = |pair: &[u8]| match *pair {
+                    [id, flags @ ..4] => Some((
+                        id,
+                        Reserve {
+                            overflow: flags & 1 != 0,
+                            interactive: flags & 2 != 0,
+                        },
+                    )),
+                    _ => None,
+                };
+                let metered = pairs.chunks(2).map(decode).collect::<Option<_>>()?;
+                Some(Self::Gauge { metered })
+            }
             [MEASURE, way @ (0 | 1)] => Some(Self::Measure {
                 is_download: way == 1,
             }),

@@ -62,7 +62,7 @@ impl Offer {
 
     /// A provider that translates `dialled` to the server seldom lets the server itself reach it, so
     /// it counts as an address that the server refuses.
-    pub(super) fn as_seen_from(mut self, dialled: IpAddr) -> Self {
+    pub(super) fn seen_from(mut self, dialled: IpAddr) -> Self {
         if dialled != self.address {
             let (range, reach) = (dialled.into(), Reach::Forbidden);
             self.rules.insert(0, Rule { range, reach });

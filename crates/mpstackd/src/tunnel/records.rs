@@ -203,7 +203,7 @@ mod tests {
     fn handshakes_need_the_key_and_cannot_be_replayed() {
         let (client, hello) = Initiator::new(&KEY, Cipher::Aes).unwrap();
         assert_eq!(respond(&Key([8; 32]), &hello).err(), Some(Error::Key));
-        for (at, error) in [(0, Error::Version(2)), (1, Error::Key)] {
+        for (at, error) in [(0, Error::Foreign), (1, Error::Key)] {
             let mut changed = hello;
             changed[at] = 2;
             assert_eq!(respond(&KEY, &changed).err(), Some(error));

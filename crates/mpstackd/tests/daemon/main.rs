@@ -2,6 +2,7 @@
 
 mod buffers;
 mod caps;
+mod carriers;
 mod clients;
 mod commands;
 mod datagrams;

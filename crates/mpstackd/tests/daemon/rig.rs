@@ -36,6 +36,11 @@ impl Rig {
         Self::with_links([Link::Veth, Link::Veth])
     }
 
+    /// Links that a download fills without filling the machine.
+    pub fn slow() -> Result<Self> {
+        Self::with_links([Link::emulated(8.0, 20), Link::emulated(8.0, 30)])
+    }
+
     pub fn with_links([first, second]: [Link; 2]) -> Result<Self> {
         let bed = Testbed::builder()
             .path(first)

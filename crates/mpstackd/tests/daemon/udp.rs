@@ -32,7 +32,7 @@ fn canonical(address: SocketAddr) -> SocketAddr {
 /// Answers each datagram with a line that names its source, and then itself. Ends once it is idle.
 pub fn serve_echo(host: &Namespace, address: &str) -> Result<()> {
     let socket = bind(host, address)?;
-    socket.set_read_timeout(Some(PATIENCE))?;
+    socket.set_read_timeout(Some(4 * PATIENCE))?;
     thread::spawn(move || {
         let mut buffer = vec![0; 1 << 16];
         while let Ok((length, from)) = socket.recv_from(&mut buffer) {

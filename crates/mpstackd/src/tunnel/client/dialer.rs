@@ -10,11 +10,12 @@ use tokio::{
 
 use crate::{
     net::{self, Destination, Resolver},
+    shared::Shared,
     tunnel::{Channel, HANDSHAKE_TIMEOUT, key::Key, message::ClientId, roster::Roster},
 };
 
 pub const SILENCE: &str =
-    "no answer over any link; is it running, its port open, and --carrier the same at both ends?";
+    "no answer over any link; is it running, its port open, and does it take this --carrier?";
 
 pub struct Dialer {
     pub stack: Stack,
@@ -23,19 +24,21 @@ pub struct Dialer {
     key: watch::Sender<Key>,
     client: ClientId,
     pub group: Group,
+    udp_fallback: bool,
 }
 
 impl Dialer {
     pub fn new(
-        stack: Stack,
+        shared: &Shared,
         server: Destination,
         key: Key,
         client: ClientId,
         group: Group,
     ) -> Self {
         Self {
-            resolver: Resolver::new(stack.clone(), server),
-            stack,
+            resolver: Resolver::new(shared.stack.clone(), server),
+            stack: shared.stack.clone(),
+            udp_fallback: shared.settings().carrier.may_fall_back(),
             roster: Roster::default(),
             key: watch::Sender::new(key),
             client,
@@ -63,6 +66,7 @@ impl Dialer {
             .stack
             .options()
             .peer_speaks_mptcp(true)
+            .udp_fallback(self.udp_fallback)
             .group(self.group.clone());
         let key = self.key.borrow().clone();
         let dial = async {

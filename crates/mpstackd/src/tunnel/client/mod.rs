@@ -101,8 +101,8 @@ impl Client {
     fn add_server(&self, name: Destination, key: Key) -> (Report, Arc<Remote>) {
         let mut last = lock(&self.last_server);
         *last += 1;
-        let (id, stack) = (ServerId(*last), self.shared.stack.clone());
-        let dialer = Dialer::new(stack, name.clone(), key, self.id, self.group.clone());
+        let id = ServerId(*last);
+        let dialer = Dialer::new(&self.shared, name.clone(), key, self.id, self.group.clone());
         let remote = Remote::new(id, self.servers.clone(), dialer, self.settings.clone());
         (Report::new(id, name), remote.into())
     }

@@ -47,7 +47,11 @@ impl Sentinel {
     /// Renews the gauges, and the offer if that has changed.
     pub async fn ping(&mut self) -> io::Result<()> {
         self.told = self.metered_subflows();
-        let metered = self.told.iter().map(|it| it.client_address_id).collect();
+        let metered = self
+            .told
+            .iter()
+            .map(|it| (it.client_address_id, it.reserve))
+            .collect();
         let gauges = self.channel.ask_for_gauges(metered).await?;
         self.gauges = gauges.links;
         if gauges.has_new_offer {
@@ -59,7 +63,11 @@ impl Sentinel {
     /// Waits until a metered link has joined that the server does not know to be metered.
     pub async fn metered_link_joined(&self) {
         let mut events = self.channel.stream().control().events();
-        let is_told = |new: &SubflowStats| self.told.iter().any(|old| old.local == new.local);
+        let is_told = |new: &SubflowStats| {
+            self.told
+                .iter()
+                .any(|old| (old.local, old.reserve) == (new.local, new.reserve))
+        };
         while self.metered_subflows().iter().all(is_told) {
             if events.next().await.is_none() {
                 return;

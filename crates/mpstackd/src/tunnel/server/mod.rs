@@ -145,7 +145,7 @@ impl Server {
                     offered = Some((offer, Instant::now()));
                 }
                 Command::Gauge { metered } => {
-                    channel.stream().control().set_metered(&metered)?;
+                    channel.stream().control().set_reserves(&metered)?;
                     let mut has_new_offer = false;
                     if let Some((offer, checked_at)) = &mut offered
                         && checked_at.elapsed() > OFFER_CHECK_INTERVAL
