@@ -106,6 +106,18 @@ impl AddressPlan {
         format!("{NAME_PREFIX}{}", self.slot)
     }
 
+    /// The same for its interception.
+    #[cfg(target_os = "linux")]
+    pub(crate) fn interception_name(self) -> String {
+        format!("{}in", self.name())
+    }
+
+    /// Those of the [tables](Self::tables) that its interception has.
+    #[cfg(target_os = "linux")]
+    pub(crate) fn interception_tables(self) -> [u32; 3] {
+        [1, 2, 3].map(|offset| self.tables().start + offset)
+    }
+
     /// The routing tables: one for the device, and one at each lane's number.
     #[cfg(target_os = "linux")]
     pub(crate) fn tables(self) -> Range<u32> {

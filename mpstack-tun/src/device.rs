@@ -125,9 +125,13 @@ impl Queue {
         }
     }
 
-    /// Writes one finished IP packet to a device without offloads.
+    /// Writes one finished IP packet.
     pub fn send_packet(&self, packet: &[u8]) -> io::Result<()> {
-        (&self.file).write(packet).map(drop)
+        if !self.offloads {
+            return (&self.file).write(packet).map(drop);
+        }
+        let slices = [&[0; VIRTIO_HEADER], packet].map(IoSlice::new);
+        (&self.file).write_vectored(&slices).map(drop)
     }
 
     /// Writes a burst to a device with offloads, in one system call and without copying it.

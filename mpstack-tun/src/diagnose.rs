@@ -10,6 +10,7 @@ use crate::error::PRIVILEGE_FIX;
 use crate::finding::quoted;
 use crate::forwarding::Ruleset;
 use crate::host::abandoned_slots;
+use crate::intercept::left_behind;
 use crate::netlink::{Link, Netlink, Route, Via};
 use crate::{
     AddressPlan, Finding, Lane, LinkProblem, PathSpec, Queue, Severity, Snapshot, Uplink, Uplinks,
@@ -63,6 +64,12 @@ pub fn diagnose_tun() -> Vec<Finding> {
                     "the next start removes them",
                 ));
             }
+            let blocks = Netlink::open().and_then(|mut n| left_behind(&Snapshot::take()?, &mut n));
+            if blocks.is_ok_and(|slots| !slots.is_empty()) {
+                let detail = "a client has ended without lifting its block on what it took";
+                let fix = "start it again, or run `mpstackd unblock`";
+                findings.push(Finding::warning("block", detail, fix));
+            }
         }
         Err(error) if untested(&error) => {
             findings.push(Finding::ok("nft", "installed, untested without privilege"));
@@ -77,6 +84,20 @@ pub fn diagnose_tun() -> Vec<Finding> {
         findings.push(Finding::ok("IPv6 forwarding", detail));
     }
     findings
+}
+
+/// Checks that the firewall lets the flows of these interfaces be intercepted.
+pub fn diagnose_lans(names: &[String]) -> Vec<Finding> {
+    let (Ok(firewall), Ok(host)) = (Ruleset::read(), Snapshot::take()) else {
+        return Vec::new();
+    };
+    let device = AddressPlan::default().interception_name();
+    let lans = host.outer_links().filter(|link| names.contains(&link.name));
+    let check = |lan| {
+        let obstacles = firewall.obstacles_to_taken_flows(lan, &device).into_iter();
+        obstacles.chain(firewall.obstacle_to_lan(lan, &host))
+    };
+    lans.flat_map(check).collect()
 }
 
 /// Checks each interface that `specs` select, for the TUN carrier.

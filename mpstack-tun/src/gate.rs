@@ -6,49 +6,38 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use smoltcp::wire::{IpProtocol, Ipv4Packet, Ipv6Packet, TcpPacket};
 
-use crate::AddressPlan;
-use crate::netlink::{Conntrack, PacketLog};
-
-/// Log groups to choose from: twice as many as there can be stacks, and far from ulogd's.
-const GROUPS: Range<u16> = 0x6d70..0x6db0;
+use crate::netlink::{Conntrack, Logged, NewEntry, PacketLog};
+use crate::{AddressPlan, Ends, Protocol};
 
 /// Receives the first packets of connections that the host's firewall has let in. It never blocks.
 #[derive(Debug)]
 pub struct Gate {
     plan: AddressPlan,
-    pub(crate) group: u16,
     log: PacketLog,
     conntrack: Conntrack,
 }
 
 impl Gate {
     pub(crate) fn open(plan: AddressPlan) -> io::Result<Self> {
-        let conntrack = Conntrack::open()?;
-        for group in GROUPS {
-            match PacketLog::open(group) {
-                Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {}
-                log => {
-                    return Ok(Self {
-                        plan,
-                        group,
-                        log: log?,
-                        conntrack,
-                    });
-                }
-            }
-        }
-        Err(io::ErrorKind::ResourceBusy.into())
+        Ok(Self {
+            plan,
+            conntrack: Conntrack::open()?,
+            log: PacketLog::open()?,
+        })
+    }
+
+    pub(crate) fn group(&self) -> u16 {
+        self.log.group
     }
 
     /// Reads once, and calls `deliver` with each packet as the device would have given it.
     /// Conntrack has checked its checksum, which is to be trusted.
     pub fn receive(&mut self, mut deliver: impl FnMut(&[u8])) -> io::Result<()> {
-        self.log.receive(|prefix, packet| {
+        self.log.receive(|Logged { prefix, packet, .. }| {
             let Some(private) = prefix.parse().ok().filter(|&ip| self.plan.contains(ip)) else {
                 return;
             };
@@ -56,7 +45,18 @@ impl Gate {
             let Some((client, public)) = redirect(&mut packet, private) else {
                 return;
             };
-            match self.conntrack.translate(client, public, private) {
+            let entry = NewEntry {
+                ends: Ends {
+                    protocol: Protocol::Tcp,
+                    inner: client,
+                    outer: public,
+                },
+                translated_to: (private, public.port()).into(),
+                mark: 0,
+                label: None,
+                is_opening: false,
+            };
+            match self.conntrack.create(&entry) {
                 Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
                     tracing::debug!("cannot track a connection from {client}: {error}");
                 }

@@ -8,7 +8,7 @@
 //! - [`Host`] routes them from a TUN device ([`Queue`]) and translates their address;
 //! - [`udp`] wraps them in datagrams, which needs no privilege.
 //!
-//! Off Linux there are only the uplinks and the UDP carrier.
+//! Off Linux there are only the uplinks, the UDP carrier and the packets of other hosts' flows.
 //!
 //! Types with a file descriptor never block, and [`Readable`] waits for them. The others block
 //! briefly.
@@ -16,6 +16,7 @@
 mod addresses;
 mod error;
 mod finding;
+mod flow;
 #[doc(hidden)]
 pub mod parsers;
 mod snapshot;
@@ -24,6 +25,7 @@ mod uplinks;
 
 pub use addresses::AddressPlan;
 pub use finding::{Finding, Severity};
+pub use flow::{Captured, Ends, IcmpError, Protocol, Reassembly, Syn};
 pub use snapshot::Snapshot;
 pub use uplinks::{Lane, LinkProblem, PathSpec, Uplink, Uplinks};
 
@@ -38,6 +40,8 @@ mod gate;
 #[cfg(target_os = "linux")]
 mod host;
 #[cfg(target_os = "linux")]
+mod intercept;
+#[cfg(target_os = "linux")]
 mod netlink;
 #[cfg(target_os = "linux")]
 mod nft;
@@ -47,17 +51,19 @@ mod procfs;
 mod readable;
 #[cfg(target_os = "linux")]
 mod sys;
-#[cfg(target_os = "linux")]
-mod tap;
 
 #[cfg(target_os = "linux")]
 pub use self::{
     device::{Burst, Queue, Received},
-    diagnose::{diagnose_tun, diagnose_udp, diagnose_uplinks},
+    diagnose::{diagnose_lans, diagnose_tun, diagnose_udp, diagnose_uplinks},
     gate::Gate,
-    host::{Host, InterceptRules, Verdict},
+    host::Host,
+    intercept::{
+        Classifier, Handover, Intake, InterceptRules, Standing, Tracker, Verdict, exempt,
+        lift_blocks,
+    },
     netlink::{Monitor, QueueProbe},
     readable::Readable,
     sys::{Timer, unacknowledged_bytes, unlock_buffer_sizes},
-    tap::{Captured, IcmpError, Protocol, Tap, TapBuffer},
+    uplinks::UplinkRoute,
 };

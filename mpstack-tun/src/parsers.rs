@@ -1,9 +1,8 @@
 //! What reads foreign bytes, free of I/O, for fuzz targets. It is no stable interface.
 
+pub use crate::flow::parse_packets as captured;
 #[cfg(target_os = "linux")]
 pub use crate::netlink::parse_as_every_reply as netlink;
-#[cfg(target_os = "linux")]
-pub use crate::tap::parse_packets as captured;
 pub use crate::udp::frame::{Cause, Ends, Server};
 
 /// Reads the output of `nft -j list ruleset`, follows its rules, and returns how many chains record

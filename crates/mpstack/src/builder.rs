@@ -36,7 +36,6 @@ const MAX_ANNOUNCED: usize = mpstack_sched::MAX_PATHS;
 #[must_use]
 pub struct Builder {
     site: site::Settings,
-    offload: bool,
     workers: usize,
     options: Options,
     deny_initial_joins: bool,
@@ -51,11 +50,11 @@ impl Builder {
                 carrier: Carrier::default(),
                 paths: Vec::new(),
                 accept_only: false,
+                offload: true,
                 allow_absent_paths: false,
                 announced: Vec::new(),
                 platform: Platform::NATIVE,
             },
-            offload: true,
             workers: 1,
             options: Options::default(),
             deny_initial_joins: false,
@@ -101,8 +100,9 @@ impl Builder {
     }
 
     /// Leaves segmentation and checksums to the kernel, which is several times faster. On by default.
-    pub fn offload(self, offload: bool) -> Self {
-        Self { offload, ..self }
+    pub fn offload(mut self, offload: bool) -> Self {
+        self.site.offload = offload;
+        self
     }
 
     /// Shares the connections among this many tasks, each with its own queue of the TUN device.
@@ -203,7 +203,7 @@ impl Builder {
             site::require_interfaces(self.site.platform, &self.site.paths)?;
         }
         let (changes, wires) = match self.site.carrier {
-            Carrier::Tun => Changes::with_device(self.offload, self.workers)?,
+            Carrier::Tun => Changes::with_device(self.site.offload, self.workers)?,
             Carrier::Udp => {
                 if self.workers > 1 {
                     tracing::warn!("the UDP carrier runs one worker, not {}", self.workers);

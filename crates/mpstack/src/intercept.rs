@@ -1,62 +1,134 @@
-//! Connections taken over on their way through the host.
+//! Flows taken over on their way through a Linux host.
 
+use std::future::poll_fn;
 use std::io;
-use std::net::SocketAddr;
+use std::net::IpAddr;
+use std::ops::Deref;
+use std::sync::Arc;
 
-use socket2::SockRef;
-use tokio::net::{TcpListener, TcpStream};
+use mpstack_tun::{Ends, Finding, Handover, Intake, Readable, Standing, Tracker};
+use tokio::task::JoinSet;
 
+use crate::flows::Inside;
+use crate::platform::Platform;
 use crate::site::Chore;
-use crate::{InterceptRules, Stack};
+use crate::wire::Wire;
+use crate::worker::{Clock, Workers};
+use crate::{Flows, InterceptRules, Stack, Verdict};
 
-/// Accepts the connections that [`Stack::intercept`] redirects. Dropping it ends the redirection.
+/// The [`Flows`] that [`Stack::intercept`] takes. Dropping it gives them back to the ordinary route.
 #[derive(Debug)]
 pub struct Interceptor {
     stack: Stack,
-    socket: TcpListener,
-    port: u16,
+    flows: Flows,
+    standing: Arc<Standing>,
+    _readers: JoinSet<()>,
+}
+
+/// The host's firewall, which passes only the flows that it tracks.
+struct Firewall {
+    tracker: Tracker,
+    standing: Arc<Standing>,
+}
+
+impl Inside for Firewall {
+    fn admit(&self, flow: Ends) {
+        self.tracker.track(flow);
+    }
+
+    fn admit_inbound(&self, flow: Ends) {
+        self.tracker.track_inbound(flow);
+    }
+
+    fn admit_briefly(&self, flow: Ends, send: &mut dyn FnMut()) {
+        self.tracker.track_briefly(flow, send);
+    }
+
+    fn mtu(&self) -> usize {
+        self.standing.classifier().mtu()
+    }
 }
 
 impl Interceptor {
-    pub(crate) fn new(stack: Stack, socket: std::net::TcpListener) -> io::Result<Self> {
-        let port = socket.local_addr()?.port();
-        let socket = TcpListener::from_std(socket)
-            .inspect_err(|_| stack.assign(Chore::StopIntercepting { port }))?;
+    pub(crate) fn new(stack: Stack, intake: Intake) -> io::Result<Self> {
+        let firewall = Firewall {
+            tracker: intake.tracker,
+            standing: intake.standing.clone(),
+        };
+        let (wire, clock) = (Wire::tun(intake.device)?, Clock::of(Platform::NATIVE));
+        let flows = Flows::start(stack.clone(), wire, clock, firewall)?;
+        let mut readers = JoinSet::new();
+        for handover in intake.handovers {
+            readers.spawn(read(Readable::new(handover)?, flows.workers().clone()));
+        }
+        let (own, all) = (flows.workers().clone(), stack.site().workers.clone());
+        readers.spawn(async move { all.fail(&own.failure().await) });
         Ok(Self {
             stack,
-            socket,
-            port,
+            flows,
+            standing: intake.standing,
+            _readers: readers,
         })
     }
 
-    /// Replaces the rules, in one step. Existing connections are not affected. After an error the
-    /// old rules stand.
+    /// Replaces the rules in one step. Flows that have been answered still come here. After an
+    /// error the old rules stand.
     pub async fn set_rules(&self, rules: InterceptRules) -> io::Result<()> {
-        let (site, port) = (self.stack.site(), self.port);
-        site.run(move |site| site.firewall()?.set_intercept_rules(port, rules))
+        let site = self.stack.site();
+        site.run(move |site| site.firewall()?.set_intercept_rules(rules))
             .await
     }
 
-    /// Returns the next connection and the address that it was meant for. Cancel-safe.
-    pub async fn accept(&self) -> io::Result<(TcpStream, SocketAddr)> {
-        loop {
-            let (stream, peer) = self.socket.accept().await?;
-            let socket = SockRef::from(&stream);
-            let original = match peer.ip().to_canonical().is_ipv4() {
-                true => socket.original_dst_v4(),
-                false => socket.original_dst_v6(),
-            };
-            // It has none if it was reset while it waited to be accepted.
-            if let Some(destination) = original.ok().and_then(|address| address.as_socket()) {
-                return Ok((stream, destination));
-            }
+    /// What the rules mean for a flow now.
+    pub fn verdict(&self, flow: Ends) -> Verdict {
+        self.standing.classifier().verdict(flow)
+    }
+
+    /// Whether `ip` is this host's, or in a network that reaches the world through this host. Only
+    /// there does [`Flows::connect`] get an answer.
+    pub fn is_behind(&self, ip: IpAddr) -> bool {
+        self.standing.classifier().is_behind(ip)
+    }
+
+    /// Whether `ip` is [behind this host](Self::is_behind) or in the subnet of an uplink.
+    pub fn is_local(&self, ip: IpAddr) -> bool {
+        self.standing.classifier().is_local(ip)
+    }
+
+    /// A rule of the host's firewall that stops a LAN's flows once they are taken. That LAN keeps
+    /// the ordinary route meanwhile, unless the rules [fail closed](InterceptRules::fail_closed).
+    pub fn obstacle(&self) -> Option<Finding> {
+        self.standing.classifier().obstacle().cloned()
+    }
+
+    /// Says whether rules that fail closed go on blocking after this and its stack have ended, as
+    /// they do after `kill -9`. At first they do only if they have replaced such a block.
+    pub fn keep_block(&self, keeps: bool) {
+        self.standing.outlast_stack(keeps);
+    }
+}
+
+async fn read(mut handover: Readable<Handover>, workers: Workers) {
+    loop {
+        let deliver = |packet: &[u8]| workers.deliver(packet, 0);
+        let read = poll_fn(|cx| handover.poll_read(cx, |it| it.receive(deliver)));
+        if let Err(error) = read.await {
+            let message = format!("cannot read new flows: {error}");
+            return workers.fail(&io::Error::new(error.kind(), message));
         }
+    }
+}
+
+impl Deref for Interceptor {
+    type Target = Flows;
+
+    fn deref(&self) -> &Flows {
+        &self.flows
     }
 }
 
 impl Drop for Interceptor {
     fn drop(&mut self) {
-        self.stack
-            .assign(Chore::StopIntercepting { port: self.port });
+        self.stack.assign(Chore::StopIntercepting);
     }
 }

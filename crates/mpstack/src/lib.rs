@@ -35,11 +35,10 @@
 mod adapters;
 mod budget;
 mod builder;
-#[cfg(target_os = "linux")]
-mod capture;
 mod carrier;
 pub mod datagram;
 mod event;
+mod flows;
 #[cfg(target_os = "linux")]
 pub mod host;
 #[cfg(target_os = "linux")]
@@ -64,10 +63,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use adapters::HttpConnector;
 pub use builder::Builder;
 pub use bytes::Bytes;
-#[cfg(target_os = "linux")]
-pub use capture::Capture;
 pub use carrier::Carrier;
 pub use event::Event;
+pub use flows::{Device, Flows, Incoming};
 #[cfg(target_os = "linux")]
 pub use intercept::Interceptor;
 pub use listener::Listener;
@@ -80,8 +78,9 @@ pub use mpstack_core::{
 pub use mpstack_sched as sched;
 pub use mpstack_sched::{SchedulerFactory, SchedulerKind};
 pub use mpstack_tun::PathSpec;
+pub use mpstack_tun::{Captured, Ends, IcmpError, Protocol};
 #[cfg(target_os = "linux")]
-pub use mpstack_tun::{Captured, IcmpError, InterceptRules, Protocol, Verdict};
+pub use mpstack_tun::{InterceptRules, Verdict};
 pub use options::Options;
 pub use stack::Stack;
 pub use status::{UplinkState, UplinkStatus};

@@ -15,10 +15,13 @@ use socket2::Type;
 use tokio::net::{TcpSocket, TcpStream, ToSocketAddrs, UdpSocket, lookup_host};
 use tokio::sync::mpsc;
 
+use crate::flows::{Device, Flows, Mtu};
 use crate::site::{Chore, SharedSite, Site};
+use crate::wire::{DeviceWire, Wire};
+use crate::worker::Clock;
 use crate::{Builder, Listener, Options, Stream, UplinkStatus, UplinkWatch, canonical, lock};
 #[cfg(target_os = "linux")]
-use crate::{Capture, InterceptRules, Interceptor, Verdict};
+use crate::{InterceptRules, Interceptor};
 
 /// A Multipath TCP stack. It does for its streams and listeners what the kernel does for sockets.
 ///
@@ -139,23 +142,8 @@ impl Stack {
         result
     }
 
-    /// Takes over the TCP connections that arrive on `interface` on their way through this host,
-    /// for a transparent proxy. Needs `CAP_NET_ADMIN` and `nft` on either carrier.
-    ///
-    /// Connections to this host, to its local networks and to `bypass` are left alone. Each of
-    /// those is an address and the length of its prefix.
-    #[cfg(target_os = "linux")]
-    pub async fn intercept(
-        &self,
-        interface: &str,
-        bypass: &[(std::net::IpAddr, u8)],
-    ) -> io::Result<Interceptor> {
-        let leave = |rules: InterceptRules, &network| rules.destination(network, Verdict::Leave);
-        let rules = InterceptRules::new().interface(interface);
-        self.intercept_with(bypass.iter().fold(rules, leave)).await
-    }
-
-    /// Like [`intercept`](Self::intercept), by rules that [can change](Interceptor::set_rules).
+    /// Takes over the TCP, UDP and ping that `rules` pick, once the host's firewall has let them
+    /// out. Needs `CAP_NET_ADMIN`, `nft`, a TUN device and Linux 5.9 on either carrier.
     ///
     /// ```no_run
     /// use mpstack::{InterceptRules, Verdict};
@@ -163,30 +151,28 @@ impl Stack {
     /// # async fn start(stack: mpstack::Stack) -> std::io::Result<()> {
     /// let rules = InterceptRules::new()
     ///     .interface("lan0")
-    ///     .destination(([192, 168, 0, 0].into(), 16), Verdict::Leave)
-    ///     .destination((std::net::Ipv6Addr::UNSPECIFIED.into(), 0), Verdict::Refuse);
-    /// let (stream, destination) = stack.intercept_with(rules).await?.accept().await?;
+    ///     .destination(([192, 168, 0, 0].into(), 16), Verdict::Leave);
+    /// let interceptor = stack.intercept(rules).await?;
+    /// let incoming = interceptor.accept().await?;
+    /// let far = stack.connect(incoming.ends().outer).await?;
+    /// let near = incoming.accept().await?;
     /// # Ok(()) }
     /// ```
+    ///
+    /// # Errors
+    ///
+    /// `AlreadyExists` if the stack has an interceptor.
     #[cfg(target_os = "linux")]
-    #[doc(hidden)]
-    pub async fn intercept_with(&self, rules: InterceptRules) -> io::Result<Interceptor> {
+    pub async fn intercept(&self, rules: InterceptRules) -> io::Result<Interceptor> {
         rules.validate()?;
         let stack = self.clone();
-        let intercept =
-            move |site: &mut Site| Interceptor::new(stack, site.firewall()?.intercept_with(rules)?);
-        self.0.site.run(intercept).await
+        self.0.site.run(|site| site.intercept(stack, rules)).await
     }
 
-    /// Takes over the UDP and ping that `rules` take, as [`intercept_with`](Self::intercept_with)
-    /// does for TCP. Answers to flows that began outside are left alone. A stack can have eight
-    /// captures. Needs `CAP_NET_ADMIN`, `nft`, a TUN device and Linux 5.9 on either carrier.
-    #[cfg(target_os = "linux")]
-    pub async fn capture(&self, rules: InterceptRules) -> io::Result<Capture> {
-        rules.validate()?;
-        let stack = self.clone();
-        let capture = move |site: &mut Site| Capture::new(stack, site.firewall()?.capture(rules)?);
-        self.0.site.run(capture).await
+    /// Ends the flows that arrive on a `device` of yours, whose packets have up to `mtu` bytes.
+    pub fn flows(&self, device: impl Device, mtu: u16) -> io::Result<Flows> {
+        let wire = Wire::Device(DeviceWire::new(device));
+        Flows::start(self.clone(), wire, Clock::of_runtime(), Mtu(mtu))
     }
 
     /// Connects a UDP socket of the kernel to `remote` through the [uplink](UplinkStatus::name)
@@ -210,6 +196,13 @@ impl Stack {
         TcpSocket::from_std_stream(socket.into())
             .connect(remote)
             .await
+    }
+
+    /// The uplinks that those two can use for `remote`.
+    #[cfg(target_os = "linux")]
+    #[doc(hidden)]
+    pub fn routes_to(&self, remote: std::net::IpAddr) -> Vec<crate::host::UplinkRoute> {
+        crate::host::UplinkRoute::all(&self.0.site.view().lanes, remote)
     }
 
     /// The options that [`connect`](Self::connect) and [`listen`](Self::listen) use.

@@ -101,6 +101,8 @@ enum Command {
         #[arg(long, value_name = "FILE", conflicts_with_all = ["carrier", "path"])]
         config: Option<PathBuf>,
     },
+    /// Lift the block that a killed client has left on its LAN or host (see --when-down)
+    Unblock,
     /// Write the man pages or a shell's completions
     #[command(subcommand)]
     Generate(Generated),
@@ -291,6 +293,7 @@ impl Command {
                 };
                 print(&report).and(verdict)
             }
+            Self::Unblock => mpstack::host::lift_blocks().context("cannot lift the block"),
             Self::Generate(Generated::Man { folder }) => {
                 clap_mangen::generate_to(Self::command(), &folder)
                     .with_context(|| format!("cannot write to {}", folder.display()))

@@ -11,6 +11,7 @@ use crate::{
     datagrams::Meter,
     fair::{Gate, Owner, Quota, Share},
     log::{self, warn_throttled},
+    net::Links,
     tally::Tally,
     tunnel::SPARE_CHANNELS,
 };
@@ -29,6 +30,8 @@ pub struct Shared {
     /// Those that are relayed.
     pub connections: Quota,
     pub lookups: Gate,
+    /// For flows outside the tunnel.
+    pub links: Links,
     settings: watch::Sender<Common>,
     draining: SetOnce<()>,
 }
@@ -36,6 +39,7 @@ pub struct Shared {
 impl Shared {
     pub fn new(stack: Stack, settings: &Common) -> Arc<Self> {
         let shared = Arc::new(Self {
+            links: Links::new(stack.clone()),
             stack,
             tally: Arc::default(),
             datagrams: Arc::default(),

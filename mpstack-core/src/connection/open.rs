@@ -346,8 +346,11 @@ impl Connection {
             }
             Role::Server { listener } => {
                 host.counters.connections_accepted += 1;
-                self.released = false;
-                self.notify(host, Event::Accepted { listener });
+                // The application already holds one that it has accepted by its SYN.
+                match std::mem::take(&mut self.released) {
+                    true => self.notify(host, Event::Accepted { listener }),
+                    false => self.notify(host, Event::Connected),
+                }
             }
         }
         self.make_ready(now, host, id);

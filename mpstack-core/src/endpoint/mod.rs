@@ -5,6 +5,7 @@ mod connections;
 mod cookies;
 mod demux;
 mod peer_gone;
+mod proxy;
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;

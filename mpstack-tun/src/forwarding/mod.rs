@@ -5,6 +5,7 @@
 //! such as its port, is taken not to match.
 
 mod legacy;
+mod managers;
 mod nftables;
 #[cfg(test)]
 mod tests;
@@ -15,9 +16,10 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use wildmatch::WildMatch;
 
-use crate::Finding;
 use crate::addresses::{Family, NAME_PREFIX};
 use crate::finding::quoted;
+use crate::netlink::Link;
+use crate::{Finding, Snapshot};
 
 /// The kernel's own limit on nested jumps (`NFT_JUMP_STACK_SIZE`).
 const MAX_DEPTH: usize = 16;
@@ -142,23 +144,55 @@ impl Ruleset {
         self.first_stops(&cases[..2 + usize::from(opens)])
     }
 
-    /// What stops untracked UDP between a host with `address` on `lan` and a capture's `device`.
-    pub(crate) fn obstacles_to_capture(
-        &self,
-        address: IpAddr,
-        lan: &str,
-        device: &str,
-    ) -> Vec<Finding> {
-        let packet = |is_outbound| Packet {
-            address,
-            near: lan,
-            far: device,
-            is_outbound,
-            protocol: ["udp", "17"],
-            state: "untracked",
-        };
-        let what = "a LAN's datagrams from being captured, so they take the ordinary route";
-        self.first_stops(&[(packet(true), what), (packet(false), what)])
+    /// What stops the flows that an interception's `device` has taken from `lan`.
+    pub(crate) fn obstacles_to_taken_flows(&self, lan: &Link, device: &str) -> Vec<Finding> {
+        let what = format!(
+            "the flows of {:?} from passing once they are taken",
+            lan.name
+        );
+        let mut cases = Vec::new();
+        for address in lan.addresses.iter().map(IpNet::addr) {
+            for protocol in [["tcp", "6"], ["udp", "17"]] {
+                cases.extend([true, false].map(|is_outbound| {
+                    let packet = Packet {
+                        address,
+                        near: &lan.name,
+                        far: device,
+                        is_outbound,
+                        protocol,
+                        state: "established",
+                    };
+                    (packet, &*what)
+                }));
+            }
+        }
+        self.first_stops(&cases)
+    }
+
+    /// Warns if the host would let no new connection from `lan` out by any of its uplinks.
+    pub(crate) fn obstacle_to_lan(&self, lan: &Link, host: &Snapshot) -> Option<Finding> {
+        let what = format!(
+            "new flows from {:?} from the uplinks, and so from the tunnel",
+            lan.name
+        );
+        let uplinks = host.outer_links().filter(|it| host.has_default_route(it));
+        let mut found = None;
+        for uplink in uplinks {
+            for address in lan.addresses.iter().map(IpNet::addr) {
+                let packet = Packet {
+                    address,
+                    near: &lan.name,
+                    far: &uplink.name,
+                    is_outbound: true,
+                    protocol: ["tcp", "6"],
+                    state: "new",
+                };
+                let stop = self.first_stops(&[(packet, &what)]).into_iter().next()?;
+                found = found.or(Some(stop));
+            }
+        }
+        let fix = "unless that is meant, let the LAN out as for any router";
+        found.map(|stop| Finding::warning(&stop.subject, stop.detail, fix))
     }
 
     /// For each hooked chain, the first of the packets that it stops, with what that means.
@@ -171,7 +205,7 @@ impl Ruleset {
             Some(Finding::warning(
                 "forwarding",
                 format!("{rule} keeps {what}"),
-                chain.fix(),
+                managers::fix(chain).unwrap_or_else(|| chain.fix()),
             ))
         };
         let hooked = self.0.iter().filter(|chain| chain.is_hooked);

@@ -3,24 +3,23 @@
 use std::collections::BTreeSet;
 use std::io;
 
-use super::firewall;
 use super::locks::Lock;
-use super::routing::Routing;
+use super::routing::{Part, Routing};
 use super::sysctls::{self, Original};
 use crate::addresses::{NAME_PREFIX, SLOTS, slot_of_table};
 use crate::netlink::{Conntrack, Netlink};
 use crate::nft::{self, Chain};
 use crate::{AddressPlan, Snapshot};
 
-/// Undoes everything of `slot`, and goes on after a step that fails. Needs the set-up lock.
+/// Undoes everything of `slot` but its interception, and goes on after a step that fails. Needs the set-up lock.
 pub(super) fn remove(slot: u8, record: &[Original], netlink: &mut Netlink) -> io::Result<()> {
-    let routing = Routing::default().install(AddressPlan { slot }, netlink);
+    let routing = Routing::default().install(AddressPlan { slot }, Part::Stack, netlink);
     let others = record_of(&nft::chains().unwrap_or_default(), |other| other != slot);
     // The table goes last: it holds the record, and keeps the host from routing until then.
     let sysctls = Snapshot::take().and_then(|host| sysctls::restore(record, &others, &host));
     routing
         .and(sysctls)
-        .and(nft::apply(&firewall::removal(AddressPlan { slot })))
+        .and(nft::remove(&AddressPlan { slot }.name()))
 }
 
 /// Cleans up after stacks that ended without doing so, and returns their slots. Needs the set-up lock.
@@ -40,7 +39,8 @@ pub(super) fn forget_translations(slots: &[u8]) {
         return;
     }
     let is_dead = |ip| slots.iter().any(|&slot| AddressPlan { slot }.contains(ip));
-    if let Err(error) = Conntrack::open().and_then(|mut table| table.forget(is_dead)) {
+    let forget = |mut table: Conntrack| table.forget(|entry| entry.ends.into_iter().any(is_dead));
+    if let Err(error) = Conntrack::open().and_then(forget) {
         tracing::debug!("cannot remove old conntrack entries: {error}");
     }
 }
@@ -74,18 +74,20 @@ impl Neighbours {
 
 /// The slots that have a table, route or rule but no running stack.
 pub(crate) fn abandoned_slots(chains: &[Chain], netlink: &mut Netlink) -> io::Result<Vec<u8>> {
+    let stack_of =
+        |table| slot_of_table(table).filter(|&slot| Part::Stack.has(AddressPlan { slot }, table));
     let mut slots: BTreeSet<u8> = chains.iter().filter_map(owner).collect();
     slots.extend(
         netlink
             .rules()?
             .iter()
-            .filter_map(|rule| slot_of_table(rule.table)),
+            .filter_map(|rule| stack_of(rule.table)),
     );
     slots.extend(
         netlink
             .routes()?
             .iter()
-            .filter_map(|route| slot_of_table(route.table)),
+            .filter_map(|route| stack_of(route.table)),
     );
     Ok(slots
         .into_iter()

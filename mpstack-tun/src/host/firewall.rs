@@ -2,22 +2,13 @@
 //!
 //! Interfaces appear in it only by index, so no name can be taken for nft syntax.
 
-use super::sysctls::{self, Kind};
-use super::{Exposure, Host, Interception};
+use super::sysctls::{self, Kind, Original};
+use super::{Exposure, Host};
+use crate::Snapshot;
 use crate::addresses::{Family, NAME_PREFIX};
-use crate::{AddressPlan, Snapshot};
+use crate::nft::{LAST_PRIORITY, Table, indices};
 
-/// After every chain that a firewall is likely to have, and before conntrack confirms the packet.
-const LAST_PRIORITY: i32 = i32::MAX - 1000;
-
-/// A script that removes the slot's table, whether or not it exists.
-pub(super) fn removal(plan: AddressPlan) -> String {
-    let table = plan.name();
-    format!("add table inet {table}\ndelete table inet {table}\n")
-}
-
-/// A script that replaces the table in one transaction.
-pub(super) fn script(host: &Host, snapshot: &Snapshot) -> String {
+pub(super) fn table(host: &Host, snapshot: &Snapshot) -> Table {
     let mut table = Chains::default();
     if host.device.is_some() {
         table.guard_lanes(host);
@@ -26,16 +17,15 @@ pub(super) fn script(host: &Host, snapshot: &Snapshot) -> String {
             .iter()
             .for_each(|exposure| table.expose(host, exposure));
     }
-    table.guard_host(host, snapshot);
-    for Interception { port, .. } in &host.interceptions {
-        let rule = format!("tcp dport {port} ct direction original ct status & dnat == 0 drop");
-        table.input.push(rule);
-    }
+    // An interception needs a LAN's new flows to pass the forward hook, and guards it afterwards.
+    let lans = (host.interception.iter()).flat_map(|it| it.rules.lans(snapshot));
+    (table.forward).extend(indices(lans).map(|lans| format!("iif {lans} accept")));
+    let guards = unforwarded(host, snapshot).into_iter();
+    table.forward.extend(guards.map(|test| test + " drop"));
 
-    let mut script = removal(host.plan);
-    script += &format!("table inet {} {{\n", host.plan.name());
+    let mut written = Table::new(host.plan.name());
     let mut chain = |name: &str, hook: &str, rules: &[String]| {
-        script += &format!("chain {name} {{\n{hook}\n{}\n}}\n", rules.join("\n"));
+        written.hook(name, hook, rules.iter().cloned());
     };
     let stacks = format!("\"{NAME_PREFIX}*\"");
     // A neighbour must not reach a port that listens on loopback.
@@ -76,16 +66,24 @@ pub(super) fn script(host: &Host, snapshot: &Snapshot) -> String {
     host.record
         .iter()
         .for_each(|original| chain(&original.chain_name(), "", &[]));
-    for interception in &host.interceptions {
-        script += &interception.script(snapshot);
-    }
-    for capture in &host.captures {
-        let device = capture.device();
-        script += &capture.script(snapshot, |lan| {
-            host.obstacles.to_capture(lan, &device).is_empty()
-        });
-    }
-    script + "}\n"
+    written
+}
+
+/// Tests for the packets to drop: where forwarding is on only for our sake, all but ours.
+pub(super) fn unforwarded(host: &Host, snapshot: &Snapshot) -> Vec<String> {
+    let stacks = format!("\"{NAME_PREFIX}*\"");
+    let test = |original: &Original| {
+        let link = original.setting.link;
+        let (family, source) = match original.setting.kind {
+            Kind::Ipv4Forwarding => (Family::V4, format!("iif {link}")),
+            Kind::Ipv6ForceForwarding => (Family::V6, format!("iif {link}")),
+            Kind::Ipv6AllForwarding => (Family::V6, format!("iifname != {stacks}")),
+            _ => return None,
+        };
+        (!sysctls::became_router(&host.record, family, snapshot))
+            .then(|| format!("{} {source} oifname != {stacks}", protocol(family)))
+    };
+    host.record.iter().filter_map(test).collect()
 }
 
 #[derive(Default)]
@@ -149,25 +147,6 @@ impl Chains {
             format!("oifname {device} ct status dnat accept"),
             format!("oifname {device} drop"),
         ]);
-    }
-
-    /// Where forwarding is on only for our sake, nothing else may be forwarded.
-    fn guard_host(&mut self, host: &Host, snapshot: &Snapshot) {
-        let stacks = format!("\"{NAME_PREFIX}*\"");
-        for original in &host.record {
-            let link = original.setting.link;
-            let (family, source) = match original.setting.kind {
-                Kind::Ipv4Forwarding => (Family::V4, format!("iif {link}")),
-                Kind::Ipv6ForceForwarding => (Family::V6, format!("iif {link}")),
-                Kind::Ipv6AllForwarding => (Family::V6, format!("iifname != {stacks}")),
-                _ => continue,
-            };
-            if !sysctls::became_router(&host.record, family, snapshot) {
-                let family = protocol(family);
-                self.forward
-                    .push(format!("{family} {source} oifname != {stacks} drop"));
-            }
-        }
     }
 
     fn expose(&mut self, host: &Host, exposure: &Exposure) {

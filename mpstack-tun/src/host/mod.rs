@@ -3,15 +3,12 @@
 //! [`Host`] holds what is wanted, and [`Host::update`] brings the kernel into line with it. The
 //! same step serves at the start, after a link changes and after somebody flushes our rules.
 
-mod capture;
 mod cleanup;
 mod firewall;
-mod interception;
 mod locks;
 mod obstacles;
 mod ports;
 mod routing;
-mod rules;
 pub(crate) mod sysctls;
 
 use std::collections::{BTreeSet, HashSet};
@@ -20,21 +17,19 @@ use std::net::IpAddr;
 
 use crate::addresses::{Family, MAX_MTU, SLOTS};
 use crate::error::Context;
+use crate::intercept::Interception;
 use crate::netlink::Netlink;
-use crate::{AddressPlan, Finding, Lane, Queue, Snapshot, nft, procfs};
-use capture::Capture;
+use crate::{AddressPlan, Finding, Lane, Queue, Snapshot, lift_blocks, nft, procfs};
 use cleanup::Neighbours;
 pub(crate) use cleanup::abandoned_slots;
-use interception::Interception;
 use locks::Lock;
 use obstacles::Obstacles;
 use ports::Exposure;
-use routing::Routing;
-pub use rules::{InterceptRules, Verdict};
+pub(crate) use routing::{Part, Precedence, Routing};
 use sysctls::{Original, Setting};
 
 /// Packets that may wait for the stack. The default of 500 overflows within one window.
-const DEVICE_QUEUE_LENGTH: u32 = 10_000;
+pub(crate) const DEVICE_QUEUE_LENGTH: u32 = 10_000;
 
 /// A stack's device, routes, rules, sysctls and firewall table. Dropping it removes them.
 ///
@@ -53,12 +48,11 @@ pub struct Host {
     /// The links that have had a lane. It outlasts a flap, so that the table need not change.
     uplinks: BTreeSet<u32>,
     exposures: Vec<Exposure>,
-    interceptions: Vec<Interception>,
-    captures: Vec<Capture>,
+    interception: Option<Interception>,
     /// The sysctls that we have looked at, and the original values of those to restore.
     examined: HashSet<Setting>,
     record: Vec<Original>,
-    installed_script: String,
+    table: nft::Installed,
     /// The log group of the gate, once that is open.
     gate: Option<u16>,
     obstacles: Obstacles,
@@ -94,11 +88,10 @@ impl Host {
                 lanes: Vec::new(),
                 uplinks: BTreeSet::new(),
                 exposures: Vec::new(),
-                interceptions: Vec::new(),
-                captures: Vec::new(),
+                interception: None,
                 examined: HashSet::new(),
                 record: Vec::new(),
-                installed_script: String::new(),
+                table: nft::Installed::default(),
                 gate: None,
                 obstacles: Obstacles::default(),
             });
@@ -153,26 +146,26 @@ impl Host {
         installed
     }
 
-    /// Whether somebody has deleted the device, which cannot be repaired.
+    /// Whether somebody has deleted a device, which cannot be repaired.
     pub fn lost_device(&self, snapshot: &Snapshot) -> bool {
-        self.device.is_some() && snapshot.link_named(&self.plan.name()).is_none()
+        let is_gone = |name: String| snapshot.link_named(&name).is_none();
+        (self.device.is_some() && is_gone(self.plan.name()))
+            || (self.interception.is_some() && is_gone(self.plan.interception_name()))
     }
 
-    /// Makes the next [`update`](Self::update) put our firewall table back if it has gone.
-    pub fn check_firewall(&mut self) -> io::Result<()> {
-        if !nft::chains()?
-            .iter()
-            .any(|chain| cleanup::owner(chain) == Some(self.plan.slot))
-        {
-            tracing::warn!("our firewall table was deleted; putting it back");
-            self.installed_script.clear();
-        }
-        Ok(())
+    /// Puts our firewall tables back if somebody has changed them, and returns whether they had.
+    pub fn repair_firewall(&mut self) -> io::Result<bool> {
+        let Some(interception) = &mut self.interception else {
+            return self.table.repair();
+        };
+        let was_changed = interception.table.repair()? | self.table.repair()?;
+        // A saved ruleset may hold the table of a run that had another slot.
+        lift_blocks().map(|()| was_changed)
     }
 
     /// Reads the other tables' rules again, for the next [`update`](Self::update) to judge.
     pub fn review_firewall(&mut self) {
-        if self.device.is_some() || !self.captures.is_empty() {
+        if self.device.is_some() || self.interception.is_some() {
             self.obstacles.read_firewall();
         }
     }
@@ -193,9 +186,11 @@ impl Host {
         let leftovers =
             nft::chains().and_then(|c| cleanup::remove_leftovers(&c, &mut self.netlink));
         let removed = cleanup::remove(self.plan.slot, &self.record, &mut self.netlink);
+        let interception = self.interception.take();
+        let closed = interception.map_or(Ok(()), |it| it.close(&mut self.netlink));
         let others = leftovers.as_deref().unwrap_or_default();
         cleanup::forget_translations(&[others, &[self.plan.slot]].concat());
-        removed.and(leftovers.map(drop))
+        removed.and(closed).and(leftovers.map(drop))
     }
 
     fn install(&mut self, snapshot: &Snapshot) -> io::Result<()> {
@@ -204,12 +199,14 @@ impl Host {
         }
         let needed = self.needed_settings(snapshot);
         let _setup = self.record_originals(&needed, snapshot)?;
-        // The table comes first: it holds the record, and keeps the host from becoming a router.
-        let script = firewall::script(self, snapshot);
-        if script != self.installed_script {
-            nft::apply(&script)?;
-            self.installed_script = script;
+        // The tables come first: they hold the record, and keep the host from becoming a router.
+        let (unforwarded, mut found) = (firewall::unforwarded(self, snapshot), Vec::new());
+        if let Some(interception) = &mut self.interception {
+            let (firewall, netlink) = (&self.obstacles.firewall, &mut self.netlink);
+            let findings = interception.install(snapshot, firewall, &unforwarded, netlink)?;
+            found.extend(findings.into_iter().map(|finding| (None, finding)));
         }
+        self.table.update(firewall::table(self, snapshot))?;
         for setting in needed {
             if self
                 .record
@@ -220,15 +217,6 @@ impl Host {
             }
         }
         let mut routing = Routing::default();
-        for capture in &self.captures {
-            if let Some(device) = snapshot
-                .link_named(&capture.device())
-                .filter(|link| link.up)
-            {
-                enable_forwarding(&device.name)?;
-                routing.add_capture(capture, device);
-            }
-        }
         let name = self.plan.name();
         let device = snapshot.link_named(&name);
         if let Some(families) = self.device {
@@ -242,23 +230,19 @@ impl Host {
             self.set_up_device(device.up)?;
             routing.add_stack(self.plan, device.index, families, &self.lanes);
         }
-        routing.install(self.plan, &mut self.netlink)?;
+        routing.install(self.plan, Part::Stack, &mut self.netlink)?;
 
-        let mut found = Vec::new();
         if let Some(device) = device {
-            found = self
-                .obstacles
-                .to_lanes(&self.lanes, device, snapshot, &mut self.netlink);
+            let netlink = &mut self.netlink;
+            found.extend(
+                self.obstacles
+                    .to_lanes(&self.lanes, device, snapshot, netlink),
+            );
             found.extend(self.obstacles.to_listeners(
                 &self.reachable_addresses(),
                 device,
                 snapshot,
             ));
-        }
-        for capture in &self.captures {
-            let lans = capture.rules.links(snapshot);
-            let findings = lans.flat_map(|lan| self.obstacles.to_capture(lan, &capture.device()));
-            found.extend(findings.map(|finding| (None, finding)));
         }
         self.obstacles.note(found);
         Ok(())
@@ -273,7 +257,7 @@ impl Host {
         reachable.flat_map(|e| self.private_addresses(e)).collect()
     }
 
-    /// Forwarding is needed on each uplink, and wherever a listener's clients or captured datagrams
+    /// Forwarding is needed on each uplink, and wherever a listener's clients or intercepted flows
     /// may come from.
     fn needed_settings(&self, snapshot: &Snapshot) -> Vec<Setting> {
         let mut links: Vec<_> = self
@@ -287,15 +271,15 @@ impl Host {
             .map(Family::of)
             .collect();
         for link in snapshot.outer_links() {
-            let mut captured = self.captures.iter().flat_map(|c| c.rules.links(snapshot));
-            let is_captured = captured.any(|lan| lan.index == link.index);
+            let mut inputs = self.interception.iter().flat_map(|it| it.inputs(snapshot));
+            let is_input = inputs.any(|input| input.index == link.index);
             let addressed = link
                 .addresses
                 .iter()
                 .map(|address| Family::of(address.addr()));
             links.extend(
                 addressed
-                    .filter(|f| is_captured || families.contains(f))
+                    .filter(|f| is_input || families.contains(f))
                     .map(|f| (f, link.index)),
             );
         }
@@ -343,14 +327,14 @@ impl Host {
 
 /// For our own devices, whose settings vanish with them and need no record. Turning `ip_forward` off
 /// clears them on every interface, so each update sets them again.
-fn enable_forwarding(device: &str) -> io::Result<()> {
+pub(crate) fn enable_forwarding(device: &str) -> io::Result<()> {
     procfs::write(&procfs::path(Family::V4, device, "forwarding"), 1)?;
     let forced = procfs::path(Family::V6, device, "force_forwarding");
     procfs::read(&forced).map_or(Ok(()), |_| procfs::write(&forced, 1))
 }
 
 /// Returns whether the kernel has IPv6. Without a link-local address the device solicits no routers.
-fn enable_ipv6(device: &str) -> bool {
+pub(crate) fn enable_ipv6(device: &str) -> bool {
     let set = |setting, value| procfs::write(&procfs::path(Family::V6, device, setting), value);
     set("addr_gen_mode", 1)
         .and_then(|()| set("disable_ipv6", 0))

@@ -8,7 +8,7 @@ use crate::{Finding, Lane, Snapshot};
 
 #[derive(Debug, Default)]
 pub(super) struct Obstacles {
-    firewall: Ruleset,
+    pub firewall: Ruleset,
     found: Vec<Found>,
 }
 
@@ -81,16 +81,6 @@ impl Obstacles {
                 .flat_map(|&ip| self.firewall.obstacles(ip, &device.name, &link.name, false))
         });
         findings.map(|finding| (None, finding)).collect()
-    }
-
-    pub(super) fn to_capture(&self, lan: &Link, device: &str) -> Vec<Finding> {
-        let addresses = lan.addresses.iter();
-        addresses
-            .flat_map(|net| {
-                self.firewall
-                    .obstacles_to_capture(net.addr(), &lan.name, device)
-            })
-            .collect()
     }
 }
 

@@ -1,15 +1,15 @@
 //! The traffic of the host that we take: for a listener, or for a transparent proxy.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::net::{IpAddr, SocketAddr};
 
-use ipnet::IpNet;
 use socket2::{Domain, SockFilter, Socket, Type};
 
-use super::{Capture, Host, InterceptRules, Interception, Verdict};
+use super::Host;
 use crate::addresses::Family;
 use crate::error::{Context, bind_failed};
-use crate::{Gate, Snapshot, Tap};
+use crate::intercept::Interception;
+use crate::{Gate, Intake, InterceptRules, Snapshot, lift_blocks};
 
 /// A port that is translated to one of the stack's private addresses.
 #[derive(Debug)]
@@ -25,7 +25,7 @@ impl Host {
     /// bypass. From here on a connection starts only through the gate, so it must be read.
     pub fn open_gate(&mut self) -> io::Result<Gate> {
         let gate = Gate::open(self.plan).doing("use nfnetlink_log and nf_conntrack_netlink")?;
-        self.gate = Some(gate.group);
+        self.gate = Some(gate.group());
         self.reinstall().inspect_err(|_| self.gate = None)?;
         Ok(gate)
     }
@@ -82,95 +82,44 @@ impl Host {
         self.reinstall()
     }
 
-    /// Redirects TCP that arrives on `interface` to a new non-blocking socket, unless it is for
-    /// this host, for a subnet of an interface without a default route, or for `bypass`.
-    pub fn intercept(&mut self, interface: &str, bypass: &[IpNet]) -> io::Result<TcpListener> {
-        let leave = |rules: InterceptRules, network: &IpNet| {
-            rules.destination((network.addr(), network.prefix_len()), Verdict::Leave)
-        };
-        let rules = InterceptRules::new().interface(interface);
-        self.intercept_with(bypass.iter().fold(rules, leave))
-    }
-
-    /// Redirects the TCP that `rules` take to a new non-blocking socket.
-    pub fn intercept_with(&mut self, rules: InterceptRules) -> io::Result<TcpListener> {
-        rules.check(&InterceptRules::new(), &Snapshot::take()?)?;
-        let any = |family: Family| bind(SocketAddr::new(family.unspecified(), 0));
-        let open = || {
-            let bound = any(Family::V6).or_else(|_| any(Family::V4));
-            let (socket, address) = bound.doing("open the transparent port")?;
-            io::Result::Ok((socket, address.port()))
-        };
-        let ((socket, port), (closed, closed_port)) = (open()?, open()?);
-        socket.set_nonblocking(true)?;
-        // Otherwise another program could share the port, and listen on it.
-        closed.set_reuse_address(false)?;
-        self.interceptions.push(Interception {
-            rules,
-            port,
-            closed_port,
-            _closed: closed,
-        });
-        if let Err(error) = self.reinstall().and_then(|()| socket.listen(4096)) {
-            self.stop_intercepting(port).ok();
-            return Err(error);
+    /// Leads the flows that `rules` take to a new device. A stack has one interception at most.
+    pub fn intercept(&mut self, rules: InterceptRules, offloads: bool) -> io::Result<Intake> {
+        if self.interception.is_some() {
+            let message = "this stack already has an interceptor; change its rules instead";
+            return Err(io::Error::new(io::ErrorKind::AlreadyExists, message));
         }
-        Ok(socket.into())
-    }
-
-    /// Replaces the rules of the interception whose socket has `port`, in one transaction.
-    /// Existing connections are not affected. After an error the old rules stand.
-    pub fn set_intercept_rules(&mut self, port: u16, rules: InterceptRules) -> io::Result<()> {
-        let index = self.interceptions.iter().position(|old| old.port == port);
-        let index = index.ok_or(io::ErrorKind::NotFound)?;
-        self.replace_rules(rules, |host| &mut host.interceptions[index].rules)
-    }
-
-    /// Undoes the [`intercept`](Self::intercept) whose socket has `port`.
-    pub fn stop_intercepting(&mut self, port: u16) -> io::Result<()> {
-        self.interceptions
-            .retain(|interception| interception.port != port);
-        self.reinstall()
-    }
-
-    /// Routes the UDP and ping that `rules` take to a new device.
-    pub fn capture(&mut self, rules: InterceptRules) -> io::Result<Tap> {
-        let (capture, tap) = Capture::open(self.plan, rules, &self.captures, &mut self.netlink)?;
-        self.captures.push(capture);
+        let (opened, intake) = Interception::open(self.plan, rules, offloads, &mut self.netlink)?;
+        self.interception = Some(opened);
         self.review_firewall();
-        if let Err(error) = self.reinstall() {
-            self.stop_capturing(tap.number()).ok();
+        if let Err(error) = self.reinstall().and_then(|()| lift_blocks()) {
+            self.stop_intercepting().ok();
             return Err(error);
         }
-        Ok(tap)
+        Ok(intake)
     }
 
-    /// Replaces the rules of the capture with that [number](Tap::number), in one transaction. After
-    /// an error the old rules stand.
-    pub fn set_capture_rules(&mut self, number: u8, rules: InterceptRules) -> io::Result<()> {
-        let index = self.captures.iter().position(|old| old.number == number);
-        let index = index.ok_or(io::ErrorKind::NotFound)?;
-        self.replace_rules(rules, |host| &mut host.captures[index].rules)
-    }
-
-    /// Undoes the [`capture`](Self::capture) with that [number](Tap::number).
-    pub fn stop_capturing(&mut self, number: u8) -> io::Result<()> {
-        self.captures.retain(|capture| capture.number != number);
-        self.reinstall()
-    }
-
-    fn replace_rules(
-        &mut self,
-        rules: InterceptRules,
-        place: impl Fn(&mut Self) -> &mut InterceptRules,
-    ) -> io::Result<()> {
+    /// Replaces the interception's rules in one transaction. After an error the old rules stand.
+    pub fn set_intercept_rules(&mut self, rules: InterceptRules) -> io::Result<()> {
         let snapshot = Snapshot::take()?;
-        rules.check(place(self), &snapshot)?;
-        let before = std::mem::replace(place(self), rules);
+        let interception = self.interception.as_mut().ok_or(io::ErrorKind::NotFound)?;
+        rules.check(&interception.rules, &snapshot)?;
+        let before = std::mem::replace(&mut interception.rules, rules);
         self.install(&snapshot).inspect_err(|_| {
-            *place(self) = before;
+            if let Some(interception) = &mut self.interception {
+                interception.rules = before;
+            }
             self.install(&snapshot).ok();
         })
+    }
+
+    /// Undoes [`intercept`](Self::intercept).
+    pub fn stop_intercepting(&mut self) -> io::Result<()> {
+        let Some(interception) = self.interception.take() else {
+            return Ok(());
+        };
+        // The stack's table guards the LANs again before the interception's stops doing so.
+        let reinstalled = self.reinstall();
+        interception.close(&mut self.netlink).and(reinstalled)
     }
 
     pub(super) fn private_addresses(&self, exposure: &Exposure) -> Vec<IpAddr> {

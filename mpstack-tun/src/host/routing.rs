@@ -2,21 +2,41 @@
 
 use std::io;
 
-use super::capture::Capture;
 use crate::addresses::{Family, slot_of_table};
 use crate::error::Context;
-use crate::netlink::{Link, Netlink, Route, Rule, Selector};
-use crate::{AddressPlan, Lane, procfs};
+use crate::netlink::{Netlink, Route, Rule, Selector};
+use crate::{AddressPlan, Lane};
 
 /// The priority of our first rule, unless another program's rule comes earlier.
 const USUAL_PRIORITY: u32 = 90;
-/// Offsets of our rules' priorities from the first.
-const TO_DEVICE: u32 = 0;
-const LANE: u32 = 1;
-const DEAD_END: u32 = 2;
+/// Right after the rule for the main table and that for the default one.
+const AFTER_MAIN: u32 = 32_768;
+
+/// Where a rule stands. All but the last count from our first priority.
+#[derive(Clone, Copy)]
+pub(crate) enum Precedence {
+    ToDevice,
+    Lane,
+    DeadEnd,
+    AfterMain,
+}
+
+/// The two owners of a slot's routing tables.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Part {
+    Stack,
+    Interception,
+}
+
+impl Part {
+    pub(crate) fn has(self, plan: AddressPlan, table: u32) -> bool {
+        let is_interceptions = plan.interception_tables().contains(&table);
+        plan.tables().contains(&table) && is_interceptions == (self == Self::Interception)
+    }
+}
 
 #[derive(Debug, Default)]
-pub(super) struct Routing {
+pub(crate) struct Routing {
     routes: Vec<Route>,
     rules: Vec<Rule>,
 }
@@ -32,21 +52,14 @@ fn first_priority(rules: &[Rule], family: Family) -> u32 {
             && rule.table != Route::LOCAL_TABLE
             && slot_of_table(rule.table).is_none()
     };
-    let ahead = |rule: &Rule| rule.priority.saturating_sub(DEAD_END + 1);
+    let ahead = |rule: &Rule| rule.priority.saturating_sub(Precedence::DeadEnd as u32 + 1);
     let first = rules.iter().filter(is_rival).map(ahead).min();
     first.unwrap_or(USUAL_PRIORITY).clamp(1, USUAL_PRIORITY)
 }
 
 impl Routing {
-    pub(super) fn add_capture(&mut self, capture: &Capture, device: &Link) {
-        let has_ipv6 =
-            procfs::read(&procfs::path(Family::V6, &device.name, "disable_ipv6")) == Some(0);
-        for &family in &Family::BOTH[..1 + usize::from(has_ipv6)] {
-            let table = capture.table();
-            self.routes
-                .push(Route::new(table, family.everything(), Some(device.index)));
-            self.rule(TO_DEVICE, Selector::Mark(family, capture.mark()), table);
-        }
+    pub(crate) fn route(&mut self, route: Route) {
+        self.routes.push(route);
     }
 
     pub(super) fn add_stack(
@@ -60,12 +73,20 @@ impl Routing {
         for &family in families {
             self.routes
                 .push(Route::new(base, plan.network(family), Some(device)));
-            self.rule(TO_DEVICE, Selector::To(plan.network(family)), base);
+            self.rule(
+                Precedence::ToDevice,
+                Selector::To(plan.network(family)),
+                base,
+            );
             // When a link goes down its routes vanish. Without this its packets would fall
             // through to the main table and leave by another uplink.
             self.routes
                 .push(Route::new(base, family.everything(), None));
-            self.rule(DEAD_END, Selector::From(plan.lane_network(family)), base);
+            self.rule(
+                Precedence::DeadEnd,
+                Selector::From(plan.lane_network(family)),
+                base,
+            );
         }
         for lane in lanes
             .iter()
@@ -78,14 +99,18 @@ impl Routing {
                 source: None,
                 ..*r
             }));
-            self.rule(LANE, Selector::From(lane.private.into()), table);
+            self.rule(Precedence::Lane, Selector::From(lane.private.into()), table);
         }
         // A gateway is accepted only once there is a route to it.
         self.routes.sort_by_key(|route| route.gateway.is_some());
     }
 
-    /// `priority` is an offset, which [`install`](Self::install) adds to the first priority.
-    fn rule(&mut self, priority: u32, selector: Selector, table: u32) {
+    pub(crate) fn rule(&mut self, precedence: Precedence, selector: Selector, table: u32) {
+        // `install` adds the first priority to an offset.
+        let priority = match precedence {
+            Precedence::AfterMain => AFTER_MAIN,
+            offset => offset as u32,
+        };
         self.rules.push(Rule {
             priority,
             selector,
@@ -93,15 +118,19 @@ impl Routing {
         });
     }
 
-    /// Makes the slot's tables and rules equal to this, changing only what differs.
-    pub(super) fn install(mut self, plan: AddressPlan, netlink: &mut Netlink) -> io::Result<()> {
-        let ours = plan.tables();
+    /// Makes the tables and rules of one `part` of the slot equal to this, changing only what differs.
+    pub(crate) fn install(
+        mut self,
+        plan: AddressPlan,
+        part: Part,
+        netlink: &mut Netlink,
+    ) -> io::Result<()> {
         let (mut routes, mut rules) = (netlink.routes()?, netlink.rules()?);
-        for rule in &mut self.rules {
+        for rule in self.rules.iter_mut().filter(|it| it.priority < AFTER_MAIN) {
             rule.priority += first_priority(&rules, rule.family());
         }
-        routes.retain(|route| ours.contains(&route.table));
-        rules.retain(|rule| ours.contains(&rule.table));
+        routes.retain(|route| part.has(plan, route.table));
+        rules.retain(|rule| part.has(plan, rule.table));
 
         let mut result = Ok(());
         for route in routes.iter().filter(|route| !self.routes.contains(route)) {
@@ -110,8 +139,8 @@ impl Routing {
         for route in self.routes.iter().filter(|route| !routes.contains(route)) {
             match netlink.add_route(route) {
                 // The uplink may have changed since we looked, and must not fail the others.
-                Err(error) if route.table != ours.start => {
-                    tracing::warn!("cannot copy the route to {}: {error}", route.destination);
+                Err(error) if route.table > plan.interception_tables()[0] => {
+                    tracing::warn!("cannot add a route to {}: {error}", route.destination);
                 }
                 added => result = result.and(added.doing("add a route")),
             }

@@ -17,7 +17,7 @@ use netlink_packet_route::RouteNetlinkMessage;
 use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
 
 pub use monitor::Monitor;
-pub(crate) use netfilter::{Conntrack, PacketLog};
+pub(crate) use netfilter::{Conntrack, Logged, NewEntry, PacketLog};
 pub use queue_probe::QueueProbe;
 pub(crate) use routing::{Rule, Selector, Via};
 
@@ -133,7 +133,7 @@ pub fn parse_as_every_reply(datagram: &[u8]) -> usize {
             Route::parse(payload).is_some(),
             Rule::parse(payload).is_some(),
             queue_probe::parse_backlog(payload).is_some(),
-            netfilter::parse_logged(payload).is_some(),
+            Logged::parse(payload).is_some(),
             netfilter::Entry::parse(payload).is_some(),
         ]
     });

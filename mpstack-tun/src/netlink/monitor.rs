@@ -6,9 +6,11 @@ use std::os::fd::{AsFd, BorrowedFd};
 use netlink_sys::Socket;
 use netlink_sys::protocols::{NETLINK_NETFILTER, NETLINK_ROUTE};
 
-use super::{BUFFER_SIZE, messages};
+use super::{BUFFER_SIZE, attribute, messages};
+use crate::addresses::NAME_PREFIX;
 
-const TABLE_DELETED: u16 = (libc::NFNL_SUBSYS_NFTABLES << 8 | libc::NFT_MSG_DELTABLE) as u16;
+/// Every message about a table or its contents has the table's name as its first attribute.
+const TABLE_NAME: u16 = 1;
 const RULES_CHANGED: u16 = (libc::NFNL_SUBSYS_NFTABLES << 8 | libc::NFT_MSG_NEWGEN) as u16;
 
 /// A socket that becomes readable when the configuration changes.
@@ -18,7 +20,8 @@ const RULES_CHANGED: u16 = (libc::NFNL_SUBSYS_NFTABLES << 8 | libc::NFT_MSG_NEWG
 #[derive(Debug)]
 pub struct Monitor {
     socket: Socket,
-    only: Option<u16>,
+    /// Picks the messages of interest by their type and payload.
+    wants: fn(u16, &[u8]) -> bool,
 }
 
 impl Monitor {
@@ -35,34 +38,35 @@ impl Monitor {
             libc::RTNLGRP_IPV6_RULE,
             libc::RTNLGRP_IPV6_NETCONF,
         ];
-        Self::open(NETLINK_ROUTE, &groups, None)
+        Self::open(NETLINK_ROUTE, &groups, |_, _| true)
     }
 
-    /// Watches for deleted nftables tables: reloading a firewall usually flushes ours too.
+    /// Watches for changes to the stacks' nftables tables. Reloading a firewall usually flushes
+    /// them, and may bring back those of an earlier run.
     pub fn firewall() -> io::Result<Self> {
-        Self::open(
-            NETLINK_NETFILTER,
-            &[libc::NFNLGRP_NFTABLES as u32],
-            Some(TABLE_DELETED),
-        )
+        let groups = [libc::NFNLGRP_NFTABLES as u32];
+        Self::open(NETLINK_NETFILTER, &groups, |_, payload| {
+            let name = payload.get(4..).and_then(|all| attribute(all, TABLE_NAME));
+            name.is_some_and(|name| name.starts_with(NAME_PREFIX.as_bytes()))
+        })
     }
 
     /// Watches for any change to nftables.
     pub fn firewall_rules() -> io::Result<Self> {
         Ok(Self {
-            only: Some(RULES_CHANGED),
+            wants: |kind, _| kind == RULES_CHANGED,
             ..Self::firewall()?
         })
     }
 
-    fn open(protocol: isize, groups: &[u32], only: Option<u16>) -> io::Result<Self> {
+    fn open(protocol: isize, groups: &[u32], wants: fn(u16, &[u8]) -> bool) -> io::Result<Self> {
         let mut socket = Socket::new(protocol)?;
         socket.bind_auto()?;
         socket.set_non_blocking(true)?;
         groups
             .iter()
             .try_for_each(|&group| socket.add_membership(group))?;
-        Ok(Self { socket, only })
+        Ok(Self { socket, wants })
     }
 
     /// Empties the socket and tells whether anything of interest happened.
@@ -73,8 +77,8 @@ impl Monitor {
             buffer.clear();
             match self.socket.recv(&mut buffer, 0) {
                 Ok(_) => {
-                    let mut kinds = messages(&buffer).map(|message| message.message_type());
-                    changed |= self.only.is_none_or(|only| kinds.any(|kind| kind == only));
+                    changed |=
+                        messages(&buffer).any(|m| (self.wants)(m.message_type(), m.payload()));
                 }
                 // Events were lost.
                 Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => changed = true,

@@ -4,6 +4,7 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use netlink_packet_core::{
@@ -12,7 +13,7 @@ use netlink_packet_core::{
 use netlink_sys::protocols::NETLINK_NETFILTER;
 
 use super::{Netlink, attribute, messages};
-use crate::sys;
+use crate::{Ends, Protocol, sys};
 
 const CT_NEW: i32 = 0;
 const CT_GET: i32 = 1;
@@ -22,13 +23,20 @@ const CTA_TUPLE_ORIG: u16 = 1;
 const CTA_TUPLE_REPLY: u16 = 2;
 const CTA_PROTOINFO: u16 = 4;
 const CTA_TIMEOUT: u16 = 7;
+const CTA_MARK: u16 = 8;
 const CTA_NAT_DST: u16 = 13;
 const CTA_ZONE: u16 = 18;
+const CTA_LABELS: u16 = 22;
+const CTA_NAT_PROTO: u16 = 3;
+const CTA_PROTONAT_PORT_MIN: u16 = 1;
 const CTA_TUPLE_IP: u16 = 1;
 const CTA_TUPLE_PROTO: u16 = 2;
 const CTA_PROTO_NUM: u16 = 1;
 const CTA_PROTO_SRC_PORT: u16 = 2;
 const CTA_PROTO_DST_PORT: u16 = 3;
+/// `CTA_PROTO_ICMP*_ID`, `_TYPE` and `_CODE`.
+const ICMP_KINDS: [u16; 3] = [4, 5, 6];
+const ICMPV6_KINDS: [u16; 3] = [7, 8, 9];
 const CTA_PROTOINFO_TCP: u16 = 1;
 const CTA_PROTOINFO_TCP_STATE: u16 = 1;
 /// Each for the original direction, and for the reply.
@@ -38,6 +46,7 @@ const CTA_PROTOINFO_TCP_FLAGS: [u16; 2] = [4, 5];
 const IPV4_KINDS: [u16; 3] = [1, 2, 1];
 const IPV6_KINDS: [u16; 3] = [3, 4, 4];
 
+const TCP_CONNTRACK_SYN_SENT: u8 = 1;
 const TCP_CONNTRACK_ESTABLISHED: u8 = 3;
 /// `IP_CT_TCP_FLAG_WINDOW_SCALE | IP_CT_TCP_FLAG_BE_LIBERAL`.
 const SCALED_AND_LIBERAL: u8 = 0x01 | 0x08;
@@ -45,6 +54,11 @@ const SCALED_AND_LIBERAL: u8 = 0x01 | 0x08;
 const MAX_WINDOW_SCALE: u8 = 14;
 /// Seconds until the handshake's last ACK must have come, as `nf_conntrack_tcp_timeout_syn_recv`.
 const HANDSHAKE_TIMEOUT: u32 = 60;
+/// As `nf_conntrack_udp_timeout`. The first packet replaces it with the host's own setting.
+const DATAGRAM_TIMEOUT: u32 = 30;
+
+/// Log groups to choose from: more than all stacks need, and far from ulogd's.
+const LOG_GROUPS: Range<u16> = 0x6d70..0x6df0;
 
 /// `struct nfgenmsg`, which starts every message.
 const HEADER_LEN: usize = 4;
@@ -103,11 +117,28 @@ fn address(kind: u16, ip: IpAddr) -> Vec<u8> {
 
 /// Receives the packets of `log group N` rules. It never blocks.
 #[derive(Debug)]
-pub(crate) struct PacketLog(Netlink);
+pub(crate) struct PacketLog {
+    pub group: u16,
+    netlink: Netlink,
+}
+
+/// A packet that a rule has logged.
+pub(crate) struct Logged<'a> {
+    pub prefix: &'a str,
+    pub mark: u32,
+    pub packet: &'a [u8],
+}
 
 impl PacketLog {
-    /// Fails with `PermissionDenied` if somebody else has the group.
-    pub(crate) fn open(group: u16) -> io::Result<Self> {
+    /// Takes a group that nobody else has.
+    pub(crate) fn open() -> io::Result<Self> {
+        let is_taken = |error: &io::Error| error.kind() == io::ErrorKind::PermissionDenied;
+        let mut attempts = LOG_GROUPS.map(Self::open_group);
+        let free = attempts.find(|attempt| !attempt.as_ref().is_err_and(is_taken));
+        free.unwrap_or(Err(io::ErrorKind::ResourceBusy.into()))
+    }
+
+    fn open_group(group: u16) -> io::Result<Self> {
         let mut netlink = Netlink::open_for(NETLINK_NETFILTER)?;
         let whole_packets = [0, 0, 0, 0, libc::NFULNL_COPY_PACKET as u8, 0];
         let settings = [
@@ -125,31 +156,92 @@ impl PacketLog {
         netlink.socket.set_no_enobufs(true)?;
         sys::set_buffer_sizes(&netlink.socket, LOG_SOCKET_BUFFER)?;
         netlink.buffer.reserve(LOG_BUFFER);
-        Ok(Self(netlink))
+        Ok(Self { group, netlink })
     }
 
-    /// Reads once, and calls `each` with the rule's prefix and the IP packet.
-    pub(crate) fn receive(&mut self, mut each: impl FnMut(&str, &[u8])) -> io::Result<()> {
-        let Netlink { socket, buffer, .. } = &mut self.0;
+    /// Reads once, and calls `each` with every packet.
+    pub(crate) fn receive(&mut self, each: impl FnMut(Logged<'_>)) -> io::Result<()> {
+        let Netlink { socket, buffer, .. } = &mut self.netlink;
         buffer.clear();
         socket.recv(buffer, 0)?;
-        let logged = messages(buffer).filter_map(|message| parse_logged(message.payload()));
-        logged.for_each(|(prefix, packet)| each(prefix, packet));
+        let logged = messages(buffer).filter_map(|message| Logged::parse(message.payload()));
+        logged.for_each(each);
         Ok(())
     }
 }
 
-pub(super) fn parse_logged(payload: &[u8]) -> Option<(&str, &[u8])> {
-    let attributes = payload.get(HEADER_LEN..)?;
-    let prefix = attribute(attributes, libc::NFULA_PREFIX as u16)?;
-    let prefix = str::from_utf8(prefix).ok()?.trim_end_matches('\0');
-    Some((prefix, attribute(attributes, libc::NFULA_PAYLOAD as u16)?))
+impl<'a> Logged<'a> {
+    pub(super) fn parse(payload: &'a [u8]) -> Option<Self> {
+        let attributes = payload.get(HEADER_LEN..)?;
+        let prefix = attribute(attributes, libc::NFULA_PREFIX as u16)?;
+        let mark = attribute(attributes, libc::NFULA_MARK as u16).and_then(<[u8]>::first_chunk);
+        Some(Self {
+            prefix: str::from_utf8(prefix).ok()?.trim_end_matches('\0'),
+            mark: mark.map_or(0, |mark| u32::from_be_bytes(*mark)),
+            packet: attribute(attributes, libc::NFULA_PAYLOAD as u16)?,
+        })
+    }
 }
 
 impl AsFd for PacketLog {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.socket.as_fd()
+        self.netlink.socket.as_fd()
     }
+}
+
+/// A flow for conntrack to track, whose inner end has opened it.
+pub(crate) struct NewEntry {
+    pub ends: Ends,
+    /// Where its packets go in place of the outer end.
+    pub translated_to: SocketAddr,
+    pub mark: u32,
+    pub label: Option<u8>,
+    /// Its handshake is still to come, and either end may begin it.
+    pub is_opening: bool,
+}
+
+fn family_and_kinds(flow: Ends) -> (i32, [u16; 3]) {
+    match flow.inner {
+        SocketAddr::V4(_) => (libc::AF_INET, IPV4_KINDS),
+        SocketAddr::V6(_) => (libc::AF_INET6, IPV6_KINDS),
+    }
+}
+
+/// `direction` is `CTA_TUPLE_ORIG` or `CTA_TUPLE_REPLY`.
+fn tuple(direction: u16, flow: Ends) -> Vec<u8> {
+    let is_reply = direction == CTA_TUPLE_REPLY;
+    let (from, to) = match is_reply {
+        true => (flow.outer, flow.inner),
+        false => (flow.inner, flow.outer),
+    };
+    let ports = |protocol: i32| {
+        vec![
+            plain(CTA_PROTO_NUM, &[protocol as u8]),
+            plain(CTA_PROTO_SRC_PORT, &from.port().to_be_bytes()),
+            plain(CTA_PROTO_DST_PORT, &to.port().to_be_bytes()),
+        ]
+    };
+    let echo = |protocol: i32, [id, kind, code]: [u16; 3], types: [u8; 2]| {
+        vec![
+            plain(CTA_PROTO_NUM, &[protocol as u8]),
+            plain(id, &flow.inner.port().to_be_bytes()),
+            plain(kind, &[types[usize::from(is_reply)]]),
+            plain(code, &[0]),
+        ]
+    };
+    let transport = match flow.protocol {
+        Protocol::Tcp => ports(libc::IPPROTO_TCP),
+        Protocol::Udp => ports(libc::IPPROTO_UDP),
+        Protocol::Ping if from.is_ipv4() => echo(libc::IPPROTO_ICMP, ICMP_KINDS, [8, 0]),
+        Protocol::Ping => echo(libc::IPPROTO_ICMPV6, ICMPV6_KINDS, [128, 129]),
+    };
+    let (_, [source, destination, _]) = family_and_kinds(flow);
+    let ips = [address(source, from.ip()), address(destination, to.ip())];
+    let parts = [
+        nested(CTA_TUPLE_IP, &ips),
+        nested(CTA_TUPLE_PROTO, &transport),
+    ];
+    nested(direction, &parts)
 }
 
 /// Edits the kernel's table of connections.
@@ -166,54 +258,56 @@ impl Conntrack {
         Ok(Self(netlink))
     }
 
-    /// Has TCP from `client` to `public` translated to `private`, and back.
+    /// Fails with `AlreadyExists` if the flow has an entry.
     ///
-    /// Conntrack never sees the SYN, so the entry starts as one for a connection that is picked up
-    /// in mid-stream, with the widest windows.
-    pub(crate) fn translate(
-        &mut self,
-        client: SocketAddr,
-        public: SocketAddr,
-        private: IpAddr,
-    ) -> io::Result<()> {
-        let (family, [source, destination, translated]) = match private {
-            IpAddr::V4(_) => (libc::AF_INET, IPV4_KINDS),
-            IpAddr::V6(_) => (libc::AF_INET6, IPV6_KINDS),
-        };
-        let tuple = |kind, from: SocketAddr, to: SocketAddr| {
-            let ips = [address(source, from.ip()), address(destination, to.ip())];
-            let ports = [
-                plain(CTA_PROTO_NUM, &[libc::IPPROTO_TCP as u8]),
-                plain(CTA_PROTO_SRC_PORT, &from.port().to_be_bytes()),
-                plain(CTA_PROTO_DST_PORT, &to.port().to_be_bytes()),
-            ];
-            nested(
-                kind,
-                &[nested(CTA_TUPLE_IP, &ips), nested(CTA_TUPLE_PROTO, &ports)],
-            )
-        };
-        let mut tcp = vec![plain(CTA_PROTOINFO_TCP_STATE, &[TCP_CONNTRACK_ESTABLISHED])];
-        tcp.extend(CTA_PROTOINFO_TCP_WSCALE.map(|kind| plain(kind, &[MAX_WINDOW_SCALE])));
-        // The flags, and the mask of those to set.
-        tcp.extend(CTA_PROTOINFO_TCP_FLAGS.map(|kind| plain(kind, &[SCALED_AND_LIBERAL; 2])));
-        let entry = [
-            tuple(CTA_TUPLE_ORIG, client, public),
-            tuple(CTA_TUPLE_REPLY, public, client),
-            plain(CTA_TIMEOUT, &HANDSHAKE_TIMEOUT.to_be_bytes()),
-            nested(CTA_NAT_DST, &[address(translated, private)]),
-            nested(CTA_PROTOINFO, &[nested(CTA_PROTOINFO_TCP, &tcp)]),
-        ];
+    /// Conntrack never sees the inner end's SYN, so a TCP entry has the widest windows.
+    pub(crate) fn create(&mut self, new: &NewEntry) -> io::Result<()> {
+        let (flow, to) = (new.ends, new.translated_to);
+        let (family, [.., translated]) = family_and_kinds(flow);
+        let mut entry = vec![tuple(CTA_TUPLE_ORIG, flow), tuple(CTA_TUPLE_REPLY, flow)];
+        if to != flow.outer {
+            let mut target = vec![address(translated, to.ip())];
+            let port = [plain(CTA_PROTONAT_PORT_MIN, &to.port().to_be_bytes())];
+            target.extend((to.port() != flow.outer.port()).then(|| nested(CTA_NAT_PROTO, &port)));
+            entry.push(nested(CTA_NAT_DST, &target));
+        }
+        entry.extend((new.mark != 0).then(|| plain(CTA_MARK, &new.mark.to_be_bytes())));
+        entry.extend(
+            new.label
+                .map(|bit| plain(CTA_LABELS, &(1u128 << bit).to_ne_bytes())),
+        );
+        let mut timeout = DATAGRAM_TIMEOUT;
+        if flow.protocol == Protocol::Tcp {
+            let state = match new.is_opening {
+                true => TCP_CONNTRACK_SYN_SENT,
+                false => TCP_CONNTRACK_ESTABLISHED,
+            };
+            let mut tcp = vec![plain(CTA_PROTOINFO_TCP_STATE, &[state])];
+            tcp.extend(CTA_PROTOINFO_TCP_WSCALE.map(|kind| plain(kind, &[MAX_WINDOW_SCALE])));
+            // The flags, and the mask of those to set.
+            tcp.extend(CTA_PROTOINFO_TCP_FLAGS.map(|kind| plain(kind, &[SCALED_AND_LIBERAL; 2])));
+            entry.push(nested(CTA_PROTOINFO, &[nested(CTA_PROTOINFO_TCP, &tcp)]));
+            timeout = HANDSHAKE_TIMEOUT;
+        }
+        entry.push(plain(CTA_TIMEOUT, &timeout.to_be_bytes()));
         let request = Request::new(libc::NFNL_SUBSYS_CTNETLINK, CT_NEW, family, 0, &entry);
         self.0.request(request, NLM_F_CREATE | NLM_F_EXCL, |_| {})
     }
 
-    /// Deletes the entries that have an end at an address that `is_dead` picks.
-    pub(crate) fn forget(&mut self, is_dead: impl Fn(IpAddr) -> bool) -> io::Result<()> {
+    /// Deletes the entry of a flow, by the ends that its first packet had.
+    pub(crate) fn delete(&mut self, flow: Ends) -> io::Result<()> {
+        let ((family, _), key) = (family_and_kinds(flow), [tuple(CTA_TUPLE_ORIG, flow)]);
+        let request = Request::new(libc::NFNL_SUBSYS_CTNETLINK, CT_DELETE, family, 0, &key);
+        self.0.request(request, 0, |_| {})
+    }
+
+    /// Deletes the entries that `is_dead` picks.
+    pub(crate) fn forget(&mut self, is_dead: impl Fn(&Entry) -> bool) -> io::Result<()> {
         let subsystem = libc::NFNL_SUBSYS_CTNETLINK;
         let mut deletions = Vec::new();
         let all = Request::new(subsystem, CT_GET, libc::AF_UNSPEC, 0, &[]);
         self.0.exchange(all, NLM_F_DUMP, |payload| {
-            let entry = Entry::parse(payload).filter(|e| e.ends.into_iter().any(&is_dead));
+            let entry = Entry::parse(payload).filter(&is_dead);
             deletions
                 .extend(entry.map(|e| Request::new(subsystem, CT_DELETE, e.family, 0, &e.key)));
         })?;
@@ -228,10 +322,11 @@ impl Conntrack {
 }
 
 /// One connection in conntrack's table.
-pub(super) struct Entry {
+pub(crate) struct Entry {
     family: i32,
     /// The source of each direction, which is the address before any translation.
-    ends: [IpAddr; 2],
+    pub ends: [IpAddr; 2],
+    pub labels: u128,
     /// The attributes that name it.
     key: Vec<Vec<u8>>,
 }
@@ -252,7 +347,9 @@ impl Entry {
         };
         let mut key = vec![plain(CTA_TUPLE_ORIG | NLA_F_NESTED, original)];
         key.extend(attribute(attributes, CTA_ZONE).map(|zone| plain(CTA_ZONE, zone)));
+        let labels = attribute(attributes, CTA_LABELS).and_then(<[u8]>::first_chunk);
         Some(Self {
+            labels: labels.map_or(0, |bits| u128::from_ne_bytes(*bits)),
             family: payload[0].into(),
             ends: [source(original)?, source(reply)?],
             key,

@@ -11,7 +11,7 @@ use netlink_packet_route::route::{
     RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteMetric, RouteNextHopFlags,
     RouteProtocol, RouteScope, RouteType, RouteVia,
 };
-use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
+use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleMessage, RulePortRange};
 use netlink_packet_route::tc::{TcAttribute, TcHandle, TcMessage};
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 
@@ -19,18 +19,25 @@ use super::Netlink;
 use crate::addresses::Family;
 use crate::snapshot::Route;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Rule {
     pub priority: u32,
     pub selector: Selector,
     pub table: u32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Selector {
     From(IpNet),
     To(IpNet),
-    Mark(Family, u32),
+    FromPort(IpNet, u16),
+    Mark {
+        family: Family,
+        value: u32,
+        mask: u32,
+        /// The name of the link that the packet has arrived by.
+        input: Option<String>,
+    },
     /// Anything else, which only other programs' rules have.
     Other(Family),
 }
@@ -147,8 +154,10 @@ impl Route {
 impl Rule {
     pub(crate) fn family(&self) -> Family {
         match self.selector {
-            Selector::From(network) | Selector::To(network) => Family::of(network.addr()),
-            Selector::Mark(family, _) | Selector::Other(family) => family,
+            Selector::From(network) | Selector::To(network) | Selector::FromPort(network, _) => {
+                Family::of(network.addr())
+            }
+            Selector::Mark { family, .. } | Selector::Other(family) => family,
         }
     }
 
@@ -157,12 +166,14 @@ impl Rule {
             header, attributes, ..
         } = RuleMessage::parse(payload).ok()?;
         let (mut priority, mut selector, mut table) = (0, None, None);
+        let (mut mark, mut mask, mut input, mut port) = (None, u32::MAX, None, None);
         for attribute in attributes {
             match attribute {
                 RuleAttribute::Priority(value) => priority = value,
-                RuleAttribute::FwMark(mark) => {
-                    selector = Some(Selector::Mark(family_of(header.family)?, mark))
-                }
+                RuleAttribute::FwMark(value) => mark = Some(value),
+                RuleAttribute::FwMask(value) => mask = value,
+                RuleAttribute::Iifname(name) => input = Some(name),
+                RuleAttribute::SourcePortRange(ports) => port = Some(ports.start),
                 RuleAttribute::Table(value) => table = Some(value),
                 RuleAttribute::Source(ip) => {
                     selector = IpNet::new(ip, header.src_len).ok().map(Selector::From);
@@ -173,17 +184,33 @@ impl Rule {
                 _ => {}
             }
         }
+        let family = family_of(header.family)?;
+        let selector = match (selector, mark, port) {
+            (_, Some(value), _) => Selector::Mark {
+                family,
+                value,
+                mask,
+                input,
+            },
+            (Some(Selector::From(network)), _, Some(port)) => Selector::FromPort(network, port),
+            (selector, ..) => selector.unwrap_or(Selector::Other(family)),
+        };
         Some(Self {
             priority,
-            selector: selector.unwrap_or(Selector::Other(family_of(header.family)?)),
+            selector,
             table: table.filter(|_| header.action == RuleAction::ToTable)?,
         })
     }
 
     fn message(&self) -> RuleMessage {
         let mut message = RuleMessage::default();
+        if let Selector::FromPort(_, port) = self.selector {
+            let (start, end) = (port, port);
+            let ports = RuleAttribute::SourcePortRange(RulePortRange { start, end });
+            message.attributes.push(ports);
+        }
         match self.selector {
-            Selector::From(network) => {
+            Selector::From(network) | Selector::FromPort(network, _) => {
                 message.header.src_len = network.prefix_len();
                 message
                     .attributes
@@ -195,7 +222,16 @@ impl Rule {
                     .attributes
                     .push(RuleAttribute::Destination(network.addr()));
             }
-            Selector::Mark(_, mark) => message.attributes.push(RuleAttribute::FwMark(mark)),
+            Selector::Mark {
+                value,
+                mask,
+                ref input,
+                ..
+            } => {
+                let attributes = &mut message.attributes;
+                attributes.extend([RuleAttribute::FwMark(value), RuleAttribute::FwMask(mask)]);
+                attributes.extend(input.clone().map(RuleAttribute::Iifname));
+            }
             Selector::Other(_) => {}
         }
         message.header.family = address_family(self.family());

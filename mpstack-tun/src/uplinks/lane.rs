@@ -65,9 +65,8 @@ impl Lane {
             (SocketAddr::V4(_), link) => socket.bind_device_by_index_v4(link)?,
             (SocketAddr::V6(_), link) => socket.bind_device_by_index_v6(link)?,
         }
-        // This fails without privilege, but then the stack cannot intercept its own traffic either.
         #[cfg(target_os = "linux")]
-        socket.set_mark(crate::addresses::OWN_SOCKET_MARK).ok();
+        crate::exempt(&socket, None)?;
         socket.bind(&address.into())?;
         Ok(socket)
     }

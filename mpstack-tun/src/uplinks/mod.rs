@@ -1,5 +1,7 @@
 //! Which of the host's interfaces are uplinks, as they come, go and change their addresses.
 
+#[cfg(target_os = "linux")]
+mod choice;
 mod lane;
 mod source;
 mod spec;
@@ -14,6 +16,8 @@ use crate::addresses::{Family, LANE_NUMBERS, MAX_MTU};
 use crate::finding::quoted;
 use crate::snapshot::{Link, Route};
 use crate::{AddressPlan, Finding, Snapshot};
+#[cfg(target_os = "linux")]
+pub use choice::UplinkRoute;
 pub use lane::Lane;
 pub(crate) use source::Source;
 pub use spec::PathSpec;

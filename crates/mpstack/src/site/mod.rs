@@ -40,6 +40,7 @@ pub(crate) struct Settings {
     pub carrier: Carrier,
     pub paths: Vec<PathSpec>,
     pub accept_only: bool,
+    pub offload: bool,
     pub allow_absent_paths: bool,
     pub announced: Vec<SocketAddr>,
     pub platform: Platform,
@@ -63,6 +64,8 @@ pub(crate) struct Site {
     /// `None` if the stack only accepts.
     selection: Option<Uplinks>,
     allow_absent_paths: bool,
+    #[cfg(target_os = "linux")]
+    offload: bool,
     /// The lanes (an uplink in one address family) that the workers send from.
     lanes: Vec<Lane>,
     /// Whether each of the TUN carrier's lanes has a UDP socket.
@@ -89,6 +92,8 @@ impl Site {
             workers,
             selection: None,
             allow_absent_paths: settings.allow_absent_paths,
+            #[cfg(target_os = "linux")]
+            offload: settings.offload,
             lanes: Vec::new(),
             dials_datagrams: false,
             fallbacks: HashMap::new(),
@@ -191,6 +196,23 @@ impl Site {
                 Err(unsupported("a portable stack cannot intercept traffic"))
             }
             _ => self.changes.host(),
+        }
+    }
+
+    #[cfg(target_os = "linux")]
+    pub(crate) fn intercept(
+        &mut self,
+        stack: crate::Stack,
+        rules: crate::InterceptRules,
+    ) -> io::Result<crate::Interceptor> {
+        let offload = self.offload;
+        let intake = self.firewall()?.intercept(rules, offload)?;
+        match crate::Interceptor::new(stack, intake) {
+            Ok(interceptor) => {
+                self.changes.flows = Some(interceptor.workers().clone());
+                Ok(interceptor)
+            }
+            Err(error) => self.firewall()?.stop_intercepting().and(Err(error)),
         }
     }
 

@@ -29,13 +29,7 @@ pub(crate) enum Chore {
     ReviewPassages,
     ReleasePorts,
     #[cfg(target_os = "linux")]
-    StopIntercepting {
-        port: u16,
-    },
-    #[cfg(target_os = "linux")]
-    StopCapturing {
-        number: u8,
-    },
+    StopIntercepting,
 }
 
 #[derive(Clone)]

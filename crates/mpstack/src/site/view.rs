@@ -17,9 +17,9 @@ pub(crate) struct View {
     pub uplinks: Vec<UplinkRecord>,
     /// Tells watches that `uplinks` was written.
     pub changes: watch::Sender<()>,
-    pub(super) lanes: Vec<Lane>,
     /// A connection has asked for that.
     pub may_fall_back: bool,
+    pub lanes: Vec<Lane>,
     pub(super) has_handed_sockets: bool,
     pub(super) own_addresses: Vec<IpAddr>,
     /// The carrier and addresses by which the stack reaches its own host.

@@ -161,6 +161,11 @@ impl Control {
         self.look(|stream| stream.send_buffer_size() as usize)
     }
 
+    /// Changes [`Options::receive_buffer`](crate::Options::receive_buffer).
+    pub fn set_receive_buffer(&self, bytes: usize) -> io::Result<()> {
+        self.act(|stream| stream.set_receive_buffer(bytes))
+    }
+
     /// The state of the connection and of each subflow.
     pub fn stats(&self) -> io::Result<ConnectionStats> {
         let mut state = self.worker.lock();

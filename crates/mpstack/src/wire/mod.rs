@@ -2,6 +2,7 @@
 
 #[cfg(target_os = "linux")]
 mod buffers;
+mod device;
 #[cfg(target_os = "linux")]
 mod moderation;
 mod socket;
@@ -21,6 +22,7 @@ use mpstack_tun::udp::{Foreign, OVERHEAD, Port, Report};
 
 #[cfg(feature = "memory")]
 use crate::memory::Attachment;
+pub(crate) use device::DeviceWire;
 #[cfg(target_os = "linux")]
 use tun::TunWire;
 pub(crate) use udp::UdpWire;
@@ -29,6 +31,7 @@ pub(crate) enum Wire {
     #[cfg(target_os = "linux")]
     Tun(TunWire),
     Udp(UdpWire),
+    Device(DeviceWire),
     #[cfg(feature = "memory")]
     Memory(Attachment),
     Closed,
@@ -70,6 +73,7 @@ impl Wire {
         match self {
             #[cfg(target_os = "linux")]
             Self::Tun(tun) => tun.receive(cx, deliver),
+            Self::Device(device) => device.receive(cx, borrowed),
             Self::Udp(udp) => Ok(udp.receive(cx, borrowed, foreign)),
             #[cfg(feature = "memory")]
             Self::Memory(links) => Ok(links.receive(cx, borrowed, foreign)),
@@ -95,12 +99,26 @@ impl Wire {
             #[cfg(target_os = "linux")]
             Self::Tun(tun) => tun.send(burst),
             Self::Udp(udp) => udp.send(burst),
+            Self::Device(device) => device.send(burst),
             #[cfg(feature = "memory")]
             Self::Memory(links) => return links.send(burst),
             Self::Closed => return,
         };
         if let Err(error) = result {
             tracing::debug!("cannot send to {}: {error}", burst.destination());
+        }
+    }
+
+    /// Writes a finished IP packet, if this is a device.
+    pub(crate) fn send_packet(&mut self, packet: &[u8]) {
+        let result = match self {
+            #[cfg(target_os = "linux")]
+            Self::Tun(tun) => tun.send_packet(packet),
+            Self::Device(wire) => wire.device.send(packet),
+            _ => return,
+        };
+        if let Err(error) = result {
+            tracing::debug!("cannot write to the device: {error}");
         }
     }
 

@@ -77,6 +77,10 @@ impl TunWire {
         Ok(!budget.remains())
     }
 
+    pub(super) fn send_packet(&self, packet: &[u8]) -> io::Result<()> {
+        self.queue.send_packet(packet)
+    }
+
     pub(super) fn send(&mut self, burst: &Transmit<'_>) -> io::Result<()> {
         let queue = &self.queue;
         if queue.offloads() {

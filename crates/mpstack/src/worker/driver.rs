@@ -76,11 +76,15 @@ impl Driver {
             endpoint,
             wire,
             datagrams,
+            sorter,
             ..
         } = state;
         let mut deliver = |packet: Packet<'_>, checksum| {
             received = true;
             let (bytes, now) = (packet.bytes(), worker.now());
+            if (sorter.as_mut()).is_some_and(|it| it.take(bytes, checksum, endpoint)) {
+                return;
+            }
             match packet {
                 _ if shared && !endpoint.claims(bytes) => {
                     self.strays.push((bytes.to_vec(), checksum))

@@ -10,6 +10,7 @@ mod detour;
 mod driver;
 mod local_queues;
 mod slot;
+mod sorter;
 mod state;
 
 use std::io;
@@ -27,6 +28,7 @@ pub(crate) use clock::Clock;
 pub(crate) use datagrams::SessionKey;
 use driver::Driver;
 pub(crate) use slot::Wait;
+pub(crate) use sorter::{Datagram, Sorter};
 use state::State;
 
 pub(crate) struct Worker {
@@ -147,7 +149,26 @@ impl Workers {
                 clock,
             })
         };
-        let workers = shards.into_iter().map(worker).collect();
+        Self::drive(shards.into_iter().map(worker).collect())
+    }
+
+    /// One worker, whose packets `sorter` sees first.
+    pub(crate) fn start_sorting(
+        endpoint: Endpoint,
+        wire: Wire,
+        clock: Clock,
+        sorter: Sorter,
+    ) -> io::Result<Self> {
+        let worker = Arc::new_cyclic(|me| {
+            let mut state = State::new(endpoint, wire, me.clone());
+            state.sorter = Some(sorter);
+            let state = state.into();
+            Worker { state, clock }
+        });
+        Self::drive([worker].into())
+    }
+
+    fn drive(workers: Arc<[Arc<Worker>]>) -> io::Result<Self> {
         let all = Self {
             workers,
             failure: watch::Sender::default(),
@@ -171,15 +192,16 @@ impl Workers {
             .for_each(|worker| worker.update(|state, now| state.remove_source(now, private)));
     }
 
-    /// Delivers a packet from the gate to the worker that claims it, or else round robin by `turn`.
+    /// Delivers a packet from the firewall to the worker that claims it, or else round robin by `turn`.
     #[cfg(target_os = "linux")]
     pub(crate) fn deliver(&self, packet: &[u8], turn: usize) {
         let owner = self.iter().find(|w| w.lock().endpoint.claims(packet));
         let worker = owner.unwrap_or(&self[turn % self.len()]);
         worker.update(|state, now| {
-            state
-                .endpoint
-                .handle_packet(now, packet, mpstack_core::Checksum::Trusted)
+            let (endpoint, checksum) = (&mut state.endpoint, mpstack_core::Checksum::Trusted);
+            if !(state.sorter.as_mut()).is_some_and(|it| it.take(packet, checksum, endpoint)) {
+                endpoint.handle_packet(now, packet, checksum);
+            }
         });
     }
 

@@ -14,6 +14,7 @@ use super::datagrams::Datagrams;
 use super::detour::Detour;
 use super::local_queues::LocalQueues;
 use super::slot::{Slot, Wait};
+use super::sorter::Sorter;
 use super::{Carriage, Worker};
 use crate::wire::Wire;
 use crate::{Event, Options, shut_down};
@@ -34,6 +35,8 @@ pub(crate) struct State {
     pub datagrams: Datagrams,
     pub local_queues: LocalQueues,
     pub(super) detour: Detour,
+    /// Present if its wire brings other hosts' flows.
+    pub sorter: Option<Sorter>,
     pub(super) phase: Phase,
     /// Taken by whoever gives the driver work, so that many writes cost one wake-up.
     pub(super) driver: Option<Waker>,
@@ -55,6 +58,7 @@ impl State {
             datagrams: Datagrams::default(),
             local_queues: LocalQueues::default(),
             detour: Detour::default(),
+            sorter: None,
             phase: Phase::Running,
             driver: None,
             worker,
@@ -151,7 +155,18 @@ impl State {
             Wire::Udp(_) => options.peer_speaks_mptcp(true),
             _ => options,
         };
-        let id = self.endpoint.connect(now, remote, options.config)?;
+        self.open(|endpoint| Ok(endpoint.connect(now, remote, options.config)?))
+    }
+
+    /// Keeps the connection that `open` starts.
+    pub(crate) fn open(
+        &mut self,
+        open: impl FnOnce(&mut Endpoint) -> io::Result<ConnectionId>,
+    ) -> io::Result<ConnectionId> {
+        if self.phase != Phase::Running {
+            return Err(shut_down());
+        }
+        let id = open(&mut self.endpoint)?;
         self.insert(Slot::new(id, false));
         Ok(id)
     }
@@ -377,6 +392,7 @@ impl State {
             self.phase = Phase::Stopped;
         }
         self.wire = Wire::Closed;
+        self.sorter = None;
         self.datagrams.close();
     }
 }

@@ -1,13 +1,13 @@
-//! Rules that take, refuse or leave a LAN's connections, on a host that is a router.
+//! Rules that take, refuse or leave a LAN's flows, on a host that is a router.
 
 use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use mpstack::{Captured, Carrier, InterceptRules, Stack, Verdict};
+use mpstack::{Captured, Carrier, IcmpError, InterceptRules, Interceptor, Stack, Verdict};
 use mpstack_lab::live::testbed::{Testbed, live_test};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 
 use crate::support::{Machine, pattern, two_veths};
@@ -27,7 +27,7 @@ fn router_with_lan() -> Result<Testbed> {
 }
 
 /// Answers every byte with `who`.
-async fn answer(mut stream: TcpStream, who: u8) -> Result<()> {
+async fn answer(mut stream: impl AsyncRead + AsyncWrite + Unpin, who: u8) -> Result<()> {
     loop {
         stream.read_u8().await?;
         stream.write_u8(who).await?;
@@ -79,17 +79,7 @@ fn the_first_matching_rule_decides_and_a_change_spares_open_connections() {
 
             let stack = client.stack(Stack::builder().carrier(carrier))?;
             let all = || InterceptRules::new().interface("lan0");
-            let interceptor =
-                client.run(async { Ok(Arc::new(stack.intercept_with(all()).await?)) })?;
-            let accepting = interceptor.clone();
-            client.run(async {
-                tokio::spawn(async move {
-                    while let Ok((stream, _)) = accepting.accept().await {
-                        tokio::spawn(answer(stream, TAKEN));
-                    }
-                });
-                Ok(())
-            })?;
+            let interceptor = client.run(intercept(&stack, all()))?;
             let mut taken = lan.run(async { Ok(TcpStream::connect((v4, 80)).await?) })?;
 
             for (rules, expected) in [
@@ -153,18 +143,33 @@ fn a_router_goes_on_forwarding_into_its_lan() {
     });
 }
 
-/// Answers every captured datagram with itself behind [`TAKEN`].
-async fn capture(stack: &Stack, rules: InterceptRules) -> Result<()> {
-    let capture = stack.capture(rules).await?;
+/// Answers every byte with [`TAKEN`], and every datagram with itself behind that, unless the rules
+/// refuse them.
+async fn intercept(stack: &Stack, rules: InterceptRules) -> Result<Arc<Interceptor>> {
+    let interceptor = Arc::new(stack.intercept(rules).await?);
+    let flows = interceptor.clone();
     tokio::spawn(async move {
+        let connections = async {
+            while let Ok(incoming) = flows.accept().await {
+                match flows.verdict(incoming.ends()) {
+                    Verdict::Refuse => incoming.refuse(),
+                    _ => drop(tokio::spawn(async {
+                        answer(incoming.accept().await?, TAKEN).await
+                    })),
+                }
+            }
+        };
         let echo = |got: Captured<'_>| {
             let payload = [&[TAKEN], got.payload].concat();
-            let answer = Captured::new(got.protocol, got.inner, got.outer, &payload);
-            capture.answer(answer).unwrap();
+            let mut answer = got.with_payload(&payload);
+            if flows.verdict(got.ends()) == Verdict::Refuse {
+                answer.error = Some(IcmpError::port_unreachable(got.outer.ip()));
+            }
+            flows.answer(answer).unwrap();
         };
-        capture.for_each(echo).await
+        tokio::join!(connections, flows.for_each_datagram(echo))
     });
-    Ok(())
+    Ok(interceptor)
 }
 
 /// Answers every datagram to port 80 with itself behind [`DIRECT`].
@@ -199,12 +204,12 @@ async fn udp_verdict(to: IpAddr) -> Result<Verdict> {
 }
 
 #[test]
-fn a_capture_takes_a_lans_datagrams_but_not_its_answers_to_the_outside() {
+fn a_lans_datagrams_are_taken_but_not_its_answers_to_the_outside() {
     use Verdict::{Leave, Refuse, Take};
     let [v4, v6]: [IpAddr; 2] = ["10.9.0.2", "fd00:9::2"].map(|ip| ip.parse().unwrap());
     let all = || InterceptRules::new().interface("lan0");
     let firewall = "table inet theirs { chain passing { type filter hook forward priority 0;
-        policy drop; ct state established accept; iifname lan0 oifname wan1 accept; iifname wan1 accept; }\n}";
+        policy drop; iifname lan0 oifname wan1 accept; iifname wan1 accept; }\n}";
     for (carrier, rules, firewall, expected) in [
         (Carrier::Tun, all(), "", [Take, Take]),
         (
@@ -228,7 +233,7 @@ fn a_capture_takes_a_lans_datagrams_but_not_its_answers_to_the_outside() {
             server.run(echo_directly())?;
             lan.run(echo_directly())?;
             let stack = client.stack(Stack::builder().carrier(carrier))?;
-            client.run(capture(&stack, rules))?;
+            client.run(intercept(&stack, rules))?;
             assert_eq!(
                 [lan.run(udp_verdict(v4))?, lan.run(udp_verdict(v6))?],
                 expected
@@ -250,14 +255,7 @@ fn the_hosts_own_traffic_is_taken_except_from_the_stacks_sockets() {
         server.run(echo_directly())?;
         let stack = client.stack(Stack::builder())?;
         client.run(async {
-            let rules = InterceptRules::new().own_traffic(true);
-            let interceptor = stack.intercept_with(rules.clone()).await?;
-            tokio::spawn(async move {
-                while let Ok((stream, _)) = interceptor.accept().await {
-                    tokio::spawn(answer(stream, TAKEN));
-                }
-            });
-            capture(&stack, rules).await?;
+            intercept(&stack, InterceptRules::new().own_traffic(true)).await?;
             for ip in ["10.9.0.2", "fd00:9::2"] {
                 let ip = ip.parse()?;
                 assert_eq!(
@@ -273,6 +271,53 @@ fn the_hosts_own_traffic_is_taken_except_from_the_stacks_sockets() {
             }
             Ok(())
         })?;
+        client.stop(&stack)
+    });
+}
+
+#[test]
+fn a_visitor_reaches_the_lan_and_loopback_from_its_own_address_past_a_closed_firewall() {
+    live_test(|| {
+        let bed = two_veths().lan(true).build()?;
+        let closed = |hook| {
+            format!(
+                "chain {hook} {{ type filter hook {hook} priority 0; policy drop; ct state established accept; icmpv6 type != 128 accept; }}"
+            )
+        };
+        let (input, forward) = (closed("input"), closed("forward"));
+        bed.client()
+            .nft(&format!("table inet theirs {{\n{input}\n{forward}\n}}"))?;
+        let (client, lan) = (
+            Machine::new(bed.client())?,
+            Machine::new(bed.lan().unwrap())?,
+        );
+        let stack = client.stack(Stack::builder().carrier(Carrier::Udp))?;
+        let interceptor = client.run(intercept(&stack, InterceptRules::new().visited_port(80)))?;
+        for (host, service, visitor) in [
+            (&lan, "10.7.0.2:80", "203.0.113.9:1234"),
+            (&lan, "[fd00:7::2]:80", "[2001:db8::9]:1234"),
+            (&client, "127.0.0.1:80", "203.0.113.9:1234"),
+            (&client, "10.7.0.1:80", "203.0.113.9:1234"),
+        ] {
+            let (service, visitor) = (service.parse()?, visitor.parse()?);
+            let refused = client.run(async { Ok(interceptor.connect(visitor, service).await) })?;
+            assert_eq!(refused.unwrap_err().kind(), ErrorKind::ConnectionRefused);
+            let listener = host.run(async { Ok(TcpListener::bind(service).await?) })?;
+            let mut stream =
+                client.run(async { Ok(interceptor.connect(visitor, service).await?) })?;
+            host.run(async {
+                let (stream, seen) = listener.accept().await?;
+                assert_eq!(seen, visitor);
+                tokio::spawn(answer(stream, DIRECT));
+                Ok(())
+            })?;
+            client.run(async {
+                stream.write_u8(0).await?;
+                assert_eq!(stream.read_u8().await?, DIRECT);
+                stream.abort();
+                Ok(())
+            })?;
+        }
         client.stop(&stack)
     });
 }

@@ -145,8 +145,9 @@ async fn settings_that_cannot_work_are_refused() -> Result<()> {
         assert_eq!(error.kind(), ErrorKind::InvalidInput);
         assert!(error.to_string().contains(cause), "{error}");
     }
-    let bypass = [("192.0.2.0".parse()?, 33)];
-    let refused = Pair::new().await?.client.intercept("lan0", &bypass).await;
+    let rules = mpstack::InterceptRules::new();
+    let rules = rules.source(("192.0.2.0".parse()?, 33), mpstack::Verdict::Leave);
+    let refused = Pair::new().await?.client.intercept(rules).await;
     assert_eq!(refused.unwrap_err().kind(), ErrorKind::InvalidInput);
     Ok(())
 }

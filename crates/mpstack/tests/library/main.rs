@@ -1,6 +1,7 @@
 //! The library through its public API: on in-memory links, and on real hosts in namespaces.
 
 mod datagrams;
+mod flows;
 mod frames;
 mod host;
 mod interception;

@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::net::UdpSocket;
 
 use anyhow::Result;
-use mpstack::{Carrier, Stack};
+use mpstack::{Carrier, InterceptRules, Stack, Verdict};
 use mpstack_lab::live::testbed::{Namespace, Transport, live_test};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -212,14 +212,18 @@ fn interception_takes_passing_tcp_but_not_the_bypassed() {
             Machine::new(bed.lan().unwrap())?,
         );
         let stack = client.stack(Stack::builder().carrier(Carrier::Udp))?;
-        let bypass = [("192.0.2.7".parse()?, 24)];
-        let interceptor = client.run(async { Ok(stack.intercept(odd_name, &bypass).await?) })?;
+        let rules = InterceptRules::new().interface(odd_name);
+        let rules = rules.destination(("192.0.2.7".parse()?, 24), Verdict::Leave);
+        let interceptor = client.run(async { Ok(stack.intercept(rules).await?) })?;
         lan.run(async {
             let bypassed = tokio::spawn(TcpStream::connect("192.0.2.1:80"));
             for to in ["203.0.113.5:443", "[2001:db8::5]:443"] {
-                TcpStream::connect(to).await?.write_u8(7).await?;
-                let (mut stream, destination) = interceptor.accept().await?;
-                assert_eq!((destination, stream.read_u8().await?), (to.parse()?, 7));
+                let sender =
+                    tokio::spawn(async move { TcpStream::connect(to).await?.write_u8(7).await });
+                let incoming = interceptor.accept().await?;
+                assert_eq!(incoming.ends().outer, to.parse()?);
+                assert_eq!(incoming.accept().await?.read_u8().await?, 7);
+                sender.await??;
             }
             let own = TcpStream::connect("10.7.0.1:443").await.unwrap_err();
             assert_eq!(own.kind(), ErrorKind::ConnectionRefused);
@@ -230,8 +234,8 @@ fn interception_takes_passing_tcp_but_not_the_bypassed() {
         let gone = || {
             bed.client()
                 .run("nft list ruleset")
-                .is_ok_and(|r| !r.contains("redirect"))
+                .is_ok_and(|r| !r.contains("mpstack0in"))
         };
-        client.run(until("the redirection is gone", gone))
+        client.run(until("its table is gone", gone))
     });
 }

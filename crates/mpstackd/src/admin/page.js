@@ -117,13 +117,14 @@ function clientCard(client) {
   return node;
 }
 
-function troubles({ draining, role, paths, tunnel, published }) {
+function troubles({ draining, role, paths, tunnel, published, transparent_error }) {
   const isDirect = tunnel?.error && tunnel.when_down === "direct";
   return [
     draining && "The daemon is stopping",
     role === "client" && !paths.length && "No uplink has an address and a default route",
     ...(tunnel?.servers ?? []).map(({ server, error }) => error && `The server ${server} is down`),
     isDirect && "New connections go direct, outside the tunnel",
+    transparent_error && "The firewall keeps the LAN from the tunnel",
     ...paths.map((path) => (works(path) ? path.warning && `${path.name}: ${path.warning.split(":")[0]}` : path.state !== "no-server" && `${path.name} is ${path.state}`)),
     ...published.map(({ port, error }) => error && `Port ${port} is not published`),
   ].filter(Boolean);
@@ -158,6 +159,7 @@ function show(status) {
   }));
   document.querySelector("footer").replaceChildren(...[
     tunnel && `Tunnel to ${tunnel.server}: ${tunnel.state}, ${tunnel.warm} connections ready`,
+    status.transparent_error,
     status.datagrams && `Datagrams: ${status.datagrams.summary}`,
     ...published.map(({ port, to, state, error }) => `Port ${port} to ${to}: ${error ?? state}`),
     `Connections: ${connections.open} open, ${connections.total} in all, ${connections.refused} refused`,

@@ -18,7 +18,7 @@ use super::{
     },
 };
 use crate::{
-    config::Role,
+    config::{Role, WhenDown},
     daemon::Running,
     ingress::{Exit, publish::Publisher},
     lock,
@@ -87,6 +87,20 @@ impl Source {
             Running::Client { exit, .. } => Some(exit),
             Running::Server { .. } => None,
         }
+    }
+
+    fn transparent_error(&self) -> Option<String> {
+        let Running::Client {
+            transparent, exit, ..
+        } = &self.role
+        else {
+            return None;
+        };
+        let outcome = match exit.when_down() {
+            WhenDown::Block => "the LAN is blocked",
+            WhenDown::Direct => "the LAN goes direct, outside the tunnel",
+        };
+        Some(format!("{outcome}: {}", transparent.obstacle()?))
     }
 
     pub(super) fn role(&self) -> Role {
@@ -189,6 +203,7 @@ impl Source {
             reload: self.last_reload(),
             paths,
             tunnel: self.exit().and_then(tunnel_status),
+            transparent_error: self.transparent_error(),
             published,
             clients,
             outages: history.outages(),

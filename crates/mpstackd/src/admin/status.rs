@@ -23,6 +23,8 @@ pub struct Status {
     pub reload: Reload,
     pub paths: Vec<PathStatus>,
     pub tunnel: Option<TunnelStatus>,
+    /// What keeps `--transparent` from taking a LAN, and its fix.
+    pub transparent_error: Option<String>,
     pub published: Vec<PublishedStatus>,
     pub clients: Vec<ClientStatus>,
     pub outages: Vec<Outage>,

@@ -55,6 +55,7 @@ pub fn render(status: &Status) -> String {
             lines.push("new connections go direct, outside the tunnel".into());
         }
     }
+    lines.extend(status.transparent_error.clone());
     if let Some(datagrams) = &status.datagrams {
         lines.push(format!("datagrams: {}", datagrams.summary));
     }

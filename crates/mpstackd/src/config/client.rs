@@ -116,8 +116,9 @@ pub struct ClientFlags {
     #[arg(long, value_name = "CIDR")]
     #[serde(deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
     open_nat: Vec<Range>,
-    /// Have a port of the server lead to a host on this side
-    #[arg(long, value_name = "PORT[/udp]=HOST:PORT")]
+    /// Have a port of the server lead to a host on this side; with masquerade, that host sees this
+    /// machine's address and not the visitors'
+    #[arg(long, value_name = "PORT[/udp]=HOST:PORT[,masquerade]")]
     #[serde(deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
     publish: Vec<Publish>,
     /// Tunnel connections to keep ready [default: 8]

@@ -217,6 +217,9 @@ impl FromStr for Mapping {
 pub struct Publish {
     pub port: Port,
     pub to: Destination,
+    /// Whether its service is to see this host's address, and not the visitors'.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub masquerade: bool,
 }
 
 impl FromStr for Publish {
@@ -226,9 +229,15 @@ impl FromStr for Publish {
         let (port, to) = text.split_once('=').ok_or_else(|| {
             format!("{text:?} is not a port and an address such as 8100=192.168.1.5:22")
         })?;
+        let (to, masquerade) = match to.split_once(',') {
+            None => (to, false),
+            Some((to, option)) if option.trim() == "masquerade" => (to, true),
+            Some((_, other)) => return Err(format!("{other:?} is no option; use masquerade")),
+        };
         Ok(Self {
             port: port.parse()?,
             to: to.trim().parse()?,
+            masquerade,
         })
     }
 }

@@ -26,7 +26,7 @@ use crate::{
 pub use keys::check_keys;
 pub use roles::Running;
 use services::Services;
-use signals::{Signals, Stop};
+use signals::{Ending, Signals, Stop};
 
 struct Daemon {
     shared: Arc<Shared>,
@@ -71,10 +71,11 @@ async fn start_and_serve(settings: Settings, config: Option<PathBuf>) -> Result<
     };
 
     let served = daemon.serve(&mut signals).await;
+    daemon.role.finish();
     let grace = *served.as_ref().unwrap_or(&Duration::ZERO);
     let restored = tokio::select! {
         restored = shared.stack.shutdown(grace) => restored,
-        () = signals.stop.recv() => shared.stack.shutdown(Duration::ZERO).await,
+        _ = signals.stop.recv() => shared.stack.shutdown(Duration::ZERO).await,
     };
     if let Err(cause) = daemon.role.save() {
         error!("{cause:#}");
@@ -107,14 +108,17 @@ impl Daemon {
             self.services.describe().join(" ")
         )
         .ok();
-        loop {
+        let ending = loop {
+            // A failure from here on is a crash, and must leak nothing.
+            self.role.keep_block(true);
             tokio::select! {
-                () = signals.stop.recv() => break,
+                ending = signals.stop.recv() => break ending,
                 _ = signals.reload.recv() => drop(self.reload().await),
                 Some(reply) = reloads.recv() => drop(reply.send(self.reload().await)),
                 cause = self.shared.stack.failed() => return Err(anyhow!(cause).context("the stack failed")),
             }
-        }
+        };
+        self.role.keep_block(ending == Ending::Restart);
         drop((link_log, reloads));
         self.shared.start_draining();
         self.services.stop_accepting().await;
@@ -185,7 +189,7 @@ async fn drain(shared: &Shared, grace: Duration, stop: &mut Stop) -> Duration {
     while shared.connections.taken() > 0 && Instant::now() < deadline {
         tokio::select! {
             () = sleep(Duration::from_millis(20)) => {}
-            () = stop.recv() => return Duration::ZERO,
+            _ = stop.recv() => return Duration::ZERO,
         }
     }
     deadline - Instant::now()

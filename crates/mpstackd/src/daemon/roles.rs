@@ -3,13 +3,16 @@
 use std::{path::Path, sync::Arc};
 
 use anyhow::{Error, Result, bail};
-use mpstack::{Builder, Options, Stack, host::require_paths};
+use mpstack::{
+    Builder, Options, Stack,
+    host::{lift_blocks, require_paths},
+};
 use tokio::sync::watch;
 
 use super::keys;
 use crate::{
     config::{self, ClientSettings, Common, Grant, RoleSettings, ServerSettings, Settings},
-    ingress::Exit,
+    ingress::{Exit, transparent::Transparent},
     shared::Shared,
     tunnel::Accounts,
     usage::Usage,
@@ -21,6 +24,7 @@ pub enum Running {
         settings: watch::Sender<ClientSettings>,
         usage: Arc<Usage>,
         exit: Arc<Exit>,
+        transparent: Arc<Transparent>,
     },
     Server {
         settings: watch::Sender<ServerSettings>,
@@ -41,6 +45,10 @@ impl Running {
                     .into_iter()
                     .fold(builder, Builder::path);
                 let shared = Shared::new(builder.build().await?, common);
+                if !client.is_transparent() {
+                    // Without privilege there is nothing that we could lift.
+                    lift_blocks().ok();
+                }
                 let settings = watch::Sender::new(client.clone());
                 let exit = Exit::start(shared.clone(), settings.subscribe())?;
                 exit.tunnel.set_servers(servers);
@@ -54,6 +62,7 @@ impl Running {
                     Self::Client {
                         settings,
                         usage,
+                        transparent: Transparent::new(exit.clone()),
                         exit,
                     },
                 ))
@@ -85,6 +94,7 @@ impl Running {
                     settings,
                     usage,
                     exit,
+                    ..
                 },
                 RoleSettings::Client(client),
             ) => {
@@ -119,6 +129,20 @@ impl Running {
         let problems = replace_keys(accounts, &grants);
         settings.send_modify(|settings| settings.grants = grants);
         problems
+    }
+
+    /// Says whether `--when-down block` is to outlast the daemon.
+    pub fn keep_block(&self, keeps: bool) {
+        if let Self::Client { transparent, .. } = self {
+            transparent.keep_block(keeps);
+        }
+    }
+
+    /// A client's tunnel runs through the drain, since the transparent modes go on taking flows.
+    pub fn finish(&self) {
+        if let Self::Client { exit, .. } = self {
+            exit.tunnel.stop();
+        }
     }
 
     /// Stores what must outlast the daemon.

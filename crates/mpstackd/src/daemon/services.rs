@@ -12,12 +12,7 @@ use crate::{
     admin::{self, Source},
     config::{LocalAddress, Mapping, Service},
     datagrams::{self, forward},
-    ingress::{
-        Exit, http_proxy, plain,
-        publish::Publisher,
-        socks,
-        transparent::{Origin, Transparent},
-    },
+    ingress::{Exit, http_proxy, plain, publish::Publisher, socks, transparent::Transparent},
     net::{Groups, tcp},
     shared::Shared,
     tunnel::Server,
@@ -152,7 +147,12 @@ impl Services {
                     Server::start(shared, accounts.clone(), listener, settings.subscribe()).await,
                 );
             }
-            (_, Running::Client { exit, .. }) => open.lead_to(exit.clone()).await?,
+            (
+                _,
+                Running::Client {
+                    exit, transparent, ..
+                },
+            ) => open.lead_to(exit.clone(), transparent).await?,
             _ => bail!("a server has no --{}", service.name()),
         }
         Ok(open)
@@ -161,7 +161,7 @@ impl Services {
 
 impl Open {
     /// Starts a way into the tunnel.
-    async fn lead_to(&mut self, exit: Arc<Exit>) -> Result<()> {
+    async fn lead_to(&mut self, exit: Arc<Exit>, transparent: &Arc<Transparent>) -> Result<()> {
         let shared = exit.shared.clone();
         match self.service.clone() {
             Service::Socks(address) => {
@@ -185,17 +185,12 @@ impl Open {
                         uplink.name
                     );
                 }
-                let transparent = Transparent::start(exit, Origin::Lan).await;
                 let cannot = || format!("cannot take over traffic from {:?}", lans.join(","));
-                self.task.spawn(transparent.with_context(cannot)?.serve());
+                transparent.start_and_settle().await.with_context(cannot)?;
             }
             Service::TransparentHost => {
-                let transparent = Transparent::start(exit, Origin::ThisHost).await;
-                self.task.spawn(
-                    transparent
-                        .context("cannot take over this host's traffic")?
-                        .serve(),
-                );
+                let started = transparent.start_and_settle().await;
+                started.context("cannot take over this host's traffic")?;
             }
             Service::ForwardUdp(Mapping { listen, to }) => {
                 let socket =
@@ -206,7 +201,9 @@ impl Open {
                 });
             }
             Service::Publish(spec) => {
-                let publisher = self.publisher.insert(Publisher::new(spec, exit));
+                let publisher =
+                    self.publisher
+                        .insert(Publisher::new(spec, exit, transparent.clone()));
                 self.task.spawn(publisher.clone().serve());
             }
             other => bail!("a client has no --{}", other.name()),

@@ -15,6 +15,7 @@ impl Signals {
         let stop = Stop(
             signal(SignalKind::terminate())?,
             signal(SignalKind::interrupt())?,
+            signal(SignalKind::user_defined1())?,
         );
         Ok(Self {
             stop,
@@ -23,14 +24,22 @@ impl Signals {
     }
 }
 
-/// SIGTERM or SIGINT.
-pub struct Stop(Signal, Signal);
+/// SIGTERM, SIGINT or SIGUSR1.
+pub struct Stop(Signal, Signal, Signal);
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Ending {
+    ForGood,
+    /// A successor follows, so `--when-down block` stays in force.
+    Restart,
+}
 
 impl Stop {
-    pub async fn recv(&mut self) {
+    pub async fn recv(&mut self) -> Ending {
         tokio::select! {
-            _ = self.0.recv() => {}
-            _ = self.1.recv() => {}
+            _ = self.0.recv() => Ending::ForGood,
+            _ = self.1.recv() => Ending::ForGood,
+            _ = self.2.recv() => Ending::Restart,
         }
     }
 }

@@ -8,6 +8,7 @@ use std::{
 
 use super::{
     MAX_FLOWS, Meter, Way,
+    direct::Race,
     message::{Kind, Message, PUBLISHED},
     meter::Counted,
     token_bucket::Budgets,
@@ -47,6 +48,8 @@ pub struct FlowState {
     pub server: Option<ServerId>,
     /// It is more than lookups or pings, whose answers come at once or never.
     pub may_be_called: bool,
+    /// Its way outside the tunnel, if it has needed one.
+    pub race: Option<Race>,
     /// The latest of the server's own ports that it has returned datagrams for.
     returned: Vec<SocketAddr>,
 }

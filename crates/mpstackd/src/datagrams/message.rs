@@ -168,7 +168,7 @@ impl<'a> Message<'a> {
         })
     }
 
-    pub(super) fn is_lookup(&self) -> bool {
+    pub(crate) fn is_lookup(&self) -> bool {
         matches!(self.peer, Peer::Address(address) if address.port() == DNS_PORT)
     }
 

@@ -8,6 +8,7 @@
 
 mod bootstrap;
 mod conduit;
+mod direct;
 mod flows;
 pub mod forward;
 mod frames;

@@ -17,7 +17,7 @@ use super::{
     socket,
 };
 use crate::{
-    fair::{Owner, Table},
+    fair::{Device, Owner, Table},
     log::warn_throttled,
     shared::Shared,
     tunnel::ServerId,
@@ -33,12 +33,14 @@ pub struct PublishedPort {
     port: u16,
     pub(super) target: SocketAddr,
     way: Option<Arc<dyn Way>>,
+    /// By the address that the target hears.
     visitors: Mutex<Table<SocketAddr, Visitor>>,
     /// The servers that have it open, each with its last visit. The newest is last.
     servers: Mutex<Vec<(ServerId, Instant)>>,
 }
 
 struct Visitor {
+    address: SocketAddr,
     server: ServerId,
     /// Without a way: the socket that stands in for it, and the task that reads that.
     socket: Option<(Arc<UdpSocket>, JoinSet<()>)>,
@@ -92,12 +94,13 @@ impl PublishedPort {
         let (Peer::Address(from), Kind::Udp) = (&message.peer, message.kind) else {
             return;
         };
+        let seen = (self.way.as_ref()).map_or(*from, |way| way.present(*from, self.target));
         let socket = match message.note {
-            None => self.welcome(server, *from),
+            None => self.welcome(server, *from, seen),
             Some(_) => None,
         };
         match (&self.way, socket) {
-            (Some(way), _) => way.answer(self.target, *from, message, batch),
+            (Some(way), _) => way.answer(self.target, seen, message, batch),
             (None, Some(socket)) => batch.push(&socket, message.payload, self.target),
             (None, None) => {}
         }
@@ -108,22 +111,39 @@ impl PublishedPort {
         let (Some(switch), Peer::Address(to)) = (self.switch.upgrade(), &message.peer) else {
             return false;
         };
-        let visited = lock(&self.visitors).get(to).map(|visitor| visitor.server);
+        let visitor = lock(&self.visitors)
+            .get(to)
+            .map(|it| (it.server, it.address));
+        let (visited, to) = (visitor.map(|it| it.0), visitor.map_or(*to, |it| it.1));
+        let message = &Message {
+            peer: Peer::Address(to),
+            device: Device::at(self.target.ip()),
+            ..*message
+        };
         let newest = || lock(&self.servers).last().map(|&(server, _)| server);
         let server = visited
             .filter(|&server| self.is_open_at(server))
             .or_else(newest);
-        server.is_some_and(|server| switch.send_from_port(server, self.port, *to, message))
+        server.is_some_and(|server| switch.send_from_port(server, self.port, to, message))
+    }
+
+    pub(super) fn is_visited_by(&self, peer: &Peer) -> bool {
+        matches!(peer, Peer::Address(seen) if lock(&self.visitors).get(seen).is_some())
     }
 
     /// Notes the visit, and returns the visitor's socket if it needs one.
-    fn welcome(&self, server: ServerId, from: SocketAddr) -> Option<Arc<UdpSocket>> {
+    fn welcome(
+        &self,
+        server: ServerId,
+        from: SocketAddr,
+        seen: SocketAddr,
+    ) -> Option<Arc<UdpSocket>> {
         if let Some((_, visited_at)) = lock(&self.servers).iter_mut().find(|(id, _)| *id == server)
         {
             *visited_at = Instant::now();
         }
         let mut visitors = lock(&self.visitors);
-        let visitor = match visitors.renew(&from, UDP_LIFETIME) {
+        let visitor = match visitors.renew(&seen, UDP_LIFETIME) {
             Some(visitor) => visitor,
             None => {
                 let socket = self
@@ -134,14 +154,15 @@ impl PublishedPort {
                 let complain =
                     |error: &_| warn_throttled!("cannot open a socket for a visitor: {error}");
                 let visitor = Visitor {
+                    address: from,
                     server,
                     socket: socket.inspect_err(complain).ok()?,
                     _counted: self.meter.count_flow(),
                 };
-                visitors.insert(Owner::stranger(from.ip()), from, UDP_LIFETIME, visitor)
+                visitors.insert(Owner::stranger(from.ip()), seen, UDP_LIFETIME, visitor)
             }
         };
-        visitor.server = server;
+        (visitor.server, visitor.address) = (server, from);
         Some(visitor.socket.as_ref()?.0.clone())
     }
 

@@ -4,7 +4,7 @@ use std::{
     collections::HashMap,
     convert::Infallible,
     io,
-    net::{IpAddr, SocketAddr},
+    net::SocketAddr,
     sync::{Arc, Mutex, Weak},
     time::Duration,
 };
@@ -13,9 +13,10 @@ use mpstack::IcmpError;
 use tokio::{sync::watch, time::timeout};
 
 use super::{
-    Batch, MAX_FLOWS, Nat, PublishedPort, Subscriber, Terms,
+    Batch, PublishedPort,
     bootstrap::Bootstrap,
     conduit::{Conduit, Opened},
+    direct::Direct,
     flows::{Flow, Flows},
     keep_sweeping, lock,
     message::{CLOSE, Kind, Message, Note, Peer, published_flow, published_port},
@@ -23,8 +24,7 @@ use super::{
 };
 use crate::{
     config::{ClientSettings, WhenDown},
-    fair::{Device, Owner},
-    net::Guard,
+    fair::Device,
     relay::Framing,
     shared::Shared,
     tunnel::{ServerId, Servers},
@@ -42,6 +42,11 @@ pub trait Way: Send + Sync {
     fn is_transparent(&self) -> bool {
         false
     }
+
+    /// The address from which `target` is to hear a visitor of its published port.
+    fn present(&self, visitor: SocketAddr, _target: SocketAddr) -> SocketAddr {
+        visitor
+    }
 }
 
 pub struct Switch {
@@ -53,9 +58,7 @@ pub struct Switch {
     routes: watch::Sender<Routes>,
     published: Mutex<HashMap<u16, Weak<PublishedPort>>>,
     bootstrap: Arc<Bootstrap>,
-    /// This host's own sockets, outside the tunnel.
-    nat: Arc<Nat>,
-    direct: Arc<Subscriber>,
+    direct: Arc<Direct>,
 }
 
 /// Has a server keep its flows, until it is dropped.
@@ -64,26 +67,17 @@ pub struct Route<'a> {
     server: ServerId,
 }
 
-impl Terms for Guard {
-    fn permits(&self, ip: IpAddr) -> bool {
-        self.permits(ip)
-    }
-}
-
 impl Switch {
     pub fn new(
         shared: Arc<Shared>,
         settings: watch::Receiver<ClientSettings>,
         servers: watch::Receiver<Servers>,
     ) -> Arc<Self> {
-        // Its flows are counted here already.
-        let nat = Nat::new(MAX_FLOWS, Arc::default(), shared.lookups.clone());
-        let direct = nat.subscribe(Owner::default(), Guard::of_own_addresses());
         Arc::new_cyclic(|this: &Weak<Self>| {
             let switch = this.clone();
-            direct.answer_by(move |number, message| {
+            let direct = Direct::new(shared.clone(), move |interface, number, message| {
                 if let Some(switch) = switch.upgrade() {
-                    switch.answer(number, &message, &mut Batch::default());
+                    switch.answer_directly(interface, number, &message);
                 }
             });
             Self {
@@ -95,7 +89,6 @@ impl Switch {
                 shared,
                 settings,
                 servers,
-                nat,
                 direct,
             }
         })
@@ -127,7 +120,6 @@ impl Switch {
 
     fn sweep(&self) {
         lock(&self.flows).sweep();
-        self.nat.sweep();
         self.direct.sweep();
         self.published_ports().iter().for_each(|port| port.sweep());
         let conduits = self.routes.borrow().conduits.clone();
@@ -201,9 +193,14 @@ impl Switch {
             .any(|port| port.is_open_at(server))
     }
 
-    /// Sends what `inner` gave to `way`. Never waits.
-    pub fn send(&self, way: &Arc<impl Way + 'static>, inner: SocketAddr, message: &Message<'_>) {
-        let message = &Message {
+    /// The flow of what `inner` gave to `way`, and the message as that flow sends it.
+    fn admit<'a>(
+        &self,
+        way: &Arc<dyn Way>,
+        inner: SocketAddr,
+        message: &Message<'a>,
+    ) -> Option<(Arc<Flow>, Message<'a>)> {
+        let message = Message {
             kind: match message.kind {
                 Kind::Udp if self.is_open(inner) => Kind::Open,
                 kind => kind,
@@ -212,19 +209,34 @@ impl Switch {
             device: Device::at(inner.ip()),
             ..*message
         };
-        if way.is_transparent() && self.send_from_published_port(inner, message) {
+        let flow = lock(&self.flows).of(Arc::downgrade(way), inner, &message);
+        if flow.is_none() {
+            self.shared.datagrams.over_limit.add(1);
+        }
+        Some((flow?, message))
+    }
+
+    /// Like [`send`](Self::send), outside the tunnel.
+    pub fn send_directly(&self, way: Arc<dyn Way>, inner: SocketAddr, message: &Message<'_>) {
+        if let Some((flow, message)) = self.admit(&way, inner, message) {
+            self.direct.send(&flow, &message);
+        }
+    }
+
+    /// Sends what `inner` gave to `way`. Never waits.
+    pub fn send(&self, way: &Arc<impl Way + 'static>, inner: SocketAddr, message: &Message<'_>) {
+        let port = self.published_at(inner, message);
+        if way.is_transparent() && port.is_some_and(|port| port.send(message)) {
             return;
         }
         let way = way.clone() as Arc<dyn Way>;
-        let Some(flow) = lock(&self.flows).of(Arc::downgrade(&way), inner, message) else {
-            return self.shared.datagrams.over_limit.add(1);
+        let Some((flow, ref message)) = self.admit(&way, inner, message) else {
+            return;
         };
         let mut state = lock(&flow.state);
         if matches!(message.peer, Peer::Address(to) if state.was_returned(to)) {
             drop(state);
-            return self
-                .direct
-                .send(flow.number, message, &mut Batch::default());
+            return self.direct.send(&flow, message);
         }
         // A lookup is over at once, so it need not wait for the flow's server.
         let server = state
@@ -240,10 +252,7 @@ impl Switch {
         let is_blocked = matches!(exit, Exit::Down(WhenDown::Block));
         match exit {
             _ if self.bootstrap.answer(&way, inner, message, is_blocked) => {}
-            Exit::Down(WhenDown::Direct) => {
-                self.direct
-                    .send(flow.number, message, &mut Batch::default())
-            }
+            Exit::Down(WhenDown::Direct) => self.direct.send(&flow, message),
             _ => {
                 self.shared.datagrams.no_route.add(1);
                 if is_blocked {
@@ -258,12 +267,19 @@ impl Switch {
         open.iter().any(|range| range.contains(&inner.ip()))
     }
 
-    fn send_from_published_port(&self, inner: SocketAddr, message: &Message<'_>) -> bool {
-        let published = lock(&self.published)
-            .values()
-            .filter_map(Weak::upgrade)
-            .find(|it| it.target == inner);
-        message.kind != Kind::Ping && published.is_some_and(|port| port.send(message))
+    /// Returns whether the message answers a visitor of a published port, and has been sent as such.
+    pub fn answer_visitor(&self, inner: SocketAddr, message: &Message<'_>) -> bool {
+        let port = self.published_at(inner, message);
+        port.is_some_and(|port| port.is_visited_by(&message.peer) && port.send(message))
+    }
+
+    /// The port that leads to `inner`. Of several, the one that the message's destination has visited.
+    fn published_at(&self, inner: SocketAddr, message: &Message<'_>) -> Option<Arc<PublishedPort>> {
+        let published = lock(&self.published);
+        let ports = published.values().filter_map(Weak::upgrade);
+        ports
+            .filter(|it| it.target == inner && message.kind != Kind::Ping)
+            .max_by_key(|it| it.is_visited_by(&message.peer))
     }
 
     /// Returns whether the server has a conduit.
@@ -285,14 +301,16 @@ impl Switch {
 
     /// Answers "port unreachable" (RFC 792, RFC 4443 3.1), which a program hears at once.
     fn refuse(&self, flow: &Flow, message: &Message<'_>) {
-        let error = match message.peer {
-            Peer::Address(SocketAddr::V4(to)) => IcmpError::new((*to.ip()).into(), 3, 3),
-            Peer::Address(SocketAddr::V6(to)) => IcmpError::new((*to.ip()).into(), 1, 4),
-            Peer::Name(_) => None,
-        };
-        if let Some(error) = error {
-            let refusal = message.answered_by(Note::Error(error));
+        if let Peer::Address(to) = message.peer {
+            let refusal = message.answered_by(Note::Error(IcmpError::port_unreachable(to.ip())));
             self.answer(flow.number, &refusal, &mut Batch::default());
+        }
+    }
+
+    fn answer_directly(&self, interface: Option<&str>, number: u32, message: &Message<'_>) {
+        let flow = lock(&self.flows).numbered(number);
+        if flow.is_some_and(|flow| self.direct.settle(&flow, interface, message)) {
+            self.answer(number, message, &mut Batch::default());
         }
     }
 
@@ -318,7 +336,7 @@ impl Switch {
 
     /// A datagram for the server's own address was for no outside port there, and so for one of its
     /// services. Those are reached by the ordinary route, and the server is trusted with no other address.
-    fn send_returned(&self, flow: &Flow, to: SocketAddr, message: &Message<'_>) {
+    fn send_returned(&self, flow: &Arc<Flow>, to: SocketAddr, message: &Message<'_>) {
         if self
             .servers
             .borrow()
@@ -331,8 +349,7 @@ impl Switch {
                 device: Device::at(flow.inner.ip()),
                 ..Message::new(message.kind, Peer::Address(to), message.payload)
             };
-            self.direct
-                .send(flow.number, &message, &mut Batch::default());
+            self.direct.send(flow, &message);
         }
     }
 }

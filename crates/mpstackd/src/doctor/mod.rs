@@ -5,7 +5,7 @@ mod links;
 use anyhow::{Result, anyhow};
 use mpstack::{
     Carrier, PathSpec,
-    host::{Finding, Severity, diagnose},
+    host::{Finding, Severity, diagnose, diagnose_lans},
 };
 
 use crate::{
@@ -61,6 +61,11 @@ pub fn examine_settings(settings: &Settings) -> (String, Result<()>) {
 fn check_client(carrier: Carrier, settings: &ClientSettings) -> Vec<Check> {
     let findings = diagnose(carrier, &settings.paths());
     let mut checks: Vec<_> = findings.iter().cloned().map(Check::from).collect();
+    checks.extend(
+        diagnose_lans(&settings.transparent)
+            .into_iter()
+            .map(Check::from),
+    );
     if carrier == Carrier::Tun && settings.needs_datagrams() {
         // They leave by the kernel's sockets on either carrier.
         let mut obstacles = diagnose(Carrier::Udp, &settings.paths());

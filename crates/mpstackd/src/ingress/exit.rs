@@ -3,6 +3,7 @@
 use std::{io, sync::Arc};
 
 use bytes::Bytes;
+use mpstack::Stream;
 use tokio::{net::TcpStream, sync::watch};
 use tracing::{info, warn};
 
@@ -11,7 +12,7 @@ use crate::{
     datagrams::Switch,
     fair::{Device, Owner},
     net::{self, Destination, Guard},
-    relay::{End, Socket, relay},
+    relay::{End, Inner, Socket, relay},
     shared::Shared,
     tunnel::{Client, Health, Lease, carry_datagrams, message::Refusal},
 };
@@ -47,9 +48,13 @@ impl Exit {
         });
         tokio::spawn(carry_datagrams(exit.tunnel.clone(), exit.datagrams.clone()));
         let running = exit.clone();
-        tokio::spawn(
-            async move { tokio::join!(running.datagrams.maintain(), running.log_changes()) },
-        );
+        tokio::spawn(async move {
+            let (links, switch) = (
+                running.shared.links.maintain(),
+                running.datagrams.maintain(),
+            );
+            tokio::join!(links, switch, running.log_changes())
+        });
         Ok(exit)
     }
 
@@ -65,7 +70,8 @@ impl Exit {
         }
     }
 
-    async fn open_directly(&self, device: Device, to: &Destination) -> Result<Onward, Refusal> {
+    /// Outside the tunnel, over a link that works.
+    pub async fn open_directly(&self, device: Device, to: &Destination) -> Result<Onward, Refusal> {
         let resolved = to
             .resolve_for(Owner::local(device), &self.shared.lookups)
             .await;
@@ -74,7 +80,7 @@ impl Exit {
         if addresses.is_empty() {
             return Err(Refusal::NotAllowed);
         }
-        let stream = net::connect_tcp(addresses).await?;
+        let stream = net::connect_by(addresses, |to| self.shared.links.connect(to)).await?;
         Ok(Onward::Direct(Socket::new(stream)))
     }
 
@@ -130,6 +136,15 @@ impl Onward {
         relay(&mut client, self.as_mut()).await?;
         self.close().await;
         client.close().await;
+        Ok(())
+    }
+
+    /// The same for a connection of the transparent modes.
+    pub async fn relay_inner(mut self, stream: Stream) -> io::Result<()> {
+        let mut inner = Inner::new(stream);
+        relay(&mut inner, self.as_mut()).await?;
+        self.close().await;
+        inner.close().await;
         Ok(())
     }
 

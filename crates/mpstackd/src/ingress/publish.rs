@@ -1,21 +1,27 @@
 //! `--publish`: a port of the server leads to a host on this side.
 //!
 //! The server only announces visitors: connections to the port. It never chooses their destination.
+//! Services trust what comes from their own host or network, so we speak from the visitor's address.
 
 use std::{
     io,
+    net::{Ipv6Addr, SocketAddr},
     sync::{Arc, Mutex},
     time::Duration,
 };
 
 use bytes::Bytes;
+use mpstack::Interceptor;
 use tokio::{sync::OnceCell, time::sleep};
 use tracing::{debug, info, warn};
 
-use super::{Exit, Onward, spawn};
+use super::{
+    Exit, Onward, spawn,
+    transparent::{Transparent, present},
+};
 use crate::{
     config::Publish,
-    datagrams::PublishedPort,
+    datagrams::{PublishedPort, Way},
     fair::Owner,
     lock,
     log::warn_throttled,
@@ -31,16 +37,18 @@ const QUIET_TIME: Duration = Duration::from_secs(30);
 pub struct Publisher {
     pub spec: Publish,
     exit: Arc<Exit>,
+    transparent: Arc<Transparent>,
     /// At the server in use. `None` until that has been asked.
     outcome: Mutex<Option<Result<(), &'static str>>>,
     datagrams: OnceCell<Arc<PublishedPort>>,
 }
 
 impl Publisher {
-    pub fn new(spec: Publish, exit: Arc<Exit>) -> Arc<Self> {
+    pub fn new(spec: Publish, exit: Arc<Exit>, transparent: Arc<Transparent>) -> Arc<Self> {
         Arc::new(Self {
             spec,
             exit,
+            transparent,
             outcome: Mutex::default(),
             datagrams: OnceCell::new(),
         })
@@ -101,16 +109,43 @@ impl Publisher {
         }
     }
 
+    /// What speaks from the visitors' addresses, unless they masquerade. Keeps those of the host's
+    /// `addresses` that it reaches.
+    async fn voice(
+        &self,
+        addresses: &mut Vec<SocketAddr>,
+    ) -> Result<Option<Arc<Interceptor>>, &'static str> {
+        if self.spec.masquerade {
+            return Ok(None);
+        }
+        let voice = self.transparent.start().await.map_err(|cause| {
+            debug!("cannot speak from visitors' addresses: {cause}");
+            "showing visitors' addresses takes CAP_NET_ADMIN, nft and a TUN device; with \
+             `masquerade` they get this host's, and look local"
+        })?;
+        let has_resolved = !addresses.is_empty();
+        addresses.retain(|to| can_hear(&voice, to));
+        match has_resolved && addresses.is_empty() {
+            true => Err(
+                "its host is ::1 or does not route through this one, so it cannot answer visitors' \
+                 addresses; with `masquerade` they get this host's, and look local",
+            ),
+            false => Ok(Some(voice)),
+        }
+    }
+
     /// Returns why the port is not published any more.
     async fn hold(self: &Arc<Self>, remote: &Arc<Remote>) -> &'static str {
-        let Publish { port, to } = &self.spec;
+        let Publish { port, to, .. } = &self.spec;
+        let mut addresses = to.resolve().await.unwrap_or_default();
+        let voice = match self.voice(&mut addresses).await {
+            Ok(voice) => voice,
+            Err(cause) => return cause,
+        };
         let lead_datagrams = || async {
-            let addresses = to.resolve().await.ok().unwrap_or_default();
-            let target = addresses
-                .into_iter()
-                .min_by_key(|it| it.is_ipv6())
-                .ok_or(())?;
-            Ok(self.exit.datagrams.publish(port.number.get(), target, None))
+            let target = addresses.iter().min_by_key(|it| it.is_ipv6()).ok_or(())?;
+            let way = voice.clone().map(|it| it as Arc<dyn Way>);
+            Ok(self.exit.datagrams.publish(port.number.get(), *target, way))
         };
         if port.is_udp
             && let Err(()) = self.datagrams.get_or_try_init(lead_datagrams).await
@@ -130,7 +165,7 @@ impl Publisher {
         self.report(Ok(()));
         loop {
             match publication.next().await {
-                Ok(claim) => self.admit(claim),
+                Ok(claim) => self.admit(claim, voice.clone()),
                 Err(cause) => {
                     debug!("the channel of port {port} has ended: {cause}");
                     return "the server has closed it";
@@ -139,10 +174,10 @@ impl Publisher {
         }
     }
 
-    fn admit(self: &Arc<Self>, claim: Claim) {
+    fn admit(self: &Arc<Self>, claim: Claim, voice: Option<Arc<Interceptor>>) {
         let shared = self.exit.shared.clone();
         match shared.admit(Owner::stranger(claim.address().ip())) {
-            Some(share) => spawn(share, self.clone().lead_in(claim)),
+            Some(share) => spawn(share, self.clone().lead_in(claim, voice)),
             // Claiming the visitor and dropping the lease resets it at once.
             None => drop(tokio::spawn(
                 async move { claim.take(&shared).await.map(drop) },
@@ -151,24 +186,41 @@ impl Publisher {
     }
 
     /// Claims the visitor before connecting, so that a failure resets it at once.
-    async fn lead_in(self: Arc<Self>, claim: Claim) -> io::Result<()> {
+    async fn lead_in(
+        self: Arc<Self>,
+        claim: Claim,
+        voice: Option<Arc<Interceptor>>,
+    ) -> io::Result<()> {
         let (to, shared) = (&self.spec.to, &self.exit.shared);
         let complain = |error: &io::Error| warn_throttled!("cannot connect to {to}: {error}");
         let addresses = to.resolve_for(Owner::stranger(claim.address().ip()), &shared.lookups);
-        let lease = claim.take(shared).await?;
-        let stream = async { net::connect_tcp(addresses.await?).await };
-        let stream = stream.await.inspect_err(complain)?;
-        Onward::Tunnel(lease).relay(stream, Bytes::new()).await
+        let visitor = claim.address();
+        let onward = Onward::Tunnel(claim.take(shared).await?);
+        let mut addresses = addresses.await.inspect_err(complain)?;
+        let Some(voice) = &voice else {
+            let stream = net::connect_tcp(addresses).await.inspect_err(complain)?;
+            return onward.relay(stream, Bytes::new()).await;
+        };
+        addresses.retain(|to| can_hear(voice, to));
+        addresses.sort_by_key(|to| to.is_ipv4() != visitor.is_ipv4());
+        let connect = |to| voice.connect(present(voice, visitor, to), to);
+        let stream = net::connect_by(addresses, connect).await;
+        onward.relay_inner(stream.inspect_err(complain)?).await
     }
 
     fn report(&self, outcome: Result<(), &'static str>) {
         let mut known = lock(&self.outcome);
         if known.replace(outcome) != Some(outcome) {
-            let Publish { port, to } = &self.spec;
+            let Publish { port, to, .. } = &self.spec;
             match outcome {
                 Ok(()) => info!("the server's port {port} leads to {to}"),
                 Err(cause) => warn!("port {port} is not published: {cause}"),
             }
         }
     }
+}
+
+/// Linux lets nothing from a device reach `::1`.
+fn can_hear(voice: &Interceptor, target: &SocketAddr) -> bool {
+    target.ip() != Ipv6Addr::LOCALHOST && voice.is_behind(target.ip())
 }

@@ -10,19 +10,29 @@ use tokio::{
 
 use super::tcp;
 
-/// How long one address gets before the next is tried beside it.
-const HEAD_START: Duration = Duration::from_millis(250);
+/// How long one address or link gets before the next is tried beside it.
+pub const HEAD_START: Duration = Duration::from_millis(250);
 const MAX_ATTEMPTS: usize = 8;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub async fn connect_tcp(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
-    let connect = timeout(CONNECT_TIMEOUT, race(addresses, connect_one));
-    let stream = connect.await.map_err(|_| io::ErrorKind::TimedOut)??;
-    tcp::prepare(&stream)?;
-    Ok(stream)
+    connect_by(
+        addresses,
+        |to| async move { socket_for(to)?.connect(to).await },
+    )
+    .await
 }
 
-async fn connect_one(to: SocketAddr) -> io::Result<TcpStream> {
+/// The same, where `connect` makes each attempt.
+pub async fn connect_by<T, F: Future<Output = io::Result<T>>>(
+    addresses: Vec<SocketAddr>,
+    connect: impl Fn(SocketAddr) -> F,
+) -> io::Result<T> {
+    let connect = timeout(CONNECT_TIMEOUT, race(addresses, connect));
+    connect.await.map_err(|_| io::ErrorKind::TimedOut)?
+}
+
+pub(super) fn socket_for(to: SocketAddr) -> io::Result<TcpSocket> {
     let socket = if to.is_ipv4() {
         TcpSocket::new_v4()
     } else {
@@ -30,7 +40,8 @@ async fn connect_one(to: SocketAddr) -> io::Result<TcpStream> {
     }?;
     // Otherwise nobody could publish its source port while it lasts.
     socket.set_reuseaddr(true)?;
-    socket.connect(to).await
+    tcp::prepare(&socket)?;
+    Ok(socket)
 }
 
 /// Links that lack the family of the address dialled use one of the other family. A name with
@@ -58,11 +69,18 @@ pub async fn race<T, F: Future<Output = io::Result<T>>>(
     addresses: Vec<SocketAddr>,
     connect: impl Fn(SocketAddr) -> F,
 ) -> io::Result<T> {
-    let mut waiting = alternate_families(addresses).into_iter().take(MAX_ATTEMPTS);
+    let addresses = alternate_families(addresses).into_iter();
+    staggered(addresses.take(MAX_ATTEMPTS).map(connect)).await
+}
+
+/// The first success. Each attempt starts when the one before has failed or had its head start.
+pub(super) async fn staggered<T>(
+    mut waiting: impl ExactSizeIterator<Item: Future<Output = io::Result<T>>>,
+) -> io::Result<T> {
     let mut attempts = Vec::new();
     let mut error = io::Error::new(io::ErrorKind::HostUnreachable, "the name has no address");
     loop {
-        attempts.extend(waiting.next().map(|address| Box::pin(connect(address))));
+        attempts.extend(waiting.next().map(Box::pin));
         if attempts.is_empty() {
             return Err(error);
         }

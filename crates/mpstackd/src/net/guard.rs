@@ -69,7 +69,6 @@ pub struct Rule {
 }
 
 impl Rule {
-    pub const ALL_OPEN: [Self; 2] = [open(ALL_V4), open(ALL_V6)];
     /// The range of most modems' admin pages.
     pub const NO_HOME_NETWORKS: Self = forbidden(v4([192, 168, 0, 0], 16));
 }
@@ -135,7 +134,7 @@ impl Guard {
 }
 
 /// Whether the host has a default route of the range's family, or a route to its first host.
-pub fn has_route(range: IpNet) -> bool {
+fn has_route(range: IpNet) -> bool {
     // Addresses for documentation (RFC 5737, RFC 3849), which only a default route covers.
     let (any, anywhere) = match range {
         IpNet::V4(_) => (ALL_V4, v4([203, 0, 113, 1], 32)),

@@ -201,14 +201,7 @@ impl<L: Framing> End for Flow<L> {
 
     fn progress(&self) -> Progress {
         let is_flushed = self.unencoded.is_empty() && self.unsent.is_empty();
-        let stats = self.framing.stream().stats();
-        stats.map_or_else(
-            |_| Progress::default(),
-            |stats| Progress {
-                acknowledged: stats.bytes_acked,
-                is_complete: is_flushed && stats.bytes_acked >= stats.bytes_written,
-            },
-        )
+        Progress::of_stream(self.framing.stream(), is_flushed)
     }
 
     /// The end of a tunnel's flow is a record, so only reading all of it tells.

@@ -1,4 +1,4 @@
-//! Carries one connection between a kernel socket and a multipath stream.
+//! Carries one connection between two ends: kernel sockets, or streams of the stack.
 //!
 //! Each direction reads only what the other side has room for, so backpressure reaches from end to
 //! end. A half-close is passed on as a half-close and a reset as a reset, each behind all the bytes
@@ -7,6 +7,7 @@
 mod buffer;
 mod declare;
 mod flow;
+mod inner;
 mod io_adapter;
 mod pump;
 mod receive_buffer;
@@ -20,9 +21,11 @@ use std::{
 };
 
 use bytes::Bytes;
+use mpstack::Stream;
 
 pub use buffer::{Buffer, CHUNK};
 pub use flow::{Flow, Framing};
+pub use inner::Inner;
 pub use io_adapter::EndIo;
 use pump::{Direction, Side};
 use salvage::salvage;
@@ -84,6 +87,16 @@ pub trait End: Send {
 pub struct Progress {
     pub acknowledged: u64,
     pub is_complete: bool,
+}
+
+impl Progress {
+    fn of_stream(stream: &Stream, is_flushed: bool) -> Self {
+        let of = |stats: mpstack::ConnectionStats| Self {
+            acknowledged: stats.bytes_acked,
+            is_complete: is_flushed && stats.bytes_acked >= stats.bytes_written,
+        };
+        stream.stats().map(of).unwrap_or_default()
+    }
 }
 
 /// Relays until both directions have ended, and releases both ends. If one fails, the other gets

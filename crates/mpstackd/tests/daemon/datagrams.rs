@@ -369,6 +369,9 @@ fn a_flood_of_new_flows_spares_a_call_and_tcp() {
         rig.lan().enter(|| {
             for port in 1024..30_000 {
                 UdpSocket::bind(("0.0.0.0", port))?.send_to(b"flood", "10.9.0.2:9")?;
+                if port % 1000 == 0 {
+                    call.send_to(b"still here", ECHO)?;
+                }
             }
             anyhow::Ok(())
         })??;

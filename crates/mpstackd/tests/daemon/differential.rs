@@ -3,10 +3,8 @@
 //! `MPSTACK_SEEDS=100..300` runs other seeds.
 
 use std::{
-    env,
     io::{Read, Write},
     net::{Shutdown, TcpStream},
-    ops::Range,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     thread,
     time::Duration,
@@ -21,7 +19,7 @@ use rand::{Rng, SeedableRng, seq::IndexedRandom};
 use rand_chacha::ChaCha8Rng;
 
 use crate::{
-    rig::{Rig, in_parallel, reset_when_acknowledged, wait_until_acknowledged},
+    rig::{Rig, in_parallel, reset_when_acknowledged, seeds, wait_until_acknowledged},
     ways::{WAYS, Way, Ways},
 };
 
@@ -175,18 +173,12 @@ fn play(ways: &Ways, way: Way, [client, origin]: &[Application; 2]) -> Result<[O
     })
 }
 
-fn seeds() -> Result<Range<u64>> {
-    let range = env::var("MPSTACK_SEEDS").unwrap_or("0..24".into());
-    let (start, end) = range.split_once("..").unwrap_or_default();
-    Ok(start.parse()?..end.parse()?)
-}
-
 #[test]
 fn every_way_in_delivers_what_plain_tcp_does() {
     live_test(|| {
         let rig = Rig::with_links([Link::emulated(30.0, 4), Link::emulated(15.0, 12)])?;
         let ways = Ways::start(&rig, "")?;
-        Vec::from_iter(seeds()?).chunks(12).try_for_each(|seeds| {
+        Vec::from_iter(seeds(24)?).chunks(12).try_for_each(|seeds| {
             in_parallel(seeds, |&&seed| {
                 let applications = applications(seed);
                 let expected = play(&ways, Way::NoProxy, &applications)?;

@@ -19,7 +19,7 @@ use crate::rig::{CARRIERS, Rig, WEB, in_parallel};
 type Addresses = Arc<Mutex<Vec<IpAddr>>>;
 
 /// Answers on every address of the router, for any name, with whatever the result holds then.
-fn name_server(rig: &Rig, at: &str, addresses: &[&str]) -> Result<Addresses> {
+pub fn name_server(rig: &Rig, at: &str, addresses: &[&str]) -> Result<Addresses> {
     let addresses = addresses.iter().map(|address| address.parse());
     let addresses = Addresses::new(addresses.collect::<Result<Vec<_>, _>>()?.into());
     let (socket, live) = (

@@ -265,3 +265,56 @@ pub fn in_parallel<T: Debug + Sync>(
             .try_for_each(|thread| thread.join().unwrap())
     })
 }
+
+/// The first `count` seeds, or those of `MPSTACK_SEEDS=100..300`.
+pub fn seeds(count: u64) -> Result<std::ops::Range<u64>> {
+    let range = std::env::var("MPSTACK_SEEDS").unwrap_or(format!("0..{count}"));
+    let (start, end) = range.split_once("..").unwrap_or_default();
+    Ok(start.parse()?..end.parse()?)
+}
+
+/// Answers each connection with a line that names its source, and waits for it to close. Ends once
+/// it is idle.
+pub fn serve_sources(host: &Namespace, address: &str) -> Result<()> {
+    let listener = host.listen(Transport::Tcp, address.parse()?)?;
+    SockRef::from(&listener).set_read_timeout(Some(PATIENCE))?;
+    thread::spawn(move || {
+        while let Ok((mut stream, from)) = listener.accept() {
+            writeln!(
+                stream,
+                "{}",
+                SocketAddr::new(from.ip().to_canonical(), from.port())
+            )
+            .ok();
+            thread::spawn(move || io::copy(&mut stream, &mut io::sink()));
+        }
+    });
+    Ok(())
+}
+
+/// The address from which [`serve_sources`] has heard this connection.
+pub fn source_of(stream: &TcpStream) -> Result<SocketAddr> {
+    let mut line = String::new();
+    BufReader::new(stream).read_line(&mut line)?;
+    Ok(line.trim().parse()?)
+}
+
+/// A handshake that may take `patience`.
+pub fn try_connect(host: &Namespace, to: &str, patience: Duration) -> io::Result<TcpStream> {
+    let to = to.parse().expect("an address");
+    let connect = || TcpStream::connect_timeout(&to, patience);
+    let stream = host.enter(connect).map_err(io::Error::other)??;
+    stream.set_read_timeout(Some(PATIENCE))?;
+    Ok(stream)
+}
+
+/// Tries until `attempt` succeeds, and fails with its last error.
+pub fn eventually<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    let start = Instant::now();
+    loop {
+        match attempt() {
+            Err(_) if start.elapsed() < PATIENCE => thread::sleep(Duration::from_millis(20)),
+            outcome => return outcome,
+        }
+    }
+}

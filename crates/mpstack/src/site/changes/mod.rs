@@ -18,6 +18,8 @@ pub(crate) struct Changes {
     host: Option<Host>,
     /// Present once the TUN carrier has listened beyond loopback.
     gate_reader: Option<GateReader>,
+    /// The worker of its interceptor.
+    pub(super) flows: Option<Workers>,
 }
 
 impl Changes {
@@ -72,20 +74,23 @@ impl Changes {
     /// Returns whether the uplinks may be affected.
     pub(super) fn perform(&mut self, chore: Chore) -> io::Result<bool> {
         match (chore, &mut self.host) {
-            (Chore::StopIntercepting { port }, Some(host)) => host.stop_intercepting(port)?,
-            (Chore::StopCapturing { number }, Some(host)) => host.stop_capturing(number)?,
-            (Chore::CheckFirewall, Some(host)) => host.check_firewall()?,
-            (Chore::ReviewFirewall, Some(host)) => host.review_firewall(),
-            _ => return Ok(false),
+            (Chore::StopIntercepting, Some(host)) => {
+                self.flows = None;
+                host.stop_intercepting().map(|()| false)
+            }
+            (Chore::CheckFirewall, Some(host)) => host.repair_firewall(),
+            (Chore::ReviewFirewall, Some(host)) => {
+                host.review_firewall();
+                Ok(true)
+            }
+            _ => Ok(false),
         }
-        Ok(matches!(
-            chore,
-            Chore::CheckFirewall | Chore::ReviewFirewall
-        ))
     }
 
     pub(super) fn restore(&mut self) -> io::Result<()> {
         self.gate_reader = None;
+        // Its resets need the interception's rules.
+        self.flows.take().iter().for_each(Workers::stop);
         self.host.as_mut().map_or(Ok(()), Host::restore)
     }
 }

@@ -1,103 +1,112 @@
-//! `--transparent` and `--transparent-host`: traffic that the firewall leads to us.
+//! `--transparent` and `--transparent-host`: the flows that the host's firewall has let out.
+//!
+//! The [rules](policy) pick in the kernel which flows come here. What becomes of each is decided in
+//! [`connections`] and [`datagrams`].
 
-mod capture;
+mod connections;
+mod datagrams;
+mod lookups;
 mod policy;
+mod visitors;
 
 use std::{io, sync::Arc, time::Duration};
 
-use bytes::Bytes;
-use mpstack::{Capture, InterceptRules, Interceptor};
-use tokio::time::timeout;
+use mpstack::{InterceptRules, Interceptor, host::Finding};
+use tokio::{
+    sync::{Mutex, OnceCell},
+    time::timeout,
+};
 use tracing::error;
 
-use super::{Exit, spawn};
-use crate::{
-    fair::{Device, Owner},
-    net::{retry_accept, tcp},
-    tunnel::{Health, Servers},
-};
-pub use policy::Origin;
-use policy::Policy;
+use super::Exit;
+use crate::tunnel::{Health, Servers};
+pub use visitors::present;
 
 /// How long the start waits to learn what the server refuses.
 const FIRST_OFFER: Duration = Duration::from_secs(3);
 
+/// Once started it runs for as long as the daemon, so that its flows outlast a reload and a drain.
 pub struct Transparent {
     exit: Arc<Exit>,
-    origin: Origin,
-    interceptor: Interceptor,
-    capture: Arc<Capture>,
+    interceptor: OnceCell<Arc<Interceptor>>,
+    /// Those in force.
+    rules: Mutex<InterceptRules>,
 }
 
 impl Transparent {
-    pub async fn start(exit: Arc<Exit>, origin: Origin) -> io::Result<Self> {
-        let mut servers = exit.tunnel.servers();
-        let is_known = |all: &Servers| all.active().is_none_or(|it| it.health == Health::Up);
-        timeout(FIRST_OFFER, servers.wait_for(is_known)).await.ok();
-        if exit.settings.borrow().datagrams
-            && servers
-                .borrow()
-                .active()
-                .is_some_and(|it| it.health == Health::Up)
-        {
-            exit.datagrams.has_route().await;
-        }
-        let ([tcp, datagrams], stack) = (rules(&exit, origin), &exit.shared.stack);
-        Ok(Self {
-            capture: stack.capture(datagrams).await?.into(),
-            interceptor: stack.intercept_with(tcp).await?,
+    /// It touches the host only once it is [started](Self::start).
+    pub fn new(exit: Arc<Exit>) -> Arc<Self> {
+        Arc::new(Self {
             exit,
-            origin,
+            interceptor: OnceCell::new(),
+            rules: Mutex::default(),
         })
     }
 
-    pub async fn serve(self) {
-        let datagrams = capture::serve(&self.capture, self.origin, &self.exit.datagrams);
-        tokio::join!(self.accept(), datagrams, self.follow_changes());
+    /// Puts the settings into force, now and whenever they or the servers change.
+    pub async fn start(self: &Arc<Self>) -> io::Result<Arc<Interceptor>> {
+        let intercept = || async {
+            let rules = policy::rules(&self.exit);
+            let interceptor = Arc::new(self.exit.shared.stack.intercept(rules.clone()).await?);
+            *self.rules.lock().await = rules;
+            let (exit, flows) = (&self.exit, &interceptor);
+            tokio::spawn(connections::serve(exit.clone(), flows.clone()));
+            tokio::spawn(datagrams::serve(exit.clone(), flows.clone()));
+            tokio::spawn(self.clone().follow_changes(flows.clone()));
+            io::Result::Ok(interceptor)
+        };
+        let interceptor = self.interceptor.get_or_try_init(intercept).await?;
+        self.update(interceptor).await?;
+        Ok(interceptor.clone())
     }
 
-    async fn accept(&self) {
-        loop {
-            let (socket, to) = retry_accept(|| self.interceptor.accept()).await;
-            let (Ok(()), Ok(peer)) = (tcp::prepare(&socket), socket.peer_addr()) else {
-                continue;
-            };
-            let (exit, device) = (self.exit.clone(), Device::at(peer.ip()));
-            if let Some(share) = exit.shared.admit(Owner::local(device)) {
-                spawn(share, async move {
-                    let onward = exit
-                        .open(device, &to.into())
-                        .await
-                        .map_err(io::Error::other)?;
-                    onward.relay(socket, Bytes::new()).await
-                });
-            }
+    /// Also waits a little for the first server's offer, and for its datagrams.
+    pub async fn start_and_settle(self: &Arc<Self>) -> io::Result<()> {
+        let (interceptor, mut servers) = (self.start().await?, self.exit.tunnel.servers());
+        let is_known = |all: &Servers| all.active().is_none_or(|it| it.health == Health::Up);
+        timeout(FIRST_OFFER, servers.wait_for(is_known)).await.ok();
+        let is_up = (servers.borrow().active()).is_some_and(|it| it.health == Health::Up);
+        if is_up && self.exit.settings.borrow().datagrams {
+            self.exit.datagrams.has_route().await;
         }
+        self.update(&interceptor).await
     }
 
-    async fn follow_changes(&self) {
+    /// Says whether `--when-down block` is to outlast the daemon.
+    pub fn keep_block(&self, keeps: bool) {
+        self.interceptor.get().inspect(|it| it.keep_block(keeps));
+    }
+
+    /// A rule of the host's firewall that stops a LAN's flows.
+    pub fn obstacle(&self) -> Option<Finding> {
+        self.interceptor.get()?.obstacle()
+    }
+
+    async fn update(&self, interceptor: &Interceptor) -> io::Result<()> {
+        let mut in_force = self.rules.lock().await;
+        let rules = policy::rules(&self.exit);
+        if rules != *in_force {
+            interceptor.set_rules(rules.clone()).await?;
+            *in_force = rules;
+        }
+        Ok(())
+    }
+
+    async fn follow_changes(self: Arc<Self>, interceptor: Arc<Interceptor>) {
         let (mut servers, mut settings) = (self.exit.tunnel.servers(), self.exit.settings.clone());
+        let mut links = self.exit.shared.links.watch();
         loop {
-            let [tcp, datagrams] = rules(&self.exit, self.origin);
-            let changed = self.interceptor.set_rules(tcp).await;
-            if let Err(cause) = changed.and(self.capture.set_rules(datagrams).await) {
-                error!("cannot change what --transparent takes: {cause}");
+            match self.update(&interceptor).await {
+                Err(_) if self.exit.shared.is_draining() => {}
+                Err(cause) => error!("cannot change what --transparent takes: {cause}"),
+                Ok(()) => {}
             }
             tokio::select! {
                 Ok(()) = servers.changed() => {}
                 Ok(()) = settings.changed() => {}
+                Ok(()) = links.changed() => {}
                 else => return,
             }
         }
     }
-}
-
-/// For TCP, and for datagrams.
-fn rules(exit: &Exit, origin: Origin) -> [InterceptRules; 2] {
-    let (policy, servers) = (
-        Policy::new(origin, &exit.settings.borrow()),
-        exit.tunnel.servers(),
-    );
-    let servers = servers.borrow();
-    [policy.for_tcp(&servers), policy.for_datagrams(&servers)]
 }

@@ -1,107 +1,74 @@
-//! What the transparent modes take, refuse and leave alone, as the servers come and go.
+//! What the transparent modes take, refuse and leave alone, as the servers and links come and go.
+
+use std::net::IpAddr;
 
 use ipnet::IpNet;
 use mpstack::{InterceptRules, Verdict};
 
 use crate::{
-    config::{ClientSettings, WhenDown},
-    net::{self, Reach, Rule},
-    tunnel::{Servers, offer::Offer},
+    config::{ClientSettings, Service, WhenDown},
+    ingress::Exit,
+    net::{Reach, Rule},
+    tunnel::{Health, Servers, offer::Offer},
 };
 
-/// Whose traffic it is.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Origin {
-    Lan,
-    ThisHost,
+pub fn rules(exit: &Exit) -> InterceptRules {
+    let (settings, servers) = (exit.settings.borrow().clone(), exit.tunnel.servers());
+    let mut rules = InterceptRules::new();
+    for service in &settings.services {
+        if let Service::Publish(spec) = service
+            && !spec.masquerade
+        {
+            rules = rules.visited_port(spec.to.port());
+        }
+    }
+    if !settings.is_transparent() {
+        return rules;
+    }
+    for link in exit.shared.links.watch().borrow().iter() {
+        rules = rules.uplink(&link.name, link.works);
+    }
+    let servers = servers.borrow();
+    follow_servers(follow_settings(rules, &settings), &servers)
 }
 
-pub struct Policy {
-    pub origin: Origin,
-    /// Where the traffic comes from, and what the user has excepted.
-    fixed: InterceptRules,
-    when_down: WhenDown,
-    takes_datagrams: bool,
+fn follow_settings(mut rules: InterceptRules, settings: &ClientSettings) -> InterceptRules {
+    for &range in &settings.bypass {
+        rules = rules.destination(network(range), Verdict::Bypass);
+    }
+    for &range in &settings.bypass_source {
+        rules = rules.source(network(range), Verdict::Bypass);
+    }
+    (settings.transparent.iter())
+        .fold(rules, InterceptRules::interface)
+        .own_traffic(settings.transparent_host)
+        .datagrams(settings.datagrams)
+        .fail_closed(settings.when_down == WhenDown::Block)
 }
 
-impl Policy {
-    pub fn new(origin: Origin, settings: &ClientSettings) -> Self {
-        let mut fixed = InterceptRules::new();
-        fixed = match origin {
-            Origin::Lan => settings
-                .transparent
-                .iter()
-                .fold(fixed, InterceptRules::interface),
-            Origin::ThisHost => fixed.own_traffic(true),
-        };
-        for range in &settings.bypass {
-            fixed = add(fixed, *range, Verdict::Leave);
-        }
-        for range in &settings.bypass_source {
-            fixed = fixed.source((range.addr(), range.prefix_len()), Verdict::Leave);
-        }
-        Self {
-            origin,
-            fixed,
-            when_down: settings.when_down,
-            takes_datagrams: settings.datagrams,
+/// Leaves alone what the server would refuse. While no server answers the rest is taken all the same,
+/// and `--when-down` decides on each flow.
+fn follow_servers(mut rules: InterceptRules, servers: &Servers) -> InterceptRules {
+    let (reports, has_server) = (&servers.reports, servers.active().is_some());
+    let offer = latest_offer(servers);
+    // The outside ports of the LAN's other devices are at the server's own addresses.
+    if has_server && offer.is_some_and(|offer| offer.takes_datagrams) {
+        for &ip in reports.iter().flat_map(|report| &report.addresses) {
+            rules = rules.datagram_destination(network(ip.into()), Verdict::Take);
         }
     }
-
-    /// Leaves alone what the server would refuse. What cannot be served is refused before the
-    /// handshake completes, since only then does a browser try its other addresses (RFC 8305 5).
-    pub fn for_tcp(&self, servers: &Servers) -> InterceptRules {
-        let (active, when_down) = (servers.active(), self.when_down);
-        let known = match latest_offer(servers) {
-            Some(offer) => &offer.rules[..],
-            // Keeps a modem's admin page reachable while no server answers.
-            None if active.is_none() && when_down == WhenDown::Block => &[Rule::NO_HOME_NETWORKS],
-            None => &[],
+    // Until a server has been heard, a modem's admin page stays reachable.
+    let known = offer.map_or(&[Rule::NO_HOME_NETWORKS][..], |offer| &offer.rules);
+    for &Rule { range, reach } in known {
+        let verdict = match reach {
+            Reach::Forbidden => Verdict::Leave,
+            Reach::NoRoute if has_server => Verdict::Refuse,
+            _ => Verdict::Take,
         };
-        let verdict = |Rule { range, reach }| match (reach, active, when_down) {
-            (Reach::Forbidden, ..) => Verdict::Leave,
-            (Reach::Open, Some(_), _) => Verdict::Take,
-            // A direct connection of ours is this host's traffic too, and would be intercepted again.
-            (_, None, WhenDown::Direct) if self.origin == Origin::ThisHost => Verdict::Leave,
-            (_, None, WhenDown::Direct) if net::has_route(range) => Verdict::Take,
-            _ => Verdict::Refuse,
-        };
-        let all = known.iter().copied().chain(Rule::ALL_OPEN);
-        all.fold(self.fixed.clone(), |rules, rule| {
-            add(rules, rule.range, verdict(rule))
-        })
+        rules = rules.destination(network(range), verdict);
     }
-
-    /// Datagrams that no server takes still come to the switch, which applies `--when-down`.
-    pub fn for_datagrams(&self, servers: &Servers) -> InterceptRules {
-        let offer = latest_offer(servers);
-        let is_carried = servers.active().is_some() && offer.is_none_or(|it| it.takes_datagrams);
-        // What we send directly is this host's traffic too, and would be taken again.
-        let stays_outside = self.origin == Origin::ThisHost && self.when_down == WhenDown::Direct;
-        let take = match self.takes_datagrams && (is_carried || !stays_outside) {
-            true => Verdict::Take,
-            false => Verdict::Leave,
-        };
-        let mut rules = self.fixed.clone();
-        // The outside ports of the LAN's other devices are there.
-        if self.origin == Origin::Lan && is_carried {
-            let addresses = servers.reports.iter().flat_map(|report| &report.addresses);
-            rules = addresses.fold(rules, |rules, &ip| add(rules, ip.into(), take));
-        }
-        let known = offer.map_or(&[Rule::NO_HOME_NETWORKS][..], |offer| &offer.rules);
-        known
-            .iter()
-            .copied()
-            .chain(Rule::ALL_OPEN)
-            .fold(rules, |rules, Rule { range, reach }| {
-                let verdict = match reach {
-                    Reach::Forbidden => Verdict::Leave,
-                    Reach::NoRoute if is_carried && take == Verdict::Take => Verdict::Refuse,
-                    _ => take,
-                };
-                add(rules, range, verdict)
-            })
-    }
+    let needs_lookup = reports.iter().any(|it| it.server.literal().is_none());
+    rules.spare_own_lookups(needs_lookup && reports.iter().all(|it| it.health != Health::Up))
 }
 
 /// That of the server in use, or while there is none, the first that was ever made.
@@ -112,6 +79,6 @@ fn latest_offer(servers: &Servers) -> Option<&Offer> {
     }
 }
 
-fn add(rules: InterceptRules, range: IpNet, verdict: Verdict) -> InterceptRules {
-    rules.destination((range.addr(), range.prefix_len()), verdict)
+fn network(range: IpNet) -> (IpAddr, u8) {
+    (range.addr(), range.prefix_len())
 }

@@ -18,7 +18,7 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 /// How often a server that gets no new flows is checked for old ones.
 const STANDBY_REVIEW: Duration = Duration::from_secs(5);
 
-/// Runs until the daemon drains.
+/// Runs until the client stops.
 pub async fn carry_datagrams(client: Arc<Client>, switch: Arc<Switch>) {
     let job = |remote| serve(client.clone(), remote, switch.clone());
     client.for_each_server(job).await;

@@ -18,7 +18,7 @@ use std::{
 
 use mpstack::Group;
 use tokio::{
-    sync::watch,
+    sync::{SetOnce, watch},
     task::JoinSet,
     time::{Instant, timeout},
 };
@@ -55,10 +55,11 @@ pub struct Client {
     last_server: Mutex<u64>,
     id: ClientId,
     group: Group,
+    stopped: SetOnce<()>,
 }
 
 impl Client {
-    /// Keeps channels ready, and checks on each server, until the daemon drains.
+    /// Keeps channels ready, and checks on each server, until it is stopped.
     pub fn start(
         shared: Arc<Shared>,
         settings: watch::Receiver<ClientSettings>,
@@ -71,10 +72,16 @@ impl Client {
             last_server: Mutex::default(),
             id: new_client_id()?,
             group: Group::new(),
+            stopped: SetOnce::new(),
         });
         let running = client.clone();
         tokio::spawn(async move { running.for_each_server(Remote::maintain).await });
         Ok(client)
+    }
+
+    /// Closes the channels that no flow has.
+    pub fn stop(&self) {
+        self.stopped.set(()).ok();
     }
 
     /// In order of preference. Open connections go on, even at a server that is no longer listed,
@@ -107,7 +114,7 @@ impl Client {
         (Report::new(id, name), remote.into())
     }
 
-    /// Runs a job for each server for as long as that is listed, until the daemon drains.
+    /// Runs a job for each server for as long as that is listed, until the client stops.
     pub async fn for_each_server<F>(&self, job: impl Fn(Arc<Remote>) -> F)
     where
         F: Future<Output = ()> + Send + 'static,
@@ -123,7 +130,7 @@ impl Client {
             }
             tokio::select! {
                 _ = remotes.changed() => {}
-                () = self.shared.draining() => return,
+                _ = self.stopped.wait() => return,
             }
         }
     }

@@ -1,13 +1,14 @@
-//! UDP (RFC 768) and echo messages (RFC 792, RFC 4443), from and to their IP packets.
+//! UDP (RFC 768), echo messages (RFC 792, RFC 4443) and SYNs, from and to their IP packets.
 
 use std::net::{IpAddr, SocketAddr};
 
 use smoltcp::wire::{
     IPV6_HEADER_LEN, Icmpv4Message, Icmpv4Packet, Icmpv6Message, Icmpv6Packet, IpProtocol,
-    Ipv4Packet, UDP_HEADER_LEN, UdpPacket,
+    Ipv4Packet, TCP_HEADER_LEN, TcpPacket, TcpSeqNumber, UDP_HEADER_LEN, UdpPacket,
 };
 
-use super::{Captured, IcmpError, Protocol};
+use super::fragments::{Key, Piece};
+use super::{Captured, Ends, IcmpError, Protocol};
 use crate::udp::frame::append_packet;
 
 /// The type, code, checksum and identifier.
@@ -19,13 +20,78 @@ const ECHO_REPLY: [u8; 2] = [0, 129];
 /// Keeps an error within 576 bytes (RFC 1812 4.3.2.3).
 const MAX_QUOTED: usize = 512;
 
+/// The first packet of a TCP connection.
+#[derive(Clone, Debug)]
+pub struct Syn {
+    /// Its flow.
+    pub ends: Ends,
+    /// All of it.
+    pub packet: Vec<u8>,
+    /// What an answer acknowledges.
+    next_seq: TcpSeqNumber,
+}
+
+impl Syn {
+    /// `None` for any other packet. The checksum is not checked.
+    pub fn read(packet: &[u8]) -> Option<Self> {
+        let piece = Piece::of(packet).filter(|piece| piece.key.protocol == IpProtocol::Tcp)?;
+        let tcp = TcpPacket::new_checked(piece.bytes).ok()?;
+        if !tcp.syn() || tcp.ack() || tcp.rst() {
+            return None;
+        }
+        Some(Self {
+            ends: ends(packet)?,
+            packet: packet.to_vec(),
+            next_seq: tcp.seq_number() + tcp.segment_len(),
+        })
+    }
+
+    /// The packet with which a closed port answers it (RFC 9293 3.10.7.1).
+    pub fn reset(&self) -> Option<Vec<u8>> {
+        let Ends { inner, outer, .. } = self.ends;
+        let mut tcp = TcpPacket::new_unchecked([0; TCP_HEADER_LEN]);
+        tcp.set_src_port(outer.port());
+        tcp.set_dst_port(inner.port());
+        tcp.set_ack_number(self.next_seq);
+        tcp.set_header_len(TCP_HEADER_LEN as u8);
+        tcp.set_rst(true);
+        tcp.set_ack(true);
+        tcp.fill_checksum(&outer.ip().into(), &inner.ip().into());
+        let (segment, mut packet) = (tcp.into_inner(), Vec::new());
+        append_packet(
+            outer.ip(),
+            inner.ip(),
+            IpProtocol::Tcp,
+            &segment,
+            &mut packet,
+        )?;
+        Some(packet)
+    }
+
+    /// The packet that reports `error` about it.
+    pub fn error(&self, error: IcmpError) -> Option<Vec<u8>> {
+        let quoted = &self.packet[..self.packet.len().min(MAX_QUOTED)];
+        report(error, self.ends.inner.ip(), quoted)
+    }
+}
+
+/// The flow of a whole TCP segment, UDP datagram or echo request from the inner end.
+pub fn ends(packet: &[u8]) -> Option<Ends> {
+    let Piece { key, bytes, .. } = Piece::of(packet).filter(Piece::is_whole)?;
+    if key.protocol != IpProtocol::Tcp {
+        return read(key, bytes, true).map(|datagram| datagram.ends());
+    }
+    let tcp = TcpPacket::new_checked(bytes).ok()?;
+    Some(Ends {
+        protocol: Protocol::Tcp,
+        inner: (key.source, tcp.src_port()).into(),
+        outer: (key.destination, tcp.dst_port()).into(),
+    })
+}
+
 /// `None` for anything but sound UDP or an echo request.
-pub(super) fn read(
-    from: IpAddr,
-    to: IpAddr,
-    protocol: IpProtocol,
-    bytes: &[u8],
-) -> Option<Captured<'_>> {
+pub(super) fn read(key: Key, bytes: &[u8], is_trusted: bool) -> Option<Captured<'_>> {
+    let (from, to, protocol) = (key.source, key.destination, key.protocol);
     let ping = |id| {
         let payload = bytes.get(BEFORE_SEQUENCE..)?;
         Some(Captured::new(
@@ -39,18 +105,20 @@ pub(super) fn read(
         (IpProtocol::Udp, ..) => {
             let udp = UdpPacket::new_checked(bytes).ok()?;
             let (inner, outer) = ((from, udp.src_port()).into(), (to, udp.dst_port()).into());
-            udp.verify_checksum(&from.into(), &to.into())
+            (is_trusted || udp.verify_checksum(&from.into(), &to.into()))
                 .then(|| Captured::new(Protocol::Udp, inner, outer, udp.payload()))
         }
         (IpProtocol::Icmp, IpAddr::V4(_), _) => {
             let icmp = Icmpv4Packet::new_checked(bytes).ok()?;
             let is_request = icmp.msg_type() == Icmpv4Message::EchoRequest;
-            (is_request && icmp.verify_checksum()).then(|| ping(icmp.echo_ident()))?
+            (is_request && (is_trusted || icmp.verify_checksum()))
+                .then(|| ping(icmp.echo_ident()))?
         }
         (IpProtocol::Icmpv6, IpAddr::V6(from), IpAddr::V6(to)) => {
             let icmp = Icmpv6Packet::new_checked(bytes).ok()?;
             let is_request = icmp.msg_type() == Icmpv6Message::EchoRequest;
-            (is_request && icmp.verify_checksum(&from, &to)).then(|| ping(icmp.echo_ident()))?
+            (is_request && (is_trusted || icmp.verify_checksum(&from, &to)))
+                .then(|| ping(icmp.echo_ident()))?
         }
         _ => None,
     }
@@ -60,6 +128,7 @@ pub(super) fn read(
 pub(super) fn write(answer: Captured<'_>, id: u32, mtu: usize) -> Option<Vec<Vec<u8>>> {
     let (from, to) = (answer.outer.ip(), answer.inner.ip());
     let (protocol, message) = match answer.protocol {
+        Protocol::Tcp => return None,
         Protocol::Udp => udp(answer.outer, answer.inner, answer.payload)?,
         Protocol::Ping => echo(from, to, ECHO_REPLY, answer.inner.port(), answer.payload)?,
     };
@@ -97,14 +166,21 @@ pub(super) fn write_error(sent: Captured<'_>, error: IcmpError) -> Option<Vec<u8
     let Captured { inner, outer, .. } = sent;
     let quoted = &sent.payload[..sent.payload.len().min(MAX_QUOTED)];
     let (protocol, original) = match sent.protocol {
+        Protocol::Tcp => return None,
         Protocol::Udp => udp(inner, outer, quoted)?,
         Protocol::Ping => echo(inner.ip(), outer.ip(), ECHO_REQUEST, inner.port(), quoted)?,
     };
-    let mut message = vec![error.kind, error.code, 0, 0, 0, 0, 0, 0];
-    append_packet(inner.ip(), outer.ip(), protocol, &original, &mut message)?;
-    let (protocol, message) = seal_icmp(error.reporter, inner.ip(), message)?;
+    let mut quoted = Vec::new();
+    append_packet(inner.ip(), outer.ip(), protocol, &original, &mut quoted)?;
+    report(error, inner.ip(), &quoted)
+}
+
+fn report(error: IcmpError, to: IpAddr, quoted: &[u8]) -> Option<Vec<u8>> {
+    let [high, low] = error.mtu.to_be_bytes();
+    let message = [&[error.kind, error.code, 0, 0, 0, 0, high, low], quoted].concat();
+    let (protocol, message) = seal_icmp(error.reporter, to, message)?;
     let mut packet = Vec::new();
-    append_packet(error.reporter, inner.ip(), protocol, &message, &mut packet).map(|()| packet)
+    append_packet(error.reporter, to, protocol, &message, &mut packet).map(|()| packet)
 }
 
 fn udp(from: SocketAddr, to: SocketAddr, payload: &[u8]) -> Option<(IpProtocol, Vec<u8>)> {

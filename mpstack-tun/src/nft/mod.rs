@@ -1,5 +1,7 @@
 //! Running the `nft` program.
 
+mod table;
+
 use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
@@ -8,17 +10,18 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::error::Context;
+pub(crate) use table::{Installed, LAST_PRIORITY, Table, indices, remove, set};
 
 /// One entry of a listing. At most one field is set, and none for the kinds that we do not read.
 #[derive(Deserialize)]
 pub(crate) struct Object {
-    pub table: Option<Table>,
+    pub table: Option<ListedTable>,
     pub chain: Option<Chain>,
     pub rule: Option<Rule>,
 }
 
 #[derive(Deserialize)]
-pub(crate) struct Table {
+pub(crate) struct ListedTable {
     pub family: String,
     pub name: String,
     #[serde(default)]
@@ -47,7 +50,7 @@ pub(crate) struct Rule {
 }
 
 /// Runs `script` as one transaction.
-pub(crate) fn apply(script: &str) -> io::Result<()> {
+fn apply(script: &str) -> io::Result<()> {
     run(&["-f", "-"], script).map(drop)
 }
 
@@ -105,7 +108,8 @@ fn run(arguments: &[&str], input: &str) -> io::Result<String> {
     let error = if complaint.contains("Operation not permitted") {
         io::Error::from_raw_os_error(libc::EPERM)
     } else {
-        let fix = "the kernel needs nftables with its conntrack, NAT, fib and reject modules";
+        let fix =
+            "the kernel needs nftables with conntrack and its labels, NAT, fib, log and reject";
         io::Error::other(format!("{}\n{fix}", complaint.trim()))
     };
     Err(error).doing("use the firewall")

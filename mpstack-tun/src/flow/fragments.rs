@@ -12,41 +12,46 @@ use super::{Captured, packet};
 
 const MAX_UNFINISHED: usize = 32;
 
+/// Turns packets into datagrams.
 #[derive(Debug, Default)]
-pub(super) struct Reassembly(VecDeque<(Key, Vec<u8>)>);
+pub struct Reassembly(VecDeque<(Key, Vec<u8>)>);
 
 /// RFC 791 3.2, RFC 8200 4.5.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Key {
-    source: IpAddr,
-    destination: IpAddr,
-    protocol: IpProtocol,
+pub(super) struct Key {
+    pub source: IpAddr,
+    pub destination: IpAddr,
+    pub protocol: IpProtocol,
     id: u32,
 }
 
-struct Piece<'a> {
-    key: Key,
+pub(super) struct Piece<'a> {
+    pub key: Key,
     offset: usize,
     is_last: bool,
     hop_limit: u8,
-    bytes: &'a [u8],
+    may_fragment: bool,
+    pub bytes: &'a [u8],
 }
 
 impl Reassembly {
-    pub(super) fn read(&mut self, packet: &[u8], deliver: impl FnOnce(Captured<'_>)) {
+    /// Calls `deliver` if `packet` completes a UDP datagram or an echo request. With `is_trusted`
+    /// its checksum was checked already, or never computed.
+    pub fn read(&mut self, packet: &[u8], is_trusted: bool, deliver: impl FnOnce(Captured<'_>)) {
         let Some(piece) = Piece::of(packet) else {
             return;
         };
         let key = piece.key;
         let finish = |whole: &[u8]| {
-            if let Some(datagram) = packet::read(key.source, key.destination, key.protocol, whole) {
+            if let Some(datagram) = packet::read(key, whole, is_trusted) {
                 deliver(Captured {
                     hop_limit: piece.hop_limit,
+                    dont_fragment: piece.is_whole() && !piece.may_fragment,
                     ..datagram
                 });
             }
         };
-        if piece.offset == 0 && piece.is_last {
+        if piece.is_whole() {
             return finish(piece.bytes);
         }
         let earlier = self.0.iter().position(|(other, _)| *other == key);
@@ -66,7 +71,11 @@ impl Reassembly {
 }
 
 impl<'a> Piece<'a> {
-    fn of(packet: &'a [u8]) -> Option<Self> {
+    pub(super) fn is_whole(&self) -> bool {
+        self.offset == 0 && self.is_last
+    }
+
+    pub(super) fn of(packet: &'a [u8]) -> Option<Self> {
         if packet.first()? >> 4 == 4 {
             let ip = Ipv4Packet::new_checked(packet).ok()?;
             return Some(Self {
@@ -79,6 +88,7 @@ impl<'a> Piece<'a> {
                 offset: ip.frag_offset().into(),
                 is_last: !ip.more_frags(),
                 hop_limit: ip.hop_limit(),
+                may_fragment: !ip.dont_frag(),
                 bytes: ip.payload(),
             });
         }
@@ -101,6 +111,7 @@ impl<'a> Piece<'a> {
             offset: u16::from_be_bytes([high, low & !7]).into(),
             is_last: low & 1 == 0,
             hop_limit: ip.hop_limit(),
+            may_fragment: false,
             bytes,
         })
     }
