@@ -13,6 +13,7 @@ use mpstackd::parsers::{self, Key};
 fuzz_target!(|input: &[u8]| {
     _ = parsers::config(input);
     _ = Key::parse(input);
+    _ = parsers::Invitation::parse(input);
     mpstack_tun::parsers::netlink(input);
     let Ok(text) = str::from_utf8(input) else {
         return;

@@ -7,6 +7,7 @@ use std::fs::File;
 use std::io::{self, IoSlice, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 
+use crate::diagnose::has_net_admin;
 use crate::error::Context;
 use crate::sys;
 
@@ -19,6 +20,12 @@ const TCP_CHECKSUM_OFFSET: u16 = 16;
 
 /// Slices gathered by one write. The payload of a burst with more is copied together first.
 const MAX_SLICES: usize = 80;
+
+/// No capability that the daemon holds makes up for the node's mode, or for a cgroup's device list.
+fn is_node_forbidden() -> bool {
+    let opened = File::options().read(true).write(true).open("/dev/net/tun");
+    opened.is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied)
+}
 
 /// One queue of a TUN device. Reads and writes never block.
 #[derive(Debug)]
@@ -74,6 +81,10 @@ impl Queue {
                 "/dev/net/tun does not exist; run `modprobe tun`, pass the device to the \
                  container, or use the UDP carrier (--carrier udp)",
             )),
+            Err(error) if has_net_admin() && is_node_forbidden() => Err(io::Error::other(format!(
+                "this user may not open /dev/net/tun: {error}; run `chmod 666 /dev/net/tun`, which \
+                 is its usual mode, or allow the device in the container or service"
+            ))),
             queues => queues.doing("create a TUN device"),
         }
     }

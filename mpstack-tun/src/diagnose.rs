@@ -233,7 +233,7 @@ fn check_forwarding() -> std::io::Result<Vec<Finding>> {
     Ok(findings)
 }
 
-fn has_net_admin() -> bool {
+pub(crate) fn has_net_admin() -> bool {
     const CAP_NET_ADMIN: u32 = 12;
     let status = fs::read_to_string("/proc/thread-self/status").unwrap_or_default();
     let effective = status.lines().find_map(|line| line.strip_prefix("CapEff:"));

@@ -26,7 +26,7 @@ mod uplinks;
 pub use addresses::AddressPlan;
 pub use finding::{Finding, Severity};
 pub use flow::{Captured, Ends, IcmpError, Protocol, Reassembly, Syn};
-pub use snapshot::Snapshot;
+pub use snapshot::{Interface, Snapshot};
 pub use uplinks::{Lane, LinkProblem, PathSpec, Uplink, Uplinks};
 
 #[cfg(target_os = "linux")]

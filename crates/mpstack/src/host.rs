@@ -18,6 +18,8 @@ use mpstack_tun::{PathSpec, Snapshot, diagnose_tun, diagnose_udp, diagnose_uplin
 #[doc(hidden)]
 pub use mpstack_tun::{UplinkRoute, diagnose_lans, exempt, lift_blocks};
 
+pub use mpstack_tun::Interface;
+
 use crate::Carrier;
 use crate::platform::Platform;
 
@@ -48,4 +50,9 @@ pub fn require_paths(paths: &[PathSpec]) -> io::Result<()> {
 /// The host's addresses, other than loopback and link-local ones.
 pub fn addresses() -> io::Result<Vec<IpAddr>> {
     Ok(Snapshot::take()?.addresses().collect())
+}
+
+/// The host's interfaces, other than loopback and the devices of stacks.
+pub fn interfaces() -> io::Result<Vec<Interface>> {
+    Ok(Snapshot::take()?.interfaces())
 }

@@ -25,15 +25,18 @@ use crate::{
     },
     daemon, doctor,
     log::printable,
-    tunnel::key,
+    setup::{DEFAULT_CONFIG, Invite, Join},
+    tunnel::key::Key,
 };
-
-const DEFAULT_CONFIG: &str = "/etc/mpstackd/mpstackd.toml";
 
 /// Bonds several internet uplinks with Multipath TCP
 #[derive(Parser)]
 #[command(name = "mpstackd", version)]
 enum Command {
+    /// On the server: add a client, and print the line with which it joins
+    Invite(Invite),
+    /// On the router: read that line from stdin, set up this end, and try each link
+    Join(Join),
     /// Run the end that has several uplinks
     Client {
         #[command(flatten)]
@@ -266,6 +269,8 @@ pub fn settings_of(line: &str) -> Result<Settings> {
 impl Command {
     fn run(self) -> Result<()> {
         match self {
+            Self::Invite(invite) => invite.run(print),
+            Self::Join(join) => join.run(),
             Self::Client { flags, common } => {
                 daemon::run(Settings::from_flags(common, Flags::Client(flags))?, None)
             }
@@ -274,7 +279,7 @@ impl Command {
             }
             Self::Run { config } => daemon::run(config::load(&config)?, Some(config)),
             Self::Check { config } => check(&config),
-            Self::Keygen { file } => key::create(&file),
+            Self::Keygen { file } => Key::random()?.save(&file),
             Self::Status { which, json } => print(&which.status(json)?),
             Self::Reload { which } => which.reload(),
             Self::Speedtest {

@@ -16,6 +16,7 @@ mod log;
 mod net;
 mod objects;
 mod relay;
+mod setup;
 mod shared;
 mod tally;
 mod tunnel;
@@ -39,6 +40,7 @@ pub mod parsers {
         },
         net::Destination,
         objects::{Boundary, Detector},
+        setup::Invitation,
         tunnel::{gauge::Gauges, handshake, key::Key, message, offer::Offer, records},
     };
 }

@@ -1,13 +1,11 @@
 //! Logging to stderr.
 
 use std::{
-    sync::{
-        LazyLock, OnceLock,
-        atomic::{AtomicU64, Ordering},
-    },
+    sync::{LazyLock, OnceLock},
     time::Instant,
 };
 
+use portable_atomic::{AtomicU64, Ordering};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{Registry, fmt, prelude::*, reload};
 

@@ -1,6 +1,6 @@
 //! What the daemon counts.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use portable_atomic::{AtomicU64, Ordering::Relaxed};
 
 /// Counts since the start. `admin::metrics` says what each means.
 #[derive(Default)]

@@ -20,6 +20,17 @@ pub struct Snapshot {
     pub(crate) routes: Vec<Route>,
 }
 
+/// One of the host's network interfaces.
+#[derive(Clone, Debug)]
+pub struct Interface {
+    /// As the system calls it.
+    pub name: String,
+    /// Other than link-local ones, with their prefix lengths.
+    pub addresses: Vec<IpNet>,
+    /// In any routing table.
+    pub has_default_route: bool,
+}
+
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Link {
     pub index: u32,
@@ -81,6 +92,21 @@ impl Snapshot {
             .iter()
             .flat_map(|link| &link.addresses)
             .map(IpNet::addr)
+    }
+
+    /// Every interface but loopback and the devices of stacks.
+    pub fn interfaces(&self) -> Vec<Interface> {
+        let interface = |link: &Link| {
+            let mut routes = Family::BOTH
+                .into_iter()
+                .flat_map(|family| self.uplink_routes(link, family));
+            Interface {
+                name: link.name.clone(),
+                addresses: link.addresses.clone(),
+                has_default_route: routes.any(|route| route.is_default()),
+            }
+        };
+        self.outer_links().map(interface).collect()
     }
 
     /// The MTU for a listener: the smallest among the links that have a default route.

@@ -1,10 +1,10 @@
 //! The status as Prometheus metrics.
 
-use std::sync::atomic::AtomicU64;
+use std::{collections::BTreeMap, fmt};
 
 use prometheus_client::{
-    encoding::text::encode,
-    metrics::{counter::Counter, family::Family, gauge::Gauge},
+    encoding::{EncodeMetric, MetricEncoder, text::encode},
+    metrics::{MetricType, TypedMetric, counter::ConstCounter, gauge::ConstGauge},
     registry::Registry,
 };
 
@@ -14,6 +14,25 @@ use super::status::{ClientStatus, PathStatus, Status};
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 type Labels = Vec<(&'static str, String)>;
+
+/// A family whose values are known. The crate's own needs 64-bit atomics, which MIPS routers lack.
+#[derive(Debug)]
+struct Samples<M>(BTreeMap<Labels, M>);
+
+impl<M: EncodeMetric + TypedMetric> EncodeMetric for Samples<M> {
+    fn encode(&self, mut encoder: MetricEncoder) -> fmt::Result {
+        let mut samples = self.0.iter();
+        samples.try_for_each(|(labels, value)| value.encode(encoder.encode_family(labels)?))
+    }
+
+    fn metric_type(&self) -> MetricType {
+        M::TYPE
+    }
+
+    fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
 
 pub fn render(status: &Status) -> String {
     let mut metrics = Metrics(Registry::with_prefix("mpstackd"));
@@ -225,8 +244,7 @@ impl Metrics {
         let counts = datagrams.counts.iter();
         let counts = counts.map(|(name, &count)| (vec![("event", name.clone())], count));
         self.counters("datagrams", "What became of datagrams", counts);
-        let wait = Counter::<f64, AtomicU64>::default();
-        wait.inc_by(datagrams.reorder_wait_s);
+        let wait = ConstCounter::new(datagrams.reorder_wait_s);
         self.0.register(
             "datagram_reorder_wait_seconds",
             "Time spent waiting for earlier datagrams",
@@ -242,23 +260,17 @@ impl Metrics {
     }
 
     fn gauge(&mut self, name: &str, help: &str, value: f64) {
-        let gauge = Gauge::<f64, AtomicU64>::default();
-        gauge.set(value);
-        self.0.register(name, help, gauge);
+        self.0.register(name, help, ConstGauge::new(value));
     }
 
     fn counter(&mut self, name: &str, help: &str, value: u64) {
-        let counter = Counter::<u64>::default();
-        counter.inc_by(value);
-        self.0.register(name, help, counter);
+        self.0.register(name, help, ConstCounter::new(value));
     }
 
     fn gauges(&mut self, name: &str, help: &str, samples: impl IntoIterator<Item = (Labels, f64)>) {
-        let family = Family::<Labels, Gauge<f64, AtomicU64>>::default();
-        for (labels, value) in samples {
-            family.get_or_create(&labels).set(value);
-        }
-        self.0.register(name, help, family);
+        let samples = samples.into_iter();
+        let samples = samples.map(|(labels, value)| (labels, ConstGauge::new(value)));
+        self.0.register(name, help, Samples(samples.collect()));
     }
 
     fn counters(
@@ -267,11 +279,9 @@ impl Metrics {
         help: &str,
         samples: impl IntoIterator<Item = (Labels, u64)>,
     ) {
-        let family = Family::<Labels, Counter>::default();
-        for (labels, value) in samples {
-            family.get_or_create(&labels).inc_by(value);
-        }
-        self.0.register(name, help, family);
+        let samples = samples.into_iter();
+        let samples = samples.map(|(labels, value)| (labels, ConstCounter::new(value)));
+        self.0.register(name, help, Samples(samples.collect()));
     }
 }
 

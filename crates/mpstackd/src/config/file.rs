@@ -46,7 +46,8 @@ pub fn still_names(config: &Path) -> impl Fn(&Path) -> bool + use<> {
     move |key_file| !is_a_servers || files.contains(key_file)
 }
 
-fn parse_in(bytes: &[u8], folder: &Path) -> Result<Settings> {
+/// A relative path in it counts from `folder`.
+pub fn parse_in(bytes: &[u8], folder: &Path) -> Result<Settings> {
     let text = text::decode(bytes);
     let is_garbled = |line: &str| before_comment(line).contains(char::REPLACEMENT_CHARACTER);
     if let Some(index) = text.lines().position(is_garbled) {

@@ -20,7 +20,7 @@ use toml::Table;
 
 pub use client::{ClientFlags, ClientSettings};
 pub use common::Common;
-pub use file::{load, parse, still_names};
+pub use file::{load, parse, parse_in, still_names};
 use rules::Spell;
 pub use server::{Grant, ServerFlags, ServerSettings};
 pub use uplink::{Cap, Uplink};

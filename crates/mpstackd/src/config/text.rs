@@ -10,10 +10,12 @@ const MAX_SIZE: u64 = 1 << 20;
 
 /// Reads a file of at most 1 MiB, so that a wrong name such as `/dev/zero` fails promptly.
 pub fn read(path: &Path) -> io::Result<Vec<u8>> {
+    read_from(&File::open(path)?)
+}
+
+pub fn read_from(file: &File) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    File::open(path)?
-        .take(MAX_SIZE + 1)
-        .read_to_end(&mut bytes)?;
+    file.take(MAX_SIZE + 1).read_to_end(&mut bytes)?;
     if bytes.len() as u64 > MAX_SIZE {
         return Err(io::Error::new(
             io::ErrorKind::FileTooLarge,

@@ -48,7 +48,7 @@ pub fn examine(carrier: Carrier, paths: &[PathSpec]) -> (String, Result<()>) {
 pub fn examine_settings(settings: &Settings) -> (String, Result<()>) {
     let carrier = settings.common.carrier.first();
     report(&match &settings.role {
-        RoleSettings::Client(client) => check_client(carrier, client),
+        RoleSettings::Client(client) => check_client(carrier, client).0,
         RoleSettings::Server(server) => {
             let findings = diagnose(carrier, &[]).into_iter().map(Check::from);
             findings
@@ -58,7 +58,7 @@ pub fn examine_settings(settings: &Settings) -> (String, Result<()>) {
     })
 }
 
-fn check_client(carrier: Carrier, settings: &ClientSettings) -> Vec<Check> {
+fn check_client(carrier: Carrier, settings: &ClientSettings) -> (Vec<Check>, bool) {
     let findings = diagnose(carrier, &settings.paths());
     let mut checks: Vec<_> = findings.iter().cloned().map(Check::from).collect();
     checks.extend(
@@ -86,8 +86,28 @@ fn check_client(carrier: Carrier, settings: &ClientSettings) -> Vec<Check> {
     // A trial says more than that the link has an address.
     let is_tried = |check: &Check| trials.iter().any(|trial| trial.subject == check.subject);
     checks.retain(|check| check.severity != Severity::Ok || !is_tried(check));
+    let is_reached = trials.iter().any(|it| it.severity != Severity::Error);
     checks.extend(trials);
-    checks
+    (checks, is_reached)
+}
+
+/// The report on a client, and whether any link reaches a server.
+pub fn try_client(settings: &Settings) -> (String, bool) {
+    let RoleSettings::Client(client) = &settings.role else {
+        return Default::default();
+    };
+    let carrier = settings.common.carrier;
+    let (mut checks, mut is_reached) = check_client(carrier.first(), client);
+    if !is_reached
+        && carrier.may_fall_back()
+        && let (mut by_udp, true) = check_client(Carrier::Udp, client)
+    {
+        // The daemon falls back only once it has its TUN device.
+        checks.retain(|it| it.severity == Severity::Error && !it.subject.starts_with("uplink"));
+        is_reached = checks.is_empty();
+        checks.append(&mut by_udp);
+    }
+    (report(&checks).0, is_reached)
 }
 
 fn check_ping() -> Check {

@@ -40,13 +40,26 @@ impl Key {
                 "it does not start with \"{LABEL}{VERSION}\"; make one with `mpstackd keygen`"
             ),
         }
-        let digits: Option<Vec<u32>> = words.flat_map(str::chars).map(|c| c.to_digit(16)).collect();
-        let digits = digits
-            .filter(|digits| digits.len() == 64)
-            .context("the key is not 64 hexadecimal digits; copy the file again")?;
-        Ok(Self(std::array::from_fn(|at| {
+        Self::from_digits(&String::from_iter(words))
+            .context("the key is not 64 hexadecimal digits; copy the file again")
+    }
+
+    pub(crate) fn random() -> Result<Self> {
+        let mut key = [0; 32];
+        getrandom::fill(&mut key).context("no source of randomness")?;
+        Ok(Self(key))
+    }
+
+    pub(crate) fn from_digits(text: &str) -> Option<Self> {
+        let digits: Option<Vec<u32>> = text.chars().map(|c| c.to_digit(16)).collect();
+        let digits = digits.filter(|digits| digits.len() == 64)?;
+        Some(Self(std::array::from_fn(|at| {
             (digits[2 * at] << 4 | digits[2 * at + 1]) as u8
         })))
+    }
+
+    pub(crate) fn digits(&self) -> String {
+        self.0.iter().map(|byte| format!("{byte:02x}")).collect()
     }
 
     pub(crate) fn id(&self) -> KeyId {
@@ -66,31 +79,28 @@ impl Key {
         })?;
         Self::parse(&file).with_context(|| format!("{name} is not a usable key file"))
     }
-}
 
-/// Writes a new key to a file that only its owner can read, and that did not exist.
-pub fn create(path: &Path) -> Result<()> {
-    let mut key = [0; 32];
-    getrandom::fill(&mut key).context("no source of randomness")?;
-    let digits: String = key.iter().map(|byte| format!("{byte:02x}")).collect();
-
-    let name = path.display();
-    let opened = OpenOptions::new()
-        .write(true)
-        .create_new(true)
-        .mode(0o600)
-        .open(path);
-    let mut file = opened.map_err(|error| match error.kind() {
-        io::ErrorKind::AlreadyExists => {
-            anyhow!("{name} exists; remove it first to replace the key")
+    /// Writes it to a file that only its owner can read, and that did not exist.
+    pub(crate) fn save(&self, path: &Path) -> Result<()> {
+        let digits = self.digits();
+        let name = path.display();
+        let opened = OpenOptions::new()
+            .write(true)
+            .create_new(true)
+            .mode(0o600)
+            .open(path);
+        let mut file = opened.map_err(|error| match error.kind() {
+            io::ErrorKind::AlreadyExists => {
+                anyhow!("{name} exists; remove it first to replace the key")
+            }
+            _ => anyhow!("cannot create {name}: {error}"),
+        })?;
+        let written = writeln!(file, "{LABEL}{VERSION} {digits}").and_then(|()| file.sync_all());
+        if written.is_err() {
+            fs::remove_file(path).ok();
         }
-        _ => anyhow!("cannot create {name}: {error}"),
-    })?;
-    let written = writeln!(file, "{LABEL}{VERSION} {digits}").and_then(|()| file.sync_all());
-    if written.is_err() {
-        fs::remove_file(path).ok();
+        written.with_context(|| format!("cannot write {name}"))
     }
-    written.with_context(|| format!("cannot write {name}"))
 }
 
 #[cfg(test)]

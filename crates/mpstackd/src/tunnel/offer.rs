@@ -63,9 +63,12 @@ impl Offer {
     /// A provider that translates `dialled` to the server seldom lets the server itself reach it, so
     /// it counts as an address that the server refuses.
     pub(super) fn seen_from(mut self, dialled: IpAddr) -> Self {
-        if dialled != self.address {
-            let (range, reach) = (dialled.into(), Reach::Forbidden);
-            self.rules.insert(0, Rule { range, reach });
+        let (range, reach) = (dialled.into(), Reach::Forbidden);
+        let refusal = Rule { range, reach };
+        // A server that listens on every address has such a rule for each, behind what it allows.
+        let is_among_own = self.address.is_unspecified() && self.rules.contains(&refusal);
+        if dialled != self.address && !is_among_own {
+            self.rules.insert(0, refusal);
         }
         self
     }

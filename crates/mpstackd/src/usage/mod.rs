@@ -2,6 +2,7 @@
 //! cap from the stack.
 
 mod count;
+mod folder;
 mod ledger;
 
 use std::{
@@ -168,6 +169,7 @@ impl Usage {
         let failure = ledger.and_then(|ledger| ledger.save(&self.folder).err());
         let failure =
             failure.map(|cause| format!("{cause:#}; it is kept in memory until the daemon stops"));
+        let failure = failure.or_else(|| folder::volatility(&self.folder));
         let before = std::mem::replace(&mut self.state().unsaved, failure.clone());
         match (before, failure) {
             (None, Some(cause)) => warn!("{cause}"),

@@ -123,3 +123,13 @@ fn a_state_folder_that_cannot_be_written_leaves_the_count_in_memory() {
         Ok(())
     });
 }
+
+#[test]
+fn a_state_folder_in_ram_is_noticed() {
+    live_test(|| {
+        let (rig, ram) = (Rig::new()?, tempfile::tempdir_in("/dev/shm")?);
+        std::os::unix::fs::symlink(ram.path(), rig.file("state"))?;
+        let _server = rig.server("")?;
+        client(&rig, "--path wan1,cap=5MB")?.wait_for_log("a reboot resets the count", PATIENCE)
+    });
+}

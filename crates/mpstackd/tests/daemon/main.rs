@@ -23,6 +23,7 @@ mod rig;
 mod rulesets;
 mod security;
 mod servers;
+mod setup;
 mod socks;
 mod transparent;
 mod udp;

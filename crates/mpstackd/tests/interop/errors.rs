@@ -131,6 +131,17 @@ fn a_daemon_that_cannot_start_says_why_and_what_to_do() {
             &unprivileged,
             &["CAP_NET_ADMIN", "root"],
         )?;
+        // As for a service's user where the node is root's alone.
+        let script = format!(
+            "mount -t tmpfs none /dev/net && install -m 0 /dev/null /dev/net/tun && \
+             exec setpriv --bounding-set -all,+net_admin {} {client}",
+            daemon.display()
+        );
+        let mut denied = bed
+            .client()
+            .spawn("unshare", &["--mount", "sh", "-c", &script])?;
+        denied.wait_for_log("chmod 666 /dev/net/tun", PATIENCE)?;
+        ensure!(!denied.wait(PATIENCE)?.success());
         ensure!(
             network_state(bed.client())? == before,
             "a failed start left something behind"

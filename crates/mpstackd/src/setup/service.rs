@@ -1,0 +1,158 @@
+//! The packaged service: its user, and whoever starts it.
+
+use std::{
+    fs::{self, Permissions},
+    io,
+    os::unix::fs::{MetadataExt, PermissionsExt, chown},
+    path::Path,
+    process::{Command, Stdio},
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, ensure};
+use nix::unistd::{User, geteuid};
+
+use super::{DEFAULT_CONFIG, folder_of, say, uci};
+use crate::admin::control::{Daemon, Reply, Request};
+
+const NAME: &str = "mpstackd";
+pub const INIT_SCRIPT: &str = "/etc/init.d/mpstackd";
+/// Enough for a slow router.
+const START_TIMEOUT: Duration = Duration::from_secs(20);
+
+#[derive(Clone, Copy)]
+pub enum Manager {
+    Systemd,
+    Procd,
+}
+
+impl Manager {
+    /// The one that runs this host, if our service is installed.
+    pub fn find() -> Option<Self> {
+        let exists = |path| Path::new(path).exists();
+        if exists("/run/systemd/system") {
+            output_of("systemctl", &["cat", NAME])
+                .ok()
+                .map(|_| Self::Systemd)
+        } else {
+            (exists("/sbin/procd") && exists(INIT_SCRIPT)).then_some(Self::Procd)
+        }
+    }
+
+    /// Now, and at every boot.
+    fn start(self) -> Result<()> {
+        match self {
+            Self::Systemd => output_of("systemctl", &["enable", "--now", NAME]),
+            Self::Procd => {
+                uci::enable()?;
+                output_of(INIT_SCRIPT, &["enable"])?;
+                output_of(INIT_SCRIPT, &["start"])
+            }
+        }
+        .map(drop)
+    }
+
+    /// The last error that the daemon has logged.
+    fn last_error(self) -> Option<String> {
+        let log = match self {
+            Self::Systemd => output_of("journalctl", &["-u", NAME, "-n", "20", "-o", "cat"]),
+            Self::Procd => output_of("logread", &["-e", NAME]),
+        };
+        let (_, error) = log.as_ref().ok()?.rsplit_once("error: ")?;
+        error.lines().next().map(Into::into)
+    }
+}
+
+/// Puts a changed config into effect, as far as a daemon runs with it or `manager` can start one.
+pub fn apply(config: &Path, manager: Option<Manager>) -> Result<()> {
+    let running = running_with(config);
+    if let Some(daemon) = &running {
+        reload(daemon).context("the running daemon has not taken the change")?;
+    }
+    let Some(manager) = manager else {
+        if running.is_none() {
+            say!("Start it with: mpstackd run --config {}", config.display());
+        }
+        return Ok(());
+    };
+    let deadline = Instant::now() + START_TIMEOUT;
+    manager.start().context("cannot start the service")?;
+    while running_with(config).is_none() {
+        ensure!(
+            Instant::now() < deadline,
+            "the service does not start: {}",
+            manager.last_error().unwrap_or("see its log".into())
+        );
+        sleep(Duration::from_millis(100));
+    }
+    say!("The service runs, and starts at boot. `mpstackd status` shows it.");
+    Ok(())
+}
+
+fn running_with(config: &Path) -> Option<Daemon> {
+    let config = config.canonicalize().ok()?;
+    let is_same = |file: &Path| file.canonicalize().is_ok_and(|file| file == config);
+    let mut all = Daemon::all().ok()?.into_iter();
+    all.find(|daemon| daemon.identity.config.as_deref().is_some_and(is_same))
+}
+
+fn reload(daemon: &Daemon) -> Result<()> {
+    if let Some(Reply::Reloaded(outcome)) = daemon.ask(&Request::Reload)?.next().transpose()? {
+        say!("The running daemon has read the change.");
+        outcome
+            .problems
+            .iter()
+            .for_each(|problem| say!("warning: {problem}"));
+        for key in outcome.needs_restart {
+            say!("warning: restart it for the change to `{key}`");
+        }
+    }
+    Ok(())
+}
+
+/// Its stdout, or an error with its stderr.
+pub fn output_of(program: &str, arguments: &[&str]) -> Result<String> {
+    let output = Command::new(program)
+        .args(arguments)
+        .stdin(Stdio::null())
+        .output();
+    let output = output.with_context(|| format!("cannot run {program}"))?;
+    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).trim().to_owned();
+    ensure!(
+        output.status.success(),
+        "{program} failed: {}",
+        text(&output.stderr)
+    );
+    Ok(text(&output.stdout))
+}
+
+/// Gives a key that root has made to whoever will read it: the service's user in the service's folder,
+/// and elsewhere the folder's owner.
+pub fn hand_over(key_file: &Path) -> Result<()> {
+    if !geteuid().is_root() {
+        return Ok(());
+    }
+    let folder = folder_of(key_file);
+    let user = User::from_name(NAME).ok().flatten();
+    let user = user.filter(|_| folder == folder_of(Path::new(DEFAULT_CONFIG)));
+    let owner = user.map_or(folder.metadata()?.uid(), |user| user.uid.as_raw());
+    match chown(key_file, Some(owner), None) {
+        // In a user namespace, the folder's owner may have no ID.
+        Err(error) if error.kind() == io::ErrorKind::InvalidInput => Ok(()),
+        done => done.with_context(|| format!("cannot give {} to its user", key_file.display())),
+    }
+}
+
+/// The service is not root, so root's umask must not hide the folder or the config from it.
+pub fn create_folder(folder: &Path) -> io::Result<()> {
+    if !folder.exists() {
+        fs::create_dir_all(folder)?;
+        fs::set_permissions(folder, Permissions::from_mode(0o755))?;
+    }
+    Ok(())
+}
+
+pub fn let_all_read(config: &Path) -> io::Result<()> {
+    fs::set_permissions(config, Permissions::from_mode(0o644))
+}
