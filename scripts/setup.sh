@@ -9,6 +9,8 @@ package_of() {
         ip:* | ss:* | tc:*) echo iproute2 ;;
         nft:*) echo nftables ;;
         dnsmasq:apt-get) echo dnsmasq-base ;;
+        aarch64-linux-gnu-gcc:apt-get) echo gcc-aarch64-linux-gnu libc6-dev-arm64-cross ;;
+        x86_64-w64-mingw32-gcc:apt-get) echo gcc-mingw-w64-x86-64-win32 ;;
         cc:apt-get | c++:apt-get) echo build-essential ;;
         cc:apk | c++:apk) echo build-base ;;
         c++:dnf | c++:zypper) echo gcc-c++ ;;
@@ -43,7 +45,7 @@ install_packages() {
 
 # require COMMAND...: installs the packages of those that are missing, or exits and names them.
 require() {
-    local PATH="$PATH:/usr/sbin:/sbin" command manager='' packages=()
+    local PATH="$PATH:/usr/sbin:/sbin" command manager='' names packages=()
     for command in apt-get dnf zypper pacman apk; do
         if command -v "$command" >/dev/null; then
             manager=$command
@@ -51,7 +53,9 @@ require() {
         fi
     done
     for command in "$@"; do
-        command -v "$command" >/dev/null || packages+=("$(package_of "$command" "$manager")")
+        command -v "$command" >/dev/null && continue
+        read -ra names <<<"$(package_of "$command" "$manager")"
+        packages+=("${names[@]}")
     done
     [ "${#packages[@]}" = 0 ] && return
 
