@@ -4,9 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hkdf::Hkdf;
+use hmac_sha256::HKDF;
 use mpstack_sched::Instant;
-use sha2::Sha256;
 
 use super::Rejection;
 use super::wire::{HEADER_LEN, TAG_LEN};
@@ -69,9 +68,11 @@ impl fmt::Debug for Ticket {
 /// HKDF-SHA256 (RFC 5869).
 fn expand<const N: usize>(secret: &[u8; 32], label: &[u8]) -> [u8; N] {
     let mut output = [0; N];
-    Hkdf::<Sha256>::new(Some(b"mpstack datagrams 2"), secret)
-        .expand(label, &mut output)
-        .expect("HKDF gives up to 8,160 bytes");
+    HKDF::expand(
+        &mut output,
+        HKDF::extract(b"mpstack datagrams 2", secret),
+        label,
+    );
     output
 }
 

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use mpstack_sched::Instant;
-use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha20Rng;
+use rand_chacha::rand_core::{RngCore, SeedableRng};
 
 use super::dialer::Dialer;
 use super::inbound::Inbound;
@@ -28,10 +28,17 @@ const BUSY_TIME: Duration = Duration::from_secs(2);
 const TIMEOUTS_PER_ROUTE: u32 = 4;
 
 /// A datagram is longer than [`MAX_DATAGRAM`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("a datagram holds at most {MAX_DATAGRAM} bytes")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct TooLarge;
+
+impl std::fmt::Display for TooLarge {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "a datagram holds at most {MAX_DATAGRAM} bytes")
+    }
+}
+
+impl std::error::Error for TooLarge {}
 
 /// One of the client's links, whatever address it has at the time.
 struct Slot {
@@ -149,6 +156,11 @@ impl Session {
         self.busy_until = now + BUSY_TIME;
         self.outbound.push(now, flow, datagram);
         Ok(())
+    }
+
+    /// Whether `flow` has so little queued that another datagram will not be dropped for it.
+    pub fn has_room(&self, flow: u32) -> bool {
+        self.outbound.has_room(flow)
     }
 
     /// The next datagram that has arrived, and its flow.
@@ -373,7 +385,7 @@ impl Slot {
         let known = self.candidate.take().filter(|known| known.route == route);
         self.candidate = Some(Candidate {
             route,
-            token: known.map_or_else(|| random.random(), |known| known.token),
+            token: known.map_or_else(|| random.next_u64(), |known| known.token),
             is_owed: true,
         });
     }

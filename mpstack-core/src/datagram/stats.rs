@@ -72,19 +72,28 @@ pub enum PathState {
 }
 
 /// Why a packet was dropped without an answer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Rejection {
     /// It was not made with the session's keys, or was changed or shortened on the way.
-    #[error("the packet is not authentic")]
     Forged,
     /// It has arrived before, or is too old to tell.
-    #[error("the packet is a replay")]
     Replayed,
     /// It ends within its header, its tag or a frame.
-    #[error("the packet is truncated")]
     Truncated,
 }
+
+impl std::fmt::Display for Rejection {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::Forged => "the packet is not authentic",
+            Self::Replayed => "the packet is a replay",
+            Self::Truncated => "the packet is truncated",
+        })
+    }
+}
+
+impl std::error::Error for Rejection {}
 
 /// How many packets were dropped for each [`Rejection`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -105,6 +105,8 @@ pub struct Page {
     pub connections: usize,
     /// How many requests each connection has open at a time: many in HTTP/2, one in HTTP/1.1.
     pub outstanding: usize,
+    /// The time from an object's arrival to the request that takes its place.
+    pub think: Duration,
     /// How many loads are timed.
     pub count: u32,
     /// How many untimed loads come first.
@@ -287,6 +289,7 @@ impl Page {
             sizes,
             connections: 1,
             outstanding: 100,
+            think: Duration::ZERO,
             count: 5,
             warm: 0,
             gap: Duration::from_secs(1),

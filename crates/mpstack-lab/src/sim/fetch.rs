@@ -22,6 +22,8 @@ pub(super) struct Fetcher {
     pub origin: Option<Origin>,
     /// How many objects each connection may have under way.
     pub outstanding: usize,
+    /// The time from an object's arrival to the request that takes its place.
+    pub think: Duration,
 }
 
 /// The objects under way on one connection.
@@ -31,6 +33,14 @@ struct Pipeline {
     requests: VecDeque<(u64, u64)>,
     /// Where each object ends in the sender's stream, and when it was asked for.
     objects: VecDeque<(u64, Duration)>,
+    /// When each think time ends.
+    thinking: VecDeque<Duration>,
+}
+
+impl Pipeline {
+    fn load(&self) -> usize {
+        self.objects.len() + self.thinking.len()
+    }
 }
 
 impl Fetcher {
@@ -74,7 +84,13 @@ impl Fetcher {
         let received = net.status(sender.peer()).received;
         while let Some((_, asked_at)) = pipeline.objects.pop_front_if(|(end, _)| *end <= received) {
             times.push(net.now() - asked_at);
+            if !self.think.is_zero() {
+                pipeline.thinking.push_back(net.now() + self.think);
+                // Stops the clock there, though no packet may be due.
+                net.after(self.think, |_| {});
+            }
         }
+        pipeline.thinking.retain(|&until| until > net.now());
     }
 
     fn hand_out(
@@ -84,8 +100,8 @@ impl Fetcher {
         waiting: &mut impl Iterator<Item = u64>,
     ) {
         while let Some((pipeline, &sender)) = (pipelines.iter_mut().zip(&self.senders))
-            .min_by_key(|(pipeline, _)| pipeline.objects.len())
-            .filter(|(pipeline, _)| pipeline.objects.len() < self.outstanding)
+            .min_by_key(|(pipeline, _)| pipeline.load())
+            .filter(|(pipeline, _)| pipeline.load() < self.outstanding)
             && let Some(size) = waiting.next()
         {
             let start = pipeline

@@ -34,7 +34,7 @@ pub(super) fn run(setup: &Setup, net: &mut Network) -> Result<Outcome> {
             page.connections,
             false,
             |net, mut fetcher, meter| {
-                fetcher.outstanding = page.outstanding;
+                (fetcher.outstanding, fetcher.think) = (page.outstanding, page.think);
                 load_pages(net, &fetcher, meter, page)
             },
         ),
@@ -74,6 +74,7 @@ fn on_connections(
         declare: setup.declare,
         origin: setup.scenario.origin,
         outstanding: 1,
+        think: Duration::ZERO,
     };
     let outcome = workload(net, fetcher, meter)?;
     Ok(Outcome {

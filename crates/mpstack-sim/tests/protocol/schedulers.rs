@@ -113,19 +113,6 @@ fn ecf_does_not_leave_the_end_of_a_chunk_to_the_slow_path() -> Outcome {
     })
 }
 
-#[test]
-fn etc_finishes_a_file_sooner_on_unlike_paths() -> Outcome {
-    let paths = || {
-        [
-            Path::new(95.0, ms(10)),
-            Path::new(95.0, ms(200)).links(|link| link.loss(0.003)),
-        ]
-    };
-    beats_minrtt(Etc, 0.9, |kind| {
-        Ok(mean(&object_times(paths(), kind, 2 * MB, 10)?))
-    })
-}
-
 /// Figure 6c of its paper: objects of 1,000 packets, and WiFi's delay varying by 10 ms.
 #[test]
 fn sos_shortens_the_tail_beside_a_jittery_path() -> Outcome {

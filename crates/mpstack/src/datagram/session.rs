@@ -10,10 +10,9 @@ use bytes::Bytes;
 use mpstack_core::datagram::{self as core, SessionConfig};
 use tokio::sync::watch;
 
-use super::cipher::ChaCha;
 use super::{Cipher, PathState, Rejections, SessionStats, Ticket};
 use crate::worker::{SessionKey, Worker};
-use crate::{Options, Stack, shut_down};
+use crate::{Stack, shut_down};
 
 /// The settings of one end of a [`Session`].
 #[derive(Clone, Debug)]
@@ -22,8 +21,12 @@ pub struct SessionOptions(SessionConfig);
 
 impl SessionOptions {
     /// Takes the group and the congestion control of `options`.
-    pub fn new(options: &Options) -> Self {
-        Self(SessionConfig::new(&options.config, Arc::new(ChaCha)))
+    #[cfg(feature = "datagram")]
+    pub fn new(options: &crate::Options) -> Self {
+        Self(SessionConfig::new(
+            &options.config,
+            Arc::new(super::cipher::ChaCha),
+        ))
     }
 
     /// Both ends must use the same. The default is ChaCha20-Poly1305 in pure Rust.
@@ -172,6 +175,12 @@ impl Session {
     /// links are then probed as often as the others, so that no NAT forgets them.
     pub fn expect_datagrams(&self, expects: bool) {
         worker(&self.stack).update(|state, _| state.datagrams.expect_datagrams(self.key, expects));
+    }
+
+    /// Waits until `flow` has so little queued that another datagram will not be dropped for it.
+    pub async fn writable(&self, flow: u32) -> io::Result<()> {
+        poll_fn(|cx| (worker(&self.stack).lock().datagrams).poll_room(self.key, flow, cx.waker()))
+            .await
     }
 
     /// Waits for a datagram, and returns it with its flow. Cancel-safe, and for one task at a time.

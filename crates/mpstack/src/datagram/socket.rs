@@ -139,6 +139,17 @@ impl Socket {
         Ok(datagram.len())
     }
 
+    /// Waits until the links to `peer` have room. A sender that calls it before each
+    /// [`send_to`](Self::send_to) goes at their rate, and loses nothing to its own queue.
+    pub async fn writable(&self, peer: SocketAddr) -> io::Result<()> {
+        // In steps, to notice a peer that has gone.
+        loop {
+            if let Ok(room) = timeout(LINGER, self.session(peer)?.writable(0)).await {
+                return room;
+            }
+        }
+    }
+
     /// Like [`recv_from`](Self::recv_from), without the address.
     pub async fn recv(&self, buffer: &mut [u8]) -> io::Result<usize> {
         Ok(self.recv_from(buffer).await?.0)

@@ -50,6 +50,8 @@ struct Entry {
     deadline: Option<Instant>,
     bell: Option<Arc<TurnWaker>>,
     reader: Option<Waker>,
+    /// The tasks that wait for room, each with its flow.
+    writers: Vec<(u32, Waker)>,
     usable: watch::Sender<bool>,
 }
 
@@ -70,6 +72,7 @@ impl Drop for Entry {
     fn drop(&mut self) {
         self.usable.send_replace(false);
         self.reader.take().into_iter().for_each(Waker::wake);
+        self.writers.drain(..).for_each(|(_, writer)| writer.wake());
     }
 }
 
@@ -90,6 +93,7 @@ impl Batch {
         let packets = (self.lengths.drain(..)).filter_map(|length| rest.split_off(..length));
         let result = match wire {
             Wire::Udp(udp) => udp.send_foreign(&route, packets),
+            #[cfg(feature = "memory")]
             Wire::Memory(links) => {
                 links.send_foreign(&route, packets);
                 Ok(())
@@ -184,6 +188,7 @@ impl Datagrams {
             deadline: None,
             bell: None,
             reader: None,
+            writers: Vec::new(),
             usable,
         };
         self.sessions.insert(key, entry);
@@ -232,6 +237,23 @@ impl Datagrams {
             entry.has_work = true;
             entry.session.expect_datagrams(expects);
         }
+    }
+
+    pub(crate) fn poll_room(
+        &mut self,
+        key: SessionKey,
+        flow: u32,
+        writer: &Waker,
+    ) -> Poll<io::Result<()>> {
+        let entry = self.sessions.get_mut(&key).ok_or_else(shut_down)?;
+        if entry.session.has_room(flow) {
+            return Poll::Ready(Ok(()));
+        }
+        entry
+            .writers
+            .retain(|(id, old)| *id != flow || !old.will_wake(writer));
+        entry.writers.push((flow, writer.clone()));
+        Poll::Pending
     }
 
     pub(crate) fn recv(
@@ -335,6 +357,10 @@ impl Datagrams {
             (entry.usable).send_if_modified(|old| std::mem::replace(old, usable) != usable);
             let reader = entry.reader.take_if(|_| entry.session.is_readable());
             reader.into_iter().for_each(Waker::wake);
+            let writers = entry
+                .writers
+                .extract_if(.., |(flow, _)| entry.session.has_room(*flow));
+            writers.for_each(|(_, writer)| writer.wake());
         }
         more
     }

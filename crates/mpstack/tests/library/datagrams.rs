@@ -125,3 +125,27 @@ fn bonds_its_uplinks_beside_the_tun_carrier() {
 fn bonds_its_uplinks_on_the_udp_carrier() {
     live_test(|| bonds_its_uplinks(Carrier::Udp));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_sender_that_waits_for_room_fills_the_links_and_drops_next_to_nothing() -> Result<()> {
+    const COUNT: u64 = 5000;
+    let pair = Pair::new().await?;
+    for link in &pair.links {
+        _ = link.clone().rate(10_000_000);
+    }
+    let server = Socket::bind(&pair.server, ADDRESS, &KEY).await?;
+    let client = Socket::connect(&pair.client, ADDRESS, &KEY).await?;
+    tokio::spawn(async move { while server.recv(&mut [0; 1200]).await.is_ok() {} });
+    let (peer, start) = (client.peer_addr()?, tokio::time::Instant::now());
+    for _ in 0..COUNT {
+        client.writable(peer).await?;
+        client.send(&[0; 1200]).await?;
+    }
+    let mbit = (COUNT * 1200 * 8) as f64 / 1e6 / start.elapsed().as_secs_f64();
+    let dropped = client.stats(peer)?.dropped;
+    assert!(
+        mbit > 12.0 && dropped < COUNT / 200,
+        "{mbit} Mbit/s, {dropped} dropped"
+    );
+    Ok(())
+}

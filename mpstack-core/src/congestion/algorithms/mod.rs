@@ -59,9 +59,20 @@ pub enum CongestionControl {
 }
 
 /// A name that is not one of [`CongestionControl::ALL`].
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("unknown congestion control {0:?}: use lowq, reno, cubic, bbr, lia or olia")]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct UnknownCongestionControl(String);
+
+impl std::fmt::Display for UnknownCongestionControl {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let name = &self.0;
+        write!(
+            f,
+            "unknown congestion control {name:?}: use lowq, reno, cubic, bbr, lia or olia"
+        )
+    }
+}
+
+impl std::error::Error for UnknownCongestionControl {}
 
 impl CongestionControl {
     /// Every algorithm.

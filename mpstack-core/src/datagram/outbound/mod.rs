@@ -27,6 +27,8 @@ const COPY_SHARE: f64 = 0.2;
 const QUANTUM: isize = 1500;
 /// A search looks at so many flows, which are others each time since they take turns.
 const SAMPLE: usize = 16;
+/// What a sender that waits for room may queue: a third of the shortest queue that draws drops.
+const WRITER_QUEUE: Duration = Duration::from_millis(5);
 const FLOW_LIFETIME: Duration = Duration::from_secs(10);
 /// A new flow's datagram, such as a DNS query, stays fresh this long: time for a backup to take over,
 /// and no longer than its sender would wait to ask again (RFC 6298 2.1).
@@ -106,6 +108,15 @@ impl Outbound {
         if self.backlog > MAX_BACKLOG || self.turns.len() > MAX_FLOWS / 2 {
             self.make_room(id);
         }
+    }
+
+    /// Whether the flow's queue is shorter than the farthest lane needs, plus [`WRITER_QUEUE`].
+    pub fn has_room(&self, id: u32) -> bool {
+        let ahead = self.plan.lanes.last().map_or(0, |lane| lane.overtaken_by);
+        let capacity = self.plan.first.map_or(0, |(_, capacity)| capacity);
+        let limit = ahead as usize + (capacity as f64 * WRITER_QUEUE.as_secs_f64()) as usize;
+        let backlog = self.flows.get(&id).map_or(0, |flow| flow.backlog);
+        backlog <= limit.clamp(2 * QUANTUM as usize, MAX_BACKLOG / 2)
     }
 
     /// Halves the table at least: no more than half of it has a backlog.
