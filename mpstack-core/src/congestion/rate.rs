@@ -4,6 +4,10 @@
 //! a window at a time never sees the link's rate that way, so the spacing of ACKs within a *train*,
 //! a run of segments that queued behind one another at the bottleneck, is measured too.
 //!
+//! WiFi, cellular and cable links deliver in *bunches*, one for each grant. Only the last segment of a
+//! bunch has not waited for its grant, and the last bunch of a train may be part of one, so such a train
+//! is measured from the end of its first bunch to the end of its last but one.
+//!
 //! The first segments after idle are the *head*. A controller may send them above the known rate.
 
 use std::time::Duration;
@@ -28,6 +32,17 @@ const MAX_SLOWDOWN: f64 = 3.0;
 /// Older trains fade over about this many bytes, and over about a second.
 const TRAIN_MEMORY: f64 = 100_000.0;
 
+/// ACKs this far apart belong to different bunches. The shortest grants are a millisecond.
+const BUNCH_GAP: Duration = Duration::from_micros(900);
+/// A bunch has more segments than a delayed ACK covers, and arrives in a quarter of the gap beside it.
+const BUNCH_SEGMENTS: u64 = 2;
+const BUNCH_COMPRESSION: u32 = 4;
+/// A lower bound on the rate is raised by this factor. A scheduler gives a path no more than its rate,
+/// so the link would otherwise never be full, and never be measured.
+const BOUND_GAIN: f64 = 1.15;
+/// Later trains on a busy path follow one another without a gap, so that their errors cancel.
+const FIRST_TRAINS: u64 = 12;
+
 /// The state of delivery when a burst left.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Stamp {
@@ -42,18 +57,69 @@ pub(crate) struct Stamp {
     pauses: u32,
 }
 
-/// Segments that queued behind one another at the bottleneck, from the ACK of the first.
+/// An ACK within a train.
+#[derive(Clone, Copy, Debug)]
+struct Mark {
+    sent_at: Instant,
+    acked_at: Instant,
+    /// What the train has delivered up to and with it.
+    bytes: u64,
+}
+
+/// Segments that queued behind one another at the bottleneck.
 #[derive(Clone, Copy, Debug)]
 struct Train {
-    first_sent_at: Instant,
-    first_acked_at: Instant,
-    last_sent_at: Instant,
-    last_acked_at: Instant,
-    bytes: u64,
+    first: Mark,
+    last: Mark,
+    /// The ACKs before the first gap and before the latest.
+    before_gaps: Option<(Mark, Mark)>,
+    /// When the first ACK after the latest gap came.
+    resumed_at: Instant,
+    is_bunched: bool,
     /// Whether every segment met a queue, so that the link set their pace.
     always_queued: bool,
     is_head: bool,
     pauses: u32,
+}
+
+impl Train {
+    fn push(&mut self, sent_at: Instant, acked_at: Instant, bytes: u64, mss: u64) {
+        let gap = acked_at.since(self.last.acked_at);
+        if gap >= BUNCH_GAP {
+            self.is_bunched |= self.ends_in_bunch(gap, mss);
+            let first = self.before_gaps.map_or(self.last, |(first, _)| first);
+            (self.before_gaps, self.resumed_at) = (Some((first, self.last)), acked_at);
+        }
+        let bytes = self.last.bytes + bytes;
+        self.last = Mark {
+            sent_at,
+            acked_at,
+            bytes,
+        };
+    }
+
+    /// Whether the ACKs since the latest gap are a bunch, beside a gap of this length.
+    fn ends_in_bunch(&self, gap: Duration, mss: u64) -> bool {
+        let before = self.before_gaps.map_or(0, |(_, latest)| latest.bytes);
+        self.last.bytes - before > BUNCH_SEGMENTS * mss
+            && self.last.acked_at.since(self.resumed_at) * BUNCH_COMPRESSION < gap
+    }
+
+    /// The ACKs to measure between, and whether the link can have been busy for all of that time.
+    fn span(&self, mss: u64) -> (Mark, Mark, bool) {
+        match self.before_gaps {
+            Some((first, latest))
+                if self.is_bunched
+                    || self.ends_in_bunch(self.resumed_at.since(latest.acked_at), mss) =>
+            {
+                match latest.bytes - first.bytes >= MIN_TRAIN_BYTES {
+                    true => (first, latest, true),
+                    false => (first, self.last, false),
+                }
+            }
+            _ => (self.first, self.last, true),
+        }
+    }
 }
 
 #[derive(Debug, Default)]
@@ -77,6 +143,8 @@ pub(crate) struct RateSampler {
     /// How often the sender has stopped for anything but the pacer.
     pauses: u32,
     train_ended_at: Instant,
+    trains_since_idle: u64,
+    mss: u64,
 }
 
 impl RateSampler {
@@ -124,7 +192,9 @@ impl RateSampler {
     /// Counts new data. Returns whether the head began or ended.
     pub fn on_sent(&mut self, was_idle: bool, bytes: u64, mss: u64) -> bool {
         let was_in_head = self.in_head();
+        self.mss = mss;
         if was_idle {
+            self.trains_since_idle = 0;
             self.head = (HEAD_SEGMENTS * mss).max(self.link_rate / HEADS_PER_SECOND);
         }
         self.head = self.head.saturating_sub(bytes);
@@ -200,58 +270,79 @@ impl RateSampler {
     pub fn extend_train(&mut self, now: Instant, bytes: u64, stamp: &Stamp, min_rtt: Duration) {
         let sent_at = stamp.sent_at;
         let met_queue = now.since(sent_at) > min_rtt + min_rtt / 4 + TRAIN_TOLERANCE;
+        if !self.link_was_full && bytes > BUNCH_SEGMENTS * self.mss {
+            self.bound_by_first_flight(now, bytes, stamp, min_rtt);
+        }
         if let Some(train) = &mut self.train {
-            let busy_for = train.last_acked_at.since(train.first_acked_at);
+            let Train { first, last, .. } = *train;
+            let busy_for = last.acked_at.since(first.acked_at);
             // The link stayed busy if this left before the segments ahead of it had drained.
-            let queued = sent_at.since(train.first_sent_at) <= busy_for + TRAIN_TOLERANCE;
+            let queued = sent_at.since(first.sent_at) <= busy_for + TRAIN_TOLERANCE;
             let is_long =
                 busy_for >= min_rtt.max(MIN_TRAIN_LIMIT) || train.is_head != stamp.in_head;
-            let is_complete = is_long && train.bytes >= MIN_TRAIN_BYTES;
-            if (queued || stamp.pauses == train.pauses)
-                && sent_at >= train.last_sent_at
-                && !is_complete
-            {
+            let is_complete = is_long && last.bytes - first.bytes >= MIN_TRAIN_BYTES;
+            if (queued || stamp.pauses == train.pauses) && sent_at >= last.sent_at && !is_complete {
                 train.always_queued &= met_queue;
-                train.bytes += bytes;
                 train.pauses = stamp.pauses;
-                train.last_sent_at = sent_at;
-                train.last_acked_at = now;
-                return;
+                return train.push(sent_at, now, bytes, self.mss);
             }
             self.end_train();
         }
+        let first = Mark {
+            sent_at,
+            acked_at: now,
+            bytes,
+        };
         self.train = Some(Train {
-            first_sent_at: sent_at,
-            first_acked_at: now,
-            last_sent_at: sent_at,
-            last_acked_at: now,
-            bytes: 0,
+            first,
+            last: first,
+            before_gaps: None,
+            resumed_at: now,
+            is_bunched: false,
             always_queued: met_queue && !stamp.app_limited,
             is_head: stamp.in_head,
             pauses: stamp.pauses,
         });
     }
 
+    /// A flight that arrives in one bunch has no spacing. If it began on an idle path, it still crossed
+    /// the link within the time that it took beyond a round trip.
+    fn bound_by_first_flight(
+        &mut self,
+        now: Instant,
+        bytes: u64,
+        stamp: &Stamp,
+        min_rtt: Duration,
+    ) {
+        let bytes = (self.delivered + bytes - stamp.delivered) as f64;
+        let beyond = now.since(stamp.interval_started).saturating_sub(min_rtt);
+        let rate = BOUND_GAIN * bytes / (beyond + TRAIN_TOLERANCE).as_secs_f64();
+        let began_idle = stamp.delivered_at == stamp.interval_started;
+        if began_idle && rate > self.link_rate.max(self.maximum) as f64 {
+            // This is no sample, so the first one that comes replaces it.
+            (self.train_bytes, self.train_seconds) = (0.0, 0.0);
+            (self.link_rate, self.train_ended_at) = (rate as u64, now);
+        }
+    }
+
     pub fn end_train(&mut self) {
-        let Some(train) = self
-            .train
-            .take()
-            .filter(|train| train.bytes >= MIN_TRAIN_BYTES)
-        else {
+        let Some(train) = self.train.take() else {
             return;
         };
-        let sending = train.last_sent_at.since(train.first_sent_at).as_secs_f64();
-        let arriving = train
-            .last_acked_at
-            .since(train.first_acked_at)
-            .as_secs_f64();
-        let (bytes, seconds) = (train.bytes as f64, arriving.max(sending));
-        if seconds <= 0.0 {
+        let (from, to, is_whole) = match self.trains_since_idle < FIRST_TRAINS {
+            true => train.span(self.mss),
+            false => (train.first, train.last, true),
+        };
+        let sending = to.sent_at.since(from.sent_at).as_secs_f64();
+        let arriving = to.acked_at.since(from.acked_at).as_secs_f64();
+        let (bytes, seconds) = ((to.bytes - from.bytes) as f64, arriving.max(sending));
+        if seconds <= 0.0 || bytes < MIN_TRAIN_BYTES as f64 {
             return;
         }
-        if arriving > STRETCH * sending || train.always_queued {
+        self.trains_since_idle += u64::from(is_whole);
+        if is_whole && (arriving > STRETCH * sending || train.always_queued) {
             // Summing times, not rates, keeps one compressed train from counting for much.
-            let age = train.last_acked_at.since(self.train_ended_at).as_secs_f64();
+            let age = train.last.acked_at.since(self.train_ended_at).as_secs_f64();
             let kept = TRAIN_MEMORY / (TRAIN_MEMORY + bytes) / (1.0 + age);
             // An outage in the middle of a train is not the link's rate.
             let slowest = self.link_rate as f64 / MAX_SLOWDOWN;
@@ -265,7 +356,7 @@ impl RateSampler {
         } else {
             return;
         }
-        self.train_ended_at = train.last_acked_at;
+        self.train_ended_at = train.last.acked_at;
         self.link_rate = (self.train_bytes / self.train_seconds) as u64;
     }
 }
@@ -274,20 +365,54 @@ impl RateSampler {
 mod tests {
     use super::*;
 
-    #[test]
-    fn one_short_burst_shows_the_link_rate() {
-        let at = |micros| Instant::ZERO + Duration::from_micros(micros);
+    /// Sends `segments` of 1,000 bytes at once, over a link of 4 MB/s that delivers every `grant`
+    /// microseconds, the first time after `phase`. One ACK covers at most `per_ack` segments.
+    fn after_burst(segments: u64, grant: u64, phase: u64, per_ack: usize) -> RateSampler {
         let rtt = Duration::from_millis(50);
         let mut sampler = RateSampler::default();
-        let stamp = sampler.stamp(at(0), true, 0);
-        for pair in 0..5 {
-            let now = at(50_000 + pair * 500);
-            sampler.on_delivery(now, 2000, Some(&stamp), rtt);
-            sampler.extend_train(now, 2000, &stamp, rtt);
+        sampler.on_sent(true, 1000 * segments, 1000);
+        let stamp = sampler.stamp(Instant::ZERO, true, 0);
+        let arrival =
+            |segment: u64| (250 * segment + grant - phase).next_multiple_of(grant) + phase - grant;
+        let arrivals: Vec<_> = (0..segments).map(arrival).collect();
+        for ack in (arrivals.chunk_by(u64::eq)).flat_map(|bunch| bunch.chunks(per_ack)) {
+            let now = Instant::ZERO + rtt + Duration::from_micros(ack[0]);
+            let bytes = 1000 * ack.len() as u64;
+            sampler.extend_train(now, bytes, &stamp, rtt);
+            sampler.on_delivery(now, bytes, Some(&stamp), rtt);
         }
         sampler.end_train();
+        sampler
+    }
+
+    #[test]
+    fn one_short_burst_shows_the_link_rate() {
+        let sampler = after_burst(10, 500, 250, 2);
         assert_eq!(sampler.link_rate(), 4_000_000);
-        assert_eq!(sampler.delivery_rate(), 10_000 * 1000 / 52);
+        assert_eq!(sampler.delivery_rate(), 10_000 * 4000 / 209);
         assert!(sampler.link_was_full());
+    }
+
+    #[test]
+    fn grants_do_not_bias_the_rate_wherever_they_fall() {
+        for (grant, per_ack) in [(1000, 2), (2000, 64), (8000, 2), (8000, 64)] {
+            for phase in (100..grant).step_by(300) {
+                let sampler = after_burst(3 * grant / 250, grant, phase, per_ack);
+                let error = sampler.link_rate().abs_diff(4_000_000);
+                assert!(
+                    sampler.link_was_full() && error < 100,
+                    "{grant} {phase}: {error}"
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn a_train_within_one_or_two_grants_gives_a_bound_and_no_sample() {
+        for phase in (100..5000).step_by(300) {
+            let sampler = after_burst(8, 5000, phase, 64);
+            let is_bound = (1_000_000..=4_600_000).contains(&sampler.link_rate());
+            assert!(is_bound && !sampler.link_was_full(), "{phase}: {sampler:?}");
+        }
     }
 }

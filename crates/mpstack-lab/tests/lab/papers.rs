@@ -19,7 +19,7 @@ fn mean_ms(folder: &Folder, scheduler: &str, scenario: &str) -> f64 {
 }
 
 #[test]
-fn declaring_a_piecemeal_object_pays_unless_the_near_path_keeps_up_or_tls_hides_its_size() {
+fn declaring_a_piecemeal_object_pays_unless_the_near_path_keeps_up_and_guessing_it_does_in_tls() {
     let folder = Folder::new();
     for scheduler in ["auto", "sos"] {
         // A far path that joins after the first object has never been measured.
@@ -28,7 +28,8 @@ fn declaring_a_piecemeal_object_pays_unless_the_near_path_keeps_up_or_tls_hides_
             (late_join, 0.85),
             ("", 0.85),
             ("rate_mbit = 80", 1.01),
-            ("tls = true", 1.02),
+            ("tls = true", 0.9),
+            ("tls = true\nrate_mbit = 80", 1.01),
         ] {
             let [declared, undeclared] = [true, false].map(|declare| {
                 let workload = "[workload]\nsize = 1000000\ncount = 4\nwarm = 5";
@@ -42,6 +43,30 @@ fn declaring_a_piecemeal_object_pays_unless_the_near_path_keeps_up_or_tls_hides_
             assert!(
                 declared <= most * undeclared,
                 "{scheduler} with {origin:?}: {declared} and {undeclared} ms"
+            );
+        }
+    }
+}
+
+#[test]
+fn declared_sizes_pay_on_links_that_send_in_grants() {
+    let folder = Folder::new();
+    for (near, far) in [(0, 1), (0, 5), (0, 8), (5, 0), (3, 3)] {
+        let links = NEAR_FAR.replacen(
+            "rtt_ms = 10\n",
+            &format!("rtt_ms = 10\ngrant_ms = {near}\n"),
+            1,
+        );
+        for scheduler in ["auto", "sos"] {
+            let [declared, undeclared] = [true, false].map(|declare| {
+                let workload = "[workload]\nsize = 1000000\ncount = 6\nwarm = 5";
+                let scenario =
+                    format!("{links}grant_ms = {far}\n{workload}\n[origin]\ndeclare = {declare}");
+                mean_ms(&folder, scheduler, &scenario)
+            });
+            assert!(
+                declared <= 0.88 * undeclared,
+                "{scheduler}, {near} and {far} ms: {declared} and {undeclared} ms"
             );
         }
     }
