@@ -3,10 +3,11 @@
 //!     cargo run -p mpstack-examples --example custom_scheduler
 //!
 //! The same factory works on a live stack, through `mpstack::Options::scheduler`, and on the
-//! lab's scenarios and sweep, through `mpstack_lab::Entrant::scheduler`.
+//! lab's scenarios, sweep and papers, through `mpstack_lab::Entrant::scheduler`.
 
 use std::time::Duration;
 
+use mpstack_sim::sched::helpers::{nearest, retag};
 use mpstack_sim::sched::{Backlog, Scheduler, SchedulerFactory, SchedulerKind, View};
 use mpstack_sim::{ConnectionConfig, Network, Path, SimError};
 
@@ -20,8 +21,8 @@ impl Scheduler for Patient {
 
     fn schedule(&mut self, view: &View<'_>, backlog: &mut Backlog) {
         // Tags are only a plan, and cost nothing to make again.
-        backlog.untag_all();
-        let Some(nearest) = view.paths.iter().min_by_key(|path| path.srtt) else {
+        retag(view, backlog);
+        let Some(nearest) = nearest(view) else {
             return;
         };
         backlog.tag(nearest.id, nearest.sendable());

@@ -38,6 +38,14 @@ mod schedulers;
 mod time;
 mod view;
 
+/// The steps and estimates that the built-in schedulers share, for a scheduler of your own.
+pub mod helpers {
+    pub use crate::model::{
+        Blocking, Follower, MAX_RUNS, Unblocker, Window, can_send_new, keep_tags,
+        later_rounds_sooner, nearest, ranked, retag, starved, unwritten,
+    };
+}
+
 pub use auto::Auto;
 pub use backlog::{Backlog, Pulled, Requests};
 pub use kind::{SchedulerFactory, SchedulerKind, UnknownScheduler};

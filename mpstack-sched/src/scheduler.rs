@@ -52,6 +52,13 @@ pub trait Scheduler: Send {
         false
     }
 
+    /// Whether it assigns data to a path that cannot send it yet. Otherwise it chooses among the
+    /// paths that can, and loses one while TCP Small Queues throttle it, as they do in the lab's
+    /// model of Linux.
+    fn queues_ahead(&self) -> bool {
+        false
+    }
+
     /// How long `path` may leave data unacknowledged before the transport resends it elsewhere
     /// and stops offering the path. `None` leaves that to the path's retransmission timeout.
     fn silence_limit(&self, _path: &Path) -> Option<Duration> {

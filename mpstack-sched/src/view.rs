@@ -73,6 +73,9 @@ pub struct View<'a> {
     pub buffer_end: u64,
     /// The objects not yet fully acknowledged, in order. There may be thousands.
     pub objects: &'a [Object],
+    /// Whether the application's objects are larger than `objects` show, as inside TLS. A scheduler
+    /// may then guess their sizes from the writes.
+    pub guess_sizes: bool,
     /// The transmission that holds byte `acked`, if that was sent.
     pub oldest: Option<Flight>,
 }
@@ -89,6 +92,7 @@ impl<'a> View<'a> {
             window_end: u64::MAX,
             buffer_end: u64::MAX,
             objects: &[],
+            guess_sizes: false,
             oldest: None,
         }
     }

@@ -113,7 +113,7 @@ impl Queue for Moving {
         (start < end).then_some((start..end, false))
     }
 
-    fn on_ack(&mut self, _ack: &Ack, _loss: bool) {}
+    fn on_ack(&mut self, _ack: &Ack) {}
 }
 
 const UNTAGGED: u8 = u8::MAX;
@@ -192,5 +192,5 @@ impl Queue for Labelled {
         (count > 0).then_some((start * MSS..(start + count) * MSS, false))
     }
 
-    fn on_ack(&mut self, _ack: &Ack, _loss: bool) {}
+    fn on_ack(&mut self, _ack: &Ack) {}
 }

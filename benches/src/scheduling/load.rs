@@ -17,6 +17,8 @@ pub(super) struct Load {
     pub per_ack: u64,
     /// The peer's window.
     pub window: u64,
+    /// One ACK in so many shows a lost segment.
+    pub acks_per_loss: u64,
     pub traffic: Traffic,
 }
 
@@ -47,6 +49,7 @@ impl Load {
             ],
             per_ack: 2,
             window: 1 << 40,
+            acks_per_loss: 5000,
             traffic: Traffic::Endless(waiting),
         }
     }
@@ -57,9 +60,16 @@ impl Load {
         ..Self::endless("window", WAITING[2])
     };
 
+    /// One segment in a hundred is lost, so the paths are nearly always repairing.
+    pub const LOSS: Self = Self {
+        acks_per_loss: 50,
+        ..Self::endless("loss", WAITING[2])
+    };
+
     /// 22 kB, 150 kB and 1 MB.
     pub const OBJECTS: Self = Self {
         rtts: [NEAREST_RTT, 2 * NEAREST_RTT],
+        acks_per_loss: Self::LOSS.acks_per_loss,
         traffic: Traffic::Objects([15, 105, 700]),
         ..Self::endless("objects", 0)
     };
@@ -71,11 +81,12 @@ impl Load {
         ..Self::endless("bursts", WAITING[2])
     };
 
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 7] = [
         Self::endless("10-waiting", WAITING[0]),
         Self::endless("1000-waiting", WAITING[1]),
         Self::endless("100000-waiting", WAITING[2]),
         Self::WINDOW,
+        Self::LOSS,
         Self::OBJECTS,
         Self::BURSTS,
     ];

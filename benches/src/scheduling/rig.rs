@@ -15,10 +15,7 @@ pub const MSS: u64 = 1428;
 const BURST: u64 = 45 * MSS;
 /// An endless stream is declared as objects of this size.
 const OBJECT: u64 = 100 * MSS;
-const ACKS_PER_LOSS: u64 = 5000;
 const INITIAL_WINDOW: u64 = 10 * MSS;
-/// What the paths report under [`Traffic::Objects`].
-const LOSS_RATE: f64 = 0.01;
 
 /// A send queue with its scheduler.
 pub trait Queue {
@@ -34,7 +31,9 @@ pub trait Queue {
         window: Range<u64>,
         now: Instant,
     ) -> Option<(Range<u64>, bool)>;
-    fn on_ack(&mut self, ack: &Ack, loss: bool);
+    fn on_ack(&mut self, ack: &Ack);
+    /// A lost segment has left again. The first of a round trip is a congestion event.
+    fn on_repair(&mut self, _resent: &Flight, _is_first: bool) {}
 }
 
 #[derive(Default)]
@@ -45,6 +44,8 @@ struct Link {
     flights: VecDeque<Sent>,
     /// When the bottleneck is next free.
     free_at: u64,
+    /// When its latest repair ends.
+    recovers_at: u64,
 }
 
 struct Sent {
@@ -72,6 +73,8 @@ pub struct Rig<Q> {
     sent: u64,
     pulls: u64,
     acks: u64,
+    /// The ACK that shows the next loss.
+    next_loss: u64,
     objects_begun: usize,
 }
 
@@ -92,7 +95,7 @@ impl<Q: Queue> Rig<Q> {
             (path.min_rtt, path.latest_rtt, path.rttvar) = (path.srtt, path.srtt, path.srtt / 50);
             path.delivery_rate = MSS * 1_000_000_000 / segment_time;
             (path.link_rate, path.pacing_rate) = (path.delivery_rate, path.delivery_rate * 6 / 5);
-            path.loss_rate = 0.5 / ACKS_PER_LOSS as f64;
+            path.loss_rate = 1.0 / (load.per_ack * load.acks_per_loss) as f64;
             paths.push(path);
             links.push(Link {
                 rtt,
@@ -115,6 +118,7 @@ impl<Q: Queue> Rig<Q> {
             acked: 0,
             sent: 0,
             pulls: 0,
+            next_loss: load.acks_per_loss,
             acks: 0,
             objects_begun: 0,
         }
@@ -146,6 +150,7 @@ impl<Q: Queue> Rig<Q> {
         self.now = self.now.max(self.next_ack[slot]);
         self.acks += 1;
         let now = Instant::from_nanos(self.now);
+        let oldest = first.range.clone();
         let mut ack = Ack::new(PathId::new(slot), now, Instant::from_nanos(first.at));
 
         let per_ack = self.load.per_ack * MSS;
@@ -169,14 +174,26 @@ impl<Q: Queue> Rig<Q> {
         if path.cwnd < link.full {
             path.cwnd = link.full.min(path.cwnd + ack.bytes);
         }
+        path.in_recovery = self.now < link.recovers_at;
+        // The window stays, as that of `lowq` or BBR does under random loss.
+        if self.acks == self.next_loss {
+            // An odd stride, so that the losses do not all fall on one path.
+            self.next_loss += self.load.acks_per_loss | 1;
+            let lost = oldest.start..oldest.end.min(oldest.start + MSS);
+            let is_first = !std::mem::replace(&mut path.in_recovery, true);
+            if is_first {
+                link.recovers_at = self.now + link.rtt;
+            }
+            self.queue
+                .on_repair(&Flight::new(path.id, lost, now), is_first);
+        }
         self.note_oldest(slot);
 
         let in_flight = slots.map(|slot| self.oldest[slot]);
         self.acked = self
             .acked
             .max(in_flight.fold(self.queue.first_unsent(), u64::min));
-        self.queue
-            .on_ack(&ack, self.acks.is_multiple_of(ACKS_PER_LOSS));
+        self.queue.on_ack(&ack);
     }
 
     fn note_oldest(&mut self, slot: usize) {
@@ -227,7 +244,7 @@ impl<Q: Queue> Rig<Q> {
         self.queue.write(bytes);
         (self.written, self.objects_begun) = (self.written + bytes, self.objects_begun + 1);
         for path in self.paths.as_mut_slice() {
-            (path.cwnd, path.loss_rate) = (INITIAL_WINDOW, LOSS_RATE);
+            path.cwnd = INITIAL_WINDOW;
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use mpstack_sched::{Ack, Backlog, Flight, Instant, PathId, Scheduler, SchedulerKind, View};
+use mpstack_sched::{Ack, Backlog, Etc, Flight, Instant, PathId, Scheduler, SchedulerKind, View};
 
 use super::rig::Queue;
 
@@ -15,7 +15,11 @@ impl Tagged {
     pub fn new(kind: SchedulerKind) -> Self {
         Self {
             backlog: Backlog::new(),
-            scheduler: kind.build(),
+            scheduler: match kind {
+                // At these rates the nearest path takes all of the paper's 4 MB before a far one's first ACK.
+                SchedulerKind::Etc => Box::new(Etc::default().unit(200_000_000)),
+                kind => kind.build(),
+            },
         }
     }
 }
@@ -52,10 +56,14 @@ impl Queue for Tagged {
         Some((flight.range, flight.is_repeat))
     }
 
-    fn on_ack(&mut self, ack: &Ack, loss: bool) {
+    fn on_ack(&mut self, ack: &Ack) {
         self.scheduler.on_ack(ack);
-        if loss {
-            self.scheduler.on_loss(ack.path, ack.now);
+    }
+
+    fn on_repair(&mut self, resent: &Flight, is_first: bool) {
+        if is_first {
+            self.scheduler.on_loss(resent.path, resent.sent_at);
         }
+        self.scheduler.on_resent(resent);
     }
 }

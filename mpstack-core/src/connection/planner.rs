@@ -23,6 +23,8 @@ pub(crate) struct Planner {
     scheduler: Guarded,
     /// Something changed since the scheduler last ran.
     pub is_stale: bool,
+    /// See [`View::guess_sizes`].
+    pub guess_sizes: bool,
     /// Something was sent since it last ran, so it may have more to tag.
     pulled_since_run: bool,
     wake_at: Option<Instant>,
@@ -68,6 +70,7 @@ impl Planner {
         Self {
             scheduler,
             is_stale: true,
+            guess_sizes: false,
             pulled_since_run: false,
             wake_at: None,
             overruled: false,
@@ -127,6 +130,7 @@ impl Planner {
     pub(super) fn replace_scheduler(&mut self, scheduler: Guarded, backlog: &mut Backlog) {
         backlog.untag_all();
         *self = Self {
+            guess_sizes: self.guess_sizes,
             uses_backups: self.uses_backups,
             sounding: self.sounding.take(),
             ..Self::new(scheduler)
@@ -405,6 +409,7 @@ impl Planner {
             .written
             .max(view.acked + parts.send_buffer(&host.memory).size());
         view.objects = parts.outbound.objects.pending();
+        view.guess_sizes = self.guess_sizes;
         let holders = parts
             .subflows
             .iter()

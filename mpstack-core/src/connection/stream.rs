@@ -109,6 +109,12 @@ impl Stream<'_> {
         Ok(id)
     }
 
+    /// Lets the scheduler guess from the writes how large an object will be, until the next
+    /// [`start_flow`](Self::start_flow). A wrong guess costs copies.
+    pub fn guess_sizes(&mut self) {
+        self.connection.planner.guess_sizes = true;
+    }
+
     /// Takes all of `frame`, if the send buffer has any room. Returns the id under which its
     /// delivery or its dropping is reported. Writes wait until no frame does.
     pub fn send_frame(&mut self, frame: &Frame) -> Result<u64, StreamError> {
@@ -272,6 +278,7 @@ impl Stream<'_> {
         let classifier = &mut self.connection.outbound.classifier;
         *classifier = Classifier::new(classifier.priority);
         self.connection.outbound.entitlement = crate::congestion::Entitlement::default();
+        self.connection.planner.guess_sizes = false;
     }
 
     /// The present size of the send buffer. In a group it follows the connection's share of the paths.

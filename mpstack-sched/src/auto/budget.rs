@@ -62,6 +62,12 @@ impl Budget {
         self.burst
     }
 
+    /// Whether all of the present burst may be sent twice.
+    #[inline]
+    pub fn covers_burst(&self) -> bool {
+        self.favours_bursts && self.burst <= SMALL_BURST
+    }
+
     pub fn available(&self) -> u64 {
         self.allowance() + self.credit as u64
     }

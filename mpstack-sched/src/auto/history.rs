@@ -10,8 +10,19 @@ const STALL_FADE: f64 = 0.98;
 /// A delayed ACK covers this many bytes, whose time on the link is no stall.
 const BYTES_PER_ACK: u64 = 3000;
 
+/// A link that sends in grants stalls for up to this many seconds, which its round trips already show.
+const LONGEST_GRANT: f64 = 0.01;
+
 pub(super) fn seconds(later: Instant, earlier: Instant) -> f64 {
     later.as_nanos().saturating_sub(earlier.as_nanos()) as i64 as f64 * 1e-9
+}
+
+/// The ACKs of what left within one round trip.
+#[derive(Clone, Copy, Debug, Default)]
+struct Round {
+    began_at: Instant,
+    bytes: u64,
+    stall: f64,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -34,6 +45,11 @@ pub(super) struct History {
     last_ack_at: Instant,
     /// The longest that an ACK has lately been overdue, in seconds.
     pub stall: f64,
+    /// The stall that two of the last five rounds with a train in them have reached.
+    pub usual_stall: f64,
+    /// The longest stall in each of those rounds, the newest first.
+    stalls: [f64; SAMPLES],
+    round: Round,
 }
 
 impl History {
@@ -73,10 +89,14 @@ impl History {
         let overdue = (seconds(ack.now, ack.sent_at) - self.base_rtt)
             .at_most(seconds(ack.now, self.last_ack_at));
         self.last_ack_at = ack.now;
-        if overdue > self.stall && self.rate > 0.0 && self.base_rtt > 0.0 {
-            self.stall = self
-                .stall
-                .max(overdue - ack.bytes.min(BYTES_PER_ACK) as f64 / self.rate);
+        if ack.sent_at > self.round.began_at {
+            self.begin_round(ack.now);
+        }
+        self.round.bytes += ack.bytes;
+        if overdue > self.round.stall && self.rate > 0.0 && self.base_rtt > 0.0 {
+            let stall = overdue - ack.bytes.min(BYTES_PER_ACK) as f64 / self.rate;
+            self.round.stall = self.round.stall.max(stall);
+            self.stall = self.stall.max(stall);
         }
         let led_its_flight = ack.in_flight_at_send <= ack.bytes;
         if led_its_flight {
@@ -87,6 +107,26 @@ impl History {
                 0.0
             };
             self.sample(ack.now, (rtt - transmission).max(rtt / 2.0));
+        }
+    }
+
+    fn begin_round(&mut self, now: Instant) {
+        let ended = std::mem::replace(
+            &mut self.round,
+            Round {
+                began_at: now,
+                ..Round::default()
+            },
+        );
+        // A lone packet seldom meets the stall that a train would.
+        if ended.bytes > 2 * BYTES_PER_ACK {
+            self.stalls.rotate_right(1);
+            self.stalls[0] = ended.stall;
+            let mut sorted = self.stalls;
+            sorted.sort_unstable_by(f64::total_cmp);
+            self.usual_stall = Some(sorted[SAMPLES - 2])
+                .filter(|&stall| stall > LONGEST_GRANT)
+                .unwrap_or(0.0);
         }
     }
 

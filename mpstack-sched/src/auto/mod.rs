@@ -14,7 +14,7 @@ use self::budget::Budget;
 use self::copies::Copies;
 use self::history::History;
 use self::outlook::Outlook;
-use crate::model::{Coming, Inflow, Limits, can_send_new, measures_first, retag};
+use crate::model::{Coming, Guess, Inflow, Limits, can_send_new, measures_first, retag};
 use crate::time::nanos;
 use crate::{Ack, Backlog, Flight, MAX_PATHS, Path, PathId, Scheduler, View};
 
@@ -37,6 +37,8 @@ pub struct Auto {
     sends_ahead: bool,
     copies: Copies,
     inflow: Inflow,
+    /// None under a fixed budget for copies, which a wrong guess would exceed.
+    guess: Option<Guess>,
     histories: [History; MAX_PATHS],
     /// The two lowest minimum round trips among the paths, in nanoseconds.
     nearest_rtts: [u64; 2],
@@ -51,6 +53,7 @@ impl Default for Auto {
             sends_ahead: true,
             copies: Copies::default(),
             inflow: Inflow::default(),
+            guess: Some(Guess::default()),
             histories: Default::default(),
             nearest_rtts: Default::default(),
         }
@@ -62,10 +65,11 @@ impl Auto {
     ///
     /// Without this the share is 0.01, and each burst has an allowance besides: all of itself up to
     /// 100 kB, and 7% of the first megabyte of a larger one. Data taken back from a silent path is
-    /// sent whatever the budget says.
+    /// sent whatever the budget says. With a share set, sizes are never [guessed](View::guess_sizes).
     #[must_use]
     pub fn duplicate_budget(mut self, share: f64) -> Self {
         self.copies.budget = Budget::strictly(share);
+        self.guess = None;
         self
     }
 
@@ -89,14 +93,24 @@ impl Auto {
     /// Shares out what is unsent among up to `N` paths, or else copies what has been sent.
     #[inline(always)]
     fn plan<const N: usize>(&mut self, view: &View<'_>, paths: &[Path], backlog: &mut Backlog) {
-        let (unsent, coming) = (backlog.unsent(), self.inflow.observe(view));
+        let (unsent, declared) = (backlog.unsent(), self.inflow.observe(view));
+        let coming = self
+            .guess
+            .as_ref()
+            .and_then(Guess::coming)
+            .unwrap_or(declared);
         if unsent > 0 && !can_send_new(view, backlog) {
             return;
         }
+        // Copies cover a small burst against a stall. Anything longer has to avoid it.
+        let is_insured = self.copies.budget.covers_burst();
         let mut outlooks = [Outlook::default(); N];
         for (path, outlook) in paths.iter().zip(&mut outlooks) {
             let history = &self.histories[path.id.index()];
             *outlook = Outlook::of(view.now, path, history, unsent as f64, self.caution);
+            if !is_insured {
+                outlook.margin += self.caution * history.usual_stall;
+            }
         }
         let outlooks = &outlooks[..paths.len().min(N)];
 
@@ -198,7 +212,7 @@ fn left_for_early_start<'a>(
 ) -> f64 {
     let (mut leave_sooner, mut while_written) = (0.0, 0.0);
     for other in quicker {
-        leave_sooner += other.delivers_by(own.next - own.forward + other.forward);
+        leave_sooner += other.delivers_by(own.next - own.forward + other.forward + coming.reserve);
         while_written += other.delivers_by(coming.seconds() + other.forward);
     }
     match while_written < unsent + coming.bytes as f64 {
@@ -212,10 +226,19 @@ impl Scheduler for Auto {
         "auto"
     }
 
+    fn queues_ahead(&self) -> bool {
+        true
+    }
+
     fn schedule(&mut self, view: &View<'_>, backlog: &mut Backlog) {
         retag(view, backlog);
         self.copies.observe(view, backlog);
-        if backlog.unsent() == 0 && !self.copies.is_due(view.now) {
+        let takes_back = (self.guess.as_mut()).is_some_and(|guess| guess.update(view, backlog));
+        let must_wait = match backlog.unsent() {
+            0 => !self.copies.is_due(view.now),
+            _ => backlog.first_unsent() >= view.window_end,
+        };
+        if takes_back || must_wait {
             return;
         }
         let [mut nearest, mut second] = [u64::MAX; 2];
@@ -250,6 +273,9 @@ impl Scheduler for Auto {
 
     fn on_sent(&mut self, flight: &Flight) {
         self.copies.on_sent(flight);
+        if let Some(guess) = &mut self.guess {
+            guess.on_sent(flight);
+        }
         self.histories[flight.path.index()].on_sent(flight);
     }
 

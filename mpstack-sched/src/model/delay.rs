@@ -174,6 +174,14 @@ impl DelayEstimator {
         self.valid_until = self.valid_until.min(self.next_fit);
     }
 
+    /// Starts afresh if even the newest sample is older than `max_age`.
+    pub fn forget_if_aged(&mut self, now: Instant, max_age: Duration) {
+        if (self.samples.back()).is_some_and(|newest| now >= newest.acked_at + max_age) {
+            self.samples.clear();
+            (self.curve, self.valid_until) = (DelayCurve::default(), now);
+        }
+    }
+
     /// Fits the curve again if samples have come or expired, and says whether it did.
     #[inline]
     pub fn refresh(&mut self, now: Instant, path: &Path, epsilon: f64, max_age: Duration) -> bool {
@@ -183,9 +191,16 @@ impl DelayEstimator {
         if path.in_flight == 0 {
             self.early_until = now + path.min_rtt;
         }
-        if now < self.valid_until && epsilon == self.epsilon {
-            return false;
+        let is_due = now >= self.valid_until || epsilon != self.epsilon;
+        if is_due {
+            self.refit(now, path, epsilon, max_age);
         }
+        is_due
+    }
+
+    /// Out of line, or the compiler would take the quantile's logarithm at every ACK.
+    #[inline(never)]
+    fn refit(&mut self, now: Instant, path: &Path, epsilon: f64, max_age: Duration) {
         let old = self
             .samples
             .partition_point(|sample| now >= sample.acked_at + max_age);
@@ -208,7 +223,6 @@ impl DelayEstimator {
         if fresh < ENOUGH_SAMPLES {
             self.curve.doubt = f64::INFINITY;
         }
-        true
     }
 
     #[inline]

@@ -2,8 +2,9 @@
 
 use crate::{Backlog, Flight, MAX_PATHS, Path, PathId, View};
 
+/// Lets paths follow the stream with copies of what others have sent.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Follower {
+pub struct Follower {
     /// For each path: everything below was sent on it, is queued for it, or is acknowledged.
     covered: [u64; MAX_PATHS],
 }
@@ -23,6 +24,7 @@ impl Follower {
         room - len
     }
 
+    /// Call it from [`Scheduler::on_sent`](crate::Scheduler::on_sent).
     #[inline]
     pub fn on_sent(&mut self, flight: &Flight) {
         let covered = &mut self.covered[flight.path.index()];
@@ -31,6 +33,7 @@ impl Follower {
         }
     }
 
+    /// Call it from [`Scheduler::on_path_removed`](crate::Scheduler::on_path_removed).
     pub fn forget(&mut self, path: PathId) {
         self.covered[path.index()] = 0;
     }

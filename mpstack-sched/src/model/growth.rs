@@ -4,12 +4,13 @@ use crate::Path;
 
 /// A copy of a path's congestion state, in segments, to run forward in time.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Window {
-    pub cwnd: u64,
+pub struct Window {
+    cwnd: u64,
     ssthresh: u64,
 }
 
 impl Window {
+    /// The state of `path` now.
     #[inline]
     pub fn of(path: &Path) -> Self {
         let cwnd = path.window_segments();
@@ -23,7 +24,7 @@ impl Window {
 
     /// Moves to the next round: twice the window in slow start, one segment more after it.
     #[inline]
-    pub fn grow(&mut self) {
+    fn grow(&mut self) {
         self.cwnd = if self.cwnd < self.ssthresh {
             self.cwnd.saturating_mul(2).min(self.ssthresh)
         } else {
@@ -51,7 +52,7 @@ impl Window {
 /// The rounds after this one that arrive before what another path sends now: those k ≥ 1 for which
 /// k·rtt + rtt/2 is below `other_rtt`/2.
 #[inline]
-pub(crate) fn later_rounds_sooner(rtt: u64, other_rtt: u64) -> u64 {
+pub fn later_rounds_sooner(rtt: u64, other_rtt: u64) -> u64 {
     if other_rtt <= rtt.saturating_mul(3) {
         0
     } else {

@@ -1,5 +1,8 @@
 //! The part of a declared object that the application has yet to write.
 
+use std::time::Duration;
+
+use crate::time::nanos;
 use crate::{Backlog, Instant, Path, View};
 
 /// A flight of this many segments lets the transport measure the link's rate.
@@ -18,7 +21,7 @@ fn object_end(view: &View<'_>) -> u64 {
 /// The unwritten bytes of the object being written. A size is trusted only as far as the buffers
 /// reach, so a wrong one does little harm.
 #[inline]
-pub(crate) fn unwritten(view: &View<'_>) -> u64 {
+pub fn unwritten(view: &View<'_>) -> u64 {
     object_end(view)
         .min(view.buffer_end)
         .min(view.window_end)
@@ -65,9 +68,20 @@ pub(crate) struct Coming {
     pub bytes: u64,
     /// The nanoseconds since the first piece, and the bytes written in them.
     pace: (u64, u64),
+    /// The seconds of work that quicker paths keep for themselves, in case nothing more comes.
+    pub reserve: f64,
 }
 
 impl Coming {
+    /// Perhaps `bytes` more, from a writer that has taken this time for so many.
+    pub fn guessed(bytes: u64, (time, written): (Duration, u64), reserve: Duration) -> Self {
+        Self {
+            bytes,
+            pace: (nanos(time), written),
+            reserve: reserve.as_secs_f64(),
+        }
+    }
+
     /// How long it will take at the pace so far: zero while only one piece has come.
     #[inline]
     pub fn seconds(&self) -> f64 {
@@ -94,6 +108,7 @@ impl Inflow {
         Coming {
             bytes,
             pace: (elapsed, view.written.saturating_sub(from)),
+            reserve: 0.0,
         }
     }
 }

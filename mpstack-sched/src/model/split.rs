@@ -246,15 +246,20 @@ impl PathBound {
     #[inline(always)]
     pub fn sooner(&self, paths: &[&Self], packet: u32) -> u64 {
         let time = self.time(packet);
-        let others = paths.iter().filter(|other| other.id != self.id);
-        others.fold(u64::from(packet - 1) * self.mss(), |bytes, other| {
+        let mut bytes = u64::from(packet - 1) * self.mss();
+        // A plain loop, because the compiler does not inline a fold here.
+        for other in paths {
+            if other.id == self.id {
+                continue;
+            }
             let packets = other.packets_within(if other.id < self.id {
                 time + TIE
             } else {
                 time - TIE
             });
-            bytes.saturating_add(packets.saturating_mul(other.mss()))
-        })
+            bytes = bytes.saturating_add(packets.saturating_mul(other.mss()));
+        }
+        bytes
     }
 
     /// Whether `packets` follow each other so closely that they may share the fate of the first.

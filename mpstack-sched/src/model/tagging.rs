@@ -3,7 +3,7 @@
 use crate::{Backlog, MAX_PATHS, Path, View};
 
 /// Schedulers that keep their tags plan this many runs ahead, which bounds the cost of a pull.
-pub(crate) const MAX_RUNS: usize = 48;
+pub const MAX_RUNS: usize = 48;
 
 /// The longest burst that a transport hands to a device with segmentation offload.
 const MAX_BURST: u64 = 64 * 1024;
@@ -13,13 +13,13 @@ const RUN_TIME: u64 = 1_000_000;
 
 /// The path with the lowest smoothed RTT, the first if several have it.
 #[inline]
-pub(crate) fn nearest<'a>(view: &View<'a>) -> Option<&'a Path> {
+pub fn nearest<'a>(view: &View<'a>) -> Option<&'a Path> {
     view.paths.iter().min_by_key(|path| path.rtt())
 }
 
 /// The paths for which `key` gives a value, lowest first. Equal keys keep their order.
 #[inline]
-pub(crate) fn ranked(
+pub fn ranked(
     paths: &[Path],
     mut key: impl FnMut(&Path) -> Option<u64>,
 ) -> impl Iterator<Item = &Path> {
@@ -41,7 +41,7 @@ pub(crate) fn ranked(
 /// Clears the tags, and has the new ones cut where the nearest path can follow in full bursts:
 /// single segments on slow links, up to 64 kB on fast ones. Returns the length of such a burst.
 #[inline]
-pub(crate) fn retag(view: &View<'_>, backlog: &mut Backlog) -> u64 {
+pub fn retag(view: &View<'_>, backlog: &mut Backlog) -> u64 {
     backlog.untag_all();
     let Some(nearest) = nearest(view) else {
         return 0;
@@ -60,7 +60,7 @@ pub(crate) fn retag(view: &View<'_>, backlog: &mut Backlog) -> u64 {
 /// Keeps the tags, unless a path that had some is no longer usable. Then it clears them all: the
 /// other paths' tags may lie past the peer's window, behind bytes that nobody would send.
 #[inline]
-pub(crate) fn keep_tags(view: &View<'_>, backlog: &mut Backlog) {
+pub fn keep_tags(view: &View<'_>, backlog: &mut Backlog) {
     let usable: u64 = view.paths.iter().map(|path| backlog.tagged(path.id)).sum();
     if usable < backlog.horizon() {
         backlog.untag_all();
@@ -69,7 +69,7 @@ pub(crate) fn keep_tags(view: &View<'_>, backlog: &mut Backlog) {
 
 /// Whether any unsent byte could leave now, whatever its tag.
 #[inline]
-pub(crate) fn can_send_new(view: &View<'_>, backlog: &Backlog) -> bool {
+pub fn can_send_new(view: &View<'_>, backlog: &Backlog) -> bool {
     backlog.unsent() > 0
         && backlog.first_unsent() < view.window_end
         && view.paths.iter().any(Path::can_send)
@@ -77,7 +77,7 @@ pub(crate) fn can_send_new(view: &View<'_>, backlog: &Backlog) -> bool {
 
 /// Whether the window of `path` has room for a segment beyond those already tagged for it.
 #[inline]
-pub(crate) fn starved(path: &Path, backlog: &Backlog) -> bool {
+pub fn starved(path: &Path, backlog: &Backlog) -> bool {
     match backlog.tagged(path.id) {
         0 => path.can_send(),
         tagged => path.room() >= tagged.saturating_add(path.segment()),

@@ -12,17 +12,23 @@ const SMALL_WINDOW: u64 = 4;
 /// A copy is worth sending if the holder's round trip is more than this many times as long.
 const RTT_RATIO: u64 = 4;
 
+/// Resends what blocks the connection's window on a nearer path, and can halve its holder's window.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Unblocker {
+pub struct Unblocker {
     /// Everything below has been sent again once, or acknowledged.
     resent_end: u64,
     next_penalty: [Instant; MAX_PATHS],
 }
 
 /// An idle path, and the transmission on another path that it waits for.
-pub(crate) struct Blocking<'a> {
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Blocking<'a> {
+    /// The nearest path with room.
     pub idle: &'a Path,
+    /// The path that carries `oldest`.
     pub holder: &'a Path,
+    /// The transmission of the first unacknowledged byte.
     pub oldest: &'a Flight,
 }
 

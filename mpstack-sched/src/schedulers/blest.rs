@@ -21,7 +21,7 @@ pub struct Blest {
     /// When the fast path's current round trip ends, and whether it has been blocked in it.
     round_ends: Option<Instant>,
     blocked: bool,
-    unblocker: Unblocker,
+    unblocker: Option<Unblocker>,
 }
 
 impl Default for Blest {
@@ -35,12 +35,21 @@ impl Default for Blest {
             penalisation: true,
             round_ends: None,
             blocked: false,
-            unblocker: Unblocker::default(),
+            unblocker: Some(Unblocker::default()),
         }
     }
 }
 
 impl Blest {
+    /// Algorithm 1 alone, without what the later Linux version added. It resends nothing.
+    pub fn published() -> Self {
+        Self {
+            slow_start_estimate: false,
+            unblocker: None,
+            ..Self::default()
+        }
+    }
+
     /// The first value of λ, the factor that corrects the estimate. The paper's is 1.0; the Linux
     /// version began at 1.2.
     #[must_use]
@@ -149,6 +158,8 @@ impl Scheduler for Blest {
         }
 
         // For when the estimate was wrong.
-        self.unblocker.run(view, backlog, self.penalisation);
+        if let Some(unblocker) = &mut self.unblocker {
+            unblocker.run(view, backlog, self.penalisation);
+        }
     }
 }

@@ -93,6 +93,10 @@ impl Scheduler for Daps {
         "daps"
     }
 
+    fn queues_ahead(&self) -> bool {
+        true
+    }
+
     /// Phase 3: follows the schedule as far as any path can send.
     fn schedule(&mut self, view: &View<'_>, backlog: &mut Backlog) {
         keep_tags(view, backlog);

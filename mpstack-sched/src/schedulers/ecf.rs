@@ -1,8 +1,8 @@
 //! Earliest Completion First: Lim et al., "ECF: An MPTCP Path Scheduler to Manage Heterogeneous
 //! Paths", CoNEXT 2017, Algorithm 1.
 //!
-//! In both inequalities the backlog k counts as at least one window, as in the authors' kernel
-//! version. As printed, the algorithm would not wait in the paper's own 11-packet example.
+//! By default the backlog k counts in both inequalities as at least one window, as in the authors'
+//! kernel version. As printed, the algorithm would not wait in the paper's own 11-packet example.
 
 use crate::model::{Unblocker, nearest, ranked, retag};
 use crate::time::nanos;
@@ -13,6 +13,8 @@ use crate::{Backlog, Path, Scheduler, View};
 #[derive(Clone, Debug)]
 pub struct Ecf {
     beta: f64,
+    /// The least that k counts as, in windows.
+    least_backlog: f64,
     waiting: bool,
     unblocker: Unblocker,
 }
@@ -21,6 +23,7 @@ impl Default for Ecf {
     fn default() -> Self {
         Self {
             beta: 0.25,
+            least_backlog: 1.0,
             waiting: false,
             unblocker: Unblocker::default(),
         }
@@ -28,6 +31,14 @@ impl Default for Ecf {
 }
 
 impl Ecf {
+    /// Algorithm 1 as printed, where a backlog below one window counts as it is.
+    pub fn published() -> Self {
+        Self {
+            least_backlog: 0.0,
+            ..Self::default()
+        }
+    }
+
     /// β, how much longer the backlog must take before waiting ends. The paper's is 0.25.
     #[must_use]
     pub fn beta(mut self, beta: f64) -> Self {
@@ -46,7 +57,11 @@ impl Ecf {
         let short_backlog = |waiting: bool| {
             let hysteresis = if waiting { 1.0 + self.beta } else { 1.0 };
             let limit = (hysteresis * (rtt_s + delta) / rtt_f - 1.0) * cwnd_f;
-            if limit > cwnd_f { limit as u64 } else { 0 }
+            if limit > self.least_backlog * cwnd_f {
+                limit as u64
+            } else {
+                0
+            }
         };
         let mut bytes = 0;
         if k >= short_backlog(self.waiting) {
@@ -58,7 +73,7 @@ impl Ecf {
         }
 
         // The second inequality. Once false it stays false, since k only falls.
-        if ((k - bytes) as f64).max(cwnd_s) / cwnd_s * rtt_s >= 2.0 * rtt_f + delta {
+        if ((k - bytes) as f64 / cwnd_s).max(self.least_backlog) * rtt_s >= 2.0 * rtt_f + delta {
             self.waiting = true;
             bytes
         } else {

@@ -4,45 +4,39 @@
 //! The listing passes over the initial path, which suits only the authors' MPQUIC, and sets its
 //! running minimum once. We use every probed path, and seek the minimum anew in each round.
 
-use crate::model::{
-    Follower, GrowthMeter, Unblocker, Window, keep_tags, later_rounds_sooner, nearest, ranked,
-    starved, unwritten,
-};
+use crate::model::{Follower, GrowthMeter, MAX_RUNS, keep_tags, nearest, starved};
 use crate::{Backlog, Flight, Instant, MAX_PATHS, Path, PathId, Scheduler, View};
 
-/// The least length of one cycle of the weighted round robin, in bytes.
+/// The most bytes in one cycle of the weighted round robin.
 const CYCLE: u64 = 48 * 1024;
 
-/// Simulates the transfer of a 4 MB unit, ACK round by ACK round, and deals the stream out in the
-/// proportions found. It plans again after each unit and after each loss. For less than a
-/// unit it plans at every ACK.
+/// Simulates the transfer of a 4 MB unit, ACK round by ACK round, and gives each path what it carried
+/// in that simulation. It plans again after each unit and after each sign of congestion.
 #[derive(Clone, Debug)]
 pub struct Etc {
     unit: u64,
-    /// Each path's share of the unit, from 0 to 1.
-    weights: [f64; MAX_PATHS],
-    /// The bytes that the round robin owes each path.
-    credit: [f64; MAX_PATHS],
+    /// The paper's M: each path's bytes of the unit.
+    assigned: [u64; MAX_PATHS],
+    /// What it has yet to be dealt of them.
+    left: [u64; MAX_PATHS],
     /// The paths in the plan, one bit each; none when a new plan is due.
     planned: u8,
-    /// The backlog's count of bytes sent at which the unit ends.
-    unit_end: u64,
+    /// Each path's window at the last plan, and whether it was in slow start.
+    windows: [(u64, bool); MAX_PATHS],
     growth: [GrowthMeter; MAX_PATHS],
     probes: Follower,
-    unblocker: Unblocker,
 }
 
 impl Default for Etc {
     fn default() -> Self {
         Self {
             unit: 4_000_000,
-            weights: [0.0; MAX_PATHS],
-            credit: [0.0; MAX_PATHS],
+            assigned: [0; MAX_PATHS],
+            left: [0; MAX_PATHS],
             planned: 0,
-            unit_end: 0,
+            windows: Default::default(),
             growth: Default::default(),
             probes: Follower::default(),
-            unblocker: Unblocker::default(),
         }
     }
 }
@@ -61,84 +55,49 @@ impl Etc {
         let mut paths = [None; MAX_PATHS];
         for path in self.planned(view) {
             paths[path.id.index()] = Some((path, path.window_segments() as f64, path.rtt()));
+            self.windows[path.id.index()] = (path.cwnd, path.cwnd < path.ssthresh);
         }
-        let (mut assigned, mut total) = ([0.0; MAX_PATHS], 0.0);
-        while total < self.unit as f64
+        self.assigned = [0; MAX_PATHS];
+        let mut total = 0;
+        while total < self.unit
             && let Some((path, window, acked_at)) = paths.iter_mut().flatten().min_by_key(|p| p.2)
         {
-            let bytes = *window * path.segment() as f64;
-            assigned[path.id.index()] += bytes;
-            total += bytes;
+            let bytes = (*window as u64).saturating_mul(path.segment());
+            self.assigned[path.id.index()] = self.assigned[path.id.index()].saturating_add(bytes);
+            total = total.saturating_add(bytes);
             *window = self.growth[path.id.index()].next(path, *window);
             *acked_at = acked_at.saturating_add(path.rtt());
         }
-        self.weights = assigned.map(|bytes| bytes / total);
-        self.credit = [0.0; MAX_PATHS];
+        self.left = self.assigned;
     }
 
-    /// One cycle of the weighted round robin. Cycles lengthen as tags pile up behind a full
-    /// window, which keeps the runs few.
-    fn deal(&mut self, view: &View<'_>, backlog: &mut Backlog) {
-        let queued = backlog.unsent() - backlog.untagged();
-        let cycle = CYCLE.max(queued / 2).min(backlog.untagged()) as f64;
-        for path in view.paths {
-            let credit = &mut self.credit[path.id.index()];
-            *credit += cycle * self.weights[path.id.index()];
-            let segments = (*credit / path.segment() as f64).round() as u64;
-            *credit -= backlog.tag(path.id, segments.saturating_mul(path.segment())) as f64;
-        }
-        // A short remainder rounds to nothing for everybody. It goes to the path owed most.
-        if backlog.unsent() - backlog.untagged() == queued {
-            let credit = |path: &&Path| self.credit[path.id.index()];
-            let sharing = view
-                .paths
-                .iter()
-                .filter(|path| self.weights[path.id.index()] > 0.0);
-            if let Some(path) = sharing.max_by(|a, b| credit(a).total_cmp(&credit(b))) {
-                self.credit[path.id.index()] -= backlog.tag(path.id, path.segment()) as f64;
-            }
-        }
+    /// One turn of the weighted round robin (section 4), for the path that is furthest behind its
+    /// assignment. A full window is passed over, and a path that has had its bytes waits for the next
+    /// unit. Returns `None` if no path can take a turn.
+    fn deal(&mut self, view: &View<'_>, backlog: &mut Backlog) -> Option<()> {
+        let is_ready = |path: &&Path| self.left[path.id.index()] > 0 && starved(path, backlog);
+        let behind =
+            |path: &Path| self.left[path.id.index()] as f64 / self.assigned[path.id.index()] as f64;
+        let ready = view.paths.iter().filter(is_ready);
+        let path =
+            ready.min_by(|a, b| behind(b).total_cmp(&behind(a)).then(a.srtt.cmp(&b.srtt)))?;
+        let (slot, mss) = (path.id.index(), path.segment());
+        let turn = CYCLE
+            .min(backlog.untagged())
+            .saturating_mul(self.assigned[slot])
+            / self.unit;
+        let room = path.sendable() - backlog.tagged(path.id);
+        let bytes = turn.min(room).min(self.left[slot]);
+        let dealt = backlog.tag(path.id, (bytes / mss).max(1) * mss);
+        self.left[slot] = self.left[slot].saturating_sub(dealt);
+        Some(())
     }
 
-    /// Deals out cycles until every path with room has tags. Returns false if the weights no longer
-    /// serve: they give such a path nothing, another has fallen a window behind them, or the tags
-    /// would reach past the peer's window.
-    fn deal_out(&mut self, view: &View<'_>, backlog: &mut Backlog) -> bool {
-        while let Some(hungry) = self.planned(view).find(|path| starved(path, backlog)) {
-            if self.weights[hungry.id.index()] == 0.0
-                || view
-                    .paths
-                    .iter()
-                    .any(|path| backlog.tagged(path.id) > path.cwnd)
-                || backlog.untagged() == 0
-                || backlog.first_unsent() + backlog.horizon() + CYCLE > view.window_end
-            {
-                return false;
-            }
-            self.deal(view, backlog);
-        }
-        true
-    }
-
-    /// The simulation's first round for the `left` bytes: each path sends what the others would not
-    /// deliver sooner. The paper orders rounds by their ACKs, but a transfer ends on arrival.
-    fn fill_windows(&self, view: &View<'_>, backlog: &mut Backlog, left: u64) {
-        backlog.untag_all();
-        let has_room = |path: &Path| self.planned & bit(path) != 0 && path.can_send();
-        for path in ranked(view.paths, |path| has_room(path).then(|| path.rtt())) {
-            let nearer = self.planned(view).filter(|other| other.rtt() < path.rtt());
-            let wanted = nearer.fold(left, |left, other| {
-                let later = match later_rounds_sooner(other.rtt(), path.rtt()) {
-                    0 => 0,
-                    rounds => Window::of(other).sent_in_next(rounds),
-                };
-                let sooner = later
-                    .saturating_mul(other.segment())
-                    .saturating_add(other.room());
-                left.saturating_sub(sooner)
-            });
-            backlog.tag(path.id, wanted.min(path.sendable()));
-        }
+    /// Section 3.4.1 takes its signal from the congestion control. One that goes by delay shows it only
+    /// in the window, which leaves slow start or shrinks.
+    fn is_congested(&self, path: &Path) -> bool {
+        let (cwnd, was_starting) = self.windows[path.id.index()];
+        (was_starting && path.cwnd >= path.ssthresh) || path.cwnd < cwnd - cwnd / 4
     }
 
     fn planned<'a>(&self, view: &View<'a>) -> impl Iterator<Item = &'a Path> + use<'a> {
@@ -152,6 +111,10 @@ impl Etc {
 impl Scheduler for Etc {
     fn name(&self) -> &str {
         "etc"
+    }
+
+    fn queues_ahead(&self) -> bool {
+        true
     }
 
     fn schedule(&mut self, view: &View<'_>, backlog: &mut Backlog) {
@@ -179,18 +142,20 @@ impl Scheduler for Etc {
             self.probes.catch_up(view, backlog, path);
         }
 
-        let sent = view.written.saturating_sub(backlog.unsent());
-        if probed != self.planned || sent >= self.unit_end {
+        if probed != self.planned || self.planned(view).any(|path| self.is_congested(path)) {
             backlog.untag_all();
-            (self.planned, self.unit_end) = (probed, sent.saturating_add(self.unit));
-            self.simulate(view);
+            self.windows = Default::default();
+            (self.planned, self.left) = (probed, [0; MAX_PATHS]);
         }
-
-        let left = left_to_share(view, backlog);
-        if left < self.unit || !self.deal_out(view, backlog) {
-            self.fill_windows(view, backlog, left);
+        while backlog.untagged() > 0 && backlog.runs() < MAX_RUNS {
+            if self.left == [0; MAX_PATHS] && self.planned(view).any(|path| starved(path, backlog))
+            {
+                self.simulate(view);
+            }
+            if self.deal(view, backlog).is_none() {
+                break;
+            }
         }
-        self.unblocker.run(view, backlog, false);
     }
 
     fn on_sent(&mut self, flight: &Flight) {
@@ -206,18 +171,6 @@ impl Scheduler for Etc {
         self.growth[path.index()] = GrowthMeter::default();
         self.probes.forget(path);
     }
-}
-
-/// What is known to be left of the stream, but no more than one path can be ahead of another.
-#[inline]
-fn left_to_share(view: &View<'_>, backlog: &Backlog) -> u64 {
-    let buffer = view.buffer_end.saturating_sub(view.acked);
-    // A writer that keeps the buffer nearly full has more to write.
-    let left = match view.buffer_end.saturating_sub(view.written) < buffer / 4 {
-        true => buffer,
-        false => backlog.unsent() + unwritten(view),
-    };
-    left.min(view.window_end.saturating_sub(view.acked))
 }
 
 #[inline]

@@ -37,6 +37,10 @@ impl Scheduler for Otias {
         "otias"
     }
 
+    fn queues_ahead(&self) -> bool {
+        true
+    }
+
     fn schedule(&mut self, view: &View<'_>, backlog: &mut Backlog) {
         keep_tags(view, backlog);
         while backlog.untagged() > 0 && backlog.runs() < MAX_RUNS {

@@ -146,6 +146,10 @@ impl Scheduler for QAware {
         "qaware"
     }
 
+    fn queues_ahead(&self) -> bool {
+        true
+    }
+
     fn reads_local_queue(&self) -> bool {
         true
     }

@@ -18,6 +18,10 @@ impl Scheduler for Redundant {
         "redundant"
     }
 
+    fn queues_ahead(&self) -> bool {
+        true
+    }
+
     fn schedule(&mut self, view: &View<'_>, backlog: &mut Backlog) {
         backlog.untag_all();
         // Only one path can send a byte first, and the others copy it at the next call. The one

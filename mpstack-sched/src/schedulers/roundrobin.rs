@@ -33,6 +33,10 @@ impl Scheduler for RoundRobin {
         "roundrobin"
     }
 
+    fn queues_ahead(&self) -> bool {
+        true
+    }
+
     fn schedule(&mut self, view: &View<'_>, backlog: &mut Backlog) {
         keep_tags(view, backlog);
         while backlog.untagged() > 0 && backlog.runs() < MAX_RUNS {

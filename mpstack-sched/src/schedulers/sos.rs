@@ -7,8 +7,8 @@
 use std::time::Duration;
 
 use crate::model::{
-    Coming, DelayEstimator, Inflow, PathBound, Unblocker, can_send_new, measures_first, ranked,
-    retag, unwritten,
+    Coming, DelayEstimator, Guess, Inflow, PathBound, Unblocker, can_send_new, measures_first,
+    ranked, retag, unwritten,
 };
 use crate::{Ack, Backlog, Flight, Instant, MAX_PATHS, Object, Path, PathId, Scheduler, View};
 
@@ -33,6 +33,8 @@ pub struct Sos {
     /// The number of paths that share ε.
     varying_paths: u8,
     max_sample_age: Duration,
+    /// Whether an avoided path is measured with copies. Otherwise it is forgotten, and tried again.
+    copies: bool,
     models: [Option<Box<(DelayEstimator, PathBound)>>; MAX_PATHS],
     /// What the last plan was made for, if it left nothing to decide.
     settled: Option<Situation>,
@@ -41,6 +43,7 @@ pub struct Sos {
     /// For each path, where among the objects it last had a share.
     last_object: [usize; MAX_PATHS],
     inflow: Inflow,
+    guess: Guess,
     /// What each path has sent of the object that is being written.
     carried: [u64; MAX_PATHS],
     /// The highest bytes sent, back to where another path's end, until a probe has been considered.
@@ -85,11 +88,13 @@ impl Default for Sos {
             epsilon: 0.05,
             varying_paths: 1,
             max_sample_age: Duration::from_secs(10),
+            copies: true,
             models: Default::default(),
             settled: None,
             unsent: 0,
             last_object: [0; MAX_PATHS],
             inflow: Inflow::default(),
+            guess: Guess::default(),
             carried: [0; MAX_PATHS],
             tail: None,
             unblocker: Unblocker::default(),
@@ -98,6 +103,15 @@ impl Default for Sos {
 }
 
 impl Sos {
+    /// Sends no copies. As in section IV-A2, a path whose samples have all aged counts as having no
+    /// delay beyond its lowest, and is tried with real data.
+    pub fn published() -> Self {
+        Self {
+            copies: false,
+            ..Self::default()
+        }
+    }
+
     /// ε, the accepted chance that an object arrives after its bound, between 0 and 1. The
     /// paper's is 0.05.
     #[must_use]
@@ -124,6 +138,9 @@ impl Sos {
                 let bound = PathBound::new(path, delays.curve());
                 Box::new((delays, bound))
             });
+            if !self.copies {
+                delays.forget_if_aged(view.now, self.max_sample_age);
+            }
             if delays.refresh(view.now, path, epsilon, self.max_sample_age) {
                 bound.refit(path, delays.curve());
                 refitted = true;
@@ -166,7 +183,8 @@ impl Sos {
         }
         let all = all.get(..paths.len())?;
         // No path need start early on an object if one alone keeps up with its writer.
-        let coming = self.inflow.observe(view);
+        let declared = self.inflow.observe(view);
+        let coming = self.guess.coming().unwrap_or(declared);
         let unsent = backlog.unsent();
         let lags = || coming.bytes > 0 && !keeps_up(all, unsent, coming);
         let whole = || unsent + if lags() { coming.bytes } else { 0 };
@@ -202,7 +220,7 @@ impl Sos {
             if sooner >= size {
                 break;
             }
-            if sooner >= unsent && measures_first(view, backlog, path, || u64::MAX) {
+            if sooner >= unsent && self.copies && measures_first(view, backlog, path, || u64::MAX) {
                 settled = false;
                 continue;
             }
@@ -210,14 +228,19 @@ impl Sos {
             if room == 0 && path.in_flight > 0 {
                 continue;
             }
+            // The quickest path needs no early start, and a later plan gives it more.
+            let shared = if sooner == 0 { size.min(unsent) } else { size };
             let bytes = match bound(path)?.is_brief(room) {
                 true => room.max(1) * path.segment(),
-                false => bound(path)?.share(all, size, room) * path.segment(),
+                false => bound(path)?.share(all, shared, room) * path.segment(),
             };
             let (sooner, bytes) = match size > backlog.unsent() && sooner > 0 {
                 // It takes the last that is written, and leaves the rest to the quicker paths.
                 true => {
-                    let bytes = bytes.min(due(view, backlog, path, &self.carried));
+                    let bytes = bytes.min(match coming.reserve > 0.0 {
+                        true => surplus(all, bound(path)?, unsent, coming.reserve),
+                        false => due(view, backlog, path, &self.carried),
+                    });
                     (sooner.min(backlog.unsent().saturating_sub(bytes)), bytes)
                 }
                 false => (sooner, bytes),
@@ -293,6 +316,16 @@ fn keeps_up(paths: &[&PathBound], unsent: u64, coming: Coming) -> bool {
         .is_some_and(|path| path.rate() * coming.seconds() * 1e9 >= (unsent + coming.bytes) as f64)
 }
 
+/// What is written beyond the `reserve`, in seconds, of the paths that are nearer than `path`. Only
+/// that is staked on a guessed size, so those paths never run dry.
+fn surplus(paths: &[&PathBound], path: &PathBound, unsent: u64, reserve: f64) -> u64 {
+    let nearer = paths
+        .iter()
+        .filter(|other| other.propagation() < path.propagation());
+    let kept: f64 = nearer.map(|other| other.rate() * reserve * 1e9).sum();
+    unsent.saturating_sub(kept as u64) / path.mss() * path.mss()
+}
+
 /// How much of what is written `path` may take, so that all carry the object in the ratio of their
 /// rates. A far path then works while that costs nothing, and the nearest has no queue at the end.
 fn due(view: &View<'_>, backlog: &Backlog, path: &Path, carried: &[u64; MAX_PATHS]) -> u64 {
@@ -332,7 +365,14 @@ impl Scheduler for Sos {
         "sos"
     }
 
+    fn queues_ahead(&self) -> bool {
+        true
+    }
+
     fn schedule(&mut self, view: &View<'_>, backlog: &mut Backlog) {
+        if self.copies && self.guess.update(view, backlog) {
+            return;
+        }
         let situation = Situation::of(view);
         let only_sent = backlog.unsent() < std::mem::replace(&mut self.unsent, backlog.unsent());
         if !only_sent || self.settled != Some(situation) {
@@ -348,12 +388,12 @@ impl Scheduler for Sos {
                 self.settled = (settled == Some(true)).then_some(situation);
             }
         }
-        if backlog.untagged() > 0 {
+        if self.copies && backlog.untagged() > 0 {
             self.probe_avoided(view, backlog);
         }
         if unwritten(view) == 0 {
             self.carried = [0; MAX_PATHS];
-            if let Some(tail) = self.tail.take_if(|_| backlog.unsent() == 0) {
+            if let Some(tail) = self.tail.take_if(|_| self.copies && backlog.unsent() == 0) {
                 self.probe(view, backlog, &tail);
             }
         }
@@ -361,6 +401,7 @@ impl Scheduler for Sos {
     }
 
     fn on_sent(&mut self, flight: &Flight) {
+        self.guess.on_sent(flight);
         self.carried[flight.path.index()] += flight.range.end - flight.range.start;
         match &mut self.tail {
             _ if flight.is_repeat => {}

@@ -30,6 +30,11 @@ impl Default for Sttf {
 }
 
 impl Sttf {
+    /// Algorithms 2 and 3 alone, without what the later Linux version added.
+    pub fn published() -> Self {
+        Self::default().opportunistic_retransmission(false)
+    }
+
     /// The least age at which the smoothed RTT of an idle path goes back to its minimum, so that
     /// a queue long drained does not keep the path unused. The paper gives no value; the default
     /// is 200 ms, Linux's shortest retransmission timeout.
@@ -68,6 +73,10 @@ impl Sttf {
 impl Scheduler for Sttf {
     fn name(&self) -> &str {
         "sttf"
+    }
+
+    fn queues_ahead(&self) -> bool {
+        true
     }
 
     fn schedule(&mut self, view: &View<'_>, backlog: &mut Backlog) {

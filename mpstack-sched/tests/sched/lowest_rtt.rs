@@ -216,3 +216,10 @@ fn ecf_does_not_wait_if_the_second_inequality_fails() {
     assert_eq!(ecf_far_share(&mut Ecf::default(), 25, 5, 3), 0);
     assert_eq!(ecf_far_share(&mut Ecf::default(), 25, 6, 3), 3);
 }
+
+#[test]
+fn ecf_as_printed_waits_only_with_enough_for_the_second_inequality() {
+    // k / 10 × 100 ms reaches 2 × 10 ms at k = 2.
+    let far = [1, 2].map(|k| ecf_far_share(&mut Ecf::published(), 100, 0, k));
+    assert_eq!(far, [1, 0]);
+}

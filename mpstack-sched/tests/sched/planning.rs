@@ -4,25 +4,23 @@ use mpstack_sched::{Ack, Etc, Flight, Object, Scheduler, Sos};
 
 use crate::frozen::{Frozen, MSS, id, ms};
 
-/// The second path's part of `count` cycles of the round robin, each set off by one ACK on the first.
-fn second_share(frozen: &mut Frozen, scheduler: &mut Etc, count: usize) -> f64 {
+/// The segments that each path is dealt while the first one's window is emptied again and again, and
+/// then the second one's for what is left of the `unit`.
+fn deal_unit(frozen: &mut Frozen, scheduler: &mut Etc, unit: u64) -> [u64; 2] {
     let mut dealt = [0, 0];
-    for round in 0..=count {
-        let tagged = frozen.schedule(scheduler);
-        for slot in 0..2 {
-            // The first round only fills the windows.
-            dealt[slot] += if round > 0 { tagged[slot] } else { 0 };
-            frozen.pull(slot);
-            frozen.paths[slot].in_flight = frozen.paths[slot].cwnd;
+    frozen.paths[1].in_flight = frozen.paths[1].cwnd;
+    for slot in 0..2 {
+        loop {
+            let path = &mut frozen.paths[slot];
+            path.in_flight = path.cwnd - MSS;
+            if dealt[0] + dealt[1] >= unit || frozen.schedule(scheduler)[slot] == 0 {
+                break;
+            }
+            dealt[slot] += frozen.pull(slot).len() as u64;
         }
-        frozen.paths[0].in_flight -= MSS;
+        frozen.paths[slot].in_flight = frozen.paths[slot].cwnd;
     }
-    dealt[1] as f64 / (dealt[0] + dealt[1]) as f64
-}
-
-#[track_caller]
-fn assert_near(share: f64, expected: f64) {
-    assert!((share - expected).abs() < 0.01, "{share} is not {expected}");
+    dealt
 }
 
 /// Zeng et al., figure 4: by 80 ms, eight rounds at 10 ms (200 + ... + 207 = 1,628 segments) and two
@@ -32,67 +30,34 @@ fn etc_shares_a_unit_as_its_simulation_of_ack_rounds_does() {
     let mut frozen = Frozen::new(&[(10, 200), (35, 230)], 50_000);
     frozen.leave_slow_start();
     let etc = || Etc::default().unit(2089 * MSS as u32);
-    assert_near(second_share(&mut frozen, &mut etc(), 20), 461.0 / 2089.0);
+    assert_eq!(deal_unit(&mut frozen, &mut etc(), 2089), [1628, 461]);
 
     // In slow start: 200, 400 and 800 by 30 ms, 230 at 35 ms, and 1,600 at 40 ms.
     let mut frozen = Frozen::new(&[(10, 200), (35, 230)], 50_000);
-    assert_near(second_share(&mut frozen, &mut etc(), 20), 230.0 / 3230.0);
+    assert_eq!(deal_unit(&mut frozen, &mut etc(), 3230), [3000, 230]);
 }
 
 #[test]
 fn etc_plans_again_after_a_loss_and_after_a_unit_but_not_before() {
-    // Ten rounds of the first path to one of the second; on like paths, one each.
-    for (loss, rounds, expected) in [(false, 20, 0.08), (true, 20, 0.5), (false, 90, 0.5)] {
+    // The unit is 100 + ... + 104 segments on the first path, or three rounds on each of two alike.
+    for (first, loss, expected) in [(10, false, 500), (10, true, 303), (510, false, 303)] {
         let mut frozen = Frozen::new(&[(10, 100), (100, 100)], 50_000);
         frozen.leave_slow_start();
-        let mut scheduler = Etc::default();
-        second_share(&mut frozen, &mut scheduler, rounds);
+        let mut scheduler = Etc::default().unit(510 * MSS as u32);
+        assert_eq!(deal_unit(&mut frozen, &mut scheduler, first), [first, 0]);
         frozen.paths[1].srtt = ms(10);
         if loss {
             scheduler.on_loss(id(0), frozen.now);
         }
-        if rounds > 20 {
-            second_share(&mut frozen, &mut scheduler, rounds);
-        }
-        let share = second_share(&mut frozen, &mut scheduler, 20);
-        assert!((share - expected).abs() < 0.03, "{loss}, {rounds}: {share}");
-    }
-}
-
-/// The near path's three rounds of 10, 20 and 40 segments arrive before the far one's first.
-#[test]
-fn etc_simulates_no_more_than_is_left_or_than_the_window_admits() {
-    for (segments, window, far) in [
-        (70, 9000, 0),
-        (75, 9000, 5),
-        (9000, 70, 0),
-        (9000, 9000, 10),
-    ] {
-        let mut frozen = Frozen::new(&[(10, 10), (60, 10)], segments);
-        frozen.window_end = window * MSS;
-        assert_eq!(frozen.schedule(&mut Etc::default()), [10, far]);
+        assert_eq!(deal_unit(&mut frozen, &mut scheduler, 500)[0], expected);
     }
 }
 
 #[test]
-fn etc_piles_no_tags_on_a_path_that_lags() {
-    let (mut frozen, mut scheduler) = (Frozen::new(&[(10, 50), (10, 50)], 50_000), Etc::default());
-    for _ in 0..50 {
-        let tagged = frozen.schedule(&mut scheduler);
-        assert!(tagged[0] >= 50 && tagged[1] <= 100, "{tagged:?}");
-        frozen.pull(0);
-        (frozen.paths[0].in_flight, frozen.paths[1].in_flight) = (0, 50 * MSS);
-    }
-}
-
-#[test]
-fn etc_resends_what_blocks_the_window() {
-    let mut frozen = Frozen::new(&[(10, 10), (100, 10)], 50);
-    frozen.backlog.tag(id(1), MSS);
-    frozen.pull(1);
-    (frozen.oldest, frozen.window_end) = (Some(Flight::new(id(1), 0..MSS, frozen.now)), MSS);
-    frozen.schedule(&mut Etc::default());
-    assert_eq!(frozen.pull(0), [1]);
+fn etc_deals_a_short_transfer_in_the_proportions_of_the_unit() {
+    let mut frozen = Frozen::new(&[(10, 300), (10, 100)], 40);
+    frozen.leave_slow_start();
+    assert_eq!(frozen.schedule(&mut Etc::default()), [30, 10]);
 }
 
 #[test]
@@ -316,8 +281,22 @@ fn etc_grows_each_window_as_its_congestion_control_does() {
     }
     scheduler.on_loss(id(0), frozen.now);
     frozen.write(50_000);
-    assert_near(
-        second_share(&mut frozen, &mut scheduler, 20),
-        800.0 / 1790.0,
-    );
+    assert_eq!(deal_unit(&mut frozen, &mut scheduler, 1790), [990, 800]);
+}
+
+#[test]
+fn sos_as_published_tries_a_path_whose_samples_have_aged_with_the_only_copy() {
+    for (age_ms, shares) in [(0, [0, 2]), (20_000, [2, 0])] {
+        let (mut frozen, mut scheduler) =
+            (Frozen::new(&[(10, 100), (11, 100)], 2), Sos::published());
+        teach(&mut frozen, &mut scheduler, 0, 1, 40);
+        teach(&mut frozen, &mut scheduler, 1, 1, 0);
+        frozen.now += ms(age_ms);
+        assert_eq!(frozen.schedule(&mut scheduler), shares);
+        let slot = usize::from(age_ms == 0);
+        frozen.pull(slot);
+        scheduler.on_sent(&Flight::new(id(slot), 0..2 * MSS, frozen.now));
+        frozen.schedule(&mut scheduler);
+        assert!(frozen.pull(1 - slot).is_empty());
+    }
 }

@@ -11,7 +11,7 @@ use crate::scenario::{Scenario, Workload};
 #[must_use]
 pub struct Entrant {
     pub(crate) name: String,
-    scheduler: SchedulerFactory,
+    pub(crate) scheduler: SchedulerFactory,
     algorithm: Option<CongestionControl>,
     controller: Option<ControllerFactory>,
 }
@@ -43,6 +43,18 @@ impl Entrant {
     pub fn controller(mut self, factory: ControllerFactory) -> Self {
         self.controller = Some(factory);
         self
+    }
+
+    /// Runs `mpstack-lab reproduce` with `flags`. Beside each claim it prints what this entrant
+    /// measures in the place of the paper's scheduler.
+    ///
+    /// ```no_run
+    /// # use mpstack_sched::SchedulerKind;
+    /// let mine = mpstack_lab::Entrant::new("mine").scheduler(SchedulerKind::Auto);
+    /// mine.reproduce(["qaware", "--json"]).unwrap();
+    /// ```
+    pub fn reproduce<'a>(&self, flags: impl IntoIterator<Item = &'a str>) -> anyhow::Result<()> {
+        crate::reproduce::run_beside(flags, self)
     }
 
     pub(crate) fn setup(&self, scenario: &Scenario, workload: &Workload) -> Setup {

@@ -18,6 +18,9 @@ pub(super) fn write(net: &mut Network, sender: Socket, origin: Origin, rest: Ran
         && header < rest.start + piece
         && let Some(mut stream) = net.stream(sender)
     {
+        if origin.tls {
+            stream.guess_sizes();
+        }
         // An object that the stack has no room to track still goes, as plain data.
         stream.declare_object(unit.min(rest.end - header)).ok();
     }

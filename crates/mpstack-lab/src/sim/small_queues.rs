@@ -4,6 +4,8 @@
 //! segments of a burst went to a slower one. The simulated hosts have no such queue. This follows
 //! the trace in the paper's figure 6a instead: six segments, two elsewhere, and so on.
 
+use std::time::Duration;
+
 use mpstack_sched::{
     Ack, Backlog, Flight, Instant, Path, PathId, Paths, Scheduler, SchedulerFactory, View,
 };
@@ -16,12 +18,10 @@ const SEGMENTS_ELSEWHERE: u64 = 2;
 /// that is more than `SEGMENTS_BEFORE`.
 const QUEUE_SECONDS: f64 = 0.001;
 
-/// The schedulers that choose among the subflows that can send now. The others queue ahead.
-const AFFECTED: [&str; 3] = ["minrtt", "blest", "ecf"];
-
+/// Leaves alone a scheduler that [queues ahead](Scheduler::queues_ahead).
 pub(super) fn throttled(factory: SchedulerFactory) -> SchedulerFactory {
     SchedulerFactory::new(move || match factory.build() {
-        inner if AFFECTED.contains(&inner.name()) => Box::new(Throttled { inner, burst: None }),
+        inner if !inner.queues_ahead() => Box::new(Throttled { inner, burst: None }),
         inner => inner,
     })
 }
@@ -88,6 +88,22 @@ impl Scheduler for Throttled {
         self.inner.on_sent(flight);
     }
 
+    fn reads_local_queue(&self) -> bool {
+        self.inner.reads_local_queue()
+    }
+
+    fn silence_limit(&self, path: &Path) -> Option<Duration> {
+        self.inner.silence_limit(path)
+    }
+
+    fn on_resent(&mut self, flight: &Flight) {
+        self.inner.on_resent(flight);
+    }
+
+    fn on_loss(&mut self, path: PathId, now: Instant) {
+        self.inner.on_loss(path, now);
+    }
+
     fn on_ack(&mut self, ack: &Ack) {
         self.inner.on_ack(ack);
     }
@@ -99,14 +115,12 @@ impl Scheduler for Throttled {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
-    use mpstack_sched::SchedulerKind;
+    use mpstack_sched::{MinRtt, SchedulerKind};
 
     use super::*;
 
     /// The paths of a burst of 15 segments, in the order of sending.
-    fn order(kind: SchedulerKind) -> String {
+    fn order(kind: impl Into<SchedulerFactory>) -> String {
         let mut scheduler = throttled(kind.into()).build();
         let (mut paths, mut backlog) = (Paths::new(), Backlog::new());
         for (slot, rtt_ms) in [(0, 10), (1, 100)] {
@@ -135,5 +149,21 @@ mod tests {
     fn a_burst_goes_as_in_figure_6() {
         assert_eq!(order(SchedulerKind::MinRtt), "111111221111222");
         assert_eq!(order(SchedulerKind::Sttf), "1111111111");
+    }
+
+    #[test]
+    fn a_name_changes_nothing() {
+        struct Renamed(MinRtt);
+        impl Scheduler for Renamed {
+            fn name(&self) -> &str {
+                "sttf"
+            }
+
+            fn schedule(&mut self, view: &View<'_>, backlog: &mut Backlog) {
+                self.0.schedule(view, backlog);
+            }
+        }
+        let renamed = SchedulerFactory::new(|| Box::new(Renamed(MinRtt::default())));
+        assert_eq!(order(renamed), order(SchedulerKind::MinRtt));
     }
 }

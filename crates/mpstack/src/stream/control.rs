@@ -86,6 +86,14 @@ impl Control {
         Ok(self.act(|stream| stream.end_object())??)
     }
 
+    /// Lets the scheduler guess how large an object will be from how long the writer has kept
+    /// writing. Call it for a stream whose sizes you cannot know, such as TLS that you relay.
+    ///
+    /// A far path then starts early on a large object. What it was wrongly given is sent twice.
+    pub fn guess_sizes(&self) -> io::Result<()> {
+        self.act(|stream| stream.guess_sizes())
+    }
+
     /// The payload that the paths in use can carry for this connection, in bits per second. `None`
     /// until one has been measured, which takes a few segments in a row; 0 while no path works.
     /// [`stats`](Self::stats) has each path's.

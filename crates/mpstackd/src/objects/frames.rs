@@ -41,6 +41,10 @@ impl FrameScanner {
         }
     }
 
+    pub(super) fn is_tls(&self) -> bool {
+        matches!(self.format, Format::Tls)
+    }
+
     /// Reports the frames whose headers end in `data`, which starts at `offset`. `None` means that
     /// the stream is not in this format.
     pub(super) fn feed(

@@ -76,6 +76,11 @@ impl Detector {
         (self.offset, self.reported) = (end, reported);
     }
 
+    /// Whether the stream is TLS, whose records hide the messages inside them.
+    pub fn is_tls(&self) -> bool {
+        matches!(&self.protocol, Protocol::Framed(frames) if frames.is_tls())
+    }
+
     /// Takes the next inbound bytes.
     pub fn inbound(&mut self, mut data: &[u8]) {
         while let Some(&first) = data.first() {

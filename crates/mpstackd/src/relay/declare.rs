@@ -12,6 +12,7 @@ pub struct Declarer {
     sent: u64,
     /// How far the declared objects reach past the bytes written to the stream.
     ahead: u64,
+    was_tls: bool,
 }
 
 impl Declarer {
@@ -47,6 +48,12 @@ impl Declarer {
         }
         self.sent += data.len() as u64;
         self.ahead = self.ahead.saturating_sub(wire_size(data.len() as u64));
+    }
+
+    /// Whether the flow has turned out to be TLS since the last call.
+    pub fn became_tls(&mut self) -> bool {
+        let is_tls = self.detector.is_tls();
+        !std::mem::replace(&mut self.was_tls, is_tls) && is_tls
     }
 
     pub fn inbound(&mut self, data: &[u8]) {
@@ -87,6 +94,22 @@ mod tests {
     fn each_tls_record_is_an_object() {
         let read = b"\x16\x03\x03\0\x01a\x17\x03\x03\0\x01b\x17\x03\x03\x01\0c";
         assert_eq!(sizes(b"\x16", &[read], |size| size), [6, 6, 5 + 256]);
+    }
+
+    #[test]
+    fn tls_is_reported_once_and_also_inside_connect() {
+        let mut declarer = Declarer::default();
+        declarer.inbound(b"CONNECT a:443 HTTP/1.1\r\n\r\n");
+        let reads = [
+            b"HTTP/1.1 200 OK\r\n\r\n".as_slice(),
+            b"\x16\x03\x03\0\x02h",
+            b"i",
+        ];
+        let reports = reads.map(|read| {
+            declarer.outbound(read, |size| size, &mut |_| true);
+            declarer.became_tls()
+        });
+        assert_eq!(reports, [false, true, false]);
     }
 
     #[test]

@@ -123,6 +123,9 @@ impl<L: Framing> Flow<L> {
             }
             declared
         });
+        if self.objects.became_tls() {
+            self.framing.stream().control().guess_sizes().ok();
+        }
         self.framing.encode(data)
     }
 }
