@@ -3,13 +3,14 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use mpstack_core::CongestionControl::{Lia, Reno};
 use mpstack_sched::SchedulerKind::{self, Blest, MinRtt, Sttf};
 use rand::Rng;
 
 use super::{
     Study,
     claim::{Cause, Claim, extremes, intervals, list},
-    lab::{Lab, burst, draws, once, page_sizes, path},
+    lab::{Lab, THINK_TIMES, burst, draws, once, page_sizes, path},
     runs::{
         Metric, Runs, at_least, first_share, goodput, mean_ms, object_ms, of_samples, over_cases,
     },
@@ -21,20 +22,33 @@ use crate::{
     stats::{Estimate, mean},
 };
 
-pub(super) const STUDY: Study = Study {
+pub(super) static STUDY: Study = Study {
     name: "blest-sttf",
     conditions: include_str!("../../scenarios/papers/blest-sttf.toml"),
     assumed: "CUBIC; Linux's growing buffers; TCP Small Queues as figure 6a shows them; netem's \
         default queue of 1,000 packets; the paper's delays are round trips. LRF is minrtt.",
+    assume: |assumed, all| {
+        all.cc = assumed.one_of(
+            "congestion control",
+            all.cc,
+            &[("Reno", Some(Reno)), ("LIA", Some(Lia))],
+        );
+    },
+    subject: Sttf,
+    refinements: Some("the later Linux versions"),
     experiments: &[fifteen_segments, bursts, bulk, pages, maps],
 };
 
-const QUEUE: u32 = 1000;
 const RUNS: u32 = 30;
 const THREE: [SchedulerKind; 3] = [MinRtt, Blest, Sttf];
 
+/// A path with netem's default queue.
+fn netem(lab: &Lab, mbit: f64, rtt_ms: f64) -> PathSpec {
+    path(mbit, rtt_ms, lab.assumed.scaled("queues", 1000.0) as u32)
+}
+
 fn short_flow(lab: &Lab, mbit: f64, far_rtt_ms: f64, kind: SchedulerKind, segments: u64) -> Setup {
-    let paths = vec![path(mbit, 10.0, QUEUE), path(mbit, far_rtt_ms, QUEUE)];
+    let paths = vec![netem(lab, mbit, 10.0), netem(lab, mbit, far_rtt_ms)];
     burst(lab.setup(paths, Workload::Objects(once(1)), kind), segments)
 }
 
@@ -44,12 +58,14 @@ pub(super) fn fifteen_segments(lab: &mut Lab) -> Result<()> {
         claim: "15 segments over round trips of 10 and 100 ms",
         published: "LRF 50 ms or more; BLEST, STTF and plain TCP 15 ms",
         rule: "LRF takes at least 50 ms, and the others 15 to 17 ms",
+        assumed: "500 Mbit/s.",
         ..Claim::default()
     };
+    let mbit = lab.assumed.scaled("the links' rate", 500.0);
     let contenders = [Some(MinRtt), Some(Blest), Some(Sttf), None];
     let grid = lab.grid(&[()], contenders, 1, |(), scheduler, _| match scheduler {
-        Some(kind) => short_flow(lab, 500.0, 100.0, kind, 15),
-        None => short_flow(lab, 500.0, 100.0, MinRtt, 15).plain_tcp(0),
+        Some(kind) => short_flow(lab, mbit, 100.0, kind, 15),
+        None => short_flow(lab, mbit, 100.0, MinRtt, 15).plain_tcp(0),
     })?;
     let [lrf, others @ ..] = grid[0].each_ref().map(|runs| runs.value(mean_ms));
     let measured = format!("LRF {lrf:.1} ms; BLEST / STTF / TCP {} ms", list(others, 1));
@@ -58,7 +74,16 @@ pub(super) fn fifteen_segments(lab: &mut Lab) -> Result<()> {
         measured,
         lrf >= 50.0 && others.iter().all(|ms| (15.0..=17.0).contains(ms)),
     );
-    Ok(())
+    lab.explain(|lab| {
+        let lab = lab.varied(|all| all.receive_buffer = Some(58_400));
+        let grid = lab.grid(&[()], [Blest], 1, |(), kind, _| short_flow(&lab, mbit, 100.0, kind, 15))?;
+        let ms = grid[0][0].value(mean_ms);
+        Ok(Cause {
+            suspected: "BLEST waits only while the peer's window is small, and the warm-up has opened it",
+            finding: format!("held at its first 58,400 bytes, BLEST takes {ms:.1} ms"),
+            confirmed: ms <= 17.0,
+        })
+    })
 }
 
 /// Figure 8. Nothing in it is random, so one run stands for the paper's thirty.
@@ -118,7 +143,7 @@ fn bulk(lab: &mut Lab) -> Result<()> {
     };
     let measure = |lab: &Lab, rtts: &[f64]| {
         let grid = lab.grid(rtts, THREE, 1, |&far, kind, _| {
-            let paths = vec![path(100.0, 10.0, QUEUE), path(100.0, far, QUEUE)];
+            let paths = vec![netem(lab, 100.0, 10.0), netem(lab, 100.0, far)];
             lab.setup(paths, Workload::Bulk(bulk.clone()), kind)
         })?;
         anyhow::Ok(values(&grid, goodput))
@@ -149,16 +174,19 @@ fn bulk(lab: &mut Lab) -> Result<()> {
 }
 
 /// The right half of table II.
-fn wlan_and_3g(rng: &mut impl Rng, most_loss: f64) -> Vec<PathSpec> {
-    let wlan = path(
+fn wlan_and_3g(lab: &Lab, rng: &mut impl Rng, most_loss: f64) -> Vec<PathSpec> {
+    let legs = lab
+        .assumed
+        .one_of("the table's delays", 1.0, &[("taken as one way", 2.0)]);
+    let wlan = netem(
+        lab,
         rng.random_range(20.0..30.0),
-        rng.random_range(5.0..25.0),
-        QUEUE,
+        legs * rng.random_range(5.0..25.0),
     );
-    let cellular = path(
+    let cellular = netem(
+        lab,
         rng.random_range(3.0..5.0),
-        rng.random_range(65.0..75.0),
-        QUEUE,
+        legs * rng.random_range(65.0..75.0),
     );
     vec![
         PathSpec {
@@ -170,16 +198,17 @@ fn wlan_and_3g(rng: &mut impl Rng, most_loss: f64) -> Vec<PathSpec> {
 }
 
 /// Table III: Google, Wikipedia, Instagram, Amazon and The Guardian.
-fn load_sites(lab: &Lab, outstanding: usize) -> Result<Vec<[Runs; 3]>> {
+fn load_sites(lab: &Lab, outstanding: usize, think: Duration) -> Result<Vec<[Runs; 3]>> {
     let sites = [(6, 906), (19, 132), (30, 1671), (59, 1234), (228, 3166)];
     lab.grid(&sites, THREE, RUNS, |&(objects, kb), kind, run| {
         let mut rng = draws(objects, run);
         let page = Page {
             outstanding,
+            think,
             count: 1,
-            ..Page::new(page_sizes(objects, kb * 1000, &mut rng))
+            ..Page::new(page_sizes(lab, objects, kb * 1000, &mut rng))
         };
-        lab.setup(wlan_and_3g(&mut rng, 0.01), Workload::Page(page), kind)
+        lab.setup(wlan_and_3g(lab, &mut rng, 0.01), Workload::Page(page), kind)
     })
 }
 
@@ -221,15 +250,27 @@ fn pages(lab: &mut Lab) -> Result<()> {
         rule: "each is within 10 points, and they are in that order",
         ..Claim::default()
     };
-    let (together, in_turn) = (load_sites(lab, 6)?, load_sites(lab, 1)?);
+    let open = lab.assumed.scaled("open requests", 6.0) as usize;
+    let together = load_sites(lab, open, Duration::ZERO)?;
     for (claim, rule) in [times, shares]
         .into_iter()
         .zip([object_savings, wlan_shares])
     {
         let (measured, holds) = rule(&together);
         lab.judge(claim, measured, holds);
-        let suspected = "six open requests leave fewer pauses than the sites' dependencies did";
-        lab.explain(|_| {
+        for (think, change) in THINK_TIMES {
+            let suspected = "a browser's think time between objects is missing";
+            lab.explain(|lab| {
+                Ok(Cause::rerun(
+                    suspected,
+                    change,
+                    rule(&load_sites(lab, open, think)?),
+                ))
+            })?;
+        }
+        lab.explain(|lab| {
+            let suspected = "six open requests leave fewer pauses than the sites' dependencies did";
+            let in_turn = load_sites(lab, 1, Duration::ZERO)?;
             Ok(Cause::rerun(
                 suspected,
                 "with one at a time,",
@@ -246,10 +287,10 @@ fn maps_savings(lab: &Lab) -> Result<[Estimate; 2]> {
     let grid = lab.grid(&sizes, THREE, RUNS, |&kb, kind, run| {
         let objects = Objects {
             count: 5,
-            gap: Duration::from_secs(1),
-            ..once(kb * 1000)
+            gap: Duration::from_secs_f64(lab.assumed.scaled("the time between objects", 1.0)),
+            ..once(kb * lab.assumed.scaled("object sizes", 1000.0) as u64)
         };
-        let paths = wlan_and_3g(&mut draws(0, run), 0.0);
+        let paths = wlan_and_3g(lab, &mut draws(0, run), 0.0);
         lab.setup(paths, Workload::Objects(objects), kind)
     })?;
     let times = |column: usize| over_cases(grid.iter().map(|runs| runs[column].each(mean_ms)));

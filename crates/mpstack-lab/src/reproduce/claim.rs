@@ -44,20 +44,37 @@ impl fmt::Display for Cause {
         } = self;
         match self.confirmed {
             true => write!(f, "Confirmed that {suspected}: {finding}."),
-            false => write!(
-                f,
-                "{UNEXPLAINED} We could not confirm that {suspected}: {finding}."
-            ),
+            false => write!(f, "We could not confirm that {suspected}: {finding}."),
         }
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Verdict {
+    /// Under the study's conditions, and with every assumption varied.
+    Holds,
+    /// Under the study's conditions, but not with some assumption varied.
+    Fragile,
+    Misses,
+}
+
+/// A claim's experiment again, with another algorithm or one assumption changed.
 #[derive(Debug, serde::Serialize)]
-pub(super) struct Verdict {
+pub(super) struct Rerun {
+    pub with: String,
+    pub measured: String,
+    pub holds: bool,
+}
+
+#[derive(Debug, serde::Serialize)]
+pub(super) struct Judgement {
     pub paper: &'static str,
     pub claim: &'static str,
     pub published: &'static str,
     pub measured: String,
+    pub verdict: Verdict,
+    /// Whether the verdict is [`Verdict::Holds`].
     pub holds: bool,
     pub rule: &'static str,
     /// For the whole paper, then for this claim.
@@ -65,12 +82,38 @@ pub(super) struct Verdict {
     pub shortened: Option<&'static str>,
     /// Only beside a miss.
     pub reason: Option<String>,
+    /// With other algorithms, which leave the verdict alone.
+    pub beside: Vec<Rerun>,
+    pub varied: Vec<Rerun>,
 }
 
-impl fmt::Display for Verdict {
+impl Judgement {
+    /// For a claim that held under the study's conditions.
+    pub fn add_variation(&mut self, result: Rerun) {
+        if !result.holds {
+            (self.verdict, self.holds) = (Verdict::Fragile, false);
+        }
+        self.varied.push(result);
+    }
+}
+
+impl fmt::Display for Rerun {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let verdict = if self.holds { "holds" } else { "DOES NOT HOLD" };
+        let outcome = if self.holds { "holds" } else { "misses" };
+        write!(f, "with {}, it {outcome}: {}", self.with, self.measured)
+    }
+}
+
+impl fmt::Display for Judgement {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let verdict = match self.verdict {
+            Verdict::Holds => "holds",
+            Verdict::Fragile => "FRAGILE",
+            Verdict::Misses => "MISSES",
+        };
         write!(f, "{}: {verdict}", self.claim)?;
+        let (held, flips): (Vec<_>, Vec<_>) = self.varied.iter().partition(|rerun| rerun.holds);
+        let held: Vec<_> = held.iter().map(|rerun| rerun.with.as_str()).collect();
         let fields = [
             ("published", self.published),
             ("measured", &self.measured),
@@ -78,9 +121,13 @@ impl fmt::Display for Verdict {
             ("assumed", self.assumed[1]),
             ("shortened", self.shortened.unwrap_or_default()),
             ("reason", self.reason.as_deref().unwrap_or_default()),
+            ("withstood", &held.join("; ")),
         ];
         let mut filled = fields.iter().filter(|(_, text)| !text.is_empty());
-        filled.try_for_each(|(label, text)| write!(f, "\n{}", field(label, text)))
+        filled.try_for_each(|(label, text)| write!(f, "\n{}", field(label, text)))?;
+        let flips = flips.into_iter().map(|rerun| ("flips", rerun));
+        let mut reruns = flips.chain(self.beside.iter().map(|rerun| ("beside", rerun)));
+        reruns.try_for_each(|(label, rerun)| write!(f, "\n{}", field(label, &rerun.to_string())))
     }
 }
 

@@ -3,15 +3,17 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use mpstack_core::CongestionControl::Olia;
 use mpstack_sched::SchedulerKind::{self, Blest, Daps, Ecf, MinRtt};
 use rand::{Rng, seq::IndexedRandom};
 use statrs::statistics::Statistics;
 
 use super::{
     Study,
+    assumptions::Assumptions,
     claim::{Cause, Claim, extremes, intervals, list},
     host_queue,
-    lab::{Lab, burst, draws, once, page_sizes, path},
+    lab::{Algorithm, Lab, THINK_TIMES, burst, draws, once, page_sizes, path},
     runs::{
         Metric, Runs, at_least, first_share, goodput, mean_ms, mean_of, object_p99_ms, of_samples,
         over_cases, reordering_p99_ms,
@@ -19,18 +21,24 @@ use super::{
 };
 use crate::{
     report::{Chart, Series},
-    scenario::{Action, Dash, Event, Page, PathSpec, Workload},
+    scenario::{Action, Dash, Event, Page, Workload},
     sim::Setup,
     stats::{Estimate, mean},
 };
 
-pub(super) const STUDY: Study = Study {
+pub(super) static STUDY: Study = Study {
     name: "ecf",
     conditions: include_str!("../../scenarios/papers/ecf.toml"),
-    assumed: "LIA; Linux's growing buffers. WiFi has a base round trip of 6 ms and a queue of 32 \
-        packets, and LTE 75 ms and 27, which fits the loaded round trips of table 2; each run draws \
-        both round trips within 25% of that. The player holds 30 s, and maps 5 to 20 s of buffer \
-        onto the bit rates. A stall counts as video at no bit rate. The default scheduler is minrtt.",
+    assumed: "LIA; Linux's growing buffers. `tc` shapes the links on the server, where TCP Small \
+        Queues hold a subflow to 24 queued packets (table 2 shows 19 to 28). WiFi has a base round \
+        trip of 6 ms and LTE 75 ms, and each run draws both within 25% of that. The player holds \
+        30 s, and maps 5 to 20 s of buffer onto the bit rates. A stall counts as video at no bit \
+        rate. The default scheduler is minrtt.",
+    assume: |assumed, all| {
+        all.cc = assumed.one_of("congestion control", all.cc, &[("OLIA", Some(Olia))]);
+    },
+    subject: Ecf,
+    refinements: Some("the later Linux versions"),
     experiments: &[
         eleven_packets,
         fixed_bandwidth,
@@ -43,50 +51,38 @@ pub(super) const STUDY: Study = Study {
 };
 
 const RATES: [f64; 6] = [0.3, 0.7, 1.1, 1.7, 4.2, 8.6];
-const QUEUES: [u32; 2] = [32, 27];
 const TOP_BIT_RATE: f64 = 8.47;
 const FOUR: [SchedulerKind; 4] = [MinRtt, Daps, Blest, Ecf];
-const PAGE_BYTES: u64 = 1_600_000;
 const VIDEO: &str = "300 s of video in place of 1,200";
 
-fn wifi_and_lte(wifi_mbit: f64, lte_mbit: f64, run: u32) -> Vec<PathSpec> {
+/// The rate and round trip of each link.
+fn wifi_and_lte(lab: &Lab, wifi_mbit: f64, lte_mbit: f64, run: u32) -> Vec<(f64, f64)> {
     let mut rng = draws(1, run);
-    let mut around = |rtt_ms: f64| rtt_ms * rng.random_range(0.75..1.25);
+    let mut around = |name, rtt_ms| lab.assumed.scaled(name, rtt_ms) * rng.random_range(0.75..1.25);
     vec![
-        path(wifi_mbit, around(6.0), QUEUES[0]),
-        path(lte_mbit, around(75.0), QUEUES[1]),
+        (wifi_mbit, around("WiFi's round trip", 6.0)),
+        (lte_mbit, around("LTE's round trip", 75.0)),
     ]
 }
 
-/// Where the links' queues lie.
-#[derive(Clone, Copy)]
-enum Queues {
-    /// In the network, where they overflow. This is the study's condition.
-    Network,
-    /// On the server, where TCP Small Queues bound them. This tests a cause.
-    Server,
-}
-
-impl Queues {
-    const CAUSE: &str =
-        "our queues overflow, while those of `tc` on the paper's server held the sender back";
-
-    fn setup(
-        self,
-        lab: &Lab,
-        mut paths: Vec<PathSpec>,
-        workload: Workload,
-        kind: SchedulerKind,
-    ) -> Setup {
-        match self {
-            Self::Network => lab.setup(paths, workload, kind),
-            Self::Server => {
-                for spec in &mut paths {
-                    *spec = path(spec.rate_mbit, spec.rtt_ms, 1000);
-                }
-                lab.setup(paths, workload, host_queue::bounded(kind))
-            }
-        }
+/// A run on links that `tc` shapes. Their queues keep their length in packets when a rate changes.
+fn shaped(lab: &Lab, links: Vec<(f64, f64)>, workload: Workload, kind: SchedulerKind) -> Setup {
+    let on_server = lab
+        .assumed
+        .one_of("queues that", true, &[("overflow in the network", false)]);
+    let queued = lab.assumed.scaled("queues", 24.0) as u32;
+    let (mut entrant, mut packets) = (lab.entrant(kind), queued);
+    if on_server {
+        entrant.name += &format!(" within {queued}");
+        entrant.scheduler = host_queue::bounded(entrant.scheduler, queued.into());
+        packets = 1000;
+    }
+    let paths = links
+        .iter()
+        .map(|&(mbit, rtt_ms)| path(mbit, rtt_ms, packets));
+    Setup {
+        queue_packets: vec![packets as usize; links.len()],
+        ..lab.setup_of(paths.collect(), workload, &entrant)
     }
 }
 
@@ -94,15 +90,19 @@ fn video_seconds(lab: &Lab) -> u64 {
     lab.length(300, 1200)
 }
 
-fn dash(lab: &Lab) -> Workload {
-    Workload::Dash(Dash {
+fn video(lab: &Lab, links: Vec<(f64, f64)>, kind: SchedulerKind) -> Setup {
+    let (usual, scale) = (
+        Dash::default(),
+        lab.assumed.scaled("the player's buffer", 1.0),
+    );
+    let dash = Dash {
         duration: Duration::from_secs(video_seconds(lab)),
-        ..Dash::default()
-    })
-}
-
-fn video(lab: &Lab, paths: Vec<PathSpec>, scheduler: SchedulerKind) -> Setup {
-    lab.setup(paths, dash(lab), scheduler)
+        buffer: usual.buffer.mul_f64(scale),
+        reservoir: usual.reservoir.mul_f64(scale),
+        cushion: usual.cushion.mul_f64(scale),
+        ..usual
+    };
+    shaped(lab, links, Workload::Dash(dash), kind)
 }
 
 /// The mean bit rate over the time spent watching, in per cent of the ideal one (section 3.1).
@@ -132,10 +132,14 @@ pub(super) fn eleven_packets(lab: &mut Lab) -> Result<()> {
             carried the last packet is added to our one-way time.",
         ..Claim::default()
     };
-    let grid = lab.grid(&[()], [Ecf, MinRtt], 1, |(), kind, _| {
-        let paths = vec![path(1000.0, 10.0, 1000), path(1000.0, 100.0, 1000)];
-        burst(lab.setup(paths, Workload::Objects(once(1)), kind), 11)
-    })?;
+    let measure = |lab: &Lab| {
+        lab.grid(&[()], [Ecf, MinRtt], 1, |(), kind, _| {
+            let mbit = lab.assumed.scaled("the links' rate", 1000.0);
+            let paths = vec![path(mbit, 10.0, 1000), path(mbit, 100.0, 1000)];
+            burst(lab.setup(paths, Workload::Objects(once(1)), kind), 11)
+        })
+    };
+    let grid = measure(lab)?;
     let acked_ms = |runs: &Runs| {
         runs.value(mean_ms)
             + if runs.value(first_share) < 100.0 {
@@ -151,7 +155,17 @@ pub(super) fn eleven_packets(lab: &mut Lab) -> Result<()> {
         format!("ECF {ecf:.1} ms, default {default:.1} ms"),
         holds,
     );
-    Ok(())
+    lab.explain(|lab| {
+        let lab = lab.rerun(Algorithm::Refined, Assumptions::default());
+        let ms = acked_ms(&measure(&lab)?[0][0]);
+        Ok(Cause {
+            suspected: "the second inequality as printed fails for a backlog of one packet",
+            finding: format!(
+                "counting it as one window, as the authors' kernel does, ECF takes {ms:.1} ms"
+            ),
+            confirmed: (ms - 20.0).abs() <= 2.0,
+        })
+    })
 }
 
 /// Figure 9.
@@ -170,7 +184,7 @@ fn fixed_bandwidth(lab: &mut Lab) -> Result<()> {
         .flat_map(|&wifi| rates.iter().map(move |&lte| (wifi, lte)))
         .collect();
     let grid = lab.grid(&pairs, FOUR, lab.length(3, 5), |&(wifi, lte), kind, run| {
-        video(lab, wifi_and_lte(wifi, lte, run), kind)
+        video(lab, wifi_and_lte(lab, wifi, lte, run), kind)
     })?;
     let shares = [0, 1, 2, 3].map(|column| {
         let cells = pairs.iter().zip(&grid);
@@ -229,7 +243,7 @@ fn uneven_bandwidth(lab: &mut Lab) -> Result<()> {
         "ECF's 99th percentile is the lowest of the four",
     );
     let watch = |lab: &Lab| {
-        let setup = |_: &(), kind, run| video(lab, wifi_and_lte(0.3, 8.6, run), kind);
+        let setup = |_: &(), kind, run| video(lab, wifi_and_lte(lab, 0.3, 8.6, run), kind);
         anyhow::Ok(lab.grid(&[()], FOUR, 5, setup)?.remove(0))
     };
     let ecf_is_least = |values: [Estimate; 4]| {
@@ -242,7 +256,7 @@ fn uneven_bandwidth(lab: &mut Lab) -> Result<()> {
     lab.judge(starved, of_four(ideal, "%"), ideal[0].value <= 50.0);
     lab.explain(|lab| {
         let lab = lab.varied(|all| all.tcp.idle_reset = false);
-        let setup = |_: &(), kind, run| video(&lab, wifi_and_lte(0.3, 8.6, run), kind);
+        let setup = |_: &(), kind, run| video(&lab, wifi_and_lte (&lab, 0.3, 8.6, run), kind);
         let kept = lab.grid(&[()], [MinRtt], 5, setup)?[0][0].estimate(of_ideal(&lab, 8.9));
         Ok(Cause {
             suspected: "the restart of an idle window, to which the paper traces the loss, costs our TCP little",
@@ -275,12 +289,14 @@ fn changing_bandwidth(lab: &mut Lab) -> Result<()> {
         claim: "Video while both bandwidths change every 40 s on average",
         published: "ECF has the highest throughput",
         rule: "over ten scenarios, ECF's gain on the default and on BLEST is above zero",
-        assumed: "The queues keep their length in packets.",
         shortened: VIDEO,
+        ..Claim::default()
     };
     let grid = lab.grid(&[()], [MinRtt, Blest, Ecf], 10, |(), kind, run| {
-        let (mut setup, mut rng) = (video(lab, wifi_and_lte(1.7, 1.7, run), kind), draws(0, run));
-        setup.queue_packets = QUEUES.map(|packets| packets as usize).to_vec();
+        let (mut setup, mut rng) = (
+            video(lab, wifi_and_lte(lab, 1.7, 1.7, run), kind),
+            draws(0, run),
+        );
         for path in 0..2 {
             let mut at = Duration::ZERO;
             while at < Duration::from_secs(2400) {
@@ -318,26 +334,14 @@ fn four_subflows(lab: &mut Lab) -> Result<()> {
         shortened: VIDEO,
         ..Claim::default()
     };
-    let measure = |lab: &Lab, queues: Queues| {
-        let rates = [4.2, 8.6];
-        let grid = lab.grid(&rates, [MinRtt, Ecf], 5, |lte, kind, run| {
-            let half = wifi_and_lte(0.15, lte / 2.0, run);
-            queues.setup(lab, [half.clone(), half].concat(), dash(lab), kind)
-        })?;
-        let gains =
-            [0, 1].map(|case| grid[case][1].gain(&grid[case][0], of_ideal(lab, rates[case])));
-        let holds = gains.iter().all(|&gain| at_least(gain) > 0.0);
-        anyhow::Ok((format!("ECF gains {}%", intervals(gains, 0)), holds))
-    };
-    let (measured, holds) = measure(lab, Queues::Network)?;
-    lab.judge(claim, measured, holds);
-    lab.explain(|lab| {
-        Ok(Cause::rerun(
-            Queues::CAUSE,
-            "with such queues",
-            measure(lab, Queues::Server)?,
-        ))
-    })
+    let rates = [4.2, 8.6];
+    let grid = lab.grid(&rates, [MinRtt, Ecf], 5, |lte, kind, run| {
+        video(lab, wifi_and_lte(lab, 0.15, lte / 2.0, run).repeat(2), kind)
+    })?;
+    let gains = [0, 1].map(|case| grid[case][1].gain(&grid[case][0], of_ideal(lab, rates[case])));
+    let holds = gains.iter().all(|&gain| at_least(gain) > 0.0);
+    lab.judge(claim, format!("ECF gains {}%", intervals(gains, 0)), holds);
+    Ok(())
 }
 
 /// ECF's saving as figure 19 counts it: none if the means are within their deviations.
@@ -359,18 +363,6 @@ fn downloads(lab: &mut Lab) -> Result<()> {
         shortened: "16 of the 100 pairs",
         ..Claim::default()
     };
-    let (measured, holds) = download_savings(lab, Queues::Network)?;
-    lab.judge(claim, measured, holds);
-    lab.explain(|lab| {
-        Ok(Cause::rerun(
-            Queues::CAUSE,
-            "with such queues,",
-            download_savings(lab, Queues::Server)?,
-        ))
-    })
-}
-
-fn download_savings(lab: &Lab, queues: Queues) -> Result<(String, bool)> {
     let rates = lab.length(vec![1, 2, 5, 10], (1..=10).collect());
     let mut cases = Vec::new();
     for &wifi in &rates {
@@ -379,10 +371,10 @@ fn download_savings(lab: &Lab, queues: Queues) -> Result<(String, bool)> {
         }
     }
     let grid = lab.grid(&cases, [MinRtt, Ecf], 30, |&(wifi, lte, kib), kind, run| {
-        let paths = wifi_and_lte(f64::from(wifi), f64::from(lte), run);
+        let paths = wifi_and_lte(lab, f64::from(wifi), f64::from(lte), run);
         Setup {
             wait_for_joins: false,
-            ..queues.setup(lab, paths, Workload::Objects(once(kib << 10)), kind)
+            ..shaped(lab, paths, Workload::Objects(once(kib << 10)), kind)
         }
     })?;
     let savings: Vec<_> = grid.iter().map(saving_or_tie).collect();
@@ -403,19 +395,27 @@ fn download_savings(lab: &Lab, queues: Queues) -> Result<(String, bool)> {
         count(-1.0),
         list([best, worst, unlike], 0)
     );
-    Ok((measured, worst >= 0.0 && unlike >= 10.0))
+    lab.judge(claim, measured, worst >= 0.0 && unlike >= 10.0);
+    Ok(())
 }
 
 /// ECF's savings in the tail of the object time, then of the out-of-order delay, at both pairs.
-fn page_savings(lab: &Lab, bytes: u64) -> Result<[[Estimate; 2]; 2]> {
-    let grid = lab.grid(&[5.0, 10.0], [MinRtt, Ecf], 10, |&lte, kind, run| {
+fn page_savings(lab: &Lab, think: Duration) -> Result<[[Estimate; 2]; 2]> {
+    let grid = lab.grid(&[5.0, 10.0], [MinRtt, Ecf], 30, |&lte, kind, run| {
+        let bytes = lab.assumed.scaled("the page's size", 1.6e6) as u64;
         let page = Page {
             connections: 6,
             outstanding: 1,
+            think,
             count: 1,
-            ..Page::new(page_sizes(107, bytes, &mut draws(0, run)))
+            ..Page::new(page_sizes(lab, 107, bytes, &mut draws(0, run)))
         };
-        lab.setup(wifi_and_lte(1.0, lte, run), Workload::Page(page), kind)
+        shaped(
+            lab,
+            wifi_and_lte(lab, 1.0, lte, run),
+            Workload::Page(page),
+            kind,
+        )
     })?;
     Ok([object_p99_ms, reordering_p99_ms]
         .map(|metric| [0, 1].map(|case| grid[case][1].saving(&grid[case][0], metric))))
@@ -439,16 +439,17 @@ fn web_page(lab: &mut Lab) -> Result<()> {
                 .all(|saved| at_least(saved) > 0.0),
         )
     };
-    let (measured, holds) = judge(page_savings(lab, PAGE_BYTES)?);
+    let (measured, holds) = judge(page_savings(lab, Duration::ZERO)?);
     lab.judge(claim, measured, holds);
-    lab.explain(|lab| {
-        let suspected =
-            "most of our objects fit the first window of either path, which leaves ECF no choice";
-        let larger = judge(page_savings(lab, 8 * PAGE_BYTES)?);
-        Ok(Cause::rerun(
-            suspected,
-            "with objects eight times the size",
-            larger,
-        ))
-    })
+    for (think, change) in THINK_TIMES {
+        let suspected = "a browser's think time between objects is missing";
+        lab.explain(|lab| {
+            Ok(Cause::rerun(
+                suspected,
+                change,
+                judge(page_savings(lab, think)?),
+            ))
+        })?;
+    }
+    Ok(())
 }

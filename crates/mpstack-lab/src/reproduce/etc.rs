@@ -18,13 +18,21 @@ use crate::{
     stats::Estimate,
 };
 
-pub(super) const STUDY: Study = Study {
+pub(super) static STUDY: Study = Study {
     name: "etc",
     conditions: include_str!("../../scenarios/papers/etc.toml"),
     assumed: "OLIA; MPTCP in place of MPQUIC, with self-tuning buffers; Mininet's queue of 1,000 \
         packets; uniform draws from table 3, with the loss applied each way; the paths take turns to \
         open the connection. LRF is minrtt.",
-    experiments: &[two_paths, more_paths],
+    assume: |assumed, all| {
+        all.tcp.pacing ^= assumed.one_of("pacing", false, &[("reversed", true)]);
+        let fixed = assumed.one_of("buffers", None, &[("fixed at 16 MiB", Some(16 << 20))]);
+        (all.send_buffer, all.receive_buffer) =
+            (fixed.or(all.send_buffer), fixed.or(all.receive_buffer));
+    },
+    subject: Etc,
+    refinements: None,
+    experiments: &[large_file, small_file, more_paths],
 };
 
 /// As in the paper, a path's first letter is its latency and the second its loss: high or low.
@@ -32,7 +40,7 @@ const GROUPS: [&str; 6] = ["hh_lh", "hl_lh", "hh_ll", "hl_ll", "lh_ll", "hl_hh"]
 const LARGE: u64 = 100_000_000;
 const FEWER_DRAWS: &str = "8 draws per group in place of 20";
 
-fn links(case: usize, group: &str, run: u32) -> Vec<PathSpec> {
+fn links(lab: &Lab, case: usize, group: &str, run: u32) -> Vec<PathSpec> {
     let mut rng = draws(case, run);
     let draw = |class: &str| {
         let rtt = if class.starts_with('h') {
@@ -45,10 +53,13 @@ fn links(case: usize, group: &str, run: u32) -> Vec<PathSpec> {
         } else {
             0.0..0.001
         };
-        let loss = rng.random_range(loss);
+        let loss = lab
+            .assumed
+            .scaled("the loss each way", rng.random_range(loss));
+        let queue = lab.assumed.scaled("queues", 1000.0) as u32;
         PathSpec {
             loss,
-            ..path(rng.random_range(90.0..100.0), rng.random_range(rtt), 1000)
+            ..path(rng.random_range(90.0..100.0), rng.random_range(rtt), queue)
         }
     };
     let mut paths: Vec<_> = group.split('_').map(draw).collect();
@@ -59,7 +70,11 @@ fn links(case: usize, group: &str, run: u32) -> Vec<PathSpec> {
 fn download(lab: &Lab, groups: &[&str], size: u64, runs: u32) -> Result<Vec<[Runs; 2]>> {
     let cases: Vec<_> = groups.iter().enumerate().collect();
     lab.grid(&cases, [MinRtt, Etc], runs, |&(case, group), kind, run| {
-        lab.setup(links(case, group, run), Workload::Objects(once(size)), kind)
+        lab.setup(
+            links(lab, case, group, run),
+            Workload::Objects(once(size)),
+            kind,
+        )
     })
 }
 
@@ -79,7 +94,7 @@ fn no_room(lab: &Lab, (case, group): (usize, &str), lrf: &Runs, percent: f64) ->
             duration: Duration::from_secs_f64(times[run as usize] / 1e3),
             upload: false,
         };
-        lab.setup(links(case, group, run), Workload::Bulk(bulk), kind)
+        lab.setup(links(&lab, case, group, run), Workload::Bulk(bulk), kind)
     })?;
     let more = grid[0][0].estimate(mean_of(|run| {
         100.0 * (run.path_bytes.iter().sum::<u64>() as f64 / LARGE as f64 - 1.0)
@@ -94,24 +109,19 @@ fn no_room(lab: &Lab, (case, group): (usize, &str), lrf: &Runs, percent: f64) ->
     })
 }
 
-/// Figures 6 and 7.
-fn two_paths(lab: &mut Lab) -> Result<()> {
+fn by_group(saved: &[Estimate]) -> String {
+    let saved = intervals(saved.iter().copied(), 1);
+    format!("ETC saves {saved}% in {}", GROUPS.join(" / "))
+}
+
+/// Figure 7.
+fn large_file(lab: &mut Lab) -> Result<()> {
     let large = Claim {
         claim: "100 MB over two paths, in six groups of round trip and loss",
         published: "ETC ahead of LRF in all, and 29.6% faster in hl_lh",
         rule: "ETC's saving is above zero in all, and at least half of 29.6% in hl_lh",
         shortened: FEWER_DRAWS,
         ..Claim::default()
-    };
-    let small = Claim {
-        claim: "5 MB over the same groups",
-        published: "no significant difference",
-        rule: "every group is within 5% either way",
-        ..Claim::default()
-    };
-    let by_group = |saved: &[Estimate]| {
-        let saved = intervals(saved.iter().copied(), 1);
-        format!("ETC saves {saved}% in {}", GROUPS.join(" / "))
     };
     let grid = download(lab, &GROUPS, LARGE, lab.length(8, 20))?;
     let saved = savings(&grid);
@@ -121,8 +131,17 @@ fn two_paths(lab: &mut Lab) -> Result<()> {
         by_group(&saved),
         is_ahead && saved[1].value >= 29.6 / 2.0,
     );
-    lab.explain(|lab| no_room(lab, (1, GROUPS[1]), &grid[1][0], 29.6 / 2.0))?;
+    lab.explain(|lab| no_room(lab, (1, GROUPS[1]), &grid[1][0], 29.6 / 2.0))
+}
 
+/// Figure 6.
+fn small_file(lab: &mut Lab) -> Result<()> {
+    let small = Claim {
+        claim: "5 MB over the same groups",
+        published: "no significant difference",
+        rule: "every group is within 5% either way",
+        ..Claim::default()
+    };
     let saved = savings(&download(lab, &GROUPS, 5_000_000, 20)?);
     let is_level = saved.iter().all(|saved| saved.value.abs() <= 5.0);
     lab.judge(small, by_group(&saved), is_level);

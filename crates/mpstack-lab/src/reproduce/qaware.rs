@@ -4,6 +4,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use mpstack_core::CongestionControl::Lia;
 use mpstack_sched::SchedulerKind::{MinRtt, QAware};
 
 use super::{
@@ -14,39 +15,61 @@ use super::{
 };
 use crate::scenario::{Bulk, Objects, PathSpec, Scenario, Workload};
 
-pub(super) const STUDY: Study = Study {
+pub(super) static STUDY: Study = Study {
     name: "qaware",
     conditions: include_str!("../../scenarios/papers/qaware.toml"),
     assumed: "Our copy of the paper has lost its figures, so only ratios compare. WiFi runs at \
         6 Mbit/s (the faster one at 12) with a round trip of 10 ms, and 4G at 12 Mbit/s and 60 ms; \
         the errors are 1% loss; each device queue holds 100 packets and each socket buffer 131,072 \
         bytes, ns-3's defaults; Reno. minSRTT is minrtt.",
+    assume: |assumed, all| {
+        let scale = |bytes| assumed.scaled("socket buffers", bytes as f64) as usize;
+        all.send_buffer = all.send_buffer.map(scale);
+        all.receive_buffer = all.receive_buffer.map(scale);
+        all.cc = assumed.one_of("congestion control", all.cc, &[("LIA", Some(Lia))]);
+    },
+    subject: QAware,
+    refinements: None,
     experiments: &[small_upload, bulk_upload],
 };
 
-const RUNS: u32 = 10;
+const RUNS: u32 = 20;
 
-/// The path beside a WiFi link: its like, one with errors, 4G, and a faster WiFi link.
-fn second_paths() -> [PathSpec; 4] {
-    let lossy = PathSpec {
-        loss: 0.01,
-        ..path(6.0, 10.0, 100)
-    };
-    [
-        path(6.0, 10.0, 100),
-        lossy,
-        path(12.0, 60.0, 100),
-        path(12.0, 10.0, 100),
-    ]
+fn link(lab: &Lab, mbit: f64, rtt_ms: f64) -> PathSpec {
+    path(
+        mbit,
+        rtt_ms,
+        lab.assumed.scaled("device queues", 100.0) as u32,
+    )
 }
 
-fn beside_wifi(second: &PathSpec) -> Vec<PathSpec> {
-    vec![path(6.0, 10.0, 100), second.clone()]
+fn wifi(lab: &Lab, speed: f64) -> PathSpec {
+    let mbit = speed * lab.assumed.scaled("WiFi's rate", 6.0);
+    link(lab, mbit, lab.assumed.scaled("WiFi's round trip", 10.0))
+}
+
+/// The path beside a WiFi link: its like, one with errors, 4G, and a faster WiFi link.
+fn second_paths(lab: &Lab) -> [PathSpec; 4] {
+    let scaled = |name, value| lab.assumed.scaled(name, value);
+    let lossy = PathSpec {
+        loss: scaled("the loss", 0.01),
+        ..wifi(lab, 1.0)
+    };
+    let cellular = link(
+        lab,
+        scaled("4G's rate", 12.0),
+        scaled("4G's round trip", 60.0),
+    );
+    [wifi(lab, 1.0), lossy, cellular, wifi(lab, 2.0)]
+}
+
+fn beside_wifi(lab: &Lab, second: &PathSpec) -> Vec<PathSpec> {
+    vec![wifi(lab, 1.0), second.clone()]
 }
 
 fn compare(lab: &Lab, seconds: &[PathSpec], workload: &Workload) -> Result<Vec<[Runs; 2]>> {
     lab.grid(seconds, [MinRtt, QAware], RUNS, |second, kind, _| {
-        lab.setup(beside_wifi(second), workload.clone(), kind)
+        lab.setup(beside_wifi(lab, second), workload.clone(), kind)
     })
 }
 
@@ -68,9 +91,9 @@ fn small_upload(lab: &mut Lab) -> Result<()> {
     let upload = Objects {
         upload: true,
         request: false,
-        ..once(2_000_000)
+        ..once(lab.assumed.scaled("the file's size", 2e6) as u64)
     };
-    let seconds = &second_paths()[..3];
+    let seconds = &second_paths(lab)[..3];
     let grid = compare(lab, seconds, &Workload::Objects(upload.clone()))?;
     for (((claim, published, share), [minrtt, qaware]), second) in
         claims.into_iter().zip(grid).zip(seconds)
@@ -92,19 +115,19 @@ fn small_upload(lab: &mut Lab) -> Result<()> {
         );
         lab.explain(|lab| {
             let lab = lab.varied(|all| {
-                all.send_buffer = all.send_buffer.map(|bytes| 2 * bytes);
-                all.receive_buffer = all.receive_buffer.map(|bytes| 2 * bytes);
+                all.send_buffer = all.send_buffer.map(|bytes| bytes / 2);
+                all.receive_buffer = all.receive_buffer.map(|bytes| bytes / 2);
             });
             let workload = Workload::Objects(upload.clone());
-            let freed = compare(&lab, std::slice::from_ref(second), &workload)?.remove(0);
-            let times = freed.each_ref().map(|runs| runs.value(mean_ms) / 1e3);
+            let tight = compare(&lab, std::slice::from_ref(second), &workload)?.remove(0);
+            let times = tight.each_ref().map(|runs| runs.value(mean_ms) / 1e3);
             Ok(Cause {
-                suspected: "the socket buffers keep QAware from the time that the claim needs",
+                suspected: "minSRTT needs smaller buffers to block as much as it did in the paper",
                 finding: format!(
-                    "with twice the buffers, minSRTT / QAware take {} s",
+                    "with half the buffers, minSRTT / QAware take {} s",
                     list(times, 3)
                 ),
-                confirmed: freed[1].saving(&minrtt, mean_ms).value >= share / 2.0,
+                confirmed: tight[1].saving(&tight[0], mean_ms).value >= share / 2.0,
             })
         })?;
     }
@@ -118,13 +141,13 @@ fn bulk_upload(lab: &mut Lab) -> Result<()> {
         published: "QAware has the higher total goodput",
         rule: "QAware's gain is at least 1% in all four",
         assumed: "An application that always has data, for 60 s.",
-        shortened: "20 s in place of 60 s",
+        shortened: "10 s in place of 60 s",
     };
     let bulk = Bulk {
-        duration: Duration::from_secs(lab.length(20, 60)),
+        duration: Duration::from_secs(lab.length(10, 60)),
         upload: true,
     };
-    let seconds = second_paths();
+    let seconds = second_paths(lab);
     let grid = compare(lab, &seconds, &Workload::Bulk(bulk))?;
     let gains: Vec<_> = (grid.iter())
         .map(|[minrtt, qaware]| qaware.gain(minrtt, goodput))
@@ -138,9 +161,10 @@ fn bulk_upload(lab: &mut Lab) -> Result<()> {
         .filter(|&case| at_least(gains[case]) < 1.0)
         .collect();
     lab.judge(claim, measured, missed.is_empty());
-    lab.explain(|_| {
+    lab.explain(|lab| {
         let used = missed.iter().map(|&case| {
-            let capacity = Scenario::new("links", beside_wifi(&seconds[case])).capacity_mbit(true);
+            let capacity =
+                Scenario::new("links", beside_wifi(lab, &seconds[case])).capacity_mbit(true);
             100.0 * grid[case][0].value(goodput) / capacity
         });
         Ok(Cause {

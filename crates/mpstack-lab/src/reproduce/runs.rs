@@ -49,6 +49,25 @@ impl Runs {
     pub fn gain(&self, baseline: &Self, metric: impl Metric) -> Estimate {
         self.above(baseline, baseline.value(metric), metric)
     }
+
+    /// Like [`gain`](Self::gain), but the geometric mean of the ratios run by run, which a few
+    /// outliers cannot carry. The margin reaches to the lower end of its interval.
+    pub fn typical_gain(&self, baseline: &Self, metric: impl Metric) -> Estimate {
+        let pairs = self.each(metric).into_iter().zip(baseline.each(metric));
+        let logs = of_samples(
+            &pairs
+                .map(|(ours, theirs)| (ours / theirs).ln())
+                .collect::<Vec<_>>(),
+        );
+        let percent = |log: f64| 100.0 * log.exp_m1();
+        let value = percent(logs.value);
+        Estimate {
+            value,
+            margin: logs
+                .margin
+                .map(|margin| value - percent(logs.value - margin)),
+        }
+    }
 }
 
 /// The mean of independent samples.

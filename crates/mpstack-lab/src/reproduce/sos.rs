@@ -18,31 +18,39 @@ use crate::{
     stats::Estimate,
 };
 
-pub(super) const STUDY: Study = Study {
+pub(super) static STUDY: Study = Study {
     name: "sos",
     conditions: include_str!("../../scenarios/papers/sos.toml"),
     assumed: "Reno; buffers of 16 MiB. The delays of 10 and 40 ms are both one way; WiFi runs at \
         40 Mbit/s; netem's default queue of 1,000 packets; each request follows the last answer at \
-        once. Improvement is minRTT's time over SOS's, less one.",
+        once. Improvement is minRTT's time over SOS's, less one, as the geometric mean of the \
+        runs. SOS has the paper's split and our estimates of delay.",
+    assume: |assumed, all| {
+        let scale = |bytes| assumed.scaled("socket buffers", bytes as f64) as usize;
+        all.send_buffer = all.send_buffer.map(scale);
+        all.receive_buffer = all.receive_buffer.map(scale);
+    },
+    subject: Sos,
+    refinements: Some("our copies"),
     experiments: &[objects],
 };
 
 const DEVIATIONS: [f64; 5] = [0.0, 10.0, 50.0, 100.0, 200.0];
 
 /// One connection can settle on a path for good, so a single seed says little.
-const RUNS: u32 = 4;
+const RUNS: u32 = 16;
 
 /// For each size: the packets in an object, the objects in a short run, and those in a full run of
 /// about five minutes.
 const SIZES: [(u64, u32, u32); 4] = [
-    (1, 1000, 5000),
-    (100, 200, 3000),
-    (1000, 80, 600),
-    (3000, 80, 400),
+    (1, 300, 5000),
+    (100, 60, 3000),
+    (1000, 12, 600),
+    (3000, 8, 400),
 ];
 
 fn improvements(grid: &[[Runs; 2]], metric: impl Metric) -> Vec<Estimate> {
-    let improvement = |[minrtt, sos]: &[Runs; 2]| minrtt.gain(sos, metric);
+    let improvement = |[minrtt, sos]: &[Runs; 2]| minrtt.typical_gain(sos, metric);
     grid.iter().map(improvement).collect()
 }
 
@@ -64,7 +72,7 @@ fn objects(lab: &mut Lab) -> Result<()> {
         claim,
         published,
         rule,
-        shortened: "80 to 1,000 objects of each size per run in place of five minutes",
+        shortened: "8 to 300 objects of each size per run in place of five minutes",
         ..Claim::default()
     };
     let consistent = claim(
@@ -94,17 +102,22 @@ fn objects(lab: &mut Lab) -> Result<()> {
         .flat_map(|&size| DEVIATIONS.map(|jitter| (size, jitter)))
         .collect();
     let setup = |lab: &Lab, &((packets, short, full), jitter_ms): &(_, f64), kind| {
+        let queue = lab.assumed.scaled("queues", 1000.0) as u32;
+        let legs = lab
+            .assumed
+            .one_of("the delays", 2.0, &[("taken as round trips", 1.0)]);
+        let gap_ms = lab.assumed.one_of("think time", 0, &[("of 100 ms", 100)]);
         let wifi = PathSpec {
             jitter_ms,
-            ..path(40.0, 20.0, 1000)
+            ..path(lab.assumed.scaled("WiFi's rate", 40.0), legs * 10.0, queue)
         };
         let objects = Objects {
             count: lab.length(short, full),
-            gap: Duration::ZERO,
+            gap: Duration::from_millis(gap_ms),
             ..Objects::new(packets * SEGMENT)
         };
         lab.setup(
-            vec![wifi, path(40.0, 80.0, 1000)],
+            vec![wifi, path(40.0, legs * 40.0, queue)],
             Workload::Objects(objects),
             kind,
         )
@@ -142,7 +155,7 @@ fn objects(lab: &mut Lab) -> Result<()> {
         large.iter().all(|&cells| 4 * cells >= cases.len()),
     );
     lab.explain(|lab| {
-        let autos = lab.grid(&cases, [Auto], RUNS / 2, |case, kind, _| {
+        let autos = lab.grid(&cases, [Auto], RUNS / 4, |case, kind, _| {
             setup(lab, case, kind)
         })?;
         let is_large = |([minrtt, _], [auto]): &(&[Runs; 2], &[Runs; 1])| {

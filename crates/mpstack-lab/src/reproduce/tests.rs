@@ -2,24 +2,83 @@
 
 use super::*;
 
-fn verdicts(study: &Study, experiments: &[Experiment]) -> Vec<Verdict> {
-    let mut lab = Lab::new(study, study.conditions().unwrap(), false);
-    experiments
-        .iter()
-        .for_each(|experiment| experiment(&mut lab).unwrap());
-    lab.verdicts
+fn judged(study: &'static Study, experiment: Experiment, others: &[Algorithm]) -> Vec<Judgement> {
+    let lab = Lab::new(study, study.conditions().unwrap(), false);
+    Trial::run(lab, experiment, others).unwrap().judgements
 }
 
 #[test]
-fn the_worked_examples_hold_on_the_real_core() {
-    let mut all = verdicts(
-        &blest_sttf::STUDY,
-        &[blest_sttf::fifteen_segments, blest_sttf::bursts],
+fn the_worked_examples_need_the_later_linux_versions() {
+    for (study, experiment) in [
+        (
+            &blest_sttf::STUDY,
+            blest_sttf::fifteen_segments as Experiment,
+        ),
+        (&ecf::STUDY, ecf::eleven_packets),
+    ] {
+        let judged = judged(study, experiment, &[Algorithm::Refined]).remove(0);
+        assert!(
+            judged.verdict == Verdict::Misses && judged.beside[0].holds,
+            "{judged}"
+        );
+    }
+}
+
+#[test]
+fn sttf_leads_on_bursts_and_a_substitute_is_judged_by_the_same_rule() {
+    let substitute = Entrant::new("mine").scheduler(SchedulerKind::MinRtt);
+    let others = [Algorithm::Substitute(substitute)];
+    let judged = judged(&blest_sttf::STUDY, blest_sttf::bursts, &others).remove(0);
+    assert!(judged.holds && judged.varied.len() >= 8, "{judged}");
+    let beside = &judged.beside[0];
+    assert!(beside.with == "mine for sttf" && !beside.holds, "{judged}");
+}
+
+#[test]
+fn a_claim_is_fragile_if_one_assumption_flips_it() {
+    let experiment: Experiment = |lab| {
+        let value =
+            lab.assumed.scaled("a", 10.0) + lab.assumed.one_of("b", 0.0, &[("at 20", 20.0)]);
+        for limit in [31.0, 21.0, 11.0, 6.0] {
+            lab.judge(claim::Claim::default(), value.to_string(), value < limit);
+        }
+        Ok(())
+    };
+    let claims = judged(&sos::STUDY, experiment, &[]);
+    let json = serde_json::to_value(Report { claims: &claims }).unwrap();
+    let expected = [("holds", 3), ("fragile", 3), ("fragile", 2), ("misses", 0)];
+    for (index, (verdict, tried)) in expected.into_iter().enumerate() {
+        let row = &json["claims"][index];
+        assert!(
+            row["verdict"] == verdict && row["holds"] == (index == 0),
+            "{row}"
+        );
+        assert!(
+            row["measured"] == "10" && claims[index].varied.len() == tried,
+            "{row}"
+        );
+    }
+    assert!(
+        claims[2]
+            .to_string()
+            .contains("with a doubled, it misses: 20")
     );
-    all.extend(verdicts(&ecf::STUDY, &[ecf::eleven_packets]));
-    assert_eq!(all.len(), 3);
-    all.iter()
-        .for_each(|verdict| assert!(verdict.holds, "{verdict}"));
+}
+
+#[test]
+fn an_outlier_does_not_carry_a_typical_gain() {
+    let runs = |times: &[f64]| {
+        let outcome = |&time| crate::sim::Outcome {
+            times_ms: vec![time],
+            ..Default::default()
+        };
+        runs::Runs(times.iter().map(outcome).collect())
+    };
+    let gain = runs(&[1.0, 1.0, 1.0, 16.0]).typical_gain(&runs(&[1.0; 4]), runs::mean_ms);
+    assert!(
+        (gain.value - 100.0).abs() < 1e-6 && runs::at_least(gain) < 0.0,
+        "{gain:?}"
+    );
 }
 
 #[test]
@@ -33,7 +92,7 @@ fn a_claim_shows_its_reason_only_if_it_fails_and_its_cuts_only_if_shortened() {
         let mut lab = Lab::new(&sos::STUDY, sos::STUDY.conditions().unwrap(), full);
         lab.judge(claim, "m".into(), holds);
         let json = serde_json::to_value(Report {
-            claims: &lab.verdicts,
+            claims: &lab.judgements,
         })
         .unwrap();
         let row = &json["claims"][0];
@@ -45,10 +104,7 @@ fn a_claim_shows_its_reason_only_if_it_fails_and_its_cuts_only_if_shortened() {
             (row["shortened"].is_null(), row["reason"].is_null()),
             (full, holds)
         );
-        assert_eq!(
-            lab.verdicts[0].to_string().contains("DOES NOT HOLD"),
-            !holds
-        );
+        assert_eq!(lab.judgements[0].to_string().contains("MISSES"), !holds);
     }
 }
 
@@ -65,7 +121,7 @@ fn a_miss_is_unexplained_unless_its_experiment_confirms_a_cause() {
             };
             lab.explain(|_| Ok(cause)).unwrap();
         }
-        lab.verdicts.remove(0).reason
+        lab.judgements.remove(0).reason
     };
     assert_eq!(reason(true, Some(true)), None);
     assert_eq!(reason(false, None).unwrap(), "Unexplained.");

@@ -13,7 +13,7 @@ use mpstack_core::CongestionControl;
 use mpstack_sched::{Auto, SchedulerFactory, SchedulerKind};
 
 pub use cases::{Case, Group, Recipe};
-pub use score::{Ranking, Score, Times, Variant, WorstCase, rank};
+pub use score::{Ranking, Ratio, Score, Times, Variant, WorstCase, rank};
 
 use crate::sim::{Entrant, parse_schedulers};
 

@@ -11,7 +11,7 @@ use crate::{
     parallel::run_all,
     scenario::Scenario,
     sim::{Entrant, Outcome, Setup},
-    stats::{self, geometric_mean, rounded},
+    stats::{self, Estimate, geometric_mean, rounded},
     table::{Table, printable},
 };
 
@@ -51,12 +51,44 @@ pub struct Score {
     /// Geometric means over the cases.
     #[serde(flatten)]
     pub times: Times,
+    /// Its mean over the best single path's, case by case.
+    pub mean_ratio: Ratio,
+    /// The same for the 95th percentile.
+    pub p95_ratio: Ratio,
     /// The share of cases in which its mean was at most 10% above the best single path's.
     pub within_10_percent: f64,
     /// Duplicated bytes over object bytes, as a mean over the cases.
     pub duplicate_share: f64,
     /// The cases in which it did worst against the best single path.
     pub worst: Vec<WorstCase>,
+}
+
+/// The geometric mean of a ratio over the cases.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Ratio {
+    /// That mean.
+    pub value: f64,
+    /// Its 95% confidence interval. One case gives none.
+    pub interval: Option<[f64; 2]>,
+}
+
+impl Ratio {
+    fn of(ratios: impl Iterator<Item = f64>) -> Self {
+        let logs: Vec<_> = ratios.map(f64::ln).collect();
+        let Estimate { value, margin } =
+            Estimate::over_runs(&logs.chunks(1).collect::<Vec<_>>(), stats::mean);
+        Self {
+            value: rounded(value.exp()),
+            interval: margin.map(|by| [value - by, value + by].map(|log| rounded(log.exp()))),
+        }
+    }
+}
+
+impl fmt::Display for Ratio {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:.2}", self.value)?;
+        (self.interval).map_or(Ok(()), |[low, high]| write!(f, " ({low:.2}-{high:.2})"))
+    }
 }
 
 /// One scheduler on one case.
@@ -111,9 +143,15 @@ pub(super) fn rank_entrants(
         let (times, duplicates): (Vec<_>, Vec<_>) =
             results.iter().map(|result| result.entrants[index]).unzip();
         all.truncate(worst);
+        let ratio = |time: fn(&Times) -> f64| {
+            let pairs = times.iter().zip(&results);
+            Ratio::of(pairs.map(|(ours, result)| time(ours) / time(&result.best_single_path)))
+        };
         Score {
             scheduler: name.clone(),
             times: Times::combined(&times),
+            mean_ratio: ratio(|times| times.mean_ms),
+            p95_ratio: ratio(|times| times.p95_ms),
             within_10_percent: rounded(kept_up as f64 / cases.len() as f64),
             duplicate_share: rounded(stats::mean(&duplicates)),
             worst: all,
@@ -188,24 +226,36 @@ impl fmt::Display for Ranking {
             "scheduler",
             "mean ms",
             "p95 ms",
+            "mean over best path's",
+            "p95 over best path's",
             "within 10% of best path",
             "duplicates",
         ];
         let mut table = Table::new(1, &headings);
-        let mut row = |name: &str, times: Times, within: f64, duplicates: f64| {
-            table.row([
-                name.to_owned(),
-                format!("{:.1}", times.mean_ms),
-                format!("{:.1}", times.p95_ms),
-                format!("{:.1}%", within * 100.0),
-                format!("{:.1}%", duplicates * 100.0),
-            ]);
-        };
-        row("best path alone", self.best_single_path, 1.0, 0.0);
+        let mut row =
+            |name: &str, times: Times, [mean, p95]: [String; 2], within: f64, duplicates: f64| {
+                table.row([
+                    name.to_owned(),
+                    format!("{:.1}", times.mean_ms),
+                    format!("{:.1}", times.p95_ms),
+                    mean,
+                    p95,
+                    format!("{:.1}%", within * 100.0),
+                    format!("{:.1}%", duplicates * 100.0),
+                ]);
+            };
+        row(
+            "best path alone",
+            self.best_single_path,
+            Default::default(),
+            1.0,
+            0.0,
+        );
         for score in &self.results {
             row(
                 &score.scheduler,
                 score.times,
+                [score.mean_ratio, score.p95_ratio].map(|ratio| ratio.to_string()),
                 score.within_10_percent,
                 score.duplicate_share,
             );

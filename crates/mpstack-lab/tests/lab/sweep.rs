@@ -31,6 +31,13 @@ fn a_worst_case_gives_the_same_figures_as_a_scenario_file() {
     for (group, cases) in [(0, 4), (1, 2)] {
         let group = &sweep["groups"][group];
         assert_eq!(group["cases"], cases);
+        let figure = |value: &serde_json::Value| value.as_f64().unwrap();
+        let (score, best) = (&group["results"][0], &group["best_single_path"]);
+        let ratio = figure(&score["mean_ms"]) / figure(&best["mean_ms"]);
+        assert_near(&score["mean_ratio"]["value"], ratio, 0.002);
+        let [low, high] = [0, 1].map(|end| figure(&score["mean_ratio"]["interval"][end]));
+        assert!(low < ratio && ratio < high, "{score}");
+
         let worst = &group["results"][0]["worst"][0];
         let name = worst["case"].as_str().unwrap();
         folder.write(
