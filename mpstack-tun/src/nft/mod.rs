@@ -6,41 +6,35 @@ use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
-use serde::Deserialize;
 use serde_json::Value;
 
 use crate::error::Context;
 pub(crate) use table::{Installed, LAST_PRIORITY, Table, indices, remove, set};
 
 /// One entry of a listing. At most one field is set, and none for the kinds that we do not read.
-#[derive(Deserialize)]
+#[derive(Default)]
 pub(crate) struct Object {
     pub table: Option<ListedTable>,
     pub chain: Option<Chain>,
     pub rule: Option<Rule>,
 }
 
-#[derive(Deserialize)]
 pub(crate) struct ListedTable {
     pub family: String,
     pub name: String,
-    #[serde(default)]
     pub flags: Value,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug)]
 pub(crate) struct Chain {
     pub family: String,
     pub table: String,
     pub name: String,
     /// Empty, like the policy, unless it is a base chain.
-    #[serde(default)]
     pub hook: String,
-    #[serde(default)]
     pub policy: String,
 }
 
-#[derive(Deserialize)]
 pub(crate) struct Rule {
     pub family: String,
     pub table: String,
@@ -66,12 +60,47 @@ pub(crate) fn ruleset() -> io::Result<String> {
 }
 
 pub(crate) fn parse(json: &str) -> io::Result<Vec<Object>> {
-    #[derive(Deserialize)]
-    struct Listing {
-        nftables: Vec<Object>,
+    let objects = serde_json::from_str::<Value>(json)
+        .map_err(io::Error::from)
+        .and_then(|listing| {
+            let entries = listing["nftables"].as_array();
+            let objects = entries.and_then(|entries| entries.iter().map(Object::read).collect());
+            objects
+                .ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, "an entry lacks a field"))
+        });
+    objects.doing("read nft's listing")
+}
+
+impl Object {
+    /// By hand, because serde's derive would add its build time to every program that uses the crate.
+    fn read(entry: &Value) -> Option<Self> {
+        let text = |fields: &Value, key: &str| fields[key].as_str().map(str::to_owned);
+        let mut object = Self::default();
+        if let Some(table) = entry.get("table") {
+            object.table = Some(ListedTable {
+                family: text(table, "family")?,
+                name: text(table, "name")?,
+                flags: table["flags"].clone(),
+            });
+        } else if let Some(chain) = entry.get("chain") {
+            object.chain = Some(Chain {
+                family: text(chain, "family")?,
+                table: text(chain, "table")?,
+                name: text(chain, "name")?,
+                hook: text(chain, "hook").unwrap_or_default(),
+                policy: text(chain, "policy").unwrap_or_default(),
+            });
+        } else if let Some(rule) = entry.get("rule") {
+            object.rule = Some(Rule {
+                family: text(rule, "family")?,
+                table: text(rule, "table")?,
+                chain: text(rule, "chain")?,
+                handle: rule["handle"].as_u64()?,
+                expr: rule["expr"].as_array()?.clone(),
+            });
+        }
+        Some(object)
     }
-    let listing = serde_json::from_str::<Listing>(json).map_err(io::Error::from);
-    Ok(listing.doing("read nft's listing")?.nftables)
 }
 
 fn run(arguments: &[&str], input: &str) -> io::Result<String> {
