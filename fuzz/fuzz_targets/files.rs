@@ -1,5 +1,5 @@
 //! What users write: the daemon's config and key files, `--path`, scenarios and traces. And what the
-//! host answers: netlink replies and `nft` listings.
+//! host keeps or answers: the history, DHCP leases, netlink replies and `nft` listings.
 
 #![no_main]
 
@@ -14,6 +14,8 @@ fuzz_target!(|input: &[u8]| {
     _ = parsers::config(input);
     _ = Key::parse(input);
     _ = parsers::Invitation::parse(input);
+    _ = parsers::history(input);
+    parsers::leases(input);
     mpstack_tun::parsers::netlink(input);
     let Ok(text) = str::from_utf8(input) else {
         return;

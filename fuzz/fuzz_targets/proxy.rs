@@ -1,5 +1,5 @@
 //! What the daemon reads from clients and from the other end of the tunnel: SOCKS5, proxied URLs,
-//! destinations, tunnel messages, datagrams, the handshake and encrypted records.
+//! TLS and QUIC hellos, destinations, tunnel messages, datagrams, the handshake and encrypted records.
 
 #![no_main]
 
@@ -10,6 +10,7 @@ use mpstackd::parsers::{
     destination,
     handshake::{self, Cipher, Initiator},
     message::{Command, Visitor, decode_answer},
+    hello, quic,
     records::MAX_SEALED,
     socks, split_frame,
 };
@@ -40,6 +41,10 @@ fn url(input: &[u8]) {
 fn messages(input: &[u8]) {
     assert!(socks::greeting(input).is_none_or(|(_, length)| length <= input.len()));
     decode_answer(input);
+    hello::read(input);
+    quic::Initial::read(input);
+    // Anybody can seal a first packet, but a fuzzer cannot.
+    quic::Hello::default().add(&quic::Initial::of_frames(&[], input));
     if let Some(gauges) = Gauges::decode(input) {
         assert_eq!(Gauges::decode(&gauges.encode()), Some(gauges));
     }

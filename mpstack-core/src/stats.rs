@@ -59,6 +59,8 @@ pub struct SubflowStats {
     pub capacity: Option<u64>,
     /// The share of segments from this end that its path has lately lost, from 0 to 1.
     pub loss: f64,
+    /// The same without the guess that it starts from, once a hundred segments have been sent.
+    pub measured_loss: Option<f64>,
     /// Whether its link is known to be metered.
     pub metered: bool,
     /// What its link is known to be kept for.

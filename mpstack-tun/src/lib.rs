@@ -59,10 +59,10 @@ pub use self::{
     gate::Gate,
     host::Host,
     intercept::{
-        Classifier, Handover, Intake, InterceptRules, Standing, Tracker, Verdict, exempt,
+        Classifier, Handover, Intake, InterceptRules, Standing, Tracker, Verdict, Witness, exempt,
         lift_blocks,
     },
-    netlink::{Monitor, QueueProbe},
+    netlink::{Monitor, QueueProbe, neighbours},
     readable::Readable,
     sys::{Timer, unacknowledged_bytes, unlock_buffer_sizes},
     uplinks::UplinkRoute,

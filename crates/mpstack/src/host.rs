@@ -16,7 +16,7 @@ use std::net::IpAddr;
 pub use mpstack_tun::{Finding, Severity, unacknowledged_bytes, unlock_buffer_sizes};
 use mpstack_tun::{PathSpec, Snapshot, diagnose_tun, diagnose_udp, diagnose_uplinks};
 #[doc(hidden)]
-pub use mpstack_tun::{UplinkRoute, diagnose_lans, exempt, lift_blocks};
+pub use mpstack_tun::{UplinkRoute, diagnose_lans, exempt, lift_blocks, neighbours};
 
 pub use mpstack_tun::Interface;
 

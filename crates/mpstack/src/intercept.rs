@@ -95,6 +95,18 @@ impl Interceptor {
         self.standing.classifier().is_local(ip)
     }
 
+    /// That of the LAN's host which has lately begun a flow from `ip`, unless a router lies between.
+    pub fn hardware_address(&self, ip: IpAddr) -> Option<[u8; 6]> {
+        let seen = self.standing.witness.hardware_address(ip);
+        seen.filter(|_| self.standing.classifier().is_on_link(ip))
+    }
+
+    /// Has `observer` called with each DNS answer that the rules [show](InterceptRules::show_answers),
+    /// and its destination. It must not wait. Only the first observer counts.
+    pub fn observe_answers(&self, observer: impl Fn(IpAddr, &[u8]) + Send + Sync + 'static) {
+        self.standing.witness.observe_answers(observer);
+    }
+
     /// A rule of the host's firewall that stops a LAN's flows once they are taken. That LAN keeps
     /// the ordinary route meanwhile, unless the rules [fail closed](InterceptRules::fail_closed).
     pub fn obstacle(&self) -> Option<Finding> {

@@ -24,6 +24,10 @@ use crate::{
         Settings,
     },
     daemon, doctor,
+    history::{
+        self,
+        scenario::{self, Moment},
+    },
     log::printable,
     setup::{DEFAULT_CONFIG, Invite, Join},
     tunnel::key::Key,
@@ -75,6 +79,25 @@ enum Command {
         /// Print JSON instead of a table
         #[arg(long)]
         json: bool,
+        /// Write a stretch of a client's history there, as a scenario for `mpstack-lab sim`
+        #[arg(long, value_name = "FOLDER", conflicts_with = "json")]
+        scenario: Option<PathBuf>,
+        /// Its start: 2h (ago), 2026-05-04T20:15:00+02:00 or seconds since 1970 [default: 10m before its end]
+        #[arg(
+            long,
+            value_name = "TIME",
+            requires = "scenario",
+            allow_hyphen_values = true
+        )]
+        from: Option<Moment>,
+        /// Its end [default: now]
+        #[arg(
+            long,
+            value_name = "TIME",
+            requires = "scenario",
+            allow_hyphen_values = true
+        )]
+        to: Option<Moment>,
     },
     /// Have a running daemon read its config and key files again, and say what came of it
     Reload {
@@ -176,6 +199,27 @@ impl Which {
             _ => None,
         };
         status.context("the daemon gave no status")
+    }
+
+    fn write_scenario(
+        &self,
+        folder: &Path,
+        from: Option<Moment>,
+        to: Option<Moment>,
+    ) -> Result<()> {
+        let to = to.map_or(history::now() as i64, |it| it.0);
+        let from = from.map_or(to - scenario::DEFAULT_SECONDS, |it| it.0);
+        ensure!(from < to, "--from is not before --to");
+        let Some(Reply::History(links)) = self
+            .find()?
+            .ask(&Request::History { from, to })?
+            .next()
+            .transpose()?
+        else {
+            bail!("the daemon gave no history");
+        };
+        scenario::write(folder, links, from, to)?;
+        print(&format!("{}\n", folder.join("scenario.toml").display()))
     }
 
     fn admin_in_config(&self) -> Option<LocalAddress> {
@@ -280,7 +324,14 @@ impl Command {
             Self::Run { config } => daemon::run(config::load(&config)?, Some(config)),
             Self::Check { config } => check(&config),
             Self::Keygen { file } => Key::random()?.save(&file),
-            Self::Status { which, json } => print(&which.status(json)?),
+            Self::Status {
+                which,
+                scenario: Some(folder),
+                from,
+                to,
+                ..
+            } => which.write_scenario(&folder, from, to),
+            Self::Status { which, json, .. } => print(&which.status(json)?),
             Self::Reload { which } => which.reload(),
             Self::Speedtest {
                 which,

@@ -4,13 +4,16 @@
 //! parsers, and nothing in it is a stable interface.
 
 mod admin;
+mod bypass;
 mod cipher;
 mod cli;
 mod config;
 mod daemon;
 mod datagrams;
+mod devices;
 mod doctor;
 mod fair;
+mod history;
 mod ingress;
 mod log;
 mod net;
@@ -31,9 +34,12 @@ pub use cli::main;
 #[doc(hidden)]
 pub mod parsers {
     pub use crate::{
+        bypass::{hello, quic},
         config::parse as config,
         datagrams::{message as datagram, split_frame},
+        devices::parse_leases as leases,
         fair::Device,
+        history::parse as history,
         ingress::{
             http_proxy::{address_to_origin, destination},
             socks::wire as socks,

@@ -259,6 +259,7 @@ impl Subflow {
             metered: sender.share.is_metered(),
             reserve: sender.share.reserve(),
             loss: path.loss.share(),
+            measured_loss: path.loss.measured(),
             client_address_id: if is_client {
                 self.local_id
             } else {

@@ -144,6 +144,11 @@ impl Classifier {
         self.is_own(ip) || self.behind.contains(ip)
     }
 
+    /// Whether `ip` is in the subnet of an interface, so that no router lies between.
+    pub fn is_on_link(&self, ip: IpAddr) -> bool {
+        self.attached.contains(ip)
+    }
+
     /// The largest packet that every LAN carries.
     pub fn mtu(&self) -> usize {
         self.mtu as usize

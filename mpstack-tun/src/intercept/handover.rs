@@ -10,6 +10,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use super::Standing;
 use super::marks::label;
 use crate::netlink::{Conntrack, Logged, NewEntry, PacketLog};
 use crate::{AddressPlan, Ends, Protocol, flow};
@@ -21,6 +22,9 @@ pub(super) mod prefix {
     /// Its flow began on the ordinary route, and has an entry.
     pub const TRACKED: &str = "tracked";
     pub const NEW: &str = "new";
+    /// These two go their way, and are only for the [`Witness`](super::super::Witness).
+    pub const SENDER: &str = "sender";
+    pub const ANSWER: &str = "answer";
 }
 
 /// Between one and two times this many of the latest flows are remembered.
@@ -35,6 +39,7 @@ const MAX_TRANSLATED: usize = 256;
 pub struct Handover {
     log: PacketLog,
     tracker: Tracker,
+    standing: Arc<Standing>,
     /// Packets that wait to learn where they were first addressed.
     translated: HashMap<(Protocol, SocketAddr), Vec<u8>>,
 }
@@ -61,10 +66,11 @@ struct Note {
 }
 
 impl Handover {
-    pub(super) fn new(log: PacketLog, tracker: Tracker) -> Self {
+    pub(super) fn new(log: PacketLog, tracker: Tracker, standing: Arc<Standing>) -> Self {
         Self {
             log,
             tracker,
+            standing,
             translated: HashMap::new(),
         }
     }
@@ -73,6 +79,15 @@ impl Handover {
     /// fragments and checked its checksum, which is to be trusted.
     pub fn receive(&mut self, mut deliver: impl FnMut(&[u8])) -> io::Result<()> {
         self.log.receive(|logged: Logged<'_>| {
+            let witness = &self.standing.witness;
+            match (logged.prefix, logged.hardware_address) {
+                (prefix::SENDER, Some(sender)) => {
+                    return witness.note_sender(logged.packet, sender);
+                }
+                (prefix::SENDER, None) => return,
+                (prefix::ANSWER, _) => return witness.note_answer(logged.packet).unwrap_or(()),
+                _ => {}
+            }
             let Some(addressed) = flow::ends(logged.packet) else {
                 return;
             };

@@ -9,6 +9,7 @@ mod marks;
 mod routes;
 mod rules;
 mod script;
+mod witness;
 
 use std::collections::BTreeSet;
 use std::io;
@@ -28,6 +29,7 @@ use crate::host::{DEVICE_QUEUE_LENGTH, Part, Routing, enable_forwarding, enable_
 use crate::netlink::{Conntrack, Link, Netlink, PacketLog};
 use crate::{AddressPlan, Finding, Queue, Snapshot, nft, procfs};
 use script::Script;
+pub use witness::Witness;
 
 /// What an interceptor reads and writes.
 #[derive(Debug)]
@@ -45,6 +47,8 @@ pub struct Intake {
 /// What an interceptor and its host tell each other without waiting.
 #[derive(Debug, Default)]
 pub struct Standing {
+    /// What the firewall has seen.
+    pub witness: Witness,
     classifier: Mutex<Arc<Classifier>>,
     outlasts_stack: AtomicBool,
 }
@@ -124,7 +128,7 @@ impl Interception {
         };
         let intake = Intake {
             device,
-            handovers: logs.map(|log| Handover::new(log, tracker.clone())),
+            handovers: logs.map(|log| Handover::new(log, tracker.clone(), standing.clone())),
             tracker,
             standing,
         };

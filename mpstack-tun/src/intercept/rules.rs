@@ -38,6 +38,7 @@ pub struct InterceptRules {
     pub(super) takes_datagrams: bool,
     pub(super) spares_own_lookups: bool,
     pub(super) fails_closed: bool,
+    pub(super) shows_answers: bool,
     /// Each with whether it is known to work.
     uplinks: Vec<(String, bool)>,
     pub(super) visited_ports: Vec<u16>,
@@ -60,6 +61,7 @@ impl Default for InterceptRules {
             takes_datagrams: true,
             spares_own_lookups: false,
             fails_closed: false,
+            shows_answers: false,
             uplinks: Vec::new(),
             visited_ports: Vec::new(),
         }
@@ -120,6 +122,12 @@ impl InterceptRules {
     /// the block is lifted. By default it then keeps the ordinary route.
     pub fn fail_closed(mut self, fails_closed: bool) -> Self {
         self.fails_closed = fails_closed;
+        self
+    }
+
+    /// Shows the interceptor the DNS answers over UDP that reach the LANs or this host.
+    pub fn show_answers(mut self, shows: bool) -> Self {
+        self.shows_answers = shows;
         self
     }
 

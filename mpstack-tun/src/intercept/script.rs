@@ -79,6 +79,7 @@ impl Script<'_> {
         self.add_verdicts(&mut table, Origin::Lan);
         self.add_verdicts(&mut table, Origin::ThisHost);
         table.chain("hand_over", self.hand_over());
+        self.add_witness(&mut table);
         table
     }
 
@@ -252,6 +253,31 @@ impl Script<'_> {
         }
         rules.push(statement(Verdict::Take));
         rules
+    }
+
+    /// A flow's sender is logged to its own group and before it, so it is known by the time that the flow
+    /// is handed over. After routing the hardware address is gone, if the uplink is no Ethernet.
+    fn add_witness(&self, table: &mut Table) {
+        let [tcp, datagrams] = self.log_groups;
+        let lans = indices(self.lans.iter().copied());
+        let log = |prefix: &str, group| format!("log prefix \"{prefix}\" group {group}");
+        let hook = |name| format!("type filter hook {name} priority {LAST_PRIORITY};");
+        let senders = lans.iter().flat_map(|lans| {
+            [("", tcp), ("!=", datagrams)].map(|(is, group)| {
+                let log = log(prefix::SENDER, group);
+                format!("iif {lans} ct state new meta pkttype host meta l4proto {is} tcp {log} snaplen 40")
+            })
+        });
+        table.hook("show_senders", hook("prerouting"), senders);
+        if self.classifier.rules.shows_answers {
+            let answer = format!(
+                "udp sport 53 ct direction reply {}",
+                log(prefix::ANSWER, datagrams)
+            );
+            let to_lans = lans.iter().map(|lans| format!("oif {lans} {answer}"));
+            table.hook("show_answers", hook("postrouting"), to_lans);
+            table.hook("show_own_answers", hook("input"), [answer]);
+        }
     }
 
     /// The log carries no conntrack entry. So a translated packet is logged once more with the

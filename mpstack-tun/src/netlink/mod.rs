@@ -1,6 +1,7 @@
 //! Reading and changing the kernel's links, addresses, routes and rules.
 
 mod monitor;
+mod neighbours;
 mod netfilter;
 mod queue_probe;
 mod routing;
@@ -17,6 +18,7 @@ use netlink_packet_route::RouteNetlinkMessage;
 use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
 
 pub use monitor::Monitor;
+pub use neighbours::neighbours;
 pub(crate) use netfilter::{Conntrack, Logged, NewEntry, PacketLog};
 pub use queue_probe::QueueProbe;
 pub(crate) use routing::{Rule, Selector, Via};
@@ -130,6 +132,7 @@ pub fn parse_as_every_reply(datagram: &[u8]) -> usize {
         [
             Link::parse(payload).is_some(),
             snapshot::parse_address(payload).is_some(),
+            neighbours::parse(payload).is_some(),
             Route::parse(payload).is_some(),
             Rule::parse(payload).is_some(),
             queue_probe::parse_backlog(payload).is_some(),

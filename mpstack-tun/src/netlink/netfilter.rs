@@ -126,6 +126,8 @@ pub(crate) struct PacketLog {
 pub(crate) struct Logged<'a> {
     pub prefix: &'a str,
     pub mark: u32,
+    /// Its sender's, if it has just arrived by Ethernet or WiFi.
+    pub hardware_address: Option<[u8; 6]>,
     pub packet: &'a [u8],
 }
 
@@ -178,6 +180,11 @@ impl<'a> Logged<'a> {
         Some(Self {
             prefix: str::from_utf8(prefix).ok()?.trim_end_matches('\0'),
             mark: mark.map_or(0, |mark| u32::from_be_bytes(*mark)),
+            hardware_address: match attribute(attributes, libc::NFULA_HWADDR as u16) {
+                // Its length, and padding.
+                Some([0, 6, _, _, address @ ..]) => address.first_chunk().copied(),
+                _ => None,
+            },
             packet: attribute(attributes, libc::NFULA_PAYLOAD as u16)?,
         })
     }

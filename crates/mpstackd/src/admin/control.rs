@@ -28,6 +28,7 @@ use super::{
 };
 use crate::{
     fair::{Owner, Quota},
+    history::scenario::Recording,
     net::retry_accept,
 };
 
@@ -43,6 +44,7 @@ const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
 pub enum Request {
     Identify,
     Status,
+    History { from: i64, to: i64 },
     Speedtest { with_metered: bool },
     Reload,
 }
@@ -52,6 +54,7 @@ pub enum Reply {
     Identity(Identity),
     /// As `/status` has it.
     Status(String),
+    History(Vec<Recording>),
     Measuring {
         what: String,
         done: u64,
@@ -121,6 +124,7 @@ impl Control {
                 listening: self.source.listening(),
             }),
             Request::Status => Reply::Status(self.source.status().to_json()),
+            Request::History { from, to } => Reply::History(self.source.recordings(from, to)),
             Request::Reload if !is_trusted => refuse("reload it"),
             Request::Reload => {
                 let (reply, outcome) = oneshot::channel();

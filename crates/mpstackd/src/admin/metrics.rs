@@ -9,7 +9,7 @@ use prometheus_client::{
 };
 
 use super::datagrams::DatagramStatus;
-use super::status::{ClientStatus, PathStatus, Status};
+use super::status::{ClientStatus, DeviceStatus, PathStatus, Status};
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -48,6 +48,7 @@ pub fn render(status: &Status) -> String {
     metrics.paths(&status.paths);
     metrics.quality(&status.paths);
     metrics.clients(&status.clients);
+    metrics.devices(&status.devices);
     let published = status.published.iter();
     let published =
         published.map(|it| (vec![("port", it.port.clone())], f64::from(it.state == "up")));
@@ -233,6 +234,36 @@ impl Metrics {
             "Payload received from it",
             each(|it| it.bytes_received),
         );
+    }
+
+    fn devices(&mut self, devices: &[DeviceStatus]) {
+        let label = |device: &DeviceStatus| {
+            vec![("device", device.name.clone()), ("id", device.id.clone())]
+        };
+        for (way, name, rate) in [(0, "sent", "up"), (1, "received", "down")] {
+            let bytes = devices.iter().flat_map(|device| {
+                device.paths.iter().map(move |path| {
+                    let labels = [label(device), vec![("path", path.name.clone())]].concat();
+                    (labels, [path.bytes_sent, path.bytes_received][way])
+                })
+            });
+            self.counters(
+                &format!("device_{name}_bytes"),
+                "Its payload in this period",
+                bytes,
+            );
+            let rates = devices.iter().map(|it| {
+                (
+                    label(it),
+                    (f64::from([it.up_mbit, it.down_mbit][way]) * 125e3).round(),
+                )
+            });
+            self.gauges(
+                &format!("device_{rate}_bytes_per_second"),
+                "Over the last second",
+                rates,
+            );
+        }
     }
 
     fn datagrams(&mut self, datagrams: &DatagramStatus, paths: &[PathStatus]) {

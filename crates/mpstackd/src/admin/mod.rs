@@ -1,11 +1,11 @@
-//! `--admin`: the status page, `/status`, `/history` and `/metrics`. All of it is read-only.
+//! `--admin`: the status page, `/status`, `/history`, `/timeline` and `/metrics`. All of it is read-only.
 
 pub mod control;
 mod datagrams;
-mod history;
 mod metrics;
 mod paths;
 mod query;
+mod recorder;
 mod source;
 pub mod speedtest;
 mod status;
@@ -109,11 +109,18 @@ fn route(request: &Request<Incoming>, source: &Source) -> Response<Full<Bytes>> 
             "application/json",
             source.status().to_json(),
         ),
-        "/history" => response(
-            StatusCode::OK,
-            "application/json",
-            source.history().to_json(),
-        ),
+        "/history" => response(StatusCode::OK, "application/json", source.last_hour()),
+        "/timeline" => {
+            let seconds = request
+                .uri()
+                .query()
+                .and_then(|it| it.strip_prefix("seconds=")?.parse().ok());
+            response(
+                StatusCode::OK,
+                "application/json",
+                source.timeline(seconds.unwrap_or(3600)),
+            )
+        }
         "/metrics" => response(
             StatusCode::OK,
             metrics::CONTENT_TYPE,

@@ -1,15 +1,26 @@
 // Everything from the daemon goes in through textContent, so a name is never markup.
 "use strict";
 
-const KEPT_S = 3600;
-const LABELS = { received: "↓", sent: "↑", rtt: "RTT" };
-const cards = new Map();
+const COLOURS = ["#2a7de1", "#e8890c", "#1ba784", "#b45fd0", "#d6527c", "#8a8f2a", "#3fb1d4", "#96694a"];
+// The devices and the outages that are listed until more are asked for.
+const FIRST_ROWS = 5;
 const span = document.querySelector("#span");
-let past = {};
-let latest;
+const expanded = new Set();
+let status;
+let timeline;
+// The browser's clock less the daemon's, in seconds, since a router's may be wrong.
+let skew = 0;
 
 function say(root, selector, text) {
-  root.querySelector(selector).textContent = text ?? "";
+  root.querySelector(selector).textContent = text || "";
+}
+
+function element(tag, text) {
+  return Object.assign(document.createElement(tag), { textContent: text });
+}
+
+function template(name) {
+  return document.querySelector(`template#${name}`).content.cloneNode(true);
 }
 
 function size(bytes) {
@@ -22,111 +33,197 @@ function duration(seconds) {
   return `${Math.round(seconds / length)} ${unit}`;
 }
 
-// By the browser's clock, since a router's may be wrong.
-function ago(seconds) {
-  const then = new Date(Date.now() - 1000 * seconds);
-  return then.toLocaleString([], { dateStyle: seconds > 43200 ? "medium" : undefined, timeStyle: "short" });
+function clock(time, withSeconds) {
+  const then = new Date(1000 * (time + skew));
+  const day = then.toDateString() === new Date().toDateString() ? {} : { month: "short", day: "numeric" };
+  return then.toLocaleString([], { ...day, hour: "numeric", minute: "2-digit", second: withSeconds ? "2-digit" : undefined });
 }
 
-function pair(down, up, unit) {
+function pair(down, up, unit = "") {
+  if ((down ?? up) === null) return "not measured";
   const figure = (value) => value?.toFixed(1) ?? "–";
-  return `↓ ${figure(down)} ↑ ${figure(up)} ${unit}`;
-}
-
-function element(tag, text) {
-  return Object.assign(document.createElement(tag), { textContent: text });
-}
-
-function facts(list, entries) {
-  const known = Object.entries(entries).filter(([, value]) => value);
-  list.replaceChildren(...known.map(([name, value]) => {
-    const fact = element("div");
-    fact.append(element("dt", name), element("dd", value));
-    return fact;
-  }));
-}
-
-function plot(figure, all, series, unit) {
-  const last = all.at(-1);
-  const samples = all.filter((sample) => sample.time >= last.time - span.value);
-  const peak = Math.max(1, ...samples.flatMap((sample) => series.map((name) => sample[name] ?? 0)));
-  const step = 10 ** Math.floor(Math.log10(peak));
-  const top = Math.ceil(peak / step) * step;
-  say(figure, ".span", span.selectedOptions[0].text);
-  say(figure, ".scale", `0 to ${top} ${unit}`);
-  for (const name of series) {
-    const points = samples.map((sample, index) => {
-      if (sample[name] === undefined) return "";
-      const pen = samples[index - 1]?.[name] === undefined ? "M" : "L";
-      return `${pen}${100 - (100 * (last.time - sample.time)) / span.value},${100 - (100 * sample[name]) / top}`;
-    });
-    figure.querySelector(`path.${name}`).setAttribute("d", points.join(""));
-    say(figure, `span.${name}`, `${LABELS[name]} ${last[name]?.toFixed(1) ?? "–"} ${unit}`);
-  }
+  return `↓ ${figure(down)} ↑ ${figure(up)} ${unit}`.trim();
 }
 
 function works(path) {
   return ["up", "backup"].includes(path.state);
 }
 
-function showPath(path, time) {
-  if (!cards.has(path.name)) {
-    const node = document.querySelector("#path").content.firstElementChild.cloneNode(true);
-    const earlier = Object.hasOwn(past, path.name) ? past[path.name] : [];
-    cards.set(path.name, { node, samples: earlier.map(([time, received, sent, rtt]) => ({ time, received, sent, rtt: rtt || undefined })) });
-    document.querySelector("#paths").append(node);
-  }
-  const card = cards.get(path.name);
-  // Samples from the future are from before the daemon restarted.
-  card.samples = card.samples.filter((sample) => sample.time < time && sample.time > time - KEPT_S);
-  card.samples.push({ time, rtt: (works(path) && path.rtt_ms) || undefined, received: path.down_mbit, sent: path.up_mbit });
+function label(name) {
+  return status.paths.find((path) => path.name === name)?.label ?? name;
+}
 
+function colour(name) {
+  const names = [...new Set([...status.paths.map((path) => path.name), ...Object.keys(timeline.links)])];
+  return COLOURS[names.indexOf(name) % COLOURS.length];
+}
+
+function samples(name) {
+  const rows = Object.hasOwn(timeline.links, name) ? timeline.links[name] : [];
+  return rows.map(([start, seconds, , [down, up], rtt]) => ({ start, end: start + seconds, down, up, rtt }));
+}
+
+// Each layer has its steps: from `start` to `end` it is at `high`, and an area reaches down to `low`.
+function chart(figure, legend, unit, layers, outages) {
+  const [to, length] = [timeline.now, Number(span.value)];
+  const peak = layers.flatMap((layer) => layer.steps).reduce((peak, step) => Math.max(peak, step.high), 1);
+  const magnitude = 10 ** Math.floor(Math.log10(peak));
+  const top = Math.ceil(peak / magnitude) * magnitude;
+  const x = (time) => Math.max(0, 100 - (100 * (to - time)) / length).toFixed(2);
+  const y = (value) => (100 - (100 * value) / top).toFixed(2);
+  const box = ({ start, end, low, high }) => `M${x(start)},${y(low)}H${x(end)}V${y(high)}H${x(start)}Z`;
+  const line = ({ start, end, high }, index, steps) => {
+    const isJoined = index > 0 && start - steps[index - 1].end <= timeline.step_s;
+    return `${isJoined ? "L" : "M"}${x(start)},${y(high)}H${x(end)}`;
+  };
+  // An outage stays visible however long the span is.
+  const marks = outages.filter(({ ended }) => (ended ?? to) > to - length)
+    .map(({ began, ended }) => ({ start: began, end: Math.max(ended ?? to, began + length / 150), low: 0, high: top }));
+  figure.replaceChildren(template("chart"));
+  figure.hidden = false;
+  const svg = figure.querySelector("svg");
+  svg.setAttribute("aria-label", legend);
+  for (const { kind, steps, color } of [{ kind: "outage", steps: marks }, ...layers]) {
+    const path = svg.appendChild(document.createElementNS(svg.namespaceURI, "path"));
+    path.setAttribute("class", kind);
+    path.setAttribute("d", steps.map(kind === "line" ? line : box).join(""));
+    path.style.color = color ?? "";
+  }
+  say(figure, ".legend", legend);
+  say(figure, ".scale", `${top} ${unit}`);
+  figure.querySelector(".times").append(...[1, 0.5, 0].map((part) => element("span", clock(to - part * length, length <= 60))));
+}
+
+function bondChart() {
+  const sums = new Map();
+  const areas = Object.keys(timeline.links).map((name) => {
+    const steps = samples(name).map(({ start, end, down, up }) => {
+      const slot = Math.floor(start / timeline.step_s);
+      const below = sums.get(slot) ?? { down: 0, high: 0 };
+      sums.set(slot, { start, end, down: below.down + down, high: below.high + up });
+      return { start, end, low: below.down, high: below.down + down };
+    });
+    return { kind: "area", steps, color: colour(name) };
+  });
+  const upload = { kind: "line", steps: [...sums.values()].sort((a, b) => a.start - b.start) };
+  chart(document.querySelector("#bond"), "Download by link; the line is upload", "Mbit/s", [...areas, upload], status.outages);
+}
+
+// Keeps each row's node, so that one which was opened stays so.
+function list(id, rows) {
+  const section = document.querySelector(`#${id}`);
+  const [holder, more] = [section.querySelector("div"), section.querySelector("button")];
+  const shown = more && !expanded.has(id) ? rows.slice(0, FIRST_ROWS) : rows;
+  const old = new Map([...holder.children].map((node) => [node.dataset.key, node]));
+  section.hidden = !rows.length;
+  if (more) Object.assign(more, { hidden: shown.length === rows.length, textContent: `Show all ${rows.length}` });
+  const nodes = shown.map((row) => {
+    const node = old.get(row.key) ?? template("row").firstElementChild;
+    node.dataset.key = row.key;
+    for (const part of ["name", "state", "figures", "last", "reason", "warning"]) say(node, `.${part}`, row[part]);
+    node.querySelector(".state").dataset.well = row.isWell;
+    node.querySelector("dl").replaceChildren(...row.facts.filter(([, value]) => value).map(([name, value]) => {
+      const fact = element("div");
+      fact.append(element("dt", name), element("dd", value));
+      return fact;
+    }));
+    row.draw?.(node);
+    return node;
+  });
+  if (nodes.length !== old.size || nodes.some((node, index) => node !== holder.children[index])) holder.replaceChildren(...nodes);
+}
+
+function pathRow(path) {
   const percent = (share) => (share === null ? null : 100 * share);
   const ms = (value, when) => (value ? [`${value.toFixed(0)} ms ${when}`] : []);
-  say(card.node, "h2", path.name);
-  say(card.node, ".state", path.state);
-  say(card.node, ".reason", path.reason && `Unused: ${path.reason}${path.fix ? `. Fix: ${path.fix}` : ""}`);
-  say(card.node, ".warning", path.warning);
-  facts(card.node.querySelector("dl"), {
-    Capacity: (path.down_capacity_mbit ?? path.up_capacity_mbit) && pair(path.down_capacity_mbit, path.up_capacity_mbit, "Mbit/s"),
-    Loss: (path.down_loss ?? path.up_loss) !== null && pair(percent(path.down_loss), percent(path.up_loss), "%"),
-    Delay: [...ms(path.idle_rtt_ms, "idle"), ...ms(path.loaded_rtt_ms, "loaded")].join(", "),
-    Carried: `↓ ${size(path.bytes_received)} ↑ ${size(path.bytes_sent)}`,
-    Cap: path.cap_bytes && `${size(path.used_bytes)} of ${size(path.cap_bytes)}`,
-    Carries: path.udp === false && "TCP only: UDP does not pass",
-    Addresses: path.addresses.join(", "),
-  });
-  card.node.querySelector(".state").dataset.state = path.state;
-  plot(card.node.querySelector(".rates"), card.samples, ["received", "sent"], "Mbit/s");
-  plot(card.node.querySelector(".delay"), card.samples, ["rtt"], "ms");
+  const uses = ["overflow", "interactive"].filter((use) => path[use]);
+  const isWrapped = works(path) && path.carrier !== status.carrier;
+  return {
+    key: path.name,
+    name: label(path.name),
+    state: path.state === "up" ? uses.join(", ") : path.state,
+    isWell: works(path),
+    figures: works(path) && pair(path.down_mbit, path.up_mbit),
+    last: works(path) && (path.rtt_ms ? `${path.rtt_ms.toFixed(0)} ms` : "– ms"),
+    reason: !works(path) && `Unused: ${path.reason}${path.fix ? `. Fix: ${path.fix}` : ""}`,
+    warning: path.warning,
+    facts: [
+      ["Capacity", pair(path.down_capacity_mbit, path.up_capacity_mbit, "Mbit/s")],
+      ["Loss", pair(percent(path.down_loss), percent(path.up_loss), "%")],
+      ["Delay", [...ms(path.idle_rtt_ms, "idle"), ...ms(path.loaded_rtt_ms, "loaded")].join(", ") || "not measured"],
+      ["Carried", `↓ ${size(path.bytes_received)} ↑ ${size(path.bytes_sent)}`],
+      ["Cap", path.cap_bytes && `${size(path.used_bytes)} of ${size(path.cap_bytes)}`],
+      ["Carries", path.udp === false ? "TCP only: UDP does not pass" : isWrapped && "all inside UDP: MPTCP does not pass"],
+      [path.name, path.addresses.join(", ")],
+    ],
+    draw(node) {
+      const swatch = Object.assign(node.querySelector(".swatch"), { hidden: false });
+      swatch.style.color = colour(path.name);
+      const steps = samples(path.name).filter(({ rtt }) => rtt !== null).map((sample) => ({ ...sample, high: sample.rtt }));
+      const outages = status.outages.filter(({ name }) => name === path.name);
+      chart(node.querySelector("figure"), "Round trip", "ms", [{ kind: "line", steps, color: colour(path.name) }], outages);
+    },
+  };
 }
 
-function clientCard(client) {
-  const node = document.querySelector("#client").content.firstElementChild.cloneNode(true);
+function deviceRow(device) {
+  return {
+    key: device.id,
+    name: device.name,
+    state: device.priority !== "normal" && device.priority,
+    isWell: true,
+    figures: device.down_mbit + device.up_mbit >= 0.05 && pair(device.down_mbit, device.up_mbit),
+    last: size(device.bytes_sent + device.bytes_received),
+    facts: [
+      ...device.paths.map((path) => [label(path.name), `↓ ${size(path.bytes_received)} ↑ ${size(path.bytes_sent)}`]),
+      [device.id, device.addresses.join(", ")],
+    ],
+  };
+}
+
+function outageRow({ name, cause, began, ended }) {
+  return {
+    key: `${began} ${name}`,
+    name: label(name),
+    state: ended === null && "still out",
+    isWell: false,
+    figures: clock(began),
+    last: duration(Math.max(0, (ended ?? Date.now() / 1000 - skew) - began)),
+    facts: [["Cause", cause]],
+  };
+}
+
+function clientRow(client) {
   const isOnline = client.online_s !== null;
-  say(node, "h2", client.name);
-  say(node, ".state", isOnline ? `online since ${ago(client.online_s)}` : "offline");
-  node.querySelector(".state").dataset.state = isOnline ? "up" : "offline";
-  facts(node.querySelector("dl"), {
-    Rate: isOnline && pair(client.down_mbit, client.up_mbit, "Mbit/s"),
-    Carried: `↓ ${size(client.bytes_sent)} ↑ ${size(client.bytes_received)}`,
-    Links: client.links.join(", "),
-    Connections: client.connections,
-    Ports: client.ports.join(", "),
-  });
-  return node;
+  return {
+    key: client.name,
+    name: client.name,
+    state: isOnline ? "online" : "offline",
+    isWell: isOnline,
+    figures: isOnline && pair(client.down_mbit, client.up_mbit),
+    last: size(client.bytes_sent + client.bytes_received),
+    facts: [
+      ["Online for", isOnline && duration(client.online_s)],
+      ["Carried", `↓ ${size(client.bytes_sent)} ↑ ${size(client.bytes_received)}`],
+      ["Links", client.links.join(", ")],
+      ["Connections", client.connections],
+      ["Ports", client.ports.join(", ")],
+    ],
+  };
 }
 
-function troubles({ draining, role, paths, tunnel, published, transparent_error }) {
-  const isDirect = tunnel?.error && tunnel.when_down === "direct";
+function troubles({ draining, role, paths, tunnel, published, reload }) {
+  const pathTrouble = (path) => (works(path)
+    ? path.warning && `${label(path.name)}: ${path.warning.split(":")[0]}`
+    : path.state !== "no-server" && `${label(path.name)} is ${path.state}`);
   return [
     draining && "The daemon is stopping",
     role === "client" && !paths.length && "No uplink has an address and a default route",
     ...(tunnel?.servers ?? []).map(({ server, error }) => error && `The server ${server} is down`),
-    isDirect && "New connections go direct, outside the tunnel",
-    transparent_error && "The firewall keeps the LAN from the tunnel",
-    ...paths.map((path) => (works(path) ? path.warning && `${path.name}: ${path.warning.split(":")[0]}` : path.state !== "no-server" && `${path.name} is ${path.state}`)),
+    tunnel?.error && tunnel.when_down === "direct" && "New connections go direct, outside the tunnel",
+    ...paths.map(pathTrouble),
     ...published.map(({ port, error }) => error && `Port ${port} is not published`),
+    reload.problems.length && "The last reload was refused",
   ].filter(Boolean);
 }
 
@@ -135,31 +232,24 @@ function lead(text, isWell) {
   document.querySelector("h1").dataset.well = isWell;
 }
 
-function show(status) {
-  const { connections, tunnel, paths, clients, outages, published, uptime_s: now } = status;
+function show() {
+  const { connections, tunnel, paths, clients, devices, outages, published, reload } = status;
   const wrong = troubles(status);
   lead(wrong.join(". ") || "All is well", !wrong.length);
   const sum = (key) => [...paths, ...clients].reduce((total, each) => total + each[key], 0);
-  say(document, "#rate", paths.length + clients.length ? pair(sum("down_mbit"), sum("up_mbit"), "Mbit/s") : null);
-  span.hidden = !paths.length;
-
-  for (const [name, card] of cards) {
-    if (!paths.some((path) => path.name === name)) {
-      card.node.remove();
-      cards.delete(name);
-    }
-  }
-  paths.forEach((path) => showPath(path, now));
-  document.querySelector("#clients").replaceChildren(...clients.map(clientCard));
-
-  document.querySelector("#outages").hidden = !outages.length;
-  document.querySelector("#outages ul").replaceChildren(...outages.map(({ name, cause, began_s, ended_s }) => {
-    const length = `${duration((ended_s ?? now) - began_s)}${ended_s === null ? " so far" : ""}`;
-    return element("li", `${ago(now - began_s)}, ${name}, ${length}: ${cause}`);
-  }));
+  say(document, "#rate", paths.length + clients.length && pair(sum("down_mbit"), sum("up_mbit"), "Mbit/s"));
+  span.hidden = status.role !== "client";
+  if (!span.hidden) bondChart();
+  list("paths", paths.map(pathRow));
+  list("clients", clients.map(clientRow));
+  // Whoever fills the links now comes first.
+  const load = (device) => Math.round(Math.log2(1 + device.down_mbit + device.up_mbit) / 2);
+  list("devices", devices.toSorted((a, b) => load(b) - load(a)).map(deviceRow));
+  list("outages", outages.map(outageRow));
   document.querySelector("footer").replaceChildren(...[
+    ...reload.problems,
+    reload.needs_restart.length && `Waiting for a restart: ${reload.needs_restart.join(", ")}`,
     tunnel && `Tunnel to ${tunnel.server}: ${tunnel.state}, ${tunnel.warm} connections ready`,
-    status.transparent_error,
     status.datagrams && `Datagrams: ${status.datagrams.summary}`,
     ...published.map(({ port, to, state, error }) => `Port ${port} to ${to}: ${error ?? state}`),
     `Connections: ${connections.open} open, ${connections.total} in all, ${connections.refused} refused`,
@@ -167,16 +257,27 @@ function show(status) {
   ].filter(Boolean).map((text) => element("p", text)));
 }
 
-async function refresh() {
+async function refresh(hasNewSpan) {
+  const get = async (address) => (await fetch(address)).json();
   try {
-    if (!latest) past = await (await fetch("history")).json();
-    latest = await (await fetch("status")).json();
-    show(latest);
+    if (hasNewSpan || !timeline || Date.now() / 1000 - skew - timeline.now >= Math.min(timeline.step_s, 60)) {
+      timeline = await get(`timeline?seconds=${span.value}`);
+      skew = Date.now() / 1000 - timeline.now;
+    }
+    status = await get("status");
   } catch {
-    lead("The daemon does not answer. These are its last figures.", false);
+    return lead("The daemon does not answer. These are its last figures.", false);
   }
-  setTimeout(refresh, 1000);
+  show();
 }
 
-span.addEventListener("change", () => latest && show(latest));
-refresh();
+async function poll() {
+  await refresh(false);
+  setTimeout(poll, 1000);
+}
+
+span.addEventListener("change", () => refresh(true));
+for (const button of document.querySelectorAll("section button")) {
+  button.addEventListener("click", () => expanded.add(button.parentElement.id) && show());
+}
+poll();

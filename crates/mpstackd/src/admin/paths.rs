@@ -150,7 +150,7 @@ fn add_gauges(path: &mut PathStatus, gauges: &LinkGauges) {
     let mbit = |bits_per_second: u64| (bits_per_second / 1000) as f32 / 1e3;
     path.up_capacity_mbit = subflow.capacity.map(mbit);
     path.down_capacity_mbit = down.and_then(|down| down.capacity).map(mbit);
-    (path.up_loss, path.down_loss) = (Some(subflow.loss), down.map(|down| down.loss));
+    (path.up_loss, path.down_loss) = (subflow.measured_loss, down.and_then(|down| down.loss));
     path.idle_rtt_ms = Some(subflow.min_rtt.as_micros() as f64 / 1e3);
 }
 

@@ -2,24 +2,29 @@
 
 use std::{
     path::PathBuf,
-    sync::{Arc, Mutex, MutexGuard},
+    sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
-use tokio::time::sleep;
+use tokio::{
+    task::{JoinHandle, spawn_blocking},
+    time::{MissedTickBehavior, interval},
+};
 
 use super::{
     datagrams::DatagramStatus,
-    history::History,
     paths::Paths,
+    recorder::Recorder,
     status::{
-        ClientStatus, Connections, Objects, PathStatus, PublishedStatus, Reload, ServerStatus,
-        Status, TunnelStatus,
+        ClientStatus, Connections, DevicePath, DeviceStatus, Objects, Outage, PathStatus,
+        PublishedStatus, Reload, ServerStatus, Status, TunnelStatus,
     },
 };
 use crate::{
-    config::{Role, WhenDown},
+    config::{Rank, Role, WhenDown},
     daemon::Running,
+    devices::{Links, Record},
+    history::{self, scenario::Recording},
     ingress::{Exit, publish::Publisher},
     lock,
     shared::Shared,
@@ -28,6 +33,8 @@ use crate::{
 };
 
 const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
+/// The latest that the status lists.
+const MAX_OUTAGES: usize = 100;
 
 pub struct Source {
     pub(super) shared: Arc<Shared>,
@@ -38,7 +45,7 @@ pub struct Source {
     paths: Option<Paths>,
     services: Mutex<(Vec<String>, Vec<Arc<Publisher>>)>,
     last_reload: Mutex<Reload>,
-    history: Mutex<History>,
+    recorder: Recorder,
     started: Instant,
 }
 
@@ -54,6 +61,12 @@ impl Source {
             )),
             Running::Server { .. } => None,
         };
+        let recorder = match &role {
+            Running::Client { settings, exit, .. } => {
+                Recorder::of_client(&settings.borrow().state_dir, exit.devices.clone())
+            }
+            Running::Server { .. } => Recorder::default(),
+        };
         Arc::new(Self {
             shared,
             role,
@@ -61,7 +74,7 @@ impl Source {
             paths,
             services: Mutex::default(),
             last_reload: Mutex::default(),
-            history: Mutex::default(),
+            recorder,
             started: Instant::now(),
         })
     }
@@ -108,7 +121,11 @@ impl Source {
     }
 
     pub async fn keep_history(self: Arc<Self>) {
+        let mut ticks = interval(SAMPLE_INTERVAL);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let (mut storing, mut is_due) = (None::<JoinHandle<()>>, false);
         loop {
+            ticks.tick().await;
             let servers = self
                 .exit()
                 .and_then(tunnel_status)
@@ -118,15 +135,71 @@ impl Source {
                 let traffic = account.roster.traffic();
                 (account.name(), [traffic.sent.get(), traffic.received.get()])
             });
-            self.history()
-                .record_links(time, &paths, &servers.unwrap_or_default());
-            self.history().record_clients(time, traffic);
-            sleep(SAMPLE_INTERVAL).await;
+            self.settle_devices(&paths);
+            let servers = servers.unwrap_or_default();
+            is_due |= (self.recorder).sample((time, history::now()), &paths, &servers, traffic);
+            // Writing to flash can take seconds.
+            if is_due && storing.as_ref().is_none_or(JoinHandle::is_finished) {
+                let source = self.clone();
+                (storing, is_due) = (Some(spawn_blocking(move || source.recorder.store())), false);
+            }
         }
     }
 
-    pub(super) fn history(&self) -> MutexGuard<'_, History> {
-        lock(&self.history)
+    /// Blocks.
+    pub fn store_history(&self) {
+        self.recorder.store();
+    }
+
+    fn settle_devices(&self, paths: &[PathStatus]) {
+        let addresses = paths
+            .iter()
+            .flat_map(|path| path.addresses.iter().map(|&ip| (ip, path.name.clone())));
+        let preferred = paths.iter().min_by_key(|path| !path.works());
+        let links = Links {
+            by_address: addresses.collect(),
+            preferred: preferred.map(|path| path.name.clone()).unwrap_or_default(),
+        };
+        if let Some(exit) = self.exit() {
+            exit.devices.settle(links, self.shared.datagrams.payloads());
+        }
+    }
+
+    pub(super) fn last_hour(&self) -> String {
+        self.recorder.last_hour(self.uptime_s())
+    }
+
+    pub(super) fn timeline(&self, seconds: i64) -> String {
+        let history = self.recorder.history();
+        serde_json::to_string(&history.timeline(history::now() as i64, seconds)).unwrap_or_default()
+    }
+
+    /// The links that exist now come first, in their order.
+    pub(super) fn recordings(&self, from: i64, to: i64) -> Vec<Recording> {
+        let (paths, history) = (self.paths(), self.recorder.history());
+        let place = |name: &str| paths.iter().position(|path| path.name == name);
+        let links = history.between(from, to).into_iter();
+        let mut links = Vec::from_iter(links.map(|(name, samples)| Recording {
+            name: name.into(),
+            backup: place(name).is_some_and(|place| paths[place].backup),
+            samples,
+        }));
+        links.sort_by_key(|link| place(&link.name).ok_or(()));
+        links
+    }
+
+    fn outages(&self) -> Vec<Outage> {
+        let (history, started_at) = (self.recorder.history(), history::now() - self.uptime_s());
+        let since_start = |time| (f64::from(time) - started_at).round();
+        let latest = history.outages().take(MAX_OUTAGES).map(|outage| Outage {
+            name: outage.name.clone(),
+            cause: outage.cause.clone(),
+            began: outage.began,
+            ended: outage.ended,
+            began_s: since_start(outage.began),
+            ended_s: outage.ended.map(since_start),
+        });
+        latest.collect()
     }
 
     fn uptime_s(&self) -> f64 {
@@ -163,7 +236,9 @@ impl Source {
                 .iter()
                 .map(|it| client_status(it, &self.shared)),
         );
-        let history = self.history();
+        self.settle_devices(&paths);
+        let devices = self.exit().into_iter().flat_map(|exit| exit.devices.list());
+        let history = &self.recorder;
         paths
             .iter_mut()
             .for_each(|path| history.complete_path(path));
@@ -206,7 +281,8 @@ impl Source {
             transparent_error: self.transparent_error(),
             published,
             clients,
-            outages: history.outages(),
+            devices: devices.map(device_status).collect(),
+            outages: self.outages(),
             datagrams: DatagramStatus::of(&self.shared, self.exit().map(|exit| &*exit.datagrams)),
             connections: Connections {
                 open: self.shared.connections.taken(),
@@ -253,6 +329,26 @@ impl From<&Publisher> for PublishedStatus {
             state: state.into(),
             error,
         }
+    }
+}
+
+fn device_status((record, rank): (Record, Rank)) -> DeviceStatus {
+    let ([bytes_sent, bytes_received], [up_mbit, down_mbit]) = (record.total(), record.mbit);
+    let path = |(name, [bytes_sent, bytes_received]): (String, [u64; 2])| DevicePath {
+        name,
+        bytes_sent,
+        bytes_received,
+    };
+    DeviceStatus {
+        id: record.id.to_string(),
+        name: record.label(),
+        priority: rank.to_string(),
+        addresses: record.addresses,
+        down_mbit,
+        up_mbit,
+        bytes_sent,
+        bytes_received,
+        paths: record.links.into_iter().map(path).collect(),
     }
 }
 

@@ -27,6 +27,7 @@ pub struct Status {
     pub transparent_error: Option<String>,
     pub published: Vec<PublishedStatus>,
     pub clients: Vec<ClientStatus>,
+    pub devices: Vec<DeviceStatus>,
     pub outages: Vec<Outage>,
     pub datagrams: Option<DatagramStatus>,
     pub connections: Connections,
@@ -119,14 +120,43 @@ pub struct Reload {
     pub needs_restart: Vec<String>,
 }
 
-/// An outage of a link or a server. Times are seconds since the start, like `uptime_s`.
+/// An outage of a link or a server.
 #[derive(Clone, Default, Deserialize, Serialize)]
 #[serde(default)]
 pub struct Outage {
     pub name: String,
     pub cause: String,
+    /// Seconds since 1970.
+    pub began: u32,
+    pub ended: Option<u32>,
+    /// The same as seconds since the start, like `uptime_s`. They are negative for an earlier run.
     pub began_s: f64,
     pub ended_s: Option<f64>,
+}
+
+/// One of a client's users. Its bytes are payload in this period.
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct DeviceStatus {
+    /// Its hardware address, or else what stands for it.
+    pub id: String,
+    /// The one that it gave its DHCP server, or else an address.
+    pub name: String,
+    pub addresses: Vec<IpAddr>,
+    pub priority: String,
+    pub down_mbit: f32,
+    pub up_mbit: f32,
+    pub bytes_sent: u64,
+    pub bytes_received: u64,
+    pub paths: Vec<DevicePath>,
+}
+
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct DevicePath {
+    pub name: String,
+    pub bytes_sent: u64,
+    pub bytes_received: u64,
 }
 
 /// One `--publish`.

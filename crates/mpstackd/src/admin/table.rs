@@ -2,7 +2,7 @@
 
 use std::iter::{once, repeat};
 
-use super::status::{ClientStatus, PathStatus, PublishedStatus, Status};
+use super::status::{ClientStatus, DeviceStatus, PathStatus, PublishedStatus, Status};
 
 pub fn render(status: &Status) -> String {
     let Status {
@@ -75,7 +75,7 @@ pub fn render(status: &Status) -> String {
     }
     if !status.paths.is_empty() {
         lines.push(String::new());
-        lines.extend(path_table(&status.paths));
+        lines.extend(path_table(&status.paths, carrier));
         let fix =
             |path: &PathStatus| Some(format!("fix for {}: {}", path.name, path.fix.as_ref()?));
         lines.extend(status.paths.iter().filter_map(fix));
@@ -84,6 +84,10 @@ pub fn render(status: &Status) -> String {
     } else if role == "client" {
         lines.push("no uplink has an address and a default route; try `mpstackd doctor`".into());
     }
+    if !status.devices.is_empty() {
+        lines.push(String::new());
+        lines.extend(device_table(&status.devices));
+    }
     // A name must not be able to inject terminal escapes.
     lines
         .iter()
@@ -91,12 +95,14 @@ pub fn render(status: &Status) -> String {
         .collect()
 }
 
-fn path_table(paths: &[PathStatus]) -> Vec<String> {
+fn path_table(paths: &[PathStatus], carrier: &str) -> Vec<String> {
     let mut rows =
         vec![["PATH", "STATE", "RTT", "SENT", "RECEIVED", "SUBFLOWS", ""].map(String::from)];
     rows.extend(paths.iter().map(|path| {
         [
-            path.name.clone(),
+            path.label.as_ref().map_or(path.name.clone(), |label| {
+                format!("{} ({label})", path.name)
+            }),
             path.state.clone(),
             if path.rtt_ms > 0.0 {
                 format!("{:.1} ms", path.rtt_ms)
@@ -108,6 +114,9 @@ fn path_table(paths: &[PathStatus]) -> Vec<String> {
             path.subflows.to_string(),
             match path.udp {
                 Some(false) => "TCP only: UDP does not pass".into(),
+                _ if path.works() && path.carrier != carrier => {
+                    "inside UDP, as MPTCP does not pass".into()
+                }
                 _ => path.reason.clone().unwrap_or_default(),
             },
         ]
@@ -145,6 +154,34 @@ fn quality_table(paths: &[PathStatus]) -> Vec<String> {
             pair([path.idle_rtt_ms, path.loaded_rtt_ms]),
             cap.unwrap_or("-".into()),
             path.warning.clone().unwrap_or_default(),
+        ]
+    }));
+    align(&rows)
+}
+
+fn device_table(devices: &[DeviceStatus]) -> Vec<String> {
+    let mut rows = vec![
+        [
+            "DEVICE", "PRIORITY", "MBIT/S", "SENT", "RECEIVED", "BY LINK",
+        ]
+        .map(String::from),
+    ];
+    rows.extend(devices.iter().map(|device| {
+        let paths = device.paths.iter();
+        let paths = paths.map(|it| {
+            format!(
+                "{} {}",
+                it.name,
+                size(it.bytes_sent.saturating_add(it.bytes_received))
+            )
+        });
+        [
+            device.name.clone(),
+            device.priority.clone(),
+            format!("{:.1}/{:.1}", device.down_mbit, device.up_mbit),
+            size(device.bytes_sent),
+            size(device.bytes_received),
+            Vec::from_iter(paths).join(", "),
         ]
     }));
     align(&rows)
@@ -218,6 +255,6 @@ mod tests {
             "wan1  up      20.4 ms    0 B    1.5 MB         8",
             "lte   silent        -  999 B       0 B         0  nothing comes back",
         ];
-        assert_eq!(path_table(&paths.unwrap()), expected);
+        assert_eq!(path_table(&paths.unwrap(), ""), expected);
     }
 }

@@ -11,7 +11,8 @@ use mpstack::PathSpec;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    LocalAddress, Mapping, OnOff, Publish, Range, Service, Uplink, WhenDown,
+    Bypass, LocalAddress, Mac, Mapping, OnOff, Priority, Publish, Range, Service, Source, Uplink,
+    WhenDown,
     rules::{Given, Needs, Spell, check_addresses, within},
     spelling::{list, one_or_list},
     values::networks,
@@ -36,13 +37,21 @@ const WAYS_IN: &[&str] = &[
 const NEEDS: Needs = &[
     (WAYS_IN, &["server"]),
     (
-        &["datagrams", "warm", "warm_busy", "when_down", "open_nat"],
+        &[
+            "datagrams",
+            "warm",
+            "warm_busy",
+            "when_down",
+            "open_nat",
+            "bypass",
+            "priority",
+            "leases",
+        ],
         &["server"],
     ),
     (&["server"], &["key_file"]),
     (&["server"], WAYS_IN),
     (&["bypass_source"], &["transparent"]),
-    (&["bypass"], &["transparent", "transparent_host"]),
 ];
 
 /// The flags, which are also the config file's keys. What was not given is empty.
@@ -62,7 +71,7 @@ pub struct ClientFlags {
     #[arg(long, value_name = "IFACE[,OPTION]...")]
     #[serde(deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
     path: Vec<Uplink>,
-    /// Where the use of capped links is kept [default: /var/lib/mpstackd]
+    /// Where the history and the use of capped links are kept [default: /var/lib/mpstackd]
     #[arg(long, value_name = "DIR")]
     state_dir: Option<PathBuf>,
     /// Start even if a named uplink does not exist yet
@@ -104,14 +113,25 @@ pub struct ClientFlags {
     #[arg(long, value_name = "[LOCAL:]PORT=HOST:PORT")]
     #[serde(deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
     forward_udp: Vec<Mapping>,
-    /// Destinations that --transparent leaves to the ordinary route
-    #[arg(long, value_name = "CIDR")]
+    /// Destinations that are reached outside the tunnel; a domain covers its subdomains
+    #[arg(long, value_name = "CIDR|DOMAIN|port:N")]
     #[serde(deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
-    bypass: Vec<Range>,
-    /// Devices on the LAN that --transparent leaves to the ordinary route
-    #[arg(long, value_name = "CIDR")]
+    bypass: Vec<Bypass>,
+
+    /// Devices on the LAN that --transparent leaves outside the tunnel
+    #[arg(long, value_name = "CIDR|MAC")]
     #[serde(deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
-    bypass_source: Vec<Range>,
+    bypass_source: Vec<Source>,
+
+    /// Devices that get five times the usual share of a full link, or a fifth
+    #[arg(long, value_name = "CIDR|MAC=high|low")]
+    #[serde(deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
+    priority: Vec<Priority>,
+
+    /// The DHCP server's file of leases, for the devices' names [default: those of dnsmasq, Kea and dhcpd]
+    #[arg(long, value_name = "FILE")]
+    leases: Option<PathBuf>,
+
     /// Devices whose outside UDP ports anybody may reach, as game consoles want
     #[arg(long, value_name = "CIDR")]
     #[serde(deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
@@ -148,7 +168,13 @@ pub struct ClientSettings {
     /// Whether those two take UDP and ping.
     pub datagrams: bool,
     pub bypass: Vec<IpNet>,
+    pub bypass_domains: Vec<String>,
+    pub bypass_ports: Vec<u16>,
     pub bypass_source: Vec<IpNet>,
+    pub bypass_macs: Vec<Mac>,
+    /// The first that names a device counts.
+    pub priority: Vec<Priority>,
+    pub leases: Vec<PathBuf>,
     pub open_nat: Vec<IpNet>,
 }
 
@@ -186,6 +212,11 @@ impl ClientSettings {
     }
 }
 
+/// The variable is systemd's.
+fn default_state_dir() -> PathBuf {
+    std::env::var_os("STATE_DIRECTORY").map_or(DEFAULT_STATE_DIR.into(), PathBuf::from)
+}
+
 impl ClientFlags {
     /// Also fills in the defaults. Relative paths count from `folder`.
     pub(super) fn validate(&mut self, spell: Spell, folder: &Path) -> Result<ClientSettings> {
@@ -204,7 +235,12 @@ impl ClientFlags {
         for Publish { port, .. } in &self.publish {
             ensure!(ports.insert(port), "port {port} is published twice");
         }
-        for file in self.key_file.iter_mut().chain(&mut self.state_dir) {
+        for file in self
+            .key_file
+            .iter_mut()
+            .chain(&mut self.state_dir)
+            .chain(&mut self.leases)
+        {
             *file = std::path::absolute(folder.join(&file))?;
         }
 
@@ -231,10 +267,10 @@ impl ClientFlags {
 
         let services = self.services();
         check_addresses(&services)?;
-        Ok(ClientSettings {
+        let mut settings = ClientSettings {
             uplinks: self.path.clone(),
             allow_absent_paths: self.allow_absent_paths,
-            state_dir: self.state_dir.clone().unwrap_or(DEFAULT_STATE_DIR.into()),
+            state_dir: self.state_dir.clone().unwrap_or_else(default_state_dir),
             servers: self.servers(),
             when_down,
             warm,
@@ -243,10 +279,33 @@ impl ClientFlags {
             transparent: self.transparent.clone(),
             transparent_host: self.transparent_host,
             datagrams: datagrams.0,
-            bypass: networks(&self.bypass),
-            bypass_source: networks(&self.bypass_source),
+            bypass: Vec::new(),
+            bypass_domains: Vec::new(),
+            bypass_ports: Vec::new(),
+            bypass_source: Vec::new(),
+            bypass_macs: Vec::new(),
+            priority: self.priority.clone(),
+            leases: Vec::from_iter(self.leases.clone()),
             open_nat: networks(&self.open_nat),
-        })
+        };
+        for bypass in &self.bypass {
+            match bypass {
+                Bypass::Range(range) => settings.bypass.push(range.0),
+                Bypass::Domain(name) => settings.bypass_domains.push(name.0.clone()),
+                Bypass::Port(port) => settings.bypass_ports.push(port.get()),
+            }
+        }
+        for source in &self.bypass_source {
+            match *source {
+                Source::Range(range) => settings.bypass_source.push(range.0),
+                Source::Mac(mac) => settings.bypass_macs.push(mac),
+            }
+        }
+        // The proxies are told names, and follow only those.
+        if settings.bypass_domains.len() < self.bypass.len() {
+            given.check(&[(&["bypass"], &["transparent", "transparent_host"])])?;
+        }
+        Ok(settings)
     }
 
     fn servers(&self) -> Vec<ServerEntry> {

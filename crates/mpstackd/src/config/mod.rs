@@ -3,6 +3,7 @@
 mod client;
 mod common;
 mod file;
+mod household;
 mod machine;
 mod rules;
 mod server;
@@ -21,6 +22,7 @@ use toml::Table;
 pub use client::{ClientFlags, ClientSettings};
 pub use common::Common;
 pub use file::{load, parse, parse_in, still_names};
+pub use household::{Bypass, Mac, Priority, Rank, Source};
 use rules::Spell;
 pub use server::{Grant, ServerFlags, ServerSettings};
 pub use uplink::{Cap, Uplink};
@@ -53,7 +55,7 @@ pub struct Settings {
 
 #[derive(Clone)]
 pub enum RoleSettings {
-    Client(ClientSettings),
+    Client(Box<ClientSettings>),
     Server(ServerSettings),
 }
 
@@ -77,7 +79,7 @@ impl Settings {
         common.check(spell)?;
         let (role, mut written) = match flags {
             Flags::Client(mut flags) => (
-                RoleSettings::Client(flags.validate(spell, folder)?),
+                RoleSettings::Client(flags.validate(spell, folder)?.into()),
                 Table::try_from(flags)?,
             ),
             Flags::Server(mut flags) => (

@@ -12,8 +12,8 @@ use serde::{
 };
 
 use super::{
-    Announced, Cap, HostName, LocalAddress, Mapping, OnOff, Publish, Range, Role, Uplink, WhenDown,
-    uplink::UplinkTable,
+    Announced, Bypass, Cap, HostName, LocalAddress, Mapping, OnOff, Priority, Publish, Range, Rank,
+    Role, Source, Uplink, WhenDown, uplink::UplinkTable,
 };
 use crate::net::{Destination, Port, Ports};
 
@@ -82,7 +82,10 @@ serde_as_text!(
     Port,
     Ports,
     Cap,
-    HostName
+    HostName,
+    Bypass,
+    Source,
+    Rank
 );
 
 /// The value of a flag that may be repeated.
@@ -231,5 +234,50 @@ pub struct NameTable {
 impl From<NameTable> for HostName {
     fn from(table: NameTable) -> Self {
         table.name
+    }
+}
+
+impl Repeated for Priority {
+    type Table = Self;
+}
+
+impl Repeated for Bypass {
+    type Table = BypassTable;
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct BypassTable {
+    #[serde(alias = "domain", alias = "port", deserialize_with = "bypass_or_port")]
+    cidr: Bypass,
+}
+
+/// Under the key `port`, a number needs no prefix.
+fn bypass_or_port<'de, D: Deserializer<'de>>(input: D) -> Result<Bypass, D::Error> {
+    let text: String = as_text::deserialize(input)?;
+    let port = text.parse().map(Bypass::Port);
+    port.or_else(|_| text.parse()).map_err(de::Error::custom)
+}
+
+impl From<BypassTable> for Bypass {
+    fn from(table: BypassTable) -> Self {
+        table.cidr
+    }
+}
+
+impl Repeated for Source {
+    type Table = SourceTable;
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SourceTable {
+    #[serde(alias = "mac")]
+    cidr: Source,
+}
+
+impl From<SourceTable> for Source {
+    fn from(table: SourceTable) -> Self {
+        table.cidr
     }
 }

@@ -77,6 +77,7 @@ async fn start_and_serve(settings: Settings, config: Option<PathBuf>) -> Result<
         restored = shared.stack.shutdown(grace) => restored,
         _ = signals.stop.recv() => shared.stack.shutdown(Duration::ZERO).await,
     };
+    daemon.source.store_history();
     if let Err(cause) = daemon.role.save() {
         error!("{cause:#}");
     }

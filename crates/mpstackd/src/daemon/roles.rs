@@ -49,7 +49,7 @@ impl Running {
                     // Without privilege there is nothing that we could lift.
                     lift_blocks().ok();
                 }
-                let settings = watch::Sender::new(client.clone());
+                let settings = watch::Sender::new(ClientSettings::clone(client));
                 let exit = Exit::start(shared.clone(), settings.subscribe())?;
                 exit.tunnel.set_servers(servers);
                 tokio::spawn(
@@ -102,7 +102,7 @@ impl Running {
                 require_links(client)?;
                 usage.count(&client.uplinks)?;
                 shared.apply(&new.common);
-                settings.send_replace(client.clone());
+                settings.send_replace(ClientSettings::clone(client));
                 exit.tunnel.set_servers(servers);
                 Ok(Vec::from_iter(
                     usage.apply(&shared.stack, &exit.settings).await.err(),

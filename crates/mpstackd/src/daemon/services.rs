@@ -125,10 +125,14 @@ impl Services {
                 let listener = open.listen_tcp(address)?;
                 open.task.spawn(admin::serve(listener, self.source.clone()));
             }
-            (Service::Forward(Mapping { listen, to }), _) => {
+            (Service::Forward(Mapping { listen, to }), Running::Client { exit, .. }) => {
                 let listener = open.listen_tcp(listen)?;
-                open.task
-                    .spawn(plain::forward(shared, listener, to, self.forwarded.clone()));
+                open.task.spawn(plain::forward(
+                    exit.clone(),
+                    listener,
+                    to,
+                    self.forwarded.clone(),
+                ));
             }
             (Service::Expose(Mapping { listen, to }), _) => {
                 let listener = open.listen_multipath(&shared, listen).await?;
@@ -166,7 +170,7 @@ impl Open {
         match self.service.clone() {
             Service::Socks(address) => {
                 let listener = self.listen_tcp(address)?;
-                self.task.spawn(socks::serve(shared, listener, exit));
+                self.task.spawn(socks::serve(listener, exit));
             }
             Service::HttpProxy(address) => {
                 let listener = self.listen_tcp(address)?;

@@ -19,6 +19,7 @@ use super::{
     message::{Kind, Message, Peer},
 };
 use crate::{
+    bypass::is_within,
     fair::{Owner, Quota},
     lock, net,
     tunnel::Servers,
@@ -129,31 +130,10 @@ fn text(name: &Name<'_>) -> String {
     name.to_string().to_ascii_lowercase()
 }
 
-fn is_within(name: &str, domain: &str) -> bool {
-    let head = name.strip_suffix(domain);
-    domain.is_empty() || head.is_some_and(|head| head.is_empty() || head.ends_with('.'))
-}
-
 fn failure(query: Packet<'_>) -> Option<Vec<u8>> {
     let mut reply = Packet::new_reply(query.id());
     reply.set_flags(PacketFlag::RECURSION_AVAILABLE);
     *reply.rcode_mut() = RCODE::ServerFailure;
     reply.questions = query.questions;
     reply.build_bytes_vec().ok()
-}
-
-#[test]
-fn only_whole_labels_make_a_domain() {
-    let domains = [
-        "",
-        "com",
-        "example.com",
-        "vps.example.com",
-        "ample.com",
-        "www.example.com",
-    ];
-    assert_eq!(
-        domains.map(|it| is_within("vps.example.com", it)),
-        [true, true, true, true, false, false]
-    );
 }

@@ -14,7 +14,7 @@ use super::{
     token_bucket::Budgets,
 };
 use crate::{
-    fair::{Owner, Table},
+    fair::{Device, Owner, Table},
     lock,
     tunnel::ServerId,
 };
@@ -38,6 +38,7 @@ pub struct Flow {
     pub way: Weak<dyn Way>,
     pub is_ping: bool,
     pub inner: SocketAddr,
+    pub device: Device,
     pub state: Mutex<FlowState>,
     _counted: Counted,
 }
@@ -87,6 +88,7 @@ impl Flows {
             way,
             is_ping,
             inner,
+            device: message.device,
             state: Mutex::default(),
             _counted: self.meter.count_flow(),
         });

@@ -39,7 +39,7 @@ pub(super) const PUBLISHED: u32 = 1 << 31;
 /// The number under which a visitor's datagrams travel, both ways. Each number has its own queue in
 /// the session, so the visitors are spread over 256 of them.
 pub(super) fn published_flow(port: u16, visitor: SocketAddr) -> u32 {
-    let spread = Device::at(visitor.ip()).0 ^ visitor.port();
+    let spread = crate::fair::spread(visitor.ip()) ^ visitor.port();
     PUBLISHED | u32::from(spread & 0xff) << 16 | u32::from(port)
 }
 

@@ -17,7 +17,7 @@ use super::{
     socket,
 };
 use crate::{
-    fair::{Device, Owner, Table},
+    fair::{Owner, Table},
     log::warn_throttled,
     shared::Shared,
     tunnel::ServerId,
@@ -117,7 +117,7 @@ impl PublishedPort {
         let (visited, to) = (visitor.map(|it| it.0), visitor.map_or(*to, |it| it.1));
         let message = &Message {
             peer: Peer::Address(to),
-            device: Device::at(self.target.ip()),
+            device: switch.devices.at(self.target.ip()),
             ..*message
         };
         let newest = || lock(&self.servers).last().map(|&(server, _)| server);

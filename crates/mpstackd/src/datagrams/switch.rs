@@ -24,7 +24,7 @@ use super::{
 };
 use crate::{
     config::{ClientSettings, WhenDown},
-    fair::Device,
+    devices::Devices,
     relay::Framing,
     shared::Shared,
     tunnel::{ServerId, Servers},
@@ -59,6 +59,7 @@ pub struct Switch {
     published: Mutex<HashMap<u16, Weak<PublishedPort>>>,
     bootstrap: Arc<Bootstrap>,
     direct: Arc<Direct>,
+    pub(super) devices: Arc<Devices>,
 }
 
 /// Has a server keep its flows, until it is dropped.
@@ -72,6 +73,7 @@ impl Switch {
         shared: Arc<Shared>,
         settings: watch::Receiver<ClientSettings>,
         servers: watch::Receiver<Servers>,
+        devices: Arc<Devices>,
     ) -> Arc<Self> {
         Arc::new_cyclic(|this: &Weak<Self>| {
             let switch = this.clone();
@@ -90,6 +92,7 @@ impl Switch {
                 settings,
                 servers,
                 direct,
+                devices,
             }
         })
     }
@@ -206,7 +209,7 @@ impl Switch {
                 kind => kind,
             },
             peer: message.peer.clone(),
-            device: Device::at(inner.ip()),
+            device: self.devices.at(inner.ip()),
             ..*message
         };
         let flow = lock(&self.flows).of(Arc::downgrade(way), inner, &message);
@@ -219,7 +222,7 @@ impl Switch {
     /// Like [`send`](Self::send), outside the tunnel.
     pub fn send_directly(&self, way: Arc<dyn Way>, inner: SocketAddr, message: &Message<'_>) {
         if let Some((flow, message)) = self.admit(&way, inner, message) {
-            self.direct.send(&flow, &message);
+            self.go_direct(&flow, &message);
         }
     }
 
@@ -236,7 +239,7 @@ impl Switch {
         let mut state = lock(&flow.state);
         if matches!(message.peer, Peer::Address(to) if state.was_returned(to)) {
             drop(state);
-            return self.direct.send(&flow, message);
+            return self.go_direct(&flow, message);
         }
         // A lookup is over at once, so it need not wait for the flow's server.
         let server = state
@@ -246,13 +249,13 @@ impl Switch {
         if let Exit::Tunnel(server, conduit) = &exit {
             state.server = Some(*server);
             state.may_be_called |= !flow.is_ping && !message.is_lookup();
-            return conduit.send(flow.number, message.encode());
+            return self.go_through(conduit, flow.number, message);
         }
         drop(state);
         let is_blocked = matches!(exit, Exit::Down(WhenDown::Block));
         match exit {
             _ if self.bootstrap.answer(&way, inner, message, is_blocked) => {}
-            Exit::Down(WhenDown::Direct) => self.direct.send(&flow, message),
+            Exit::Down(WhenDown::Direct) => self.go_direct(&flow, message),
             _ => {
                 self.shared.datagrams.no_route.add(1);
                 if is_blocked {
@@ -260,6 +263,18 @@ impl Switch {
                 }
             }
         }
+    }
+
+    fn go_direct(&self, flow: &Arc<Flow>, message: &Message<'_>) {
+        self.devices
+            .count_datagram(message.device, true, [message.payload.len(), 0]);
+        self.direct.send(flow, message);
+    }
+
+    fn go_through(&self, conduit: &Conduit, number: u32, message: &Message<'_>) {
+        self.devices
+            .count_datagram(message.device, false, [message.payload.len(), 0]);
+        conduit.send(number, message.encode());
     }
 
     fn is_open(&self, inner: SocketAddr) -> bool {
@@ -294,7 +309,7 @@ impl Switch {
             return false;
         };
         if used == server {
-            conduit.send(published_flow(port, to), message.encode());
+            self.go_through(&conduit, published_flow(port, to), message);
         }
         used == server
     }
@@ -303,19 +318,25 @@ impl Switch {
     fn refuse(&self, flow: &Flow, message: &Message<'_>) {
         if let Peer::Address(to) = message.peer {
             let refusal = message.answered_by(Note::Error(IcmpError::port_unreachable(to.ip())));
-            self.answer(flow.number, &refusal, &mut Batch::default());
+            self.answer(flow.number, &refusal, false, &mut Batch::default());
         }
     }
 
     fn answer_directly(&self, interface: Option<&str>, number: u32, message: &Message<'_>) {
         let flow = lock(&self.flows).numbered(number);
         if flow.is_some_and(|flow| self.direct.settle(&flow, interface, message)) {
-            self.answer(number, message, &mut Batch::default());
+            self.answer(number, message, true, &mut Batch::default());
         }
     }
 
     /// Returns whether anybody still has the flow.
-    fn answer(&self, number: u32, message: &Message<'_>, batch: &mut Batch) -> bool {
+    fn answer(
+        &self,
+        number: u32,
+        message: &Message<'_>,
+        is_direct: bool,
+        batch: &mut Batch,
+    ) -> bool {
         let flow = lock(&self.flows).numbered(number);
         let Some((way, flow)) = flow.and_then(|flow| Some((flow.way.upgrade()?, flow))) else {
             return false;
@@ -329,7 +350,12 @@ impl Switch {
             (Some(Note::Returned), _) => self.send_returned(&flow, from, message),
             // The server may not have heard yet that a reload has closed it.
             (None, Kind::Open) if !self.is_open(flow.inner) => {}
-            _ => way.answer(flow.inner, from, message, batch),
+            (Some(_), _) => way.answer(flow.inner, from, message, batch),
+            (None, _) => {
+                self.devices
+                    .count_datagram(flow.device, is_direct, [0, message.payload.len()]);
+                way.answer(flow.inner, from, message, batch);
+            }
         }
         true
     }
@@ -346,7 +372,7 @@ impl Switch {
         {
             lock(&flow.state).note_returned(to);
             let message = Message {
-                device: Device::at(flow.inner.ip()),
+                device: flow.device,
                 ..Message::new(message.kind, Peer::Address(to), message.payload)
             };
             self.direct.send(flow, &message);
@@ -372,8 +398,14 @@ impl Route<'_> {
             };
             if let Some(port) = published_port(number) {
                 let published = lock(&switch.published).get(&port).and_then(Weak::upgrade);
-                published.inspect(|port| port.take(self.server, &message, batch));
-            } else if !switch.answer(number, &message, batch) {
+                if let Some(port) = published {
+                    let device = switch.devices.at(port.target.ip());
+                    switch
+                        .devices
+                        .count_datagram(device, false, [0, message.payload.len()]);
+                    port.take(self.server, &message, batch);
+                }
+            } else if !switch.answer(number, &message, false, batch) {
                 conduit.send(number, CLOSE.into());
             }
         };

@@ -114,12 +114,18 @@ async fn try_target(stack: Stack, target: Target) -> Vec<Check> {
                 fix: None,
             },
             Ok(_) => {
-                let fix = "use --carrier udp at both ends".to_owned();
-                failure(
-                    subject,
-                    format!("strips MPTCP on the way to {name}"),
-                    Some(fix),
-                )
+                let detail = format!("strips MPTCP on the way to {name}");
+                let fix = "a tunnel gets past that inside UDP, unless an end has --carrier tun"
+                    .to_owned();
+                let severity = if target.key.is_some() {
+                    Severity::Warning
+                } else {
+                    Severity::Error
+                };
+                Check {
+                    severity,
+                    ..failure(subject, detail, Some(fix))
+                }
             }
             Err(error) => {
                 let is_known = ![UplinkState::Up, UplinkState::Backup].contains(&uplink.state);

@@ -9,6 +9,6 @@ mod quota;
 mod table;
 
 pub use gate::Gate;
-pub use owner::{Device, Owner};
+pub use owner::{Device, Owner, spread};
 pub use quota::{Quota, Share};
 pub use table::Table;

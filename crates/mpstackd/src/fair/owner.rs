@@ -8,6 +8,8 @@ use std::{
 
 use ipnet::IpNet;
 
+use crate::config::Rank;
+
 /// The parties that are no key. All strangers together count as one, however many addresses they have.
 const LAN: u64 = 0;
 const STRANGERS: u64 = 1;
@@ -17,10 +19,19 @@ const STRANGERS: u64 = 1;
 pub struct Device(pub u16);
 
 impl Device {
-    /// The host that has this address.
-    pub fn at(ip: IpAddr) -> Self {
-        Self(opaque(ip.to_canonical()) as u16)
+    /// Its top two bits give the rank.
+    pub(crate) fn new(number: u16, rank: Rank) -> Self {
+        Self(number | (rank as u16) << 14)
     }
+
+    pub(crate) fn number(self) -> u16 {
+        self.0 & 0x3fff
+    }
+}
+
+/// Spreads addresses evenly, in a way that nobody outside this process can foresee.
+pub fn spread(ip: IpAddr) -> u16 {
+    opaque(ip.to_canonical()) as u16
 }
 
 /// A path in the tree of those who compete: a key, one process that holds it, and a device behind that.
@@ -47,7 +58,7 @@ impl Owner {
     }
 
     pub fn device(self, device: Device) -> Self {
-        Self([self.0[0], self.0[1], device.0.into()])
+        Self([self.0[0], self.0[1], device.number().into()])
     }
 
     /// A visitor to one of the key's published ports. Its visitors together count as one process.

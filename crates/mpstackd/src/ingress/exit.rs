@@ -8,8 +8,10 @@ use tokio::{net::TcpStream, sync::watch};
 use tracing::{info, warn};
 
 use crate::{
+    bypass::Bypass,
     config::{ClientSettings, WhenDown},
     datagrams::Switch,
+    devices::{Devices, Tap, Via},
     fair::{Device, Owner},
     net::{self, Destination, Guard},
     relay::{End, Inner, Socket, relay},
@@ -22,6 +24,8 @@ pub struct Exit {
     pub settings: watch::Receiver<ClientSettings>,
     pub tunnel: Arc<Client>,
     pub datagrams: Arc<Switch>,
+    pub devices: Arc<Devices>,
+    pub bypass: Arc<Bypass>,
     /// A proxy's users must not reach, from inside, what this host offers only to itself.
     guard: Guard,
 }
@@ -29,7 +33,7 @@ pub struct Exit {
 /// A connection to a destination.
 pub enum Onward {
     Tunnel(Lease),
-    Direct(Socket),
+    Direct(Socket, Tap),
 }
 
 impl Exit {
@@ -39,8 +43,16 @@ impl Exit {
         settings: watch::Receiver<ClientSettings>,
     ) -> io::Result<Arc<Self>> {
         let tunnel = Client::start(shared.clone(), settings.clone())?;
+        let devices = Devices::new(settings.clone());
         let exit = Arc::new(Self {
-            datagrams: Switch::new(shared.clone(), settings.clone(), tunnel.servers()),
+            datagrams: Switch::new(
+                shared.clone(),
+                settings.clone(),
+                tunnel.servers(),
+                devices.clone(),
+            ),
+            bypass: Bypass::new(settings.clone(), devices.clone()),
+            devices,
             guard: Guard::of_own_addresses(),
             shared,
             settings,
@@ -63,8 +75,13 @@ impl Exit {
     }
 
     pub async fn open(&self, device: Device, to: &Destination) -> Result<Onward, Refusal> {
+        if to.literal().is_none() && self.bypass.covers_name(to.host()) {
+            return Box::pin(self.open_directly(device, to)).await;
+        }
         match (self.tunnel.open(device, to).await, self.when_down()) {
-            (Some(answer), _) => answer.map(Onward::Tunnel),
+            (Some(answer), _) => {
+                answer.map(|lease| Onward::Tunnel(lease.used_by(&self.devices, device)))
+            }
             (None, WhenDown::Block) => Err(Refusal::Failed),
             (None, WhenDown::Direct) => Box::pin(self.open_directly(device, to)).await,
         }
@@ -81,7 +98,13 @@ impl Exit {
             return Err(Refusal::NotAllowed);
         }
         let stream = net::connect_by(addresses, |to| self.shared.links.connect(to)).await?;
-        Ok(Onward::Direct(Socket::new(stream)))
+        let tap = self
+            .devices
+            .tap(device, Via::Direct(stream.local_addr()?.ip()));
+        Ok(Onward::Direct(
+            Socket::new(stream).counted(tap.traffic.clone()),
+            tap,
+        ))
     }
 
     /// Logs each change in where new flows go.
@@ -127,11 +150,27 @@ impl Exit {
 }
 
 impl Onward {
-    /// Relays between it and a client, starting with what that sent behind its request.
-    pub async fn relay(mut self, client: TcpStream, early: Bytes) -> io::Result<()> {
+    /// Has it send these bytes first.
+    pub fn starting_with(mut self, early: Bytes) -> Self {
         self.as_mut()
             .queue()
             .extend((!early.is_empty()).then_some(early));
+        self
+    }
+
+    /// Waits until there is something to read, be it only an end.
+    pub async fn has_spoken(&mut self) {
+        match self {
+            Self::Tunnel(lease) => lease.has_spoken().await,
+            Self::Direct(socket, _) => {
+                drop(std::future::poll_fn(|cx| socket.poll_readable(cx)).await)
+            }
+        }
+    }
+
+    /// Relays between it and a client, starting with what that sent behind its request.
+    pub async fn relay(mut self, client: TcpStream, early: Bytes) -> io::Result<()> {
+        self = self.starting_with(early);
         let mut client = Socket::new(client);
         relay(&mut client, self.as_mut()).await?;
         self.close().await;
@@ -152,7 +191,7 @@ impl Onward {
     pub async fn close(self) {
         match self {
             Self::Tunnel(lease) => lease.recycle(),
-            Self::Direct(socket) => socket.close().await,
+            Self::Direct(socket, _tap) => socket.close().await,
         }
     }
 }
@@ -161,7 +200,7 @@ impl AsMut<dyn End> for Onward {
     fn as_mut(&mut self) -> &mut (dyn End + 'static) {
         match self {
             Self::Tunnel(lease) => lease.end(),
-            Self::Direct(socket) => socket,
+            Self::Direct(socket, _) => socket,
         }
     }
 }

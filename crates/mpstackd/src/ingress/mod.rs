@@ -7,7 +7,7 @@ pub mod publish;
 pub mod socks;
 pub mod transparent;
 
-use std::{io, sync::Arc, time::Duration};
+use std::{io, time::Duration};
 
 use tokio::net::{TcpListener, TcpStream};
 use tracing::debug;
@@ -15,7 +15,6 @@ use tracing::debug;
 use crate::{
     fair::{Device, Owner, Share},
     net::retry_accept,
-    shared::Shared,
 };
 pub use exit::Exit;
 use exit::Onward;
@@ -24,17 +23,14 @@ use exit::Onward;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Serves each connection in a task of its own, and resets those past the limit.
-async fn serve_each<F>(
-    shared: Arc<Shared>,
-    listener: TcpListener,
-    serve: impl Fn(TcpStream, Device) -> F,
-) where
+async fn serve_each<F>(exit: &Exit, listener: TcpListener, serve: impl Fn(TcpStream, Device) -> F)
+where
     F: Future<Output = io::Result<()>> + Send + 'static,
 {
     loop {
         let (socket, peer) = retry_accept(|| listener.accept()).await;
-        let device = Device::at(peer.ip());
-        if let Some(share) = shared.admit(Owner::local(device)) {
+        let device = exit.devices.at(peer.ip());
+        if let Some(share) = exit.shared.admit(Owner::local(device)) {
             spawn(share, serve(socket, device));
         }
     }

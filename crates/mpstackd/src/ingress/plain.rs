@@ -5,7 +5,7 @@ use std::{io, net::IpAddr, sync::Arc};
 use mpstack::{Group, Listener, Stream};
 use tokio::net::{TcpListener, TcpStream};
 
-use super::{serve_each, spawn};
+use super::{Exit, serve_each, spawn};
 use crate::{
     fair::Owner,
     log::warn_throttled,
@@ -14,10 +14,12 @@ use crate::{
     shared::Shared,
 };
 
-pub async fn forward(shared: Arc<Shared>, listener: TcpListener, to: Destination, group: Group) {
+pub async fn forward(exit: Arc<Exit>, listener: TcpListener, to: Destination, group: Group) {
+    let shared = &exit.shared;
     let resolver = Resolver::new(shared.stack.clone(), to.clone());
     let to = Arc::new(to);
-    serve_each(shared.clone(), listener, |socket, _| {
+    serve_each(&exit, listener, |socket, device| {
+        let devices = exit.devices.clone();
         let (shared, to, resolver) = (shared.clone(), to.clone(), resolver.clone());
         let options = shared.stack.options().group(group.clone());
         async move {
@@ -26,7 +28,9 @@ pub async fn forward(shared: Arc<Shared>, listener: TcpListener, to: Destination
                 net::connect_multipath(&shared.stack, addresses, options).await
             };
             let stream = Box::pin(reach(&to, connect)).await?;
-            carry(socket, Flow::new(stream, &shared.tally)).await
+            let mut flow = Flow::new(stream, &shared.tally);
+            flow.use_for(&devices, device);
+            carry(socket, flow).await
         }
     })
     .await;

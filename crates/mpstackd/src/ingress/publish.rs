@@ -195,8 +195,10 @@ impl Publisher {
         let complain = |error: &io::Error| warn_throttled!("cannot connect to {to}: {error}");
         let addresses = to.resolve_for(Owner::stranger(claim.address().ip()), &shared.lookups);
         let visitor = claim.address();
-        let onward = Onward::Tunnel(claim.take(shared).await?);
+        let lease = claim.take(shared).await?;
         let mut addresses = addresses.await.inspect_err(complain)?;
+        let device = addresses.first().map(|to| self.exit.devices.at(to.ip()));
+        let onward = Onward::Tunnel(lease.used_by(&self.exit.devices, device.unwrap_or_default()));
         let Some(voice) = &voice else {
             let stream = net::connect_tcp(addresses).await.inspect_err(complain)?;
             return onward.relay(stream, Bytes::new()).await;

@@ -10,7 +10,11 @@ use bytes::Bytes;
 use mpstack::{Control, Stream};
 
 use super::{CHUNK, End, Progress, declare::Declarer};
-use crate::tally::Tally;
+use crate::{
+    devices::{Devices, Tap, Via},
+    fair::Device,
+    tally::Tally,
+};
 
 /// What carries a flow: a bare stream, or one inside the tunnel's records.
 pub trait Framing: Send {
@@ -64,6 +68,8 @@ impl Framing for Stream {
 
 /// A stream or channel in use by one flow.
 pub struct Flow<L> {
+    // Dropped first, while the stream still has its figures.
+    tap: Option<Tap>,
     // Dropped before the framing, whose own drop would close the stream cleanly.
     guard: CountedReset,
     framing: L,
@@ -96,6 +102,7 @@ impl<L: Framing> Flow<L> {
         framing.stream().control().start_flow().ok();
         let stream = Some(framing.stream().control().clone());
         Self {
+            tap: None,
             guard: CountedReset {
                 stream,
                 tally: tally.clone(),
@@ -107,6 +114,16 @@ impl<L: Framing> Flow<L> {
             ended: false,
             remains: None,
         }
+    }
+
+    /// Sends on the device's behalf, and books its payload on it.
+    pub fn use_for(&mut self, devices: &Arc<Devices>, device: Device) {
+        let control = self.framing.stream().control();
+        self.tap = Some(devices.tap(device, Via::Tunnel(control.clone())));
+    }
+
+    pub fn framing(&mut self) -> &mut L {
+        &mut self.framing
     }
 
     /// The stream or channel of a flow that was released.
@@ -126,6 +143,9 @@ impl<L: Framing> Flow<L> {
         if self.objects.became_tls() {
             self.framing.stream().control().guess_sizes().ok();
         }
+        self.tap
+            .iter()
+            .for_each(|tap| tap.traffic.sent.add(data.len() as u64));
         self.framing.encode(data)
     }
 }
@@ -147,6 +167,9 @@ impl<L: Framing> End for Flow<L> {
         }
         let before = out.len();
         let len = ready!(self.framing.poll_decode(cx, out, limit))?;
+        self.tap
+            .iter()
+            .for_each(|tap| tap.traffic.received.add(len as u64));
         for chunk in &out[before..] {
             self.objects.inbound(chunk);
         }

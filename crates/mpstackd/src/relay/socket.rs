@@ -14,7 +14,7 @@ use socket2::SockRef;
 use tokio::{io::Interest, net::TcpStream};
 
 use super::{Buffer, CHUNK, End, Progress, receive_buffer::ReceiveBuffer};
-use crate::net::tcp;
+use crate::{net::tcp, tally::Traffic};
 
 const MAX_SLICES: usize = 64;
 /// What is taken for a reader that may have stopped: it waits here, outside `--max-memory`.
@@ -38,6 +38,7 @@ pub struct Socket {
     is_cut: bool,
     failure: Wait,
     delivery: Wait,
+    traffic: Option<Arc<Traffic>>,
 }
 
 impl Socket {
@@ -53,7 +54,14 @@ impl Socket {
             is_cut: false,
             failure: None,
             delivery: None,
+            traffic: None,
         }
+    }
+
+    /// Has it count its payload.
+    pub fn counted(mut self, traffic: Arc<Traffic>) -> Self {
+        self.traffic = Some(traffic);
+        self
     }
 
     /// Keeps a released socket until its peer has everything. The kernel gives up on a closed one
@@ -94,6 +102,9 @@ impl Socket {
             written => written.inspect_err(|error| self.note(error))?,
         };
         self.written += written as u64;
+        self.traffic
+            .iter()
+            .for_each(|it| it.sent.add(written as u64));
         self.credit = (self.credit + written).min(MAX_ROOM * CREDIT_PER_BYTE);
         self.unwritten.retain_mut(|chunk| {
             let taken = written.min(chunk.len());
@@ -132,6 +143,9 @@ impl End for Socket {
                     return Poll::Ready(Err(io::ErrorKind::ConnectionReset.into()));
                 }
                 Some(len) => {
+                    self.traffic
+                        .iter()
+                        .for_each(|it| it.received.add(len as u64));
                     out.extend((len > 0).then(|| buffer.into_bytes(len)));
                     return Poll::Ready(Ok(len));
                 }

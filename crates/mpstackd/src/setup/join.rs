@@ -83,7 +83,7 @@ impl Join {
     fn write(&self, path: &Path) -> Result<()> {
         let (file, mut document) = (path.display(), Document::open(path)?);
         let before = match document.settings()?.map(|settings| settings.role) {
-            Some(RoleSettings::Client(client)) => Some(client),
+            Some(RoleSettings::Client(client)) => Some(*client),
             Some(RoleSettings::Server(_)) => {
                 bail!("{file} is a server's; run `join` on the client")
             }

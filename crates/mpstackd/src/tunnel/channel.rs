@@ -90,6 +90,11 @@ impl Channel {
         poll_fn(|cx| self.stream.poll_read_bytes(cx, 1)).await.ok();
     }
 
+    /// Takes nothing away from the next read.
+    pub async fn readable(&mut self) {
+        poll_fn(|cx| self.poll_fill(cx, MAX_SEALED)).await.ok();
+    }
+
     pub fn is_broken(&self) -> bool {
         let mut cx = Context::from_waker(Waker::noop());
         pin!(self.broken()).poll(&mut cx).is_ready()

@@ -25,7 +25,7 @@ pub struct Gauge {
     pub(crate) address_id: u8,
     /// Bits per second.
     pub(crate) capacity: Option<u64>,
-    pub(crate) loss: f64,
+    pub(crate) loss: Option<f64>,
 }
 
 /// The subflows of a stream that work.
@@ -40,7 +40,7 @@ impl From<&SubflowStats> for Gauge {
         Self {
             address_id: subflow.client_address_id,
             capacity: subflow.capacity,
-            loss: subflow.loss,
+            loss: subflow.measured_loss,
         }
     }
 }
@@ -49,7 +49,10 @@ impl Gauges {
     /// Its fields.
     pub fn encode(&self) -> Vec<u8> {
         let encode = |gauge: &Gauge| {
-            let loss = ((gauge.loss * WHOLE).round() as u16).to_be_bytes();
+            let loss = (gauge
+                .loss
+                .map_or(u16::MAX, |loss| (loss * WHOLE).round() as u16))
+            .to_be_bytes();
             let capacity = gauge.capacity.unwrap_or(0).to_be_bytes();
             field(GAUGE, &[&[gauge.address_id][..], &loss, &capacity].concat())
         };
@@ -70,7 +73,8 @@ impl Gauges {
                 address_id,
                 capacity: Some(u64::from_be_bytes(*capacity.first_chunk()?))
                     .filter(|&rate| rate > 0),
-                loss: f64::from(u16::from_be_bytes([high, low])) / WHOLE,
+                loss: Some(f64::from(u16::from_be_bytes([high, low])) / WHOLE)
+                    .filter(|&loss| loss <= 1.0),
             })
         };
         Some(Self {
@@ -88,7 +92,7 @@ fn gauges_have_the_documented_bytes() {
     let links = vec![Gauge {
         address_id: 2,
         capacity: Some(0x0102_0304),
-        loss: 0.03,
+        loss: Some(0.03),
     }];
     let gauges = Gauges {
         links,

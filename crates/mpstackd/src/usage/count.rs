@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use time::OffsetDateTime;
 
 /// A clock that shows a time before this has not been set: 1 January 2025.
-const CLOCK_IS_SET: i64 = 1_735_689_600;
+pub const CLOCK_IS_SET: i64 = 1_735_689_600;
 /// A count that lies this far in the future was made under a wrong clock. Less may be a router
 /// that boots with the time of its last shutdown.
 const FAR_AHEAD: i64 = 62 * 86_400;
@@ -42,11 +42,15 @@ impl PeriodUsage {
             return;
         }
         let then = self.counted_at.filter(|&then| then < now + FAR_AHEAD);
-        if then.is_some_and(|then| period(then, reset_day) < period(now, reset_day)) {
+        if then.is_some_and(|then| is_new_period(then, now, reset_day)) {
             self.used_bytes = 0;
         }
         self.counted_at = Some(then.unwrap_or(now).max(now));
     }
+}
+
+pub fn is_new_period(then: i64, now: i64, reset_day: u8) -> bool {
+    then >= CLOCK_IS_SET && period(then, reset_day) < period(now, reset_day)
 }
 
 /// Counts the months, each from its reset day.

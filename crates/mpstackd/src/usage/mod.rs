@@ -24,8 +24,8 @@ use crate::{
     lock,
     log::warn_throttled,
 };
-pub use count::Counters;
 use count::PeriodUsage;
+pub use count::{CLOCK_IS_SET, Counters, is_new_period};
 use ledger::Ledger;
 
 pub const WARN_AT_PERCENT: u64 = 80;

@@ -245,7 +245,7 @@ fn a_call_alone_finds_out_that_the_server_is_silent() {
         let socket = bind(rig.bed.client(), "127.0.0.1:0")?;
         outside(&socket, "127.0.0.1:5300", 100)?;
         rig.client_until(|status| {
-            status["paths"][0]["down_loss"].is_number() && status["uptime_s"].as_f64() > Some(2.5)
+            status["paths"][0]["idle_rtt_ms"].is_number() && status["uptime_s"].as_f64() > Some(2.5)
         })?;
         rig.silence(4500, true)?;
         let silenced = Instant::now();

@@ -1,15 +1,18 @@
 //! The daemon as its users meet it: commands, the tunnel and its ways in, monitoring and restarts.
 
 mod buffers;
+mod bypass;
 mod caps;
 mod carriers;
 mod clients;
 mod commands;
 mod datagrams;
 mod delivery;
+mod devices;
 mod differential;
 mod fairness;
 mod firewalls;
+mod history;
 mod http_proxy;
 mod lifecycle;
 mod load_balancer;

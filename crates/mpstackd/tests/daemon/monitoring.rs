@@ -73,36 +73,34 @@ fn the_table_and_the_metrics_say_why_a_link_is_unused() {
     });
 }
 
+/// The page's nodes once its script has run, in a window of this size.
+pub fn page(rig: &Rig, size: &str) -> Result<String> {
+    rig.bed.client().run(&format!(
+        "env {} --window-size={size} --virtual-time-budget=4000 --dump-dom http://127.0.0.1:9100/",
+        rig.chromium().join(" "),
+    ))
+}
+
 #[test]
-fn the_page_draws_each_path_in_a_browser() {
+fn the_page_draws_the_bond_and_each_link_in_a_browser() {
     live_test(|| {
         let rig = Rig::new()?;
         let (_daemons, reason) = troubled(&rig)?;
-        // The tests are root, if only in their namespace, and Chromium's sandbox refuses root.
-        let page = rig.bed.client().run(&format!(
-            "env HOME={0} chromium --headless --no-sandbox --disable-gpu --no-first-run --no-proxy-server \
-             --disable-background-networking --disable-component-update --user-data-dir={0} \
-             --virtual-time-budget=4000 --dump-dom http://127.0.0.1:9100/",
-            rig.file("browser"),
-        ))?;
-        assert!(
-            page.contains("<h2>w\"&lt;img&gt;&amp;'2</h2>") && !page.contains("<img>"),
-            "{page}"
-        );
-        assert!(page.contains(&format!("Unused: {reason}")), "{page}");
-        assert!(
-            page.contains(">wan1 is down</h1>") && page.contains(" so far: "),
-            "{page}"
-        );
-        for series in ["rtt", "received", "sent"] {
-            let start = format!("<path class=\"{series}\" d=\"M");
-            let lines = page.split(&start).skip(1);
-            assert!(
-                lines
-                    .filter_map(|rest| rest.split('"').next())
-                    .any(|line| line.contains('L')),
-                "{page}"
-            );
+        rig.client_until(|status| status["uptime_s"].as_f64() > Some(3.0))?;
+        for size in ["390,844", "1280,800"] {
+            let page = page(&rig, size)?;
+            for part in [
+                "<span class=\"name\">w\"&lt;img&gt;&amp;'2</span>",
+                "<span class=\"name\">this host</span>",
+                &format!("Unused: {reason}"),
+                ">wan1 is down</h1>",
+                "<path class=\"area\" d=\"M",
+                "<path class=\"line\" d=\"M",
+                "<path class=\"outage\" d=\"M",
+            ] {
+                assert!(page.contains(part), "{part} is not in {page}");
+            }
+            assert!(!page.contains("<img>"), "{page}");
         }
         Ok(())
     });

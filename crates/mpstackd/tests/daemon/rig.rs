@@ -118,6 +118,17 @@ impl Rig {
         Ok(process)
     }
 
+    /// The arguments with which `env` runs a browser that speaks only when it is told to.
+    pub fn chromium(&self) -> Vec<String> {
+        // The tests are root, if only in their namespace, and Chromium's sandbox refuses root.
+        let line = format!(
+            "HOME={0} chromium --headless --no-sandbox --disable-gpu --no-first-run --no-proxy-server \
+             --disable-background-networking --disable-component-update --user-data-dir={0}",
+            TempDir::new_in(&self.folder).unwrap().keep().display(),
+        );
+        line.split(' ').map(String::from).collect()
+    }
+
     /// Drops, at the router, all that goes to this port of the server, or stops doing so.
     pub fn silence(&self, port: u16, is_silent: bool) -> Result<()> {
         self.bed.router().nft(&match is_silent {

@@ -100,6 +100,8 @@ impl Namespace {
             .args(["--pdeathsig", "KILL"])
             .arg(find_tool(program)?)
             .args(args.iter().map(AsRef::as_ref))
+            // No folder can be made there, so a daemon leaves the machine's own history alone.
+            .env("STATE_DIRECTORY", "/dev/null")
             .stdin(Stdio::null())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());

@@ -12,7 +12,7 @@ use std::{
     net::{IpAddr, SocketAddr},
     sync::{
         Arc, Mutex, Weak,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU16, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -94,6 +94,8 @@ struct Mapping {
     /// `None` for a published port.
     flow: Option<u32>,
     is_open: AtomicBool,
+    /// The tag of its device, for whose share the answers wait.
+    device: AtomicU16,
 }
 
 /// A mapping that lasts as long as its flow.
@@ -202,6 +204,7 @@ impl Nat {
             owner,
             flow,
             is_open: false.into(),
+            device: 0.into(),
         });
         let by_port = mapping
             .outside

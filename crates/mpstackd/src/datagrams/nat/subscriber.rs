@@ -24,7 +24,7 @@ use crate::{
         socket::Ends,
         token_bucket::Budgets,
     },
-    fair::Owner,
+    fair::{Device, Owner},
     lock,
     log::warn_throttled,
     net::Destination,
@@ -276,6 +276,7 @@ impl Subscriber {
                 .lend(key, message, mapping.clone(), self.terms.clone());
             Some(mapping)
         })?;
+        mapping.device.store(message.device.0, Relaxed);
         mapping.is_open.store(message.kind == Kind::Open, Relaxed);
         Some(mapping)
     }
@@ -286,6 +287,7 @@ impl Subscriber {
         let kind = mapping.outside.port.map_or(Kind::Ping, |_| Kind::Udp);
         let mut message = Message {
             note: error,
+            device: Device(mapping.device.load(Relaxed)),
             ..Message::new(kind, Peer::Address(from.peer), payload)
         };
         let (meter, lifetime) = (&self.nat.meter, message.lifetime());
@@ -333,7 +335,7 @@ mod tests {
     use mpstack::IcmpError;
 
     use super::*;
-    use crate::fair::{Device, Gate};
+    use crate::fair::Gate;
 
     /// Only the ports from 60,000 on are not reserved.
     struct OnLoopback;

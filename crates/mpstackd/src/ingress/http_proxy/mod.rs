@@ -64,7 +64,7 @@ enum Upstream {
 }
 
 pub async fn serve(shared: Arc<Shared>, listener: TcpListener, exit: Arc<Exit>) {
-    serve_each(shared.clone(), listener, |socket, device| {
+    serve_each(&exit, listener, |socket, device| {
         connection(socket, device, shared.clone(), exit.clone())
     })
     .await;

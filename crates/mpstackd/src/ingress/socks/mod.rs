@@ -12,11 +12,11 @@ use tokio::{
 };
 
 use super::{Exit, REQUEST_TIMEOUT, serve_each};
-use crate::{fair::Device, net::tcp, shared::Shared};
+use crate::{fair::Device, net::tcp};
 use wire::{Command, Parsed};
 
-pub async fn serve(shared: Arc<Shared>, listener: TcpListener, exit: Arc<Exit>) {
-    serve_each(shared, listener, |socket, device| {
+pub async fn serve(listener: TcpListener, exit: Arc<Exit>) {
+    serve_each(&exit, listener, |socket, device| {
         connection(socket, device, exit.clone())
     })
     .await;

@@ -15,8 +15,8 @@ use crate::{
 
 pub async fn serve(exit: Arc<Exit>, interceptor: Arc<Interceptor>) {
     while let Ok(incoming) = interceptor.accept().await {
-        let device = Device::at(incoming.ends().inner.ip());
-        let verdict = interceptor.verdict(incoming.ends());
+        let device = exit.devices.at(incoming.ends().inner.ip());
+        let verdict = super::verdict(&exit, &interceptor, incoming.ends());
         let admit = || exit.shared.admit(Owner::local(device));
         match (verdict != Verdict::Refuse).then(admit).flatten() {
             Some(share) => spawn(share, carry(exit.clone(), incoming, device, verdict)),
@@ -33,6 +33,9 @@ async fn carry(
 ) -> io::Result<()> {
     let to = incoming.ends().outer.into();
     let opened = match verdict {
+        Verdict::Take if exit.bypass.has_domains() => {
+            return Box::pin(super::named::carry(&exit, incoming, device)).await;
+        }
         Verdict::Take => exit.open(device, &to).await,
         _ => Box::pin(exit.open_directly(device, &to)).await,
     };
@@ -45,7 +48,7 @@ async fn carry(
     }
 }
 
-fn turn_down(incoming: Incoming, refusal: Refusal) {
+pub(super) fn turn_down(incoming: Incoming, refusal: Refusal) {
     let reporter = incoming.ends().outer.ip();
     match refusal {
         Refusal::NetworkUnreachable => incoming.fail(IcmpError::network_unreachable(reporter)),

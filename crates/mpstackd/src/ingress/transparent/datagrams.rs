@@ -7,6 +7,7 @@ use tracing::debug;
 
 use super::{lookups::Lookups, visitors};
 use crate::{
+    bypass::Sorter,
     datagrams::{
         Batch, Way,
         message::{Kind, Message, Note, Peer},
@@ -52,6 +53,7 @@ pub(super) fn send_inward(flows: &mpstack::Flows, datagram: Captured<'_>) {
 
 pub async fn serve(exit: Arc<Exit>, interceptor: Arc<Interceptor>) {
     let (switch, lookups) = (&exit.datagrams, Lookups::new(&exit, &interceptor));
+    let mut sorter = Sorter::default();
     let take = |mut got: Captured<'_>| {
         let kind = match got.protocol {
             Protocol::Ping => Kind::Ping,
@@ -62,7 +64,21 @@ pub async fn serve(exit: Arc<Exit>, interceptor: Arc<Interceptor>) {
             dont_fragment: got.dont_fragment,
             ..Message::new(kind, Peer::Address(got.outer), got.payload)
         };
-        match interceptor.verdict(got.ends()) {
+        let send = |payload: &[u8], is_bypassed| {
+            let message = Message {
+                payload,
+                peer: message.peer.clone(),
+                ..message
+            };
+            match is_bypassed {
+                true => switch.send_directly(interceptor.clone(), got.inner, &message),
+                false => switch.send(&interceptor, got.inner, &message),
+            }
+        };
+        match super::verdict(&exit, &interceptor, got.ends()) {
+            Verdict::Take if exit.bypass.has_domains() && !message.is_lookup() => {
+                sorter.sort(&exit.bypass, (got.inner, got.outer), got.payload, send);
+            }
             Verdict::Take => switch.send(&interceptor, got.inner, &message),
             _ if switch.answer_visitor(got.inner, &message) => {}
             Verdict::Refuse => {

@@ -22,7 +22,7 @@ use crate::{
         Batch, Way,
         message::{Kind, Message, OWN_NAME_SERVER, Peer},
     },
-    fair::{Device, Owner, Quota},
+    fair::{Owner, Quota},
     ingress::Exit,
     net::Route,
 };
@@ -90,7 +90,7 @@ impl Lookups {
             query: got.payload.into(),
             attempts: JoinSet::new(),
         };
-        let place = (self.queries).displace(Owner::local(Device::at(got.inner.ip())));
+        let place = (self.queries).displace(Owner::local(self.exit.devices.at(got.inner.ip())));
         let (flow, interceptor) = (got.with_payload(&[]), self.interceptor.clone());
         tokio::spawn(async move {
             let answer = lookup.run(flow.inner, flow.outer, is_recursive);

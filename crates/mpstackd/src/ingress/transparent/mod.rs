@@ -6,12 +6,13 @@
 mod connections;
 mod datagrams;
 mod lookups;
+mod named;
 mod policy;
 mod visitors;
 
 use std::{io, sync::Arc, time::Duration};
 
-use mpstack::{InterceptRules, Interceptor, host::Finding};
+use mpstack::{Ends, InterceptRules, Interceptor, Verdict, host::Finding};
 use tokio::{
     sync::{Mutex, OnceCell},
     time::timeout,
@@ -33,6 +34,16 @@ pub struct Transparent {
     rules: Mutex<InterceptRules>,
 }
 
+/// The firewall's verdict, with the bypasses that it knows nothing of.
+fn verdict(exit: &Exit, interceptor: &Interceptor, flow: Ends) -> Verdict {
+    match interceptor.verdict(flow) {
+        Verdict::Take | Verdict::Refuse if exit.bypass.covers_flow(flow.inner.ip(), flow.outer) => {
+            Verdict::Bypass
+        }
+        verdict => verdict,
+    }
+}
+
 impl Transparent {
     /// It touches the host only once it is [started](Self::start).
     pub fn new(exit: Arc<Exit>) -> Arc<Self> {
@@ -50,6 +61,9 @@ impl Transparent {
             let interceptor = Arc::new(self.exit.shared.stack.intercept(rules.clone()).await?);
             *self.rules.lock().await = rules;
             let (exit, flows) = (&self.exit, &interceptor);
+            let (witness, bypass) = (Arc::downgrade(flows), exit.bypass.clone());
+            (exit.devices).set_witness(move |ip| witness.upgrade()?.hardware_address(ip));
+            flows.observe_answers(move |asker, answer| bypass.observe(asker, answer));
             tokio::spawn(connections::serve(exit.clone(), flows.clone()));
             tokio::spawn(datagrams::serve(exit.clone(), flows.clone()));
             tokio::spawn(self.clone().follow_changes(flows.clone()));

@@ -43,6 +43,7 @@ fn follow_settings(mut rules: InterceptRules, settings: &ClientSettings) -> Inte
         .fold(rules, InterceptRules::interface)
         .own_traffic(settings.transparent_host)
         .datagrams(settings.datagrams)
+        .show_answers(!settings.bypass_domains.is_empty())
         .fail_closed(settings.when_down == WhenDown::Block)
 }
 

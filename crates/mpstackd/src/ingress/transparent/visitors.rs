@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use mpstack::Interceptor;
 
-use crate::fair::Device;
+use crate::fair::spread;
 
 /// The well-known prefix for IPv4 addresses in IPv6 (RFC 6052 2.1).
 const TRANSLATED: Ipv6Addr = Ipv6Addr::new(0x64, 0xff9b, 0, 0, 0, 0, 0, 0);
@@ -14,7 +14,7 @@ const TRANSLATED: Ipv6Addr = Ipv6Addr::new(0x64, 0xff9b, 0, 0, 0, 0, 0, 0);
 pub fn present(interceptor: &Interceptor, visitor: SocketAddr, target: SocketAddr) -> SocketAddr {
     let ip = visitor.ip().to_canonical();
     let is_remote = is_routable(ip) && !interceptor.is_local(ip);
-    let [high, low] = Device::at(ip).0.to_be_bytes();
+    let [high, low] = spread(ip).to_be_bytes();
     let in_ipv4 = match ip {
         IpAddr::V4(ip) if is_remote => ip,
         _ => Ipv4Addr::new(198, 18, high, low),

@@ -4,6 +4,8 @@ use std::sync::Arc;
 
 use super::{pool::Pool, remote::Remote};
 use crate::{
+    devices::Devices,
+    fair::Device,
     relay::{End, Flow},
     shared::Shared,
     tunnel::Channel,
@@ -21,6 +23,16 @@ impl Lease {
             flow: Flow::new(channel, &shared.tally).into(),
             pool: remote.pool.clone(),
         }
+    }
+
+    pub fn used_by(mut self, devices: &Arc<Devices>, device: Device) -> Self {
+        self.flow.use_for(devices, device);
+        self
+    }
+
+    /// Waits until there is something to read, be it only an end.
+    pub async fn has_spoken(&mut self) {
+        self.flow.framing().readable().await;
     }
 
     pub fn end(&mut self) -> &mut (dyn End + 'static) {
