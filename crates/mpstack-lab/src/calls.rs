@@ -6,6 +6,9 @@ use serde::Serialize;
 
 use crate::stats::{millis, quantile, rounded};
 
+/// A round trip beyond this is too late for a conversation.
+const LATE_MS: f64 = 200.0;
+
 /// The record of one flow to an echo server. Its datagrams are numbered from 0 as they are sent.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Echoes {
@@ -27,7 +30,9 @@ pub struct Echoes {
 pub struct CallFigures {
     /// The share that never came back.
     pub lost: f64,
-    /// The median round trip of the others.
+    /// The share that is lost or takes over 200 ms.
+    pub late: f64,
+    /// The median round trip of those that came back.
     pub p50_ms: Option<f64>,
     /// Its 99th percentile.
     pub p99_ms: Option<f64>,
@@ -117,6 +122,8 @@ impl CallFigures {
         let reordered: usize = flows.iter().map(|flow| flow.reordered).sum();
         Some(Self {
             lost: (sent - times.len()) as f64 / sent.max(1) as f64,
+            late: (sent - times.iter().filter(|&&ms| ms <= LATE_MS).count()) as f64
+                / sent.max(1) as f64,
             p50_ms: percentile(0.5),
             p99_ms: percentile(0.99),
             longest_gap_ms: rounded(millis(longest_gap)),

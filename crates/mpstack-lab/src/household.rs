@@ -7,6 +7,7 @@ use serde::Serialize;
 use crate::{
     calls::{CallFigures, Echoes},
     scenario::{Household, Scenario},
+    senders::{SenderFigures, Tally},
     stats::{mean, millis, quantile, rounded},
     table::Table,
 };
@@ -30,6 +31,8 @@ pub struct Record {
     pub fetch_ms: Vec<f64>,
     /// The calls, then the videos.
     pub echoes: Vec<Echoes>,
+    /// What the ends of the [QUIC and WebRTC flows](crate::senders::pairs) received.
+    pub tallies: Vec<[Tally; 2]>,
     /// The frames that the clients and their server sent.
     pub frames: [u64; 2],
     /// Those of them that queues and policers dropped.
@@ -73,6 +76,9 @@ pub struct Figures {
     /// The same for the videos.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub videos: Option<CallFigures>,
+    /// The QUIC transfers and WebRTC calls.
+    #[serde(flatten)]
+    pub senders: SenderFigures,
 }
 
 impl Record {
@@ -104,7 +110,7 @@ impl Record {
 
 impl Figures {
     /// The headings of [`cells`](Self::cells).
-    pub const HEADINGS: [&str; 20] = [
+    pub const HEADINGS: [&str; 25] = [
         "down Mbit/s",
         "up Mbit/s",
         "of allowed",
@@ -125,6 +131,11 @@ impl Figures {
         "p99 ms",
         "gap ms",
         "reordered",
+        "QUIC down",
+        "QUIC up",
+        "WebRTC down",
+        "WebRTC up",
+        "frozen s",
     ];
 
     /// Times are pooled over the runs, the stall is their longest, and the rest are means.
@@ -150,7 +161,12 @@ impl Figures {
             let echoed: usize = echoed
                 .map(|(flow, echoes)| flow.size * echoes.returned())
                 .sum();
-            let light = fetched + echoed as u64 * (u64::from(has_down) + u64::from(has_up));
+            let received = |ends: &[Tally; 2]| {
+                ends[0].bytes * u64::from(has_down) + ends[1].bytes * u64::from(has_up)
+            };
+            let light = fetched
+                + echoed as u64 * (u64::from(has_down) + u64::from(has_up))
+                + run.tallies.iter().map(received).sum::<u64>();
             let goodput = mbit(run.bulk_bytes(false) + run.bulk_bytes(true) + light as f64);
             goodput / (scenario.allowed_mbit(household, &rivals)).max(f64::MIN_POSITIVE)
         };
@@ -172,6 +188,10 @@ impl Figures {
                 .then(|| average(&|run| run.rival_share(scenario))),
             calls: CallFigures::new(runs.iter().flat_map(|run| &run.echoes[..household.calls])),
             videos: CallFigures::new(runs.iter().flat_map(|run| &run.echoes[household.calls..])),
+            senders: SenderFigures::new(
+                household,
+                &runs.iter().map(|run| &run.tallies[..]).collect::<Vec<_>>(),
+            ),
             client_shares: (0..=scenario.clients.len())
                 .map(|client| average(&|run| run.client_share(client)))
                 .collect(),
@@ -211,6 +231,7 @@ impl Figures {
             .into_iter()
             .map(Option::unwrap_or_default)
             .chain(calls)
+            .chain(self.senders.cells())
     }
 }
 

@@ -13,11 +13,15 @@ pub mod live;
 #[doc(hidden)]
 pub mod parallel;
 #[doc(hidden)]
+pub mod promise;
+#[doc(hidden)]
 pub mod report;
 #[doc(hidden)]
 pub mod reproduce;
 #[doc(hidden)]
 pub mod scenario;
+#[doc(hidden)]
+pub mod senders;
 #[doc(hidden)]
 pub mod sim;
 #[doc(hidden)]

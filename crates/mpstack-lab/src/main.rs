@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use clap::Parser;
-use mpstack_lab::{live, reproduce, scenario, sim, sweep};
+use mpstack_lab::{live, promise, reproduce, scenario, sim, sweep};
 
 /// Compare Multipath TCP schedulers in simulation and on emulated links.
 #[derive(Parser)]
@@ -27,6 +27,8 @@ enum Command {
     Reproduce(reproduce::Args),
     /// Simulate many random link sets or trace pairs, beside the best single path
     Sweep(sweep::Args),
+    /// Look for households that are worse off with the bond than on one link alone
+    Promise(promise::Args),
     /// List the built-in scenarios, or print one as a file to start from
     Scenarios {
         /// The scenario to print
@@ -43,6 +45,7 @@ fn main() -> ExitCode {
         Command::Sim(args) => sim::run(args),
         Command::Reproduce(args) => reproduce::run(&args),
         Command::Sweep(args) => sweep::run(args),
+        Command::Promise(args) => promise::run(&args),
         Command::Scenarios { name } => scenario::print_built_in(name.as_deref()),
     };
     match result {

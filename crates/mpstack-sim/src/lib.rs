@@ -31,7 +31,7 @@ mod network;
 mod packet;
 
 pub use ends::{Side, Socket};
-pub use link::{Link, LinkConfig, LinkStats, Trace, TraceError};
+pub use link::{DelayTrace, Link, LinkConfig, LinkStats, Trace, TraceError};
 pub use network::{
     Delivery, Middlebox, Network, NetworkBuilder, Path, SimError, SocketStatus, Traffic, Wire,
 };

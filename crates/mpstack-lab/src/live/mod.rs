@@ -8,5 +8,5 @@ pub mod testbed;
 pub mod udp;
 
 pub use bench::{BenchArgs, bench};
-pub use compare::{CompareArgs, compare, demo};
+pub use compare::{CompareArgs, compare, demo, run_household};
 pub use helper::BenchHelper;

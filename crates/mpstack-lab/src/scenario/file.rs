@@ -3,14 +3,18 @@
 use std::{ops::RangeInclusive, time::Duration};
 
 use anyhow::Result;
+use mpstack_sim::Trace;
+use rand::SeedableRng;
+use rand_chacha::ChaCha8Rng;
 use serde::Deserialize;
 use toml::Spanned;
 
 use super::{
-    Action, Event, PathSpec, Policer, Scenario, Tcp, Workload,
+    Action, Bottleneck, Event, PathSpec, Policer, Scenario, Tcp, Workload,
     caps::MAX_SECONDS,
     neighbours::{self, ClientTable, RivalTable},
     origin::OriginTable,
+    radio::{self, Radio},
     source::{Field, Number, Source},
     workload_file::WorkloadTable,
 };
@@ -20,6 +24,8 @@ const RATE_MBIT: RangeInclusive<f64> = 0.01..=100_000.0;
 const BUFFER_BYTES: RangeInclusive<u64> = 4096..=512 << 20;
 /// A bucket that holds less than one frame would pass none.
 const BUCKET_BYTES: RangeInclusive<u64> = 1514..=1_000_000_000;
+/// A generated trace of this rate takes 40 MB.
+const MAX_RADIO_MBIT: f64 = 1000.0;
 /// Every whole number up to here survives being read as a float.
 const MAX_SEED: u64 = (1 << 53) - 1;
 
@@ -39,6 +45,7 @@ struct ScenarioTable {
     rival: Vec<Spanned<RivalTable>>,
     #[serde(default)]
     client: Vec<Spanned<ClientTable>>,
+    bottleneck: Option<BottleneckTable>,
     workload: Field<WorkloadTable>,
     #[serde(default)]
     tcp: Tcp,
@@ -53,6 +60,9 @@ struct PathTable {
     up_mbit: Number,
     rtt_ms: Spanned<f64>,
     queue_ms: Number,
+    queue_packets: Number,
+    #[serde(default)]
+    codel: bool,
     loss: Number,
     loss_burst_ms: Number,
     policer_mbit: Number,
@@ -62,8 +72,20 @@ struct PathTable {
     jitter_ms: Number,
     trace: Field<String>,
     trace_up: Field<String>,
+    delay_trace: Field<String>,
+    delay_trace_up: Field<String>,
+    radio: Field<String>,
+    wander_ms: Number,
     #[serde(default)]
     backup: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct BottleneckTable {
+    rate_mbit: Spanned<f64>,
+    up_mbit: Number,
+    queue_ms: Number,
 }
 
 #[derive(Deserialize)]
@@ -81,7 +103,10 @@ struct EventTable {
 pub(super) fn parse(source: &Source<'_>) -> Result<Scenario> {
     let table: ScenarioTable =
         toml::from_str(source.text).map_err(|error| syntax_error(source, &error))?;
-    let paths = paths(source, &table.path)?;
+    let seed = source
+        .whole("seed", &table.seed, 0..=MAX_SEED)?
+        .unwrap_or(1);
+    let paths = paths(source, &table.path, seed)?;
     let events = table.event.iter().map(|e| event(source, e, &paths));
     let mut events = events.collect::<Result<Vec<_>>>()?;
     events.sort_by_key(|event| event.at);
@@ -100,9 +125,10 @@ pub(super) fn parse(source: &Source<'_>) -> Result<Scenario> {
     let name = source.file.file_stem().unwrap_or_default();
     let mut scenario = Scenario {
         name: name.to_string_lossy().into_owned(),
-        seed: source
-            .whole("seed", &table.seed, 0..=MAX_SEED)?
-            .unwrap_or(1),
+        seed,
+        bottleneck: (table.bottleneck.as_ref())
+            .map(|table| bottleneck(source, table))
+            .transpose()?,
         runs: source
             .whole("runs", &table.runs, 1..=1000)?
             .map(|n| n as u32),
@@ -153,14 +179,17 @@ fn syntax_error(source: &Source<'_>, error: &toml::de::Error) -> anyhow::Error {
     }
 }
 
-fn paths(source: &Source<'_>, tables: &[Spanned<PathTable>]) -> Result<Vec<PathSpec>> {
+fn paths(source: &Source<'_>, tables: &[Spanned<PathTable>], seed: u64) -> Result<Vec<PathSpec>> {
     if let Some(extra) = tables.get(MAX_PATHS) {
         let cause = format!("a scenario has at most {MAX_PATHS} paths");
         return Err(source.error(extra.span(), cause));
     }
     let mut paths: Vec<PathSpec> = Vec::new();
     for table in tables {
-        let path = path(source, table, paths.len())?;
+        let mut path = path(source, table, paths.len())?;
+        let mut rng = ChaCha8Rng::seed_from_u64(seed);
+        rng.set_stream(paths.len() as u64 + 1);
+        generate_traces(source, table.get_ref(), &mut rng, &mut path)?;
         if paths.iter().any(|other| other.name == path.name) {
             let cause = format!("two paths are named {:?}", path.name);
             return Err(source.error(table.span(), cause));
@@ -189,7 +218,14 @@ fn path(source: &Source<'_>, spanned: &Spanned<PathTable>, index: usize) -> Resu
     if let (Some(up), Some(_)) = (&table.up_mbit, &table.trace_up) {
         return Err(source.error(up.span(), "a path takes up_mbit or trace_up, not both"));
     }
-    let trace = source.trace(&table.trace)?;
+    if let (Some(packets), Some(_)) = (&table.queue_packets, &table.queue_ms) {
+        return Err(source.error(
+            packets.span(),
+            "a path takes queue_ms or queue_packets, not both",
+        ));
+    }
+    let queue_packets = source.whole("queue_packets", &table.queue_packets, 1..=1_000_000)?;
+    let trace: Option<Trace> = source.trace(&table.trace)?;
     let rate_mbit = rate
         .or(trace.as_ref().map(|trace| trace.mean_mbit()))
         .ok_or_else(|| source.error(spanned.span(), "a path needs rate_mbit or trace"))?;
@@ -207,8 +243,62 @@ fn path(source: &Source<'_>, spanned: &Spanned<PathTable>, index: usize) -> Resu
         jitter_ms: jitter_ms.unwrap_or(defaults.jitter_ms),
         trace,
         trace_up: source.trace(&table.trace_up)?,
+        queue_packets: queue_packets.map(|packets| packets as usize),
+        codel: table.codel,
+        delays: [
+            source.trace(&table.delay_trace)?,
+            source.trace(&table.delay_trace_up)?,
+        ],
         backup: table.backup,
         ..defaults
+    })
+}
+
+/// Gives a path the traces that `radio` and `wander_ms` stand for.
+fn generate_traces(
+    source: &Source<'_>,
+    table: &PathTable,
+    rng: &mut ChaCha8Rng,
+    path: &mut PathSpec,
+) -> Result<()> {
+    if let Some(word) = &table.radio {
+        let radio = Radio::named(source.choice("radio", word, &Radio::NAMES)?);
+        let rates = [path.rate_mbit, path.up_mbit.unwrap_or(path.rate_mbit)];
+        if path
+            .trace_period(false)
+            .or(path.trace_period(true))
+            .is_some()
+        {
+            return Err(source.error(word.span(), "a path takes radio or traces, not both"));
+        }
+        if rates.iter().any(|&mbit| mbit > MAX_RADIO_MBIT) {
+            let cause = format!("a radio carries at most {MAX_RADIO_MBIT} Mbit/s");
+            return Err(source.error(word.span(), cause));
+        }
+        [path.trace, path.trace_up] = rates.map(|mbit| radio.capacity(rng, mbit));
+        path.delays = [radio.delays(rng), radio.delays(rng)];
+    }
+    if let Some(most) = &table.wander_ms {
+        let millis = source.in_range("wander_ms", most, 0.0..=10_000.0)?;
+        if path.delays[0].is_some() {
+            let cause = "wander_ms does not go with a delay_trace, or a radio that has one";
+            return Err(source.error(most.span(), cause));
+        }
+        path.delays[0] = radio::wander(rng, super::from_millis(millis));
+    }
+    Ok(())
+}
+
+fn bottleneck(source: &Source<'_>, table: &BottleneckTable) -> Result<Bottleneck> {
+    let down_mbit = source.in_range("rate_mbit", &table.rate_mbit, RATE_MBIT)?;
+    Ok(Bottleneck {
+        down_mbit,
+        up_mbit: source
+            .number("up_mbit", &table.up_mbit, RATE_MBIT)?
+            .unwrap_or(down_mbit),
+        queue_ms: source
+            .number("queue_ms", &table.queue_ms, 0.0..=60_000.0)?
+            .unwrap_or(50.0),
     })
 }
 

@@ -19,14 +19,22 @@ impl Scenario {
     /// ignore loss, jitter, traces, events, other people's traffic and a policer's burst.
     pub fn is_clean(&self) -> bool {
         let is_plain = |path: &PathSpec| !path.is_random() && path.policer.is_none();
-        let is_alone = self.rivals.is_empty() && self.clients.is_empty();
+        let is_alone =
+            self.rivals.is_empty() && self.clients.is_empty() && self.bottleneck.is_none();
         is_alone && !self.changes_over_time() && self.paths.iter().all(is_plain)
     }
 
     /// The payload rate of all regular paths together, in Mbit/s.
     pub fn capacity_mbit(&self, upload: bool) -> f64 {
         let paths = self.paths.iter().filter(|path| !path.backup);
-        paths.map(|path| payload_mbit(path, upload)).sum()
+        let sum: f64 = paths.map(|path| payload_mbit(path, upload)).sum();
+        sum.min(self.bottleneck_mbit(upload))
+    }
+
+    fn bottleneck_mbit(&self, upload: bool) -> f64 {
+        self.bottleneck.map_or(f64::INFINITY, |shared| {
+            shared.links()[usize::from(upload)].mean_mbit() * PAYLOAD_SHARE
+        })
     }
 
     /// Whether any client has an endless transfer in this direction.
@@ -54,7 +62,9 @@ impl Scenario {
             }
             megabits * PAYLOAD_SHARE / household.duration.as_secs_f64()
         };
-        self.paths.iter().enumerate().map(mean).collect()
+        let each: Vec<f64> = self.paths.iter().enumerate().map(mean).collect();
+        let share = (self.bottleneck_mbit(upload) / each.iter().sum::<f64>()).min(1.0);
+        each.iter().map(|mbit| mbit * share).collect()
     }
 
     /// The goodput that the links allow all clients, summed over the directions that they load. On

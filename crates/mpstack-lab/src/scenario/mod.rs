@@ -6,6 +6,7 @@ mod file;
 mod limit;
 mod neighbours;
 mod origin;
+mod radio;
 mod source;
 mod tcp;
 #[cfg(test)]
@@ -17,7 +18,7 @@ use std::{path::Path, time::Duration};
 
 use anyhow::bail;
 use mpstack_core::CongestionControl;
-use mpstack_sim::{LinkConfig, Trace};
+use mpstack_sim::{DelayTrace, LinkConfig, Trace};
 
 pub use built_in::{BUILT_IN, print_built_in};
 pub(crate) use limit::{FRAME_BYTES, frames_ms};
@@ -25,7 +26,7 @@ pub use neighbours::{Load, Rival};
 pub use origin::Origin;
 pub use source::read_trace;
 pub use tcp::Tcp;
-pub use workload::{Bulk, Burst, Cadence, Dash, Household, Objects, Page, Workload};
+pub use workload::{Bulk, Burst, Cadence, Dash, Household, Objects, Page, QuicControl, Workload};
 
 /// One experiment.
 #[derive(Clone, Debug, PartialEq)]
@@ -40,6 +41,8 @@ pub struct Scenario {
     pub cc: Option<CongestionControl>,
     /// One to eight paths. The first opens the connection.
     pub paths: Vec<PathSpec>,
+    /// One more link that all paths cross, as modems in one cell do.
+    pub bottleneck: Option<Bottleneck>,
     /// Changes to the paths, in order of time.
     pub events: Vec<Event>,
     /// Other people's transfers on the paths.
@@ -71,6 +74,10 @@ pub struct PathSpec {
     pub rtt_ms: f64,
     /// The length of the drop-tail queue in each direction.
     pub queue_ms: f64,
+    /// That length in frames, in place of `queue_ms`.
+    pub queue_packets: Option<usize>,
+    /// Whether CoDel manages the queues.
+    pub codel: bool,
     /// The probability of losing a packet, each way.
     pub loss: f64,
     /// The mean length of a burst of loss. With 0, packets are lost independently.
@@ -86,8 +93,29 @@ pub struct PathSpec {
     pub trace: Option<Trace>,
     /// Recorded capacity towards the server.
     pub trace_up: Option<Trace>,
+    /// Recorded delay towards the client and towards the server, beyond half of `rtt_ms`.
+    pub delays: [Option<DelayTrace>; 2],
     /// Whether the path carries data only while every other has failed.
     pub backup: bool,
+}
+
+/// A link without delay, next to the server.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Bottleneck {
+    /// The rate towards the client.
+    pub down_mbit: f64,
+    /// The rate towards the server.
+    pub up_mbit: f64,
+    /// The length of the drop-tail queue in each direction.
+    pub queue_ms: f64,
+}
+
+impl Bottleneck {
+    /// The link towards the client, and the one towards the server.
+    pub fn links(self) -> [LinkConfig; 2] {
+        [self.down_mbit, self.up_mbit]
+            .map(|mbit| LinkConfig::new(mbit).queue(from_millis(self.queue_ms)))
+    }
 }
 
 /// A path's token buckets.
@@ -172,6 +200,7 @@ impl Scenario {
             runs: None,
             cc: None,
             paths,
+            bottleneck: None,
             events: Vec::new(),
             rivals: Vec::new(),
             clients: Vec::new(),
@@ -241,7 +270,11 @@ impl Scenario {
     }
 
     fn changes_over_time(&self) -> bool {
-        let has_trace = |path: &PathSpec| path.trace.is_some() || path.trace_up.is_some();
+        let has_trace = |path: &PathSpec| {
+            path.trace_period(false)
+                .or(path.trace_period(true))
+                .is_some()
+        };
         !self.events.is_empty() || self.paths.iter().any(has_trace)
     }
 
@@ -287,6 +320,8 @@ impl PathSpec {
             up_mbit: None,
             rtt_ms,
             queue_ms: 50.0,
+            queue_packets: None,
+            codel: false,
             loss: 0.0,
             loss_burst_ms: 0.0,
             policer: None,
@@ -294,6 +329,7 @@ impl PathSpec {
             jitter_ms: 0.0,
             trace: None,
             trace_up: None,
+            delays: [None, None],
             backup: false,
         }
     }
@@ -326,11 +362,25 @@ impl PathSpec {
             };
             link = link.policer(mbit, policer.bytes);
         }
+        if let Some(delays) = &self.delays[usize::from(upload)] {
+            link = link.delays(delays.clone(), trace_offset);
+        }
+        link = match self.queue_packets {
+            Some(packets) => link.queue_packets(packets),
+            None => link.queue(from_millis(self.queue_ms)),
+        };
         link.delay(from_millis(self.rtt_ms / 2.0))
-            .queue(from_millis(self.queue_ms))
+            .codel(self.codel)
             .loss(self.loss)
             .loss_bursts(from_millis(self.loss_burst_ms))
             .grants(from_millis(self.grant_ms))
+    }
+
+    /// After how long one direction's trace repeats: that of its capacity, or else of its delay.
+    pub fn trace_period(&self, upload: bool) -> Option<Duration> {
+        let capacity = if upload { &self.trace_up } else { &self.trace };
+        let delays = self.delays[usize::from(upload)].as_ref();
+        (capacity.as_ref().map(Trace::duration)).or(delays.map(DelayTrace::duration))
     }
 
     fn is_random(&self) -> bool {

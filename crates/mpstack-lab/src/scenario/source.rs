@@ -6,10 +6,11 @@ use std::{
     io::Read,
     ops::{Range, RangeInclusive},
     path::Path,
+    str::FromStr,
 };
 
 use anyhow::{Context, Result, anyhow, bail};
-use mpstack_sim::Trace;
+use mpstack_sim::{Trace, TraceError};
 use toml::Spanned;
 
 use super::PathSpec;
@@ -125,10 +126,10 @@ impl<'a> Source<'a> {
     }
 
     /// Reads the trace that `field` names, relative to the scenario's file.
-    pub fn trace(&self, field: &Field<String>) -> Result<Option<Trace>> {
+    pub fn trace<T: FromStr<Err = TraceError>>(&self, field: &Field<String>) -> Result<Option<T>> {
         let Some(name) = field else { return Ok(None) };
         let folder = self.file.parent().unwrap_or(Path::new(""));
-        let trace = read_trace(&folder.join(name.get_ref()));
+        let trace = read_any_trace(&folder.join(name.get_ref()));
         let trace = trace.map_err(|error| self.error(name.span(), format!("trace {error:#}")))?;
         Ok(Some(trace))
     }
@@ -140,7 +141,11 @@ pub(super) fn read_scenario(path: &Path) -> Result<String> {
 
 /// Reads a Mahimahi trace. An error names the file, the line and the cause.
 pub fn read_trace(path: &Path) -> Result<Trace> {
-    let trace = read_text(path, MAX_TRACE_BYTES)?.parse::<Trace>();
+    read_any_trace(path)
+}
+
+fn read_any_trace<T: FromStr<Err = TraceError>>(path: &Path) -> Result<T> {
+    let trace = read_text(path, MAX_TRACE_BYTES)?.parse::<T>();
     trace.map_err(|error| anyhow!("{}:{}: {}", path.display(), error.line, error.cause))
 }
 

@@ -40,10 +40,27 @@ pub struct Household {
     pub videos: usize,
     /// What each video sends.
     pub video: Cadence,
+    /// The endless transfers over QUIC.
+    pub quic: Load,
+    /// Their congestion control.
+    pub quic_cc: QuicControl,
+    /// How many two-way video calls adapt their bit rate as WebRTC does.
+    pub webrtc: usize,
+    /// The most video that each end of such a call sends.
+    pub webrtc_mbit: f64,
     /// The untimed start.
     pub settle: Duration,
     /// The timed part.
     pub duration: Duration,
+}
+
+/// The congestion control of a QUIC transfer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum QuicControl {
+    /// quinn's default, whose slow start ends only on loss.
+    Cubic,
+    /// NewReno whose slow start also ends when the round trip rises, as quic-go's does.
+    HyStart,
 }
 
 /// A steady flow of datagrams.
@@ -53,6 +70,8 @@ pub struct Cadence {
     pub size: usize,
     /// The time from one to the next.
     pub interval: Duration,
+    /// So many leave together every 2 s, as a key frame. They count towards the rate.
+    pub key_frame: u32,
 }
 
 /// Rounds in which many new connections each fetch one object, all at once.
@@ -161,13 +180,27 @@ impl Cadence {
     pub const CALL: Self = Self {
         size: 200,
         interval: Duration::from_millis(20),
+        key_frame: 0,
     };
 
     /// Datagrams of 1,200 bytes at this rate.
     pub fn video(mbit: f64) -> Self {
         let size = 1200;
         let interval = Duration::from_secs_f64(size as f64 * 8e-6 / mbit);
-        Self { size, interval }
+        Self {
+            size,
+            interval,
+            key_frame: 0,
+        }
+    }
+
+    /// When the datagram of this number leaves, counted from the first.
+    pub fn due(&self, number: u32) -> Duration {
+        let group = (Duration::from_secs(2).div_duration_f64(self.interval) as u32).max(1);
+        let (place, key_frame) = (number % group, self.key_frame.min(group - 1));
+        let after_key_frame =
+            f64::from(place.saturating_sub(key_frame)) / f64::from(group - key_frame);
+        self.interval * (number - place) + (self.interval * group).mul_f64(after_key_frame)
     }
 }
 
@@ -195,14 +228,18 @@ impl Household {
             calls: 0,
             videos: 0,
             video: Cadence::video(Self::VIDEO_MBIT),
+            quic: Load::default(),
+            quic_cc: QuicControl::Cubic,
+            webrtc: 0,
+            webrtc_mbit: 1.7,
             settle: Duration::from_secs(5),
             duration: Duration::from_secs(7),
         }
     }
 
-    /// Whether it has a call or a video.
+    /// Whether any of its flows is UDP.
     pub fn has_datagrams(&self) -> bool {
-        self.calls + self.videos > 0
+        self.calls + self.videos + self.webrtc + self.quic.downloads + self.quic.uploads > 0
     }
 
     /// The calls, then the videos.

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::{
-    Bulk, Burst, Cadence, Dash, Household, Load, Objects, Page, Workload,
+    Bulk, Burst, Cadence, Dash, Household, Load, Objects, Page, QuicControl, Workload,
     caps::{MAX_FLOWS, MAX_OBJECTS, MAX_SECONDS, MAX_TOTAL_BYTES},
     source::{Field, Number, Source},
 };
@@ -56,6 +56,12 @@ pub(super) struct WorkloadTable {
     calls: Number,
     videos: Number,
     video_mbit: Number,
+    key_frame_bytes: Number,
+    quic_downloads: Number,
+    quic_uploads: Number,
+    quic_cc: Field<String>,
+    webrtc: Number,
+    webrtc_mbit: Number,
     settle_s: Number,
 }
 
@@ -187,10 +193,28 @@ impl Checker<'_> {
         let every_ms = source.number("fetch_every_ms", &table.fetch_every_ms, 1.0..=3_600_000.0)?;
         let count = |key, field| anyhow::Ok(source.whole(key, field, 0..=MAX_CALLS)?.unwrap_or(0));
         let video_mbit = source.number("video_mbit", &table.video_mbit, 0.01..=1000.0)?;
+        let video = video_mbit.map_or(usual.video, Cadence::video);
+        let key_frame = source.whole("key_frame_bytes", &table.key_frame_bytes, 0..=10_000_000)?;
+        let webrtc_mbit = source.number("webrtc_mbit", &table.webrtc_mbit, 0.1..=50.0)?;
+        let quic_cc = (table.quic_cc.as_ref())
+            .map(|word| source.choice("quic_cc", word, &["cubic", "hystart"]));
         Ok(Household {
+            quic: Load {
+                downloads: count("quic_downloads", &table.quic_downloads)? as usize,
+                uploads: count("quic_uploads", &table.quic_uploads)? as usize,
+            },
+            quic_cc: match quic_cc.transpose()? {
+                Some("hystart") => QuicControl::HyStart,
+                _ => usual.quic_cc,
+            },
+            webrtc: count("webrtc", &table.webrtc)? as usize,
+            webrtc_mbit: webrtc_mbit.unwrap_or(usual.webrtc_mbit),
             calls: count("calls", &table.calls)? as usize,
             videos: count("videos", &table.videos)? as usize,
-            video: video_mbit.map_or(usual.video, Cadence::video),
+            video: Cadence {
+                key_frame: (key_frame.unwrap_or(0) / video.size as u64) as u32,
+                ..video
+            },
             load: Load::check(source, &table.downloads, &table.uploads)?,
             chats: chats.map_or(usual.chats, |n| n as usize),
             fetches: fetches.map_or(usual.fetches, |n| n as usize),

@@ -1,59 +1,157 @@
-//! A household's calls and videos: steady flows of datagrams that the server sends back.
+//! A household's UDP: steady flows that the server sends back, and QUIC and WebRTC.
 
-use std::{cell::RefCell, rc::Rc};
+use std::time::Duration;
 
+use anyhow::Result;
+use bytes::Bytes;
 use mpstack_sim::{Network, Side};
 
 use crate::{
     calls::{self, Echoes},
     scenario::{Cadence, Household},
+    senders::{self, Peer, Tally},
 };
 
-/// The datagram flows. A flow's ID is its index.
-#[derive(Clone, Default)]
-pub(super) struct Calls(Rc<RefCell<Vec<(Cadence, Echoes)>>>);
+/// What the daemon puts before each datagram to an IPv4 address: its kind and the far end.
+const TUNNEL_HEADER: [u8; 8] = [0; _];
+/// No program's timer is finer, and one that asks for no time at all must not stop the clock.
+const TIMER_GRAIN: Duration = Duration::from_micros(100);
+
+struct Echoed {
+    cadence: Cadence,
+    began_at: Duration,
+    sent: u32,
+    echoes: Echoes,
+}
+
+/// The datagram flows. A flow's ID is its index, with the echoed ones first.
+#[derive(Default)]
+pub(super) struct Calls {
+    echoed: Vec<Echoed>,
+    /// Each end, and when it is to be polled.
+    pairs: Vec<[(Box<dyn Peer>, Option<Duration>); 2]>,
+    began_at: Duration,
+    header: &'static [u8],
+    /// When the network next wakes for them.
+    alarm: Duration,
+}
 
 impl Calls {
-    /// Starts them on the network's datagram session, spread over their intervals.
-    pub fn start(net: &mut Network, household: &Household) -> Self {
-        let timed_from = net.now() + household.settle;
-        let echoes = Echoes::new(timed_from..timed_from + household.duration);
-        let flows = household.cadences().map(|flow| (flow, echoes.clone()));
-        let calls = Self(Rc::new(RefCell::new(flows.collect())));
-        let count = household.cadences().count() as u32;
-        for (flow, cadence) in (0..).zip(household.cadences()) {
-            let calls = calls.clone();
-            net.after(cadence.interval * flow / count, move |net| {
-                calls.keep_sending(net, flow)
+    /// Starts them, with the echoed ones spread over their intervals.
+    pub fn start(
+        net: &Network,
+        household: &Household,
+        seed: u64,
+        is_tunnelled: bool,
+    ) -> Result<Self> {
+        let (now, count) = (net.now(), household.cadences().count() as u32);
+        let timed_from = now + household.settle;
+        let echoed = (0..)
+            .zip(household.cadences())
+            .map(|(flow, cadence)| Echoed {
+                cadence,
+                began_at: now + cadence.interval * flow / count,
+                sent: 0,
+                echoes: Echoes::new(timed_from..timed_from + household.duration),
             });
-        }
-        calls
+        let pairs = senders::pairs(household, seed)?.into_iter();
+        Ok(Self {
+            echoed: echoed.collect(),
+            pairs: (pairs.map(|ends| ends.map(|peer| (peer, Some(now))))).collect(),
+            began_at: now,
+            header: if is_tunnelled { &TUNNEL_HEADER } else { &[] },
+            alarm: now,
+        })
     }
 
-    /// Echoes what has reached the server, and records what has come back.
-    pub fn serve(&self, net: &mut Network) {
-        while let Some((flow, datagram)) = net.recv_datagram(Side::Server) {
-            net.send_datagram(Side::Server, flow, datagram);
+    /// Hands over what has arrived, and sends what is due.
+    pub fn serve(&mut self, net: &mut Network) -> Result<()> {
+        let now = net.now();
+        for side in Side::BOTH {
+            while let Some((flow, datagram)) = net.recv_datagram(side) {
+                let payload = &datagram[self.header.len()..];
+                match (self.echoed.get_mut(flow as usize), side) {
+                    (Some(_), Side::Server) => net.send_datagram(side, flow, datagram),
+                    (
+                        Some(Echoed {
+                            cadence, echoes, ..
+                        }),
+                        Side::Client,
+                    ) => {
+                        echoes.on_echo(now, calls::number_of(payload, cadence.size));
+                    }
+                    (None, _) => {
+                        let (peer, _) =
+                            &mut self.pairs[flow as usize - self.echoed.len()][side as usize];
+                        peer.receive(now - self.began_at, payload)?;
+                        self.poll(net, flow, side)?;
+                    }
+                }
+            }
         }
-        while let Some((flow, datagram)) = net.recv_datagram(Side::Client) {
-            let (cadence, echoes) = &mut self.0.borrow_mut()[flow as usize];
-            echoes.on_echo(net.now(), calls::number_of(&datagram, cadence.size));
+        if self.alarm <= now {
+            self.alarm = Duration::MAX;
+            self.send_echoed(net);
+            for index in 0..self.pairs.len() {
+                for side in Side::BOTH {
+                    match self.pairs[index][side as usize].1 {
+                        Some(due) if due <= now => {
+                            self.poll(net, (self.echoed.len() + index) as u32, side)?
+                        }
+                        Some(due) => wake_by(net, &mut self.alarm, due),
+                        None => {}
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn send_echoed(&mut self, net: &mut Network) {
+        for (id, flow) in (0..).zip(&mut self.echoed) {
+            while flow.began_at + flow.cadence.due(flow.sent) <= net.now() {
+                let datagram = calls::datagram(flow.echoes.on_sent(net.now()), flow.cadence.size);
+                net.send_datagram(Side::Client, id, framed(self.header, &datagram));
+                flow.sent += 1;
+            }
+            wake_by(
+                net,
+                &mut self.alarm,
+                flow.began_at + flow.cadence.due(flow.sent),
+            );
         }
     }
 
-    /// What has become of each flow's datagrams so far.
+    fn poll(&mut self, net: &mut Network, flow: u32, side: Side) -> Result<()> {
+        let (peer, due) = &mut self.pairs[flow as usize - self.echoed.len()][side as usize];
+        let now = net.now();
+        let send =
+            &mut |datagram: &[u8]| net.send_datagram(side, flow, framed(self.header, datagram));
+        let next = peer.poll(now - self.began_at, send)?;
+        *due = next.map(|at| (self.began_at + at).max(now + TIMER_GRAIN));
+        wake_by(net, &mut self.alarm, due.unwrap_or(Duration::MAX));
+        Ok(())
+    }
+
+    /// What has become of each echoed flow's datagrams so far.
     pub fn echoes(&self) -> Vec<Echoes> {
-        let flows = self.0.borrow();
-        flows.iter().map(|(_, echoes)| echoes.clone()).collect()
+        self.echoed.iter().map(|flow| flow.echoes.clone()).collect()
     }
 
-    fn keep_sending(self, net: &mut Network, flow: u32) {
-        let interval = {
-            let (cadence, echoes) = &mut self.0.borrow_mut()[flow as usize];
-            let datagram = calls::datagram(echoes.on_sent(net.now()), cadence.size);
-            net.send_datagram(Side::Client, flow, datagram.into());
-            cadence.interval
-        };
-        net.after(interval, move |net| self.keep_sending(net, flow));
+    /// What the ends of the other flows have received until `now`.
+    pub fn tallies(&self, now: Duration) -> Vec<[Tally; 2]> {
+        let pairs = self.pairs.iter().map(|ends| ends.each_ref());
+        (pairs.map(|ends| ends.map(|(peer, _)| peer.tally(now - self.began_at)))).collect()
+    }
+}
+
+fn framed(header: &[u8], payload: &[u8]) -> Bytes {
+    [header, payload].concat().into()
+}
+
+fn wake_by(net: &mut Network, alarm: &mut Duration, due: Duration) {
+    if due < *alarm {
+        *alarm = due;
+        net.after(due - net.now(), |_| {});
     }
 }

@@ -81,10 +81,10 @@ impl Flows {
         let tunnels = clients.map(|client| Tunnel::open(net, setup, client));
         let tunnels = tunnels.collect::<Result<Vec<_>>>()?;
         if matches!(&setup.workload, Workload::Household(household) if household.has_datagrams()) {
-            for path in 0..net.path_count() {
-                net.block_udp(path, setup.only_path.is_some_and(|only| only != path));
+            match setup.only_path {
+                Some(path) => net.open_plain_udp(path),
+                None => tunnels[0].open_datagrams(net),
             }
-            tunnels[0].open_datagrams(net);
         }
         for socket in tunnels.iter().flat_map(Tunnel::pooled) {
             wait_for_joins(net, socket)?;
@@ -155,16 +155,17 @@ impl Flows {
 
     /// Runs until an exchange ends or the network's time is `until`.
     pub fn next_answer(&mut self, net: &mut Network, until: Duration) -> Result<Option<Answer>> {
+        let mut served = Ok(());
         if self.answers.is_empty() {
             net.run_for_or_until(until.saturating_sub(net.now()), |net| {
                 while let Some(socket) = net.next_changed() {
                     self.serve(net, socket);
                 }
-                self.calls.serve(net);
-                !self.answers.is_empty()
+                served = self.calls.serve(net);
+                served.is_err() || !self.answers.is_empty()
             })?;
         }
-        Ok(self.answers.pop_front())
+        served.map(|()| self.answers.pop_front())
     }
 
     /// Forgets the bytes and stalls so far.

@@ -16,6 +16,7 @@ use crate::{
     calls::Echoes,
     household::Record,
     scenario::{Burst, Household},
+    senders,
     stats::{differences, millis},
 };
 
@@ -43,11 +44,13 @@ pub(super) fn run(setup: &Setup, net: &mut Network, household: &Household) -> Re
 
     let surroundings = start(setup, net, &mut flows)?;
     flows.start_load(net, 0, household.load)?;
-    flows.calls = Calls::start(net, household);
+    let seed = setup.scenario.seed + u64::from(setup.run);
+    flows.calls = Calls::start(net, household, seed, setup.only_path.is_none())?;
     let mut exchanges = Exchanges::new(household, net.now(), &chats);
     exchanges.run_for(net, &mut flows, household.settle)?;
 
     flows.start_timing();
+    let tallies = flows.calls.tallies(net.now());
     (exchanges.chat_ms, exchanges.fetch_ms) = (Vec::new(), Vec::new());
     let (before, rivals_before) = (Counts::read(setup, net), surroundings.rival_bytes(net));
     exchanges.run_for(net, &mut flows, household.duration)?;
@@ -57,6 +60,7 @@ pub(super) fn run(setup: &Setup, net: &mut Network, household: &Household) -> Re
         flow_bytes: vec![Default::default(); setup.scenario.clients.len() + 1],
         rival_bytes: differences(&surroundings.rival_bytes(net), &rivals_before),
         fetched_bytes: flows.fetched_bytes,
+        tallies: senders::between(&tallies, &flows.calls.tallies(net.now())),
         idle_ms,
         chat_ms: std::mem::take(&mut exchanges.chat_ms),
         fetch_ms: std::mem::take(&mut exchanges.fetch_ms),
@@ -65,7 +69,7 @@ pub(super) fn run(setup: &Setup, net: &mut Network, household: &Household) -> Re
         ..Record::default()
     };
     add_open_flows(&mut record, &flows, net.now());
-    if household.has_datagrams() {
+    if household.cadences().next().is_some() {
         exchanges.run_for(net, &mut flows, Echoes::GRACE)?;
         record.echoes = flows.calls.echoes();
     }

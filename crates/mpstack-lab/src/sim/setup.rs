@@ -3,14 +3,14 @@
 use std::{fs::File, io::BufWriter, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, bail};
-use mpstack_core::{ConnectionConfig, EndpointConfig, IdleRestart};
+use mpstack_core::{CongestionControl, ConnectionConfig, EndpointConfig, IdleRestart};
 use mpstack_sched::SchedulerFactory;
 use mpstack_sim::{Network, Path, Side, Socket};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::{Outcome, linux_buffers, small_queues, workloads};
-use crate::scenario::{Scenario, Workload};
+use crate::scenario::{Bottleneck, Scenario, Workload};
 
 const JOIN_LIMIT: Duration = Duration::from_secs(120);
 /// More than any bulk transfer gets through.
@@ -49,6 +49,8 @@ pub struct Setup {
     pub link_log: bool,
     /// The path of [`Setup::plain_tcp`].
     pub only_path: Option<usize>,
+    /// Whether each flow opens a connection of its own, as it would without the daemon.
+    pub no_tunnel: bool,
 }
 
 impl Setup {
@@ -93,6 +95,7 @@ impl Setup {
             independent: false,
             link_log: false,
             only_path: None,
+            no_tunnel: false,
         }
     }
 
@@ -102,6 +105,14 @@ impl Setup {
         self.config = self.config.multipath(false).local_ip(ip);
         self.only_path = Some(path);
         self
+    }
+
+    /// One of the paths as a household without mpstack has it: CUBIC and plain UDP.
+    pub fn link_alone(self, path: usize) -> Self {
+        let mut setup = self.plain_tcp(path);
+        setup.config = setup.config.congestion_control(CongestionControl::Cubic);
+        setup.no_tunnel = true;
+        setup
     }
 
     /// Simulates it, on this thread.
@@ -121,11 +132,9 @@ impl Setup {
         let seed = self.scenario.seed.wrapping_add(self.run.into());
         let mut rng = ChaCha8Rng::seed_from_u64(seed);
         let paths = self.scenario.paths.iter().enumerate().map(|(index, spec)| {
-            let trace = spec.trace.as_ref().or(spec.trace_up.as_ref());
-            let trace = trace.filter(|_| self.run > 0);
-            let offset = trace.map_or(Duration::ZERO, |trace| {
-                trace.duration().mul_f64(rng.random())
-            });
+            let period = spec.trace_period(false).or(spec.trace_period(true));
+            let period = period.filter(|_| self.run > 0);
+            let offset = period.map_or(Duration::ZERO, |period| period.mul_f64(rng.random()));
             let mut path = Path::from_links(spec.downlink(offset), spec.uplink(offset));
             if let Some(&packets) = self.queue_packets.get(index) {
                 path = path.links(|link| link.queue_packets(packets));
@@ -133,11 +142,14 @@ impl Setup {
             // A household's queue is in its modem, where the client cannot see it.
             (path.backup(spec.backup)).local_queue(!self.workload.has_many_flows())
         });
-        let builder = Network::builder()
+        let mut builder = Network::builder()
             .seed(seed)
             .paths(paths)
             .neighbours((self.scenario.clients.len() + self.scenario.rivals.len()) as u8)
             .config(self.config.clone());
+        if let Some([down, up]) = self.scenario.bottleneck.map(Bottleneck::links) {
+            builder = builder.bottleneck_links(down, up);
+        }
         let hosts = Side::BOTH.into_iter();
         hosts
             .fold(builder, |builder, side| {

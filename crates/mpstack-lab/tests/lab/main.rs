@@ -3,6 +3,7 @@
 mod files;
 mod households;
 mod papers;
+mod senders;
 mod sim;
 mod sweep;
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Trace, policer::Policer};
+use super::{DelayTrace, Trace, policer::Policer};
 
 /// What limits a link's speed.
 #[derive(Clone, Debug)]
@@ -27,6 +27,8 @@ pub struct LinkConfig {
     pub(super) capacity: Capacity,
     pub(super) queue: QueueLimit,
     pub(super) delay: Duration,
+    pub(super) delays: Option<(DelayTrace, Duration)>,
+    pub(super) codel: bool,
     pub(super) jitter: Duration,
     pub(super) loss: f64,
     pub(super) loss_burst: Duration,
@@ -47,6 +49,8 @@ impl LinkConfig {
             capacity: fixed_rate(mbit),
             queue: QueueLimit::Time(Duration::from_millis(50)),
             delay: Duration::ZERO,
+            delays: None,
+            codel: false,
             jitter: Duration::ZERO,
             loss: 0.0,
             loss_burst: Duration::ZERO,
@@ -78,6 +82,18 @@ impl LinkConfig {
     /// Sets the one-way propagation delay.
     pub fn delay(mut self, delay: Duration) -> Self {
         self.delay = delay;
+        self
+    }
+
+    /// Adds the delays of `trace` to that, starting `offset` into it. Packets keep their order.
+    pub fn delays(mut self, trace: DelayTrace, offset: Duration) -> Self {
+        self.delays = Some((trace, offset));
+        self
+    }
+
+    /// Manages the queue with CoDel (RFC 8289), which aims for 5 ms. Its drops count as overflow.
+    pub fn codel(mut self, enabled: bool) -> Self {
+        self.codel = enabled;
         self
     }
 

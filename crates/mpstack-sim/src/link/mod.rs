@@ -1,6 +1,8 @@
-//! One direction of a link: random loss, then a policer, a drop-tail queue, a transmitter and a wire.
+//! One direction of a link: random loss, then a policer, a queue, a transmitter and a wire.
 
+mod codel;
 mod config;
+mod delays;
 mod fading;
 mod policer;
 #[cfg(test)]
@@ -15,6 +17,7 @@ use rand_distr::StandardNormal;
 
 use config::Capacity;
 pub use config::LinkConfig;
+pub use delays::DelayTrace;
 pub use trace::{Trace, TraceError};
 
 const ETHERNET_HEADER: usize = 14;
@@ -27,7 +30,7 @@ pub struct LinkStats {
     pub delivered: u64,
     /// Packets lost at random.
     pub lost: u64,
-    /// Packets that found the queue full.
+    /// Packets that found the queue full, or that CoDel dropped.
     pub overflowed: u64,
     /// Packets swallowed by a cut.
     pub black_holed: u64,
@@ -61,8 +64,10 @@ pub struct Link<P> {
     bucket: policer::Bucket,
     /// Shifts the grants, so that those of different links do not coincide.
     grant_phase: u64,
-    /// Packets with their IP lengths. The first is being transmitted, until `transmitted_at`.
-    queue: VecDeque<(P, usize)>,
+    /// Packets with their IP lengths and when they came. The first is being transmitted, until
+    /// `transmitted_at`.
+    queue: VecDeque<(P, usize, u64)>,
+    codel: codel::CoDel,
     queued_bytes: usize,
     transmitted_at: u64,
     cursor: trace::Cursor,
@@ -86,6 +91,7 @@ impl<P: Clone> Link<P> {
             bucket: policer::Bucket::default(),
             grant_phase: ChaCha8Rng::seed_from_u64(!seed).random::<u32>().into(),
             queue: VecDeque::new(),
+            codel: codel::CoDel::default(),
             queued_bytes: 0,
             transmitted_at: 0,
             cursor: trace::Cursor::default(),
@@ -123,7 +129,7 @@ impl<P: Clone> Link<P> {
             self.start_transmitting(now, ip_len);
         }
         self.queued_bytes += ip_len + ETHERNET_HEADER;
-        self.queue.push_back((packet, ip_len));
+        self.queue.push_back((packet, ip_len, now));
         true
     }
 
@@ -136,8 +142,8 @@ impl<P: Clone> Link<P> {
         Some(packet)
     }
 
-    /// When to call [`receive`](Self::receive) next: no packet arrives earlier. With jitter or
-    /// reordering, that call may find nothing yet.
+    /// When to call [`receive`](Self::receive) next: no packet arrives earlier. With jitter, a
+    /// delay trace or reordering, that call may find nothing yet.
     pub fn next_wake(&self) -> Option<Duration> {
         let on_wire = self.wire.front().map(|(arrival, _)| *arrival);
         let queued = self.queue.front().map(|_| {
@@ -226,19 +232,37 @@ impl<P: Clone> Link<P> {
 
     fn transmit_until(&mut self, now: u64) {
         while self.transmitted_at <= now
-            && let Some((packet, ip_len)) = self.queue.pop_front()
+            && let Some((packet, ip_len, _)) = self.queue.pop_front()
         {
             self.queued_bytes -= ip_len + ETHERNET_HEADER;
             self.stats.transmitted_bytes += (ip_len + ETHERNET_HEADER) as u64;
             self.propagate(packet);
-            if let Some(&(_, next_len)) = self.queue.front() {
+            self.manage_queue();
+            if let Some(&(_, next_len, _)) = self.queue.front() {
                 self.start_transmitting(self.transmitted_at, next_len);
             }
         }
     }
 
+    fn manage_queue(&mut self) {
+        let now = self.transmitted_at;
+        while self.config.codel
+            && let Some(&(_, ip_len, came_at)) = self.queue.front()
+            && self
+                .codel
+                .drops(now, now.saturating_sub(came_at), self.queue.len() == 1)
+        {
+            self.queue.pop_front();
+            self.queued_bytes -= ip_len + ETHERNET_HEADER;
+            self.stats.overflowed += 1;
+        }
+    }
+
     fn propagate(&mut self, packet: P) {
         let mut delay = nanos(self.config.delay);
+        if let Some((trace, offset)) = &self.config.delays {
+            delay += nanos(trace.at(Duration::from_nanos(self.leaves_at()) + *offset));
+        }
         if !self.config.jitter.is_zero() {
             let noise: f64 = self.rng.sample(StandardNormal);
             delay = (delay as f64 + noise * nanos(self.config.jitter) as f64).max(0.0) as u64;

@@ -162,3 +162,20 @@ fn fixed_queue_keeps_its_bytes_when_the_rate_falls() {
     assert_eq!(delay(config.clone()), 100.0);
     assert_eq!(delay(config.fixed_queue()), 1000.0);
 }
+
+#[test]
+fn recorded_delay_is_added_and_keeps_the_order() {
+    let delays = "30\n5\n".parse().unwrap();
+    let arrivals = drain(&mut burst(roomy().delay(ms(2)).delays(delays, ms(8)), 3));
+    assert_eq!(arrivals, [(0, 33), (1, 33), (2, 33)]);
+}
+
+#[test]
+fn codel_spares_a_burst_and_drops_ever_faster_from_a_standing_queue() {
+    let drops = |packets| {
+        let mut link = burst(roomy().codel(true), packets);
+        drain(&mut link);
+        link.stats().overflowed
+    };
+    assert_eq!([100, 200, 1000].map(drops), [0, 1, 26]);
+}

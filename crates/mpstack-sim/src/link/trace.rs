@@ -25,6 +25,19 @@ pub struct TraceError {
 }
 
 impl Trace {
+    /// A trace with one of these rates, in Mbit/s, for each millisecond. It is `None` if they
+    /// carry less than one line does.
+    pub fn from_rates(mbit: impl IntoIterator<Item = f64>) -> Option<Self> {
+        let (mut millis, mut lines) = (Vec::new(), 0.0);
+        for (time, mbit) in (1..).zip(mbit) {
+            lines += mbit * 125.0 / OPPORTUNITY_BYTES as f64;
+            millis.resize(millis.len().max(lines as usize), time);
+        }
+        (!millis.is_empty()).then(|| Self {
+            millis: millis.into(),
+        })
+    }
+
     /// The mean rate over one round of the trace, in Mbit/s.
     pub fn mean_mbit(&self) -> f64 {
         (self.millis.len() * OPPORTUNITY_BYTES * 8) as f64 / (self.period() as f64 / 1e3)
@@ -63,12 +76,8 @@ impl FromStr for Trace {
     fn from_str(text: &str) -> Result<Self, TraceError> {
         let mut millis: Vec<u32> = Vec::new();
         let mut last_line = 1;
-        for (index, line) in text.trim_start_matches('\u{feff}').lines().enumerate() {
-            let line = line.trim();
-            if line.is_empty() || line.starts_with('#') {
-                continue;
-            }
-            last_line = index + 1;
+        for (number, line) in entries(text) {
+            last_line = number;
             let fail = |cause| TraceError {
                 line: last_line,
                 cause,
@@ -103,13 +112,22 @@ impl FromStr for Trace {
     }
 }
 
+/// The lines that are neither empty nor comments, each with its number.
+pub(super) fn entries(text: &str) -> impl Iterator<Item = (usize, &str)> {
+    let lines = (1..).zip(text.trim_start_matches('\u{feff}').lines().map(str::trim));
+    lines.filter(|(_, line)| !line.is_empty() && !line.starts_with('#'))
+}
+
 /// Spreadsheets and NumPy save whole numbers as `25.0`, `2.5e+01`, `"25"` or `25,`.
-fn parse_millis(text: &str) -> Option<u32> {
-    let number: f64 = text
-        .trim_end_matches([',', ';'])
+pub(super) fn parse_number(text: &str) -> Option<f64> {
+    text.trim_end_matches([',', ';'])
         .trim_matches('"')
         .parse()
-        .ok()?;
+        .ok()
+}
+
+fn parse_millis(text: &str) -> Option<u32> {
+    let number = parse_number(text)?;
     Some(number as u32).filter(|&whole| f64::from(whole) == number)
 }
 

@@ -83,7 +83,7 @@ pub struct NetworkBuilder {
     pub(super) seed: u64,
     pub(super) ipv6: bool,
     pub(super) paths: Vec<Path>,
-    pub(super) bottleneck: Option<LinkConfig>,
+    pub(super) bottleneck: Option<[LinkConfig; 2]>,
     pub(super) endpoints: [EndpointConfig; 2],
     pub(super) connections: [ConnectionConfig; 2],
     pub(super) second_server_address: bool,
@@ -116,8 +116,13 @@ impl NetworkBuilder {
     }
 
     /// Makes every path cross one more link, next to the server, with this setting each way.
-    pub fn bottleneck(mut self, link: LinkConfig) -> Self {
-        self.bottleneck = Some(link);
+    pub fn bottleneck(self, link: LinkConfig) -> Self {
+        self.bottleneck_links(link.clone(), link)
+    }
+
+    /// The same with one link towards the client and another towards the server.
+    pub fn bottleneck_links(mut self, down: LinkConfig, up: LinkConfig) -> Self {
+        self.bottleneck = Some([down, up]);
         self
     }
 

@@ -1,6 +1,7 @@
-//! A datagram session between the first client and the server.
+//! Datagrams between the first client and the server: in a session, or as plain UDP on one path.
 
 use std::{
+    collections::VecDeque,
     hash::{DefaultHasher, Hash, Hasher},
     net::SocketAddr,
     sync::{
@@ -63,7 +64,41 @@ pub(super) struct End {
     rejections: Rejections,
 }
 
+/// Datagrams without a session. A flow's number is the server's port.
+pub(super) struct PlainUdp {
+    path: usize,
+    /// Indexed by the side that they have reached.
+    arrived: [VecDeque<(u32, Bytes)>; 2],
+}
+
 impl Network {
+    /// Sends datagrams as plain UDP on one path from now on, as hosts without mpstack do. Flows
+    /// must be numbered below 65,536.
+    pub fn open_plain_udp(&mut self, path: usize) {
+        self.plain_udp = Some(PlainUdp {
+            path,
+            arrived: Default::default(),
+        });
+    }
+
+    fn send_plain_udp(&mut self, from: Side, path: usize, flow: u32, payload: &[u8]) {
+        let route = &self.routes[path];
+        let port = u16::try_from(flow).expect("a plain UDP flow is numbered below 65,536");
+        let server = SocketAddr::new(self.server_address().ip(), port);
+        let client = SocketAddr::new(route.client_ip, CLIENT_PORT);
+        let (source, to) = match (from, &route.nat) {
+            (Side::Client, _) => (client, server),
+            (Side::Server, None) => (server, client),
+            (Side::Server, Some(_)) => panic!("plain UDP does not cross a NAT"),
+        };
+        let datagram = Datagram {
+            from: source,
+            to,
+            payload: payload.to_vec(),
+        };
+        self.send_packet(from, client.ip(), udp_packet(self.now, &datagram));
+    }
+
     /// Opens a datagram session between the first client and the server, in the groups of these
     /// settings and in place of any earlier one. `duplicates` limits its copies. UDP passes NATs,
     /// but no middlebox sees it.
@@ -103,14 +138,19 @@ impl Network {
     /// Has one side send a datagram. It is lost if it is too large or that side has no session.
     pub fn send_datagram(&mut self, from: Side, flow: u32, datagram: Bytes) {
         let now = self.instant();
-        if let Some(end) = self.touch(from) {
+        if let Some(plain) = &self.plain_udp {
+            self.send_plain_udp(from, plain.path, flow, &datagram);
+        } else if let Some(end) = self.touch(from) {
             end.session.send(now, flow, datagram).ok();
         }
     }
 
     /// The next datagram that has reached one side, and its flow.
     pub fn recv_datagram(&mut self, at: Side) -> Option<(u32, Bytes)> {
-        self.hosts[at as usize].datagrams.as_mut()?.session.recv()
+        match &mut self.plain_udp {
+            Some(plain) => plain.arrived[at as usize].pop_front(),
+            None => self.hosts[at as usize].datagrams.as_mut()?.session.recv(),
+        }
     }
 
     /// One side's view of the session.
@@ -153,6 +193,11 @@ impl Network {
     }
 
     pub(super) fn deliver_datagram(&mut self, side: Side, mut datagram: Datagram) {
+        if let Some(plain) = &mut self.plain_udp {
+            let server = [datagram.from, datagram.to][side as usize];
+            let arrived = (server.port().into(), datagram.payload.into());
+            return plain.arrived[side as usize].push_back(arrived);
+        }
         let (now, route) = (self.instant(), Route::new(datagram.to.ip(), datagram.from));
         if let Some(end) = self.touch(side)
             && let Err(why) = end.session.handle_packet(now, route, &mut datagram.payload)
@@ -182,13 +227,7 @@ impl Network {
                 to: route.remote,
                 payload: payload.to_vec(),
             };
-            let label = Label {
-                sent_at: now,
-                is_udp: true,
-                ..Label::default()
-            };
-            let bytes = datagram.to_bytes();
-            outgoing.push((client, Packet { bytes, label }));
+            outgoing.push((client, udp_packet(now, &datagram)));
         });
         end.session.set_waker(&end.work.clone().into());
         end.timer = (end.session.poll_timeout()).map(|at| Duration::from_nanos(at.as_nanos()));
@@ -197,5 +236,17 @@ impl Network {
         }
         self.outgoing = outgoing;
         true
+    }
+}
+
+fn udp_packet(now: Duration, datagram: &Datagram) -> Packet {
+    let label = Label {
+        sent_at: now,
+        is_udp: true,
+        ..Label::default()
+    };
+    Packet {
+        bytes: datagram.to_bytes(),
+        label,
     }
 }

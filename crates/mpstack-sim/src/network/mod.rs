@@ -54,6 +54,7 @@ pub struct Network {
     routes: Vec<Route>,
     /// Indexed by the side that the packets go to.
     bottleneck: Option<[Link<Packet>; 2]>,
+    plain_udp: Option<datagrams::PlainUdp>,
     connections: BTreeMap<u32, [Application; 2]>,
     connections_opened: u32,
     /// Watched sockets whose status has changed.
@@ -82,14 +83,15 @@ impl Network {
         let routes = (0..settings.paths.len()).map(|i| Route::new(i, &settings, || rng.random()));
         let routes = routes.collect();
         let both_ways =
-            |link: &crate::LinkConfig| Side::BOTH.map(|_| Link::new(link.clone(), rng.random()));
+            |links: [crate::LinkConfig; 2]| links.map(|link| Link::new(link, rng.random()));
         let mut network = Self {
-            bottleneck: settings.bottleneck.as_ref().map(both_ways),
+            bottleneck: settings.bottleneck.clone().map(both_ways),
             settings,
             rng,
             now: Duration::ZERO,
             hosts: hosts.into(),
             routes,
+            plain_udp: None,
             connections: BTreeMap::new(),
             connections_opened: 0,
             changed: VecDeque::new(),

@@ -23,8 +23,10 @@ use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
 use super::testbed::{acquire_privilege, find_tool, raise_descriptor_limit, raise_priority};
+use crate::household::Figures;
+use crate::scenario::{Household, Scenario};
 pub use args::CompareArgs;
-use contender::Kind;
+use contender::{Contender, Kind, Settings};
 pub use demo::demo;
 use results::Cell;
 use trial::Trial;
@@ -70,6 +72,30 @@ pub fn compare(args: &CompareArgs) -> Result<()> {
         checks.len()
     );
     Ok(())
+}
+
+/// Runs a household through two daemons or, given a path, on that link alone with CUBIC.
+pub fn run_household(
+    scenario: &Scenario,
+    household: &Household,
+    only_path: Option<usize>,
+    program: Option<String>,
+) -> Result<Figures> {
+    let contender = Contender {
+        kind: only_path.map_or(Kind::Mpstack, |_| Kind::Tcp),
+        only_path,
+        settings: Settings {
+            cc: scenario.cc,
+            program,
+            datagrams: true,
+            ..Settings::default()
+        },
+        linux_cc: Some("cubic".into()),
+        split_head: false,
+    };
+    raise_descriptor_limit()?;
+    let measured = Trial::Household(household.clone()).run(scenario, &contender)?;
+    measured.household.context("the household gave no figures")
 }
 
 fn measure(cells: &mut [Cell], jobs: usize, runner: pool::Runner) -> Result<()> {

@@ -15,7 +15,7 @@ use crate::scenario::Scenario;
 
 const PUBLIC_PORT: u16 = 80;
 const TUNNEL_PORT: u16 = 4443;
-pub const WEB_PORT: u16 = 8000;
+const WEB_PORT: u16 = 8000;
 const FORWARD_PORT: u16 = 8002;
 const LOCALHOST: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 

@@ -7,15 +7,14 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use mpstack_sim::Trace;
 use socket2::SockRef;
 
 use super::contender::{Contender, Kind};
-use super::proxies::{Entrance, Proxies, WEB_PORT, public_address};
+use super::proxies::{Entrance, Proxies, public_address};
 use super::rivals::Rivals;
 use crate::live::http::{HttpClient, HttpServer};
 use crate::live::testbed::{Direction, Link, Process, Testbed, Traffic, uplink};
-use crate::scenario::{Action, Event, PathSpec, Scenario};
+use crate::scenario::{Action, Bottleneck, Event, PathSpec, Scenario};
 
 /// Time for a join whose SYN is lost twice.
 const JOIN_TIMEOUT: Duration = Duration::from_secs(5);
@@ -48,6 +47,7 @@ impl<'a> Session<'a> {
         let links = scenario.paths.iter().map(steady_link);
         let bed = (links.fold(Testbed::builder(), |bed, link| bed.path(link)))
             .neighbours(scenario.clients.len() + usize::from(has_rivals))
+            .bottleneck(scenario.bottleneck.map(Bottleneck::links))
             .lan(lan)
             .seed(scenario.seed)
             .build()?;
@@ -135,9 +135,9 @@ impl<'a> Session<'a> {
         Ok(socket)
     }
 
-    /// The UDP socket at the server, to which [`Self::datagram_socket`] sends.
+    /// A UDP socket at the server, to which [`Self::datagram_socket`] sends.
     pub fn datagram_server(&self) -> Result<UdpSocket> {
-        self.bed.server().bind_udp(public_address(WEB_PORT))
+        self.bed.server().bind_udp(public_address(0))
     }
 
     /// Fixes the send buffer of the web server's connections from now on.
@@ -154,16 +154,14 @@ impl<'a> Session<'a> {
     /// rivals compete.
     pub fn play<T>(&self, workload: impl FnOnce() -> Result<T>) -> Result<T> {
         let now = self.bed.link_time().as_nanos();
-        let rewind = |trace: &Option<Trace>| {
-            let period = trace
-                .as_ref()
-                .map_or(1, |trace| trace.duration().as_nanos());
+        let rewind = |period: Option<Duration>| {
+            let period = period.map_or(1, |period| period.as_nanos());
             Duration::from_nanos((period - now % period) as u64)
         };
         for (path, spec) in self.scenario.paths.iter().enumerate() {
             self.bed.reconfigure(path, |direction, _| match direction {
-                Direction::Up => spec.uplink(rewind(&spec.trace_up)),
-                Direction::Down => spec.downlink(rewind(&spec.trace)),
+                Direction::Up => spec.uplink(rewind(spec.trace_period(true))),
+                Direction::Down => spec.downlink(rewind(spec.trace_period(false))),
             })?;
         }
 

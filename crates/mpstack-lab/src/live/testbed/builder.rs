@@ -51,6 +51,7 @@ impl Link {
 #[must_use]
 pub struct TestbedBuilder {
     links: Vec<Link>,
+    bottleneck: Option<[LinkConfig; 2]>,
     nat: bool,
     lan: bool,
     neighbours: usize,
@@ -61,6 +62,12 @@ impl TestbedBuilder {
     /// Adds an uplink. The first has the client's preferred default route.
     pub fn path(mut self, link: Link) -> Self {
         self.links.push(link);
+        self
+    }
+
+    /// Makes all emulated paths cross one more link after their own: down, then up.
+    pub fn bottleneck(mut self, links: Option<[LinkConfig; 2]>) -> Self {
+        self.bottleneck = links;
         self
     }
 
@@ -136,7 +143,7 @@ impl TestbedBuilder {
             }
             at_router += &addressed(&port, path_subnet(path), families, GATEWAY);
         }
-        let emulator = Emulator::start(wirings, self.seed)?;
+        let emulator = Emulator::start(wirings, self.bottleneck, self.seed)?;
 
         server.add_veth("eth0", &router, "servers")?;
         at_router += &addressed("servers", SERVER_SUBNET, families, GATEWAY);

@@ -62,6 +62,8 @@ pub(super) struct Emulator {
 struct State {
     origin: Instant,
     ways: Vec<OneWayLink>,
+    /// Down, then up: what the frames of all links cross, each with the index of its way.
+    bottleneck: Option<[Link<(usize, Vec<u8>)>; 2]>,
     meters: [WireMeter; 2],
     wakes: u64,
     late_wakes: u64,
@@ -82,7 +84,11 @@ struct OneWayLink {
 }
 
 impl Emulator {
-    pub fn start(wirings: Vec<Wiring>, seed: u64) -> Result<Self> {
+    pub fn start(
+        wirings: Vec<Wiring>,
+        bottleneck: Option<[LinkConfig; 2]>,
+        seed: u64,
+    ) -> Result<Self> {
         let poll = Poll::new()?;
         let mut ways = Vec::new();
         for wiring in wirings {
@@ -113,6 +119,7 @@ impl Emulator {
         let state = Arc::new(Mutex::new(State {
             origin: Instant::now(),
             ways,
+            bottleneck: bottleneck.map(|links| links.map(|link| Link::new(link, seed))),
             meters: Default::default(),
             wakes: 0,
             late_wakes: 0,
@@ -226,17 +233,7 @@ fn run(mut poll: Poll, state: &Mutex<State>) -> io::Result<()> {
             }
         }
         let now = state.origin.elapsed();
-        for way in &mut state.ways {
-            while let Some(frame) = way.link.receive(now) {
-                // This fails while the device is down, which loses the frame as a real link would.
-                let _ = way.to[way.receiver(&frame[ETHERNET_HEADER..])].send(&frame);
-            }
-        }
-        let due = state
-            .ways
-            .iter()
-            .filter_map(|way| way.link.next_wake())
-            .min();
+        let due = state.deliver(now);
         if let Some(due) = due
             && armed_for.is_none_or(|armed| due < armed)
         {
@@ -247,7 +244,42 @@ fn run(mut poll: Poll, state: &Mutex<State>) -> io::Result<()> {
     }
 }
 
+impl State {
+    /// Moves on every frame that has reached the end of a link, and returns when the next will.
+    fn deliver(&mut self, now: Duration) -> Option<Duration> {
+        for (index, way) in self.ways.iter_mut().enumerate() {
+            while let Some(frame) = way.link.receive(now) {
+                match &mut self.bottleneck {
+                    Some([down, up]) => {
+                        let shared = if way.direction == Direction::Up {
+                            up
+                        } else {
+                            down
+                        };
+                        let length = frame.len() - ETHERNET_HEADER;
+                        shared.send(now, (index, frame), length);
+                    }
+                    None => way.hand_over(&frame),
+                }
+            }
+        }
+        for shared in self.bottleneck.iter_mut().flatten() {
+            while let Some((index, frame)) = shared.receive(now) {
+                self.ways[index].hand_over(&frame);
+            }
+        }
+        let shared = self.bottleneck.iter().flatten().map(Link::next_wake);
+        let own = self.ways.iter().map(|way| way.link.next_wake());
+        own.chain(shared).flatten().min()
+    }
+}
+
 impl OneWayLink {
+    fn hand_over(&self, frame: &[u8]) {
+        // This fails while the device is down, which loses the frame as a real link would.
+        let _ = self.to[self.receiver(&frame[ETHERNET_HEADER..])].send(frame);
+    }
+
     fn take_frames(&mut self, origin: Instant, meter: &mut WireMeter, buffer: &mut [u8]) {
         for sender in 0..self.from.len() {
             while let Ok(length) = self.from[sender].recv(buffer) {

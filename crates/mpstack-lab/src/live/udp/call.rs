@@ -33,7 +33,7 @@ impl Call {
                         }
                     }
                 });
-                let times = (0..).map(|index| cadence.interval * index);
+                let times = (0..).map(|index| cadence.due(index));
                 for due in times.take_while(|due| *due < end) {
                     sleep(due.saturating_sub(began.elapsed()));
                     let number = echoes().on_sent(began.elapsed());

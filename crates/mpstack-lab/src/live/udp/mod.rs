@@ -1,11 +1,13 @@
-//! UDP traffic in which every byte is checked: steady flows to an echo, and QUIC.
+//! UDP traffic: steady flows to an echo, QUIC and WebRTC.
 
 mod call;
 mod echo;
+mod peers;
 mod quic;
 
 pub use call::Call;
 pub use echo::Echo;
+pub use peers::Peers;
 pub use quic::QuicTransfer;
 
 use std::time::Duration;

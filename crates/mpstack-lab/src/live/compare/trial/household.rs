@@ -11,8 +11,9 @@ use super::{Measurement, Session};
 use crate::household::{Figures, Record};
 use crate::live::http::{HttpClient, Transfer};
 use crate::live::testbed::Direction;
-use crate::live::udp::{Call, Echo};
+use crate::live::udp::{Call, Echo, Peers};
 use crate::scenario::{Burst, Household, Load};
+use crate::senders;
 use crate::stats::{differences, millis};
 
 /// Each client's downloads, then its uploads.
@@ -39,8 +40,12 @@ pub fn run(session: &Session<'_>, household: &Household) -> Result<Measurement> 
         let timed = household.settle..household.settle + household.duration;
         Ok(Call::start(socket, cadence, timed)?)
     };
+    let pairs = senders::pairs(household, session.scenario.seed)?;
+    let start = |ends| Peers::start(ends, session.datagram_socket()?, session.datagram_server()?);
     session.play(|| {
         let transfers = Transfers::start(session, household.load)?;
+        let peers = pairs.into_iter().map(start).collect::<Result<Vec<_>>>()?;
+        let tallies = || peers.iter().map(Peers::tallies).collect::<Vec<_>>();
         let calls = household.cadences().map(call).collect::<Result<Vec<_>>>()?;
         let (chat, fetches) = (Exchanges::default(), Exchanges::default());
         chats.into_iter().for_each(|client| chat.chat(client));
@@ -51,9 +56,11 @@ pub fn run(session: &Session<'_>, household: &Household) -> Result<Measurement> 
         fetches.start_timing();
         transfers.take_longest_stall();
         let before = Counts::read(session, &transfers)?;
+        let tallies_before = tallies();
         sleep(household.duration);
         let after = Counts::read(session, &transfers)?;
         let record = Record {
+            tallies: senders::between(&tallies_before, &tallies()),
             longest_stall: transfers.take_longest_stall(),
             fetched_bytes: fetches.ended() as u64 * household.fetch_size,
             idle_ms,
@@ -63,6 +70,7 @@ pub fn run(session: &Session<'_>, household: &Household) -> Result<Measurement> 
             ..after.since(&before)
         };
         transfers.stop()?;
+        peers.into_iter().try_for_each(Peers::stop)?;
         Ok(Measurement {
             household: Some(Figures::new(session.scenario, household, &[&record])),
             ..Measurement::default()
