@@ -64,7 +64,7 @@ fuzz_target!(|input: &[u8]| {
         // size of the datagram that the server sends, and a pause.
         number += 1 + u64::from(mode >> 2 & 1);
         let header = [
-            &b"MP\x02"[..],
+            &b"MP\x03"[..],
             &[mode & 1, 0, 0, 0, 0],
             &number.to_be_bytes()[2..],
         ];

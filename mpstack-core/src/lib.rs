@@ -64,7 +64,7 @@ mod wire;
 pub use config::{ConnectionConfig, EndpointConfig};
 pub use congestion::{
     AckReport, CongestionControl, CongestionController, ControllerFactory, Group, IdleRestart,
-    Priority, Reserve, UnknownCongestionControl,
+    Priority, Reserve, Tenant, UnknownCongestionControl,
 };
 pub use connection::{Frame, Stream};
 pub use endpoint::Endpoint;

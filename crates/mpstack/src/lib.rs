@@ -72,7 +72,7 @@ pub use listener::Listener;
 pub use mpstack_core::{
     AckReport, CongestionControl, CongestionController, ConnectionStats, ControllerFactory,
     Counters, Frame, Group, ObjectReport, PathChange, PathEvent, Priority, Reserve, SubflowState,
-    SubflowStats, UnknownCongestionControl,
+    SubflowStats, Tenant, UnknownCongestionControl,
 };
 #[doc(no_inline)]
 pub use mpstack_sched as sched;

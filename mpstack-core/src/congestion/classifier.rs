@@ -14,7 +14,7 @@ const IDLE_TIME: Duration = Duration::from_millis(250);
 const SPARSE_UNSENT: u64 = 1500;
 const SPARSE_UNACKNOWLEDGED: u64 = 4500;
 
-/// A connection's claim on the paths that it shares with others of its [`Group`](crate::Group).
+/// A connection's claim on its [`Tenant`](crate::Tenant)'s part of the paths of its [`Group`](crate::Group).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Priority {

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::net::IpAddr;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -28,6 +28,7 @@ pub struct Group(Arc<State>);
 #[derive(Default)]
 struct State {
     paths: Mutex<Vec<Entry>>,
+    draining_at: Arc<AtomicU64>,
     /// Zero for none.
     memory_limit: AtomicUsize,
 }
@@ -100,6 +101,7 @@ impl Group {
             return entry.path.clone();
         }
         let path = new();
+        path.lock().draining_at = self.0.draining_at.clone();
         let entry = Entry {
             addresses: key.addresses,
             address_id: key.address_id,

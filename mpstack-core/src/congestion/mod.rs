@@ -15,6 +15,7 @@ mod reserve;
 mod rtt;
 mod share;
 mod shared_path;
+mod turn;
 mod validation;
 mod wakeups;
 
@@ -25,6 +26,7 @@ pub use algorithms::{
 pub(crate) use classifier::Classifier;
 pub use classifier::Priority;
 pub(crate) use fair_queue::Class;
+pub use fair_queue::Tenant;
 pub use group::Group;
 pub(crate) use group::PathKey;
 pub(crate) use loss::LossRate;
@@ -36,5 +38,6 @@ pub(crate) use reserve::{Demand, Entitlement};
 pub(crate) use rtt::{INITIAL_TIMEOUT, Rtt, backed_off, backed_off_from};
 pub(crate) use share::{Load, Share};
 pub(crate) use shared_path::{Delivered, PathSettings, RttSample};
+pub(crate) use turn::Turn;
 pub use validation::IdleRestart;
 pub(crate) use wakeups::{Wakeup, Wakeups};

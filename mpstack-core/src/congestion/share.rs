@@ -5,19 +5,12 @@ use std::time::Duration;
 
 use mpstack_sched::{Instant, Path};
 
-use super::shared_path::{PathHandle, SharedPath};
+use super::shared_path::{PathHandle, Rates, SharedPath};
+use super::turn::{Place, Turn};
 use super::{
     Class, Delivered, Group, IdleRestart, LossRate, PathKey, PathSettings, Rtt, Sibling, Stamp,
-    Wakeup,
+    Tenant, Wakeup,
 };
-
-/// A sparse sender may run this many segments ahead of the window and the pacer, so that a small
-/// message does not wait for the ACK of somebody's download.
-const OVERDRAFT_SEGMENTS: u64 = 3;
-
-/// A sender that left the queue stays out of it for this long. Otherwise senders with nothing to
-/// send could wake each other for ever, by passing on their turns on two paths.
-const REJOIN_DELAY: Duration = Duration::from_micros(500);
 
 /// What a sender has out.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -49,18 +42,11 @@ pub(crate) struct SignsOfLife {
 
 pub(crate) struct Share {
     path: PathHandle,
-    /// Its place in the path's queue, if the path is a group's.
-    member: Option<usize>,
+    place: Place,
     mss: u64,
     load: Load,
     /// When it changed paths. Earlier stamps are another path's.
     moved_at: Option<Instant>,
-    /// Set while it waits for the pacer alone.
-    release_at: Option<Instant>,
-    is_in_line: bool,
-    may_rejoin_at: Instant,
-    /// Whether it was turned away since [`Self::begin_poll`].
-    was_refused: bool,
     /// A scheduler's limit on its bytes in flight, and when that ends.
     penalty: Option<(u64, Instant)>,
 }
@@ -70,20 +56,16 @@ impl Share {
     pub fn new(settings: PathSettings, rtt: Rtt) -> Self {
         Self {
             path: PathHandle::new(SharedPath::new(settings, rtt)),
-            member: None,
+            place: Place::default(),
             mss: 1,
             load: Load::default(),
             moved_at: None,
-            release_at: None,
-            is_in_line: false,
-            may_rejoin_at: Instant::ZERO,
-            was_refused: false,
             penalty: None,
         }
     }
 
     fn id(&self) -> usize {
-        self.member.unwrap_or(0)
+        self.place.member().unwrap_or(0)
     }
 
     /// Locks the path, and brings its count of what is in flight up to date.
@@ -98,7 +80,7 @@ impl Share {
 
     /// Moves to the group's path for `key`. The first to take a key brings its own path along.
     pub fn join(&mut self, now: Instant, group: &Group, key: &PathKey<'_>, wakeup: Wakeup) {
-        let path = group.path(now, key, || match self.member {
+        let path = group.path(now, key, || match self.place.member() {
             None => self.path.clone(),
             Some(_) => {
                 let old = self.path.lock();
@@ -111,26 +93,25 @@ impl Share {
         if !path.is(&self.path) {
             self.leave();
             (self.path, self.moved_at) = (path, Some(now));
-        } else if self.member.is_some() {
+        } else if self.place.member().is_some() {
             return;
         }
-        let member = self
-            .lock_with(load)
-            .queue
-            .get_or_insert_default()
-            .join(wakeup);
-        self.member = Some(member);
+        drop(self.lock_with(load));
+        self.place.enter(&mut self.path.lock(), wakeup);
     }
 
     fn leave(&mut self) {
-        let member = self.member.take();
-        (self.release_at, self.is_in_line) = (None, false);
-        let mut path = self.lock_with(Load::default());
-        if let (Some(member), Some(queue)) = (member, &mut path.queue) {
-            queue.leave(member);
-            path.end_episode(member);
-            path.wake_next();
-        }
+        drop(self.lock_with(Load::default()));
+        self.place.leave(&mut self.path.lock());
+    }
+
+    pub fn set_tenant(&mut self, tenant: Tenant) {
+        self.place.set_tenant(&self.path, tenant);
+    }
+
+    /// A place of its own for `tenant`, on the path that this share is on now.
+    pub fn turn(&self, wakeup: Wakeup, tenant: Tenant) -> Turn {
+        Turn::new(self.path.clone(), self.mss, wakeup, tenant)
     }
 
     pub fn mss(&self) -> u64 {
@@ -147,13 +128,6 @@ impl Share {
         self.path.lock().on_call(now);
     }
 
-    /// Says that `flows` take turns behind this sender, each of which deserves a sender's share.
-    pub fn set_weight(&mut self, flows: usize) {
-        if let (Some(member), Some(queue)) = (self.member, &mut self.path.lock().queue) {
-            queue.set_weight(member, flows);
-        }
-    }
-
     /// The whole path's window, not this sender's part of it.
     pub fn cwnd(&self) -> u64 {
         self.path.lock().window.cwnd
@@ -161,18 +135,17 @@ impl Share {
 
     /// When to ask again, unless something wakes the sender before.
     pub fn deadline(&self) -> Option<Instant> {
-        self.release_at
+        self.place.deadline()
     }
 
     /// Whether the pacer's timer or its turn in the queue will wake it, without any ACK of its own.
     pub fn is_waiting(&self) -> bool {
-        self.release_at.is_some() || (self.is_in_line && self.was_refused)
+        self.place.is_waiting()
     }
 
     /// Call before asking for grants. Returns whether the sender may get what it was refused.
     pub fn begin_poll(&mut self, now: Instant) -> bool {
-        self.was_refused = false;
-        self.release_at.take_if(|at| *at <= now).is_some() || self.is_in_line
+        self.place.begin_poll(now)
     }
 
     /// How much may leave now as one burst, in whole segments. After a refusal the sender is woken,
@@ -182,32 +155,7 @@ impl Share {
         if limit < self.mss {
             return 0;
         }
-        let mut guard = self.path.lock();
-        let path = &mut *guard;
-        let (room, release_at) = self.allowance(path, class);
-        let room = room.min(limit) - room.min(limit) % self.mss;
-        let mut has_turn = room > 0;
-        if let (Some(member), Some(queue)) = (self.member, &mut path.queue) {
-            has_turn &= queue.wait(member, class);
-            queue.set_alert(member, has_turn);
-            self.is_in_line = true;
-            self.was_refused = !has_turn || now < release_at;
-            if !has_turn {
-                self.release_at = None;
-                if room > 0 && now < self.may_rejoin_at {
-                    queue.withdraw(member);
-                    (self.release_at, self.is_in_line) = (Some(self.may_rejoin_at), false);
-                }
-                // A change of class may have put another first.
-                path.wake_next();
-            }
-        }
-        if has_turn && now < release_at {
-            self.release_at = Some(release_at);
-        } else if has_turn {
-            return room.min(path.burst(self.mss));
-        }
-        0
+        (self.place).grant(now, &mut self.path.lock(), class, (self.mss, limit))
     }
 
     /// What a scheduler's penalty still lets it send.
@@ -215,20 +163,6 @@ impl Share {
         self.penalty.take_if(|(_, until)| *until <= now);
         self.penalty
             .map_or(u64::MAX, |(cap, _)| cap.saturating_sub(self.load.in_flight))
-    }
-
-    /// How much the window lets a sender in `class` send, and when the pacer does.
-    fn allowance(&self, path: &SharedPath, class: Class) -> (u64, Instant) {
-        let (mut room, mut release_at) = (path.room(), path.release_at());
-        if path.is_shared() && class == Class::Sparse {
-            let overdraft = OVERDRAFT_SEGMENTS * self.mss;
-            room = (path.window.cwnd + overdraft).saturating_sub(path.in_flight);
-            release_at = release_at.saturating_sub(path.pacing_time(overdraft));
-        } else if self.member.is_some() && room >= path.window.mss {
-            // The path wakes a sender when the path's MSS fits, and this sender's may be larger.
-            room = room.max(self.mss);
-        }
-        (room, release_at)
     }
 
     /// Says whether the path's bytes cost money, for all its senders.
@@ -261,7 +195,7 @@ impl Share {
 
     pub fn signs_of_life(&self) -> SignsOfLife {
         let path = self.path.lock();
-        let of_group = |at| self.member.map_or(Instant::ZERO, |_| at);
+        let of_group = |at| self.place.member().map_or(Instant::ZERO, |_| at);
         SignsOfLife {
             answered_at: of_group(path.rtt.sampled_at()),
             probed_at: of_group(path.probed_at),
@@ -271,21 +205,7 @@ impl Share {
 
     /// Call when the sender has taken all that it wants for now.
     pub fn end_poll(&mut self, now: Instant, has_lost: bool) {
-        let mut guard = self.path.lock();
-        let path = &mut *guard;
-        if let (Some(member), Some(queue)) = (self.member, &mut path.queue) {
-            let others_wait = queue.others_wait(member);
-            if !self.was_refused && std::mem::take(&mut self.is_in_line) {
-                (self.release_at, self.may_rejoin_at) = (None, now + REJOIN_DELAY);
-                queue.withdraw(member);
-                path.wake_next();
-            }
-            // The path is not idle while another sender waits and the window has room for it.
-            if others_wait && path.room() >= path.window.mss {
-                return;
-            }
-        }
-        path.on_nothing_to_send(now, self.release_at.is_some(), has_lost);
+        self.place.end_poll(now, &mut self.path.lock(), has_lost);
     }
 
     /// Shrinks a window that has gone unused. Returns whether it went back to its start, and whether
@@ -306,13 +226,7 @@ impl Share {
             in_flight: self.load.in_flight + bytes,
             is_busy: true,
         };
-        self.release_at = self.release_at.map(|_| path.release_at());
-        self.may_rejoin_at = Instant::ZERO;
-        let turn = path.long_turn();
-        if let (Some(member), Some(queue)) = (self.member, &mut path.queue) {
-            queue.charge(member, bytes, turn);
-            path.wake_next();
-        }
+        self.place.charge(path, bytes);
         stamp
     }
 
@@ -423,7 +337,7 @@ impl Share {
 
     /// Brings the sender's own estimate up to date with what others have measured meanwhile.
     pub fn refresh(&self, rtt: &mut Rtt) {
-        if self.member.is_some() {
+        if self.place.member().is_some() {
             rtt.follow(&self.path.lock().rtt);
         }
     }
@@ -439,7 +353,7 @@ impl Share {
 
     /// Whether others take turns with this sender, so that its next burst may be long in coming.
     pub fn is_contended(&self) -> bool {
-        self.member.is_some_and(|member| {
+        self.place.member().is_some_and(|member| {
             let path = self.path.lock();
             path.queue.as_ref().is_some_and(|q| q.others_wait(member))
         })
@@ -483,18 +397,17 @@ impl Share {
         path.update_pacing_rate();
     }
 
-    fn fraction(&self, path: &SharedPath, class: Class) -> f64 {
-        let place = self.member.zip(path.queue.as_ref());
-        place.map_or(1.0, |(member, queue)| queue.share(member, class))
-    }
-
     /// What a sender in `class` keeps in flight if its ACKs take `delay`, and the whole path's rate.
     pub fn demand(&self, class: Class, delay: Duration) -> (u64, u64) {
         let path = self.path.lock();
         let rate = path.rate.delivery_rate();
         let flight = (rate as f64 * delay.as_secs_f64()) as u64;
-        let flight = path.window.cwnd.max(flight) as f64 * self.fraction(&path, class);
+        let flight = path.window.cwnd.max(flight) as f64 * self.place.share(&path, class);
         (flight as u64, rate.max(path.link_rate()))
+    }
+
+    pub fn rates(&self) -> Rates {
+        self.path.lock().rates()
     }
 
     /// The bytes of a turn on its path, if that is several bursts, or else 0.
@@ -505,10 +418,10 @@ impl Share {
     /// Shows a scheduler the sender's share as the window and the rate.
     pub fn describe(&self, class: Class, view: &mut Path) {
         let path = self.path.lock();
-        path.describe(self.fraction(&path, class), view);
+        path.describe(self.place.share(&path, class), view);
         (view.mss, view.in_flight) = (self.mss, self.load.in_flight);
         // However small the share, a turn is a whole burst.
-        if self.is_in_line && path.room() > 0 {
+        if self.place.is_in_line() && path.room() > 0 {
             let turn = path.room().min(path.burst(self.mss));
             view.cwnd = view.cwnd.max(view.in_flight + turn);
         }

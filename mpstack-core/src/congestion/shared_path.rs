@@ -1,5 +1,6 @@
 //! The window, pacer, estimates and liveness of one path, for all senders that cross it.
 
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -12,6 +13,9 @@ use super::rate::RateSampler;
 use super::validation::Validation;
 use super::{CongestionControl, ControllerFactory, IdleRestart, LossRate, Rtt, Stamp};
 
+/// A sparse sender may run this many segments ahead of the window and the pacer, so that a small
+/// message does not wait for the ACK of somebody's download.
+pub(super) const OVERDRAFT_SEGMENTS: u64 = 3;
 /// Senders renew a report of silence at each timeout, so an older one is out of date.
 const SILENCE_LIFETIME: Duration = Duration::from_secs(3);
 
@@ -45,6 +49,17 @@ pub(crate) struct Delivered {
     pub is_prompt: bool,
 }
 
+/// A whole path's, in bytes per second.
+pub(crate) struct Rates {
+    /// What the window and the pacer allow now.
+    pub allowed: u64,
+    /// The most that it is known to carry.
+    pub capacity: u64,
+    /// The bottleneck's, or 0 if unknown.
+    pub link: u64,
+    pub is_starting: bool,
+}
+
 /// One response to loss, however many senders saw some.
 struct Episode {
     /// The sender that began it, and whose recovery ends it.
@@ -66,11 +81,16 @@ pub(super) struct SharedPath {
     /// Only a path of a group has one.
     pub queue: Option<Box<FairQueue>>,
     pub in_flight: u64,
+    /// What sparse senders may send however far the flight exceeds the window. Half of each ACK adds
+    /// to it, so a call goes on while the flight drains (as in RFC 6937).
+    pub sparse_credit: u64,
     /// The senders that have unacknowledged data.
     pub busy_senders: usize,
     pub is_metered: bool,
     pub reserve: super::Reserve,
     pub probed_at: Instant,
+    /// [`AckInfo::group_draining_at`] in nanoseconds, the same for all paths of a group.
+    pub draining_at: Arc<AtomicU64>,
     controller: Box<dyn Controller>,
     validation: Validation,
     pacer: Option<Pacer>,
@@ -120,10 +140,12 @@ impl SharedPath {
             loss: LossRate::default(),
             queue: None,
             in_flight: 0,
+            sparse_credit: 0,
             busy_senders: 0,
             is_metered: false,
             reserve: super::Reserve::default(),
             probed_at: Instant::ZERO,
+            draining_at: Arc::default(),
             controller: (settings.custom.as_ref())
                 .map_or_else(|| settings.algorithm.build(), ControllerFactory::build),
             validation: Validation::new(settings.idle_restart),
@@ -165,6 +187,18 @@ impl SharedPath {
     /// The bottleneck's rate in bytes per second, or 0 if unknown.
     pub fn link_rate(&self) -> u64 {
         self.controller.link_rate(&self.rate)
+    }
+
+    pub fn rates(&self) -> Rates {
+        let by_window = (self.window.cwnd as f64 / self.rtt.smoothed().as_secs_f64()) as u64;
+        let link = self.link_rate();
+        Rates {
+            allowed: by_window.min(self.pacer.as_ref().map_or(u64::MAX, |_| self.pacing_rate)),
+            // Senders that do not fill the path measure no more than their own rate.
+            capacity: link.max(self.rate.delivery_rate()).max(by_window / 2),
+            link,
+            is_starting: self.window.ssthresh == u64::MAX,
+        }
     }
 
     pub fn room(&self) -> u64 {
@@ -246,6 +280,9 @@ impl SharedPath {
             self.validation
                 .on_sent(now, self.in_flight + bytes, &self.window);
         }
+        if self.room() == 0 {
+            self.sparse_credit = self.sparse_credit.saturating_sub(bytes);
+        }
         (self.has_sent, self.last_sent_at) = (true, now);
         if let Some(pacer) = &mut self.pacer {
             if pacer.is_too_late(now) {
@@ -268,6 +305,8 @@ impl SharedPath {
             self.rtt.update(now, sample.rtt);
         }
         (self.last_acked_at, self.silent_until) = (now, Instant::ZERO);
+        let overdraft = OVERDRAFT_SEGMENTS * self.window.mss;
+        self.sparse_credit = overdraft.min(self.sparse_credit + delivered.bytes / 2);
         let (min_rtt, drained) = (self.rtt.minimum(), self.in_flight == 0);
         // The ACK of a lone last segment may have been delayed.
         let shows_spacing = delivered.is_prompt && (!drained || delivered.bytes > self.window.mss);
@@ -324,8 +363,12 @@ impl SharedPath {
             may_grow,
             own: self.as_sibling(),
             siblings,
+            group_draining_at: Instant::from_nanos(self.draining_at.load(Ordering::Relaxed)),
         };
         self.controller.on_ack(&mut self.window, &info);
+        if self.controller.is_draining() {
+            self.draining_at.store(now.as_nanos(), Ordering::Relaxed);
+        }
         if self.controller.holds_back() {
             self.rate.mark_app_limited(self.in_flight);
         }

@@ -296,7 +296,9 @@ impl Connection {
                 neighbours: &neighbours.map(|&(_, id)| id).collect::<Vec<_>>(),
             };
             let wakeup = host.wakeups.of(self.id.index);
-            subflow.tcb.sender.share.join(now, group, &key, wakeup);
+            let share = &mut subflow.tcb.sender.share;
+            share.set_tenant(self.outbound.tenant);
+            share.join(now, group, &key, wakeup);
         }
         self.mark_metered(host);
     }

@@ -8,11 +8,11 @@ use super::forecast::Forecast;
 use super::frames::{FrameQueue, Waiting};
 use super::mode::Mode;
 use super::objects::Objects;
-use crate::Priority;
 use crate::congestion::{Class, Classifier, Demand, Entitlement};
 use crate::range_set::RangeSet;
 use crate::send_queue::SendQueue;
 use crate::subflow::{Subflow, Subflows};
+use crate::{Priority, Tenant};
 
 #[derive(Default)]
 pub(crate) struct Outbound {
@@ -22,6 +22,7 @@ pub(crate) struct Outbound {
     pub(super) frames: FrameQueue,
     pub classifier: Classifier,
     pub entitlement: Entitlement,
+    pub tenant: Tenant,
     /// The DATA_ACK.
     pub acked: u64,
     pub window_end: u64,

@@ -14,7 +14,7 @@ use crate::congestion::Classifier;
 use crate::host::Host;
 use crate::send_queue::SendQueue;
 use crate::subflow::Subflow;
-use crate::{ConnectionStats, Event, Group, Priority, StreamError};
+use crate::{ConnectionStats, Event, Group, Priority, StreamError, Tenant};
 
 /// Reads and writes one connection. Get it from [`Endpoint::stream`](crate::Endpoint::stream), and
 /// call [`Endpoint::poll_transmit`](crate::Endpoint::poll_transmit) afterwards.
@@ -270,6 +270,14 @@ impl Stream<'_> {
     /// Changes its claim on the paths that it shares with its group.
     pub fn set_priority(&mut self, priority: Priority) {
         self.connection.outbound.classifier.priority = priority;
+    }
+
+    /// Says on whose behalf it sends from now on, among the tenants of its group.
+    pub fn set_tenant(&mut self, tenant: Tenant) {
+        self.connection.outbound.tenant = tenant;
+        for subflow in self.connection.subflows.iter_mut() {
+            subflow.tcb.sender.share.set_tenant(tenant);
+        }
     }
 
     /// Says that what is written from now on is a new flow, whose first 100 kB go ahead of the

@@ -1,4 +1,4 @@
-//! Turning data frames into datagrams: whole, once, and in their flow's order.
+//! Turning data frames into datagrams: whole, once, on time, and in their flow's order.
 //!
 //! Each datagram names the one that it follows and how long to wait for it, so nothing is kept for
 //! a flow but what is waiting.
@@ -13,8 +13,9 @@ use super::SessionStats;
 use super::window::SeenNumbers;
 use super::wire::Label;
 use crate::range_set::RangeSet;
+use crate::tcp::earliest;
 
-/// The most in each of three places: in parts, out of order, and unread. It is 100 ms of 650 Mbit/s.
+/// The most in each of four places: in parts, early, out of order, and unread. It is 100 ms of 650 Mbit/s.
 const MAX_BYTES: usize = 8 << 20;
 /// What a datagram costs beyond its bytes.
 const BOOKKEEPING: usize = 128;
@@ -93,6 +94,9 @@ struct Held {
 
 pub(super) struct Inbound {
     assembly: Assembly,
+    /// Datagrams that are not due yet, by that time and their number.
+    early: BTreeMap<(Instant, u64), (Label, Bytes)>,
+    early_bytes: usize,
     held: BTreeMap<Key, Held>,
     deadlines: BTreeSet<(Instant, Key)>,
     held_bytes: usize,
@@ -108,6 +112,8 @@ impl Inbound {
     pub fn new() -> Self {
         Self {
             assembly: Assembly::default(),
+            early: BTreeMap::new(),
+            early_bytes: 0,
             held: BTreeMap::new(),
             deadlines: BTreeSet::new(),
             held_bytes: 0,
@@ -119,14 +125,50 @@ impl Inbound {
         }
     }
 
+    fn has(&self, label: &Label) -> bool {
+        self.released.contains(label.number) || self.held.contains_key(&(label.flow, label.number))
+    }
+
     pub fn on_data(&mut self, now: Instant, label: &Label, part: &[u8]) {
-        let key = (label.flow, label.number);
-        if self.released.contains(label.number) || self.held.contains_key(&key) {
+        if self.has(label) {
             return;
         }
         let Some(bytes) = self.assembly.add(now, label, part) else {
             return;
         };
+        let due = label.due.and_then(|due| due.after(now));
+        match due.filter(|_| self.early_bytes < MAX_BYTES) {
+            Some(due) => {
+                self.early.entry((due, label.number)).or_insert_with(|| {
+                    self.early_bytes += cost(bytes.len());
+                    (*label, bytes)
+                });
+            }
+            None => {
+                // A late datagram must not pass those that are due by now.
+                self.release_due(now);
+                self.put_in_order(now, label, bytes);
+            }
+        }
+    }
+
+    fn release_due(&mut self, now: Instant) {
+        while let Some(first) = self
+            .early
+            .first_entry()
+            .filter(|first| first.key().0 <= now)
+        {
+            let (label, bytes) = first.remove();
+            self.early_bytes -= cost(bytes.len());
+            self.put_in_order(now, &label, bytes);
+        }
+    }
+
+    fn put_in_order(&mut self, now: Instant, label: &Label, bytes: Bytes) {
+        if self.has(label) {
+            return;
+        }
+        let key = (label.flow, label.number);
         let awaited = label.predecessor();
         let Some(predecessor) = awaited.filter(|&number| !self.released.contains(number)) else {
             self.release(key, bytes);
@@ -142,15 +184,21 @@ impl Inbound {
             deadline,
         };
         self.held.insert(key, held);
-        self.on_timer(now);
+        self.give_up(now);
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        self.deadlines.first().map(|&(deadline, _)| deadline)
+        let due = self.early.first_key_value().map(|(&(due, _), _)| due);
+        earliest(due, self.deadlines.first().map(|&(deadline, _)| deadline))
     }
 
-    /// Gives up on what has not come in time.
     pub fn on_timer(&mut self, now: Instant) {
+        self.release_due(now);
+        self.give_up(now);
+    }
+
+    /// Stops waiting for what has not come in time.
+    fn give_up(&mut self, now: Instant) {
         while let Some(&(deadline, last)) = self.deadlines.first()
             && (deadline <= now || self.held_bytes > MAX_BYTES)
         {
@@ -222,6 +270,7 @@ impl Inbound {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::datagram::wire::Due;
 
     const PATIENCE: Duration = Duration::from_millis(50);
 
@@ -231,6 +280,7 @@ mod tests {
             number,
             follows,
             patience: PATIENCE,
+            due: None,
             offset: 0,
             total,
         }
@@ -254,15 +304,33 @@ mod tests {
     }
 
     #[test]
+    fn a_timed_datagram_comes_once_and_when_it_is_due() {
+        let (mut inbound, due) = (Inbound::new(), Instant::from_nanos(6_400_000));
+        let mut timed = label(1, 0, 0, 1);
+        timed.due = Some(Due::at(6400));
+        for nanos in [0, 1_234_567] {
+            inbound.on_data(Instant::from_nanos(nanos), &timed, &[7]);
+        }
+        assert_eq!(
+            (read(&mut inbound), inbound.deadline()),
+            (vec![], Some(due))
+        );
+        inbound.on_data(due, &timed, &[7]);
+        assert_eq!((read(&mut inbound), inbound.deadline()), (vec![7], None));
+    }
+
+    #[test]
     fn a_peer_that_never_completes_anything_fills_no_memory() {
         let mut inbound = Inbound::new();
         for number in 0..2000 {
             inbound.on_data(Instant::ZERO, &label(1, 4 * number, 0, 60_000), &[0]);
-            let early = label(1, 4 * number + 2, 1, 20_000);
+            let mut early = label(1, 4 * number + 2, 1, 20_000);
+            early.due = Some(Due::at(1_000_000));
             inbound.on_data(Instant::ZERO, &early, &[0; 20_000]);
         }
         for bytes in [
             inbound.assembly.bytes,
+            inbound.early_bytes,
             inbound.held_bytes,
             inbound.ready_bytes,
         ] {

@@ -2,8 +2,8 @@
 //!
 //! A [`Session`] stands beside an [`Endpoint`](crate::Endpoint). It takes and gives UDP payloads,
 //! and shares each path's congestion control with the connections of its [`Group`](crate::Group).
-//! A thin flow is copied across two links; a fat one is spread over them, repaired and put back in
-//! order. `docs/datagram-wire.md` has the format and the reasons.
+//! A call goes first and is copied across two links; a transfer is spread over them, repaired and put
+//! back in order. `docs/datagram-wire.md` has the format and the reasons.
 
 mod config;
 mod crypto;
@@ -14,6 +14,7 @@ mod path;
 mod piece;
 mod session;
 mod stats;
+mod transit;
 mod window;
 mod wire;
 

@@ -6,6 +6,7 @@ use bytes::Bytes;
 use mpstack_sched::Instant;
 
 use super::wire::Label;
+use crate::Tenant;
 
 /// A datagram is stale once it is this much later than the paths and their queues make it.
 pub(super) const STALE_TIME: Duration = Duration::from_millis(200);
@@ -13,9 +14,9 @@ pub(super) const STALE_TIME: Duration = Duration::from_millis(200);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Treatment {
     /// It takes its turn with bulk traffic.
-    Fat,
+    Bulk,
     /// It goes first.
-    Thin,
+    Favoured,
     /// It goes first on two paths, so neither repairs it.
     Copied,
 }
@@ -24,6 +25,7 @@ pub(super) enum Treatment {
 pub(super) struct Piece {
     pub label: Label,
     pub bytes: Bytes,
+    pub tenant: Tenant,
     pub treatment: Treatment,
     /// Until when it is worth sending, or sending again.
     pub expires_at: Instant,

@@ -19,8 +19,8 @@ use super::wire::{Frame, Header, SLOTS};
 use super::{
     MAX_DATAGRAM, PathState, Rejection, Route, SessionConfig, SessionStats, Ticket, Uplink,
 };
-use crate::Group;
 use crate::congestion::{PathSettings, Wakeups};
+use crate::{Group, Tenant};
 
 /// A session is busy for this long after it was given a datagram.
 const BUSY_TIME: Duration = Duration::from_secs(2);
@@ -76,6 +76,8 @@ pub struct Session {
     inbound: Inbound,
     /// What paths have handed back since the last poll.
     lost: Vec<Piece>,
+    /// Scratch space, which spares each poll an allocation.
+    tenants: Vec<Tenant>,
     busy_until: Instant,
     polled_at: Instant,
 }
@@ -118,6 +120,7 @@ impl Session {
             outbound: Outbound::new(config.duplicates),
             inbound: Inbound::new(),
             lost: Vec::new(),
+            tenants: Vec::new(),
             busy_until: Instant::ZERO,
             polled_at: now,
         }
@@ -150,11 +153,22 @@ impl Session {
 
     /// Queues a datagram. Those of one `flow` share a queue and keep their order.
     pub fn send(&mut self, now: Instant, flow: u32, datagram: Bytes) -> Result<(), TooLarge> {
+        self.send_as(now, Tenant::default(), flow, datagram)
+    }
+
+    /// The same on behalf of `tenant`. A flow moves to another tenant only while it has no queue.
+    pub fn send_as(
+        &mut self,
+        now: Instant,
+        tenant: Tenant,
+        flow: u32,
+        datagram: Bytes,
+    ) -> Result<(), TooLarge> {
         if datagram.len() > MAX_DATAGRAM {
             return Err(TooLarge);
         }
         self.busy_until = now + BUSY_TIME;
-        self.outbound.push(now, flow, datagram);
+        self.outbound.push(now, tenant, flow, datagram);
         Ok(())
     }
 
@@ -240,7 +254,7 @@ impl Session {
         let beside = |other: &&Path| other.route.subflows == path.route.subflows;
         let others = self.paths().map(|(_, other)| other).filter(beside);
         let neighbours: Vec<u8> = others.map(|other| other.address_id).collect();
-        path.join(now, &self.group, &neighbours, self.wakeups.of(0));
+        path.join(now, &self.group, &neighbours, &self.wakeups);
         self.slots[index].path = Some(path);
     }
 
@@ -251,9 +265,8 @@ impl Session {
         self.inbound.on_timer(now);
         self.outbound.on_timer(now);
         self.review_paths(now);
-        self.send_thin(now, &mut out);
-        self.send_fat(now, &mut out);
-        for slot in &mut self.slots {
+        while self.send_data(now, &mut out) {}
+        for (index, slot) in self.slots.iter_mut().enumerate() {
             if let Some(candidate) = &mut slot.candidate
                 && std::mem::take(&mut candidate.is_owed)
             {
@@ -262,6 +275,8 @@ impl Session {
             match &mut slot.path {
                 Some(path) => {
                     path.send_control(now, &mut slot.space, now < self.busy_until, &mut out);
+                    let is_wanted = self.outbound.is_short_of(index);
+                    path.send_train(now, &mut slot.space, is_wanted, &mut out);
                 }
                 None => slot.space.rest(),
             }
@@ -289,12 +304,7 @@ impl Session {
         self.outbound.plan = self.outbound.plan.next(now, outlooks.collect());
         for (index, slot) in self.slots.iter_mut().enumerate() {
             if let Some(path) = &mut slot.path
-                && self
-                    .outbound
-                    .plan
-                    .lanes
-                    .iter()
-                    .all(|lane| lane.slot != index)
+                && self.outbound.plan.lane(index).is_none()
             {
                 path.withdraw(&mut self.lost);
             }
@@ -302,41 +312,45 @@ impl Session {
         self.outbound.repair(now, &mut self.lost);
     }
 
-    fn send_thin(&mut self, now: Instant, out: &mut Output<'_>) {
-        if std::mem::take(&mut self.outbound.has_call)
-            && let Some((first, _)) = self.outbound.plan.first
-            && let Some(path) = &mut self.slots[first].path
-        {
-            path.on_call(now);
-        }
-        while let Some((piece, first, second)) = self.outbound.pop_thin() {
-            for index in second.into_iter().chain([first]) {
-                if let Some(path) = &mut self.slots[index].path {
-                    path.push_thin(piece.clone());
+    /// Gives each tenant a go on each path, the best lane first. Returns whether another round may
+    /// send more, because one tenant has passed its turn to another or made copies.
+    fn send_data(&mut self, now: Instant, out: &mut Output<'_>) -> bool {
+        let (outbound, mut goes_on) = (&mut self.outbound, false);
+        let lanes = outbound.plan.lanes.clone();
+        let others = (0..SLOTS).filter(|&slot| lanes.iter().all(|lane| lane.slot != slot));
+        for index in lanes.iter().map(|lane| lane.slot).chain(others) {
+            let Slot { space, path, .. } = &mut self.slots[index];
+            let Some(path) = path else { continue };
+            let lane = outbound.plan.lane(index);
+            self.tenants.clear();
+            self.tenants
+                .extend(outbound.tenants().chain(path.tenants()));
+            self.tenants.sort_by_key(|tenant| tenant.id());
+            self.tenants.dedup_by_key(|tenant| tenant.id());
+            for &tenant in &self.tenants {
+                loop {
+                    let demand = lane.and_then(|lane| outbound.demand(now, tenant, &lane));
+                    let source = &mut |demand| outbound.pop(now, tenant, &lane?, demand);
+                    if !path.send(now, space, (tenant, demand), source, out) {
+                        break;
+                    }
+                    goes_on |= self.tenants.len() > 1;
                 }
             }
-        }
-        for slot in &mut self.slots {
-            if let Some(path) = &mut slot.path {
-                path.send_thin(now, &mut slot.space, out);
+            if std::mem::take(&mut outbound.has_call) {
+                path.on_call(now);
             }
         }
-    }
-
-    fn send_fat(&mut self, now: Instant, out: &mut Output<'_>) {
-        let outbound = &mut self.outbound;
-        for lane in outbound.plan.lanes.clone() {
-            let Slot { space, path, .. } = &mut self.slots[lane.slot];
-            while let Some(path) = path
-                && (path.has_fat() || outbound.has_fat_for(now, &lane))
-            {
-                let flows = outbound.fat_flows();
-                let source = &mut || outbound.pop_fat(now, &lane);
-                if !path.send_fat(now, space, flows, source, out) {
-                    break;
+        for (index, copy, is_call) in outbound.copies.drain(..) {
+            if let Some(path) = &mut self.slots[index].path {
+                if is_call {
+                    path.on_call(now);
                 }
+                path.push_copy(copy);
+                goes_on = true;
             }
         }
+        goes_on
     }
 
     /// When [`poll`](Self::poll) is due, unless something happens before.

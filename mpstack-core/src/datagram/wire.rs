@@ -13,7 +13,7 @@ use super::Rejection;
 pub const MAX_DATAGRAM: usize = 65_535 + 256;
 
 /// The UDP carrier has version 1 after the same two letters.
-const MAGIC: [u8; 3] = *b"MP\x02";
+const MAGIC: [u8; 3] = *b"MP\x03";
 const BACKUP: u8 = 0x80;
 const METERED: u8 = 0x40;
 pub(super) const SLOTS: usize = 8;
@@ -23,7 +23,7 @@ pub(super) const TAG_LEN: usize = 16;
 pub(super) const OVERHEAD: usize = HEADER_LEN + 4 + TAG_LEN;
 pub(super) const MAX_ACK_RANGES: usize = 16;
 /// The most that a data frame adds to its bytes.
-pub(super) const MAX_DATA_HEADER: usize = 22;
+pub(super) const MAX_DATA_HEADER: usize = 24;
 
 const PADDING: u8 = 0;
 const PING: u8 = 1;
@@ -33,8 +33,10 @@ const RESPONSE: u8 = 4;
 const DATA: u8 = 8;
 const DATA_ORDERED: u8 = 1;
 const DATA_PART: u8 = 2;
+const DATA_TIMED: u8 = 4;
 
 const ACK_DELAY_MICROS: u64 = 16;
+const DUE_MICROS: u32 = 64;
 const PATIENCE_MILLIS: u64 = 2;
 const MAX_U24: u64 = (1 << 24) - 1;
 
@@ -51,6 +53,23 @@ pub fn session_id(packet: &[u8]) -> Result<u32, Rejection> {
 /// The sender's clock in microseconds, wrapping.
 pub(super) fn timestamp(time: Instant) -> u32 {
     (time.as_nanos() / 1000) as u32
+}
+
+/// A time by the receiver's clock. It wraps, so it means the nearest such time, within 2.1 s.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Due(u16);
+
+impl Due {
+    pub fn at(timestamp: u32) -> Self {
+        Self((timestamp / DUE_MICROS) as u16)
+    }
+
+    /// The time, if it is later than `now`.
+    pub fn after(self, now: Instant) -> Option<Instant> {
+        let ticks = self.0.wrapping_sub(Self::at(timestamp(now)).0) as i16;
+        let (ticks, tick) = (u64::try_from(ticks).ok()?, u64::from(DUE_MICROS) * 1000);
+        (ticks > 0).then(|| Instant::from_nanos((now.as_nanos() / tick + ticks) * tick))
+    }
 }
 
 /// Why a link is to be spared.
@@ -140,6 +159,8 @@ pub(super) struct Label {
     pub follows: u16,
     /// How long the receiver should wait for that one.
     pub patience: Duration,
+    /// The receiver hands it over no sooner.
+    pub due: Option<Due>,
     pub offset: u32,
     /// The length of the whole datagram.
     pub total: u32,
@@ -167,7 +188,9 @@ impl Frame<'_> {
             }
             Self::Data(label, bytes) => {
                 let (is_ordered, is_part) = (label.follows > 0, bytes.len() < label.total as usize);
-                let flags = u8::from(is_ordered) * DATA_ORDERED + u8::from(is_part) * DATA_PART;
+                let flags = u8::from(is_ordered) * DATA_ORDERED
+                    + u8::from(is_part) * DATA_PART
+                    + u8::from(label.due.is_some()) * DATA_TIMED;
                 packet.put_u8(DATA | flags);
                 packet.put_u32(label.flow);
                 packet.put_uint(label.number, 6);
@@ -175,6 +198,9 @@ impl Frame<'_> {
                     let patience = (label.patience.as_millis() as u64).div_ceil(PATIENCE_MILLIS);
                     packet.put_u16(label.follows);
                     packet.put_u8(patience.try_into().unwrap_or(u8::MAX));
+                }
+                if let Some(Due(ticks)) = label.due {
+                    packet.put_u16(ticks);
                 }
                 if is_part {
                     packet.put_uint(label.offset.into(), 3);
@@ -256,7 +282,9 @@ impl<'a> FrameReader<'a> {
                 token: field(bytes, 8)?,
                 address_id: field(bytes, 1)? as u8,
             },
-            _ if kind & !(DATA_ORDERED | DATA_PART) == DATA => self.parse_data(kind)?,
+            _ if kind & !(DATA_ORDERED | DATA_PART | DATA_TIMED) == DATA => {
+                self.parse_data(kind)?
+            }
             _ => return None,
         })
     }
@@ -267,6 +295,10 @@ impl<'a> FrameReader<'a> {
         let (follows, patience) = match flags & DATA_ORDERED {
             0 => (0, 0),
             _ => (field(bytes, 2)? as u16, field(bytes, 1)?),
+        };
+        let due = match flags & DATA_TIMED {
+            0 => None,
+            _ => Some(Due(field(bytes, 2)? as u16)),
         };
         let part = match flags & DATA_PART {
             0 => None,
@@ -279,6 +311,7 @@ impl<'a> FrameReader<'a> {
             number,
             follows,
             patience: Duration::from_millis(patience * PATIENCE_MILLIS),
+            due,
             offset: offset as u32,
             total: total as u32,
         };
@@ -305,7 +338,7 @@ impl<'a> Iterator for FrameReader<'a> {
 mod tests {
     use super::*;
 
-    /// These bytes are version 2 of the format, which other releases must be able to read.
+    /// These bytes are version 3 of the format, which other releases must be able to read.
     #[test]
     fn a_packet_has_the_documented_bytes() {
         let header = Header {
@@ -322,6 +355,7 @@ mod tests {
             number: 300,
             follows: 2,
             patience: Duration::from_millis(100),
+            due: Some(Due::at(6400)),
             offset: 5,
             total: 65_536,
         };
@@ -342,12 +376,12 @@ mod tests {
         header.write(Instant::from_nanos(1000), &mut packet);
         frames.iter().for_each(|frame| frame.write(&mut packet));
         let expected: [&[u8]; 6] = [
-            b"MP\x02\x81\x0a\x0b\x0c\x0d\0\0\0\0\0\x07\0\0\0\x01",
+            b"MP\x03\x81\x0a\x0b\x0c\x0d\0\0\0\0\0\x07\0\0\0\x01",
             b"\x01",
             b"\x02\0\x0a\0\0\0\0\0\x0a\x02\0\0\x02\0\0\x03\0\0\x04",
             b"\x03\0\0\0\0\0\0\0\x03",
             b"\x04\0\0\0\0\0\0\0\x04\x02",
-            b"\x0b\0\0\0\x09\0\0\0\0\x01\x2c\0\x02\x32\0\0\x05\x01\0\0\0\x02hi",
+            b"\x0f\0\0\0\x09\0\0\0\0\x01\x2c\0\x02\x32\0\x64\0\0\x05\x01\0\0\0\x02hi",
         ];
         assert_eq!(packet, expected.concat());
         assert_eq!(expected[5].len(), MAX_DATA_HEADER + 2);

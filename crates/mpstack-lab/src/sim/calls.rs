@@ -17,6 +17,9 @@ const TUNNEL_HEADER: [u8; 8] = [0; _];
 /// No program's timer is finer, and one that asks for no time at all must not stop the clock.
 const TIMER_GRAIN: Duration = Duration::from_micros(100);
 
+/// One end of a flow, and when it is to be polled.
+type End = (Box<dyn Peer>, Option<Duration>);
+
 struct Echoed {
     cadence: Cadence,
     began_at: Duration,
@@ -28,8 +31,7 @@ struct Echoed {
 #[derive(Default)]
 pub(super) struct Calls {
     echoed: Vec<Echoed>,
-    /// Each end, and when it is to be polled.
-    pairs: Vec<[(Box<dyn Peer>, Option<Duration>); 2]>,
+    pairs: Vec<[End; 2]>,
     began_at: Duration,
     header: &'static [u8],
     /// When the network next wakes for them.

@@ -83,7 +83,14 @@ impl Flows {
         if matches!(&setup.workload, Workload::Household(household) if household.has_datagrams()) {
             match setup.only_path {
                 Some(path) => net.open_plain_udp(path),
-                None => tunnels[0].open_datagrams(net),
+                None => {
+                    tunnels[0].open_datagrams(net);
+                    // A daemon's session has long since measured its paths.
+                    let rtts = setup.scenario.paths.iter().map(|path| path.rtt_ms);
+                    net.run_for(Duration::from_secs_f64(
+                        1.0 + 4e-3 * rtts.fold(0.0, f64::max),
+                    ))?;
+                }
             }
         }
         for socket in tunnels.iter().flat_map(Tunnel::pooled) {

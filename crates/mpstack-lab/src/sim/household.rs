@@ -42,6 +42,7 @@ pub(super) fn run(setup: &Setup, net: &mut Network, household: &Household) -> Re
     let chats = chats.collect::<Result<Vec<_>>>()?;
     let idle_ms = idle_round_trips(net, &mut flows, chats[0])?;
 
+    rewind_traces(setup, net);
     let surroundings = start(setup, net, &mut flows)?;
     flows.start_load(net, 0, household.load)?;
     let seed = setup.scenario.seed + u64::from(setup.run);
@@ -114,6 +115,26 @@ pub(super) fn burst(setup: &Setup, net: &mut Network, burst: &Burst) -> Result<O
         link_log: surroundings.link_log(),
         ..(Counts::read(setup, net).since(&before)).outcome(bytes, rounds.iter().sum())
     })
+}
+
+/// Starts a first run's traces anew, as live runs do, so that contenders meet the same stretch
+/// however long they took to connect.
+fn rewind_traces(setup: &Setup, net: &mut Network) {
+    for (path, spec) in setup.scenario.paths.iter().enumerate() {
+        for (side, upload) in Side::BOTH.into_iter().zip([false, true]) {
+            if let Some(period) = spec.trace_period(upload).filter(|_| setup.run == 0) {
+                let offset =
+                    period - Duration::from_nanos_u128(net.now().as_nanos() % period.as_nanos());
+                net.change_link_to(path, side, |_| {
+                    if upload {
+                        spec.uplink(offset)
+                    } else {
+                        spec.downlink(offset)
+                    }
+                });
+            }
+        }
+    }
 }
 
 /// Starts the scenario's events and rivals, and the transfers of every client but the first.

@@ -65,3 +65,82 @@ fn the_promise_is_judged_against_the_best_link_with_no_tunnel() {
     assert_near(&quic["alone"], 9.5, 0.03);
     assert_near(&quic["bond"], 1.7, 0.15);
 }
+
+/// Paths with these keys, and a household with no fetches.
+fn household(paths: &[&str], rest: &str, workload: &str) -> Value {
+    let paths = paths.iter().map(|keys| format!("[[path]]\n{keys}\n"));
+    let text = format!(
+        "runs = 1\n{}{rest}\n[workload]\nfetches = 0\n{workload}",
+        String::from_iter(paths)
+    );
+    Folder::new().simulate(&text.replace(", ", "\n"))
+}
+
+#[test]
+fn quic_that_watches_delay_fills_a_far_fast_link_beside_a_near_slow_one() {
+    let paths = [
+        "rate_mbit = 2, rtt_ms = 30, queue_ms = 200",
+        "rate_mbit = 20, rtt_ms = 250, queue_ms = 250",
+    ];
+    let result = household(
+        &paths,
+        "",
+        "downloads = 0, quic_downloads = 1, quic_cc = 'hystart'",
+    );
+    assert!(result["quic_down_mbit"].as_f64() > Some(18.0), "{result}");
+}
+
+#[test]
+fn a_bad_second_link_does_not_delay_key_frames() {
+    let good = "rate_mbit = 10, rtt_ms = 30, queue_ms = 200";
+    let video = "downloads = 0, videos = 1, video_mbit = 6, key_frame_bytes = 120000";
+    let p99 = |paths: &[&str]| {
+        household(paths, "", video)["videos"]["p99_ms"]
+            .as_f64()
+            .unwrap()
+    };
+    let alone = p99(&[good]);
+    for bad in [
+        "rate_mbit = 0.1, rtt_ms = 60, queue_ms = 3000",
+        "rate_mbit = 10, rtt_ms = 20, loss = 0.2",
+        "rate_mbit = 10, rtt_ms = 40, loss = 0.05",
+        "rate_mbit = 10, rtt_ms = 40, jitter_ms = 40",
+    ] {
+        let bonded = p99(&[good, bad]);
+        assert!(bonded < 1.05 * alone, "{bad}: {bonded} against {alone}");
+    }
+}
+
+#[test]
+fn queues_that_are_not_ours_do_not_starve_downloads_during_a_call() {
+    let link = "name = 'a', rate_mbit = 15, rtt_ms = 30";
+    for (keys, rest, least) in [
+        ("queue_ms = 200", "[[rival]], path = 'a'", 0.33),
+        ("queue_ms = 200, wander_ms = 40", "", 0.85),
+        (
+            "queue_ms = 1000, up_mbit = 1",
+            "[[rival]], path = 'a', upload = true",
+            0.85,
+        ),
+    ] {
+        let load = "downloads = 4, calls = 1, settle_s = 10, seconds = 20";
+        let result = household(&[&format!("{link}, {keys}")], rest, load);
+        assert!(
+            result["down_share"].as_f64() > Some(least),
+            "{keys}: {result}"
+        );
+    }
+}
+
+#[test]
+fn modems_that_share_a_cell_do_not_take_each_other_for_rivals() {
+    let modems = [30, 45, 70].map(|rtt| format!("rate_mbit = 50, rtt_ms = {rtt}, jitter_ms = 3"));
+    let cell = "[bottleneck], rate_mbit = 20, queue_ms = 300";
+    let result = household(
+        &modems.each_ref().map(String::as_str),
+        cell,
+        "downloads = 4, seconds = 25",
+    );
+    assert!(result["chat_p95_ms"].as_f64() < Some(70.0), "{result}");
+    assert!(result["down_mbit"].as_f64() > Some(17.5), "{result}");
+}

@@ -14,7 +14,7 @@ use std::{
 
 use bytes::Bytes;
 use mpstack_core::{
-    ConnectionConfig,
+    ConnectionConfig, Tenant,
     datagram::{
         Cipher, PacketKey, Rejections, Route, Session, SessionConfig, SessionStats, Ticket, Uplink,
     },
@@ -137,11 +137,16 @@ impl Network {
 
     /// Has one side send a datagram. It is lost if it is too large or that side has no session.
     pub fn send_datagram(&mut self, from: Side, flow: u32, datagram: Bytes) {
+        self.send_datagram_as(from, Tenant::default(), flow, datagram);
+    }
+
+    /// The same on behalf of `tenant`.
+    pub fn send_datagram_as(&mut self, from: Side, tenant: Tenant, flow: u32, datagram: Bytes) {
         let now = self.instant();
         if let Some(plain) = &self.plain_udp {
             self.send_plain_udp(from, plain.path, flow, &datagram);
         } else if let Some(end) = self.touch(from) {
-            end.session.send(now, flow, datagram).ok();
+            end.session.send_as(now, tenant, flow, datagram).ok();
         }
     }
 

@@ -1,7 +1,7 @@
 //! Unreliable, encrypted datagrams over all uplinks at once, for calls, games and QUIC.
 //!
 //! They travel in UDP on either [carrier](crate::Carrier), and only between two mpstack stacks. A
-//! thin flow is copied across two links, so it survives a cut without a gap. A fat one is spread
+//! call is copied across two links, so it survives a cut without a gap. A transfer is spread
 //! over the links and put back in order. Both share each link's congestion control with the
 //! connections of their [`Group`](crate::Group).
 //!

@@ -12,7 +12,7 @@ use tokio::sync::watch;
 
 use super::{Cipher, PathState, Rejections, SessionStats, Ticket};
 use crate::worker::{SessionKey, Worker};
-use crate::{Stack, shut_down};
+use crate::{Stack, Tenant, shut_down};
 
 /// The settings of one end of a [`Session`].
 #[derive(Clone, Debug)]
@@ -35,7 +35,7 @@ impl SessionOptions {
     }
 
     /// Limits copies to this share of the bytes that the session is given; 0 allows none. By
-    /// default thin flows are copied while that takes less than a fifth of the second link.
+    /// default calls are copied while that takes less than a fifth of the second link.
     pub fn duplicates(self, share: f64) -> Self {
         Self(self.0.duplicates(share))
     }
@@ -168,7 +168,14 @@ impl Session {
     ///
     /// Datagrams with the same `flow` share a queue and keep their order. Flows need no opening.
     pub fn send(&self, flow: u32, datagram: Bytes) -> io::Result<()> {
-        worker(&self.stack).update(|state, now| state.datagrams.send(now, self.key, flow, datagram))
+        self.send_as(Tenant::default(), flow, datagram)
+    }
+
+    /// The same on behalf of `tenant`, which shares the paths with its group's other tenants.
+    /// A flow moves to another tenant only while it has no queue; a new weight counts at once.
+    pub fn send_as(&self, tenant: Tenant, flow: u32, datagram: Bytes) -> io::Result<()> {
+        worker(&self.stack)
+            .update(|state, now| state.datagrams.send(now, self.key, tenant, flow, datagram))
     }
 
     /// Tells a client whether the server may send unasked, as for an incoming call. Backup and metered

@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use std::{fmt, io};
 
-use mpstack_core::{ConnectionId, ConnectionStats, Group, Priority};
+use mpstack_core::{ConnectionId, ConnectionStats, Group, Priority, Tenant};
 use mpstack_sched::SchedulerFactory;
 
 use super::Events;
@@ -136,6 +136,12 @@ impl Control {
     /// silent in the [`stats`](Self::stats) a few round trips later.
     pub fn probe(&self) -> io::Result<()> {
         self.act(|stream| stream.probe())
+    }
+
+    /// Says on whose behalf this end sends from now on. Its group's paths are shared between tenants
+    /// first, and then between a tenant's flows.
+    pub fn set_tenant(&self, tenant: Tenant) -> io::Result<()> {
+        self.act(|stream| stream.set_tenant(tenant))
     }
 
     /// Changes its priority on the paths that it shares with its group.

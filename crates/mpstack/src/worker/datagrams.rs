@@ -16,8 +16,8 @@ use mpstack_tun::udp::{Foreign, Port, Report};
 use tokio::sync::watch;
 
 use super::Clock;
-use crate::shut_down;
 use crate::wire::{UdpWire, Wire};
+use crate::{Tenant, shut_down};
 
 /// A stack may hold both ends of a session.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -223,12 +223,13 @@ impl Datagrams {
         &mut self,
         now: Instant,
         key: SessionKey,
+        tenant: Tenant,
         flow: u32,
         datagram: Bytes,
     ) -> io::Result<()> {
         let entry = self.sessions.get_mut(&key).ok_or_else(shut_down)?;
         entry.has_work = true;
-        let queued = entry.session.send(now, flow, datagram);
+        let queued = entry.session.send_as(now, tenant, flow, datagram);
         queued.map_err(|error| io::Error::new(io::ErrorKind::InvalidInput, error))
     }
 

@@ -203,6 +203,8 @@ pub(crate) struct AckInfo<'a> {
     pub may_grow: bool,
     pub own: Sibling,
     pub siblings: &'a [Sibling],
+    /// When a path of the group was last [draining](Controller::is_draining).
+    pub group_draining_at: Instant,
 }
 
 pub(crate) trait Controller: Send {
@@ -230,6 +232,11 @@ pub(crate) trait Controller: Send {
 
     /// Whether it sends little on purpose, so that rate samples say nothing of the path.
     fn holds_back(&self) -> bool {
+        false
+    }
+
+    /// Whether it is emptying its part of a queue, in which the group's other paths may have a part.
+    fn is_draining(&self) -> bool {
         false
     }
 
@@ -303,6 +310,7 @@ pub(crate) mod test_path {
                         bytes_between_losses: 1.0,
                     },
                     siblings: &[],
+                    group_draining_at: Instant::ZERO,
                 };
                 self.controller.on_ack(&mut self.window, &ack);
             }

@@ -1,4 +1,4 @@
-//! One flow at the sender: whether it is thin, and its queue.
+//! One flow's queue at the sender, and which of its datagrams a lane should take.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -6,28 +6,36 @@ use std::time::Duration;
 use bytes::Bytes;
 use mpstack_sched::Instant;
 
-use super::plan::{Lane, Plan};
-use crate::datagram::piece::STALE_TIME;
-use crate::datagram::wire::Label;
+use super::plan::{Lane, Main, Plan, Standing};
+use super::playout::Playout;
+use super::profile::{Profile, Rank};
+use crate::Tenant;
+use crate::congestion::{Demand, Entitlement};
+use crate::datagram::piece::{Piece, STALE_TIME, Treatment};
+use crate::datagram::wire::{Due, Label};
 
-/// A flow is thin up to this many bytes per second, which covers calls and games, and in bursts
-/// of up to [`THIN_BURST`].
-const THIN_RATE: f64 = 64_000.0;
-const THIN_BURST: f64 = 12_000.0;
 /// What a datagram costs beyond its bytes, on the wire or in a queue.
 const OVERHEAD: usize = 80;
-/// A flow is new for so many datagrams.
-const NEW_DATAGRAMS: u8 = 4;
-/// Thin datagrams keep their order only if they come this close together. A call's do not, and it
-/// would rather have a gap than a delay.
-const BURST_GAP: Duration = Duration::from_millis(5);
-/// The standing queue that a flow may keep is half a round trip, within these bounds. CUBIC needs
-/// 0.43 of one to fill a path across its reductions.
-const BUFFER: (Duration, Duration) = (Duration::from_millis(15), Duration::from_millis(100));
+/// The standing queue that a flow may keep is a round trip, within these bounds. Reno needs that to
+/// fill a path across its reductions, and the queue delays no other flow.
+const BUFFER: (Duration, Duration) = (Duration::from_millis(15), Duration::from_millis(250));
 /// RFC 8289 4.2.
 const MIN_INTERVAL: Duration = Duration::from_millis(100);
 /// A slower path steps in once the oldest datagram has waited for its lag and this much more.
 const OVERDUE: Duration = Duration::from_millis(5);
+/// A new flow's datagram, such as a DNS query, stays fresh this long: time for a backup to take over,
+/// and no longer than its sender would wait to ask again (RFC 6298 2.1).
+const QUERY_TIME: Duration = Duration::from_secs(1);
+/// A queue that has not emptied for this long is no key frame.
+const STANDING_TIME: Duration = Duration::from_millis(700);
+/// Such a flow needs more than the first lane, as does one that offers this many times its rate. That
+/// lasts until it has offered less than the lane carries for this long.
+const HUNGRY_EXCESS: f64 = 1.2;
+const HUNGRY_TIME: Duration = Duration::from_millis(1500);
+/// QUIC pads its first datagrams to this size (RFC 9000 14.1).
+const OPENING_SIZE: usize = 1200;
+/// Slow start is over by then.
+const OPENING_TIME: Duration = Duration::from_secs(10);
 
 pub(super) fn cost(bytes: &Bytes) -> usize {
     bytes.len() + OVERHEAD
@@ -40,6 +48,9 @@ pub(super) struct Numbers(u64);
 struct Entry {
     bytes: Bytes,
     queued_at: Instant,
+    is_ordered: bool,
+    /// Its rank, if it is worth a copy.
+    copy: Option<Rank>,
     /// Its number, and how far back its predecessor's is. A datagram gets them as late as it can,
     /// because the receiver waits for any that has a number.
     place: Option<(u64, u16)>,
@@ -47,78 +58,88 @@ struct Entry {
 
 #[derive(Default)]
 pub(super) struct Flow {
-    /// What it has lately sent beyond [`THIN_RATE`].
-    excess: f64,
-    is_fat: bool,
-    datagrams: u8,
-    pub last_at: Instant,
-    follows_closely: bool,
+    pub tenant: Tenant,
+    pub profile: Profile,
+    entitlement: Entitlement,
+    playout: Option<Playout>,
+    /// Its lane while it is a transfer that starts, and when that ends. HyStart (RFC 9406) leaves slow
+    /// start once a round trip exceeds the lowest ever seen, so it gets that lane's delay from the first.
+    opening: Option<(Main, Instant)>,
     last_number: Option<u64>,
     entries: VecDeque<Entry>,
     /// So many at the front have a place.
     placed: usize,
-    pub backlog: usize,
+    backlog: usize,
+    /// The part of the backlog that goes ahead of bulk traffic.
+    credit: usize,
+    /// When the queue was last empty.
+    busy_since: Instant,
+    hungry_until: Instant,
     /// When the next is dropped if the queue stays long, and how many were (CoDel, RFC 8289).
     next_drop: Option<(Instant, u32)>,
-    /// For the round robin.
+    /// For the round robins: its bytes in hand, and whether it is in each.
     pub deficit: isize,
-    pub is_listed: bool,
+    pub is_listed: [bool; 2],
 }
 
 impl Flow {
-    /// Notes a datagram. Returns whether it may skip the queue.
-    pub fn on_datagram(&mut self, now: Instant, bytes: &Bytes) -> bool {
-        let pause = now.since(self.last_at);
-        let left = (self.excess - THIN_RATE * pause.as_secs_f64()).max(0.0);
-        self.excess = (left + cost(bytes) as f64).min(2.0 * THIN_BURST);
-        self.is_fat = self.excess > THIN_BURST || (self.is_fat && left > 0.0);
-        (self.last_at, self.follows_closely) = (now, pause < BURST_GAP);
-        self.datagrams = self.datagrams.saturating_add(1);
-        !self.is_fat && self.entries.is_empty()
+    pub fn backlog(&self) -> usize {
+        self.backlog
     }
 
-    pub fn is_new(&self) -> bool {
-        self.datagrams <= NEW_DATAGRAMS
+    pub fn waiting(&self) -> usize {
+        self.entries.len()
     }
 
-    /// The first burst of a fat flow is thin too, but has no pauses.
-    pub fn is_like_a_call(&self) -> bool {
-        !self.is_fat && !self.is_new() && !self.follows_closely
+    /// Whether it has bytes that are `favoured`, or else bytes that are not.
+    pub fn has(&self, favoured: bool) -> bool {
+        match favoured {
+            true => self.credit > 0,
+            false => self.backlog > self.credit,
+        }
     }
 
-    pub fn is_fat(&self) -> bool {
-        self.is_fat
+    pub fn has_standing_queue(&self, now: Instant) -> bool {
+        self.backlog > 0 && now.since(self.busy_since) > STANDING_TIME
     }
 
-    fn next_place(&mut self, numbers: &mut Numbers, is_ordered: bool) -> (u64, u16) {
-        let number = numbers.0;
-        numbers.0 += 1;
-        let last = self.last_number.replace(number).filter(|_| is_ordered);
-        let follows = last.and_then(|last| u16::try_from(number - last).ok());
-        (number, follows.unwrap_or(0))
-    }
-
-    /// The label of a datagram that skips the queue.
-    pub fn label_thin(
-        &mut self,
-        id: u32,
-        bytes: &Bytes,
-        numbers: &mut Numbers,
-        plan: &Plan,
-    ) -> Label {
-        label(
-            id,
-            self.next_place(numbers, self.follows_closely),
-            bytes,
-            plan,
-        )
-    }
-
-    pub fn push(&mut self, now: Instant, bytes: Bytes) {
+    /// Queues the datagram that the profile saw last.
+    pub fn push(&mut self, now: Instant, bytes: Bytes, is_favoured: bool, plan: &Plan) {
+        let is_waiting = self.waited(now) > OVERDUE;
+        (self.entitlement).review(
+            now,
+            if is_waiting {
+                Demand::Waiting
+            } else {
+                Demand::Idle
+            },
+        );
+        self.entitlement.on_sent(bytes.len() as u64);
+        let profile = &self.profile;
+        let excess = if now < self.hungry_until {
+            1.0
+        } else {
+            HUNGRY_EXCESS
+        };
+        if self.has_standing_queue(now) || profile.rate() > excess * plan.first_rate as f64 {
+            self.hungry_until = now + HUNGRY_TIME;
+        }
+        if profile.is_first() && bytes.len() >= OPENING_SIZE {
+            self.opening = plan.main.map(|main| (main, now + OPENING_TIME));
+        }
+        // A flow that is not clocked by its ACKs has no slow start to lose.
+        (self.opening).take_if(|(_, ends_at)| *ends_at <= now || profile.is_media());
+        if self.backlog == 0 {
+            self.busy_since = now;
+        }
         self.backlog += cost(&bytes);
+        self.credit += usize::from(is_favoured) * cost(&bytes);
+        let is_copied = is_favoured && (!profile.is_fat() || profile.is_media());
         self.entries.push_back(Entry {
             bytes,
             queued_at: now,
+            is_ordered: profile.needs_order(),
+            copy: is_copied.then(|| profile.rank()),
             place: None,
         });
     }
@@ -126,6 +147,7 @@ impl Flow {
     fn remove(&mut self, index: usize) -> Option<Entry> {
         let entry = self.entries.remove(index)?;
         self.backlog -= cost(&entry.bytes);
+        self.credit = self.credit.min(self.backlog);
         self.placed -= usize::from(entry.place.is_some());
         Some(entry)
     }
@@ -140,19 +162,27 @@ impl Flow {
         oldest.map_or(Duration::ZERO, |entry| now.since(entry.queued_at))
     }
 
+    fn lifetime(&self) -> Duration {
+        match self.profile.is_new() {
+            true => QUERY_TIME,
+            false => STALE_TIME,
+        }
+    }
+
     /// Drops what is stale, and signals a standing queue to the flow's sender. Returns how many
     /// datagrams that took.
     pub fn shed(&mut self, now: Instant, plan: &Plan) -> u64 {
-        let buffer = (plan.rtt / 2).clamp(BUFFER.0, BUFFER.1);
-        // Waiting for the fastest path costs nothing while the slowest would be no sooner.
-        let target = plan.spread + buffer;
-        let before = self.entries.len();
-        let is_stale = |entry: &Entry| now.since(entry.queued_at) > target + STALE_TIME;
+        // Waiting for the fastest path costs nothing while the slowest would be no sooner. And a
+        // drop before the links are full would end the sender's slow start far too early.
+        let startup = 2 * plan.rtt * u32::from(plan.is_starting);
+        let target = plan.spread + plan.rtt.clamp(BUFFER.0, BUFFER.1) + startup;
+        let (before, limit) = (self.entries.len(), target + self.lifetime());
+        let is_stale = |entry: &Entry| now.since(entry.queued_at) > limit;
         while self.entries.get(self.placed).is_some_and(is_stale) {
             self.drop_one();
         }
         // The receiver waits for those with a place, so they go only if no path takes them.
-        while self.waited(now) > 2 * (target + STALE_TIME) {
+        while self.waited(now) > 2 * limit {
             self.remove(0);
         }
         // A sender needs one round trip to see a drop, and another to drain the queue.
@@ -170,45 +200,92 @@ impl Flow {
         (before - self.entries.len()) as u64
     }
 
+    fn standing(&self, now: Instant, lane: &Lane) -> Standing {
+        match &self.opening {
+            Some((opening, _)) if lane.slot == opening.slot => Standing {
+                lag: Duration::ZERO,
+                overtaken_by: 0,
+            },
+            // The others wait until that lane is full.
+            Some((opening, _)) if lane.usual.lag < opening.lag => Standing {
+                lag: OVERDUE,
+                overtaken_by: u32::MAX.into(),
+            },
+            _ if now < self.hungry_until => lane.usual,
+            _ => lane.worst,
+        }
+    }
+
     /// The datagram that `lane` should carry, so that it arrives just after those before it, which
     /// faster lanes will take. `flows` share those lanes.
     pub fn index_for(&self, now: Instant, lane: &Lane, flows: usize) -> Option<usize> {
-        let count = self.entries.len();
-        let ahead = lane.overtaken_by as usize / flows;
-        let index = (ahead * count).checked_div(self.backlog)?;
-        let is_overdue = self.waited(now) >= lane.lag + OVERDUE;
+        let is_call = self.profile.is_media() || !self.profile.is_fat();
+        if !(self.entitlement.covers(lane.reserve) || (lane.reserve.interactive && is_call)) {
+            return None;
+        }
+        let (count, standing) = (self.entries.len(), self.standing(now, lane));
+        let ahead = standing.overtaken_by as usize / flows;
+        let index = ahead.saturating_mul(count).checked_div(self.backlog)?;
+        let is_overdue = self.waited(now) >= standing.lag + OVERDUE;
         (index < count).then_some(index).or(is_overdue.then_some(0))
     }
 
     /// When a lane that it has nothing for should be asked again.
-    pub fn overdue_at(&self, lane: &Lane) -> Option<Instant> {
-        Some(self.entries.front()?.queued_at + lane.lag + OVERDUE)
+    pub fn overdue_at(&self, now: Instant, lane: &Lane) -> Option<Instant> {
+        let lag = Some(self.standing(now, lane).lag).filter(|lag| !lag.is_zero())?;
+        Some(self.entries.front()?.queued_at + lag + OVERDUE)
     }
 
+    /// Takes a datagram for `lane`, and returns its rank too if it is worth a copy.
     pub fn take(
         &mut self,
-        id: u32,
-        index: usize,
+        now: Instant,
+        (id, index): (u32, usize),
+        treatment: Treatment,
         numbers: &mut Numbers,
-        plan: &Plan,
-    ) -> Option<(Label, Bytes)> {
+        (plan, lane): (&Plan, &Lane),
+    ) -> Option<(Piece, Option<Rank>)> {
         while self.placed <= index {
-            let place = self.next_place(numbers, true);
-            self.entries.get_mut(self.placed)?.place = Some(place);
-            self.placed += 1;
+            let entry = self.entries.get_mut(self.placed)?;
+            let number = numbers.0;
+            let last = self.last_number.replace(number);
+            let follows = last.and_then(|last| u16::try_from(number - last).ok());
+            entry.place = Some((number, follows.filter(|_| entry.is_ordered).unwrap_or(0)));
+            (numbers.0, self.placed) = (number + 1, self.placed + 1);
         }
-        let Entry { bytes, place, .. } = self.remove(index)?;
-        Some((label(id, place?, &bytes, plan), bytes))
+        let credit = self.credit;
+        let entry = self.remove(index)?;
+        if treatment != Treatment::Bulk {
+            self.credit = credit.saturating_sub(cost(&entry.bytes));
+        }
+        let (number, follows) = entry.place?;
+        let label = Label {
+            flow: id,
+            number,
+            follows,
+            patience: plan.patience,
+            due: self.due(now, entry.queued_at, plan, lane),
+            offset: 0,
+            total: entry.bytes.len() as u32,
+        };
+        let piece = Piece {
+            label,
+            bytes: entry.bytes,
+            tenant: self.tenant,
+            treatment,
+            expires_at: now + self.lifetime().max(plan.patience + lane.usual.lag),
+        };
+        Some((piece, entry.copy))
     }
-}
 
-fn label(flow: u32, (number, follows): (u64, u16), bytes: &Bytes, plan: &Plan) -> Label {
-    Label {
-        flow,
-        number,
-        follows,
-        patience: plan.patience,
-        offset: 0,
-        total: bytes.len() as u32,
+    /// When the receiver should hand over a datagram that `lane` takes now, if not at once.
+    fn due(&mut self, now: Instant, queued_at: Instant, plan: &Plan, lane: &Lane) -> Option<Due> {
+        if !self.profile.is_media() {
+            self.playout = None;
+            return Some(self.opening.as_ref()?.0.delay.after(queued_at));
+        }
+        let needed = lane.peak + now.since(queued_at);
+        let playout = (self.playout).get_or_insert_with(|| Playout::new(now, plan.least));
+        Some(playout.delay(now, needed, plan.least).after(queued_at))
     }
 }

@@ -1,8 +1,11 @@
-//! What waits to be sent: thin datagrams first, then repairs, then each fat flow in turn (RFC 8290).
+//! What waits to be sent. Within each tenant, flows that ask for little go first, then repairs, then
+//! the others in turn (RFC 8290).
 
 mod budget;
 mod flow;
 mod plan;
+mod playout;
+mod profile;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -13,15 +16,19 @@ use mpstack_sched::Instant;
 use self::budget::{Allowance, Budget};
 use self::flow::{Flow, Numbers, cost};
 pub(super) use self::plan::{Lane, Plan};
+use self::profile::Rank;
 use super::SessionStats;
-use super::piece::{Piece, STALE_TIME, Treatment};
+use super::piece::{Piece, Treatment};
+use crate::Tenant;
 
 /// Bounds the memory that a peer's applications can take.
 const MAX_FLOWS: usize = 8192;
 /// What all flows may queue: 100 ms of 330 Mbit/s.
 const MAX_BACKLOG: usize = 4 << 20;
-/// The share of its path that thin datagrams may take ahead of others, and their copies of theirs.
-const THIN_SHARE: f64 = 0.25;
+/// The share of all lanes that may go ahead of bulk traffic, and the share that new flows may.
+const FAVOURED_SHARE: f64 = 0.5;
+const NEW_SHARE: f64 = 0.1;
+/// The share of their path that copies may take.
 const COPY_SHARE: f64 = 0.2;
 /// A flow's turn, in bytes.
 const QUANTUM: isize = 1500;
@@ -30,25 +37,57 @@ const SAMPLE: usize = 16;
 /// What a sender that waits for room may queue: a third of the shortest queue that draws drops.
 const WRITER_QUEUE: Duration = Duration::from_millis(5);
 const FLOW_LIFETIME: Duration = Duration::from_secs(10);
-/// A new flow's datagram, such as a DNS query, stays fresh this long: time for a backup to take over,
-/// and no longer than its sender would wait to ask again (RFC 6298 2.1).
-const QUERY_TIME: Duration = Duration::from_secs(1);
 const SWEEP_INTERVAL: Duration = Duration::from_millis(200);
-/// A lane that lags by more than this leaves repairs to faster ones.
-const REPAIR_LAG: Duration = Duration::from_millis(3);
+
+/// What a tenant has for a lane.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Demand {
+    pub is_favoured: bool,
+    /// How many senders it counts as beside TCP flows.
+    pub flows: usize,
+}
+
+/// One tenant's flows, each in the order of its turn.
+#[derive(Default)]
+struct Line {
+    tenant: Tenant,
+    /// Both are indexed by whether they are favoured. A flow stays listed until a search finds it empty.
+    turns: [VecDeque<u32>; 2],
+    repairs: [VecDeque<Piece>; 2],
+}
+
+impl Line {
+    fn is_empty(&self) -> bool {
+        self.turns.iter().all(VecDeque::is_empty) && self.repairs.iter().all(VecDeque::is_empty)
+    }
+
+    /// Unlists those of the next [`SAMPLE`] flows that have nothing of this kind.
+    fn prune(&mut self, flows: &mut BTreeMap<u32, Flow>, favoured: bool) {
+        let (turns, mut index) = (&mut self.turns[usize::from(favoured)], 0);
+        while index < SAMPLE
+            && let Some(flow) = turns.get(index).and_then(|id| flows.get_mut(id))
+        {
+            flow.is_listed[usize::from(favoured)] = flow.has(favoured);
+            match flow.has(favoured) {
+                true => index += 1,
+                false => drop(turns.remove(index)),
+            }
+        }
+    }
+}
 
 pub(super) struct Outbound {
     pub plan: Plan,
-    /// Whether something like a call has sent since the last poll.
+    /// Set when a datagram of something like a call is taken.
     pub has_call: bool,
+    /// Copies, each with the slot that is to carry it and whether it is a call's.
+    pub copies: Vec<(usize, Piece, bool)>,
     flows: BTreeMap<u32, Flow>,
-    /// The flows that have a backlog, in turn.
-    turns: VecDeque<u32>,
+    lines: BTreeMap<u32, Line>,
     backlog: usize,
-    thin: VecDeque<Piece>,
-    repairs: VecDeque<Piece>,
     numbers: Numbers,
-    thin_budget: Budget,
+    favoured_budget: Budget,
+    new_budget: Budget,
     copy_budget: Budget,
     allowance: Option<Allowance>,
     swept_at: Instant,
@@ -60,13 +99,13 @@ impl Outbound {
         Self {
             plan: Plan::default(),
             has_call: false,
+            copies: Vec::new(),
             flows: BTreeMap::new(),
-            turns: VecDeque::new(),
+            lines: BTreeMap::new(),
             backlog: 0,
-            thin: VecDeque::new(),
-            repairs: VecDeque::new(),
             numbers: Numbers::default(),
-            thin_budget: Budget::new(THIN_SHARE),
+            favoured_budget: Budget::new(FAVOURED_SHARE),
+            new_budget: Budget::new(NEW_SHARE),
             copy_budget: Budget::new(COPY_SHARE),
             allowance: duplicates.map(Allowance::new),
             swept_at: Instant::ZERO,
@@ -74,184 +113,213 @@ impl Outbound {
         }
     }
 
-    pub fn push(&mut self, now: Instant, id: u32, bytes: Bytes) {
+    pub fn push(&mut self, now: Instant, tenant: Tenant, id: u32, bytes: Bytes) {
         self.stats.sent += 1;
         if self.flows.len() >= MAX_FLOWS && !self.flows.contains_key(&id) {
-            self.forget_flows();
+            self.forget_flows(now);
         }
         let (flow, cost) = (self.flows.entry(id).or_default(), cost(&bytes));
         self.allowance.iter_mut().for_each(|limit| limit.earn(cost));
-        let (is_thin, is_new) = (flow.on_datagram(now, &bytes), flow.is_new());
-        let affords = |budget: &mut Budget, path: Option<(usize, u64)>| {
-            path.is_some_and(|(_, capacity)| budget.take(now, capacity, cost, is_new))
-        };
-        if is_thin && affords(&mut self.thin_budget, self.plan.first) {
-            self.has_call |= flow.is_like_a_call();
-            let is_copied = affords(&mut self.copy_budget, self.plan.second)
-                && self.allowance.as_mut().is_none_or(|limit| limit.take(cost));
-            let lifetime = if is_new { QUERY_TIME } else { STALE_TIME };
-            return self.thin.push_back(Piece {
-                label: flow.label_thin(id, &bytes, &mut self.numbers, &self.plan),
-                bytes,
-                treatment: match is_copied {
-                    true => Treatment::Copied,
-                    false => Treatment::Thin,
-                },
-                expires_at: now + lifetime.max(self.plan.patience),
-            });
+        let (budget, capacity) = (&mut self.favoured_budget, self.plan.capacity);
+        let is_standing = flow.has_standing_queue(now);
+        let profile = &mut flow.profile;
+        profile.on_datagram(now, bytes.len(), cost);
+        profile.retry(now, |rate| budget.admit(now, capacity, rate));
+        let rank = profile.rank();
+        let is_favoured = !profile.is_greedy()
+            && (!profile.is_new() || self.new_budget.take(now, capacity, cost, rank))
+            && budget.take(now, capacity, cost, rank);
+        if is_favoured {
+            profile.on_favoured(cost);
+        } else if !profile.is_greedy() {
+            // A video call backs off before its queue stands, and keeps the share.
+            let is_beyond = profile.rate() > budget.rate(capacity) && !profile.is_media();
+            if is_standing || is_beyond {
+                profile.demote(now);
+            }
         }
-        flow.push(now, bytes);
+        flow.push(now, bytes, is_favoured, &self.plan);
         self.backlog += cost;
-        if !std::mem::replace(&mut flow.is_listed, true) {
-            self.turns.push_back(id);
+
+        if flow.tenant.id() == tenant.id() || flow.is_listed == [false; 2] {
+            flow.tenant = tenant;
         }
-        if self.backlog > MAX_BACKLOG || self.turns.len() > MAX_FLOWS / 2 {
-            self.make_room(id);
+        let line = self.lines.entry(flow.tenant.id()).or_default();
+        line.tenant = flow.tenant;
+        let kind = usize::from(is_favoured);
+        match (std::mem::replace(&mut flow.is_listed[kind], true), rank) {
+            (true, _) => {}
+            (false, Rank::Voice) if is_favoured => line.turns[kind].push_front(id),
+            (false, _) => line.turns[kind].push_back(id),
         }
+        self.make_room(id);
     }
 
     /// Whether the flow's queue is shorter than the farthest lane needs, plus [`WRITER_QUEUE`].
     pub fn has_room(&self, id: u32) -> bool {
-        let ahead = self.plan.lanes.last().map_or(0, |lane| lane.overtaken_by);
-        let capacity = self.plan.first.map_or(0, |(_, capacity)| capacity);
-        let limit = ahead as usize + (capacity as f64 * WRITER_QUEUE.as_secs_f64()) as usize;
-        let backlog = self.flows.get(&id).map_or(0, |flow| flow.backlog);
+        let lanes = self.plan.lanes.iter();
+        let ahead = lanes.map(|lane| lane.usual.overtaken_by).max();
+        let queue = self.plan.capacity as f64 * WRITER_QUEUE.as_secs_f64();
+        let limit = ahead.unwrap_or(0) as usize + queue as usize;
+        let backlog = self.flows.get(&id).map_or(0, Flow::backlog);
         backlog <= limit.clamp(2 * QUANTUM as usize, MAX_BACKLOG / 2)
     }
 
-    /// Halves the table at least: no more than half of it has a backlog.
-    fn forget_flows(&mut self) {
-        self.flows
-            .retain(|_, flow| flow.is_listed || !flow.is_new());
-        if self.flows.len() > MAX_FLOWS * 3 / 4 {
-            self.flows.retain(|_, flow| flow.is_listed);
+    /// Whether datagrams wait while the plan leaves `slot` out.
+    pub fn is_short_of(&self, slot: usize) -> bool {
+        self.backlog > SAMPLE * QUANTUM as usize && self.plan.lane(slot).is_none()
+    }
+
+    /// Frees a quarter of the table at least, of the flows that have shown least.
+    fn forget_flows(&mut self, now: Instant) {
+        let keeps: [fn(&Flow) -> bool; 4] = [
+            |flow| flow.backlog() > 0 || !flow.profile.is_new(),
+            |flow| !flow.profile.is_new(),
+            |flow| flow.profile.rank() != Rank::Growing,
+            |_| false,
+        ];
+        for keep in keeps {
+            if self.flows.len() > MAX_FLOWS * 3 / 4 {
+                self.sweep(now, keep);
+            }
         }
     }
 
-    /// Drops from the fattest flow, and refuses `newest` if too many flows wait.
+    /// Drops from the fattest flow while too much waits.
     fn make_room(&mut self, newest: u32) {
         while self.backlog > MAX_BACKLOG {
-            let sample = self.turns.iter().take(SAMPLE).chain([&newest]);
-            let fattest = sample.max_by_key(|id| self.flows[id].backlog).copied();
-            if !(self.drop_one(fattest.unwrap_or(newest)) || self.drop_one(newest)) {
+            let lines = self.lines.values().take(SAMPLE);
+            let sample = lines.flat_map(|line| line.turns[0].iter().take(SAMPLE));
+            let fattest = (sample.chain([&newest])).max_by_key(|id| self.flows[id].backlog());
+            if !(self.drop_one(*fattest.unwrap_or(&newest)) || self.drop_one(newest)) {
                 break;
             }
-        }
-        if self.turns.len() > MAX_FLOWS / 2 {
-            self.drop_one(newest);
-            self.turns.pop_back();
-            self.flows.remove(&newest);
         }
     }
 
     fn drop_one(&mut self, id: u32) -> bool {
-        let dropped = self.change(id, Flow::drop_one);
+        let Some(flow) = self.flows.get_mut(&id) else {
+            return false;
+        };
+        self.backlog -= flow.backlog();
+        let dropped = flow.drop_one();
+        self.backlog += flow.backlog();
         self.stats.dropped += u64::from(dropped);
         dropped
     }
 
-    /// Changes a flow's queue, and the sum of all with it.
-    fn change<T: Default>(&mut self, id: u32, change: impl FnOnce(&mut Flow) -> T) -> T {
-        let Some(flow) = self.flows.get_mut(&id) else {
-            return T::default();
-        };
-        self.backlog -= flow.backlog;
-        let result = change(flow);
-        self.backlog += flow.backlog;
-        result
-    }
-
     /// Takes back what was lost, to send it again if there is time.
     pub fn repair(&mut self, now: Instant, lost: &mut Vec<Piece>) {
-        for piece in lost.drain(..).filter(|piece| now <= piece.expires_at) {
-            match piece.treatment {
-                Treatment::Copied => continue,
-                Treatment::Thin => self.thin.push_back(piece),
-                Treatment::Fat => self.repairs.push_back(piece),
-            }
+        let is_due =
+            |piece: &Piece| now <= piece.expires_at && piece.treatment != Treatment::Copied;
+        for piece in lost.drain(..).filter(is_due) {
+            let line = self.lines.entry(piece.tenant.id()).or_default();
+            line.tenant = piece.tenant;
+            line.repairs[usize::from(piece.treatment == Treatment::Favoured)].push_back(piece);
             self.stats.resent += 1;
         }
     }
 
-    /// The next thin datagram, the slot to send it on, and the slot for its copy.
-    pub fn pop_thin(&mut self) -> Option<(Piece, usize, Option<usize>)> {
-        let (first, _) = self.plan.first?;
-        let mut piece = self.thin.pop_front()?;
-        let second = self
-            .plan
-            .second
-            .filter(|_| piece.treatment == Treatment::Copied);
-        match second {
-            Some(_) => self.stats.copies += 1,
-            None => piece.treatment = Treatment::Thin,
-        }
-        Some((piece, first, second.map(|(slot, _)| slot)))
+    /// The tenants that may have something to send.
+    pub fn tenants(&self) -> impl Iterator<Item = Tenant> {
+        let lines = self.lines.values().filter(|line| !line.is_empty());
+        lines.map(|line| line.tenant)
     }
 
-    fn waiting(&self) -> impl Iterator<Item = &Flow> {
-        self.turns.iter().take(SAMPLE).map(|id| &self.flows[id])
+    pub fn demand(&mut self, now: Instant, tenant: Tenant, lane: &Lane) -> Option<Demand> {
+        let line = self.lines.get_mut(&tenant.id())?;
+        [true, false].into_iter().find_map(|is_favoured| {
+            line.prune(&mut self.flows, is_favoured);
+            let kind = usize::from(is_favoured);
+            let turns = &line.turns[kind];
+            let waiting = || turns.iter().take(SAMPLE).map(|id| &self.flows[id]);
+            let fits = |flow: &Flow| flow.index_for(now, lane, turns.len()).is_some();
+            let has_repair = lane.takes_repairs() && !line.repairs[kind].is_empty();
+            (has_repair || waiting().any(fits)).then(|| Demand {
+                is_favoured,
+                flows: waiting().filter(|flow| flow.profile.is_fat()).count(),
+            })
+        })
     }
 
-    /// How many senders the session counts as beside TCP flows.
-    pub fn fat_flows(&self) -> usize {
-        self.waiting().filter(|flow| flow.is_fat()).count()
-    }
-
-    pub fn has_fat_for(&self, now: Instant, lane: &Lane) -> bool {
-        let fits = |flow: &Flow| flow.index_for(now, lane, self.turns.len()).is_some();
-        (lane.lag <= REPAIR_LAG && !self.repairs.is_empty()) || self.waiting().any(fits)
-    }
-
-    pub fn pop_fat(&mut self, now: Instant, lane: &Lane) -> Option<Piece> {
-        while lane.lag <= REPAIR_LAG
-            && let Some(piece) = self.repairs.pop_front()
+    /// The next of a tenant's datagrams that `lane` should carry.
+    pub fn pop(
+        &mut self,
+        now: Instant,
+        tenant: Tenant,
+        lane: &Lane,
+        demand: Demand,
+    ) -> Option<Piece> {
+        let line = self.lines.get_mut(&tenant.id())?;
+        let (kind, treatment) = match demand.is_favoured {
+            true => (1, Treatment::Favoured),
+            false => (0, Treatment::Bulk),
+        };
+        while lane.takes_repairs()
+            && let Some(piece) = line.repairs[kind].pop_front()
         {
             if now <= piece.expires_at {
                 return Some(piece);
             }
         }
-        let mut passed = 0;
-        while passed < self.turns.len().min(SAMPLE) {
-            let (id, flows) = (self.turns[0], self.turns.len());
+        let (turns, mut passed) = (&mut line.turns[kind], 0);
+        while passed < turns.len().min(SAMPLE) {
+            let (id, flows) = (turns[0], turns.len());
             let flow = self.flows.get_mut(&id)?;
-            if flow.deficit <= 0 {
+            if flow.deficit <= 0 && !demand.is_favoured {
                 flow.deficit += QUANTUM;
-                self.turns.rotate_left(1);
+                turns.rotate_left(1);
                 continue;
             }
-            self.backlog -= flow.backlog;
+            self.backlog -= flow.backlog();
             self.stats.dropped += flow.shed(now, &self.plan);
-            let index = flow.index_for(now, lane, flows);
-            let taken = index.and_then(|index| flow.take(id, index, &mut self.numbers, &self.plan));
-            self.backlog += flow.backlog;
-            if flow.backlog == 0 {
-                flow.is_listed = false;
-                self.turns.pop_front();
-            } else if taken.is_none() {
+            let index = (flow.index_for(now, lane, flows)).filter(|_| flow.has(demand.is_favoured));
+            let (numbers, place) = (&mut self.numbers, (&self.plan, lane));
+            let taken =
+                index.and_then(|index| flow.take(now, (id, index), treatment, numbers, place));
+            self.backlog += flow.backlog();
+            if !flow.has(demand.is_favoured) {
+                flow.is_listed[kind] = false;
+                turns.pop_front();
+            } else if taken.is_none() || demand.is_favoured {
                 passed += 1;
-                self.turns.rotate_left(1);
+                turns.rotate_left(1);
             }
-            if let Some((label, bytes)) = taken {
-                flow.deficit -= cost(&bytes) as isize;
-                return Some(Piece {
-                    label,
-                    bytes,
-                    treatment: Treatment::Fat,
-                    expires_at: now + STALE_TIME.max(label.patience + lane.lag),
-                });
+            let Some((piece, copy)) = taken else { continue };
+            match demand.is_favoured {
+                true => self.has_call |= flow.profile.is_like_a_call(),
+                false => flow.deficit -= cost(&piece.bytes) as isize,
             }
+            return Some(self.copy(now, piece, lane.slot, copy));
         }
         None
     }
 
+    /// Has another path than `slot` carry the piece too, if its `rank` can afford that.
+    fn copy(&mut self, now: Instant, mut piece: Piece, slot: usize, rank: Option<Rank>) -> Piece {
+        let cost = cost(&piece.bytes);
+        if let Some((rank, (other, capacity))) = rank.zip(self.plan.copier(slot))
+            && self.copy_budget.take(now, capacity, cost, rank)
+            && self.allowance.as_mut().is_none_or(|limit| limit.take(cost))
+        {
+            piece.treatment = Treatment::Copied;
+            self.copies.push((other, piece.clone(), self.has_call));
+            self.stats.copies += 1;
+        }
+        piece
+    }
+
     /// When to poll again, given the time of the last poll.
     pub fn deadline(&self, polled_at: Instant) -> Option<Instant> {
-        let lanes = self.plan.lanes.iter().skip(1);
-        let overdue =
-            lanes.flat_map(|lane| self.waiting().filter_map(|flow| flow.overdue_at(lane)));
-        let pause = match self.backlog + self.thin.len() + self.repairs.len() {
-            0 => FLOW_LIFETIME,
-            _ => SWEEP_INTERVAL,
+        let turns = self.lines.values().flat_map(|line| &line.turns);
+        let waiting = turns.flat_map(|turns| turns.iter().take(SAMPLE));
+        let overdue = waiting.flat_map(|id| {
+            let flow = &self.flows[id];
+            (self.plan.lanes.iter()).filter_map(move |lane| flow.overdue_at(polled_at, lane))
+        });
+        let pause = match self.tenants().next() {
+            None => FLOW_LIFETIME,
+            Some(_) => SWEEP_INTERVAL,
         };
         let sweep = (!self.flows.is_empty()).then(|| self.swept_at + pause);
         overdue.filter(|&at| at > polled_at).chain(sweep).min()
@@ -259,21 +327,33 @@ impl Outbound {
 
     /// Drops what has gone stale without any path asking for it, and forgets idle flows.
     pub fn on_timer(&mut self, now: Instant) {
-        if now.since(self.swept_at) < SWEEP_INTERVAL {
-            return;
+        if now.since(self.swept_at) >= SWEEP_INTERVAL {
+            self.swept_at = now;
+            self.sweep(now, |flow| {
+                flow.backlog() > 0 || now.since(flow.profile.last_at()) < FLOW_LIFETIME
+            });
         }
-        self.swept_at = now;
-        self.thin.retain(|piece| now <= piece.expires_at);
-        self.repairs.retain(|piece| now <= piece.expires_at);
+    }
+
+    fn sweep(&mut self, now: Instant, keep: impl Fn(&Flow) -> bool) {
         self.backlog = 0;
         self.flows.retain(|_, flow| {
             self.stats.dropped += flow.shed(now, &self.plan);
-            self.backlog += flow.backlog;
-            flow.is_listed = flow.backlog > 0;
-            flow.is_listed || now.since(flow.last_at) < FLOW_LIFETIME
+            let is_kept = keep(flow);
+            if !is_kept {
+                self.stats.dropped += flow.waiting() as u64;
+            }
+            self.backlog += usize::from(is_kept) * flow.backlog();
+            flow.is_listed = [0, 1].map(|kind| flow.is_listed[kind] && flow.has(kind == 1));
+            is_kept
         });
-        let is_listed = |id: &u32| self.flows.get(id).is_some_and(|flow| flow.is_listed);
-        self.turns.retain(is_listed);
+        self.lines.retain(|_, line| {
+            for (kind, turns) in line.turns.iter_mut().enumerate() {
+                turns.retain(|id| self.flows.get(id).is_some_and(|flow| flow.is_listed[kind]));
+                line.repairs[kind].retain(|piece| now <= piece.expires_at);
+            }
+            !line.is_empty()
+        });
     }
 
     /// Adds the sender's half of the statistics.
@@ -296,12 +376,13 @@ mod tests {
             let mut outbound = Outbound::new(None);
             let bytes = Bytes::from(vec![0; size]);
             for index in 0..100_000 {
-                outbound.push(Instant::ZERO, index % flows, bytes.clone());
+                let tenant = Tenant::new(index % 7, 1);
+                outbound.push(Instant::ZERO, tenant, index % flows, bytes.clone());
                 assert!(outbound.flows.len() <= MAX_FLOWS && outbound.backlog <= MAX_BACKLOG);
             }
             outbound.on_timer(Instant::ZERO + FLOW_LIFETIME);
             assert_eq!((outbound.flows.len(), outbound.backlog), (0, 0));
-            assert_eq!(outbound.stats.dropped, 100_000);
+            assert_eq!((outbound.lines.len(), outbound.stats.dropped), (0, 100_000));
         }
     }
 }

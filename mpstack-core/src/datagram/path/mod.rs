@@ -2,24 +2,30 @@
 
 mod liveness;
 mod mtu;
+mod quality;
+mod queues;
 mod receipts;
 mod sender;
 mod space;
 
-use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
 
-use mpstack_sched::{Instant, PathId};
+use mpstack_sched::Instant;
 
 use self::liveness::Liveness;
 use self::mtu::Mtu;
-use self::sender::{Content, PathSender, SEGMENT};
+use self::queues::Queues;
+pub(super) use self::sender::SEGMENT;
+use self::sender::{Content, PathSender};
 pub(super) use self::space::{NumberSpace, Output};
-use super::piece::{Piece, STALE_TIME, Treatment};
+use super::outbound::Demand;
+use super::piece::{Piece, STALE_TIME};
+use super::transit::Transit;
 use super::wire::{Ack, Cost, Frame, MAX_DATA_HEADER, OVERHEAD};
 use super::{PathState, PathStats, Route, Uplink};
-use crate::Group;
-use crate::congestion::{Class, PathKey, PathSettings, Wakeup};
+use crate::congestion::{Class, PathKey, PathSettings, Wakeups};
+use crate::{Group, Reserve, Tenant};
 
 /// How often a client probes an idle path. NATs forget UDP after as little as 20 s.
 const KEEPALIVE: Duration = Duration::from_secs(15);
@@ -32,20 +38,32 @@ const GIVE_UP_TIMEOUTS: u32 = 3;
 /// A datagram is not split to fill less room than this.
 const MIN_PART: usize = 64;
 
+/// A train has as many packets as an initial window (RFC 6928).
+const TRAIN_PACKETS: u64 = 10;
+/// Trains are this far apart at least, and take no more of a link than one part in this many.
+const TRAIN_INTERVAL: Duration = Duration::from_secs(3);
+const TRAIN_SHARE: u32 = 20;
+
 /// What the scheduler knows of a path that is up.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Outlook {
     pub slot: usize,
     pub cost: Cost,
+    pub reserve: Reserve,
     pub timeouts: u32,
-    /// See [`PathSender::transit`].
-    pub transit: u32,
+    /// A full packet's usual delay, and the highest of late.
+    pub transit: Transit,
+    pub peak: Transit,
+    /// How much later than usual its unlucky packets arrive, repairs included.
+    pub risk: Duration,
     pub rtt: Duration,
     /// By when a loss is known.
     pub timeout: Duration,
     /// Bytes per second: the session's share, and the whole path's.
     pub rate: u64,
     pub capacity: u64,
+    /// Whether it has yet to be filled, and so may carry far more.
+    pub is_starting: bool,
 }
 
 pub(super) struct Path {
@@ -54,16 +72,14 @@ pub(super) struct Path {
     is_client: bool,
     sender: PathSender,
     liveness: Liveness,
-    /// Thin datagrams that wait for this path.
-    thin: VecDeque<Piece>,
-    /// What of a fat one did not fit in the last packet.
-    fat: VecDeque<Piece>,
+    queues: Queues,
+    joined_at: Instant,
+    /// When the last train left.
+    train_at: Option<Instant>,
     is_ping_due: bool,
     response: Option<u64>,
     last_asked_at: Instant,
     last_heard_at: Instant,
-    /// Whether it asked its share for a grant in this poll, and in the one before.
-    has_asked: [bool; 2],
     packets_sent: u64,
     payload_sent: u64,
     pub payload_received: u64,
@@ -80,13 +96,13 @@ impl Path {
             is_client: uplink.is_some(),
             sender: PathSender::new(settings, Mtu::new(now, limit)),
             liveness: Liveness::new(),
-            thin: VecDeque::new(),
-            fat: VecDeque::new(),
+            queues: Queues::default(),
+            joined_at: now,
+            train_at: None,
             is_ping_due: true,
             response: None,
             last_asked_at: now,
             last_heard_at: now,
-            has_asked: [false; 2],
             packets_sent: 0,
             payload_sent: 0,
             payload_received: 0,
@@ -107,35 +123,36 @@ impl Path {
     }
 
     /// Takes its place beside the subflows that cross the same link.
-    pub fn join(&mut self, now: Instant, group: &Group, neighbours: &[u8], wakeup: Wakeup) {
+    pub fn join(&mut self, now: Instant, group: &Group, neighbours: &[u8], wakeups: &Arc<Wakeups>) {
         let key = PathKey {
             addresses: self.route.subflows,
             address_id: if self.is_client { 0 } else { self.address_id },
             neighbours,
         };
-        self.sender.share.join(now, group, &key, wakeup);
+        self.sender.share.join(now, group, &key, wakeups.of(0));
+        self.joined_at = now;
+        self.queues.follow(&self.sender.share, wakeups);
     }
 
     pub fn outlook(&self, slot: usize, cost: Cost) -> Option<Outlook> {
-        let PathSender { share, rtt, .. } = &self.sender;
-        let transit = (self.sender.transit).filter(|_| self.state() == PathState::Up)?;
-        let mut view = mpstack_sched::Path::new(PathId::new(0));
-        share.describe(Class::Bulk, &mut view);
-        let per_second = |window: u64| (window as f64 / rtt.smoothed().as_secs_f64()) as u64;
-        let (_, measured) = share.demand(Class::Bulk, Duration::ZERO);
+        let PathSender { share, quality, .. } = &self.sender;
+        let transit = (quality.transit()).filter(|_| self.state() == PathState::Up)?;
+        let (rates, timeout) = (share.rates(), self.sender.timeout());
+        // Pings are small, and do not show how long a slow link takes over a full packet.
+        let sending = (SEGMENT * 1_000_000).checked_div(rates.link);
         Some(Outlook {
             slot,
             cost,
+            reserve: share.reserve(),
             timeouts: self.timeouts(),
-            transit,
-            rtt: rtt.smoothed(),
-            timeout: self.sender.timeout(),
-            rate: match view.pacing_rate {
-                0 => per_second(view.cwnd),
-                paced => per_second(view.cwnd).min(paced),
-            },
-            // Thin flows alone measure no more than their own rate.
-            capacity: measured.max(per_second(share.cwnd()) / 2),
+            transit: transit + Duration::from_micros(sending.unwrap_or(0)),
+            peak: transit + quality.excess(),
+            risk: quality.risk(timeout),
+            rtt: self.sender.rtt.smoothed(),
+            timeout,
+            rate: (rates.allowed as f64 * self.queues.share().unwrap_or(1.0)) as u64,
+            capacity: rates.capacity,
+            is_starting: rates.is_starting,
         })
     }
 
@@ -192,7 +209,7 @@ impl Path {
             self.timeout_at(),
             self.probe_at(space, is_busy),
             self.sender.loss_deadline(),
-            self.sender.share.deadline(),
+            self.queues.deadline(),
             space.receipts.due_at(),
         ];
         deadlines.into_iter().flatten().min()
@@ -200,8 +217,7 @@ impl Path {
 
     /// Begins a poll. Returns whether the path timed out.
     pub fn on_timer(&mut self, now: Instant, lost: &mut Vec<Piece>) -> bool {
-        self.has_asked = [false, self.has_asked[0]];
-        self.sender.share.begin_poll(now);
+        self.queues.begin_poll(now);
         self.sender.on_loss_timer(now, lost);
         if self.timeout_at().is_none_or(|at| at > now) {
             return false;
@@ -217,14 +233,7 @@ impl Path {
 
     /// Hands back what waits for this path, but for copies while there is hope for them.
     pub fn withdraw(&mut self, lost: &mut Vec<Piece>) {
-        let has_hope = self.timeouts() < GIVE_UP_TIMEOUTS;
-        lost.extend(self.fat.drain(..));
-        for piece in std::mem::take(&mut self.thin) {
-            match piece.treatment {
-                Treatment::Copied if has_hope => self.thin.push_back(piece),
-                _ => lost.push(piece),
-            }
-        }
+        (self.queues).withdraw(self.timeouts() < GIVE_UP_TIMEOUTS, lost);
     }
 
     /// Hands back everything, because the route is gone.
@@ -237,52 +246,106 @@ impl Path {
         self.sender.share.on_call(now);
     }
 
-    pub fn push_thin(&mut self, piece: Piece) {
-        self.thin.push_back(piece);
+    pub fn push_copy(&mut self, piece: Piece) {
+        self.queues.of(piece.tenant, &self.sender.share).pieces[1].push_back(piece);
     }
 
-    pub fn send_thin(&mut self, now: Instant, space: &mut NumberSpace, out: &mut Output<'_>) {
-        while (self.thin.pop_front_if(|piece| piece.expires_at < now)).is_some() {}
-        while !self.thin.is_empty() && self.grant(now, Class::Sparse) > 0 {
-            self.send_packet(now, space, Class::Sparse, &mut || None, out);
-        }
+    /// The tenants that have pieces bound to this path.
+    pub fn tenants(&self) -> impl Iterator<Item = Tenant> {
+        self.queues.tenants()
     }
 
-    /// Sends one burst, if it is this session's turn, of the fat datagrams that `source` gives.
-    /// `flows` take turns behind it. Returns whether it sent any.
-    pub fn send_fat(
+    /// Sends one burst, if it is the tenant's turn: of its pieces here, and of what `source` gives for
+    /// its `demand`. Returns whether it sent any.
+    pub fn send(
         &mut self,
         now: Instant,
         space: &mut NumberSpace,
-        flows: usize,
-        source: &mut dyn FnMut() -> Option<Piece>,
+        (tenant, demand): (Tenant, Option<Demand>),
+        source: &mut dyn FnMut(Demand) -> Option<Piece>,
         out: &mut Output<'_>,
     ) -> bool {
-        // Asking in another class would give up the thin datagrams' place in line.
-        if !self.thin.is_empty() {
+        let wants = |is_favoured| {
+            let demand = demand.filter(|demand| demand.is_favoured == is_favoured);
+            (demand.is_some() || self.queues.has(tenant, is_favoured))
+                .then_some((is_favoured, demand))
+        };
+        let Some((is_favoured, demand)) = wants(true).or_else(|| wants(false)) else {
             return false;
+        };
+        let queue = self.queues.of(tenant, &self.sender.share);
+        if queue.ask(now) {
+            self.sender.share.review(now);
         }
-        let granted = self.grant(now, Class::Bulk);
-        self.sender.share.set_weight(flows);
+        let class = if is_favoured {
+            Class::Sparse
+        } else {
+            Class::Bulk
+        };
+        let granted =
+            (queue.turn).grant(now, tenant, class, demand.map_or(1, |demand| demand.flows));
+        let source = &mut || source(demand?);
         let mut spent = 0;
         while spent + SEGMENT <= granted
-            && let Some(bytes) = self.send_packet(now, space, Class::Bulk, source, out)
+            && let Some(bytes) = self.send_packet(now, space, (tenant, is_favoured), source, out)
         {
             spent += bytes;
+        }
+        if spent > 0 {
+            self.queues
+                .of(tenant, &self.sender.share)
+                .turn
+                .charge(spent);
         }
         spent > 0
     }
 
-    /// Whether the rest of a fat datagram waits for this path.
-    pub fn has_fat(&self) -> bool {
-        !self.fat.is_empty()
+    /// Measures the link's rate with a train of padding: once when the path is new, and again now and
+    /// then if it `is_wanted` and nothing else has measured it.
+    pub fn send_train(
+        &mut self,
+        now: Instant,
+        space: &mut NumberSpace,
+        is_wanted: bool,
+        out: &mut Output<'_>,
+    ) {
+        let is_first = self.train_at.is_none() && space.cost.is_free();
+        // The shared path learns nothing from what left at the moment of joining.
+        let is_ready = self.is_answering() && now > self.joined_at;
+        if !(is_ready && (is_first || (is_wanted && !space.cost.backup))) {
+            return;
+        }
+        let share = &self.sender.share;
+        let bytes = (TRAIN_PACKETS * SEGMENT) as f64;
+        let length = Duration::from_secs_f64(bytes / share.rates().capacity.max(1) as f64);
+        let measured_at = Some(share.rate_measured_at()).filter(|&at| at > Instant::ZERO);
+        let rest = TRAIN_INTERVAL.max(TRAIN_SHARE * length);
+        if (self.train_at.max(measured_at)).is_some_and(|at| now.since(at) < rest) {
+            self.train_at = self.train_at.or(measured_at);
+            return;
+        }
+        self.train_at = Some(now);
+        for _ in 0..TRAIN_PACKETS {
+            self.send_padded(now, space, self.sender.mtu.size(), Content::Padding, out);
+        }
     }
 
-    fn grant(&mut self, now: Instant, class: Class) -> u64 {
-        if !std::mem::replace(&mut self.has_asked[0], true) {
-            self.sender.share.review(now);
-        }
-        self.sender.share.grant(now, class)
+    fn send_padded(
+        &mut self,
+        now: Instant,
+        space: &mut NumberSpace,
+        size: u16,
+        content: Content,
+        out: &mut Output<'_>,
+    ) {
+        space.begin(now);
+        space.put(&Frame::Ping);
+        space.pad(size);
+        self.finish(now, space, content, out);
+    }
+
+    fn is_answering(&self) -> bool {
+        self.state() == PathState::Up && self.timeouts() == 0
     }
 
     /// Fills a packet. Only what no packet could hold whole is split, and then so that packets are
@@ -291,20 +354,20 @@ impl Path {
         &mut self,
         now: Instant,
         space: &mut NumberSpace,
-        class: Class,
+        (tenant, is_favoured): (Tenant, bool),
         source: &mut dyn FnMut() -> Option<Piece>,
         out: &mut Output<'_>,
     ) -> Option<u64> {
         let mtu = self.sender.mtu.size();
         let most = usize::from(mtu) - OVERHEAD - MAX_DATA_HEADER;
-        let queue = match class {
-            Class::Sparse => &mut self.thin,
-            _ => &mut self.fat,
-        };
-        let mut pieces = Vec::with_capacity(2);
+        let queue =
+            &mut self.queues.of(tenant, &self.sender.share).pieces[usize::from(is_favoured)];
+        let mut pieces = Vec::<Piece>::with_capacity(2);
         space.begin(now);
         while let Some(room @ MIN_PART..) = space.room(mtu).checked_sub(MAX_DATA_HEADER)
-            && let Some(mut piece) = queue.pop_front().or_else(&mut *source)
+            // A datagram that is taken and does not fit is bound to this path, however slow it is.
+            && let is_hopeless = (pieces.last()).is_some_and(|last| (room + 1..=most).contains(&(last.label.total as usize)))
+            && let Some(mut piece) = queue.pop_front().or_else(|| (!is_hopeless).then(&mut *source)?)
         {
             if piece.bytes.len() > room {
                 let front = (piece.label.total as usize > most).then(|| piece.split_to(room));
@@ -346,15 +409,11 @@ impl Path {
         is_busy: bool,
         out: &mut Output<'_>,
     ) {
-        if self.has_asked.contains(&true) {
-            self.sender.share.end_poll(now, false);
-        }
-        let is_answering = self.state() == PathState::Up && self.timeouts() == 0;
-        if is_answering && let Some(size) = self.sender.mtu.next_probe(now) {
-            space.begin(now);
-            space.put(&Frame::Ping);
-            space.pad(size);
-            self.finish(now, space, Content::MtuProbe, out);
+        self.queues.end_poll(now);
+        if self.is_answering()
+            && let Some(size) = self.sender.mtu.next_probe(now)
+        {
+            self.send_padded(now, space, size, Content::MtuProbe, out);
             // Its acknowledgement shows at once whether the probe was lost.
             self.is_ping_due = true;
         }

@@ -7,14 +7,16 @@ use std::time::Duration;
 use mpstack_sched::Instant;
 
 use super::mtu::Mtu;
+use super::quality::Quality;
 use super::receipts::MAX_ACK_DELAY;
 use crate::congestion::{Delivered, Load, PathSettings, Rtt, RttSample, Share, Stamp};
 use crate::datagram::piece::Piece;
+use crate::datagram::transit::Transit;
 use crate::datagram::wire::{Ack, timestamp};
 use crate::tcp::reverse_queue::ReverseQueue;
 
 /// What a packet of 1,500 bytes counts as. See [`charge`].
-pub(super) const SEGMENT: u64 = 1425;
+pub(in crate::datagram) const SEGMENT: u64 = 1425;
 /// QUIC's 333 ms (RFC 9002 6.2.2) would hold a call's first repair back for a second.
 const FIRST_RTT: Duration = Duration::from_millis(100);
 /// RFC 9002 6.1.1.
@@ -30,6 +32,8 @@ const PROMPT: Duration = Duration::from_millis(1);
 const MAX_DOUBTED: usize = 32;
 /// So many probes of a silent path are remembered, in case its round trip has grown.
 const MAX_PROBES: usize = 8;
+/// The most that one train adds to the window: its rate may be far too high.
+const OPENING_SEGMENTS: u64 = 80;
 
 /// The controller counts TCP's payload, which is 95% of a full packet on the wire.
 fn charge(size: u16) -> u64 {
@@ -39,6 +43,8 @@ fn charge(size: u16) -> u64 {
 pub(super) enum Content {
     Ping,
     MtuProbe,
+    /// Part of a train that shows the link's rate.
+    Padding,
     Data(Vec<Piece>),
 }
 
@@ -47,13 +53,17 @@ struct Sent {
     at: Instant,
     size: u16,
     content: Content,
-    /// Only data counts as in flight.
+    /// Only data and padding count as in flight.
     stamp: Option<Stamp>,
 }
 
 impl Sent {
     fn charge(&self) -> u64 {
         self.stamp.map_or(0, |_| charge(self.size))
+    }
+
+    fn is_data(&self) -> bool {
+        matches!(self.content, Content::Data(_))
     }
 
     fn is_mtu_probe(&self) -> bool {
@@ -72,9 +82,7 @@ pub(super) struct PathSender {
     pub mtu: Mtu,
     pub rtt: Rtt,
     pub reverse_queue: ReverseQueue,
-    /// The smoothed time to the peer in microseconds, wrapping, plus the offset of its clock. That
-    /// is the same on all paths, so their differences are exact.
-    pub transit: Option<u32>,
+    pub quality: Quality,
     pub packets_lost: u64,
     sent: VecDeque<Sent>,
     in_flight: u64,
@@ -99,7 +107,7 @@ impl PathSender {
             mtu,
             rtt: Rtt::guess(FIRST_RTT),
             reverse_queue: ReverseQueue::default(),
-            transit: None,
+            quality: Quality::default(),
             packets_lost: 0,
             sent: VecDeque::new(),
             in_flight: 0,
@@ -121,13 +129,13 @@ impl PathSender {
 
     /// Returns what the packet counts as.
     pub fn on_sent(&mut self, now: Instant, number: u64, size: u16, content: Content) -> u64 {
-        let is_data = matches!(content, Content::Data(_));
+        let counts = matches!(content, Content::Data(_) | Content::Padding);
         let sent = Sent {
             number,
             at: now,
             size,
             content,
-            stamp: is_data.then(|| self.share.on_sent(now, charge(size), true)),
+            stamp: counts.then(|| self.share.on_sent(now, charge(size), true)),
         };
         let bytes = sent.charge();
         self.in_flight += bytes;
@@ -151,6 +159,7 @@ impl PathSender {
             for sent in self.sent.drain(index(range.start)..index(range.end)) {
                 self.mtu
                     .on_acked(sent.number, sent.size, sent.is_mtu_probe());
+                self.quality.on_arrived();
                 bytes += sent.charge();
                 oldest_at = oldest_at.min(sent.at);
                 newest_stamp = sent.stamp.or(newest_stamp);
@@ -194,7 +203,21 @@ impl PathSender {
         let lost_bytes = self.detect_losses(now, pending.is_none(), lost);
         self.share
             .finish_ack(now, pending, lost_bytes, self.load(), &[]);
+        if matches!(newest.content, Content::Padding) && self.in_flight == 0 {
+            self.open_window();
+        }
         Some(newest.number)
+    }
+
+    /// After a train, the window gets a head start on the slow start of a transfer inside, which
+    /// would take our queue for the link's.
+    fn open_window(&mut self) {
+        let rates = self.share.rates();
+        let holds = (rates.link as f64 * self.rtt.minimum().as_secs_f64()) as u64;
+        if rates.is_starting && holds > 0 {
+            self.share
+                .seed(holds.min(OPENING_SEGMENTS * SEGMENT), rates.link);
+        }
     }
 
     fn measure(
@@ -207,11 +230,8 @@ impl PathSender {
         let rtt = (now.since(sent_at).saturating_sub(held)).max(Duration::from_micros(10));
         self.rtt.update(now, rtt);
         let arrived = peer_time.wrapping_sub(held.as_micros() as u32);
-        let sample = arrived.wrapping_sub(timestamp(sent_at));
-        let old = self.transit.unwrap_or(sample);
-        // Samples of a path that is only probed are few, and each must count for more.
-        let weight = if self.in_flight > 0 { 8 } else { 2 };
-        self.transit = Some(old.wrapping_add_signed(sample.wrapping_sub(old) as i32 / weight));
+        let sample = Transit::from_micros(arrived.wrapping_sub(timestamp(sent_at)));
+        self.quality.on_sample(now, sample, self.in_flight > 0);
         rtt
     }
 
@@ -228,7 +248,7 @@ impl PathSender {
     }
 
     fn detect_losses(&mut self, now: Instant, is_unseen: bool, lost: &mut Vec<Piece>) -> u64 {
-        let (mut bytes, mut last_sent_at) = (0, Instant::ZERO);
+        let (mut bytes, mut last_sent_at, mut has_lost) = (0, Instant::ZERO, false);
         while let Some(deadline) = self.loss_deadline()
             && let Some(mut sent) = self.sent.pop_front_if(|sent| {
                 let is_overtaken = self.acked_end - sent.number > PACKET_THRESHOLD;
@@ -237,15 +257,19 @@ impl PathSender {
         {
             self.mtu
                 .on_lost(now, sent.number, sent.size, sent.is_mtu_probe());
+            has_lost |= !sent.is_mtu_probe();
             if sent.stamp.is_some() {
                 (bytes, last_sent_at) = (bytes + sent.charge(), sent.at);
-                self.packets_lost += 1;
+                self.packets_lost += u64::from(sent.is_data());
                 sent.hand_back(lost);
                 if self.doubted.len() == MAX_DOUBTED {
                     self.doubted.pop_front();
                 }
                 self.doubted.push_back(sent.number);
             }
+        }
+        if has_lost {
+            self.quality.on_loss();
         }
         if bytes > 0 {
             self.in_flight -= bytes;
@@ -294,7 +318,7 @@ impl PathSender {
     pub fn give_up(&mut self, now: Instant, lost: &mut Vec<Piece>) {
         self.rescue(lost);
         let data = self.sent.iter().filter(|sent| sent.stamp.is_some());
-        self.packets_lost += data.clone().count() as u64;
+        self.packets_lost += data.clone().filter(|sent| sent.is_data()).count() as u64;
         if let Some(sent_at) = data.map(|sent| sent.at).next_back() {
             self.begin_recovery(now, sent_at);
         }

@@ -59,11 +59,14 @@ pub(super) struct Emulator {
     thread: Option<JoinHandle<io::Result<()>>>,
 }
 
+/// What the frames of all links cross, each with the index of its way.
+type SharedLink = Link<(usize, Vec<u8>)>;
+
 struct State {
     origin: Instant,
     ways: Vec<OneWayLink>,
-    /// Down, then up: what the frames of all links cross, each with the index of its way.
-    bottleneck: Option<[Link<(usize, Vec<u8>)>; 2]>,
+    /// Down, then up.
+    bottleneck: Option<[SharedLink; 2]>,
     meters: [WireMeter; 2],
     wakes: u64,
     late_wakes: u64,

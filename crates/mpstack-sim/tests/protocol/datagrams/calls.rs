@@ -1,4 +1,4 @@
-//! Thin flows.
+//! Voice calls and queries.
 
 use super::*;
 use crate::support::flows::Echo;

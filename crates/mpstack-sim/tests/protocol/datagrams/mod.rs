@@ -4,6 +4,7 @@ mod calls;
 mod fat_flows;
 mod paths;
 mod security;
+mod sharing;
 
 use mpstack_core::Group;
 use mpstack_sim::{LinkConfig, Network, Path, Side, SimError, Socket};

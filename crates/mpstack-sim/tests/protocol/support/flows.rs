@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use bytes::{Buf, BufMut, Bytes};
+use mpstack_core::Tenant;
 use mpstack_sim::{Network, Side};
 
 use super::{Outcome, ms, secs};
@@ -137,6 +138,7 @@ impl Program for Echo {
 /// An endless transfer with CUBIC (RFC 9438), which takes three reordered packets for a loss as
 /// RFC 9002 does. Windows are in packets.
 pub struct Strict {
+    pub tenant: Tenant,
     from: Side,
     flow: u32,
     next_number: u64,
@@ -157,6 +159,7 @@ impl Strict {
 
     pub fn new(from: Side) -> Self {
         Self {
+            tenant: Tenant::default(),
             from,
             flow: 0,
             next_number: 0,
@@ -246,7 +249,7 @@ impl Program for Strict {
             }
             let mut packet = self.next_number.to_be_bytes().to_vec();
             packet.resize(Self::SIZE, 0);
-            net.send_datagram(self.from, flow, packet.into());
+            net.send_datagram_as(self.from, self.tenant, flow, packet.into());
             self.in_flight.insert(self.next_number, now);
             self.next_number += 1;
             let earliest = now.saturating_sub(ms(1));

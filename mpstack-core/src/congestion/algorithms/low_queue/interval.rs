@@ -9,7 +9,7 @@ const MIN_LENGTH: f64 = 0.008;
 /// Two delayed ACKs.
 const MIN_SEGMENTS: u64 = 4;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Interval {
     pub ended_at: Instant,
     pub length: f64,
@@ -27,6 +27,8 @@ pub(super) struct Interval {
     pub first_sent_at: Instant,
     /// Whether most of it left while the senders had less than the path would take.
     pub app_limited: bool,
+    /// When a path of the group last had too much in flight for its check.
+    pub group_draining_at: Instant,
 }
 
 impl Interval {
@@ -75,6 +77,7 @@ impl Collector {
                 reverse_queue: done.reverse_sum / samples,
                 first_sent_at: done.first_sent_at,
                 app_limited: 2 * done.app_limited > done.delivered,
+                group_draining_at: ack.group_draining_at,
             }
         });
         if self.delivered == 0 {

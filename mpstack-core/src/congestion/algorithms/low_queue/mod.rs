@@ -3,26 +3,30 @@
 //! While there is a queue, the delivery rate is the link's rate, and pacing a little above or below
 //! it steers the queue to its target. Without a queue the estimate grows, faster the longer none
 //! appears. The window only bounds the harm when the rate falls. [`overload`] deals with bottlenecks
-//! that drop without queueing, [`floor`] with queues that are somebody else's, and [`dip`] with links
-//! that are far slower for a while.
+//! that drop without queueing, [`phase`] with queues that are somebody else's, [`dip`] with links
+//! that are far slower for a while, and [`call`] with making room for a call.
 //!
 //! Times are seconds and rates bytes per second. Constants without a source were chosen on
 //! `mpstack-lab sweep`'s random households.
 
+mod call;
 mod dip;
 mod floor;
 mod interval;
 mod overload;
+mod phase;
 mod plateau;
 
 use std::time::Duration;
 
 use mpstack_sched::Instant;
 
+use self::call::Call;
 use self::dip::Dip;
-use self::floor::{Cause, Floor};
+use self::floor::Floor;
 use self::interval::{Collector, Interval};
 use self::overload::{Overload, Sending};
+use self::phase::{Cause, Machine, Phase};
 use self::plateau::Plateau;
 use super::ack_aggregation::AckAggregation;
 use super::{
@@ -92,6 +96,8 @@ const CONTESTED_CHECK_SHARE: f64 = 0.25;
 const MIN_WINDOW_TIME: f64 = super::MIN_WINDOW_TIME.as_secs_f64();
 /// The window allows for at most this much queue on the way back, in case our ACKs are what fills it.
 const MAX_REVERSE_QUEUE: f64 = 0.25;
+/// And for this much if somebody else fills it.
+const MAX_FOREIGN_QUEUE: f64 = 2.0;
 /// Trains count once the path has not been filled for this long. They are unreliable in a brief
 /// lull among many senders.
 const TRAIN_DELAY: f64 = 0.25;
@@ -99,17 +105,6 @@ const TRAIN_DELAY: f64 = 0.25;
 const TRAIN_TRUST: f64 = 2.0;
 /// A path that delivers this many times what the trains showed has disproved them.
 const TRAIN_ERROR: f64 = 1.1;
-/// During a call the queue is steered to this share of its target, the estimate grows by smaller
-/// steps, and the window is tighter. Chosen on the lab's `call-loaded` case.
-const CALL_TARGET: f64 = 0.25;
-const CALL_GROWTH: f64 = 0.03;
-const CALL_WINDOW_GAIN: f64 = 1.1;
-/// The aim then leaves room for this many times the spread of the round trips.
-const CALL_JITTER: f64 = 3.0;
-/// The small steps end this far above the rate at which the link was last full.
-const CALL_CAUTION: f64 = 1.2;
-/// A call is over after this long without a datagram.
-const CALL_TIME: Duration = Duration::from_millis(500);
 
 /// Increases of the estimate in one interval, as shares of it.
 struct Steps {
@@ -123,10 +118,9 @@ struct Steps {
 
 #[derive(Debug, Default)]
 pub(super) struct LowQueue {
-    /// What the bottleneck carries. Until [`Self::is_found`], a lower bound.
+    machine: Machine,
+    /// What the bottleneck carries. In start-up, a lower bound.
     rate: f64,
-    /// Whether the path has ever been filled.
-    is_found: bool,
     /// The estimate when a queue or loss last lowered it.
     rate_when_full: f64,
     /// The estimate when the path was last filled, and when that was.
@@ -141,8 +135,7 @@ pub(super) struct LowQueue {
     /// The window before a check or a timeout took it down.
     saved_cwnd: u64,
     has_lost: bool,
-    /// When a call last sent, until it is over.
-    call_at: Option<Instant>,
+    call: Option<Call>,
     /// Intervals in a row with a long queue and a well-used estimate.
     queued_intervals: u8,
     plateau: Plateau,
@@ -154,6 +147,25 @@ pub(super) struct LowQueue {
 }
 
 impl LowQueue {
+    fn is_starting(&self) -> bool {
+        self.machine.phase() == Phase::Startup
+    }
+
+    fn is_checking(&self) -> bool {
+        matches!(self.machine.phase(), Phase::Checking { .. })
+    }
+
+    fn has_rival(&self) -> bool {
+        matches!(
+            self.machine.phase(),
+            Phase::Competing { .. }
+                | Phase::Checking {
+                    cause: Cause::Rival { .. },
+                    ..
+                }
+        )
+    }
+
     fn segment_time(&self, mss: u64) -> f64 {
         mss as f64 / self.rate.max(1.0)
     }
@@ -176,16 +188,13 @@ impl LowQueue {
         self.queued_intervals >= STANDING_INTERVALS
     }
 
-    /// The queue to steer to. An aim within the noise or the jitter is never met, and would keep the
-    /// rate low for ever. Start-up does without the jitter's part, which makes it overshoot.
+    /// The queue to steer to. Start-up does without a call's room for jitter, which makes it overshoot.
     fn aim(&self, target: f64, mss: u64) -> f64 {
-        match self.call_at {
+        match self.call {
+            Some(_) if self.is_starting() => call::aim(target, self.floor.noise(), 0.0),
             Some(_) => {
-                let jitter = match self.is_found {
-                    true => CALL_JITTER * (self.floor.spread() - self.segment_time(mss)),
-                    false => 0.0,
-                };
-                (self.floor.noise().max(jitter).min(target)).max(CALL_TARGET * target)
+                let spread = self.floor.spread() - self.segment_time(mss);
+                call::aim(target, self.floor.noise(), spread)
             }
             None if self.overload.is_shallow() => target / 2.0,
             None => target,
@@ -196,7 +205,7 @@ impl LowQueue {
     /// may not sustain and ACK aggregation inflates, so the last sustained rate caps them.
     fn rate_from_trains(&self, now: Instant, sampler: &RateSampler) -> f64 {
         let trains = sampler.link_rate() as f64;
-        if !self.is_found {
+        if self.is_starting() {
             return trains.max(sampler.delivery_rate() as f64);
         }
         let (sustained, at) = self.sustained;
@@ -215,25 +224,29 @@ impl LowQueue {
         self.count_queued_interval(&interval, is_long);
         // A standing queue shows that the path is full, even if something else limits the senders.
         interval.app_limited &= !self.queue_stands();
-        self.reverse_queue = interval.reverse_queue.min(MAX_REVERSE_QUEUE);
-        if is_long && !self.floor.is_contested() {
+        self.follow_reverse_queue(interval.reverse_queue);
+        if let Some(call) = &mut self.call {
+            call.on_interval(&interval, self.floor.rtt());
+        }
+        if is_long && !self.has_rival() {
             self.overload.ignore_loss_until(interval.ended_at);
         }
         self.dip.on_interval(&interval);
         let sending = Sending {
             rate: self.rate,
             mss: window.mss as f64,
-            is_startup: !self.is_found,
+            is_startup: self.is_starting(),
             has_queue: interval.min_rtt > self.floor.rtt() + target / 2.0,
         };
         let rate_after_loss = self.overload.on_interval(&interval, sending);
-        if self.floor.is_checking() {
+        if self.is_checking() {
             self.on_check_interval(&interval, target, window);
         } else {
             self.on_normal_interval(&interval, target, sampler.delivery_rate(), window);
         }
         if let Some(rate) = rate_after_loss {
-            (self.rate, self.growth, self.is_found) = (rate, 0.0, true);
+            (self.rate, self.growth) = (rate, 0.0);
+            self.machine.on_overload();
             self.on_full(self.is_delayed(interval.min_rtt, window.mss));
             if let Some(age) = self.dip.age() {
                 self.overload.hurry(age);
@@ -243,6 +256,17 @@ impl LowQueue {
         if !interval.app_limited {
             self.sustained = (self.rate, interval.ended_at);
         }
+    }
+
+    /// Our own ACKs cannot keep twice the queue that the window allows for.
+    fn follow_reverse_queue(&mut self, queue: f64) {
+        let is_foreign = self.reverse_queue > MAX_REVERSE_QUEUE
+            || queue > 2.0 * (MAX_REVERSE_QUEUE + self.floor.rtt());
+        self.reverse_queue = queue.min(if is_foreign {
+            MAX_FOREIGN_QUEUE
+        } else {
+            MAX_REVERSE_QUEUE
+        });
     }
 
     /// The estimate is the link's rate. A link that `is_delayed` is slow, and not merely policed.
@@ -263,13 +287,16 @@ impl LowQueue {
 
     /// If the check shows that the queue was not ours, takes back the response to that queue.
     fn on_check_interval(&mut self, interval: &Interval, target: f64, window: &mut Window) {
-        match self.floor.on_check_interval(interval, target) {
+        match self
+            .machine
+            .on_check_interval(interval, &mut self.floor, target)
+        {
             Some(Cause::Squeezed(from)) => {
                 self.rate = self.rate.max(from);
                 self.on_full(false);
             }
-            Some(Cause::Startup) => self.is_found = self.overload.ceiling().is_some(),
-            Some(Cause::Routine) | None => {}
+            Some(Cause::Startup) if self.overload.ceiling().is_some() => self.machine.on_overload(),
+            _ => {}
         }
         (self.gain, self.disturbed_until) = (1.0, interval.ended_at);
         self.restore_window(window);
@@ -277,17 +304,19 @@ impl LowQueue {
 
     /// Steers the rate, and may end start-up or begin a check of the floor.
     fn on_normal_interval(&mut self, interval: &Interval, target: f64, best: u64, window: &Window) {
-        let was_found = self.is_found;
+        let phase = self.machine.phase();
         self.floor.measure_jitter(interval, target);
         let aim = self.aim(target, window.mss);
         self.steer(interval, best as f64, aim, window.mss);
-        self.is_found |= !was_found && self.plateau.is_reached(interval, best);
-        if was_found {
-            self.floor.on_interval(interval, self.rate, target);
-        } else if self.is_found {
-            self.floor.check_after_startup();
+        if phase == Phase::Steering {
+            self.floor.follow(interval);
         }
-        if self.floor.is_checking() {
+        if phase != Phase::Startup {
+            (self.machine).on_interval(interval, &self.floor, self.rate, target);
+        } else if self.is_starting() && self.plateau.is_reached(interval, best) {
+            self.machine.on_filled();
+        }
+        if self.is_checking() {
             self.saved_cwnd = window.cwnd;
         }
     }
@@ -304,7 +333,7 @@ impl LowQueue {
 
     /// Returns to the window from before a check or a timeout, unless a check is under way.
     fn restore_window(&mut self, window: &mut Window) {
-        if !self.floor.is_checking() {
+        if !self.is_checking() {
             window.cwnd = window.cwnd.max(std::mem::take(&mut self.saved_cwnd));
         }
     }
@@ -318,13 +347,13 @@ impl LowQueue {
         let carried = interval.rate() / (1.0 - self.overload.background());
         if interval.app_limited || interval.first_sent_at < self.disturbed_until {
             self.rate = self.rate.max(interval.rate().min(best));
-        } else if self.floor.is_contested() {
+        } else if self.has_rival() {
             // Beside a rival the window sets our share, and delay says nothing.
             (self.rate, self.gain) = (best, PROBE_GAIN);
         } else if excess > 0.0 {
             // A link slower than this would have built a longer queue, so a lower sample is noise.
             let least = self.rate / (1.0 + 2.0 * excess / interval.length);
-            let is_settled = self.is_found && self.growth < GROWTH.largest;
+            let is_settled = !self.is_starting() && self.growth < GROWTH.largest;
             let weight = match is_settled {
                 true => (RATE_WEIGHT + excess / interval.mean_rtt).min(1.0),
                 false => 1.0,
@@ -332,9 +361,9 @@ impl LowQueue {
             self.rate += weight * (carried.max(least) - self.rate);
             let may_be_noise = excess < self.floor.noise();
             self.growth *= if may_be_noise { 0.5 } else { 0.0 };
-            self.is_found = true;
+            self.machine.on_filled();
             self.on_full(true);
-        } else if self.is_found {
+        } else if !self.is_starting() {
             let followed = self.rate + RATE_WEIGHT * (carried.min(best) - self.rate);
             self.grow(interval, excess > -target / 2.0, best, mss);
             self.rate = self.rate.max(followed);
@@ -359,8 +388,8 @@ impl LowQueue {
 
     /// Makes the next step of the estimate larger than the last.
     fn accelerate(&mut self, steps: &Steps) {
-        let largest = match self.call_at {
-            Some(_) if self.rate < CALL_CAUTION * self.rate_when_full => CALL_GROWTH,
+        let largest = match self.call {
+            Some(_) if self.rate < call::CAUTION * self.rate_when_full => call::GROWTH,
             Some(_) => GROWTH.largest,
             None => steps.largest,
         }
@@ -378,24 +407,26 @@ impl LowQueue {
         let bytes_in = |time: f64| (self.rate * time.max(MIN_WINDOW_TIME)) as u64;
         let waits = self.reverse_queue + self.floor.spread();
         let bursts = burst_size(rate, mss);
-        let flight = match (self.floor.is_checking(), self.floor.is_contested()) {
-            (true, true) => (CONTESTED_CHECK_SHARE * self.saved_cwnd as f64) as u64,
-            (true, false) => bytes_in(CHECK_SHARE * (self.floor.lowest() + waits)),
-            (false, true) => {
+        let flight = match self.machine.phase() {
+            Phase::Checking { .. } if self.has_rival() => {
+                (CONTESTED_CHECK_SHARE * self.saved_cwnd as f64) as u64
+            }
+            Phase::Checking { .. } => bytes_in(CHECK_SHARE * (self.floor.lowest() + waits)),
+            Phase::Competing { .. } => {
                 // The rival's bursts bunch our ACKs too, so only gaps that jitter explains count.
                 let jitter = bytes_in(4.0 * self.floor.spread());
                 let gaps = self.aggregation.allowance(rate).min(jitter);
                 bytes_in(CONTESTED_WINDOW_GAIN * self.floor.rtt() + waits) + gaps + bursts
             }
-            (false, false) => {
+            Phase::Startup | Phase::Steering => {
                 // ACKs that bunch behind a queue of our own are no reason to send more.
                 let gaps = u64::from(self.gain > DRAINING) * self.aggregation.allowance(rate);
-                let (gain, gaps) = match self.call_at {
-                    Some(_) => (CALL_WINDOW_GAIN, gaps / 2),
-                    None => (WINDOW_GAIN, gaps),
-                };
                 let queue = self.aim(self.target(mss), mss);
-                bytes_in(gain * (self.floor.rtt() + waits) + queue) + gaps + bursts
+                let held = |gain: f64| bytes_in(gain * (self.floor.rtt() + waits) + queue) + bursts;
+                match &self.call {
+                    Some(call) => call.restrain(held(call::WINDOW_GAIN) + gaps / 2),
+                    None => held(WINDOW_GAIN) + gaps,
+                }
             }
         };
         flight.max(MIN_SEGMENTS * mss)
@@ -406,33 +437,36 @@ impl LowQueue {
         let bdp = (self.rate * self.floor.rtt().max(MIN_WINDOW_TIME)) as u64
             + 3 * burst_size(self.rate as u64, mss);
         // Where the path is known to hold this much, pacing spreads a quicker growth out.
-        let is_safe = (self.is_found || ack.rate.link_was_full()) && window.cwnd < bdp;
+        let is_safe = (!self.is_starting() || ack.rate.link_was_full()) && window.cwnd < bdp;
         let grown = match is_safe {
             _ if self.overload.is_suspected() => window.cwnd.saturating_sub(ack.lost / 2),
             true => window.cwnd + 3 * ack.bytes,
             false => window.cwnd + ack.bytes,
         };
-        window.cwnd = match self.is_found {
+        window.cwnd = match self.machine.phase() {
+            Phase::Startup if (window.cwnd as f64) < STARTUP_GAIN * bdp as f64 => grown,
+            Phase::Startup => window.cwnd.min(grown),
             // A short flight leaves above the rate, and has no time to build a queue.
-            true if ack.rate.is_app_limited()
-                && self.queued_intervals == 0
-                && !self.floor.is_checking() =>
+            Phase::Steering | Phase::Competing { .. }
+                if ack.rate.is_app_limited() && self.queued_intervals == 0 =>
             {
                 grown.min(self.max_in_flight(mss).max(2 * bdp))
             }
-            true => grown.min(self.max_in_flight(mss)),
-            false if (window.cwnd as f64) < STARTUP_GAIN * bdp as f64 => grown,
-            false => window.cwnd.min(grown),
+            _ => grown.min(self.max_in_flight(mss)),
         }
         .max(MIN_SEGMENTS * mss);
         // There is no threshold, but schedulers read it to predict growth.
-        window.ssthresh = if self.is_found { window.cwnd } else { u64::MAX };
+        window.ssthresh = if self.is_starting() {
+            u64::MAX
+        } else {
+            window.cwnd
+        };
     }
 }
 
 impl Controller for LowQueue {
     fn on_ack(&mut self, window: &mut Window, ack: &AckInfo<'_>) {
-        self.call_at.take_if(|at| ack.now.since(*at) > CALL_TIME);
+        self.call.take_if(|call| call.is_over(ack.now));
         let sample = ack.rtt_sample.unwrap_or(ack.rtt.latest());
         // The handshake's round trip met no queue of ours.
         let lowest = if self.floor.lowest() == 0.0 {
@@ -447,18 +481,21 @@ impl Controller for LowQueue {
         if let Some(interval) = self.collector.on_ack(ack, window.mss, rtt) {
             self.on_interval(interval, ack.rate, window);
         }
-        if (ack.app_limited && !self.queue_stands()) || !self.is_found {
+        if (ack.app_limited && !self.queue_stands()) || self.is_starting() {
             self.rate = self.rate_from_trains(ack.now, ack.rate);
         }
         self.aggregation.update(ack, self.rate as u64, window.cwnd);
         self.update_window(window, ack);
         if ack.in_flight <= window.cwnd {
-            self.floor.on_drained(ack.now);
+            self.machine.on_drained(ack.now);
         }
     }
 
     fn on_call(&mut self, now: Instant) {
-        self.call_at = Some(now);
+        // Where others set the delay, holding back would not help the call, and would starve the rest.
+        if !self.machine.is_pushed(now) {
+            self.call.get_or_insert_default().on_datagram(now);
+        }
     }
 
     fn on_lost(&mut self, bytes: u64, sent_at: Instant) {
@@ -482,35 +519,40 @@ impl Controller for LowQueue {
         let rtt = self.floor.rtt().max(MIN_WINDOW_TIME);
         if idle.as_secs_f64() > 2.0 * rtt {
             (self.collector, self.gain, self.queued_intervals) = (Collector::default(), 1.0, 0);
-            self.floor.on_idle();
+            self.machine.on_idle();
             self.overload.pass_time(idle.as_secs_f64(), rtt);
         }
     }
 
+    fn is_draining(&self) -> bool {
+        matches!(self.machine.phase(), Phase::Checking { drained_at: None, cause } if cause != Cause::Startup)
+    }
+
     fn link_rate(&self, sampler: &RateSampler) -> u64 {
-        match self.is_found {
-            true => self.rate as u64,
-            false => sampler.link_rate(),
+        match self.is_starting() {
+            true => sampler.link_rate(),
+            false => self.rate as u64,
         }
     }
 
     fn pacing_rate(&self, window: &Window, rtt: &Rtt, sampler: &RateSampler) -> u64 {
-        let rate = match self.is_found {
-            true => self.rate,
-            false => sampler.delivery_rate().max(sampler.link_rate()) as f64,
+        let rate = match self.is_starting() {
+            true => sampler.delivery_rate().max(sampler.link_rate()) as f64,
+            false => self.rate,
         };
         let is_app_limited = sampler.is_app_limited() && !self.queue_stands();
-        let may_be_shallow = self.has_lost && (self.is_found || sampler.link_was_full());
+        let may_be_shallow = self.has_lost && (!self.is_starting() || sampler.link_was_full());
         // Jitter stretches trains too, so they count only while the path has not delivered more.
         let trains_hold =
             sampler.link_was_full() && rate <= TRAIN_ERROR * sampler.link_rate() as f64;
-        let paced = if !self.is_found && !trains_hold {
-            startup_pacing_rate(rate, window, rtt)
-        } else if self.floor.is_checking() {
+        let paced = if self.is_starting() && !trains_hold {
+            let gain = (self.call.as_ref()).map_or(STARTUP_GAIN, |_| call::STARTUP_GAIN);
+            startup_pacing_rate(rate, window, rtt) * (gain / STARTUP_GAIN)
+        } else if self.is_checking() {
             CHECK_SHARE * rate
         } else if is_app_limited {
             app_limited_gain(sampler, may_be_shallow) * rate
-        } else if !self.is_found {
+        } else if self.is_starting() {
             PROBE_GAIN * rate
         } else {
             self.gain * rate
