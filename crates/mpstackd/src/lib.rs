@@ -1,7 +1,7 @@
 //! An edge proxy that bonds several uplinks with Multipath TCP.
 //!
-//! This crate is a program. It is built as a library only so that fuzz targets can reach its
-//! parsers, and nothing in it is a stable interface.
+//! This crate is a program. Its one interface is [`Tunnel`], with which an application on the `mpstack`
+//! crate reaches the internet through a server.
 
 mod admin;
 mod bypass;
@@ -15,6 +15,7 @@ mod doctor;
 mod fair;
 mod history;
 mod ingress;
+mod library;
 mod log;
 mod net;
 mod objects;
@@ -29,6 +30,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 #[doc(hidden)]
 pub use cli::main;
+pub use library::{Tunnel, TunnelStream};
 
 /// Everything that reads untrusted bytes, free of I/O.
 #[doc(hidden)]

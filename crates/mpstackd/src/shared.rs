@@ -38,7 +38,14 @@ pub struct Shared {
 
 impl Shared {
     pub fn new(stack: Stack, settings: &Common) -> Arc<Self> {
-        let shared = Arc::new(Self {
+        let shared = Self::around(stack, settings);
+        shared.apply(settings);
+        shared
+    }
+
+    /// Leaves the stack's settings and the process's limits as they are.
+    pub fn around(stack: Stack, settings: &Common) -> Arc<Self> {
+        Arc::new(Self {
             links: Links::new(stack.clone()),
             stack,
             tally: Arc::default(),
@@ -47,9 +54,7 @@ impl Shared {
             lookups: Gate::new(MAX_LOOKUPS),
             settings: watch::Sender::new(settings.clone()),
             draining: SetOnce::new(),
-        });
-        shared.apply(settings);
-        shared
+        })
     }
 
     /// Those in effect.

@@ -150,7 +150,7 @@ pub struct ClientFlags {
     warm_busy: Option<usize>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct ClientSettings {
     pub uplinks: Vec<Uplink>,
     pub allow_absent_paths: bool,
@@ -185,6 +185,15 @@ pub struct ServerEntry {
 }
 
 impl ClientSettings {
+    /// For an application's own tunnel, which has no way in.
+    pub fn of_library() -> Self {
+        Self {
+            warm: 2,
+            warm_busy: DEFAULT_WARM,
+            ..Self::default()
+        }
+    }
+
     /// Whether any link should see as little idle traffic as possible.
     pub fn spares_a_link(&self) -> bool {
         self.uplinks.iter().any(Uplink::is_spared)

@@ -15,7 +15,7 @@ use crate::{
     ingress::{Exit, http_proxy, plain, publish::Publisher, socks, transparent::Transparent},
     net::{Groups, tcp},
     shared::Shared,
-    tunnel::Server,
+    tunnel::{Doors, Server},
 };
 
 pub struct Services {
@@ -136,11 +136,15 @@ impl Services {
             }
             (Service::Expose(Mapping { listen, to }), _) => {
                 let listener = open.listen_multipath(&shared, listen).await?;
+                open.address = Some(listener.local_addr());
                 open.task
                     .spawn(plain::expose(shared, listener, to, self.exposed.clone()));
             }
             (Service::Tunnel(address), Running::Server { settings, accounts }) => {
-                let listener = open.listen_multipath(&shared, address).await?;
+                let server = settings.borrow().clone();
+                let listen = |at| open.listen_multipath(&shared, LocalAddress(at));
+                let doors = Doors::open(address.0, &server, listen).await?;
+                open.address = Some(doors.local_addr());
                 if address.0.ip().is_loopback() {
                     warn!(
                         "the tunnel listens on {address}, which no other host can reach; for all addresses, give [::]:{}",
@@ -148,7 +152,7 @@ impl Services {
                     );
                 }
                 open.task.spawn(
-                    Server::start(shared, accounts.clone(), listener, settings.subscribe()).await,
+                    Server::start(shared, accounts.clone(), doors, settings.subscribe()).await,
                 );
             }
             (
@@ -222,18 +226,12 @@ impl Open {
     }
 
     /// Its connections get a group once their client is known.
-    async fn listen_multipath(
-        &mut self,
-        shared: &Shared,
-        address: LocalAddress,
-    ) -> Result<Listener> {
+    async fn listen_multipath(&self, shared: &Shared, address: LocalAddress) -> Result<Listener> {
         let is_tunnel = matches!(self.service, Service::Tunnel(_));
         let options = (shared.stack.options().group_pending(true))
             .udp_fallback(is_tunnel && shared.settings().carrier.may_fall_back());
         let listener = shared.stack.listen_with(address.0, options).await;
-        let listener = listener.with_context(|| self.cannot_listen(address))?;
-        self.address = Some(listener.local_addr());
-        Ok(listener)
+        listener.with_context(|| self.cannot_listen(address))
     }
 
     fn note_open_door(&mut self, address: SocketAddr) {

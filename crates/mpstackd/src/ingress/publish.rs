@@ -71,13 +71,13 @@ impl Publisher {
         let tunnel = &self.exit.tunnel;
         while tunnel
             .servers()
-            .wait_for(|all| all.serving(remote.id).is_some())
+            .wait_for(|all| all.hosting(remote.id).is_some())
             .await
             .is_ok()
         {
             let hold = async {
                 let cause = self.hold(&remote).await;
-                if tunnel.servers().borrow().serving(remote.id).is_some() {
+                if tunnel.servers().borrow().hosting(remote.id).is_some() {
                     self.report(Err(cause));
                 }
                 sleep(RETRY_INTERVAL).await;
@@ -94,7 +94,7 @@ impl Publisher {
     async fn superseded(&self, remote: &Remote) {
         let mut servers = self.exit.tunnel.servers();
         while servers
-            .wait_for(|all| all.active().is_some_and(|it| it.id != remote.id))
+            .wait_for(|all| all.active().is_some() && !all.is_host(remote.id))
             .await
             .is_ok()
         {

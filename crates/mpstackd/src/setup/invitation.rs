@@ -16,8 +16,8 @@ const MAX_INPUT: usize = 64 << 10;
 /// A server and its key. It is neither `Debug` nor `Display`, so that it cannot reach a log.
 #[derive(PartialEq)]
 pub struct Invitation {
-    pub(super) server: Destination,
-    pub(super) key: Key,
+    pub(crate) server: Destination,
+    pub(crate) key: Key,
 }
 
 impl Invitation {

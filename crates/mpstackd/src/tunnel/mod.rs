@@ -23,7 +23,7 @@ pub use client::{
     Claim, Client, Health, Lease, LinkGauges, Publication, Remote, Report, ServerId, Servers,
     carry_datagrams, try_server,
 };
-pub use server::{Account, Accounts, SPARE_CHANNELS, Server};
+pub use server::{Account, Accounts, Doors, SPARE_CHANNELS, Server};
 
 /// How long a peer has to prove that it holds the key.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);

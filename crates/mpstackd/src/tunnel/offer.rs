@@ -1,6 +1,6 @@
 //! What a server will do for a client, as a list of fields.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 
@@ -13,6 +13,7 @@ use crate::net::{Reach, Rule};
 const RULE: u8 = 2;
 const ADDRESS: u8 = 3;
 const DATAGRAMS: u8 = 16;
+const UNSHARED: u8 = 17;
 
 /// From the server.
 #[derive(Clone, Debug, PartialEq)]
@@ -22,6 +23,8 @@ pub struct Offer {
     /// The server's end of this channel, as the server knows it.
     pub(crate) address: IpAddr,
     pub(crate) takes_datagrams: bool,
+    /// Behind a load balancer: the address that reaches this server alone.
+    pub(crate) unshared: Option<SocketAddr>,
 }
 
 impl Offer {
@@ -36,6 +39,10 @@ impl Offer {
         let mut record = field(ADDRESS, &octets(self.address));
         if self.takes_datagrams {
             record.extend(field(DATAGRAMS, &[]));
+        }
+        if let Some(own) = self.unshared {
+            let value = [&own.port().to_be_bytes()[..], &octets(own.ip())].concat();
+            record.extend(field(UNSHARED, &value));
         }
         if record.len() + rules.len() <= MAX_PLAIN {
             record.extend(rules);
@@ -52,11 +59,16 @@ impl Offer {
             let reach = known.find(|&known| known as u8 == reach)?;
             Some(Rule { range, reach })
         };
+        let unshared = values(record, UNSHARED)?.pop().and_then(|value| {
+            let (&port, octets) = value.split_first_chunk()?;
+            Some((address(octets)?, u16::from_be_bytes(port)).into())
+        });
         let rules = values(record, RULE)?.into_iter().map(decode);
         Some(Self {
             rules: rules.collect::<Option<_>>()?,
             address: address(values(record, ADDRESS)?.pop()?)?,
             takes_datagrams: !values(record, DATAGRAMS)?.is_empty(),
+            unshared,
         })
     }
 
@@ -100,6 +112,7 @@ mod tests {
             rules: vec![rule],
             address: [192, 0, 2, 1].into(),
             takes_datagrams: true,
+            unshared: None,
         };
         let head = b"\x03\0\x04\xc0\0\x02\x01\x10\0\0";
         assert_eq!(
@@ -116,5 +129,12 @@ mod tests {
         }
         offer.rules = vec![rule; MAX_PLAIN];
         assert_eq!(offer.encode(), head);
+        (offer.rules, offer.unshared) = (Vec::new(), "192.0.2.9:258".parse().ok());
+        assert!(
+            offer
+                .encode()
+                .ends_with(b"\x11\0\x06\x01\x02\xc0\0\x02\x09")
+        );
+        assert_eq!(Offer::decode(&offer.encode()), Some(offer));
     }
 }

@@ -14,6 +14,7 @@ mod fairness;
 mod firewalls;
 mod history;
 mod http_proxy;
+mod library;
 mod lifecycle;
 mod load_balancer;
 mod monitoring;

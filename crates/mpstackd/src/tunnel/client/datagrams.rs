@@ -27,7 +27,7 @@ pub async fn carry_datagrams(client: Arc<Client>, switch: Arc<Switch>) {
 async fn serve(client: Arc<Client>, remote: Arc<Remote>, switch: Arc<Switch>) {
     let mut servers = client.servers();
     let takes_new_flows = |all: &Servers| {
-        let offer = all.serving(remote.id).and_then(|it| it.offer.as_ref());
+        let offer = all.hosting(remote.id).and_then(|it| it.offer.as_ref());
         offer.is_some_and(|offer| offer.takes_datagrams)
     };
     loop {

@@ -1,5 +1,6 @@
 //! The tunnel's near end: opens each flow at the best server that answers.
 
+mod balancer;
 mod datagrams;
 mod dialer;
 mod lease;
@@ -13,6 +14,7 @@ mod servers;
 use std::{
     collections::HashMap,
     io,
+    net::SocketAddr,
     sync::{Arc, Mutex},
 };
 
@@ -52,10 +54,19 @@ pub struct Client {
     /// In the order of `servers`.
     remotes: watch::Sender<Vec<Arc<Remote>>>,
     servers: watch::Sender<Servers>,
+    listed: Mutex<Vec<Listed>>,
     last_server: Mutex<u64>,
     id: ClientId,
     group: Group,
     stopped: SetOnce<()>,
+}
+
+/// A server that the settings name.
+struct Listed {
+    name: Destination,
+    key: Key,
+    /// If it is a load balancer: the servers that were found behind it.
+    members: Vec<SocketAddr>,
 }
 
 impl Client {
@@ -69,13 +80,20 @@ impl Client {
             settings,
             remotes: watch::Sender::default(),
             servers: watch::Sender::new(Servers::new()),
+            listed: Mutex::default(),
             last_server: Mutex::default(),
             id: new_client_id()?,
             group: Group::new(),
             stopped: SetOnce::new(),
         });
         let running = client.clone();
-        tokio::spawn(async move { running.for_each_server(Remote::maintain).await });
+        tokio::spawn(async move {
+            let follow = |remote| balancer::follow(running.clone(), remote);
+            tokio::join!(
+                running.for_each_server(Remote::maintain),
+                running.for_each_server(follow)
+            )
+        });
         Ok(client)
     }
 
@@ -87,18 +105,49 @@ impl Client {
     /// In order of preference. Open connections go on, even at a server that is no longer listed,
     /// unless their key has changed.
     pub fn set_servers(&self, wanted: Vec<(Destination, Key)>) {
+        let mut listed = lock(&self.listed);
+        let mut members =
+            HashMap::<_, _>::from_iter(listed.drain(..).map(|it| (it.name, it.members)));
+        listed.extend(wanted.into_iter().map(|(name, key)| Listed {
+            members: members.remove(&name).unwrap_or_default(),
+            name,
+            key,
+        }));
+        self.follow(&listed);
+    }
+
+    fn set_members(&self, balancer: &Destination, members: &[SocketAddr]) {
+        let mut listed = lock(&self.listed);
+        let entry = listed.iter_mut().find(|it| it.name == *balancer);
+        if let Some(entry) = entry.filter(|it| it.members != members) {
+            entry.members = members.into();
+            self.follow(&listed);
+        }
+    }
+
+    /// A balancer's members come right after it.
+    fn follow(&self, listed: &[Listed]) {
+        let wanted = listed.iter().flat_map(|it| {
+            let member = |&at: &SocketAddr| (at.into(), Some(it.name.clone()), it.key.clone());
+            std::iter::once((it.name.clone(), None, it.key.clone()))
+                .chain(it.members.iter().map(member))
+        });
         let (old, mut remotes) = (self.remotes.borrow().clone(), Vec::new());
         self.servers.send_modify(|servers| {
             let known = std::mem::take(&mut servers.reports).into_iter().zip(old);
             let mut known: HashMap<_, _> = known.map(|it| (it.0.server.clone(), it)).collect();
-            for (name, key) in wanted {
+            for (name, behind, key) in wanted {
+                if let Some(twin) = servers.reports.iter_mut().find(|it| it.server == name) {
+                    twin.behind = twin.behind.take().or(behind);
+                    continue;
+                }
                 let (report, remote) =
                     (known.remove(&name)).unwrap_or_else(|| self.add_server(name, key.clone()));
                 if remote.dialer.set_key(key) {
                     info!("the key has changed: connections made with the old one are reset");
                     remote.monitor.check_now();
                 }
-                servers.reports.push(report);
+                servers.reports.push(Report { behind, ..report });
                 remotes.push(remote);
             }
         });

@@ -1,6 +1,9 @@
 //! What is known of each server, and so which one new flows use.
 
-use std::{net::IpAddr, time::Duration};
+use std::{
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
 
 use tokio::time::Instant;
 
@@ -28,6 +31,8 @@ pub enum Health {
 pub struct Report {
     pub id: ServerId,
     pub server: Destination,
+    /// The load balancer behind which it was found.
+    pub behind: Option<Destination>,
     /// Where it last answered, and in the other family if it has an address there.
     pub addresses: Vec<IpAddr>,
     pub health: Health,
@@ -58,11 +63,18 @@ impl Report {
         Self {
             id,
             server,
+            behind: None,
             addresses: Vec::new(),
             health: Health::Unknown,
             offer: None,
             contacts: 0,
         }
+    }
+
+    /// If it is a load balancer: the server behind it that answered last.
+    pub(super) fn member(&self) -> Option<SocketAddr> {
+        let unshared = self.offer.as_ref()?.unshared;
+        unshared.filter(|&own| self.behind.is_none() && self.server.literal() != Some(own))
     }
 
     pub fn is_down(&self) -> bool {
@@ -87,6 +99,20 @@ impl Servers {
     pub fn serving(&self, id: ServerId) -> Option<&Report> {
         self.active()
             .filter(|it| it.id == id && it.health == Health::Up)
+    }
+
+    /// Whether datagram sessions and published ports belong there. They outlast a connection, so in
+    /// place of a load balancer each server behind it has them.
+    pub fn is_host(&self, id: ServerId) -> bool {
+        (self.active().zip(self.get(id))).is_some_and(|(active, it)| match active.member() {
+            Some(_) => it.behind.as_ref() == Some(&active.server),
+            None => active.id == id,
+        })
+    }
+
+    /// The server's report, if it [is such a host](Self::is_host) and has answered.
+    pub fn hosting(&self, id: ServerId) -> Option<&Report> {
+        (self.get(id)).filter(|it| it.health == Health::Up && self.is_host(id))
     }
 
     /// `None` once a reload has removed it.

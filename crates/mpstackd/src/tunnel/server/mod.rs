@@ -3,6 +3,7 @@
 mod account;
 mod accounts;
 mod authenticator;
+mod doors;
 mod gateway;
 mod published;
 mod visitors;
@@ -14,7 +15,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use mpstack::{Listener, Stream};
+use mpstack::Stream;
 use tokio::{sync::watch, time::timeout};
 use tracing::{debug, info};
 
@@ -35,6 +36,7 @@ pub use account::Account;
 use account::Process;
 pub use accounts::Accounts;
 use authenticator::{Authenticated, Authenticator, MAX_PENDING};
+pub use doors::Doors;
 use gateway::Gateway;
 use published::{PortListener, Tenancy};
 use visitors::Visitors;
@@ -52,6 +54,8 @@ pub struct Server {
     shared: Arc<Shared>,
     /// Where it listens, and so where ports are published.
     ip: IpAddr,
+    /// Behind a load balancer: the addresses that reach this server alone.
+    unshared: Vec<SocketAddr>,
     authenticator: Authenticator,
     idle: Quota,
     visitors: Visitors,
@@ -63,28 +67,29 @@ impl Server {
     pub async fn start(
         shared: Arc<Shared>,
         accounts: Arc<Accounts>,
-        listener: Listener,
+        doors: Doors,
         mut settings: watch::Receiver<ServerSettings>,
     ) -> impl Future<Output = ()> {
         let server = Arc::new(Self {
-            ip: listener.local_addr().ip(),
+            ip: doors.local_addr().ip(),
+            unshared: doors.unshared.clone(),
             authenticator: Authenticator::new(accounts.clone()),
             idle: Quota::new(MAX_IDLE),
             visitors: Visitors::default(),
             gateway: Gateway::new(shared.clone(), accounts),
             shared,
         });
-        server.gateway.apply(&settings, &listener).await;
+        server.gateway.apply(&settings, doors.own()).await;
         async move {
             let accept = async {
                 loop {
-                    let (stream, peer) = retry_accept(|| listener.accept()).await;
+                    let (stream, peer) = retry_accept(|| doors.accept()).await;
                     tokio::spawn(server.clone().attend(stream, peer));
                 }
             };
             let follow_settings = async {
                 while settings.changed().await.is_ok() {
-                    server.gateway.apply(&settings, &listener).await;
+                    server.gateway.apply(&settings, doors.own()).await;
                 }
             };
             tokio::join!(accept, follow_settings, server.gateway.maintain());
@@ -198,7 +203,9 @@ impl Server {
 
     fn offer(&self, account: &Account, channel: &Channel) -> io::Result<Offer> {
         let guard = account.guard().ok_or(io::ErrorKind::PermissionDenied)?;
+        let is_ipv4 = channel.stream().peer_addr().is_ipv4();
         Ok(Offer {
+            unshared: (self.unshared.iter().copied()).min_by_key(|it| it.is_ipv4() != is_ipv4),
             rules: guard.rules()?.to_vec(),
             address: channel.stream().local_addr().ip(),
             takes_datagrams: self.gateway.is_on(),
