@@ -25,7 +25,7 @@ use super::{
     lock,
     meter::{Meter, Watched},
 };
-use crate::{cipher::Cipher, config::Duplicates, relay::Framing, tally::Traffic};
+use crate::{cipher::Cipher, config::Duplicates, fair::Device, relay::Framing, tally::Traffic};
 
 /// A datagram that would wait this much longer than a round trip is dropped.
 const STALE_AFTER: Duration = Duration::from_millis(150);
@@ -137,12 +137,12 @@ impl Conduit {
     }
 
     /// Never waits.
-    pub fn send(&self, flow: u32, message: Bytes) {
+    pub fn send(&self, device: Device, flow: u32, message: Bytes) {
         self.meter.sent.add(1);
         let is_taken = match self.usable_session() {
             Some(session) => {
                 self.traffic.sent.add(message.len() as u64);
-                session.send(flow, message).is_ok()
+                session.send_as(device.tenant(), flow, message).is_ok()
             }
             None => self.enqueue(flow, &message),
         };

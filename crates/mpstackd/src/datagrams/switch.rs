@@ -274,7 +274,7 @@ impl Switch {
     fn go_through(&self, conduit: &Conduit, number: u32, message: &Message<'_>) {
         self.devices
             .count_datagram(message.device, false, [message.payload.len(), 0]);
-        conduit.send(number, message.encode());
+        conduit.send(message.device, number, message.encode());
     }
 
     fn is_open(&self, inner: SocketAddr) -> bool {
@@ -406,7 +406,7 @@ impl Route<'_> {
                     port.take(self.server, &message, batch);
                 }
             } else if !switch.answer(number, &message, false, batch) {
-                conduit.send(number, CLOSE.into());
+                conduit.send(Default::default(), number, CLOSE.into());
             }
         };
         opened.run(deliver).await

@@ -7,6 +7,7 @@ use std::{
 };
 
 use ipnet::IpNet;
+use mpstack::Tenant;
 
 use crate::config::Rank;
 
@@ -26,6 +27,18 @@ impl Device {
 
     pub(crate) fn number(self) -> u16 {
         self.0 & 0x3fff
+    }
+
+    /// What shares the links.
+    pub(crate) fn tenant(self) -> Tenant {
+        Tenant::new(self.number().into(), self.rank().weight().into())
+    }
+
+    fn rank(self) -> Rank {
+        Rank::ALL
+            .get(usize::from(self.0 >> 14))
+            .copied()
+            .unwrap_or_default()
     }
 }
 

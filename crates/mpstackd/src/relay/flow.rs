@@ -119,6 +119,7 @@ impl<L: Framing> Flow<L> {
     /// Sends on the device's behalf, and books its payload on it.
     pub fn use_for(&mut self, devices: &Arc<Devices>, device: Device) {
         let control = self.framing.stream().control();
+        control.set_tenant(device.tenant()).ok();
         self.tap = Some(devices.tap(device, Via::Tunnel(control.clone())));
     }
 

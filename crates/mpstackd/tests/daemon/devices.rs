@@ -1,9 +1,16 @@
 //! Who uses the links, and who gets how much of them.
 
-use std::net::{SocketAddr, TcpStream};
+use std::{
+    net::{SocketAddr, TcpStream},
+    thread,
+    time::Duration,
+};
 
-use anyhow::Result;
-use mpstack_lab::live::{http::HttpClient, testbed::live_test};
+use anyhow::{Result, ensure};
+use mpstack_lab::live::{
+    http::{HttpClient, Transfer},
+    testbed::{Link, live_test},
+};
 use serde_json::Value;
 use socket2::{Domain, Socket, Type};
 
@@ -93,5 +100,39 @@ fn a_device_is_one_in_both_families_and_keeps_its_name_and_bytes() {
         std::fs::remove_file(rig.file("leases"))?;
         let _client = rig.client(&flags)?;
         rig.client_until(is_counted).map(drop)
+    });
+}
+
+#[test]
+fn one_flow_gets_its_devices_share_beside_many() {
+    live_test(|| {
+        let cases = [("", 0.4..0.6), ("--priority 10.7.0.3=high", 0.75..0.95)];
+        for (flags, expected) in cases {
+            let rig = Rig::with_links([Link::emulated(4.0, 40), Link::emulated(4.0, 60)])?;
+            rig.add_device("10.7.0.3")?;
+            let _daemons = start(&rig, "", &format!("{TRANSPARENT} {flags}"))?;
+            rig.warmed(8)?;
+            let sources = ["10.7.0.3"].into_iter().chain(["10.7.0.2"; 16]);
+            let downloads = sources.map(|source| Ok(Transfer::download(web_from(&rig, source)?)?));
+            let downloads: Vec<_> = downloads.collect::<Result<_>>()?;
+            let counts = || {
+                [
+                    downloads[0].received(),
+                    downloads.iter().map(Transfer::received).sum(),
+                ]
+            };
+            // Each flow's first bytes go ahead, so the shares take a while to settle.
+            eventually(|| {
+                let before = counts();
+                thread::sleep(Duration::from_secs(3));
+                let [one, all] = [0, 1].map(|it| (counts()[it] - before[it]) as f64);
+                ensure!(
+                    expected.contains(&(one / all)),
+                    "{one} of {all} bytes with {flags:?}"
+                );
+                Ok(())
+            })?;
+        }
+        Ok(())
     });
 }

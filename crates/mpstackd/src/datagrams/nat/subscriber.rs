@@ -88,7 +88,7 @@ impl Subscriber {
         *lock(&self.aliases) = aliases;
         self.answer_by(move |flow, message| {
             if let Some(conduit) = conduit.upgrade() {
-                conduit.send(flow, message.encode());
+                conduit.send(message.device, flow, message.encode());
             }
         });
         let deliver = |flow, bytes: &[u8], batch: &mut Batch| match Message::decode(bytes) {

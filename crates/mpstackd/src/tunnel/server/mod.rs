@@ -134,11 +134,16 @@ impl Server {
             match command {
                 Command::Ping => channel.answer(Ok(())).await?,
                 Command::Open(device, to) => {
+                    channel.stream().control().set_tenant(device.tenant())?;
                     let opened = Box::pin(self.connect(&process, device, &to)).await;
                     let opened = opened.inspect_err(|cause| debug!("no flow to {to}: {cause}"));
                     channel = self.carry(channel, opened).await?;
                 }
                 Command::Claim(visitor_id) => {
+                    channel
+                        .stream()
+                        .control()
+                        .set_tenant(Device::default().tenant())?;
                     let claimed = self.visitors.claim(&account, visitor_id);
                     channel = self
                         .carry(channel, claimed.ok_or(Refusal::TimedOut))
