@@ -13,19 +13,24 @@
 use std::io;
 use std::net::IpAddr;
 
-pub use mpstack_tun::{Finding, Severity, unacknowledged_bytes, unlock_buffer_sizes};
-use mpstack_tun::{PathSpec, Snapshot, diagnose_tun, diagnose_udp, diagnose_uplinks};
+pub use mpstack_tun::{Finding, Interface, Severity};
+use mpstack_tun::{PathSpec, Snapshot};
+#[cfg(target_os = "linux")]
 #[doc(hidden)]
 pub use mpstack_tun::{UplinkRoute, diagnose_lans, exempt, lift_blocks, neighbours};
+#[cfg(target_os = "linux")]
+pub use mpstack_tun::{unacknowledged_bytes, unlock_buffer_sizes};
 
-pub use mpstack_tun::Interface;
-
-use crate::Carrier;
 use crate::platform::Platform;
 
 /// Checks whether a stack with this carrier and these paths could run here, and says how to fix
 /// what stands in the way. Without privilege it checks what it can.
-pub fn diagnose(carrier: Carrier, paths: &[PathSpec]) -> Vec<Finding> {
+#[cfg(target_os = "linux")]
+pub fn diagnose(carrier: crate::Carrier, paths: &[PathSpec]) -> Vec<Finding> {
+    use mpstack_tun::{diagnose_tun, diagnose_udp, diagnose_uplinks};
+
+    use crate::Carrier;
+
     match carrier {
         Carrier::Tun => [diagnose_tun(), diagnose_uplinks(paths)].concat(),
         Carrier::Udp => diagnose_udp(paths),

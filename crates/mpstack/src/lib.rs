@@ -39,7 +39,6 @@ mod carrier;
 pub mod datagram;
 mod event;
 mod flows;
-#[cfg(target_os = "linux")]
 pub mod host;
 #[cfg(target_os = "linux")]
 mod intercept;

@@ -29,7 +29,8 @@ use crate::{
         scenario::{self, Moment},
     },
     log::printable,
-    setup::{DEFAULT_CONFIG, Invite, Join},
+    os::DEFAULT_CONFIG,
+    setup::{Invite, Join},
     tunnel::key::Key,
 };
 
@@ -349,7 +350,7 @@ impl Command {
                 };
                 print(&report).and(verdict)
             }
-            Self::Unblock => mpstack::host::lift_blocks().context("cannot lift the block"),
+            Self::Unblock => crate::os::lift_blocks().context("cannot lift the block"),
             Self::Generate(Generated::Man { folder }) => {
                 clap_mangen::generate_to(Self::command(), &folder)
                     .with_context(|| format!("cannot write to {}", folder.display()))

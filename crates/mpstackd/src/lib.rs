@@ -19,6 +19,7 @@ mod library;
 mod log;
 mod net;
 mod objects;
+mod os;
 mod relay;
 mod setup;
 mod shared;

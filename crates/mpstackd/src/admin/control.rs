@@ -1,23 +1,16 @@
 //! The socket by which `status`, `speedtest` and `reload` reach a daemon: one line of JSON, and lines back.
-//!
-//! It is a Unix socket, which no web page or user of the proxies can reach. Its abstract name needs no
-//! folder and belongs to the network namespace. The name is random, so that nobody can take it first.
 
 use std::{
-    fs,
     io::{self, BufRead, BufReader, Read, Write},
-    os::{linux::net::SocketAddrExt, unix::net as unix},
     path::PathBuf,
     sync::Arc,
     time::Duration,
 };
 
 use anyhow::{Context, Result, bail};
-use nix::unistd::geteuid;
 use serde::{Deserialize, Serialize};
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt},
-    net::{UnixListener, UnixStream, unix::WriteHalf},
     sync::{Mutex, mpsc, oneshot},
     time::timeout,
 };
@@ -30,9 +23,9 @@ use crate::{
     fair::{Owner, Quota},
     history::scenario::Recording,
     net::retry_accept,
+    os::control::{self, Listener, Stream, WriteHalf},
 };
 
-const PREFIX: &str = "mpstackd-";
 const MAX_ASKERS: usize = 64;
 const MAX_REQUEST: u64 = 256;
 const MAX_REPLIES: u64 = 16 << 20;
@@ -76,13 +69,6 @@ pub struct Identity {
 /// Asks the daemon to reload, and gets the outcome.
 pub type Reloader = mpsc::Sender<oneshot::Sender<Reload>>;
 
-pub fn listen() -> io::Result<UnixListener> {
-    let name = format!("{PREFIX}{:016x}", getrandom::u64()?);
-    let listener = unix::UnixListener::bind_addr(&unix::SocketAddr::from_abstract_name(name)?)?;
-    listener.set_nonblocking(true)?;
-    UnixListener::from_std(listener)
-}
-
 struct Control {
     source: Arc<Source>,
     reloader: Reloader,
@@ -90,7 +76,7 @@ struct Control {
     measuring: Mutex<()>,
 }
 
-pub async fn serve(listener: UnixListener, source: Arc<Source>, reloader: Reloader) {
+pub async fn serve(listener: Listener, source: Arc<Source>, reloader: Reloader) {
     let (places, measuring) = (Quota::new(MAX_ASKERS), Mutex::new(()));
     let control = Arc::new(Control {
         source,
@@ -98,23 +84,21 @@ pub async fn serve(listener: UnixListener, source: Arc<Source>, reloader: Reload
         measuring,
     });
     loop {
-        let (socket, _) = retry_accept(|| listener.accept()).await;
-        if let Ok(user) = socket.peer_cred().map(|peer| peer.uid()) {
-            let (place, control) = (places.displace(Owner::client(user, ())), control.clone());
-            tokio::spawn(async move { place.hold(control.attend(socket, user)).await });
-        }
+        let (socket, user) = retry_accept(|| listener.accept()).await;
+        let (place, control) = (places.displace(Owner::client(user, ())), control.clone());
+        tokio::spawn(async move { place.hold(control.attend(socket, user)).await });
     }
 }
 
 impl Control {
-    async fn attend(&self, mut socket: UnixStream, user: u32) -> io::Result<()> {
+    async fn attend(&self, mut socket: Stream, user: u32) -> io::Result<()> {
         let (asker, mut out) = socket.split();
         let (mut asker, mut line) = (
             tokio::io::BufReader::new(asker.take(MAX_REQUEST)),
             String::new(),
         );
         timeout(REQUEST_TIMEOUT, asker.read_line(&mut line)).await??;
-        let is_trusted = [0, geteuid().as_raw()].contains(&user);
+        let is_trusted = control::is_trusted(user);
         let refuse =
             |what| Reply::Failed(format!("only root and the daemon's own user may {what}"));
         let reply = match serde_json::from_str(&line)? {
@@ -166,21 +150,12 @@ pub struct Daemon {
 impl Daemon {
     /// Those of this network namespace, clients first.
     pub fn all() -> Result<Vec<Self>> {
-        let table = fs::read("/proc/net/unix").context("cannot read /proc/net/unix")?;
-        let table = String::from_utf8_lossy(&table);
-        let names = table
-            .split_whitespace()
-            .filter_map(|word| word.strip_prefix('@'));
-        let names =
-            std::collections::BTreeSet::from_iter(names.filter(|name| name.starts_with(PREFIX)));
-        let identify = |name: &str| match ask(name, &Request::Identify, REQUEST_TIMEOUT)
+        let names = control::names().context("cannot look for a daemon")?;
+        let identify = |name: String| match ask(&name, &Request::Identify, REQUEST_TIMEOUT)
             .ok()?
             .next()?
         {
-            Ok(Reply::Identity(identity)) => Some(Self {
-                name: name.into(),
-                identity,
-            }),
+            Ok(Reply::Identity(identity)) => Some(Self { name, identity }),
             _ => None,
         };
         let mut all: Vec<_> = names.into_iter().filter_map(identify).collect();
@@ -198,7 +173,7 @@ fn ask(
     request: &Request,
     patience: Duration,
 ) -> Result<impl Iterator<Item = Result<Reply>> + use<>> {
-    let mut socket = unix::UnixStream::connect_addr(&unix::SocketAddr::from_abstract_name(name)?)?;
+    let mut socket = control::connect(name)?;
     socket.set_read_timeout(Some(patience))?;
     writeln!(socket, "{}", serde_json::to_string(request)?)?;
     let lines = BufReader::new(socket.take(MAX_REPLIES)).lines();

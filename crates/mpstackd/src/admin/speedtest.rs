@@ -5,7 +5,6 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::{Deserialize, Serialize};
-use tokio::net::unix::WriteHalf;
 
 use super::{
     Source,
@@ -13,6 +12,7 @@ use super::{
     table,
 };
 use crate::log::printable;
+use crate::os::control::WriteHalf;
 
 #[derive(Default, Deserialize, Serialize)]
 pub struct Speeds {

@@ -24,7 +24,6 @@ const MAX_SERVERS: usize = 16;
 const DEFAULT_WARM: usize = 8;
 /// More than the 40 or so connections that a large web page opens at once.
 const DEFAULT_WARM_BUSY: usize = 48;
-const DEFAULT_STATE_DIR: &str = "/var/lib/mpstackd";
 
 const WAYS_IN: &[&str] = &[
     "socks",
@@ -223,7 +222,7 @@ impl ClientSettings {
 
 /// The variable is systemd's.
 fn default_state_dir() -> PathBuf {
-    std::env::var_os("STATE_DIRECTORY").map_or(DEFAULT_STATE_DIR.into(), PathBuf::from)
+    std::env::var_os("STATE_DIRECTORY").map_or(crate::os::DEFAULT_STATE_DIR.into(), PathBuf::from)
 }
 
 impl ClientFlags {

@@ -46,7 +46,7 @@ pub struct Carriers(Option<Carrier>);
 
 impl Carriers {
     pub fn first(self) -> Carrier {
-        self.0.unwrap_or_default()
+        self.0.unwrap_or(crate::os::DEFAULT_CARRIER)
     }
 
     pub fn may_fall_back(self) -> bool {

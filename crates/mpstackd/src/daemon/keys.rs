@@ -1,9 +1,8 @@
 //! The tunnel's keys: read from their files at the start, and again at each reload.
 
-use std::{collections::HashMap, fs, io, os::unix::fs::PermissionsExt, path::Path};
+use std::{collections::HashMap, fs, io, path::Path};
 
 use anyhow::{Error, Result, anyhow, ensure};
-use tracing::warn;
 
 use crate::{
     config::{ClientSettings, Grant, RoleSettings, ServerSettings, Settings},
@@ -95,11 +94,10 @@ fn is_withdrawn(file: &Path) -> bool {
 
 fn load(path: &Path) -> Result<Key> {
     let key = Key::load(path)?;
-    if path
-        .metadata()
-        .is_ok_and(|file| file.permissions().mode() & 0o004 != 0)
+    #[cfg(unix)]
+    if (path.metadata()).is_ok_and(|file| std::os::unix::fs::MetadataExt::mode(&file) & 0o004 != 0)
     {
-        warn!(
+        tracing::warn!(
             "every user can read {0}; run: chmod 600 {0}",
             path.display()
         );

@@ -97,7 +97,8 @@ impl Daemon {
             return Err(problem);
         }
         let (asker, mut reloads) = mpsc::channel(1);
-        let control = admin::control::listen().context("cannot open the control socket")?;
+        let control =
+            crate::os::control::Listener::open().context("cannot open the control socket")?;
         tokio::spawn(admin::control::serve(control, self.source.clone(), asker));
         tokio::spawn(self.source.clone().keep_history());
         let uplinks = self.shared.stack.watch_uplinks();

@@ -3,16 +3,14 @@
 use std::{path::Path, sync::Arc};
 
 use anyhow::{Error, Result, bail};
-use mpstack::{
-    Builder, Options, Stack,
-    host::{lift_blocks, require_paths},
-};
+use mpstack::{Builder, Options, Stack, host::require_paths};
 use tokio::sync::watch;
 
 use super::keys;
 use crate::{
     config::{self, ClientSettings, Common, Grant, RoleSettings, ServerSettings, Settings},
     ingress::{Exit, transparent::Transparent},
+    os::lift_blocks,
     shared::Shared,
     tunnel::Accounts,
     usage::Usage,

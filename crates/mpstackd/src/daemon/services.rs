@@ -1,10 +1,10 @@
 //! Keeps open the listeners that the settings ask for, and no others.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, Error, Result, bail};
 use mpstack::{Group, Listener};
-use tokio::{net::TcpListener, task::JoinSet};
+use tokio::{net::TcpListener, task::JoinSet, time::sleep};
 use tracing::warn;
 
 use super::Running;
@@ -17,6 +17,8 @@ use crate::{
     shared::Shared,
     tunnel::{Doors, Server},
 };
+
+const CHILD_START: Duration = Duration::from_millis(500);
 
 pub struct Services {
     shared: Arc<Shared>,
@@ -65,7 +67,14 @@ impl Services {
         for (service, kept) in wanted.iter().zip(kept) {
             let open = match kept {
                 Some(open) => Ok(open),
-                None => self.start(service).await,
+                None => match self.start(service).await {
+                    // A child that has yet to run `nft` holds a copy of each socket that we have closed.
+                    Err(_) if !old.is_empty() => {
+                        sleep(CHILD_START).await;
+                        self.start(service).await
+                    }
+                    started => started,
+                },
             };
             match open {
                 Ok(open) => self.open.push(open),

@@ -2,15 +2,34 @@
 
 use std::io;
 
+#[cfg(unix)]
 use tokio::signal::unix::{Signal, SignalKind, signal};
+#[cfg(windows)]
+use tokio::signal::windows::{self, CtrlBreak, CtrlC, CtrlClose, CtrlShutdown};
 
 pub struct Signals {
     pub stop: Stop,
     /// SIGHUP.
+    #[cfg(unix)]
     pub reload: Signal,
+    #[cfg(windows)]
+    pub reload: CtrlBreak,
 }
 
 impl Signals {
+    #[cfg(windows)]
+    pub fn new() -> io::Result<Self> {
+        Ok(Self {
+            stop: Stop(
+                windows::ctrl_c()?,
+                windows::ctrl_close()?,
+                windows::ctrl_shutdown()?,
+            ),
+            reload: windows::ctrl_break()?,
+        })
+    }
+
+    #[cfg(unix)]
     pub fn new() -> io::Result<Self> {
         let stop = Stop(
             signal(SignalKind::terminate())?,
@@ -25,7 +44,10 @@ impl Signals {
 }
 
 /// SIGTERM, SIGINT or SIGUSR1.
+#[cfg(unix)]
 pub struct Stop(Signal, Signal, Signal);
+#[cfg(windows)]
+pub struct Stop(CtrlC, CtrlClose, CtrlShutdown);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Ending {

@@ -57,7 +57,7 @@ impl Terms for OverLink {
     }
 
     fn prepare(&self, socket: &Socket) -> io::Result<()> {
-        mpstack::host::exempt(socket, self.interface.as_deref())
+        crate::os::exempt(socket, self.interface.as_deref())
     }
 }
 

@@ -25,7 +25,7 @@ const TOO_BIG: u8 = 0x30;
 const RETURNED: u8 = 0x40;
 
 /// Enough of a datagram for its sender to recognise it in an error.
-pub(super) const QUOTED: usize = 128;
+pub(crate) const QUOTED: usize = 128;
 pub(super) const UDP_LIFETIME: Duration = Duration::from_secs(300);
 
 /// From the client, alone: nobody wants the flow's answers any more.

@@ -92,7 +92,7 @@ impl Devices {
             let read = || {
                 (
                     Instant::now(),
-                    mpstack::host::neighbours().into_iter().flatten().collect(),
+                    crate::os::neighbours().into_iter().flatten().collect(),
                 )
             };
             state

@@ -5,13 +5,14 @@ mod links;
 use anyhow::{Result, anyhow};
 use mpstack::{
     Carrier, PathSpec,
-    host::{Finding, Severity, diagnose, diagnose_lans},
+    host::{Finding, Severity},
 };
 
 use crate::{
     config::{ClientSettings, RoleSettings, Settings},
     datagrams,
     log::printable,
+    os::{diagnose, diagnose_lans},
 };
 
 /// One line of the report.

@@ -71,7 +71,11 @@ impl Journal {
         let path = folder.join(NAME);
         let open = || {
             fs::create_dir_all(folder)?;
-            let lock = File::open(folder)?;
+            let lock = match cfg!(windows) {
+                // There a folder does not open as a file.
+                true => private().write(true).open(path.with_extension("lock"))?,
+                false => File::open(folder)?,
+            };
             match lock.try_lock() {
                 Err(TryLockError::WouldBlock) => bail!("another daemon keeps its own there"),
                 locked => locked?,

@@ -5,6 +5,7 @@ pub mod http_proxy;
 pub mod plain;
 pub mod publish;
 pub mod socks;
+#[cfg_attr(not(target_os = "linux"), path = "transparent/absent.rs")]
 pub mod transparent;
 
 use std::{io, time::Duration};

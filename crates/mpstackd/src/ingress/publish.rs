@@ -11,7 +11,6 @@ use std::{
 };
 
 use bytes::Bytes;
-use mpstack::Interceptor;
 use tokio::{sync::OnceCell, time::sleep};
 use tracing::{debug, info, warn};
 
@@ -26,6 +25,7 @@ use crate::{
     lock,
     log::warn_throttled,
     net,
+    os::Interceptor,
     tunnel::{Claim, Publication, Remote, message::Refusal},
 };
 

@@ -38,9 +38,7 @@ pub(super) fn socket_for(to: SocketAddr) -> io::Result<TcpSocket> {
     } else {
         TcpSocket::new_v6()
     }?;
-    // Otherwise nobody could publish its source port while it lasts.
-    socket.set_reuseaddr(true)?;
-    tcp::prepare(&socket)?;
+    tcp::prepare(&socket2::SockRef::from(&socket))?;
     Ok(socket)
 }
 

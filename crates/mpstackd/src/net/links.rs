@@ -12,7 +12,7 @@ use std::{
     time::Duration,
 };
 
-use mpstack::{Stack, UplinkState, UplinkStatus, host::UplinkRoute};
+use mpstack::{Stack, UplinkState, UplinkStatus};
 use socket2::SockRef;
 use tokio::{
     net::TcpStream,
@@ -21,7 +21,10 @@ use tokio::{
 };
 
 use super::dial;
-use crate::lock;
+use crate::{
+    lock,
+    os::{self, UplinkRoute},
+};
 
 /// One lost packet can lose a race too, so this is short.
 const PASSED_OVER_FOR: Duration = Duration::from_secs(10);
@@ -126,7 +129,7 @@ impl Links {
     /// The host's own route to `to`, and the other uplinks with its family, the best first. There are
     /// none of those unless the host's route leads over an uplink.
     pub fn around(&self, to: IpAddr) -> (Route, Vec<Route>) {
-        let all = self.stack.routes_to(to).into_iter();
+        let all = os::routes_to(&self.stack, to).into_iter();
         let (mut ordinary, others): (Vec<_>, Vec<_>) = all.partition(|it| it.is_ordinary);
         let Some(ordinary) = ordinary.pop() else {
             return Default::default();
@@ -170,7 +173,7 @@ impl Links {
             let interface = routes[place].interface();
             async move {
                 let socket = dial::socket_for(to)?;
-                mpstack::host::exempt(&SockRef::from(&socket), interface)?;
+                os::exempt(&SockRef::from(&socket), interface)?;
                 match socket.connect(to).await {
                     // A refusal is the destination's answer. Other errors may be the link's.
                     Err(error) if error.kind() != io::ErrorKind::ConnectionRefused => Err(error),

@@ -3,32 +3,35 @@
 use std::{
     io,
     net::{Shutdown, SocketAddr},
-    os::fd::AsFd,
     time::Duration,
 };
 
-use mpstack::host::unacknowledged_bytes;
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use tokio::{
     net::{TcpListener, TcpStream},
     time::sleep,
 };
 
+use crate::os::unacknowledged_bytes;
+
 /// Finds a peer that vanished, within two minutes.
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_time(Duration::from_secs(60))
-    .with_interval(Duration::from_secs(10))
-    .with_retries(6);
-/// What may wait in a socket beyond its peer's window: a millisecond at a gigabit.
-const MAX_UNSENT: u32 = 128 * 1024;
+    .with_interval(Duration::from_secs(10));
 
 /// Readies a socket for relaying. A zero linger time turns every way of closing it into a reset,
 /// even the death of the process, so a cut stream can never pass for a whole one.
-pub fn prepare(socket: &impl AsFd) -> io::Result<()> {
-    let socket = SockRef::from(socket);
+pub fn prepare(socket: &Socket) -> io::Result<()> {
     socket.set_linger(Some(Duration::ZERO))?;
     socket.set_tcp_nodelay(true)?;
-    socket.set_tcp_notsent_lowat(MAX_UNSENT)?;
+    // What may wait in a socket beyond its peer's window: a millisecond at a gigabit.
+    #[cfg(target_os = "linux")]
+    socket.set_tcp_notsent_lowat(128 * 1024)?;
+    // Otherwise nobody could listen on its port while it lasts. On Windows it would let
+    // another program take the port.
+    socket.set_reuse_address(cfg!(unix))?;
+    #[cfg(unix)]
+    socket.set_tcp_keepalive(&TcpKeepalive::new().with_retries(6))?;
     socket.set_tcp_keepalive(&KEEPALIVE)
 }
 
@@ -57,12 +60,8 @@ pub async fn delivered(stream: &TcpStream) {
 
 /// The sockets that it accepts inherit its preparation.
 pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
-    let socket = Socket::new(
-        Domain::for_address(address),
-        Type::STREAM.nonblocking(),
-        None,
-    )?;
-    socket.set_reuse_address(true)?;
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.set_nonblocking(true)?;
     prepare(&socket)?;
     socket.bind(&address.into())?;
     // The kernel lowers this to net.core.somaxconn.

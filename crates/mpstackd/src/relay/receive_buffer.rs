@@ -8,9 +8,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use mpstack::host::unlock_buffer_sizes;
 use socket2::SockRef;
 use tokio::net::TcpStream;
+
+use crate::os::unlock_buffer_sizes;
 
 /// The largest size that a process may set unless `net.core.rmem_max` was raised, as the kernel
 /// counts it.

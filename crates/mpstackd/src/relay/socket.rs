@@ -204,7 +204,7 @@ impl End for Socket {
     }
 
     fn progress(&self) -> Progress {
-        let waiting = mpstack::host::unacknowledged_bytes(&self.stream).unwrap_or(0) as u64;
+        let waiting = crate::os::unacknowledged_bytes(&self.stream).unwrap_or(0) as u64;
         // Our FIN is one of them.
         let waiting = waiting.saturating_sub(self.is_shut.into());
         Progress {

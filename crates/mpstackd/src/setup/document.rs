@@ -11,8 +11,11 @@ use anyhow::{Context, Result, bail};
 use encoding_rs::{Encoding, UTF_8};
 use toml::{Value, de::DeTable};
 
-use super::{folder_of, service};
-use crate::config::{self, Settings, text};
+use super::folder_of;
+use crate::{
+    config::{self, Settings, text},
+    os,
+};
 
 /// A config file, locked against other editors like us. One that did not exist is removed again unless
 /// it is saved.
@@ -30,7 +33,10 @@ impl Document {
     }
 
     fn lock(path: &Path) -> io::Result<Self> {
-        service::create_folder(folder_of(path))?;
+        if !folder_of(path).exists() {
+            fs::create_dir_all(folder_of(path))?;
+            os::let_all_read(folder_of(path))?;
+        }
         let is_new = !path.exists();
         let file = (File::options()
             .read(true)
@@ -127,8 +133,9 @@ impl Document {
         };
         (write(&self.draft).inspect_err(|_| drop(write(&self.on_disk))))
             .with_context(|| format!("cannot write {}", self.path.display()))?;
-        if std::mem::take(&mut self.is_new) {
-            service::let_all_read(&self.path)?;
+        self.is_new = false;
+        if self.on_disk.is_empty() {
+            os::let_all_read(&self.path)?;
         }
         Ok(())
     }

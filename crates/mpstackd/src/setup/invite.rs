@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::{
     DEFAULT_CONFIG, Invitation, KeyFile, document::Document, folder_of, say, service,
-    service::Manager,
+    service::Manager, uci,
 };
 use crate::{
     config::{RoleSettings, ServerSettings, Service},
@@ -40,7 +40,7 @@ pub struct Invite {
 }
 
 impl Invite {
-    /// `print` gets the line as soon as it is valid, whatever then becomes of the service.
+    /// `print` gets the line even if the service does not start.
     pub fn run(self, print: impl FnOnce(&str) -> Result<()>) -> Result<()> {
         let Self { name, address, .. } = &self;
         ensure!(
@@ -61,7 +61,16 @@ impl Invite {
             address.host()
         );
         let path = std::path::absolute(self.config.clone().unwrap_or(DEFAULT_CONFIG.into()))?;
+        let manager = Manager::find().filter(|_| self.config.is_none());
+        let runs_from_uci = matches!(manager, Some(Manager::Procd)) && !path.exists();
+        let is_a_client = runs_from_uci && uci::has_server();
+        ensure!(
+            !is_a_client,
+            "/etc/config/mpstackd makes this machine a client; run `invite` on the server"
+        );
         let key = self.enter(&path)?;
+        // Before the line, since a `join` at the other end of a pipe tries it at once.
+        let started = service::apply(&path, manager);
         let server = address.clone();
         say!("\nThis line is a secret. Run `mpstackd join` on the client, and paste it:\n");
         print(&(Invitation { server, key }.line() + "\n"))?;
@@ -69,7 +78,7 @@ impl Invite {
             "\nOpen port {} for TCP and UDP in this server's firewall and its provider's.",
             address.port()
         );
-        service::apply(&path, Manager::find().filter(|_| self.config.is_none()))
+        started
     }
 
     /// Returns the client's key, once the config names it.

@@ -136,6 +136,16 @@ impl Join {
         if !is_asked && before.is_some_and(|client| !client.servers.is_empty()) {
             return Ok(Vec::new());
         }
+        let links = interfaces.iter().filter(|it| it.has_default_route);
+        links.for_each(|link| say!("Link:   {}", lan::describe(link)));
+        if cfg!(not(target_os = "linux")) {
+            ensure!(!is_asked, "the transparent modes need Linux");
+            say!(
+                "Proxies on 127.0.0.1: SOCKS5 on 1080 and HTTP on 3128. The status page is on 4580."
+            );
+            let ports = [("admin", 4580), ("http_proxy", 3128), ("socks", 1080)];
+            return Ok(ports.map(|(key, port)| (key, port.into())).into());
+        }
         let named = |name: &String| {
             let found = interfaces.iter().find(|it| it.name == *name);
             found.with_context(|| {
@@ -147,8 +157,6 @@ impl Join {
             true => self.transparent.iter().map(named).collect::<Result<_>>()?,
             false => lan::choose(&interfaces)?,
         };
-        let links = interfaces.iter().filter(|it| it.has_default_route);
-        links.for_each(|link| say!("Link:   {}", lan::describe(link)));
         lans.iter()
             .for_each(|lan| say!("LAN:    {}", lan::describe(lan)));
 

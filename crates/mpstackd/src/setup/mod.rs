@@ -12,12 +12,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use crate::tunnel::key::Key;
+use crate::{os::DEFAULT_CONFIG, tunnel::key::Key};
 pub use invitation::Invitation;
 pub use invite::Invite;
 pub use join::Join;
-
-pub const DEFAULT_CONFIG: &str = "/etc/mpstackd/mpstackd.toml";
 
 /// Tells the user what is being done. Stdout is kept for the invitation.
 macro_rules! say {

@@ -1,9 +1,6 @@
 //! The packaged service: its user, and whoever starts it.
 
 use std::{
-    fs::{self, Permissions},
-    io,
-    os::unix::fs::{MetadataExt, PermissionsExt, chown},
     path::Path,
     process::{Command, Stdio},
     thread::sleep,
@@ -11,7 +8,6 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use nix::unistd::{User, geteuid};
 
 use super::{DEFAULT_CONFIG, folder_of, say, uci};
 use crate::admin::control::{Daemon, Reply, Request};
@@ -130,29 +126,7 @@ pub fn output_of(program: &str, arguments: &[&str]) -> Result<String> {
 /// Gives a key that root has made to whoever will read it: the service's user in the service's folder,
 /// and elsewhere the folder's owner.
 pub fn hand_over(key_file: &Path) -> Result<()> {
-    if !geteuid().is_root() {
-        return Ok(());
-    }
-    let folder = folder_of(key_file);
-    let user = User::from_name(NAME).ok().flatten();
-    let user = user.filter(|_| folder == folder_of(Path::new(DEFAULT_CONFIG)));
-    let owner = user.map_or(folder.metadata()?.uid(), |user| user.uid.as_raw());
-    match chown(key_file, Some(owner), None) {
-        // In a user namespace, the folder's owner may have no ID.
-        Err(error) if error.kind() == io::ErrorKind::InvalidInput => Ok(()),
-        done => done.with_context(|| format!("cannot give {} to its user", key_file.display())),
-    }
-}
-
-/// The service is not root, so root's umask must not hide the folder or the config from it.
-pub fn create_folder(folder: &Path) -> io::Result<()> {
-    if !folder.exists() {
-        fs::create_dir_all(folder)?;
-        fs::set_permissions(folder, Permissions::from_mode(0o755))?;
-    }
-    Ok(())
-}
-
-pub fn let_all_read(config: &Path) -> io::Result<()> {
-    fs::set_permissions(config, Permissions::from_mode(0o644))
+    let is_the_services = folder_of(key_file) == folder_of(Path::new(DEFAULT_CONFIG));
+    crate::os::hand_over(key_file, is_the_services.then_some(NAME))
+        .with_context(|| format!("cannot give {} to its user", key_file.display()))
 }

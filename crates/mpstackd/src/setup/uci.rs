@@ -56,6 +56,10 @@ pub fn enable() -> Result<()> {
     output_of("uci", &["commit", "mpstackd"]).map(drop)
 }
 
+pub fn has_server() -> bool {
+    !get("server").is_empty()
+}
+
 /// Empty if it is not set.
 fn get(option: &str) -> String {
     output_of("uci", &["-q", "get", &format!("mpstackd.main.{option}")]).unwrap_or_default()

@@ -1,7 +1,6 @@
 //! Where flows leave for the world: each by a socket of its own, whatever the destination (RFC 4787
 //! REQ-1). The tables here are shared by all subscribers, each of which is one client.
 
-mod errors;
 mod names;
 mod outside;
 mod subscriber;

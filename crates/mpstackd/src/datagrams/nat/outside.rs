@@ -7,17 +7,17 @@ use std::{
     sync::Arc,
 };
 
-use rustix::net::sockopt;
 use smoltcp::wire::{Icmpv4Packet, Ipv4Packet};
 use socket2::{Domain, Protocol, SockRef, Socket, Type};
 use tokio::net::UdpSocket;
 
-use super::{Terms, errors};
+use super::Terms;
 use crate::datagrams::{
     Batch,
     message::Note,
     socket::{self, Ends},
 };
+use crate::os::{self, icmp_errors};
 
 /// Ports below this are for services (RFC 4787 REQ-3).
 const FIRST_PORT: u16 = 1024;
@@ -53,7 +53,7 @@ fn open_for_ping(to: IpAddr) -> io::Result<(Socket, bool)> {
         IpAddr::V4(_) => (Domain::IPV4, Protocol::ICMPV4),
         IpAddr::V6(_) => (Domain::IPV6, Protocol::ICMPV6),
     };
-    let open = |kind: Type| Socket::new(domain, kind.nonblocking(), Some(protocol));
+    let open = |kind: Type| Socket::new(domain, kind, Some(protocol));
     let raw = |_| open(Type::RAW).map(|socket| (socket, true));
     open(Type::DGRAM)
         .map(|socket| (socket, false))
@@ -101,6 +101,7 @@ impl Outside {
 
     pub fn for_ping(to: IpAddr, terms: &dyn Terms) -> io::Result<Self> {
         let (socket, is_raw) = open_for_ping(to)?;
+        socket.set_nonblocking(true)?;
         terms.prepare(&socket)?;
         let mut id = [0; 2];
         getrandom::fill(&mut id)?;
@@ -112,7 +113,7 @@ impl Outside {
     }
 
     fn new(socket: UdpSocket, echo: Option<Echo>) -> Self {
-        errors::enable(&socket);
+        icmp_errors::enable(&socket);
         Self {
             socket: socket.into(),
             echo,
@@ -167,7 +168,7 @@ impl Outside {
         };
         tokio::select! {
             never = socket::for_each(&self.socket, |from, bytes| each(from, bytes, None)) => never,
-            never = errors::for_each(&self.socket, |to, quote, error| each(to.into(), quote, Some(error))) => never,
+            never = icmp_errors::for_each(&self.socket, |to, quote, error| each(to.into(), quote, Some(error))) => never,
         }
     }
 }
@@ -178,10 +179,7 @@ pub fn path_mtu(to: IpAddr, terms: &dyn Terms) -> io::Result<u16> {
     let socket = Socket::new(Domain::for_address(to), Type::DGRAM, None)?;
     terms.prepare(&socket)?;
     socket.connect(&to.into())?;
-    let mtu = match to {
-        SocketAddr::V4(_) => sockopt::ip_mtu(&socket),
-        SocketAddr::V6(_) => sockopt::ipv6_mtu(&socket),
-    };
+    let mtu = os::path_mtu(&socket, to.is_ipv4());
     Ok(mtu?.try_into().unwrap_or(u16::MAX))
 }
 

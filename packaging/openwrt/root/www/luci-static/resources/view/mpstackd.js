@@ -96,6 +96,7 @@ function settingsForm(networks) {
   whenDown.value('direct', _('Use the links directly'));
   main.option(form.DynamicList, 'bypass', _('Destinations to leave out'), _('A domain, a range such as 198.51.100.0/24, or port:25'));
   main.option(form.DynamicList, 'bypass_source', _('Devices to leave out'), _('An IP or MAC address'));
+  main.option(form.DynamicList, 'priority', _('Priorities'), _('Such as 192.168.1.20=high'));
   main.option(form.DynamicList, 'open_nat', _('Game consoles'), _('Addresses whose UDP ports anybody may reach')).datatype = 'ipmask';
   main.option(form.DynamicList, 'publish', _('Published ports'), _("Such as 8100=192.168.1.5:22, within the server's ports"));
 

@@ -14,10 +14,8 @@ use nix::{
 };
 use tokio::{io::Interest, net::UdpSocket};
 
-use crate::datagrams::{
-    message::{Note, QUOTED},
-    socket::canonical,
-};
+use super::udp::canonical;
+use crate::datagrams::message::{Note, QUOTED};
 
 /// Each option fails on a socket that lacks its family.
 pub fn enable(socket: &UdpSocket) {
