@@ -7,6 +7,7 @@ use mpstack_core::{Endpoint, EndpointConfig};
 use mpstack_tun::PathSpec;
 use mpstack_tun::udp::Sockets;
 
+use crate::limits::Limits;
 #[cfg(feature = "memory")]
 use crate::memory;
 use crate::platform::Platform;
@@ -215,8 +216,9 @@ impl Builder {
             }
         };
         let workers = self.start_workers(wires, Clock::of(self.site.platform))?;
+        let limits = Limits::new(self.max_connections, self.max_memory);
         let site = Site::on_host(&self.site, changes, sockets, workers)?;
-        Ok(Stack::start(site, self.options))
+        Ok(Stack::start(site, self.options, limits))
     }
 
     /// Starts a stack on `links`, the first of which opens connections. The carrier, offload and
@@ -237,6 +239,7 @@ impl Builder {
         Ok(Stack::start(
             Site::in_memory(&self.site, links, workers),
             self.options,
+            Limits::new(self.max_connections, self.max_memory),
         ))
     }
 

@@ -42,6 +42,7 @@ mod flows;
 pub mod host;
 #[cfg(target_os = "linux")]
 mod intercept;
+mod limits;
 mod listener;
 #[cfg(feature = "memory")]
 pub mod memory;

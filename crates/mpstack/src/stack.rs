@@ -16,9 +16,10 @@ use tokio::net::{TcpSocket, TcpStream, ToSocketAddrs, UdpSocket, lookup_host};
 use tokio::sync::mpsc;
 
 use crate::flows::{Device, Flows, Mtu};
+use crate::limits::Limits;
 use crate::site::{Chore, SharedSite, Site};
 use crate::wire::{DeviceWire, Wire};
-use crate::worker::Clock;
+use crate::worker::{Clock, Workers};
 use crate::{Builder, Listener, Options, Stream, UplinkStatus, UplinkWatch, canonical, lock};
 #[cfg(target_os = "linux")]
 use crate::{InterceptRules, Interceptor};
@@ -36,6 +37,7 @@ struct Shared {
     /// Its closing tells the site that nobody uses the stack any more.
     chores: mpsc::UnboundedSender<Chore>,
     options: Mutex<Options>,
+    limits: Mutex<Limits>,
     connections_made: AtomicUsize,
 }
 
@@ -45,12 +47,13 @@ impl Stack {
         Builder::new()
     }
 
-    pub(crate) fn start(site: Site, options: Options) -> Self {
+    pub(crate) fn start(site: Site, options: Options, limits: Limits) -> Self {
         let (site, chores) = site.supervise();
         Self(Arc::new(Shared {
             site,
             chores,
             options: options.into(),
+            limits: limits.into(),
             connections_made: 0.into(),
         }))
     }
@@ -225,14 +228,16 @@ impl Stack {
 
     /// Changes [`Builder::max_connections`] and [`Builder::max_memory`]. Nothing that exists is closed.
     pub fn set_limits(&self, max_connections: usize, max_memory: usize) {
-        let workers = &self.0.site.workers;
-        let each = (
-            max_connections.div_ceil(workers.len()),
-            max_memory / workers.len(),
-        );
-        for worker in workers.iter() {
-            worker.update(|state, _| state.endpoint.set_limits(each.0, each.1));
-        }
+        let mut limits = lock(&self.0.limits);
+        (limits.connections, limits.memory) = (max_connections, max_memory);
+        limits.apply(&self.0.site.workers);
+    }
+
+    /// Has these workers' buffers count towards the limit on memory.
+    pub(crate) fn share_memory(&self, inner: &Workers) {
+        let mut limits = lock(&self.0.limits);
+        limits.add_inner(inner);
+        limits.apply(&self.0.site.workers);
     }
 
     /// Changes [`Options::max_subflows`] and [`Options::timeout`] for the connections to come, those

@@ -24,8 +24,6 @@ use crate::{CongestionControl, Options, SchedulerKind, Stack, Stream, lock, shut
 pub use incoming::Incoming;
 use path_mtu::PathMtus;
 
-/// All that the connections' buffers hold beyond what each is guaranteed.
-const MAX_MEMORY: usize = 64 << 20;
 /// What may wait for the inner end beyond its window: a millisecond at a gigabit.
 const MAX_UNSENT: usize = 128 << 10;
 /// The first window. More would let an uploader run seconds ahead of slow links.
@@ -94,10 +92,10 @@ impl Flows {
     ) -> io::Result<Self> {
         let mut seed = [0; 32];
         getrandom::fill(&mut seed)?;
-        let config = EndpointConfig::default().max_memory(MAX_MEMORY);
-        let endpoint = Endpoint::new(config.max_connections(usize::MAX), seed);
+        let endpoint = Endpoint::new(EndpointConfig::default(), seed);
         let (sorter, requests, datagrams) = Sorter::new();
         let workers = Workers::start_sorting(endpoint, wire, clock, sorter)?;
+        stack.share_memory(&workers);
         // BBR keeps its rate on a WiFi that loses packets.
         let options = Options::default()
             .multipath(false)

@@ -46,6 +46,10 @@ impl Figure {
         self
     }
 
+    pub fn is_missed(&self) -> bool {
+        self.met == Some(false)
+    }
+
     pub fn target(mut self, target: Option<Target>) -> Self {
         let figure = self.ratio.unwrap_or(self.value);
         self.target = target;

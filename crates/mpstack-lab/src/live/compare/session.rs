@@ -14,7 +14,7 @@ use super::proxies::{Entrance, Proxies, public_address};
 use super::rivals::Rivals;
 use crate::live::http::{HttpClient, HttpServer};
 use crate::live::testbed::{Direction, Link, Process, Testbed, Traffic, uplink};
-use crate::scenario::{Action, Bottleneck, Event, PathSpec, Scenario};
+use crate::scenario::{Action, Bottleneck, Event, Scenario};
 
 /// Time for a join whose SYN is lost twice.
 const JOIN_TIMEOUT: Duration = Duration::from_secs(5);
@@ -44,7 +44,7 @@ impl<'a> Session<'a> {
     pub fn start(scenario: &'a Scenario, contender: &'a Contender, lan: bool) -> Result<Self> {
         let _alone = SETTING_UP.lock().unwrap_or_else(PoisonError::into_inner);
         let has_rivals = !scenario.rivals.is_empty();
-        let links = scenario.paths.iter().map(steady_link);
+        let links = scenario.paths.iter().map(Link::steady);
         let bed = (links.fold(Testbed::builder(), |bed, link| bed.path(link)))
             .neighbours(scenario.clients.len() + usize::from(has_rivals))
             .bottleneck(scenario.bottleneck.map(Bottleneck::links))
@@ -242,13 +242,4 @@ fn apply(bed: &Testbed, event: &Event) -> Result<()> {
             action.change(direction == Direction::Up, link)
         }),
     }
-}
-
-/// A path at its mean rate, so that an outage in a trace cannot delay the set-up.
-fn steady_link(spec: &PathSpec) -> Link {
-    Link::from_configs(
-        spec.uplink(Duration::ZERO)
-            .rate(spec.up_mbit.unwrap_or(spec.rate_mbit)),
-        spec.downlink(Duration::ZERO).rate(spec.rate_mbit),
-    )
 }

@@ -11,6 +11,7 @@ use super::addresses::{
 };
 use super::emulator::{Emulator, Wiring, open_tap};
 use super::{Family, Namespace, Testbed, router, router_port, uplink};
+use crate::scenario::PathSpec;
 
 const MAX_PATHS: usize = 8;
 const MAX_NEIGHBOURS: usize = 16;
@@ -35,6 +36,15 @@ impl Link {
     pub fn emulated(mbit: f64, rtt_ms: u64) -> Self {
         let config = LinkConfig::new(mbit).delay(Duration::from_millis(rtt_ms) / 2);
         Self::from_configs(config.clone(), config)
+    }
+
+    /// A path at its mean rate, so that an outage in a trace cannot delay the set-up.
+    pub fn steady(spec: &PathSpec) -> Self {
+        Self::from_configs(
+            spec.uplink(Duration::ZERO)
+                .rate(spec.up_mbit.unwrap_or(spec.rate_mbit)),
+            spec.downlink(Duration::ZERO).rate(spec.rate_mbit),
+        )
     }
 
     /// An emulated link with any settings in each direction.
