@@ -67,7 +67,9 @@ fn check_client(carrier: Carrier, settings: &ClientSettings) -> (Vec<Check>, boo
             .into_iter()
             .map(Check::from),
     );
-    if carrier == Carrier::Tun && settings.needs_datagrams() {
+    let may_send_datagrams =
+        settings.needs_datagrams() || (settings.datagrams && !settings.servers.is_empty());
+    if carrier == Carrier::Tun && may_send_datagrams {
         // They leave by the kernel's sockets on either carrier.
         let mut obstacles = diagnose(Carrier::Udp, &settings.paths());
         obstacles.retain(|it| it.severity != Severity::Ok && !findings.contains(it));
