@@ -7,8 +7,8 @@ use std::fs::File;
 use std::io::{self, IoSlice, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 
-use crate::diagnose::has_net_admin;
 use crate::error::Context;
+use crate::privilege::has_net_admin;
 use crate::sys;
 
 const VIRTIO_HEADER: usize = 10;

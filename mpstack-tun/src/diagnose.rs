@@ -1,6 +1,5 @@
 //! Checks of the host that change nothing and say how to fix what they find.
 
-use std::fs;
 use std::net::SocketAddr;
 
 use socket2::Type;
@@ -12,6 +11,7 @@ use crate::forwarding::Ruleset;
 use crate::host::abandoned_slots;
 use crate::intercept::left_behind;
 use crate::netlink::{Link, Netlink, Route, Via};
+use crate::privilege::has_net_admin;
 use crate::{
     AddressPlan, Finding, Lane, LinkProblem, PathSpec, Queue, Severity, Snapshot, Uplink, Uplinks,
     nft, procfs,
@@ -231,12 +231,4 @@ fn check_forwarding() -> std::io::Result<Vec<Finding>> {
         findings.push(Finding::ok("forwarding", "no firewall rule is in the way"));
     }
     Ok(findings)
-}
-
-pub(crate) fn has_net_admin() -> bool {
-    const CAP_NET_ADMIN: u32 = 12;
-    let status = fs::read_to_string("/proc/thread-self/status").unwrap_or_default();
-    let effective = status.lines().find_map(|line| line.strip_prefix("CapEff:"));
-    let mask = effective.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok());
-    mask.is_some_and(|mask| mask >> CAP_NET_ADMIN & 1 == 1)
 }

@@ -46,6 +46,8 @@ mod netlink;
 #[cfg(target_os = "linux")]
 mod nft;
 #[cfg(target_os = "linux")]
+mod privilege;
+#[cfg(target_os = "linux")]
 mod procfs;
 #[cfg(target_os = "linux")]
 mod readable;

@@ -8,14 +8,14 @@ use std::time::Duration;
 
 use mpstack_sched::{Instant, MAX_PATHS};
 
-use super::addresses::Addresses;
+use super::Situation;
 use super::attempts::Attempts;
 use super::standby::Standby;
-use crate::subflow::{Stage, Subflow, SubflowId, Subflows};
+use crate::Health;
+use crate::subflow::{Stage, Subflow, SubflowId};
 use crate::tcp::earliest;
 use crate::wire::Path;
 use crate::wire::mptcp::AddAddress;
-use crate::{ConnectionConfig, Health};
 
 /// A subflow that has been silent this long gets a successor, in case only its NAT mapping is gone.
 const REPLACE_AFTER: Duration = Duration::from_millis(500);
@@ -26,15 +26,6 @@ const IDLE_AFTER: Duration = Duration::from_secs(10);
 /// A connection that has carried an initial window (RFC 6928) is not short, and may join at once.
 const JOIN_BYTES: u64 = 14_000;
 const PORT_RETRY_DELAY: Duration = Duration::from_secs(1);
-
-/// What the manager may see of its connection and host.
-pub(crate) struct Situation<'a> {
-    pub config: &'a ConnectionConfig,
-    pub addresses: &'a Addresses,
-    pub subflows: &'a Subflows,
-    /// The peer's end of the first subflow.
-    pub remote: SocketAddr,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Action {

@@ -10,12 +10,14 @@ mod history;
 mod manager;
 mod race;
 mod signals;
+mod situation;
 mod standby;
 mod table;
 
 pub use addresses::LocalAddress;
 pub(crate) use history::Finding;
-pub(crate) use manager::{Action, PathManager, Situation};
+pub(crate) use manager::{Action, PathManager};
 pub(crate) use race::{Race, Step};
 pub(crate) use signals::{Signal, Signals};
+pub(crate) use situation::Situation;
 pub(crate) use table::PathTable;

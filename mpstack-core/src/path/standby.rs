@@ -7,7 +7,7 @@
 
 use mpstack_sched::Instant;
 
-use super::manager::Situation;
+use super::Situation;
 use crate::ConnectionId;
 use crate::subflow::Subflow;
 

@@ -10,9 +10,9 @@ use mpstack::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Carriers, Duplicates, HostName, OnOff, machine,
+    Carriers, Duplicates, HostName, OnOff, as_text, machine,
     rules::{Spell, within},
-    spelling::{as_text, list},
+    spelling::list,
 };
 
 const TUNING: &str = "Tuning";

@@ -1,5 +1,6 @@
 //! The daemon's settings, from flags or a config file. Each role has a type of its own.
 
+mod as_text;
 mod client;
 mod common;
 mod file;

@@ -13,48 +13,9 @@ use serde::{
 
 use super::{
     Announced, Bypass, Cap, HostName, LocalAddress, Mapping, OnOff, Priority, Publish, Range, Rank,
-    Role, Source, Uplink, WhenDown, uplink::UplinkTable,
+    Role, Source, Uplink, WhenDown, as_text, uplink::UplinkTable,
 };
 use crate::net::{Destination, Port, Ports};
-
-/// A value written as its flag would take it. Ports and switches need no quotes.
-pub mod as_text {
-    use super::*;
-
-    pub fn serialize<S: Serializer>(value: &impl Display, out: S) -> Result<S::Ok, S::Error> {
-        out.collect_str(value)
-    }
-
-    pub fn deserialize<'de, T, D>(input: D) -> Result<T, D::Error>
-    where
-        T: FromStr<Err: Display>,
-        D: Deserializer<'de>,
-    {
-        input.deserialize_any(Text(PhantomData))
-    }
-}
-
-struct Text<T>(PhantomData<T>);
-
-impl<T: FromStr<Err: Display>> de::Visitor<'_> for Text<T> {
-    type Value = T;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("one value in quotes")
-    }
-
-    fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
-        text.trim().parse().map_err(E::custom)
-    }
-
-    fn visit_i64<E: de::Error>(self, number: i64) -> Result<T, E> {
-        self.visit_str(&number.to_string())
-    }
-
-    fn visit_bool<E: de::Error>(self, switch: bool) -> Result<T, E> {
-        self.visit_str(&switch.to_string())
-    }
-}
 
 macro_rules! serde_as_text {
     ($($name:ty),*) => {$(
@@ -128,7 +89,7 @@ impl<'de, T: Repeated> de::Visitor<'de> for List<T> {
     }
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<Self, E> {
-        Ok(Self(vec![Text(PhantomData).visit_str(text)?]))
+        Ok(Self(vec![as_text::Text(PhantomData).visit_str(text)?]))
     }
 
     fn visit_map<A: de::MapAccess<'de>>(self, table: A) -> Result<Self, A::Error> {

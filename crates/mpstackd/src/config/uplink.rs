@@ -10,7 +10,7 @@ use mpstack::PathSpec;
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
 
-use super::spelling::as_text;
+use super::as_text;
 
 /// Anything less is a size whose unit was forgotten.
 const MIN_CAP: u64 = 1_000_000;

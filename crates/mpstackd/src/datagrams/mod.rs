@@ -20,6 +20,7 @@ mod routes;
 mod socket;
 mod switch;
 mod token_bucket;
+mod way;
 
 use std::time::Duration;
 
@@ -30,7 +31,8 @@ pub use meter::{Meter, Reading};
 pub use nat::{Nat, Subscriber, Terms, can_ping};
 pub use published::PublishedPort;
 pub use socket::{Batch, Ends, bind, for_each};
-pub use switch::{Route, Switch, Way};
+pub use switch::{Route, Switch};
+pub use way::Way;
 
 /// How often flows are checked for their end.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(5);

@@ -13,7 +13,7 @@ use mpstack::IcmpError;
 use tokio::{sync::watch, time::timeout};
 
 use super::{
-    Batch, PublishedPort,
+    Batch, PublishedPort, Way,
     bootstrap::Bootstrap,
     conduit::{Conduit, Opened},
     direct::Direct,
@@ -32,22 +32,6 @@ use crate::{
 
 /// How long a way in waits for the tunnel at its start.
 const FIRST_ROUTE: Duration = Duration::from_secs(3);
-
-/// A way in.
-pub trait Way: Send + Sync {
-    /// Passes on what `from` has sent to the flow of `inner`, at once or with the `batch`.
-    fn answer(&self, inner: SocketAddr, from: SocketAddr, message: &Message<'_>, batch: &mut Batch);
-
-    /// Whether its users take it for the network itself. Only such a way is given errors.
-    fn is_transparent(&self) -> bool {
-        false
-    }
-
-    /// The address from which `target` is to hear a visitor of its published port.
-    fn present(&self, visitor: SocketAddr, _target: SocketAddr) -> SocketAddr {
-        visitor
-    }
-}
 
 pub struct Switch {
     this: Weak<Self>,
