@@ -106,10 +106,11 @@ impl Household {
         let (bed, folder, site) = (testbed(paths)?, TempDir::new()?, server_ip(Family::V4));
         let key = folder.path().join("key").display().to_string();
         bed.server().run(&format!("mpstackd keygen {key}"))?;
-        let server =
-            format!("server --listen {site}:4443 --allow {site} --key-file {key} {server_flags}");
+        let server = format!(
+            "server --listen {site}:4443 --allow {site} --key-file {key} --drain 0 {server_flags}"
+        );
         let client = format!(
-            "client --server {site}:4443 --transparent lan0 --key-file {key} {client_flags}"
+            "client --server {site}:4443 --transparent lan0 --key-file {key} --drain 0 {client_flags}"
         );
         Ok(Self {
             web: web_server(&bed)?,
@@ -199,6 +200,15 @@ impl Household {
         });
         transfers.into_iter().try_for_each(Transfer::stop)?;
         cost
+    }
+}
+
+impl Drop for Household {
+    /// Killed, wireguard-go would leave its socket's file behind.
+    fn drop(&mut self) {
+        for daemon in [&mut self.client, &mut self.server] {
+            daemon.terminate().ok();
+        }
     }
 }
 
