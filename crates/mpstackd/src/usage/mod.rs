@@ -166,10 +166,11 @@ impl Usage {
             state.saved_at = Instant::now();
             state.ledger.clone()
         };
+        let is_counting = ledger.is_some();
         let failure = ledger.and_then(|ledger| ledger.save(&self.folder).err());
         let failure =
             failure.map(|cause| format!("{cause:#}; it is kept in memory until the daemon stops"));
-        let failure = failure.or_else(|| folder::volatility(&self.folder));
+        let failure = failure.or_else(|| folder::volatility(&self.folder).filter(|_| is_counting));
         let before = std::mem::replace(&mut self.state().unsaved, failure.clone());
         match (before, failure) {
             (None, Some(cause)) => warn!("{cause}"),
