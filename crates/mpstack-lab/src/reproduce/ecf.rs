@@ -53,7 +53,7 @@ pub(super) static STUDY: Study = Study {
 const RATES: [f64; 6] = [0.3, 0.7, 1.1, 1.7, 4.2, 8.6];
 const TOP_BIT_RATE: f64 = 8.47;
 const FOUR: [SchedulerKind; 4] = [MinRtt, Daps, Blest, Ecf];
-const VIDEO: &str = "300 s of video in place of 1,200";
+const VIDEO: &str = "150 s of video in place of 1,200";
 
 /// The rate and round trip of each link.
 fn wifi_and_lte(lab: &Lab, wifi_mbit: f64, lte_mbit: f64, run: u32) -> Vec<(f64, f64)> {
@@ -87,7 +87,7 @@ fn shaped(lab: &Lab, links: Vec<(f64, f64)>, workload: Workload, kind: Scheduler
 }
 
 fn video_seconds(lab: &Lab) -> u64 {
-    lab.length(300, 1200)
+    lab.length(150, 1200)
 }
 
 fn video(lab: &Lab, links: Vec<(f64, f64)>, kind: SchedulerKind) -> Setup {
@@ -175,7 +175,7 @@ fn fixed_bandwidth(lab: &mut Lab) -> Result<()> {
         published: "ECF nearest the ideal",
         rule: "ECF's mean share of the ideal is at least one point above each other's, and in no \
             pair over five points below the default's",
-        shortened: "300 s of video in place of 1,200, 9 of the 36 pairs, and 3 runs in place of 5",
+        shortened: "150 s of video in place of 1,200, 9 of the 36 pairs, and 3 runs in place of 5",
         ..Claim::default()
     };
     let rates = lab.length(&[0.3, 1.7, 8.6][..], &RATES);
@@ -289,14 +289,15 @@ fn changing_bandwidth(lab: &mut Lab) -> Result<()> {
         claim: "Video while both bandwidths change every 40 s on average",
         published: "ECF has the highest throughput",
         rule: "over ten scenarios, ECF's gain on the default and on BLEST is above zero",
-        shortened: VIDEO,
+        shortened: "300 s of video in place of 1,200",
         ..Claim::default()
     };
     let grid = lab.grid(&[()], [MinRtt, Blest, Ecf], 10, |(), kind, run| {
-        let (mut setup, mut rng) = (
-            video(lab, wifi_and_lte(lab, 1.7, 1.7, run), kind),
-            draws(0, run),
-        );
+        let mut setup = video(lab, wifi_and_lte(lab, 1.7, 1.7, run), kind);
+        if let Workload::Dash(dash) = &mut setup.workload {
+            dash.duration = Duration::from_secs(lab.length(300, 1200));
+        }
+        let mut rng = draws(0, run);
         for path in 0..2 {
             let mut at = Duration::ZERO;
             while at < Duration::from_secs(2400) {
@@ -360,7 +361,7 @@ fn downloads(lab: &mut Lab) -> Result<()> {
         published: "ECF never slower than the default, and up to 20% faster on unlike links",
         rule: "no case is slower by more than the runs' deviations, and at 1 + 10 Mbit/s the mean \
             saving from 256 kB to 1 MB is at least half the published one",
-        shortened: "16 of the 100 pairs",
+        shortened: "16 of the 100 pairs, and 10 runs in place of 30",
         ..Claim::default()
     };
     let rates = lab.length(vec![1, 2, 5, 10], (1..=10).collect());
@@ -370,7 +371,7 @@ fn downloads(lab: &mut Lab) -> Result<()> {
             cases.extend((0..6).map(|doublings| (wifi, lte, 64 << doublings)));
         }
     }
-    let grid = lab.grid(&cases, [MinRtt, Ecf], 30, |&(wifi, lte, kib), kind, run| {
+    let grid = lab.grid(&cases, [MinRtt, Ecf], lab.length(10, 30), |&(wifi, lte, kib), kind, run| {
         let paths = wifi_and_lte(lab, f64::from(wifi), f64::from(lte), run);
         Setup {
             wait_for_joins: false,
