@@ -48,6 +48,7 @@ pub mod datagram;
 mod endpoint;
 mod error;
 mod event;
+mod guarded;
 mod host;
 mod keys;
 mod memory;

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use mpstack_sched::Instant;
 
 use super::give_up::GiveUp;
-use super::guard::Guarded;
 use super::mpcb::Mpcb;
 use super::stall::StallTimer;
 use super::{Connection, Inbound, Mode, Outbound, Phase, Planner, Role};
+use crate::guarded::Guarded;
 use crate::host::Host;
 use crate::keys::Key;
 use crate::memory::Loan;

@@ -7,7 +7,6 @@ use std::ops::Range;
 
 use mpstack_sched::{Ack, Backlog, Flight, Instant, PathId, Paths, View};
 
-use super::guard::Guarded;
 use super::mode::Mode;
 use super::outbound::Outbound;
 use super::reinjection;
@@ -15,6 +14,7 @@ use super::send_buffer::SendBuffer;
 use super::sounding::{MIN_COPY, Sounding};
 use crate::ConnectionConfig;
 use crate::congestion::Class;
+use crate::guarded::Guarded;
 use crate::host::Host;
 use crate::memory::{Loan, Memory};
 use crate::subflow::{Subflow, SubflowId, Subflows};

@@ -7,10 +7,10 @@ use std::time::Duration;
 use bytes::Bytes;
 use mpstack_sched::{Instant, Scheduler};
 
-use super::guard::Guarded;
 use super::{Connection, Frame, Role};
 use crate::config::{MAX_TUNED_BUFFER, fixed_buffer};
 use crate::congestion::Classifier;
+use crate::guarded::Guarded;
 use crate::host::Host;
 use crate::send_queue::SendQueue;
 use crate::subflow::Subflow;

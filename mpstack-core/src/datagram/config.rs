@@ -4,6 +4,8 @@ use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use mpstack_sched::SchedulerFactory;
+
 use super::Cipher;
 use super::wire::Cost;
 use crate::congestion::PathSettings;
@@ -16,11 +18,12 @@ pub struct SessionConfig {
     pub(super) cipher: Arc<dyn Cipher>,
     pub(super) settings: PathSettings,
     pub(super) group: Option<Group>,
+    pub(super) scheduler: SchedulerFactory,
     pub(super) duplicates: Option<f64>,
 }
 
 impl SessionConfig {
-    /// Takes the group and the congestion control of `connections`.
+    /// Takes the group, the scheduler and the congestion control of `connections`.
     pub fn new(connections: &ConnectionConfig, cipher: Arc<dyn Cipher>) -> Self {
         Self {
             cipher,
@@ -31,6 +34,7 @@ impl SessionConfig {
                 pacing: connections.pacing,
             },
             group: connections.group.clone(),
+            scheduler: connections.scheduler.clone(),
             duplicates: None,
         }
     }

@@ -6,7 +6,7 @@ use std::task::Waker;
 use std::time::Duration;
 
 use bytes::Bytes;
-use mpstack_sched::Instant;
+use mpstack_sched::{Instant, PathId, SchedulerFactory};
 use rand_chacha::ChaCha20Rng;
 use rand_chacha::rand_core::{RngCore, SeedableRng};
 
@@ -117,7 +117,7 @@ impl Session {
             settings: config.settings,
             group: config.group.unwrap_or_default(),
             wakeups: Arc::default(),
-            outbound: Outbound::new(config.duplicates),
+            outbound: Outbound::new(config.duplicates, config.scheduler),
             inbound: Inbound::new(),
             lost: Vec::new(),
             tenants: Vec::new(),
@@ -147,6 +147,7 @@ impl Session {
                 let path =
                     |(uplink, route)| Path::new(now, self.settings.clone(), route, Some(uplink));
                 slot.replace(choice.map(path), &mut self.lost);
+                self.outbound.on_path_removed(index);
             }
         }
     }
@@ -170,6 +171,17 @@ impl Session {
         self.busy_until = now + BUSY_TIME;
         self.outbound.push(now, tenant, flow, datagram);
         Ok(())
+    }
+
+    /// Says that the next datagrams of `flow`, of so many bytes in all, are useful only together.
+    /// The scheduler places them as one object. A wrong size costs only time.
+    pub fn declare_object(&mut self, now: Instant, flow: u32, bytes: u64) {
+        self.outbound.declare(now, flow, bytes);
+    }
+
+    /// Replaces the scheduler that places bursts.
+    pub fn set_scheduler(&mut self, scheduler: SchedulerFactory) {
+        self.outbound.set_scheduler(scheduler);
     }
 
     /// Whether `flow` has so little queued that another datagram will not be dropped for it.
@@ -226,7 +238,10 @@ impl Session {
                 }
                 (Frame::Ack(ack), Some(path)) => {
                     let ack = (&ack, opened.timestamp);
-                    path.on_ack(now, &mut slot.space, ack, &mut self.lost);
+                    if let Some(mut ack) = path.on_ack(now, &mut slot.space, ack, &mut self.lost) {
+                        ack.path = PathId::new(index);
+                        self.outbound.on_ack(&ack);
+                    }
                 }
                 (Frame::Challenge(token), Some(path)) => path.on_challenge(token),
                 (Frame::Response { token, address_id }, _) => {
@@ -234,6 +249,7 @@ impl Session {
                         let mut path = Path::new(now, self.settings.clone(), proven.route, None);
                         path.address_id = address_id;
                         slot.replace(Some(path), &mut self.lost);
+                        self.outbound.on_path_removed(index);
                     }
                 }
                 _ => {}
@@ -313,9 +329,14 @@ impl Session {
     }
 
     /// Gives each tenant a go on each path, the best lane first. Returns whether another round may
-    /// send more, because one tenant has passed its turn to another or made copies.
+    /// send more, because one tenant has passed its turn to another or made copies, or a scheduler
+    /// may have more to tag.
     fn send_data(&mut self, now: Instant, out: &mut Output<'_>) -> bool {
         let (outbound, mut goes_on) = (&mut self.outbound, false);
+        outbound.schedule(now, |index| {
+            let Slot { space, path, .. } = &self.slots[index];
+            Some(path.as_ref()?.describe(index, space.cost))
+        });
         let lanes = outbound.plan.lanes.clone();
         let others = (0..SLOTS).filter(|&slot| lanes.iter().all(|lane| lane.slot != slot));
         for index in lanes.iter().map(|lane| lane.slot).chain(others) {
@@ -350,7 +371,7 @@ impl Session {
                 goes_on = true;
             }
         }
-        goes_on
+        goes_on | std::mem::take(&mut outbound.has_placed)
     }
 
     /// When [`poll`](Self::poll) is due, unless something happens before.

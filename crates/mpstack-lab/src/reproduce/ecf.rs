@@ -371,13 +371,18 @@ fn downloads(lab: &mut Lab) -> Result<()> {
             cases.extend((0..6).map(|doublings| (wifi, lte, 64 << doublings)));
         }
     }
-    let grid = lab.grid(&cases, [MinRtt, Ecf], lab.length(10, 30), |&(wifi, lte, kib), kind, run| {
-        let paths = wifi_and_lte(lab, f64::from(wifi), f64::from(lte), run);
-        Setup {
-            wait_for_joins: false,
-            ..shaped(lab, paths, Workload::Objects(once(kib << 10)), kind)
-        }
-    })?;
+    let grid = lab.grid(
+        &cases,
+        [MinRtt, Ecf],
+        lab.length(10, 30),
+        |&(wifi, lte, kib), kind, run| {
+            let paths = wifi_and_lte(lab, f64::from(wifi), f64::from(lte), run);
+            Setup {
+                wait_for_joins: false,
+                ..shaped(lab, paths, Workload::Objects(once(kib << 10)), kind)
+            }
+        },
+    )?;
     let savings: Vec<_> = grid.iter().map(saving_or_tie).collect();
     let unlike =
         (cases.iter().zip(&savings)).filter(|(case, _)| matches!(case, (1, 10, 256..=1024)));

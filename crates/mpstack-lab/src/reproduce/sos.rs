@@ -8,8 +8,9 @@ use mpstack_sched::SchedulerKind::{Auto, MinRtt, Sos};
 
 use super::{
     Study,
+    assumptions::Assumptions,
     claim::{Cause, Claim, extremes, intervals, list},
-    lab::{Lab, SEGMENT, path},
+    lab::{Algorithm, Lab, SEGMENT, path},
     runs::{Metric, Runs, at_least, first_share, mean_ms, p95_ms},
 };
 use crate::{
@@ -64,6 +65,22 @@ fn moves(gains: &[Estimate], sign: f64) -> bool {
     };
     beyond(&gains[0], &gains[gains.len() - 1], sign)
         && gains.is_sorted_by(|from, to| !beyond(from, to, -sign))
+}
+
+fn consistency(grid: &[[Runs; 2]]) -> (String, bool) {
+    let both = [improvements(grid, mean_ms), improvements(grid, p95_ms)];
+    let ahead =
+        (both.each_ref()).map(|all| all.iter().filter(|&&gain| at_least(gain) > 0.0).count());
+    let least = both.map(|all| extremes(all.iter().map(|gain| gain.value)).1);
+    let slower = least.map(|least| 100.0 * (1.0 / (1.0 + least / 100.0) - 1.0));
+    let measured = format!(
+        "mean / 95th percentile: ahead in {} / {} cells, and at worst {}% slower",
+        ahead[0],
+        ahead[1],
+        list(slower, 1)
+    );
+    let is_ahead = ahead.iter().all(|&cells| 2 * cells > grid.len());
+    (measured, is_ahead && extremes(slower).0 <= 5.0)
 }
 
 /// Figure 6.
@@ -131,16 +148,20 @@ fn objects(lab: &mut Lab) -> Result<()> {
         |test: fn(Estimate) -> bool| both.map(|all| all.iter().filter(|&&gain| test(gain)).count());
     let ranges = both.map(|all| extremes(all.iter().map(|gain| gain.value)));
 
-    let ahead = count(|gain| at_least(gain) > 0.0);
-    let slower = ranges.map(|(_, least)| 100.0 * (1.0 / (1.0 + least / 100.0) - 1.0));
-    let measured = format!(
-        "mean / 95th percentile: ahead in {} / {} cells, and at worst {}% slower",
-        ahead[0],
-        ahead[1],
-        list(slower, 1)
-    );
-    let holds = ahead.iter().all(|&cells| 2 * cells > cases.len());
-    lab.judge(consistent, measured, holds && extremes(slower).0 <= 5.0);
+    let (measured, holds) = consistency(&grid);
+    lab.judge(consistent, measured, holds);
+    lab.explain(|lab| {
+        let lab = lab.rerun(Algorithm::Refined, Assumptions::default());
+        let grid = lab.grid(&cases, [MinRtt, Sos], RUNS, |case, kind, _| {
+            setup(&lab, case, kind)
+        })?;
+        let suspected = "SOS loses by measuring WiFi with an object's only copy, or by shunning it";
+        Ok(Cause::rerun(
+            suspected,
+            "measuring with copies,",
+            consistency(&grid),
+        ))
+    })?;
 
     let large = count(|gain| gain.value >= 75.0);
     let measured = format!(

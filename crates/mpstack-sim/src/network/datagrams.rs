@@ -150,6 +150,14 @@ impl Network {
         }
     }
 
+    /// Says that a flow's next datagrams, of so many bytes in all, are one object.
+    pub fn declare_datagrams(&mut self, from: Side, flow: u32, bytes: u64) {
+        let now = self.instant();
+        if let Some(end) = self.touch(from) {
+            end.session.declare_object(now, flow, bytes);
+        }
+    }
+
     /// The next datagram that has reached one side, and its flow.
     pub fn recv_datagram(&mut self, at: Side) -> Option<(u32, Bytes)> {
         match &mut self.plain_udp {

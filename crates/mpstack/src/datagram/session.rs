@@ -20,7 +20,7 @@ use crate::{Stack, Tenant, shut_down};
 pub struct SessionOptions(SessionConfig);
 
 impl SessionOptions {
-    /// Takes the group and the congestion control of `options`.
+    /// Takes the group, the scheduler and the congestion control of `options`.
     #[cfg(feature = "datagram")]
     pub fn new(options: &crate::Options) -> Self {
         Self(SessionConfig::new(
@@ -176,6 +176,13 @@ impl Session {
     pub fn send_as(&self, tenant: Tenant, flow: u32, datagram: Bytes) -> io::Result<()> {
         worker(&self.stack)
             .update(|state, now| state.datagrams.send(now, self.key, tenant, flow, datagram))
+    }
+
+    /// Says that the next datagrams of `flow`, of `size` bytes in all, are useful only together, as
+    /// a video frame is. The scheduler places them as one object. A wrong size costs only time.
+    pub fn declare_object(&self, flow: u32, size: u64) -> io::Result<()> {
+        worker(&self.stack)
+            .update(|state, now| state.datagrams.declare_object(now, self.key, flow, size))
     }
 
     /// Tells a client whether the server may send unasked, as for an incoming call. Backup and metered

@@ -139,6 +139,12 @@ impl Socket {
         Ok(datagram.len())
     }
 
+    /// Says that the next datagrams to `peer`, of `size` bytes in all, are useful only together, as
+    /// a video frame is. The scheduler places them as one object. A wrong size costs only time.
+    pub fn declare_object(&self, size: u64, peer: SocketAddr) -> io::Result<()> {
+        self.session(peer)?.declare_object(0, size)
+    }
+
     /// Waits until the links to `peer` have room. A sender that calls it before each
     /// [`send_to`](Self::send_to) goes at their rate, and loses nothing to its own queue.
     pub async fn writable(&self, peer: SocketAddr) -> io::Result<()> {

@@ -12,6 +12,7 @@ use mpstack_core::Instant;
 use mpstack_core::datagram::{
     self, Rejection, Rejections, Route, Session, SessionStats, Ticket, Uplink,
 };
+use mpstack_sched::SchedulerFactory;
 use mpstack_tun::udp::{Foreign, Port, Report};
 use tokio::sync::watch;
 
@@ -231,6 +232,25 @@ impl Datagrams {
         entry.has_work = true;
         let queued = entry.session.send_as(now, tenant, flow, datagram);
         queued.map_err(|error| io::Error::new(io::ErrorKind::InvalidInput, error))
+    }
+
+    pub(crate) fn declare_object(
+        &mut self,
+        now: Instant,
+        key: SessionKey,
+        flow: u32,
+        size: u64,
+    ) -> io::Result<()> {
+        let entry = self.sessions.get_mut(&key).ok_or_else(shut_down)?;
+        entry.session.declare_object(now, flow, size);
+        Ok(())
+    }
+
+    pub(crate) fn set_scheduler(&mut self, scheduler: &SchedulerFactory) {
+        for entry in self.sessions.values_mut() {
+            entry.has_work = true;
+            entry.session.set_scheduler(scheduler.clone());
+        }
     }
 
     pub(crate) fn expect_datagrams(&mut self, key: SessionKey, expects: bool) {

@@ -149,3 +149,47 @@ async fn a_sender_that_waits_for_room_fills_the_links_and_drops_next_to_nothing(
     );
     Ok(())
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_declared_burst_is_one_object_to_the_stacks_scheduler() -> Result<()> {
+    use std::sync::{Arc, Mutex};
+
+    use mpstack::sched::{Backlog, MinRtt, Scheduler, SchedulerFactory, View};
+
+    struct Watcher(Arc<Mutex<Vec<(u64, bool)>>>);
+    impl Scheduler for Watcher {
+        fn name(&self) -> &str {
+            "watcher"
+        }
+
+        fn schedule(&mut self, view: &View<'_>, backlog: &mut Backlog) {
+            let sizes =
+                (view.objects.iter()).map(|object| (object.end - object.start, object.declared));
+            self.0.lock().unwrap().extend(sizes);
+            MinRtt::default().schedule(view, backlog);
+        }
+    }
+    let pair = Pair::new().await?;
+    let server = Socket::bind(&pair.server, ADDRESS, &KEY).await?;
+    let client = Socket::connect(&pair.client, ADDRESS, &KEY).await?;
+    let seen = Arc::new(Mutex::new(Vec::new()));
+    let shared = seen.clone();
+    (pair.client).set_scheduler(SchedulerFactory::new(move || {
+        Box::new(Watcher(shared.clone()))
+    }));
+
+    client.declare_object(30_000, client.peer_addr()?)?;
+    for number in 0..30 {
+        client.send(&[number; 1000]).await?;
+        sleep(Duration::from_millis(1)).await;
+    }
+    for number in 0..30 {
+        let mut datagram = [0; 1000];
+        timeout(Duration::from_secs(1), server.recv(&mut datagram)).await??;
+        assert_eq!(datagram, [number; 1000]);
+    }
+    let mut seen = seen.lock().unwrap();
+    seen.dedup();
+    assert_eq!(*seen, [(30_000, true)]);
+    Ok(())
+}

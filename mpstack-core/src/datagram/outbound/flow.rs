@@ -1,11 +1,14 @@
 //! One flow's queue at the sender, and which of its datagrams a lane should take.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::time::Duration;
 
 use bytes::Bytes;
 use mpstack_sched::Instant;
 
+use super::cadence::{Cadence, Position};
+use super::placer::{Placer, extent};
 use super::plan::{Lane, Main, Plan, Standing};
 use super::playout::Playout;
 use super::profile::{Profile, Rank};
@@ -26,6 +29,8 @@ const OVERDUE: Duration = Duration::from_millis(5);
 /// A new flow's datagram, such as a DNS query, stays fresh this long: time for a backup to take over,
 /// and no longer than its sender would wait to ask again (RFC 6298 2.1).
 const QUERY_TIME: Duration = Duration::from_secs(1);
+/// A lane that lags by this much is far.
+const FAR_LAG: Duration = Duration::from_millis(100);
 /// A queue that has not emptied for this long is no key frame.
 const STANDING_TIME: Duration = Duration::from_millis(700);
 /// Such a flow needs more than the first lane, as does one that offers this many times its rate. That
@@ -48,6 +53,8 @@ pub(super) struct Numbers(u64);
 struct Entry {
     bytes: Bytes,
     queued_at: Instant,
+    /// Where it begins in the stream of the flow's [`Placer`], if it has one.
+    offset: u64,
     is_ordered: bool,
     /// Its rank, if it is worth a copy.
     copy: Option<Rank>,
@@ -60,6 +67,9 @@ struct Entry {
 pub(super) struct Flow {
     pub tenant: Tenant,
     pub profile: Profile,
+    pub cadence: Cadence,
+    /// While it sends in bursts, this chooses its paths in place of the plan.
+    pub placer: Option<Box<Placer>>,
     entitlement: Entitlement,
     playout: Option<Playout>,
     /// Its lane while it is a transfer that starts, and when that ends. HyStart (RFC 9406) leaves slow
@@ -104,7 +114,16 @@ impl Flow {
     }
 
     /// Queues the datagram that the profile saw last.
-    pub fn push(&mut self, now: Instant, bytes: Bytes, is_favoured: bool, plan: &Plan) {
+    pub fn push(
+        &mut self,
+        now: Instant,
+        bytes: Bytes,
+        (is_favoured, position): (bool, Option<Position>),
+        plan: &Plan,
+    ) {
+        self.placer.take_if(|_| position.is_none());
+        let placed = self.placer.as_mut().zip(position);
+        let offset = placed.map_or(0, |(placer, position)| placer.push(bytes.len(), position));
         let is_waiting = self.waited(now) > OVERDUE;
         (self.entitlement).review(
             now,
@@ -128,7 +147,8 @@ impl Flow {
             self.opening = plan.main.map(|main| (main, now + OPENING_TIME));
         }
         // A flow that is not clocked by its ACKs has no slow start to lose.
-        (self.opening).take_if(|(_, ends_at)| *ends_at <= now || profile.is_media());
+        (self.opening)
+            .take_if(|(_, ends_at)| *ends_at <= now || profile.is_media() || position.is_some());
         if self.backlog == 0 {
             self.busy_since = now;
         }
@@ -138,6 +158,7 @@ impl Flow {
         self.entries.push_back(Entry {
             bytes,
             queued_at: now,
+            offset,
             is_ordered: profile.needs_order(),
             copy: is_copied.then(|| profile.rank()),
             place: None,
@@ -216,13 +237,65 @@ impl Flow {
         }
     }
 
-    /// The datagram that `lane` should carry, so that it arrives just after those before it, which
-    /// faster lanes will take. `flows` share those lanes.
-    pub fn index_for(&self, now: Instant, lane: &Lane, flows: usize) -> Option<usize> {
+    /// Whether the lane's cost allows the flow on it.
+    fn may_use(&self, lane: &Lane) -> bool {
         let is_call = self.profile.is_media() || !self.profile.is_fat();
-        if !(self.entitlement.covers(lane.reserve) || (lane.reserve.interactive && is_call)) {
+        self.entitlement.covers(lane.reserve) || (lane.reserve.interactive && is_call)
+    }
+
+    /// Whether its scheduler may choose `lane`. On a far one, a small error in the scheduler's
+    /// forecast would make a frame late, so the plan must agree that the queue needs it.
+    pub fn offers(&self, now: Instant, lane: &Lane) -> bool {
+        self.may_use(lane)
+            && (lane.worst.lag.min(lane.usual.lag) < FAR_LAG
+                || self.index_for(now, lane, 1).is_some())
+    }
+
+    /// Where its queue begins in the stream of its [`Placer`].
+    pub fn first_offset(&self) -> Option<u64> {
+        Some(self.entries.front()?.offset)
+    }
+
+    /// Whether it may have a datagram for `lane`. `flows` share the lanes.
+    pub fn has_for(&self, now: Instant, lane: &Lane, flows: usize) -> bool {
+        match &self.placer {
+            _ if !self.may_use(lane) => false,
+            Some(placer) => placer.has_tags(lane.slot) || self.pulled_by(lane.slot).is_some(),
+            None => self.index_for(now, lane, flows).is_some(),
+        }
+    }
+
+    /// The place in the queue of the datagram that `lane` should take now.
+    pub fn next_for(&mut self, now: Instant, lane: &Lane, flows: usize) -> Option<usize> {
+        if !self.may_use(lane) {
             return None;
         }
+        if self.placer.is_none() {
+            return self.index_for(now, lane, flows);
+        }
+        let step = extent(self.entries.front()?.bytes.len());
+        loop {
+            if let Some(index) = self.pulled_by(lane.slot) {
+                return Some(index);
+            }
+            self.placer.as_mut()?.pull_next(now, lane.slot, step)?;
+        }
+    }
+
+    /// The first datagram that begins in what the path in `slot` has pulled, or that another has left.
+    fn pulled_by(&self, slot: usize) -> Option<usize> {
+        let placer = self.placer.as_ref()?;
+        if placer.is_orphan(self.first_offset()?) {
+            return Some(0);
+        }
+        let Range { start, end } = placer.pulled(slot);
+        let index = self.entries.partition_point(|entry| entry.offset < start);
+        (self.entries.get(index)?.offset < end).then_some(index)
+    }
+
+    /// The datagram that `lane` should carry, so that it arrives just after those before it, which
+    /// faster lanes will take. `flows` share those lanes.
+    fn index_for(&self, now: Instant, lane: &Lane, flows: usize) -> Option<usize> {
         let (count, standing) = (self.entries.len(), self.standing(now, lane));
         let ahead = standing.overtaken_by as usize / flows;
         let index = ahead.saturating_mul(count).checked_div(self.backlog)?;
@@ -275,6 +348,9 @@ impl Flow {
             treatment,
             expires_at: now + self.lifetime().max(plan.patience + lane.usual.lag),
         };
+        if let Some(placer) = &mut self.placer {
+            placer.on_sent(now, lane.slot, entry.offset, &piece);
+        }
         Some((piece, entry.copy))
     }
 

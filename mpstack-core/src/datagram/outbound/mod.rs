@@ -2,7 +2,9 @@
 //! the others in turn (RFC 8290).
 
 mod budget;
+mod cadence;
 mod flow;
+mod placer;
 mod plan;
 mod playout;
 mod profile;
@@ -11,10 +13,11 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use bytes::Bytes;
-use mpstack_sched::Instant;
+use mpstack_sched::{Ack, Instant, Path, Paths, SchedulerFactory};
 
 use self::budget::{Allowance, Budget};
 use self::flow::{Flow, Numbers, cost};
+use self::placer::Placer;
 pub(super) use self::plan::{Lane, Plan};
 use self::profile::Rank;
 use super::SessionStats;
@@ -23,6 +26,8 @@ use crate::Tenant;
 
 /// Bounds the memory that a peer's applications can take.
 const MAX_FLOWS: usize = 8192;
+/// So many flows at a time have a scheduler. Each runs at every acknowledgement.
+const MAX_PLACED: usize = 16;
 /// What all flows may queue: 100 ms of 330 Mbit/s.
 const MAX_BACKLOG: usize = 4 << 20;
 /// The share of all lanes that may go ahead of bulk traffic, and the share that new flows may.
@@ -82,6 +87,11 @@ pub(super) struct Outbound {
     pub has_call: bool,
     /// Copies, each with the slot that is to carry it and whether it is a call's.
     pub copies: Vec<(usize, Piece, bool)>,
+    /// Set when a datagram is taken from a flow with a scheduler, which may then have more to tag.
+    pub has_placed: bool,
+    scheduler: SchedulerFactory,
+    /// The flows that have one.
+    placed: Vec<u32>,
     flows: BTreeMap<u32, Flow>,
     lines: BTreeMap<u32, Line>,
     backlog: usize,
@@ -95,11 +105,14 @@ pub(super) struct Outbound {
 }
 
 impl Outbound {
-    pub fn new(duplicates: Option<f64>) -> Self {
+    pub fn new(duplicates: Option<f64>, scheduler: SchedulerFactory) -> Self {
         Self {
             plan: Plan::default(),
             has_call: false,
             copies: Vec::new(),
+            has_placed: false,
+            scheduler,
+            placed: Vec::new(),
             flows: BTreeMap::new(),
             lines: BTreeMap::new(),
             backlog: 0,
@@ -113,11 +126,20 @@ impl Outbound {
         }
     }
 
-    pub fn push(&mut self, now: Instant, tenant: Tenant, id: u32, bytes: Bytes) {
-        self.stats.sent += 1;
+    fn admit(&mut self, now: Instant, id: u32) {
         if self.flows.len() >= MAX_FLOWS && !self.flows.contains_key(&id) {
             self.forget_flows(now);
         }
+    }
+
+    pub fn declare(&mut self, now: Instant, id: u32, bytes: u64) {
+        self.admit(now, id);
+        (self.flows.entry(id).or_default().cadence).declare(now, bytes);
+    }
+
+    pub fn push(&mut self, now: Instant, tenant: Tenant, id: u32, bytes: Bytes) {
+        self.stats.sent += 1;
+        self.admit(now, id);
         let (flow, cost) = (self.flows.entry(id).or_default(), cost(&bytes));
         self.allowance.iter_mut().for_each(|limit| limit.earn(cost));
         let (budget, capacity) = (&mut self.favoured_budget, self.plan.capacity);
@@ -138,7 +160,21 @@ impl Outbound {
                 profile.demote(now);
             }
         }
-        flow.push(now, bytes, is_favoured, &self.plan);
+        // A video call needs a steady delay more than a short one, and keeps to the plan.
+        let position = flow
+            .cadence
+            .on_datagram(now, bytes.len() as u64)
+            .filter(|position| {
+                position.remaining.is_some() || (flow.profile.is_fat() && !flow.profile.is_media())
+            });
+        if position.is_some() && flow.placer.is_none() && flow.backlog() == 0 {
+            self.placed.retain(|&other| other != id);
+            if self.placed.len() < MAX_PLACED {
+                flow.placer = Some(Placer::new(&self.scheduler).into());
+                self.placed.push(id);
+            }
+        }
+        flow.push(now, bytes, (is_favoured, position), &self.plan);
         self.backlog += cost;
 
         if flow.tenant.id() == tenant.id() || flow.is_listed == [false; 2] {
@@ -153,6 +189,59 @@ impl Outbound {
             (false, _) => line.turns[kind].push_back(id),
         }
         self.make_room(id);
+    }
+
+    /// Each flow gets the new scheduler once its queue is empty.
+    pub fn set_scheduler(&mut self, scheduler: SchedulerFactory) {
+        self.flows.values_mut().for_each(|flow| flow.placer = None);
+        self.scheduler = scheduler;
+    }
+
+    fn each_placer(&mut self, mut call: impl FnMut(&mut Placer)) {
+        for id in &self.placed {
+            let placer = self
+                .flows
+                .get_mut(id)
+                .and_then(|flow| flow.placer.as_deref_mut());
+            placer.into_iter().for_each(&mut call);
+        }
+    }
+
+    pub fn on_ack(&mut self, ack: &Ack) {
+        self.each_placer(|placer| placer.on_ack(ack));
+    }
+
+    /// Another route has taken the slot.
+    pub fn on_path_removed(&mut self, slot: usize) {
+        self.each_placer(|placer| placer.on_path_removed(slot));
+    }
+
+    /// Runs the flows' schedulers. `describe` gives the path in a slot.
+    pub fn schedule(&mut self, now: Instant, describe: impl Fn(usize) -> Option<Path>) {
+        self.placed.retain(|id| {
+            let Some(flow) = self.flows.get_mut(id) else {
+                return false;
+            };
+            let mut paths = Paths::new();
+            let lanes = self.plan.lanes.iter().filter(|lane| flow.offers(now, lane));
+            lanes
+                .filter_map(|lane| describe(lane.slot))
+                .for_each(|path| paths.push(path));
+            let (queued, rank) = (flow.first_offset(), flow.profile.rank());
+            let Some(placer) = &mut flow.placer else {
+                return false;
+            };
+            placer.schedule(now, &paths, queued, |slot, piece| {
+                let cost = cost(&piece.bytes);
+                if self.copy_budget.take(now, self.plan.capacity, cost, rank)
+                    && self.allowance.as_mut().is_none_or(|limit| limit.take(cost))
+                {
+                    self.copies.push((slot, piece, false));
+                    self.stats.copies += 1;
+                }
+            });
+            true
+        });
     }
 
     /// Whether the flow's queue is shorter than the farthest lane needs, plus [`WRITER_QUEUE`].
@@ -233,7 +322,7 @@ impl Outbound {
             let kind = usize::from(is_favoured);
             let turns = &line.turns[kind];
             let waiting = || turns.iter().take(SAMPLE).map(|id| &self.flows[id]);
-            let fits = |flow: &Flow| flow.index_for(now, lane, turns.len()).is_some();
+            let fits = |flow: &Flow| flow.has_for(now, lane, turns.len());
             let has_repair = lane.takes_repairs() && !line.repairs[kind].is_empty();
             (has_repair || waiting().any(fits)).then(|| Demand {
                 is_favoured,
@@ -273,7 +362,9 @@ impl Outbound {
             }
             self.backlog -= flow.backlog();
             self.stats.dropped += flow.shed(now, &self.plan);
-            let index = (flow.index_for(now, lane, flows)).filter(|_| flow.has(demand.is_favoured));
+            let is_due = flow.has(demand.is_favoured);
+            let index = is_due.then(|| flow.next_for(now, lane, flows)).flatten();
+            self.has_placed |= index.is_some() && flow.placer.is_some();
             let (numbers, place) = (&mut self.numbers, (&self.plan, lane));
             let taken =
                 index.and_then(|index| flow.take(now, (id, index), treatment, numbers, place));
@@ -322,7 +413,9 @@ impl Outbound {
             Some(_) => SWEEP_INTERVAL,
         };
         let sweep = (!self.flows.is_empty()).then(|| self.swept_at + pause);
-        overdue.filter(|&at| at > polled_at).chain(sweep).min()
+        let placers = (self.placed.iter()).filter_map(|id| self.flows.get(id)?.placer.as_ref());
+        let due = overdue.chain(placers.filter_map(|placer| placer.deadline()));
+        due.filter(|&at| at > polled_at).chain(sweep).min()
     }
 
     /// Drops what has gone stale without any path asking for it, and forgets idle flows.
@@ -373,7 +466,7 @@ mod tests {
     #[test]
     fn floods_of_flows_and_of_bytes_stay_within_the_limits() {
         for (flows, size) in [(u32::MAX, 0), (u32::MAX, 60_000), (3, 1200), (20_000, 1200)] {
-            let mut outbound = Outbound::new(None);
+            let mut outbound = Outbound::new(None, SchedulerFactory::default());
             let bytes = Bytes::from(vec![0; size]);
             for index in 0..100_000 {
                 let tenant = Tenant::new(index % 7, 1);

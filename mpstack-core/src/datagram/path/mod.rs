@@ -11,7 +11,7 @@ mod space;
 use std::sync::Arc;
 use std::time::Duration;
 
-use mpstack_sched::Instant;
+use mpstack_sched::{Instant, PathId};
 
 use self::liveness::Liveness;
 use self::mtu::Mtu;
@@ -156,6 +156,15 @@ impl Path {
         })
     }
 
+    /// The path as a scheduler sees it.
+    pub fn describe(&self, slot: usize, cost: Cost) -> mpstack_sched::Path {
+        let mut view = mpstack_sched::Path::new(PathId::new(slot));
+        self.sender.describe(&mut view);
+        view.metered |= cost.metered;
+        view.last_sent_at = self.last_asked_at;
+        view
+    }
+
     pub fn on_packet(&mut self, now: Instant, timestamp: u32) {
         self.sender.reverse_queue.on_micros(now, timestamp);
         self.last_heard_at = now;
@@ -172,11 +181,11 @@ impl Path {
         space: &mut NumberSpace,
         (ack, peer_time): (&Ack, u32),
         lost: &mut Vec<Piece>,
-    ) {
-        if let Some(number) = self.sender.on_ack(now, ack, peer_time, lost) {
-            space.sealer.on_acknowledged(now, number);
-            self.liveness.on_answer();
-        }
+    ) -> Option<mpstack_sched::Ack> {
+        let (number, report) = self.sender.on_ack(now, ack, peer_time, lost)?;
+        space.sealer.on_acknowledged(now, number);
+        self.liveness.on_answer();
+        Some(report)
     }
 
     fn timeout_at(&self) -> Option<Instant> {

@@ -4,12 +4,12 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use mpstack_sched::Instant;
+use mpstack_sched::{Instant, PathId};
 
 use super::mtu::Mtu;
 use super::quality::Quality;
 use super::receipts::MAX_ACK_DELAY;
-use crate::congestion::{Delivered, Load, PathSettings, Rtt, RttSample, Share, Stamp};
+use crate::congestion::{Class, Delivered, Load, PathSettings, Rtt, RttSample, Share, Stamp};
 use crate::datagram::piece::Piece;
 use crate::datagram::transit::Transit;
 use crate::datagram::wire::{Ack, timestamp};
@@ -55,6 +55,8 @@ struct Sent {
     content: Content,
     /// Only data and padding count as in flight.
     stamp: Option<Stamp>,
+    /// What was in flight before it.
+    ahead: u64,
 }
 
 impl Sent {
@@ -127,6 +129,13 @@ impl PathSender {
         }
     }
 
+    /// Shows a scheduler the whole path. The tenants' turns decide how much of it a flow gets.
+    pub fn describe(&self, view: &mut mpstack_sched::Path) {
+        self.share.describe(Class::Sparse, view);
+        view.last_acked_at = self.last_acked_at;
+        view.in_recovery = self.recovering_since.is_some();
+    }
+
     /// Returns what the packet counts as.
     pub fn on_sent(&mut self, now: Instant, number: u64, size: u16, content: Content) -> u64 {
         let counts = matches!(content, Content::Data(_) | Content::Padding);
@@ -136,6 +145,7 @@ impl PathSender {
             size,
             content,
             stamp: counts.then(|| self.share.on_sent(now, charge(size), true)),
+            ahead: self.in_flight,
         };
         let bytes = sent.charge();
         self.in_flight += bytes;
@@ -144,14 +154,14 @@ impl PathSender {
     }
 
     /// Takes an acknowledgement that left at `peer_time`. Returns the highest packet that it is the
-    /// first to report.
+    /// first to report, and the same for a scheduler, with the path left to fill in.
     pub fn on_ack(
         &mut self,
         now: Instant,
         ack: &Ack,
         peer_time: u32,
         lost: &mut Vec<Piece>,
-    ) -> Option<u64> {
+    ) -> Option<(u64, mpstack_sched::Ack)> {
         let (mut bytes, mut newest_stamp, mut newest) = (0, None, None);
         let mut oldest_at = now;
         for range in ack.ranges.iter().rev() {
@@ -206,7 +216,10 @@ impl PathSender {
         if matches!(newest.content, Content::Padding) && self.in_flight == 0 {
             self.open_window();
         }
-        Some(newest.number)
+        let arrived_at = now.saturating_sub(ack.delay).max(newest.at);
+        let mut report = mpstack_sched::Ack::new(PathId::new(0), arrived_at, newest.at);
+        (report.bytes, report.in_flight_at_send) = (bytes, newest.ahead + newest.charge());
+        Some((newest.number, report))
     }
 
     /// After a train, the window gets a head start on the slow start of a transfer inside, which

@@ -45,7 +45,7 @@ pub struct CompareArgs {
     pub(crate) contenders: Vec<Kind>,
     /// What to run in place of the scenario's workload: object sizes (22000, 150k, 1M), objects
     /// (the three standard sizes), piecemeal, bulk, upload, failover, load, fairness, aggregation,
-    /// call, video, quic, quic-upload
+    /// call, video, frames, quic, quic-upload
     #[arg(long, value_name = "WHAT", value_delimiter = ',')]
     pub(crate) workload: Vec<Choice>,
     /// Run households in place of the scenario's workload: `8` is eight downloads, and `8+4` adds
@@ -94,6 +94,7 @@ pub enum Choice {
     Aggregation,
     Call,
     Video,
+    Frames,
     Quic { upload: bool },
 }
 
@@ -112,6 +113,7 @@ impl FromStr for Choice {
             "aggregation" => Self::Aggregation,
             "call" => Self::Call,
             "video" => Self::Video,
+            "frames" => Self::Frames,
             "quic" => Self::Quic { upload: false },
             "quic-upload" => Self::Quic { upload: true },
             "fairness" => Self::Fairness,
@@ -123,7 +125,7 @@ impl FromStr for Choice {
                 });
                 let size = sizes.find(|size| (1.0..=1e10).contains(size));
                 Self::Size(size.ok_or(
-                    "expected a size from 1 to 10G, objects, piecemeal, bulk, upload, failover, load, fairness, aggregation, call, video, quic or quic-upload",
+                    "expected a size from 1 to 10G, objects, piecemeal, bulk, upload, failover, load, fairness, aggregation, call, video, frames, quic or quic-upload",
                 )? as u64)
             }
         })

@@ -107,6 +107,7 @@ impl CompareArgs {
                 (Trial::Bulk(bulk) | Trial::Quic { bulk, .. }, _, Some(seconds)) => {
                     bulk.duration = Duration::from_secs(seconds)
                 }
+                (Trial::Frames(length), _, Some(seconds)) => *length = Duration::from_secs(seconds),
                 (Trial::Burst(burst), Some(count), _) => burst.count = count,
                 (Trial::Household(household), _, Some(seconds)) => {
                     household.duration = Duration::from_secs(seconds)
@@ -156,6 +157,7 @@ impl CompareArgs {
                     videos: (choice == Choice::Video).into(),
                     ..Household::new(0, 0)
                 })),
+                Choice::Frames => others.push(Trial::Frames(Duration::from_secs(20))),
                 Choice::Quic { upload } => others.push(Trial::Quic {
                     bulk: Bulk {
                         upload,
@@ -282,6 +284,7 @@ fn is_standard(trial: &Trial, scenario: &str) -> bool {
         | Trial::Burst(_)
         | Trial::StoppedReaders
         | Trial::Uploader
+        | Trial::Frames(_)
         | Trial::Quic { .. } => scenario == "home",
     }
 }

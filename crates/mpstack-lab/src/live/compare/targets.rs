@@ -138,6 +138,7 @@ impl Judge<'_> {
             | Trial::Burst(_)
             | Trial::StoppedReaders
             | Trial::Uploader
+            | Trial::Frames(_)
             | Trial::Quic { .. } => {}
         }
     }

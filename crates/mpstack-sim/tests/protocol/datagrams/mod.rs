@@ -2,11 +2,12 @@
 
 mod calls;
 mod fat_flows;
+mod frames;
 mod paths;
 mod security;
 mod sharing;
 
-use mpstack_core::Group;
+use mpstack_core::{ConnectionConfig, Group};
 use mpstack_sim::{LinkConfig, Network, Path, Side, SimError, Socket};
 
 use crate::support::*;
@@ -27,8 +28,12 @@ fn lossy(path: Path, share: f64) -> Path {
 }
 
 /// A session that is up, in one group at each end with the connections to come.
-fn tunnel_with(paths: Vec<Path>, duplicates: Option<f64>) -> Result<Network, SimError> {
-    let [client, server] = Side::BOTH.map(|_| config().group(Group::new()));
+fn tunnel_of(
+    paths: Vec<Path>,
+    config: ConnectionConfig,
+    duplicates: Option<f64>,
+) -> Result<Network, SimError> {
+    let [client, server] = Side::BOTH.map(|_| config.clone().group(Group::new()));
     let mut net = (Network::builder().paths(paths))
         .config_at(Side::Client, client.clone())
         .config_at(Side::Server, server.clone())
@@ -36,6 +41,10 @@ fn tunnel_with(paths: Vec<Path>, duplicates: Option<f64>) -> Result<Network, Sim
     net.open_datagrams(&client, &server, duplicates);
     net.run_for(secs(3))?;
     Ok(net)
+}
+
+fn tunnel_with(paths: Vec<Path>, duplicates: Option<f64>) -> Result<Network, SimError> {
+    tunnel_of(paths, config(), duplicates)
 }
 
 fn tunnel(paths: Vec<Path>) -> Result<Network, SimError> {

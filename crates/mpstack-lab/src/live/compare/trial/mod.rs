@@ -4,10 +4,13 @@ mod buffers;
 mod bulk;
 mod exchanges;
 mod failover;
+mod frames;
 mod household;
 mod objects;
 mod piecemeal;
 mod quic;
+
+use std::time::Duration;
 
 use anyhow::Result;
 use serde::Serialize;
@@ -49,6 +52,8 @@ pub enum Trial {
     StoppedReaders,
     /// How far an uploader gets ahead of the origin.
     Uploader,
+    /// A video of this length, timed by its whole frames.
+    Frames(Duration),
     Quic {
         bulk: Bulk,
         beside_tcp: bool,
@@ -94,6 +99,7 @@ impl Trial {
                 | Self::Burst(_)
                 | Self::StoppedReaders
                 | Self::Uploader
+                | Self::Frames(_)
                 | Self::Quic { .. }
         )
     }
@@ -101,7 +107,7 @@ impl Trial {
     pub fn has_datagrams(&self) -> bool {
         match self {
             Self::Household(household) => household.has_datagrams(),
-            _ => matches!(self, Self::Quic { .. }),
+            _ => matches!(self, Self::Frames(_) | Self::Quic { .. }),
         }
     }
 
@@ -135,6 +141,7 @@ impl Trial {
             Self::Quic { bulk, beside_tcp } => {
                 in_session(&|session| quic::run(session, bulk, *beside_tcp))
             }
+            Self::Frames(length) => in_session(&|session| frames::run(session, *length)),
             Self::Uploader => in_session(&buffers::run_uploader),
             Self::UnderLoad => in_session(&objects::run_under_load),
             Self::Fairness => in_session(&bulk::run_beside_rivals),
@@ -182,6 +189,7 @@ impl Trial {
             Self::Burst(burst) => (peak * 4.0, burst.gap.as_secs_f64() * f64::from(burst.count)),
             Self::StoppedReaders | Self::Uploader => (peak, buffers::TIME.as_secs_f64()),
             Self::Quic { bulk, .. } => (peak * 3.0, bulk.duration.as_secs_f64()),
+            Self::Frames(length) => (peak, length.as_secs_f64()),
             Self::UnderLoad => (peak, 12.0),
             Self::Fairness => (peak, bulk::FAIRNESS_TIME.as_secs_f64()),
         }
@@ -200,6 +208,7 @@ impl Trial {
             Self::Household(household) => Workload::Household(household.clone()).to_string(),
             Self::Burst(burst) => Workload::Burst(burst.clone()).to_string(),
             Self::StoppedReaders => format!("{STOPPED_READERS} stopped readers"),
+            Self::Frames(_) => "video frames".into(),
             Self::Quic { bulk, beside_tcp } => {
                 let noun = if bulk.upload { "upload" } else { "download" };
                 let company = if *beside_tcp { " beside TCP" } else { "" };

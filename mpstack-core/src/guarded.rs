@@ -1,11 +1,11 @@
-//! Keeps a scheduler's panic to its own connection.
+//! Keeps a scheduler's panic to its own connection or flow.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use mpstack_sched::{Scheduler, SchedulerFactory};
 
 /// `None` once it has panicked.
-pub(super) struct Guarded(Option<Box<dyn Scheduler>>);
+pub(crate) struct Guarded(Option<Box<dyn Scheduler>>);
 
 impl Guarded {
     pub fn new(scheduler: Box<dyn Scheduler>) -> Self {

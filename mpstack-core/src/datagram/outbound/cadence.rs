@@ -1,0 +1,109 @@
+//! Whether a flow sends in bursts, as a video sends its frames, and where each begins.
+
+use std::time::Duration;
+
+use mpstack_sched::Instant;
+
+/// A pause this long ends a burst. A radio link's grants bunch a steady flow at shorter intervals.
+const PAUSE: Duration = Duration::from_millis(9);
+/// A frame has at least this many bytes. Less is not worth splitting.
+const MIN_FRAME: u64 = 8000;
+/// A flow that has not paused for this long is a stream, and a declaration lapses after such a pause.
+const MAX_BURST_TIME: Duration = Duration::from_millis(100);
+/// A frame adds one to the score, and any other burst takes two off.
+const FRAMED_SCORE: u8 = 3;
+const MAX_SCORE: u8 = 8;
+
+#[derive(Default)]
+pub(super) struct Cadence {
+    began_at: Instant,
+    last_at: Instant,
+    bytes: u64,
+    score: u8,
+    /// The bytes of a declared burst that have yet to come.
+    declared: u64,
+}
+
+/// Where a datagram stands in its burst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Position {
+    pub is_first: bool,
+    /// The bytes that will follow, if the application has declared them.
+    pub remaining: Option<u64>,
+}
+
+impl Cadence {
+    /// The next `bytes` are one burst, whatever came before.
+    pub fn declare(&mut self, now: Instant, bytes: u64) {
+        (self.began_at, self.last_at) = (now, now);
+        // The scheduler keeps the flow between declarations, and with it what it has learned.
+        (self.bytes, self.declared, self.score) = (0, bytes, MAX_SCORE);
+    }
+
+    /// Notes a datagram. Returns its position if it belongs to a frame or to a declared burst.
+    pub fn on_datagram(&mut self, now: Instant, bytes: u64) -> Option<Position> {
+        let pause = now.since(self.last_at);
+        if pause >= MAX_BURST_TIME {
+            self.declared = 0;
+        }
+        let is_declared = self.declared > 0;
+        if pause >= PAUSE && !is_declared {
+            let was_frame = self.bytes >= MIN_FRAME && self.last_at.since(self.began_at) < pause;
+            self.score = match was_frame {
+                true => (self.score + 1).min(MAX_SCORE),
+                false => self.score.saturating_sub(2),
+            };
+            (self.began_at, self.bytes) = (now, 0);
+        } else if !is_declared && now.since(self.began_at) >= MAX_BURST_TIME {
+            self.score = 0;
+        }
+        let is_first = self.bytes == 0;
+        (self.last_at, self.bytes) = (now, self.bytes + bytes);
+        self.declared = self.declared.saturating_sub(bytes);
+        (is_declared || self.score >= FRAMED_SCORE).then_some(Position {
+            is_first,
+            remaining: is_declared.then_some(self.declared),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How many of 20 bursts, of `count` datagrams `gap_us` apart every `period_ms`, are frames.
+    fn frames(count: u64, gap_us: u64, period_ms: u64) -> usize {
+        let mut cadence = Cadence::default();
+        let times = (1..=20).flat_map(|burst| {
+            (0..count).map(move |index| 1000 * period_ms * burst + gap_us * index)
+        });
+        let positions =
+            times.filter_map(|us| cadence.on_datagram(Instant::from_nanos(1000 * us), 1200));
+        positions.filter(|position| position.is_first).count()
+    }
+
+    #[test]
+    fn a_video_is_known_after_three_frames_and_nothing_else_is_taken_for_one() {
+        assert_eq!([frames(21, 10, 33), frames(10, 200, 16)], [17, 17]);
+        // Small bursts, a stream in grants of 8 ms, and a paced sender that pauses for its window.
+        let others = [frames(3, 10, 33), frames(30, 0, 8), frames(40, 1000, 50)];
+        assert_eq!(others, [0; 3]);
+    }
+
+    #[test]
+    fn a_declared_burst_counts_at_once_and_lapses_if_the_rest_never_comes() {
+        let at = |ms| Instant::ZERO + Duration::from_millis(ms);
+        let mut cadence = Cadence::default();
+        cadence.declare(at(0), 5000);
+        let seen = [0, 20, 200].map(|ms| cadence.on_datagram(at(ms), 1000));
+        let seen = seen.map(|position| position.map(|at| (at.is_first, at.remaining)));
+        assert_eq!(
+            seen,
+            [
+                Some((true, Some(4000))),
+                Some((false, Some(3000))),
+                Some((true, None))
+            ]
+        );
+    }
+}
