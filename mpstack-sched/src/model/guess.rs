@@ -1,9 +1,11 @@
 //! Guessing the size of an object that TLS hides, and taking the guess back.
 //!
 //! Object sizes have a long tail, so a writer that has not paused is expected to write as much again.
+//! After two objects of about one size, as a video's segments are, it is expected to repeat that.
+//!
 //! That starts a far path early, but only on what the nearer ones do not need to stay busy. When the
 //! writer stops, they run out of data and repeat what the far one would deliver later. They then carry
-//! no more than they would have alone, so a wrong guess costs copies and no time.
+//! no more than they would have alone, so a wrong guess costs copies and little time.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -14,6 +16,11 @@ use crate::{Backlog, Flight, Instant, MAX_PATHS, Path, View};
 /// A writer has stopped after this many of its mean gaps without a write, and at least this long.
 const GAPS: u32 = 3;
 const MIN_PAUSE: Duration = Duration::from_millis(2);
+/// A pause this long separates two objects. Smaller ones than this say nothing about the next large one.
+const OBJECT_GAP: Duration = Duration::from_millis(20);
+const MIN_OBJECT: u64 = 32_000;
+/// Sizes count as alike if they differ by no more than one part in this many.
+const ALIKE: u64 = 5;
 /// Only so much of a burst is guessed at. A download gains little, and would pay at each of its pauses.
 const MAX_BURST: u64 = 2_000_000;
 /// Older transmissions are forgotten. They are the first to arrive.
@@ -54,6 +61,9 @@ pub(crate) struct Guess {
     first: Write,
     last: Write,
     gaps: u32,
+    /// Where the present object began, and the sizes of the last two.
+    object_start: u64,
+    sizes: [u64; 2],
     coming: Option<Coming>,
     is_on: bool,
     forecasts: [Forecast; MAX_PATHS],
@@ -100,6 +110,17 @@ impl Guess {
         self.last.0 + (mean_gap * GAPS).max(MIN_PAUSE)
     }
 
+    /// The bytes that the writer is expected to add.
+    fn expected(&self) -> u64 {
+        let [last, before] = self.sizes;
+        let (least, most) = (last.min(before), last.max(before));
+        let so_far = self.last.1 - self.object_start;
+        match most - least <= most / ALIKE && so_far <= most + most / ALIKE {
+            true => least.saturating_sub(so_far),
+            false => self.last.1 - self.first.1,
+        }
+    }
+
     fn follow_writer(&mut self, view: &View<'_>, backlog: &mut Backlog) -> bool {
         for path in view.paths {
             let forecast = &mut self.forecasts[path.id.index()];
@@ -109,6 +130,12 @@ impl Guess {
             forecast.free_at = forecast.free_at.min(view.now + drained);
         }
         if view.written > self.last.1 {
+            if view.now.since(self.last.0) >= OBJECT_GAP {
+                let size = self.last.1 - std::mem::replace(&mut self.object_start, self.last.1);
+                if size >= MIN_OBJECT {
+                    self.sizes = [size, self.sizes[0]];
+                }
+            }
             let is_new_burst = view.acked >= self.last.1 || self.last.1 == 0;
             if is_new_burst {
                 (self.burst_start, self.flights) = (view.acked, VecDeque::new());
@@ -137,7 +164,7 @@ impl Guess {
         let pace = (view.now.since(self.first.0), written);
         // The quicker paths must not run dry before the writer is known to have stopped.
         let reserve = self.lapses_at().since(self.last.0);
-        self.coming = may_guess.then(|| Coming::guessed(written.min(room), pace, reserve));
+        self.coming = may_guess.then(|| Coming::guessed(self.expected().min(room), pace, reserve));
         false
     }
 

@@ -9,6 +9,7 @@ mod extensions;
 mod fairness;
 mod families;
 mod faults;
+mod guessing;
 mod household;
 mod options;
 mod paths;

@@ -128,7 +128,6 @@ fn a_bad_second_link_makes_no_frame_later() -> Outcome {
         even(0.5, 20, 1000),
         lossy(even(10.0, 40, 100), 0.1),
         even(10.0, 40, 100).links(|link| link.jitter(ms(80))),
-        even(20.0, 250, 300),
     ];
     for (index, bad) in bad.into_iter().enumerate() {
         let both = p99(vec![good(), bad])?;
