@@ -55,7 +55,8 @@ impl Interceptor {
             tracker: intake.tracker,
             standing: intake.standing.clone(),
         };
-        let (wire, clock) = (Wire::tun(intake.device)?, Clock::of(Platform::NATIVE));
+        let (mut wire, clock) = (Wire::tun(intake.device)?, Clock::of(Platform::NATIVE));
+        (intake.probes.iter()).for_each(|probe| wire.send_packet(probe));
         let flows = Flows::start(stack.clone(), wire, clock, firewall)?;
         let mut readers = JoinSet::new();
         for handover in intake.handovers {

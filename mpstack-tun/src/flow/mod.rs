@@ -8,6 +8,8 @@ mod packet;
 use std::net::{IpAddr, SocketAddr};
 
 pub use fragments::Reassembly;
+#[cfg(target_os = "linux")]
+pub(crate) use packet::probe;
 pub use packet::{Syn, ends};
 
 /// What a flow speaks.

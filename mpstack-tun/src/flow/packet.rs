@@ -48,24 +48,7 @@ impl Syn {
 
     /// The packet with which a closed port answers it (RFC 9293 3.10.7.1).
     pub fn reset(&self) -> Option<Vec<u8>> {
-        let Ends { inner, outer, .. } = self.ends;
-        let mut tcp = TcpPacket::new_unchecked([0; TCP_HEADER_LEN]);
-        tcp.set_src_port(outer.port());
-        tcp.set_dst_port(inner.port());
-        tcp.set_ack_number(self.next_seq);
-        tcp.set_header_len(TCP_HEADER_LEN as u8);
-        tcp.set_rst(true);
-        tcp.set_ack(true);
-        tcp.fill_checksum(&outer.ip().into(), &inner.ip().into());
-        let (segment, mut packet) = (tcp.into_inner(), Vec::new());
-        append_packet(
-            outer.ip(),
-            inner.ip(),
-            IpProtocol::Tcp,
-            &segment,
-            &mut packet,
-        )?;
-        Some(packet)
+        acknowledgement(self.ends, self.next_seq, true)
     }
 
     /// The packet that reports `error` about it.
@@ -73,6 +56,33 @@ impl Syn {
         let quoted = &self.packet[..self.packet.len().min(MAX_QUOTED)];
         report(error, self.ends.inner.ip(), quoted)
     }
+}
+
+/// An unacceptable segment, which the inner end must answer (RFC 9293 3.10.7.4).
+#[cfg(target_os = "linux")]
+pub(crate) fn probe(connection: Ends) -> Option<Vec<u8>> {
+    acknowledgement(connection, TcpSeqNumber(0), false)
+}
+
+fn acknowledgement(flow: Ends, number: TcpSeqNumber, resets: bool) -> Option<Vec<u8>> {
+    let Ends { inner, outer, .. } = flow;
+    let mut tcp = TcpPacket::new_unchecked([0; TCP_HEADER_LEN]);
+    tcp.set_src_port(outer.port());
+    tcp.set_dst_port(inner.port());
+    tcp.set_ack_number(number);
+    tcp.set_header_len(TCP_HEADER_LEN as u8);
+    tcp.set_rst(resets);
+    tcp.set_ack(true);
+    tcp.fill_checksum(&outer.ip().into(), &inner.ip().into());
+    let (segment, mut packet) = (tcp.into_inner(), Vec::new());
+    append_packet(
+        outer.ip(),
+        inner.ip(),
+        IpProtocol::Tcp,
+        &segment,
+        &mut packet,
+    )
+    .map(|()| packet)
 }
 
 /// The flow of a whole TCP segment, UDP datagram or echo request from the inner end.

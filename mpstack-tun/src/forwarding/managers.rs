@@ -12,14 +12,14 @@ pub(super) fn fix(chain: &Chain) -> Option<String> {
     };
     let devices = format!("{NAME_PREFIX}+");
     // Each of them passes established flows, so only what the stack opens needs a rule.
-    if chain.table.name == "firewalld" || jumps_to("FORWARD_ZONES") {
+    if chain.table.name.starts_with("firewalld") || jumps_to("FORWARD_ZONES") {
         Some(format!(
             "run `firewall-cmd --permanent --zone=trusted --add-interface={devices}` and \
              `firewall-cmd --reload`"
         ))
     } else if chain.table.name == "fw4" {
         let settings =
-            format!("src=* dest=* proto=all direction=in device={devices} target=ACCEPT");
+            format!("src=* dest=* proto=all direction=in device={NAME_PREFIX}* target=ACCEPT");
         let set = |setting| format!("`uci set 'firewall.{NAME_PREFIX}.{setting}'`");
         let settings: Vec<_> = settings.split(' ').map(set).collect();
         Some(format!(

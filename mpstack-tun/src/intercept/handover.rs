@@ -1,7 +1,7 @@
 //! Taking a LAN's flow from the firewall, and making it one that the firewall knows.
 //!
 //! A flow gets its conntrack entry only with its first answer. Until then each of its packets is
-//! judged as new and logged, so none is lost or leaks, and a flood takes no room in conntrack.
+//! judged as new and logged, so none leaks, and a flood takes no room in conntrack.
 
 use std::collections::HashMap;
 use std::io;
@@ -10,8 +10,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use super::Standing;
 use super::marks::label;
+use super::{Standing, batch};
 use crate::netlink::{Conntrack, Logged, NewEntry, PacketLog};
 use crate::{AddressPlan, Ends, Protocol, flow};
 
@@ -31,6 +31,8 @@ pub(super) mod prefix {
 const REMEMBERED: usize = 16_384;
 /// An entry may expire or be flushed, so a flow that keeps getting answers has it made again.
 const RENEWAL: Duration = Duration::from_secs(5);
+/// A datagram flow that has sent this many is tracked unanswered, since the device serves it better.
+const MAX_LOGGED: u8 = 32;
 /// Each CPU logs one translated packet at a time, unless the log overflows.
 const MAX_TRANSLATED: usize = 256;
 
@@ -62,6 +64,8 @@ struct Note {
     /// Its destination before any translation.
     addressed_to: Option<SocketAddr>,
     mark: u32,
+    /// Packets logged since it was last tracked.
+    logged: u8,
     tracked_at: Option<Instant>,
 }
 
@@ -106,13 +110,28 @@ impl Handover {
                 // A late answer by the ordinary route must not reach it any more.
                 ledger.conntrack.delete(addressed).ok();
             }
-            *ledger.note(flow::ends(packet).unwrap_or(addressed)) = Note {
+            let flow = flow::ends(packet).unwrap_or(addressed);
+            let parts = batch::split(packet, self.standing.classifier().mtu());
+            let note = ledger.note(flow);
+            *note = Note {
                 addressed_to: Some(addressed.outer),
                 mark: logged.mark,
+                logged: (note.logged + 1) % MAX_LOGGED,
                 tracked_at: None,
             };
+            let note = *note;
+            // The sender of a batch that is lost here will try again.
+            let is_lost = parts.as_ref().is_some_and(Vec::is_empty);
+            if (is_lost || (flow.protocol == Protocol::Udp && note.logged == 0))
+                && let Some(entry) = ledger.create(flow, note)
+            {
+                ledger.conntrack.establish(entry).ok();
+            }
             drop(ledger);
-            deliver(packet);
+            match parts {
+                Some(parts) => parts.iter().for_each(|part| deliver(part)),
+                None => deliver(packet),
+            }
         })
     }
 }

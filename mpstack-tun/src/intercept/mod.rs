@@ -3,6 +3,7 @@
 //! An interception has a device, a firewall table and routing tables of its own, apart from its
 //! stack's. So they can outlive a killed process, and block what it took until a successor's stand.
 
+mod batch;
 mod classifier;
 mod handover;
 mod marks;
@@ -26,8 +27,8 @@ use crate::addresses::{Family, OWN_SOCKET_MARK, SLOTS};
 use crate::error::Context;
 use crate::forwarding::Ruleset;
 use crate::host::{DEVICE_QUEUE_LENGTH, Part, Routing, enable_forwarding, enable_ipv6};
-use crate::netlink::{Conntrack, Link, Netlink, PacketLog};
-use crate::{AddressPlan, Finding, Queue, Snapshot, nft, procfs};
+use crate::netlink::{Conntrack, Entry, Link, Netlink, PacketLog};
+use crate::{AddressPlan, Finding, Queue, Snapshot, flow, nft, procfs};
 use script::Script;
 pub use witness::Witness;
 
@@ -40,6 +41,8 @@ pub struct Intake {
     pub handovers: [Handover; 2],
     /// To be told of each packet for the device.
     pub tracker: Tracker,
+    /// For the device: each draws a segment from a connection of a dead process, and so its reset.
+    pub probes: Vec<Vec<u8>>,
     /// The state that it shares with the host.
     pub standing: Arc<Standing>,
 }
@@ -90,7 +93,7 @@ impl Interception {
     ) -> io::Result<(Self, Intake)> {
         let host = Snapshot::take()?;
         rules.check(&InterceptRules::new(), &host)?;
-        let is_successor = !left_behind(&host, netlink)?.is_empty();
+        let dead = left_behind(&host, netlink)?;
         let modules = "use nfnetlink_log and nf_conntrack_netlink";
         let tracker = Tracker::open(plan).doing(modules)?;
         let logs = [PacketLog::open().doing(modules)?, PacketLog::open()?];
@@ -116,7 +119,7 @@ impl Interception {
         }
 
         let standing = Arc::new(Standing::default());
-        standing.outlast_stack(is_successor);
+        standing.outlast_stack(!dead.is_empty());
         let interception = Self {
             rules,
             plan,
@@ -129,6 +132,7 @@ impl Interception {
         let intake = Intake {
             device,
             handovers: logs.map(|log| Handover::new(log, tracker.clone(), standing.clone())),
+            probes: probes(&dead)?,
             tracker,
             standing,
         };
@@ -278,10 +282,23 @@ fn remove(plan: AddressPlan, netlink: &mut Netlink) -> io::Result<()> {
 
 /// Their entries would send them along the ordinary route untranslated, for as long as they send.
 fn forget_flows(plans: &[AddressPlan]) -> io::Result<()> {
-    let bit = |&plan| 1u128 << marks::label(plan);
-    let labels = plans.iter().map(bit).fold(0, |all, bit| all | bit);
-    if labels == 0 {
+    if plans.is_empty() {
         return Ok(());
     }
-    Conntrack::open()?.forget(|entry| entry.labels & labels != 0)
+    Conntrack::open()?.forget(|entry| was_taken(entry, plans))
+}
+
+/// Whoever only waits for data would never learn that its connection has died.
+fn probes(dead: &[AddressPlan]) -> io::Result<Vec<Vec<u8>>> {
+    if dead.is_empty() {
+        return Ok(Vec::new());
+    }
+    let entries = Conntrack::open()?.list(|entry| was_taken(entry, dead))?;
+    let probe = |entry: Entry| flow::probe(entry.connection?);
+    Ok(entries.into_iter().filter_map(probe).collect())
+}
+
+fn was_taken(entry: &Entry, plans: &[AddressPlan]) -> bool {
+    let has_label = |&plan: &AddressPlan| entry.labels >> marks::label(plan) & 1 == 1;
+    plans.iter().any(has_label)
 }

@@ -19,7 +19,7 @@ use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
 
 pub use monitor::Monitor;
 pub use neighbours::neighbours;
-pub(crate) use netfilter::{Conntrack, Logged, NewEntry, PacketLog};
+pub(crate) use netfilter::{Conntrack, Entry, Logged, NewEntry, PacketLog};
 pub use queue_probe::QueueProbe;
 pub(crate) use routing::{Rule, Selector, Via};
 

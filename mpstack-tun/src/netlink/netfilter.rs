@@ -21,6 +21,7 @@ const CT_DELETE: i32 = 2;
 const CT_GET_STATS: i32 = 5;
 const CTA_TUPLE_ORIG: u16 = 1;
 const CTA_TUPLE_REPLY: u16 = 2;
+const CTA_STATUS: u16 = 3;
 const CTA_PROTOINFO: u16 = 4;
 const CTA_TIMEOUT: u16 = 7;
 const CTA_MARK: u16 = 8;
@@ -46,6 +47,8 @@ const CTA_PROTOINFO_TCP_FLAGS: [u16; 2] = [4, 5];
 const IPV4_KINDS: [u16; 3] = [1, 2, 1];
 const IPV6_KINDS: [u16; 3] = [3, 4, 4];
 
+/// `IPS_SEEN_REPLY | IPS_CONFIRMED`.
+const ANSWERED: u32 = 0x02 | 0x08;
 const TCP_CONNTRACK_SYN_SENT: u8 = 1;
 const TCP_CONNTRACK_ESTABLISHED: u8 = 3;
 /// `IP_CT_TCP_FLAG_WINDOW_SCALE | IP_CT_TCP_FLAG_BE_LIBERAL`.
@@ -301,6 +304,27 @@ impl Conntrack {
         self.0.request(request, NLM_F_CREATE | NLM_F_EXCL, |_| {})
     }
 
+    /// Has the firewall see a flow as established although nothing has answered it.
+    pub(crate) fn establish(&mut self, flow: Ends) -> io::Result<()> {
+        let (family, _) = family_and_kinds(flow);
+        let change = [
+            tuple(CTA_TUPLE_ORIG, flow),
+            plain(CTA_STATUS, &ANSWERED.to_be_bytes()),
+        ];
+        let request = Request::new(libc::NFNL_SUBSYS_CTNETLINK, CT_NEW, family, 0, &change);
+        self.0.request(request, 0, |_| {})
+    }
+
+    /// The entries that `is_wanted` picks.
+    pub(crate) fn list(&mut self, is_wanted: impl Fn(&Entry) -> bool) -> io::Result<Vec<Entry>> {
+        let mut entries = Vec::new();
+        let all = Request::new(libc::NFNL_SUBSYS_CTNETLINK, CT_GET, libc::AF_UNSPEC, 0, &[]);
+        self.0.exchange(all, NLM_F_DUMP, |payload| {
+            entries.extend(Entry::parse(payload).filter(&is_wanted));
+        })?;
+        Ok(entries)
+    }
+
     /// Deletes the entry of a flow, by the ends that its first packet had.
     pub(crate) fn delete(&mut self, flow: Ends) -> io::Result<()> {
         let ((family, _), key) = (family_and_kinds(flow), [tuple(CTA_TUPLE_ORIG, flow)]);
@@ -311,14 +335,8 @@ impl Conntrack {
     /// Deletes the entries that `is_dead` picks.
     pub(crate) fn forget(&mut self, is_dead: impl Fn(&Entry) -> bool) -> io::Result<()> {
         let subsystem = libc::NFNL_SUBSYS_CTNETLINK;
-        let mut deletions = Vec::new();
-        let all = Request::new(subsystem, CT_GET, libc::AF_UNSPEC, 0, &[]);
-        self.0.exchange(all, NLM_F_DUMP, |payload| {
-            let entry = Entry::parse(payload).filter(&is_dead);
-            deletions
-                .extend(entry.map(|e| Request::new(subsystem, CT_DELETE, e.family, 0, &e.key)));
-        })?;
-        for deletion in deletions {
+        for entry in self.list(is_dead)? {
+            let deletion = Request::new(subsystem, CT_DELETE, entry.family, 0, &entry.key);
             match self.0.request(deletion, 0, |_| {}) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
                 deleted => deleted?,
@@ -334,6 +352,8 @@ pub(crate) struct Entry {
     /// The source of each direction, which is the address before any translation.
     pub ends: [IpAddr; 2],
     pub labels: u128,
+    /// If it is TCP, its ends as its answers have them.
+    pub connection: Option<Ends>,
     /// The attributes that name it.
     key: Vec<Vec<u8>>,
 }
@@ -355,7 +375,22 @@ impl Entry {
         let mut key = vec![plain(CTA_TUPLE_ORIG | NLA_F_NESTED, original)];
         key.extend(attribute(attributes, CTA_ZONE).map(|zone| plain(CTA_ZONE, zone)));
         let labels = attribute(attributes, CTA_LABELS).and_then(<[u8]>::first_chunk);
+        let connection = || {
+            let transport = attribute(reply, CTA_TUPLE_PROTO)?;
+            let port = |kind| {
+                attribute(transport, kind)?
+                    .first_chunk()
+                    .copied()
+                    .map(u16::from_be_bytes)
+            };
+            (attribute(transport, CTA_PROTO_NUM)? == [libc::IPPROTO_TCP as u8]).then_some(Ends {
+                protocol: Protocol::Tcp,
+                inner: (source(original)?, port(CTA_PROTO_DST_PORT)?).into(),
+                outer: (source(reply)?, port(CTA_PROTO_SRC_PORT)?).into(),
+            })
+        };
         Some(Self {
+            connection: connection(),
             labels: labels.map_or(0, |bits| u128::from_ne_bytes(*bits)),
             family: payload[0].into(),
             ends: [source(original)?, source(reply)?],

@@ -1,6 +1,10 @@
 //! The transparent modes beside the router's own firewall, and across a crash.
 
-use std::{io::ErrorKind, net::SocketAddr, time::Duration};
+use std::{
+    io::{ErrorKind, Write},
+    net::SocketAddr,
+    time::Duration,
+};
 
 use anyhow::{Result, ensure};
 use mpstack_lab::live::testbed::{Process, Signal, live_test};
@@ -152,9 +156,15 @@ fn a_block_outlasts_a_crash_and_a_restart_but_not_a_stop() {
             let settings = || anyhow::Ok(host.run("nft list ruleset")? + &host.run("ip rule")?);
             let before = settings()?;
             let [_server, mut client] = start(&rig, "", TRANSPARENT)?;
-            let old = try_connect(rig.lan(), SITE, PATIENCE)?;
-            source_of(&old)?;
+            let open = || {
+                let stream = try_connect(rig.lan(), SITE, PATIENCE)?;
+                source_of(&stream).map(|_| stream)
+            };
+            let (waiting, mut sending) = (open()?, open()?);
             kill(&mut client, signal)?;
+            if sending.write_all(b"?").is_ok() {
+                assert_reset(&sending);
+            }
             check_nothing_leaves(&rig)?;
             assert!(host.run("mpstackd doctor")?.contains("mpstackd unblock"));
 
@@ -171,9 +181,7 @@ fn a_block_outlasts_a_crash_and_a_restart_but_not_a_stop() {
             }
             rig.silence(4500, false)?;
             eventually(|| check_bonded(&rig))?;
-            let ended = std::io::Write::write(&mut &old, b"?").map(drop);
-            let ended = ended.and_then(|()| std::io::Read::read(&mut &old, &mut [0]));
-            assert_eq!(ended.unwrap_err().kind(), ErrorKind::ConnectionReset);
+            assert_reset(&waiting);
 
             assert!(client.terminate()?.success());
             assert_eq!(settings()?, before);

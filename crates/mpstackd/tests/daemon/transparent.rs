@@ -7,8 +7,12 @@ use mpstack_lab::live::{
     http::{HttpClient, HttpServer},
     testbed::{Namespace, Transport, live_test},
 };
+use nix::sys::socket::{setsockopt, sockopt};
 
-use crate::rig::{Rig, status};
+use crate::{
+    rig::{PATIENCE, Rig, eventually, status},
+    udp,
+};
 
 fn fetch(rig: &Rig, address: &str) -> Result<()> {
     Ok(HttpClient::new(rig.lan().connect(Transport::Tcp, address.parse()?)?).get(10_000)?)
@@ -81,6 +85,34 @@ fn several_lans_are_taken_but_not_a_bypassed_device() {
         fetch(&rig, "[fd00:9::2]:8000")?;
         HttpClient::new(guests.connect(Transport::Tcp, "10.9.0.2:8000".parse()?)?).get(1000)?;
         assert_eq!(status(rig.bed.server())?["connections"]["total"], 2);
+        Ok(())
+    });
+}
+
+/// The kernel logs a flow's first packets without cutting them up.
+#[test]
+fn datagrams_that_are_sent_as_a_batch_never_arrive_as_one() {
+    live_test(|| {
+        let rig = Rig::new()?;
+        rig.bed.client().nft(
+            "table inet theirs { chain passing { type filter hook forward priority 0; policy drop; \
+             ct state established accept; oifname \"wan*\" accept; }; }",
+        )?;
+        let _daemons = udp::start(&rig, "", udp::TRANSPARENT)?;
+        for to in ["10.9.0.2:9", "[fd00:9::2]:9"] {
+            let (sender, sink) = (
+                udp::bind(rig.lan(), "[::]:0")?,
+                udp::bind(rig.bed.server(), to)?,
+            );
+            setsockopt(&sender, sockopt::UdpGsoSegment, &1200)?;
+            let first = eventually(|| {
+                sender.send_to(&[7; 3000], to)?;
+                Ok(sink.recv(&mut [0; 4000])?)
+            })?;
+            sink.set_read_timeout(Some(PATIENCE))?;
+            let rest = [sink.recv(&mut [0; 4000])?, sink.recv(&mut [0; 4000])?];
+            assert_eq!((first, rest), (1200, [1200, 600]));
+        }
         Ok(())
     });
 }
