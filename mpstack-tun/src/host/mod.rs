@@ -17,9 +17,9 @@ use std::net::IpAddr;
 
 use crate::addresses::{Family, MAX_MTU, SLOTS};
 use crate::error::Context;
-use crate::intercept::Interception;
+use crate::intercept::{Interception, remove_dead};
 use crate::netlink::Netlink;
-use crate::{AddressPlan, Finding, Lane, Queue, Snapshot, lift_blocks, nft, procfs};
+use crate::{AddressPlan, Finding, Lane, Queue, Snapshot, nft, procfs};
 use cleanup::Neighbours;
 pub(crate) use cleanup::abandoned_slots;
 use locks::Lock;
@@ -160,7 +160,7 @@ impl Host {
         };
         let was_changed = interception.table.repair()? | self.table.repair()?;
         // A saved ruleset may hold the table of a run that had another slot.
-        lift_blocks().map(|()| was_changed)
+        remove_dead().map(|()| was_changed)
     }
 
     /// Reads the other tables' rules again, for the next [`update`](Self::update) to judge.

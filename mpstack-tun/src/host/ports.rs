@@ -8,8 +8,8 @@ use socket2::{Domain, SockFilter, Socket, Type};
 use super::Host;
 use crate::addresses::Family;
 use crate::error::{Context, bind_failed};
-use crate::intercept::Interception;
-use crate::{Gate, Intake, InterceptRules, Snapshot, lift_blocks};
+use crate::intercept::{Interception, remove_dead};
+use crate::{Gate, Intake, InterceptRules, Snapshot};
 
 /// A port that is translated to one of the stack's private addresses.
 #[derive(Debug)]
@@ -91,7 +91,7 @@ impl Host {
         let (opened, intake) = Interception::open(self.plan, rules, offloads, &mut self.netlink)?;
         self.interception = Some(opened);
         self.review_firewall();
-        if let Err(error) = self.reinstall().and_then(|()| lift_blocks()) {
+        if let Err(error) = self.reinstall().and_then(|()| remove_dead()) {
             self.stop_intercepting().ok();
             return Err(error);
         }

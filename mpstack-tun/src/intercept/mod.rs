@@ -28,7 +28,7 @@ use crate::error::Context;
 use crate::forwarding::Ruleset;
 use crate::host::{DEVICE_QUEUE_LENGTH, Part, Routing, enable_forwarding, enable_ipv6};
 use crate::netlink::{Conntrack, Entry, Link, Netlink, PacketLog};
-use crate::{AddressPlan, Finding, Queue, Snapshot, flow, nft, procfs};
+use crate::{AddressPlan, Finding, Host, Queue, Snapshot, flow, nft, procfs};
 use script::Script;
 pub use witness::Witness;
 
@@ -238,8 +238,17 @@ pub fn exempt(socket: &Socket, interface: Option<&str>) -> io::Result<()> {
     interface.map_or(Ok(()), |name| socket.bind_device(Some(name.as_bytes())))
 }
 
-/// Removes the interceptions of processes that have ended, and so the blocks that they left.
+/// Removes the blocks that processes have left when they ended, and whatever else those left.
 pub fn lift_blocks() -> io::Result<()> {
+    // Forwarding may be on for their sake, and then their interceptions keep the host from routing.
+    if !left_behind(&Snapshot::take()?, &mut Netlink::open()?)?.is_empty() {
+        Host::claim()?.restore()?;
+    }
+    remove_dead()
+}
+
+/// Removes the interceptions of processes that have ended.
+pub(crate) fn remove_dead() -> io::Result<()> {
     let mut netlink = Netlink::open()?;
     let host = Snapshot::take()?;
     let mut dead = left_behind(&host, &mut netlink)?;

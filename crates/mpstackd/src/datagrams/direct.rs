@@ -8,10 +8,11 @@ use std::{
     io,
     net::{IpAddr, Ipv4Addr},
     sync::{Arc, Mutex, Weak},
+    time::Duration,
 };
 
 use socket2::Socket;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::{
     Batch, MAX_FLOWS, Nat, Subscriber, Terms,
@@ -27,6 +28,8 @@ use crate::{
 
 /// Stands for a name's address while a route is chosen (RFC 5737).
 const ANYWHERE: IpAddr = IpAddr::V4(Ipv4Addr::new(203, 0, 113, 1));
+/// A flow that has had an answer this lately keeps its link, whatever others have found of that.
+const ALIVE_FOR: Duration = Duration::from_secs(1);
 
 type Answer = Arc<dyn Fn(Option<&str>, u32, Message<'_>) + Send + Sync>;
 
@@ -44,6 +47,7 @@ pub struct Race {
     /// The first is in use. Once it has answered, it is the only one.
     routes: Vec<Route>,
     is_ipv4: bool,
+    answered_at: Option<Instant>,
 }
 
 struct OverLink {
@@ -87,7 +91,10 @@ impl Direct {
             Peer::Name(_) => ANYWHERE,
         };
         let (links, mut state) = (&self.shared.links, lock(&flow.state));
-        let holds = |race: &Race| race.is_ipv4 == to.is_ipv4() && links.works(&race.routes[0]);
+        let holds = |race: &Race| {
+            let is_alive = race.answered_at.is_some_and(|at| at.elapsed() < ALIVE_FOR);
+            race.is_ipv4 == to.is_ipv4() && (is_alive || links.works(&race.routes[0]))
+        };
         let route = match state.race.as_ref().filter(|race| holds(race)) {
             Some(race) => race.routes[0].clone(),
             None => {
@@ -99,7 +106,11 @@ impl Direct {
                 {
                     let repeats = self.clone().repeat(Arc::downgrade(flow), message.encode());
                     (routes.len() > 1).then(|| tokio::spawn(repeats));
-                    state.race = Some(Race { routes, is_ipv4 });
+                    state.race = Some(Race {
+                        routes,
+                        is_ipv4,
+                        answered_at: None,
+                    });
                 }
                 first
             }
@@ -123,7 +134,12 @@ impl Direct {
     /// Returns whether an answer that has come by `interface` is for the flow.
     pub fn settle(&self, flow: &Flow, interface: Option<&str>, answer: &Message<'_>) -> bool {
         let mut state = lock(&flow.state);
-        let Some(Race { routes, .. }) = &mut state.race else {
+        let Some(Race {
+            routes,
+            answered_at,
+            ..
+        }) = &mut state.race
+        else {
             return false;
         };
         let Some(place) = routes.iter().position(|it| it.interface() == interface) else {
@@ -132,9 +148,11 @@ impl Direct {
         if answer.note.is_some() {
             return place == 0;
         }
-        self.shared.links.pass_over(&routes[..place]);
-        routes.swap(0, place);
-        routes.truncate(1);
+        if answered_at.replace(Instant::now()).is_none() {
+            self.shared.links.note_race(routes, place);
+            routes.swap(0, place);
+            routes.truncate(1);
+        }
         true
     }
 

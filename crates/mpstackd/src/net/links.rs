@@ -35,6 +35,8 @@ pub struct Links {
     /// Until when each loser of a race is passed over.
     losers: Mutex<HashMap<String, Instant>>,
     has_loser: Notify,
+    /// When each link last won one.
+    wins: Mutex<HashMap<String, Instant>>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -76,6 +78,7 @@ impl Links {
             known: watch::Sender::default(),
             losers: Mutex::default(),
             has_loser: Notify::new(),
+            wins: Mutex::default(),
         };
         links.review();
         links
@@ -158,12 +161,17 @@ impl Links {
         });
     }
 
-    /// For routes that had a head start, when another has brought the first answer.
-    pub fn pass_over(&self, outrun: &[Route]) {
-        for name in outrun.iter().filter_map(Route::uplink) {
-            lock(&self.losers).insert(name.into(), Instant::now() + PASSED_OVER_FOR);
+    /// Passes over the routes that had a head start on the `winner`, unless they have won another
+    /// race meanwhile.
+    pub fn note_race(&self, routes: &[Route], winner: usize) {
+        let (mut wins, now) = (lock(&self.wins), Instant::now());
+        wins.retain(|_, at| now < *at + dial::HEAD_START);
+        let outrun = routes[..winner].iter().filter_map(Route::uplink);
+        for name in outrun.filter(|&name| !wins.contains_key(name)) {
+            lock(&self.losers).insert(name.into(), now + PASSED_OVER_FOR);
             self.has_loser.notify_one();
         }
+        wins.extend(routes[winner].uplink().map(|name| (name.into(), now)));
     }
 
     /// A kernel connection that the transparent modes leave alone.
@@ -182,7 +190,7 @@ impl Links {
             }
         };
         let (winner, answer) = dial::staggered((0..routes.len()).map(attempt)).await?;
-        self.pass_over(&routes[..winner]);
+        self.note_race(&routes, winner);
         answer
     }
 }

@@ -206,6 +206,7 @@ fn a_crash_blocks_nothing_if_told_so_and_a_block_can_be_lifted() {
                     .transpose()?;
                 if way == "unblock" {
                     rig.bed.client().run("mpstackd unblock")?;
+                    assert!(!rig.bed.client().run("nft list tables")?.contains("mpstack"));
                 }
                 assert!(!is_bonded(tcp_source(&rig, SITE)?));
                 assert!(!is_bonded(outside(
