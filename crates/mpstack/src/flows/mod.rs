@@ -96,11 +96,11 @@ impl Flows {
         let (sorter, requests, datagrams) = Sorter::new();
         let workers = Workers::start_sorting(endpoint, wire, clock, sorter)?;
         stack.share_memory(&workers);
-        // BBR keeps its rate on a WiFi that loses packets.
+        // Of our controllers, only this one fills a WiFi that has both loss and jitter.
         let options = Options::default()
             .multipath(false)
             .scheduler(SchedulerKind::MinRtt)
-            .congestion_control(CongestionControl::Bbr)
+            .congestion_control(CongestionControl::LowQueue)
             .unsent_limit(MAX_UNSENT)
             .receive_buffer(RECEIVE_BUFFER)
             .keepalive(KEEPALIVE);

@@ -41,6 +41,8 @@ pub enum ChainKind {
     DaemonsOnPlainCards(String),
     /// Two `mpstackd` with these flags, by SOCKS5 and the encrypted tunnel.
     Tunnel(String),
+    /// The same from a host in the client's LAN, by `--transparent`.
+    Transparent(String),
 }
 
 /// A route, set up on two bare veth links.
@@ -57,6 +59,7 @@ impl Chain {
         let bed = Testbed::builder()
             .path(Link::Veth)
             .path(Link::Veth)
+            .lan(matches!(chain_kind, ChainKind::Transparent(_)))
             .build()?;
         for host in [bed.client(), bed.server()] {
             // Thousands of connections a second would otherwise use up the ports.
@@ -81,7 +84,7 @@ impl Chain {
                 remove_offloads(&bed)?;
                 start_daemons(&bed, flags)?
             }
-            ChainKind::Tunnel(flags) => start_tunnel(&bed, flags)?,
+            ChainKind::Tunnel(flags) | ChainKind::Transparent(flags) => start_tunnel(&bed, flags)?,
         };
         Ok(Self {
             chain_kind: chain_kind.clone(),
@@ -95,14 +98,17 @@ impl Chain {
     pub fn connect(&self, service: Service) -> Result<HttpClient> {
         let port = service as u16;
         let first_hop = match self.chain_kind {
-            ChainKind::Direct => SocketAddr::new(server_ip(Family::V4), port),
+            ChainKind::Direct | ChainKind::Transparent(_) => {
+                SocketAddr::new(server_ip(Family::V4), port)
+            }
             ChainKind::CopyLoop => (LOOP_SERVER, port).into(),
             ChainKind::Peer | ChainKind::Daemons(_) | ChainKind::DaemonsOnPlainCards(_) => {
                 local(service)
             }
             ChainKind::Tunnel(_) => (Ipv4Addr::LOCALHOST, SOCKS_PORT).into(),
         };
-        let mut stream = self.bed.client().connect(Transport::Tcp, first_hop)?;
+        let host = self.bed.lan().unwrap_or(self.bed.client());
+        let mut stream = host.connect(Transport::Tcp, first_hop)?;
         if matches!(self.chain_kind, ChainKind::Tunnel(_)) {
             // RFC 1928: no authentication, then CONNECT to the server's 127.0.0.1.
             let ([high, low], mut reply) = (port.to_be_bytes(), [0; 10]);
@@ -188,9 +194,13 @@ fn start_tunnel(bed: &Testbed, flags: &str) -> Result<Vec<Process>> {
         .run(&format!("mpstackd keygen {}", key.display()))?;
     let (address, key_file) = (SocketAddr::new(server_ip(Family::V4), 4443), key.display());
     let both = format!("--key-file {key_file} {flags}");
-    let server = format!("server --listen {address} --allow 127.0.0.1/32 {both}");
+    let server = format!(
+        "server --listen {address} --allow 127.0.0.1 --allow {} {both}",
+        address.ip()
+    );
     let ways_in = format!("--socks {SOCKS_PORT} --forward-udp {QUIC_PORT}=127.0.0.1:{QUIC_PORT}");
-    let client = format!("client --server {address} {ways_in} {both}");
+    let lan = bed.lan().map_or("", |_| "--transparent lan0");
+    let client = format!("client --server {address} {ways_in} {lan} {both}");
     let daemons = [
         bed.server().mpstackd(&server),
         bed.client().mpstackd(&client),

@@ -74,6 +74,8 @@ enum Part {
     NoOffload,
     /// A download through the encrypted tunnel
     Tunnel,
+    /// A download and an upload from a LAN, beside SOCKS5
+    Transparent,
     /// A download on the UDP carrier, beside TUN
     Carrier,
     /// A QUIC download through the tunnel, beside one without
@@ -186,6 +188,18 @@ impl BenchArgs {
                 let chain_kind = ChainKind::Tunnel(self.daemon_flags.clone());
                 let tunnel = Entry(format!("{OURS} tunnel"), chain_kind, &[]);
                 self.take_turns(["encrypted, Gbit/s"], &[ours(), tunnel], download)
+            }
+            Part::Transparent => {
+                let flags = || self.daemon_flags.clone();
+                let entries = [
+                    Entry("SOCKS5".into(), ChainKind::Tunnel(flags()), &[]),
+                    Entry("from a LAN".into(), ChainKind::Transparent(flags()), &[]),
+                ];
+                let names = ["way in, down, Gbit/s", "way in, up, Gbit/s"];
+                self.take_turns(names, &entries, |chain| {
+                    let rate = |upload| measure::throughput(chain, upload, 1, time);
+                    Ok([rate(false)?.gbit, rate(true)?.gbit])
+                })
             }
             Part::Latency => {
                 let direct = Entry("TCP, no proxy".into(), ChainKind::Direct, &[]);
