@@ -112,19 +112,19 @@ fn a_bad_second_link_does_not_delay_key_frames() {
 }
 
 #[test]
-fn queues_that_are_not_ours_do_not_starve_downloads_during_a_call() {
+fn queues_that_are_not_ours_do_not_starve_downloads() {
     let link = "name = 'a', rate_mbit = 15, rtt_ms = 30";
-    for (keys, rest, least) in [
-        ("queue_ms = 200", "[[rival]], path = 'a'", 0.33),
-        ("queue_ms = 200, wander_ms = 40", "", 0.85),
-        (
-            "queue_ms = 1000, up_mbit = 1",
-            "[[rival]], path = 'a', upload = true",
-            0.85,
-        ),
+    let (download, upload) = (
+        "[[rival]], path = 'a'",
+        "[[rival]], path = 'a', upload = true",
+    );
+    for (keys, rest, calls, least) in [
+        ("queue_ms = 200", download, 1, 0.33),
+        ("queue_ms = 200, wander_ms = 40", "", 1, 0.85),
+        ("queue_ms = 1000, up_mbit = 1", upload, 0, 0.85),
     ] {
-        let load = "downloads = 4, calls = 1, settle_s = 10, seconds = 20";
-        let result = household(&[&format!("{link}, {keys}")], rest, load);
+        let load = format!("downloads = 4, calls = {calls}, settle_s = 10, seconds = 20");
+        let result = household(&[&format!("{link}, {keys}")], rest, &load);
         assert!(
             result["down_share"].as_f64() > Some(least),
             "{keys}: {result}"

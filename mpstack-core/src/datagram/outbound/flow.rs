@@ -196,8 +196,11 @@ impl Flow {
         // Waiting for the fastest path costs nothing while the slowest would be no sooner. And a
         // drop before the links are full would end the sender's slow start far too early.
         let startup = 2 * plan.rtt * u32::from(plan.is_starting);
-        let target = plan.spread + plan.rtt.clamp(BUFFER.0, BUFFER.1) + startup;
-        let (before, limit) = (self.entries.len(), target + self.lifetime());
+        let buffer = plan.rtt.clamp(BUFFER.0, BUFFER.1);
+        let target = plan.spread + buffer + startup;
+        // A sender that never yields stands at this limit, and has no use for a whole buffer.
+        let limit = target - buffer / 2 + self.lifetime();
+        let before = self.entries.len();
         let is_stale = |entry: &Entry| now.since(entry.queued_at) > limit;
         while self.entries.get(self.placed).is_some_and(is_stale) {
             self.drop_one();
@@ -358,7 +361,11 @@ impl Flow {
     fn due(&mut self, now: Instant, queued_at: Instant, plan: &Plan, lane: &Lane) -> Option<Due> {
         if !self.profile.is_media() {
             self.playout = None;
-            return Some(self.opening.as_ref()?.0.delay.after(queued_at));
+            // A time that is long past would wrap, and be taken for one to come.
+            let (main, _) = self
+                .opening
+                .filter(|(main, _)| now.since(queued_at) < 2 * main.lag)?;
+            return Some(main.delay.after(queued_at));
         }
         let needed = lane.peak + now.since(queued_at);
         let playout = (self.playout).get_or_insert_with(|| Playout::new(now, plan.least));
