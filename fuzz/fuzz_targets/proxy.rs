@@ -9,8 +9,9 @@ use mpstackd::parsers::{
     datagram::Message,
     destination,
     handshake::{self, Cipher, Initiator},
+    hello,
     message::{Command, Visitor, decode_answer},
-    hello, quic,
+    quic,
     records::MAX_SEALED,
     socks, split_frame,
 };
