@@ -41,6 +41,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod common;
 mod config;
 mod congestion;
 mod connection;
@@ -49,7 +50,6 @@ mod endpoint;
 mod error;
 mod event;
 mod guarded;
-mod host;
 mod keys;
 mod memory;
 mod path;

@@ -33,7 +33,7 @@
 //! [RFC 8684]: https://www.rfc-editor.org/rfc/rfc8684
 
 mod adapters;
-mod budget;
+mod batch_limit;
 mod builder;
 mod carrier;
 pub mod datagram;

@@ -149,9 +149,9 @@ mod tests {
     use crate::congestion::shared_path::SharedPath;
     use crate::congestion::{PathSettings, Rtt};
 
-    fn path(group: &Group, host: u8, address_id: u8, neighbours: &[u8]) -> PathHandle {
+    fn path(group: &Group, common: u8, address_id: u8, neighbours: &[u8]) -> PathHandle {
         let key = PathKey {
-            addresses: ([192, 0, 2, 1].into(), [198, 51, 100, host].into()),
+            addresses: ([192, 0, 2, 1].into(), [198, 51, 100, common].into()),
             address_id,
             neighbours,
         };
@@ -183,8 +183,8 @@ mod tests {
     #[test]
     fn a_peer_that_keeps_changing_address_leaves_few_paths_behind() {
         let group = Group::new();
-        for host in 0..200 {
-            path(&group, host, 0, &[]);
+        for common in 0..200 {
+            path(&group, common, 0, &[]);
         }
         assert_eq!(group.0.paths.lock().unwrap().len(), MAX_UNUSED + 1);
     }

@@ -3,7 +3,7 @@
 use mpstack_sched::Instant;
 
 use super::{Connection, Mode, Phase, Role};
-use crate::host::{Host, Remains};
+use crate::common::{Common, Remains};
 use crate::path::Finding;
 use crate::subflow::{Ending, Stage, SubflowId};
 use crate::tcp::State;
@@ -21,14 +21,14 @@ impl Connection {
     }
 
     /// Marks the subflow as ended, so that nothing finds it and no packet reaches it.
-    fn detach(&mut self, host: &mut Host, id: SubflowId) {
+    fn detach(&mut self, common: &mut Common, id: SubflowId) {
         self.subflows.mark_ended(id);
-        let owner = host.tuples.remove(&self.subflows[id].tcb.tuple);
+        let owner = common.tuples.remove(&self.subflows[id].tcb.tuple);
         debug_assert_eq!(owner, Some(self.id.index));
     }
 
     /// The subflow's last packet, if its ending calls for one.
-    fn say_goodbye(&mut self, now: Instant, host: &mut Host, id: SubflowId, ending: Ending) {
+    fn say_goodbye(&mut self, now: Instant, common: &mut Common, id: SubflowId, ending: Ending) {
         let (subflow, mpcb) = (&mut self.subflows[id], self.mode.mpcb());
         let reset_with = |reason| MptcpOption::Reset {
             transient: matches!(reason, reason::UNSPECIFIED | reason::TOO_MUCH_OUTSTANDING),
@@ -39,13 +39,13 @@ impl Connection {
                 let mut last_ack = subflow.tcb.ack(now, self.inbound.window());
                 let data_ack = mpcb.map(|mpcb| mpcb.data_ack(self.inbound.ack_offset()));
                 last_ack.options.mptcp.extend(data_ack);
-                host.send(last_ack);
+                common.send(last_ack);
                 let remains = Remains::TimeWait(subflow.tcb.time_wait());
-                host.closed.insert(now, subflow.tcb.tuple, remains);
+                common.closed.insert(now, subflow.tcb.tuple, remains);
             }
             Ending::Reset(reason) => {
                 let is_plain = self.mode.is_plain() || subflow.stage == Stage::Held;
-                host.send_reset(
+                common.send_reset(
                     subflow.tcb.reset(now),
                     (!is_plain).then(|| reset_with(reason)),
                 );
@@ -53,7 +53,7 @@ impl Connection {
             Ending::BadChecksum { offset } => {
                 let fail = mpcb.map(|mpcb| mpcb.fail(offset));
                 let options = fail.into_iter().chain([reset_with(reason::MIDDLEBOX)]);
-                host.send_reset(subflow.tcb.reset(now), options);
+                common.send_reset(subflow.tcb.reset(now), options);
             }
             _ => {}
         }
@@ -62,12 +62,12 @@ impl Connection {
     pub(crate) fn end_subflow(
         &mut self,
         now: Instant,
-        host: &mut Host,
+        common: &mut Common,
         id: SubflowId,
         ending: Ending,
     ) {
-        self.detach(host, id);
-        self.say_goodbye(now, host, id, ending);
+        self.detach(common, id);
+        self.say_goodbye(now, common, id, ending);
         let subflow = &self.subflows[id];
         let tuple = subflow.tcb.tuple;
         tracing::debug!(local = %tuple.local, remote = %tuple.remote, ?ending, "subflow ended");
@@ -87,22 +87,28 @@ impl Connection {
                 self.manager.review_by(now);
             }
             Phase::Opening if self.subflows.is_empty() && ending != Ending::Vanished => {
-                self.fail(now, host, StreamError::Refused, false)
+                self.fail(now, common, StreamError::Refused, false)
             }
-            Phase::Open => self.continue_without(now, host, id, ending),
+            Phase::Open => self.continue_without(now, common, id, ending),
             _ => {}
         }
         self.outbound.free_sent(&self.subflows);
     }
 
     /// Moves an ended subflow's data to the others, and records what its end says of its path.
-    fn continue_without(&mut self, now: Instant, host: &mut Host, id: SubflowId, ending: Ending) {
+    fn continue_without(
+        &mut self,
+        now: Instant,
+        common: &mut Common,
+        id: SubflowId,
+        ending: Ending,
+    ) {
         let subflow = &self.subflows[id];
         if ending.blames_path() {
-            host.counters.middlebox_resets += 1;
+            common.counters.middlebox_resets += 1;
         }
         if subflow.stage == Stage::Ready {
-            self.report(host, id, PathChange::Closed);
+            self.report(common, id, PathChange::Closed);
         }
         subflow
             .carried()
@@ -113,11 +119,11 @@ impl Connection {
                 .attempts
                 .on_subflow_ended(now, subflow, ending, working);
             if let Some(finding) = Finding::from_ending(ending, working > 0) {
-                host.paths.note(now, subflow.path(), finding);
+                common.paths.note(now, subflow.path(), finding);
             }
         }
         self.on_paths_changed(now);
-        self.check_last_subflow(now, host, id, ending);
+        self.check_last_subflow(now, common, id, ending);
         if self.is_unknown_to_server(id, ending) {
             self.doubt_peer(now);
         }
@@ -140,7 +146,7 @@ impl Connection {
     fn check_last_subflow(
         &mut self,
         now: Instant,
-        host: &mut Host,
+        common: &mut Common,
         ended: SubflowId,
         ending: Ending,
     ) {
@@ -158,13 +164,13 @@ impl Connection {
             } else {
                 StreamError::Reset
             };
-            self.fail(now, host, error, false);
+            self.fail(now, common, error, false);
         } else if self.role == Role::Client {
             // The server no longer knows the connection.
             let is_refused = matches!(ending, Ending::Refused { .. })
                 && self.manager.attempts.believes_refusal(ended.path());
             if is_refused && self.subflows.is_empty() {
-                self.lose_peer(now, host, StreamError::Reset, false);
+                self.lose_peer(now, common, StreamError::Reset, false);
             }
         } else if ended.stage == Stage::Ready && is_the_peers_doing {
             self.give_up
@@ -188,57 +194,58 @@ impl Connection {
     pub(super) fn lose_peer(
         &mut self,
         now: Instant,
-        host: &mut Host,
+        common: &mut Common,
         error: StreamError,
         tell_peer: bool,
     ) {
         if self.is_open() && self.is_multipath() && self.has_exchanged_everything() {
             self.outbound.fin_acked = true;
-            return self.close_if_done(now, host);
+            return self.close_if_done(now, common);
         }
-        self.fail(now, host, error, tell_peer);
+        self.fail(now, common, error, tell_peer);
     }
 
     /// Ends the connection with an error. With `tell_peer`, every subflow carries an MP_FASTCLOSE.
     pub(crate) fn fail(
         &mut self,
         now: Instant,
-        host: &mut Host,
+        common: &mut Common,
         error: StreamError,
         tell_peer: bool,
     ) {
         let fast_close = self.mode.mpcb().map(|mpcb| mpcb.remote.value);
         for id in self.subflows.ids() {
-            self.detach(host, id);
+            self.detach(common, id);
             let subflow = &mut self.subflows[id];
             let option = fast_close
                 .filter(|_| tell_peer)
                 .map(|receiver_key| MptcpOption::FastClose { receiver_key });
             if tell_peer || fast_close.is_some() {
-                host.send_reset(subflow.tcb.reset(now), option);
+                common.send_reset(subflow.tcb.reset(now), option);
             }
             if let Some(remote_key) = fast_close.filter(|_| tell_peer) {
-                host.closed
+                common
+                    .closed
                     .insert(now, subflow.tcb.tuple, Remains::Aborted { remote_key });
             }
         }
         self.outbound.queue.free_below(u64::MAX);
         for report in std::mem::take(&mut self.outbound.frames).drop_all(now) {
-            self.notify(host, Event::FrameDropped(report));
+            self.notify(common, Event::FrameDropped(report));
         }
         if !matches!(self.phase, Phase::Closed { .. }) {
-            host.counters.connections_failed +=
+            common.counters.connections_failed +=
                 u64::from(self.is_open() || self.role == Role::Client);
-            self.enter_closed(now, host, Some(error));
+            self.enter_closed(now, common, Some(error));
         }
     }
 
-    pub(super) fn fail_if_panicked(&mut self, now: Instant, host: &mut Host) {
+    pub(super) fn fail_if_panicked(&mut self, now: Instant, common: &mut Common) {
         let controller = self.config.controller.as_ref();
         if (self.planner.has_panicked() || controller.is_some_and(|c| c.has_panicked()))
             && !matches!(self.phase, Phase::Closed { .. })
         {
-            self.fail(now, host, StreamError::Panicked, true);
+            self.fail(now, common, StreamError::Panicked, true);
         }
     }
 
@@ -251,11 +258,11 @@ impl Connection {
         self.outbound.finishing && self.outbound.is_delivered() && self.inbound.is_complete()
     }
 
-    pub(super) fn close_if_done(&mut self, now: Instant, host: &mut Host) {
+    pub(super) fn close_if_done(&mut self, now: Instant, common: &mut Common) {
         if !(self.is_open() && self.outbound.fin_acked && self.inbound.is_complete()) {
             return;
         }
-        self.enter_closed(now, host, None);
+        self.enter_closed(now, common, None);
         // The peer may still need our last DATA_ACK, so something must stay to carry it.
         let any_works = self.subflows.any_works();
         for id in self.subflows.ids().rev() {
@@ -263,22 +270,22 @@ impl Connection {
             if subflow.stage == Stage::Ready && !(any_works && subflow.liveness.is_silent()) {
                 self.retire(now, id);
             } else if subflow.stage == Stage::Ready || self.role == Role::Client {
-                self.end_subflow(now, host, id, Ending::Reset(reason::UNSPECIFIED));
+                self.end_subflow(now, common, id, Ending::Reset(reason::UNSPECIFIED));
             }
         }
     }
 
-    fn enter_closed(&mut self, now: Instant, host: &mut Host, error: Option<StreamError>) {
+    fn enter_closed(&mut self, now: Instant, common: &mut Common, error: Option<StreamError>) {
         self.set_phase(Phase::Closed { at: now, error });
         self.signals = Default::default();
         self.race = None;
         if std::mem::take(&mut self.reader_waits) {
-            self.notify(host, Event::Readable);
+            self.notify(common, Event::Readable);
         }
         if std::mem::take(&mut self.outbound.writer_waits) {
-            self.notify(host, Event::Writable);
+            self.notify(common, Event::Writable);
         }
-        self.notify(host, Event::Closed);
+        self.notify(common, Event::Closed);
     }
 
     pub(super) fn finish(&mut self, now: Instant) {
@@ -293,13 +300,13 @@ impl Connection {
     }
 
     /// Like `close(2)`: what was written is still delivered, unless incoming data is being thrown away.
-    pub fn release_by_application(&mut self, now: Instant, host: &mut Host) {
+    pub fn release_by_application(&mut self, now: Instant, common: &mut Common) {
         self.released = true;
         self.outbound.progress_at = now;
         self.outbound.taken_at = now;
         let drops_data = self.is_open() && self.inbound.reassembly.span() > 0;
         if drops_data || (self.phase == Phase::Opening && self.outbound.is_delivered()) {
-            self.fail(now, host, StreamError::Aborted, true);
+            self.fail(now, common, StreamError::Aborted, true);
         } else {
             self.finish(now);
         }

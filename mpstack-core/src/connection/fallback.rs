@@ -4,8 +4,8 @@ use mpstack_sched::Instant;
 
 use super::mode::{ChecksumFailure, Fallback};
 use super::{Connection, Mode, Role};
+use crate::common::Common;
 use crate::congestion::backed_off;
-use crate::host::Host;
 use crate::path::Finding;
 use crate::subflow::{Anchor, Ending, Stage, SubflowId};
 use crate::tcp::Mapping;
@@ -17,11 +17,11 @@ const MAX_FAIL_ATTEMPTS: u32 = 5;
 
 impl Connection {
     /// The handshake did not agree on MPTCP.
-    pub(super) fn stay_plain(&mut self, host: &mut Host) {
+    pub(super) fn stay_plain(&mut self, common: &mut Common) {
         if self.is_multipath() {
             self.set_mode(Mode::PLAIN_FROM_START);
-            host.counters.fallbacks += 1;
-            self.notify(host, Event::FellBack);
+            common.counters.fallbacks += 1;
+            self.notify(common, Event::FellBack);
         }
     }
 
@@ -40,7 +40,13 @@ impl Connection {
         is_alone && subflow.slot.is_some() && has_no_holes && (nothing_is_out || is_one_run)
     }
 
-    pub(super) fn fall_back(&mut self, now: Instant, host: &mut Host, id: SubflowId, cause: &str) {
+    pub(super) fn fall_back(
+        &mut self,
+        now: Instant,
+        common: &mut Common,
+        id: SubflowId,
+        cause: &str,
+    ) {
         let Some(&mpcb) = self.mode.mpcb() else {
             return;
         };
@@ -48,10 +54,10 @@ impl Connection {
         tracing::info!(local = %tuple.local, remote = %tuple.remote, "falling back to plain TCP: {cause}");
         // The handshake showed that the server speaks MPTCP, so the path is to blame.
         if self.role == Role::Client {
-            host.paths.note(now, tuple.path(), Finding::Stripped);
+            common.paths.note(now, tuple.path(), Finding::Stripped);
         }
         for other in self.subflows.ids().filter(|&other| other != id) {
-            self.end_subflow(now, host, other, Ending::Reset(reason::MPTCP_ERROR));
+            self.end_subflow(now, common, other, Ending::Reset(reason::MPTCP_ERROR));
         }
         let subflow = &mut self.subflows[id];
         let first_seq = subflow.scoreboard().next();
@@ -72,10 +78,10 @@ impl Connection {
         self.outbound.reinjections.clear();
         self.outbound.fin_sent = false;
         self.signals = Default::default();
-        host.counters.fallbacks += 1;
-        self.notify(host, Event::FellBack);
+        common.counters.fallbacks += 1;
+        self.notify(common, Event::FellBack);
         if !all_fit {
-            self.fail(now, host, StreamError::Reset, true);
+            self.fail(now, common, StreamError::Reset, true);
         }
     }
 
@@ -104,25 +110,30 @@ impl Connection {
     }
 
     /// In plain TCP the subflow's ACK and FIN speak for the stream.
-    pub(super) fn follow_plain_subflow(&mut self, now: Instant, host: &mut Host, id: SubflowId) {
+    pub(super) fn follow_plain_subflow(
+        &mut self,
+        now: Instant,
+        common: &mut Common,
+        id: SubflowId,
+    ) {
         let subflow = &self.subflows[id];
         let acked = subflow.run.offset_of(subflow.scoreboard().unacked());
         self.outbound.fin_acked |= subflow.tcb.fin_is_acked();
         if subflow.tcb.peer_closed() {
             self.inbound.set_end(self.inbound.reassembly.next());
         }
-        self.on_data_acked(now, host, acked);
+        self.on_data_acked(now, common, acked);
     }
 
     pub(super) fn on_bad_checksum(
         &mut self,
         now: Instant,
-        host: &mut Host,
+        common: &mut Common,
         id: SubflowId,
         mapping: Mapping,
     ) {
         let tcb = &self.subflows[id].tcb;
-        host.counters.dss_checksum_failures += 1;
+        common.counters.dss_checksum_failures += 1;
         tracing::warn!(local = %tcb.tuple.local, remote = %tcb.tuple.remote, "wrong DSS checksum: something on this path alters payload");
         if let Mode::Multipath(mpcb) = self.mode
             && self.can_fall_back(id)
@@ -138,7 +149,7 @@ impl Connection {
         } else {
             self.end_subflow(
                 now,
-                host,
+                common,
                 id,
                 Ending::BadChecksum {
                     offset: mapping.offset,
@@ -147,7 +158,7 @@ impl Connection {
         }
     }
 
-    pub(super) fn repeat_fail_if_due(&mut self, now: Instant, host: &mut Host) {
+    pub(super) fn repeat_fail_if_due(&mut self, now: Instant, common: &mut Common) {
         let only = self
             .subflows
             .oldest(|subflow| subflow.stage == Stage::Ready);
@@ -159,19 +170,19 @@ impl Connection {
         }
         if failure.attempts >= MAX_FAIL_ATTEMPTS {
             let offset = failure.offset;
-            return self.end_subflow(now, host, id, Ending::BadChecksum { offset });
+            return self.end_subflow(now, common, id, Ending::BadChecksum { offset });
         }
         self.subflows[id].tcb.receiver.ack_now();
         failure.attempts += 1;
         failure.retry_at = now + backed_off(self.subflows[id].rto(), failure.attempts);
     }
 
-    pub(super) fn on_fail(&mut self, now: Instant, host: &mut Host, id: SubflowId) {
+    pub(super) fn on_fail(&mut self, now: Instant, common: &mut Common, id: SubflowId) {
         let is_answer = !self.mode.is_sound();
         if !self.can_fall_back(id) {
-            return self.end_subflow(now, host, id, Ending::Reset(reason::MIDDLEBOX));
+            return self.end_subflow(now, common, id, Ending::Reset(reason::MIDDLEBOX));
         }
-        self.fall_back(now, host, id, "a DSS checksum failed on the only subflow");
+        self.fall_back(now, common, id, "a DSS checksum failed on the only subflow");
         if let Some(fallback) = self.mode.fallback_mut().filter(|_| !is_answer) {
             fallback.fail_answer_due = Some(true);
         }
@@ -183,11 +194,11 @@ impl Connection {
         }
     }
 
-    pub(super) fn on_infinite_mapping(&mut self, now: Instant, host: &mut Host, id: SubflowId) {
+    pub(super) fn on_infinite_mapping(&mut self, now: Instant, common: &mut Common, id: SubflowId) {
         if self.can_fall_back(id) {
-            self.fall_back(now, host, id, "the peer sent an infinite mapping");
+            self.fall_back(now, common, id, "the peer sent an infinite mapping");
         } else {
-            self.end_subflow(now, host, id, Ending::Reset(reason::MPTCP_ERROR));
+            self.end_subflow(now, common, id, Ending::Reset(reason::MPTCP_ERROR));
         }
     }
 }

@@ -108,6 +108,7 @@ impl Inbound {
     pub fn place(&mut self, offset: u64, data: &[u8], buffer: Option<&Bytes>) -> usize {
         let limit = self.window_end.min(self.end.unwrap_or(u64::MAX));
         let fitting = &data[..limit.saturating_sub(offset).min(data.len() as u64) as usize];
+        self.reassembly.expect(self.needed);
         if fitting.is_empty() || self.reassembly.insert(offset, fitting, buffer) {
             let held_back = self.reassembly.span() - self.reassembly.readable();
             self.most_held_back = self.most_held_back.max(held_back);

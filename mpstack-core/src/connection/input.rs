@@ -5,8 +5,8 @@ use mpstack_sched::{Instant, MAX_PATHS};
 
 use super::Connection;
 use super::intake::{Intake, Undeliverable};
+use crate::common::Common;
 use crate::congestion::Sibling;
-use crate::host::Host;
 use crate::subflow::{Ending, Stage, Subflow, SubflowId, reset_reason};
 use crate::tcp::{Accepted, Arrival};
 use crate::wire::mptcp::{Join, MptcpOption, reason};
@@ -14,23 +14,24 @@ use crate::wire::{Flags, IcmpCause, IcmpError, Segment};
 use crate::{Event, StreamError};
 
 impl Connection {
-    pub fn on_segment(&mut self, now: Instant, host: &mut Host, segment: &Segment<'_>) {
-        self.take_segment(now, host, segment);
-        self.run_race(now, host);
+    pub fn on_segment(&mut self, now: Instant, common: &mut Common, segment: &Segment<'_>) {
+        self.take_segment(now, common, segment);
+        self.run_race(now, common);
     }
 
-    fn take_segment(&mut self, now: Instant, host: &mut Host, segment: &Segment<'_>) {
+    fn take_segment(&mut self, now: Instant, common: &mut Common, segment: &Segment<'_>) {
         let Some(id) = self.subflows.find(&segment.tuple) else {
             return;
         };
         if self.subflows[id].stage == Stage::Held {
             let tcb = &self.subflows[id].tcb;
             if segment.flags.has(Flags::RST) && tcb.seq_of(segment) == tcb.receiver.next() {
-                self.end_subflow(now, host, id, Ending::Refused { reason: None });
+                self.end_subflow(now, common, id, Ending::Refused { reason: None });
             }
             return;
         }
-        if self.subflows[id].tcb.is_opening() && !self.on_handshake_segment(now, host, id, segment)
+        if self.subflows[id].tcb.is_opening()
+            && !self.on_handshake_segment(now, common, id, segment)
         {
             return;
         }
@@ -41,16 +42,16 @@ impl Connection {
             self.inbound.offered_window(),
             &siblings,
         ) {
-            Arrival::Ignored => self.on_heard(now, host, id, segment, false),
-            Arrival::Reset { exact } => self.on_reset(now, host, id, segment, exact),
+            Arrival::Ignored => self.on_heard(now, common, id, segment, false),
+            Arrival::Reset { exact } => self.on_reset(now, common, id, segment, exact),
             Arrival::Accepted(accepted) => {
-                self.on_accepted(now, host, id, segment, &accepted);
-                self.after_input(now, host);
+                self.on_accepted(now, common, id, segment, &accepted);
+                self.after_input(now, common);
             }
         }
     }
 
-    pub fn on_icmp(&mut self, now: Instant, host: &mut Host, error: &IcmpError) {
+    pub fn on_icmp(&mut self, now: Instant, common: &mut Common, error: &IcmpError) {
         let Some(id) = self.subflows.find(&error.tuple) else {
             return;
         };
@@ -59,8 +60,8 @@ impl Connection {
             IcmpCause::TooBig { mtu } => tcb.on_too_big(now, error.seq, mtu),
             // RFC 5927 4.1 and 5.2: it must quote our SYN, and it ends no established subflow.
             IcmpCause::Unreachable(cause) if tcb.awaits_answer_to(error.seq) => {
-                self.end_subflow(now, host, id, Ending::Unreachable(cause));
-                self.run_race(now, host);
+                self.end_subflow(now, common, id, Ending::Unreachable(cause));
+                self.run_race(now, common);
             }
             IcmpCause::Unreachable(_) => {}
         }
@@ -84,7 +85,7 @@ impl Connection {
     fn on_reset(
         &mut self,
         now: Instant,
-        host: &mut Host,
+        common: &mut Common,
         id: SubflowId,
         segment: &Segment<'_>,
         exact: bool,
@@ -92,27 +93,27 @@ impl Connection {
         let options = &segment.options.mptcp;
         // Our key proves more than an exact sequence number does.
         if options.iter().any(|option| self.is_fast_close(option)) {
-            self.fail(now, host, StreamError::Reset, false);
+            self.fail(now, common, StreamError::Reset, false);
         } else if exact {
             let reason = reset_reason(segment);
-            self.end_subflow(now, host, id, Ending::PeerReset { reason });
+            self.end_subflow(now, common, id, Ending::PeerReset { reason });
         }
     }
 
     fn on_accepted(
         &mut self,
         now: Instant,
-        host: &mut Host,
+        common: &mut Common,
         id: SubflowId,
         segment: &Segment<'_>,
         accepted: &Accepted<'_>,
     ) {
         if matches!(self.subflows[id].stage, Stage::AwaitingAck { .. })
-            && (segment.options.mptcp.is_empty() || !self.complete_join(now, host, id))
+            && (segment.options.mptcp.is_empty() || !self.complete_join(now, common, id))
         {
             return;
         }
-        self.on_heard(now, host, id, segment, accepted.ack.delivered > 0);
+        self.on_heard(now, common, id, segment, accepted.ack.delivered > 0);
         let subflow = &mut self.subflows[id];
         if let Some(slot) = subflow.slot {
             let ack = accepted.ack.for_scheduler(slot, now);
@@ -123,25 +124,25 @@ impl Connection {
             (self.planner).on_ack(ack, accepted.ack.congested.then_some((slot, now)));
         }
         if accepted.ack.advanced {
-            host.paths.share_estimates(now, subflow);
+            common.paths.share_estimates(now, subflow);
         }
         // Each of these steps may end the subflow.
-        self.on_options(now, host, id, segment, accepted);
+        self.on_options(now, common, id, segment, accepted);
         if self.subflows.is_live(id) {
-            self.check_options_arrive(now, host, id, segment, accepted);
+            self.check_options_arrive(now, common, id, segment, accepted);
         }
         if self.subflows.is_live(id) {
-            self.receive(now, host, id, segment, accepted);
+            self.receive(now, common, id, segment, accepted);
         }
         if self.subflows.is_live(id) {
-            self.follow_tcp_state(now, host, id);
+            self.follow_tcp_state(now, common, id);
         }
     }
 
     fn receive(
         &mut self,
         now: Instant,
-        host: &mut Host,
+        common: &mut Common,
         id: SubflowId,
         segment: &Segment<'_>,
         accepted: &Accepted<'_>,
@@ -155,14 +156,14 @@ impl Connection {
             return;
         };
         self.last_data_at = now;
-        (host.paths.addresses).count_received(segment.tuple.local.ip(), taken as u64);
+        (common.paths.addresses).count_received(segment.tuple.local.ip(), taken as u64);
         match intake.deliver_held() {
             Ok(()) => {}
             Err(Undeliverable::Unmapped) => {
-                self.end_subflow(now, host, id, Ending::Reset(reason::MIDDLEBOX))
+                self.end_subflow(now, common, id, Ending::Reset(reason::MIDDLEBOX))
             }
             Err(Undeliverable::BadChecksum(mapping)) => {
-                self.on_bad_checksum(now, host, id, mapping)
+                self.on_bad_checksum(now, common, id, mapping)
             }
         }
         // The DATA_FIN may have come earlier, on another subflow.
@@ -171,16 +172,16 @@ impl Connection {
         }
     }
 
-    fn follow_tcp_state(&mut self, now: Instant, host: &mut Host, id: SubflowId) {
+    fn follow_tcp_state(&mut self, now: Instant, common: &mut Common, id: SubflowId) {
         if self.mode.is_plain() {
-            self.follow_plain_subflow(now, host, id);
+            self.follow_plain_subflow(now, common, id);
         } else if self.subflows[id].tcb.peer_closed() && !self.needs_half_closed(id) {
             self.retire(now, id);
         }
         if self.subflows[id].tcb.is_finished() {
-            self.close_if_done(now, host);
+            self.close_if_done(now, common);
             if self.subflows.is_live(id) {
-                self.end_subflow(now, host, id, Ending::Finished);
+                self.end_subflow(now, common, id, Ending::Finished);
             }
         }
     }
@@ -198,7 +199,7 @@ impl Connection {
     fn on_options(
         &mut self,
         now: Instant,
-        host: &mut Host,
+        common: &mut Common,
         id: SubflowId,
         segment: &Segment<'_>,
         accepted: &Accepted<'_>,
@@ -211,7 +212,7 @@ impl Connection {
             return;
         };
         if !mpcb.has_checksum_as_agreed(segment) {
-            return self.end_subflow(now, host, id, Ending::Reset(reason::MPTCP_ERROR));
+            return self.end_subflow(now, common, id, Ending::Reset(reason::MPTCP_ERROR));
         }
         let local_key = mpcb.local;
         for option in options {
@@ -225,31 +226,31 @@ impl Connection {
                         .data_ack
                         .and_then(|ack| local_key.offset(ack, self.outbound.acked))
                     {
-                        self.on_data_ack(now, host, offset, accepted.window);
+                        self.on_data_ack(now, common, offset, accepted.window);
                     }
                     if dss.mapping.is_some_and(|mapping| mapping.length == 0) {
-                        self.on_infinite_mapping(now, host, id);
+                        self.on_infinite_mapping(now, common, id);
                     }
                 }
                 // These repeat until they are answered, so our answer was lost or is still to come.
                 MptcpOption::Capable(_) | MptcpOption::Join(Join::Ack { .. }) => {
                     self.subflows[id].tcb.receiver.ack_now();
                     if self.outbound.acked == 0 && !self.mode.has_joined() {
-                        self.on_data_ack(now, host, 0, accepted.window);
+                        self.on_data_ack(now, common, 0, accepted.window);
                     }
                 }
                 MptcpOption::AddAddress(address) => {
                     self.confirm(now, id, false);
-                    self.on_add_address(now, host, address);
+                    self.on_add_address(now, common, address);
                 }
-                MptcpOption::RemoveAddresses(ids) => self.on_remove_addresses(now, host, ids),
+                MptcpOption::RemoveAddresses(ids) => self.on_remove_addresses(now, common, ids),
                 MptcpOption::Priority { backup } => {
                     self.subflows[id].remote_backup = *backup;
                     self.on_paths_changed(now);
                 }
-                MptcpOption::Fail { .. } => self.on_fail(now, host, id),
+                MptcpOption::Fail { .. } => self.on_fail(now, common, id),
                 MptcpOption::FastClose { .. } if self.is_fast_close(option) => {
-                    self.fail(now, host, StreamError::Reset, true)
+                    self.fail(now, common, StreamError::Reset, true)
                 }
                 MptcpOption::FastClose { .. }
                 | MptcpOption::Join(_)
@@ -259,15 +260,15 @@ impl Connection {
     }
 
     /// RFC 8684 3.3.4: the window counts from the DATA_ACK, and its end never moves back.
-    fn on_data_ack(&mut self, now: Instant, host: &mut Host, offset: u64, window: u64) {
+    fn on_data_ack(&mut self, now: Instant, common: &mut Common, offset: u64, window: u64) {
         if offset <= self.outbound.backlog.sent_end() + u64::from(self.outbound.fin_sent) {
             self.planner.is_stale |= self.outbound.extend_window(offset, window);
-            self.on_data_acked(now, host, offset);
+            self.on_data_acked(now, common, offset);
         }
     }
 
     /// Takes the peer's word that it has everything below `offset`.
-    pub(super) fn on_data_acked(&mut self, now: Instant, host: &mut Host, offset: u64) {
+    pub(super) fn on_data_acked(&mut self, now: Instant, common: &mut Common, offset: u64) {
         if !self.outbound.acknowledge(now, offset) {
             return;
         }
@@ -275,16 +276,16 @@ impl Connection {
         for subflow in self.subflows.iter_mut() {
             subflow.forget_below(self.outbound.acked);
         }
-        self.report_objects(now, host);
+        self.report_objects(now, common);
         self.planner.is_stale = true;
-        self.wake_writer(host);
+        self.wake_writer(common);
     }
 
     /// Notices a path that has begun to strip options (RFC 8684 3.7).
     fn check_options_arrive(
         &mut self,
         now: Instant,
-        host: &mut Host,
+        common: &mut Common,
         id: SubflowId,
         segment: &Segment<'_>,
         accepted: &Accepted<'_>,
@@ -302,7 +303,7 @@ impl Connection {
                 || !accepted.payload.is_empty()
                 || segment.flags.has(Flags::FIN);
             if is_plain || mpcb.bare_answers > 2 {
-                self.fall_back(now, host, id, "the peer's packets carry no MPTCP option");
+                self.fall_back(now, common, id, "the peer's packets carry no MPTCP option");
             }
         } else if (accepted.ack.advanced || may_end_stream) && is_open {
             // A proxy on the path may acknowledge a few segments on the peer's behalf.
@@ -313,24 +314,24 @@ impl Connection {
                 self.outbound.reinjections.clear();
             }
             if !self.mode.has_joined() && !self.mode.saw_dss() && self.can_fall_back(id) {
-                self.fall_back(now, host, id, "the peer's ACKs carry no DATA_ACK");
+                self.fall_back(now, common, id, "the peer's ACKs carry no DATA_ACK");
             } else if is_persistent {
-                self.end_subflow(now, host, id, Ending::Reset(reason::MIDDLEBOX));
+                self.end_subflow(now, common, id, Ending::Reset(reason::MIDDLEBOX));
             }
         }
     }
 
-    fn after_input(&mut self, now: Instant, host: &mut Host) {
+    fn after_input(&mut self, now: Instant, common: &mut Common) {
         self.outbound.free_sent(&self.subflows);
         let readable = self.inbound.reassembly.readable() > 0;
         if readable && self.released && self.is_open() {
             // RFC 9293 3.6.1: nobody will read it, and the peer must learn that.
-            return self.fail(now, host, StreamError::Aborted, true);
+            return self.fail(now, common, StreamError::Aborted, true);
         }
         if self.reader_waits && (readable || self.inbound.is_complete()) {
             self.reader_waits = false;
-            self.notify(host, Event::Readable);
+            self.notify(common, Event::Readable);
         }
-        self.close_if_done(now, host);
+        self.close_if_done(now, common);
     }
 }

@@ -7,7 +7,7 @@ use mpstack_sched::{Instant, MAX_PATHS};
 use super::mpcb::Mpcb;
 use super::{Connection, Phase, Role};
 use crate::PathChange;
-use crate::host::Host;
+use crate::common::Common;
 use crate::path::Finding;
 use crate::subflow::{Ending, Stage, Subflow, SubflowId};
 use crate::tcp::{PeerOffer, State, Tcb};
@@ -25,18 +25,18 @@ impl Connection {
     pub(super) fn start_join(
         &mut self,
         now: Instant,
-        host: &mut Host,
+        common: &mut Common,
         tuple: FourTuple,
         remote_id: u8,
     ) {
-        let tcb = Tcb::connect(now, host.opening(now, tuple, None), &self.config);
-        self.add_joining(now, host, tcb, 0, remote_id, false);
+        let tcb = Tcb::connect(now, common.opening(now, tuple, None), &self.config);
+        self.add_joining(now, common, tcb, 0, remote_id, false);
     }
 
     fn add_joining(
         &mut self,
         now: Instant,
-        host: &mut Host,
+        common: &mut Common,
         tcb: Tcb,
         remote_nonce: u32,
         remote_id: u8,
@@ -47,19 +47,19 @@ impl Connection {
             now,
             tcb,
             Stage::Joining {
-                local_nonce: host.nonce(),
+                local_nonce: common.nonce(),
                 remote_nonce,
             },
         );
-        subflow.local_id = self.address_id(host, local);
-        subflow.local_backup = host.paths.addresses.is_backup(local.ip());
+        subflow.local_id = self.address_id(common, local);
+        subflow.local_backup = common.paths.addresses.is_backup(local.ip());
         subflow.remote_id = remote_id;
         subflow.remote_backup = remote_backup;
-        self.add_subflow(host, subflow);
+        self.add_subflow(common, subflow);
     }
 
     /// Takes a SYN that bears this connection's token.
-    pub fn on_join_syn(&mut self, now: Instant, host: &mut Host, segment: &Segment<'_>) {
+    pub fn on_join_syn(&mut self, now: Instant, common: &mut Common, segment: &Segment<'_>) {
         let Some(Join::Syn {
             backup,
             address_id,
@@ -74,8 +74,8 @@ impl Connection {
         if !takes_joins || !self.mode.is_sound() || self.role == Role::Client {
             // A join can overtake the packet that opens the connection, and will be sent again.
             if self.phase != Phase::Opening {
-                host.counters.joins_refused += 1;
-                host.refuse(segment, Some(reason::PROHIBITED));
+                common.counters.joins_refused += 1;
+                common.refuse(segment, Some(reason::PROHIBITED));
             }
             return;
         }
@@ -91,7 +91,8 @@ impl Connection {
         let pending = self.subflows.iter().filter(|old| old.stage != Stage::Ready);
         let has_worked_before = |old: &&Subflow| {
             let FourTuple { local, remote } = old.tcb.tuple;
-            host.paths
+            common
+                .paths
                 .estimates
                 .rtt(now, local.ip(), remote.ip())
                 .is_some()
@@ -99,22 +100,22 @@ impl Connection {
         let is_full = pending.clone().count() >= MAX_PENDING;
         let displaced = pending.min_by_key(has_worked_before).map(Subflow::id);
         if let Some(displaced) = displaced.filter(|_| is_full) {
-            self.end_subflow(now, host, displaced, Ending::Vanished);
+            self.end_subflow(now, common, displaced, Ending::Vanished);
         }
         let tcb = Tcb::accept(
             now,
-            host.opening(now, segment.tuple, None),
+            common.opening(now, segment.tuple, None),
             &self.config,
             PeerOffer::of(segment),
         );
-        self.add_joining(now, host, tcb, nonce, address_id, backup);
+        self.add_joining(now, common, tcb, nonce, address_id, backup);
     }
 
     /// Takes the SYN-ACK or the third packet. Returns whether the segment has more to give.
     pub(super) fn on_join_segment(
         &mut self,
         now: Instant,
-        host: &mut Host,
+        common: &mut Common,
         id: SubflowId,
         segment: &Segment<'_>,
     ) -> bool {
@@ -148,33 +149,39 @@ impl Connection {
             Some(Join::Ack { hmac })
                 if !is_active && mpcb.is_peers_join(&hmac, local_nonce, remote_nonce) =>
             {
-                return self.complete_join(now, host, id);
+                return self.complete_join(now, common, id);
             }
             Some(_) => {
-                host.counters.hmac_failures += 1;
+                common.counters.hmac_failures += 1;
                 reason::MPTCP_ERROR
             }
             None => reason::MIDDLEBOX,
         };
-        self.end_subflow(now, host, id, Ending::Reset(failure));
+        self.end_subflow(now, common, id, Ending::Reset(failure));
         false
     }
 
     /// Returns whether the subflow was let in. Others may have gone to make room for it.
-    pub(super) fn complete_join(&mut self, now: Instant, host: &mut Host, id: SubflowId) -> bool {
-        self.make_room_for(now, host, id);
+    pub(super) fn complete_join(
+        &mut self,
+        now: Instant,
+        common: &mut Common,
+        id: SubflowId,
+    ) -> bool {
+        self.make_room_for(now, common, id);
         if !self.subflows.is_live(id) {
             return false;
         }
-        host.counters.joins += 1;
+        common.counters.joins += 1;
         if self.role == Role::Client {
-            host.paths
+            common
+                .paths
                 .note(now, self.subflows[id].path(), Finding::Multipath);
         }
         self.mode.mpcb_mut().into_iter().for_each(Mpcb::on_join);
         self.subflows[id].tcb.stop_retries();
         self.subflows[id].data_fin_due = self.outbound.fin_sent && !self.outbound.fin_acked;
-        self.make_ready(now, host, id);
+        self.make_ready(now, common, id);
         if !self.is_open() {
             self.retire(now, id);
         }
@@ -183,7 +190,7 @@ impl Connection {
 
     /// Ends the subflow that the new one replaces. At the limit it ends one that has stopped working,
     /// or a backup, or else the new one.
-    fn make_room_for(&mut self, now: Instant, host: &mut Host, id: SubflowId) {
+    fn make_room_for(&mut self, now: Instant, common: &mut Common, id: SubflowId) {
         let new = &self.subflows[id];
         let is_full = self.subflows.ready().count() >= self.config.max_subflows;
         let is_spent = |old: &Subflow| old.stage == Stage::Ready && !old.is_working();
@@ -194,30 +201,30 @@ impl Connection {
             |old: &Subflow| old.stage == Stage::Ready && old.is_backup() && !new.is_backup();
         let displaced = (self.subflows.oldest(is_spent)).or(self.subflows.oldest(is_outranked));
         match (self.subflows.oldest(is_predecessor)).or(displaced.filter(|_| is_full)) {
-            Some(old) => self.end_subflow(now, host, old, Ending::Reset(reason::UNSPECIFIED)),
+            Some(old) => self.end_subflow(now, common, old, Ending::Reset(reason::UNSPECIFIED)),
             None if is_full => {
-                host.counters.joins_refused += 1;
-                self.end_subflow(now, host, id, Ending::Reset(reason::NO_RESOURCES));
+                common.counters.joins_refused += 1;
+                self.end_subflow(now, common, id, Ending::Reset(reason::NO_RESOURCES));
             }
             None => {}
         }
     }
 
-    pub(super) fn make_ready(&mut self, now: Instant, host: &mut Host, id: SubflowId) {
+    pub(super) fn make_ready(&mut self, now: Instant, common: &mut Common, id: SubflowId) {
         let free_slot = self.subflows.free_slot();
         let option_len = self.mode.mpcb().map_or(0, Mpcb::data_option_len);
         let subflow = &mut self.subflows[id];
         subflow.stage = Stage::Ready;
         subflow.slot = free_slot;
         subflow.tcb.reserve_options(option_len);
-        self.share_paths(now, host);
+        self.share_paths(now, common);
         let subflow = &mut self.subflows[id];
-        host.paths.on_subflow_ready(now, &mut subflow.tcb);
+        common.paths.on_subflow_ready(now, &mut subflow.tcb);
         if subflow.srtt() >= SUSPECT_RTT && self.mode.has_joined() {
             subflow.probe(now);
         }
         self.give_up.trust_peer();
-        self.report(host, id, PathChange::Joined);
+        self.report(common, id, PathChange::Joined);
         self.on_paths_changed(now);
     }
 }

@@ -22,10 +22,10 @@ mod outbound;
 mod output;
 mod paths;
 mod planner;
+mod rate_probe;
 mod reassembly;
 mod reinjection;
 mod send_buffer;
-mod sounding;
 mod stall;
 mod stream;
 mod timers;
@@ -46,9 +46,9 @@ use self::outbound::Outbound;
 use self::planner::{Planner, Sending};
 use self::send_buffer::SendBuffer;
 use self::stall::StallTimer;
+use crate::common::Common;
 use crate::congestion::PathKey;
 use crate::guarded::Guarded;
-use crate::host::Host;
 use crate::memory::{Buffer, GUARANTEED_BUFFER, Loan, Memory};
 use crate::path::{PathManager, Race, Signals};
 use crate::subflow::{Stage, Subflow, SubflowId, Subflows};
@@ -122,14 +122,14 @@ impl Connection {
         }
     }
 
-    fn notify(&self, host: &mut Host, event: Event) {
+    fn notify(&self, common: &mut Common, event: Event) {
         if !self.released {
-            host.events.push_back((self.id, event));
+            common.events.push_back((self.id, event));
         }
     }
 
     /// Tells the log and the application of a subflow's change.
-    fn report(&self, host: &mut Host, id: SubflowId, change: PathChange) {
+    fn report(&self, common: &mut Common, id: SubflowId, change: PathChange) {
         let FourTuple { local, remote } = self.subflows[id].tcb.tuple;
         tracing::trace!(id = self.id.index, %local, %remote, ?change, "subflow");
         let event = PathEvent {
@@ -137,7 +137,7 @@ impl Connection {
             remote,
             change,
         };
-        self.notify(host, Event::Path(event));
+        self.notify(common, Event::Path(event));
     }
 
     fn set_phase(&mut self, phase: Phase) {
@@ -195,39 +195,41 @@ impl Connection {
         (&mut self.planner, parts)
     }
 
-    fn send_buffer<'a>(&'a self, host: &'a Host) -> SendBuffer<'a> {
+    fn send_buffer<'a>(&'a self, common: &'a Common) -> SendBuffer<'a> {
         SendBuffer {
             config: &self.config,
             subflows: &self.subflows,
             outbound: &self.outbound,
             loan: &self.loan,
-            memory: &host.memory,
+            memory: &common.memory,
         }
     }
 
     /// Call before the stream grows.
-    fn prepare_to_append(&mut self, now: Instant, host: &mut Host) {
+    fn prepare_to_append(&mut self, now: Instant, common: &mut Common) {
         if self.outbound.unacknowledged() == 0 {
             self.manager.on_activity(now);
             for subflow in self.subflows.working_mut() {
-                host.paths.estimates.seed(now, &mut subflow.tcb);
+                common.paths.estimates.seed(now, &mut subflow.tcb);
             }
         }
         self.planner.is_stale = true;
     }
 
-    fn wake_writer(&mut self, host: &mut Host) {
-        if self.outbound.writer_waits && self.send_buffer(host).has_ample_room() {
+    fn wake_writer(&mut self, common: &mut Common) {
+        if self.outbound.writer_waits && self.send_buffer(common).has_ample_room() {
             self.outbound.writer_waits = false;
-            self.notify(host, Event::Writable);
+            self.notify(common, Event::Writable);
         }
     }
 
-    fn report_objects(&mut self, now: Instant, host: &mut Host) {
+    fn report_objects(&mut self, now: Instant, common: &mut Common) {
         let (id, is_wanted) = (self.id, !self.released);
         (self.outbound.objects).on_acked(now, self.outbound.acked, |report| {
             if is_wanted {
-                host.events.push_back((id, Event::ObjectDelivered(report)));
+                common
+                    .events
+                    .push_back((id, Event::ObjectDelivered(report)));
             }
         });
     }
@@ -272,9 +274,9 @@ impl Connection {
     }
 
     /// Puts each established subflow on its group's path. A join can show where the first one belongs.
-    fn share_paths(&mut self, now: Instant, host: &Host) {
+    fn share_paths(&mut self, now: Instant, common: &Common) {
         let Some(group) = &self.config.group else {
-            return self.mark_metered(host);
+            return self.mark_metered(common);
         };
         let is_client = self.role == Role::Client;
         let place = |subflow: &Subflow| {
@@ -294,18 +296,18 @@ impl Connection {
                 address_id,
                 neighbours: &neighbours.map(|&(_, id)| id).collect::<Vec<_>>(),
             };
-            let wakeup = host.wakeups.of(self.id.index);
+            let wakeup = common.wakeups.of(self.id.index);
             let share = &mut subflow.tcb.sender.share;
             share.set_tenant(self.outbound.tenant);
             share.join(now, group, &key, wakeup);
         }
-        self.mark_metered(host);
+        self.mark_metered(common);
     }
 
     /// A server that was told nothing leaves its paths as others in the group have marked them.
-    fn mark_metered(&self, host: &Host) {
+    fn mark_metered(&self, common: &Common) {
         for subflow in self.subflows.ready() {
-            let (addresses, ip) = (&host.paths.addresses, subflow.path().local);
+            let (addresses, ip) = (&common.paths.addresses, subflow.path().local);
             let metered = match (self.role, &self.metered_ids) {
                 (Role::Client, _) => addresses.is_metered(ip).then(|| addresses.reserve(ip)),
                 (_, Some(ids)) => (ids.iter().find(|it| it.0 == subflow.remote_id)).map(|it| it.1),
@@ -317,10 +319,10 @@ impl Connection {
         }
     }
 
-    fn add_subflow(&mut self, host: &mut Host, subflow: Subflow) {
+    fn add_subflow(&mut self, common: &mut Common, subflow: Subflow) {
         let FourTuple { local, remote } = subflow.tcb.tuple;
         tracing::trace!(id = self.id.index, %local, %remote, "subflow opening");
-        let displaced = host.tuples.insert(subflow.tcb.tuple, self.id.index);
+        let displaced = common.tuples.insert(subflow.tcb.tuple, self.id.index);
         debug_assert_eq!(displaced, None);
         self.subflows.insert(subflow);
     }

@@ -9,8 +9,8 @@ use super::give_up::GiveUp;
 use super::mpcb::Mpcb;
 use super::stall::StallTimer;
 use super::{Connection, Inbound, Mode, Outbound, Phase, Planner, Role};
+use crate::common::Common;
 use crate::guarded::Guarded;
-use crate::host::Host;
 use crate::keys::Key;
 use crate::memory::Loan;
 use crate::path::{PathManager, Race, Signal, Signals, Step};
@@ -34,7 +34,7 @@ pub(crate) struct SynRequest {
 impl Connection {
     fn new(
         now: Instant,
-        host: &mut Host,
+        common: &mut Common,
         id: ConnectionId,
         role: Role,
         tuple: FourTuple,
@@ -45,10 +45,10 @@ impl Connection {
             Arc::make_mut(&mut config).controller = Some(factory);
         }
         let token = offer.map(|(key, _)| key.token);
-        host.tokens.extend(token.map(|token| (token, id.index)));
+        common.tokens.extend(token.map(|token| (token, id.index)));
         let mut loan = Loan::default();
         if let Some(group) = &config.group {
-            host.memory.transfer(&mut loan, group);
+            common.memory.transfer(&mut loan, group);
         }
         let mut connection = Self {
             id,
@@ -76,31 +76,33 @@ impl Connection {
             released: role != Role::Client,
             config,
         };
-        connection.open_window(&mut host.memory);
+        connection.open_window(&mut common.memory);
         connection
     }
 
     /// `tuple` lies on the best path to `remote`, or to another of that peer's addresses.
     pub fn connect(
         now: Instant,
-        host: &mut Host,
+        common: &mut Common,
         id: ConnectionId,
         remote: SocketAddr,
         tuple: FourTuple,
         config: Arc<ConnectionConfig>,
     ) -> Self {
-        let offer = config.multipath.then(|| (host.new_key(), config.checksum));
-        let offers_mptcp = host.paths.should_offer_mptcp(now, &config, tuple.path());
-        let mut connection = Self::new(now, host, id, Role::Client, tuple, offer, config);
+        let offer = config
+            .multipath
+            .then(|| (common.new_key(), config.checksum));
+        let offers_mptcp = common.paths.should_offer_mptcp(now, &config, tuple.path());
+        let mut connection = Self::new(now, common, id, Role::Client, tuple, offer, config);
         connection.race = Some(Box::new(Race::new(remote)));
-        connection.send_syn(now, host, tuple, offers_mptcp);
+        connection.send_syn(now, common, tuple, offers_mptcp);
         (connection.manager).on_first_syn(now, connection.config.join_delay);
         connection
     }
 
     pub fn accept(
         now: Instant,
-        host: &mut Host,
+        common: &mut Common,
         id: ConnectionId,
         listener: SocketAddr,
         request: SynRequest,
@@ -114,73 +116,85 @@ impl Connection {
             checksum,
         } = request;
         let (role, key) = (Role::Server { listener }, key.map(|key| (key, checksum)));
-        let mut connection = Self::new(now, host, id, role, tuple, key, config);
+        let mut connection = Self::new(now, common, id, role, tuple, key, config);
         let tcb = Tcb::accept(
             now,
-            host.opening(now, tuple, Some(isn)),
+            common.opening(now, tuple, Some(isn)),
             &connection.config,
             offer,
         );
-        connection.add_subflow(host, Subflow::new(now, tcb, Stage::First));
+        connection.add_subflow(common, Subflow::new(now, tcb, Stage::First));
         connection
     }
 
-    fn send_syn(&mut self, now: Instant, host: &mut Host, tuple: FourTuple, offers_mptcp: bool) {
+    fn send_syn(
+        &mut self,
+        now: Instant,
+        common: &mut Common,
+        tuple: FourTuple,
+        offers_mptcp: bool,
+    ) {
         if let Some(race) = &mut self.race {
-            race.on_sent(now, &host.paths, &self.config, tuple, offers_mptcp);
+            race.on_sent(now, &common.paths, &self.config, tuple, offers_mptcp);
         }
-        let tcb = Tcb::connect(now, host.opening(now, tuple, None), &self.config);
-        self.add_subflow(host, Subflow::new(now, tcb, Stage::First));
+        let tcb = Tcb::connect(now, common.opening(now, tuple, None), &self.config);
+        self.add_subflow(common, Subflow::new(now, tcb, Stage::First));
     }
 
     /// Does what the race asks for.
-    pub(crate) fn run_race(&mut self, now: Instant, host: &mut Host) {
+    pub(crate) fn run_race(&mut self, now: Instant, common: &mut Common) {
         while let Some(race) = self.race.as_mut().filter(|_| self.phase == Phase::Opening) {
-            match race.review(now, &host.paths, &self.config) {
+            match race.review(now, &common.paths, &self.config) {
                 Step::Send { path, offers_mptcp } => {
-                    let Some(tuple) = host.free_tuple(path) else {
+                    let Some(tuple) = common.free_tuple(path) else {
                         self.manager.review_at(None);
                         return self.manager.on_ports_exhausted(now);
                     };
-                    self.send_syn(now, host, tuple, offers_mptcp);
+                    self.send_syn(now, common, tuple, offers_mptcp);
                 }
                 Step::Repeat(tuples) => (self.subflows.iter_mut())
                     .filter(|subflow| tuples.contains(&subflow.tcb.tuple))
                     .for_each(|subflow| subflow.tcb.repeat_syn()),
                 Step::Settle(tuple) => {
-                    self.stay_plain(host);
+                    self.stay_plain(common);
                     if let Some(id) = self.subflows.find(&tuple) {
                         self.subflows[id].tcb.receiver.ack_now();
-                        self.establish(now, host, id);
+                        self.establish(now, common, id);
                     }
                 }
-                Step::Fail(error) => self.fail(now, host, error, false),
+                Step::Fail(error) => self.fail(now, common, error, false),
                 Step::Wait(until) => return self.manager.review_at(until),
             }
         }
     }
 
     /// Leaves only the subflow that won.
-    fn end_race(&mut self, now: Instant, host: &mut Host, winner: SubflowId) {
+    fn end_race(&mut self, now: Instant, common: &mut Common, winner: SubflowId) {
         self.tuple = self.subflows[winner].tcb.tuple;
         if let Some(race) = self.race.take() {
             let is_multipath = self.is_multipath();
-            let failed = race.finish(now, &mut host.paths, &self.config, self.tuple, is_multipath);
+            let failed = race.finish(
+                now,
+                &mut common.paths,
+                &self.config,
+                self.tuple,
+                is_multipath,
+            );
             self.manager.attempts.on_race_won(now, failed);
         }
         for loser in self.subflows.ids().filter(|&id| id != winner) {
-            self.end_subflow(now, host, loser, Ending::Reset(reason::UNSPECIFIED));
+            self.end_subflow(now, common, loser, Ending::Reset(reason::UNSPECIFIED));
         }
     }
 
     /// Whether a new connection to the same peer would probably be MPTCP, although this one is not.
-    pub(super) fn could_bond(&self, now: Instant, host: &Host) -> bool {
-        let may_do_better = |path| host.paths.may_do_better(now, self.tuple.path(), path);
+    pub(super) fn could_bond(&self, now: Instant, common: &Common) -> bool {
+        let may_do_better = |path| common.paths.may_do_better(now, self.tuple.path(), path);
         self.role == Role::Client
             && self.is_open()
             && self.config.multipath
             && !self.is_multipath()
-            && host
+            && common
                 .paths
                 .ranked(now, &self.config, self.tuple.remote)
                 .into_iter()
@@ -188,7 +202,7 @@ impl Connection {
     }
 
     /// MP_CAPABLE for a SYN or SYN-ACK.
-    pub(super) fn capable_for_syn(&self, host: &Host, tcb: &Tcb) -> Option<Capable> {
+    pub(super) fn capable_for_syn(&self, common: &Common, tcb: &Tcb) -> Option<Capable> {
         let Mode::Offered { local, checksum } = self.mode else {
             return None;
         };
@@ -196,7 +210,7 @@ impl Connection {
         let omits = (self.race.as_ref()).is_some_and(|race| !race.offers_mptcp(tcb.tuple));
         (!omits).then(|| Capable {
             wants_checksum: checksum,
-            denies_joins: is_answer && host.config.deny_initial_joins,
+            denies_joins: is_answer && common.config.deny_initial_joins,
             sender_key: is_answer.then_some(local.value),
             ..Capable::default()
         })
@@ -207,7 +221,7 @@ impl Connection {
     pub(super) fn on_handshake_segment(
         &mut self,
         now: Instant,
-        host: &mut Host,
+        common: &mut Common,
         id: SubflowId,
         segment: &Segment<'_>,
     ) -> bool {
@@ -222,7 +236,7 @@ impl Connection {
             };
             if is_valid {
                 let reason = reset_reason(segment);
-                self.end_subflow(now, host, id, Ending::Refused { reason });
+                self.end_subflow(now, common, id, Ending::Refused { reason });
             }
             return false;
         }
@@ -232,14 +246,14 @@ impl Connection {
             } else if is_active && stage == Stage::First && self.subflows.len() == 1 {
                 // RFC 9293 3.5: a simultaneous open.
                 self.subflows[id].tcb.on_syn(now, PeerOffer::of(segment));
-                self.stay_plain(host);
+                self.stay_plain(common);
                 self.race = None;
             }
             return false;
         }
         if !tcb.acks_our_syn(segment) {
             if segment.flags.has(Flags::ACK) {
-                host.refuse(segment, None);
+                common.refuse(segment, None);
             }
             return false;
         }
@@ -252,18 +266,18 @@ impl Connection {
         match (stage, is_active) {
             _ if !is_expected => false,
             (Stage::First, true) => {
-                self.on_first_syn_ack(now, host, id, segment);
+                self.on_first_syn_ack(now, common, id, segment);
                 false
             }
-            (Stage::First, false) => self.on_first_ack(now, host, id, segment),
-            _ => self.on_join_segment(now, host, id, segment),
+            (Stage::First, false) => self.on_first_ack(now, common, id, segment),
+            _ => self.on_join_segment(now, common, id, segment),
         }
     }
 
     fn on_first_syn_ack(
         &mut self,
         now: Instant,
-        host: &mut Host,
+        common: &mut Common,
         id: SubflowId,
         segment: &Segment<'_>,
     ) {
@@ -289,13 +303,13 @@ impl Connection {
         self.set_mode(Mode::Multipath(mpcb));
         self.manager.first_address_takes_joins = !answer.denies_joins;
         self.outbound.extend_window(0, segment.window.into());
-        self.establish(now, host, id);
+        self.establish(now, common, id);
     }
 
     fn on_first_ack(
         &mut self,
         now: Instant,
-        host: &mut Host,
+        common: &mut Common,
         id: SubflowId,
         segment: &Segment<'_>,
     ) -> bool {
@@ -311,10 +325,10 @@ impl Connection {
                     tcb.receiver.ack_now();
                     let mpcb = Mpcb::accepted(local, Key::new(theirs), checksum);
                     self.set_mode(Mode::Multipath(mpcb));
-                    self.signals.announce(now, &host.config.announced);
+                    self.signals.announce(now, &common.config.announced);
                 }
                 Some(_) => {
-                    self.end_subflow(now, host, id, Ending::Reset(reason::MPTCP_ERROR));
+                    self.end_subflow(now, common, id, Ending::Reset(reason::MPTCP_ERROR));
                     return false;
                 }
                 // Later data overtook the keys, which come again with the first.
@@ -324,36 +338,36 @@ impl Connection {
                     tcb.repeat_syn();
                     return false;
                 }
-                None => self.stay_plain(host),
+                None => self.stay_plain(common),
             }
         }
         self.subflows[id].tcb.establish(now, segment);
         self.outbound.extend_window(0, segment.window.into());
-        self.establish(now, host, id);
+        self.establish(now, common, id);
         true
     }
 
-    fn establish(&mut self, now: Instant, host: &mut Host, id: SubflowId) {
-        self.end_race(now, host, id);
-        self.subflows[id].local_backup = host.paths.addresses.is_backup(self.tuple.local.ip());
+    fn establish(&mut self, now: Instant, common: &mut Common, id: SubflowId) {
+        self.end_race(now, common, id);
+        self.subflows[id].local_backup = common.paths.addresses.is_backup(self.tuple.local.ip());
         self.outbound.progress_at = now;
         self.set_phase(Phase::Open);
-        self.open_window(&mut host.memory);
+        self.open_window(&mut common.memory);
         match self.role {
             Role::Client => {
-                host.counters.connections_opened += 1;
-                self.notify(host, Event::Connected);
+                common.counters.connections_opened += 1;
+                self.notify(common, Event::Connected);
             }
             Role::Server { listener } => {
-                host.counters.connections_accepted += 1;
+                common.counters.connections_accepted += 1;
                 // The application already holds one that it has accepted by its SYN.
                 match std::mem::take(&mut self.released) {
-                    true => self.notify(host, Event::Accepted { listener }),
-                    false => self.notify(host, Event::Connected),
+                    true => self.notify(common, Event::Accepted { listener }),
+                    false => self.notify(common, Event::Connected),
                 }
             }
         }
-        self.make_ready(now, host, id);
+        self.make_ready(now, common, id);
     }
 
     /// An option has come that the peer can send only if it has both keys: a DSS, or else an ADD_ADDR.

@@ -8,7 +8,7 @@ use mpstack_sched::{Flight, Instant};
 use super::planner::Assignment;
 use super::{Connection, Mode, reinjection};
 use crate::Event;
-use crate::host::Host;
+use crate::common::Common;
 use crate::subflow::{Stage, Subflow, SubflowId};
 use crate::tcp::{Mapping, SubflowSeq};
 use crate::transmit::Outgoing;
@@ -17,9 +17,9 @@ use crate::wire::{Header, dss_checksum};
 
 impl Connection {
     /// Fills `out` and returns `true` if there is something to send.
-    pub fn poll_transmit(&mut self, now: Instant, host: &mut Host, out: &mut Outgoing) -> bool {
+    pub fn poll_transmit(&mut self, now: Instant, common: &mut Common, out: &mut Outgoing) -> bool {
         if self.manager.take_due_review(now, self.carried()) {
-            self.review_paths(now, host);
+            self.review_paths(now, common);
         }
         let class = self.outbound.class();
         for id in self.subflows.ids() {
@@ -27,7 +27,7 @@ impl Connection {
             self.planner.is_stale |= tcb.sender.share.begin_poll(now);
             let timestamp = tcb.timestamp(now);
             if let Some((mapping, range)) = tcb.sender.retransmission(now, timestamp, class) {
-                host.counters.retransmitted_bytes += range.end - range.start;
+                common.counters.retransmitted_bytes += range.end - range.start;
                 if let Some(path) = self.subflows[id].slot {
                     let mut flight = Flight::new(path, mapping.offsets(&range), now);
                     flight.is_repeat = true;
@@ -38,28 +38,28 @@ impl Connection {
                     let missing = self.subflows[id].tcb.sender.scoreboard.take_missing();
                     missing.for_each(|range| self.outbound.reinject(range));
                 }
-                self.write_data(now, host, id, mapping, range, true, out);
+                self.write_data(now, common, id, mapping, range, true, out);
                 return true;
             }
         }
-        self.admit_frames(now, host);
+        self.admit_frames(now, common);
         if self.is_open() {
             let (planner, mut parts) = self.sending();
-            if let Some(assignment) = planner.next_assignment(&mut parts, now, host) {
-                self.send_assignment(now, host, assignment, out);
-                if self.outbound.writer_waits && self.send_buffer(host).limits_unsent() {
-                    self.wake_writer(host);
+            if let Some(assignment) = planner.next_assignment(&mut parts, now, common) {
+                self.send_assignment(now, common, assignment, out);
+                if self.outbound.writer_waits && self.send_buffer(common).limits_unsent() {
+                    self.wake_writer(common);
                 }
                 return true;
             }
             self.outbound
                 .send_fin_if_owed(&self.mode, &mut self.subflows);
         }
-        self.fail_if_panicked(now, host);
+        self.fail_if_panicked(now, common);
         let control = self.next_signal(now).or_else(|| {
             self.subflows
                 .ids()
-                .find_map(|id| self.next_control(now, host, id))
+                .find_map(|id| self.next_control(now, common, id))
         });
         match &control {
             Some(header) => out.set_control(header),
@@ -69,7 +69,7 @@ impl Connection {
     }
 
     /// Drops the frames that are overdue, and lets the next into the stream if its first byte can leave.
-    fn admit_frames(&mut self, now: Instant, host: &mut Host) {
+    fn admit_frames(&mut self, now: Instant, common: &mut Common) {
         let waiting = self.outbound.frames.len();
         if waiting == 0 {
             return;
@@ -87,16 +87,16 @@ impl Connection {
                 .forecast(now, self.planner.usable(&self.subflows), 0);
             let is_idle = self.outbound.unacknowledged() == 0;
             if let Some(frame) = self.outbound.frames.next(now, &forecast, is_idle) {
-                self.prepare_to_append(now, host);
+                self.prepare_to_append(now, common);
                 self.outbound.append_frame(now, frame);
-                self.report_objects(now, host);
+                self.report_objects(now, common);
             }
         }
         for report in self.outbound.frames.take_dropped() {
-            self.notify(host, Event::FrameDropped(report));
+            self.notify(common, Event::FrameDropped(report));
         }
         if self.outbound.frames.len() < waiting {
-            self.wake_writer(host);
+            self.wake_writer(common);
         }
     }
 
@@ -112,7 +112,7 @@ impl Connection {
     fn send_assignment(
         &mut self,
         now: Instant,
-        host: &mut Host,
+        common: &mut Common,
         assignment: Assignment,
         out: &mut Outgoing,
     ) {
@@ -136,7 +136,7 @@ impl Connection {
         if is_repeat {
             self.outbound.repeated_end = self.outbound.repeated_end.max(range.end);
             self.outbound.duplicate_bytes += u64::from(length);
-            host.counters.duplicate_bytes += u64::from(length);
+            common.counters.duplicate_bytes += u64::from(length);
         } else {
             self.outbound.classifier.on_sent(now, length.into());
             self.outbound.entitlement.on_sent(length.into());
@@ -152,14 +152,14 @@ impl Connection {
         subflow.send(
             now,
             mapping,
-            host.paths.addresses.local_queue(subflow.path().local),
+            common.paths.addresses.local_queue(subflow.path().local),
         );
         if let Some(path) = subflow.slot {
             let mut flight = Flight::new(path, range, now);
             flight.is_repeat = is_repeat;
             self.planner.on_sent(&flight);
         }
-        self.write_data(now, host, id, mapping, seq..mapping.end(), is_repeat, out);
+        self.write_data(now, common, id, mapping, seq..mapping.end(), is_repeat, out);
     }
 
     #[expect(
@@ -169,7 +169,7 @@ impl Connection {
     fn write_data(
         &mut self,
         now: Instant,
-        host: &mut Host,
+        common: &mut Common,
         id: SubflowId,
         mapping: Mapping,
         part: Range<SubflowSeq>,
@@ -193,7 +193,8 @@ impl Connection {
             subflow.tcb.sender.mss(),
             is_repeat,
         );
-        host.paths
+        common
+            .paths
             .addresses
             .count_sent(header.tuple.local.ip(), part.end - part.start);
         self.last_data_at = now;
@@ -208,7 +209,7 @@ impl Connection {
         }
     }
 
-    fn next_control(&mut self, now: Instant, host: &Host, id: SubflowId) -> Option<Header> {
+    fn next_control(&mut self, now: Instant, common: &Common, id: SubflowId) -> Option<Header> {
         let window = self.inbound.window();
         let Subflow {
             tcb,
@@ -231,7 +232,7 @@ impl Connection {
                     .map(|mpcb| mpcb.join_for_syn(subflow, local_nonce, remote_nonce))
                     .map(MptcpOption::Join),
                 _ => self
-                    .capable_for_syn(host, &subflow.tcb)
+                    .capable_for_syn(common, &subflow.tcb)
                     .map(MptcpOption::Capable),
             });
             return Some(syn);

@@ -9,13 +9,13 @@ use mpstack_sched::{Ack, Backlog, Flight, Instant, PathId, Paths, View};
 
 use super::mode::Mode;
 use super::outbound::Outbound;
+use super::rate_probe::{MIN_COPY, RateProbe};
 use super::reinjection;
 use super::send_buffer::SendBuffer;
-use super::sounding::{MIN_COPY, Sounding};
 use crate::ConnectionConfig;
+use crate::common::Common;
 use crate::congestion::Class;
 use crate::guarded::Guarded;
-use crate::host::Host;
 use crate::memory::{Loan, Memory};
 use crate::subflow::{Subflow, SubflowId, Subflows};
 
@@ -34,7 +34,7 @@ pub(crate) struct Planner {
     /// Where the search for a subflow with something to send begins, so that all get their turn.
     turn: usize,
     /// Once the application has asked for its bandwidth.
-    sounding: Option<Box<Sounding>>,
+    rate_probe: Option<Box<RateProbe>>,
 }
 
 /// The parts of a connection that decide what it can send.
@@ -76,7 +76,7 @@ impl Planner {
             overruled: false,
             uses_backups: false,
             turn: 0,
-            sounding: None,
+            rate_probe: None,
         }
     }
 
@@ -123,8 +123,8 @@ impl Planner {
     }
 
     /// The application has asked for its bandwidth.
-    pub(super) fn start_sounding(&mut self, now: Instant) {
-        self.sounding.get_or_insert_default().on_question(now);
+    pub(super) fn start_rate_probe(&mut self, now: Instant) {
+        self.rate_probe.get_or_insert_default().on_question(now);
     }
 
     pub(super) fn replace_scheduler(&mut self, scheduler: Guarded, backlog: &mut Backlog) {
@@ -132,7 +132,7 @@ impl Planner {
         *self = Self {
             guess_sizes: self.guess_sizes,
             uses_backups: self.uses_backups,
-            sounding: self.sounding.take(),
+            rate_probe: self.rate_probe.take(),
             ..Self::new(scheduler)
         };
     }
@@ -218,16 +218,16 @@ impl Planner {
         &mut self,
         parts: &mut Sending<'_>,
         now: Instant,
-        host: &Host,
+        common: &Common,
     ) -> Option<Assignment> {
-        (self.next_needed(parts, now, host)).or_else(|| self.next_sounding(parts, now))
+        (self.next_needed(parts, now, common)).or_else(|| self.next_rate_probe(parts, now))
     }
 
     fn next_needed(
         &mut self,
         parts: &mut Sending<'_>,
         now: Instant,
-        host: &Host,
+        common: &Common,
     ) -> Option<Assignment> {
         if parts.outbound.unacknowledged() == 0 {
             return None;
@@ -243,14 +243,14 @@ impl Planner {
             return self.next_in_order(parts, now);
         }
         if self.is_stale {
-            self.run_scheduler(parts, now, host);
+            self.run_scheduler(parts, now, common);
         }
         let (tagged, some_have_room) = self.next_tagged(parts, now);
         if tagged.is_some() || !some_have_room {
             return tagged;
         }
         if self.pulled_since_run {
-            self.run_scheduler(parts, now, host);
+            self.run_scheduler(parts, now, common);
             if let (Some(tagged), _) = self.next_tagged(parts, now) {
                 return Some(tagged);
             }
@@ -289,25 +289,25 @@ impl Planner {
     }
 
     /// Copies that measure a path for which the scheduler has nothing.
-    fn next_sounding(&mut self, parts: &mut Sending<'_>, now: Instant) -> Option<Assignment> {
-        self.sounding.as_ref()?;
+    fn next_rate_probe(&mut self, parts: &mut Sending<'_>, now: Instant) -> Option<Assignment> {
+        self.rate_probe.as_ref()?;
         let unacknowledged = parts.outbound.acked..parts.outbound.backlog.first_unsent();
         if unacknowledged.end - unacknowledged.start < MIN_COPY || !parts.mode.may_join() {
             return None;
         }
-        let mut sounding = self.sounding.take()?;
-        let chosen = sounding
+        let mut rate_probe = self.rate_probe.take()?;
+        let chosen = rate_probe
             .choose(now, self.usable(parts.subflows))
             .map(Subflow::id);
         let assignment = chosen.and_then(|id| {
-            let range = sounding.take(unacknowledged, self.budget(parts, now, id))?;
+            let range = rate_probe.take(unacknowledged, self.budget(parts, now, id))?;
             Some(Assignment {
                 id,
                 range,
                 is_repeat: true,
             })
         });
-        self.sounding = Some(sounding);
+        self.rate_probe = Some(rate_probe);
         assignment
     }
 
@@ -386,7 +386,7 @@ impl Planner {
         (None, some_have_room)
     }
 
-    fn run_scheduler(&mut self, parts: &mut Sending<'_>, now: Instant, host: &Host) {
+    fn run_scheduler(&mut self, parts: &mut Sending<'_>, now: Instant, common: &Common) {
         (self.is_stale, self.pulled_since_run) = (false, false);
         let mut paths = Paths::new();
         let class = parts.outbound.class();
@@ -395,7 +395,7 @@ impl Planner {
             let Some(mut path) = subflow.describe(class) else {
                 continue;
             };
-            path.local_queue = host.paths.addresses.local_queue(subflow.path().local);
+            path.local_queue = common.paths.addresses.local_queue(subflow.path().local);
             paths.push(path);
         }
         if paths.as_slice().is_empty() {
@@ -407,7 +407,7 @@ impl Planner {
         view.window_end = parts.outbound.window_end;
         view.buffer_end = view
             .written
-            .max(view.acked + parts.send_buffer(&host.memory).size());
+            .max(view.acked + parts.send_buffer(&common.memory).size());
         view.objects = parts.outbound.objects.pending();
         view.guess_sizes = self.guess_sizes;
         let holders = parts

@@ -2,7 +2,7 @@
 //!
 //! Each byte is copied straight to its final place in a page. Memory therefore depends on the window
 //! alone, however small or scattered the segments are. Only whole bursts may stay in the buffers
-//! that they came in.
+//! that they came in. A slow stream's pages grow as they fill, since most would stay nearly empty.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -13,6 +13,8 @@ use crate::range_set::RangeSet;
 
 /// Holds the largest burst.
 const PAGE: u64 = 64 << 10;
+/// A stream that needs more than so many pages gets whole ones.
+const FAST_PAGES: u64 = 4;
 /// Data that would open more holes than this is refused.
 const MAX_HOLES: usize = 16_384;
 /// A burst is kept only from this size, and only so many are, since the pages around them add to them.
@@ -44,6 +46,16 @@ fn new_page() -> BytesMut {
         .unwrap_or_else(|| BytesMut::with_capacity(PAGE as usize))
 }
 
+/// Makes room for `length` bytes, and for as many again up to `most`. `reserve` would also keep
+/// the room of what was handed out.
+fn grow(page: &mut BytesMut, length: usize, most: usize) {
+    if page.capacity() < length {
+        let mut larger = BytesMut::with_capacity(length.max(2 * page.len()).min(most));
+        larger.extend_from_slice(page);
+        *page = larger;
+    }
+}
+
 fn retire_page(page: BytesMut) {
     let keep = |spent: &RefCell<VecDeque<BytesMut>>| {
         let mut spent = spent.borrow_mut();
@@ -66,9 +78,15 @@ pub(super) struct Reassembly {
     read: u64,
     next: u64,
     ahead: RangeSet<u64>,
+    is_fast: bool,
 }
 
 impl Reassembly {
+    /// Says how much the stream needs to hold for its pace.
+    pub fn expect(&mut self, bytes: u64) {
+        self.is_fast = bytes > FAST_PAGES * PAGE;
+    }
+
     /// The next byte that the application will get.
     pub fn read_offset(&self) -> u64 {
         self.read
@@ -132,8 +150,18 @@ impl Reassembly {
             if self.pages.len() <= index as usize {
                 self.pages.resize(index as usize + 1, None);
             }
-            let page = self.pages[index as usize].get_or_insert_with(new_page);
+            let new = if self.is_fast {
+                new_page
+            } else {
+                BytesMut::new
+            };
+            let page = self.pages[index as usize].get_or_insert_with(new);
             let position = (offset - page_start) as usize;
+            grow(
+                page,
+                position + piece.len(),
+                (page_end - page_start) as usize,
+            );
             if page.len() < position {
                 page.resize(position, 0);
             }
@@ -220,6 +248,7 @@ impl Reassembly {
             .pop_front()
             .flatten()
             .into_iter()
+            .filter(|_| self.is_fast)
             .for_each(retire_page);
         self.base = self.read;
     }
@@ -241,6 +270,7 @@ mod tests {
     #[test]
     fn a_page_is_used_again_but_only_after_the_application_lets_go() {
         let mut reassembly = Reassembly::default();
+        reassembly.expect(u64::MAX);
         let mut pass = |value| {
             reassembly.insert(reassembly.next(), &[value; PAGE as usize], None);
             reassembly.take(usize::MAX)
@@ -253,6 +283,23 @@ mod tests {
         let _other = std::hint::black_box(vec![1u8; PAGE as usize]);
         assert_eq!(pass(3).as_ptr(), address);
         assert!(second.iter().all(|&byte| byte == 2));
+    }
+
+    #[test]
+    fn a_slow_stream_holds_little_more_than_its_bytes() {
+        let mut reassembly = Reassembly::default();
+        for segment in 1..200 {
+            reassembly.insert(1400 * segment + 1400, &[1; 1400], None);
+            reassembly.insert(1400 * segment - 1400, &[1; 1400], None);
+            reassembly.take(1400);
+            let room: usize = reassembly
+                .pages
+                .iter()
+                .flatten()
+                .map(BytesMut::capacity)
+                .sum();
+            assert!(room <= 6 * 1400, "{room}");
+        }
     }
 
     #[test]
@@ -270,6 +317,7 @@ mod tests {
             let stream: Bytes = (0..270_000).map(|at| (at % 251) as u8).collect();
             let (mut reassembly, mut read) = (Reassembly::default(), Vec::new());
             for (start, length, take, is_shared) in pieces {
+                reassembly.expect(u64::MAX * (take as u64 % 2));
                 let (piece, buffer) = (&stream[start..start + length], is_shared.then_some(&stream));
                 // Every second piece is the next, so that reading goes on among the others.
                 let next = (reassembly.next() as usize).min(200_000);

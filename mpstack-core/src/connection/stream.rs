@@ -8,10 +8,10 @@ use bytes::Bytes;
 use mpstack_sched::{Instant, Scheduler};
 
 use super::{Connection, Frame, Role};
+use crate::common::Common;
 use crate::config::{MAX_TUNED_BUFFER, fixed_buffer};
 use crate::congestion::Classifier;
 use crate::guarded::Guarded;
-use crate::host::Host;
 use crate::send_queue::SendQueue;
 use crate::subflow::Subflow;
 use crate::{ConnectionStats, Event, Group, Priority, StreamError, Tenant};
@@ -21,7 +21,7 @@ use crate::{ConnectionStats, Event, Group, Priority, StreamError, Tenant};
 pub struct Stream<'a> {
     pub(crate) now: Instant,
     pub(crate) connection: &'a mut Connection,
-    pub(crate) host: &'a mut Host,
+    pub(crate) common: &'a mut Common,
 }
 
 impl Stream<'_> {
@@ -34,7 +34,7 @@ impl Stream<'_> {
     }
 
     fn room(&self) -> u64 {
-        self.connection.send_buffer(self.host).room()
+        self.connection.send_buffer(self.common).room()
     }
 
     /// How many bytes a write would take now, at least one. Writing may begin before the handshake ends.
@@ -75,9 +75,9 @@ impl Stream<'_> {
         }
         let length = offered.min(self.send_capacity()?);
         let push = |queue: &mut SendQueue| push(queue, length);
-        self.connection.prepare_to_append(self.now, self.host);
+        self.connection.prepare_to_append(self.now, self.common);
         (self.connection.outbound).append(self.now, length, length < offered, push);
-        self.connection.record_memory(&mut self.host.memory);
+        self.connection.record_memory(&mut self.common.memory);
         Ok(length)
     }
 
@@ -90,9 +90,9 @@ impl Stream<'_> {
         let id = outbound
             .objects
             .declare(self.now, outbound.queue.end(), size)?;
-        self.host.counters.objects_declared += 1;
+        self.common.counters.objects_declared += 1;
         self.connection.planner.is_stale = true;
-        self.connection.report_objects(self.now, self.host);
+        self.connection.report_objects(self.now, self.common);
         Ok(id)
     }
 
@@ -105,7 +105,7 @@ impl Stream<'_> {
         let outbound = &mut self.connection.outbound;
         let id = outbound.objects.end(self.now, outbound.queue.end())?;
         self.connection.planner.is_stale = true;
-        self.connection.report_objects(self.now, self.host);
+        self.connection.report_objects(self.now, self.common);
         Ok(id)
     }
 
@@ -129,8 +129,8 @@ impl Stream<'_> {
             return Err(StreamError::WouldBlock);
         };
         connection.outbound.frames.push(self.now, id, frame);
-        connection.record_memory(&mut self.host.memory);
-        self.host.counters.objects_declared += 1;
+        connection.record_memory(&mut self.common.memory);
+        self.common.counters.objects_declared += 1;
         Ok(id)
     }
 
@@ -140,7 +140,7 @@ impl Stream<'_> {
     /// For 2 s after a call, a path whose data is too thin to measure also carries six segments of
     /// copies, up to five times a second and an eighth of its rate.
     pub fn bandwidth(&mut self) -> Option<u64> {
-        self.connection.planner.start_sounding(self.now);
+        self.connection.planner.start_rate_probe(self.now);
         let usable = self.connection.planner.usable(&self.connection.subflows);
         let rates = usable.filter_map(Subflow::bandwidth);
         let is_cut_off = self.connection.is_open() && !self.connection.subflows.any_works();
@@ -155,7 +155,7 @@ impl Stream<'_> {
     /// Changes [`ConnectionConfig::unsent_limit`](crate::ConnectionConfig::unsent_limit).
     pub fn set_unsent_limit(&mut self, bytes: usize) {
         Arc::make_mut(&mut self.connection.config).unsent_limit = Some((bytes as u64).max(1));
-        self.connection.wake_writer(self.host);
+        self.connection.wake_writer(self.common);
     }
 
     /// How long the last of `size` bytes that are written now should take to reach the peer. `None`
@@ -187,7 +187,7 @@ impl Stream<'_> {
             let rtt = connection.subflows.slowest_rtt();
             connection.manager.on_activity(self.now);
             let bytes = connection.inbound.take(self.now, limit, rtt);
-            connection.open_window(&mut self.host.memory);
+            connection.open_window(&mut self.common.memory);
             return Ok(Some(bytes));
         }
         if connection.inbound.is_complete() {
@@ -221,7 +221,7 @@ impl Stream<'_> {
     pub fn abort(&mut self) {
         if !matches!(self.connection.phase, super::Phase::Closed { .. }) {
             self.connection
-                .fail(self.now, self.host, StreamError::Aborted, true);
+                .fail(self.now, self.common, StreamError::Aborted, true);
             self.connection.reap();
         }
     }
@@ -245,9 +245,9 @@ impl Stream<'_> {
     pub fn set_group(&mut self, group: &Group) {
         let connection = &mut *self.connection;
         Arc::make_mut(&mut connection.config).group = Some(group.clone());
-        self.host.memory.transfer(&mut connection.loan, group);
-        connection.open_window(&mut self.host.memory);
-        connection.share_paths(self.now, self.host);
+        self.common.memory.transfer(&mut connection.loan, group);
+        connection.open_window(&mut self.common.memory);
+        connection.share_paths(self.now, self.common);
         connection.planner.is_stale = true;
     }
 
@@ -264,7 +264,7 @@ impl Stream<'_> {
     /// Like [`set_metered`](Self::set_metered), with what each of those links is kept for.
     pub fn set_reserves(&mut self, metered: &[(u8, crate::Reserve)]) {
         self.connection.metered_ids = Some(metered.into());
-        self.connection.mark_metered(self.host);
+        self.connection.mark_metered(self.common);
     }
 
     /// Changes its claim on the paths that it shares with its group.
@@ -291,14 +291,14 @@ impl Stream<'_> {
 
     /// The present size of the send buffer. In a group it follows the connection's share of the paths.
     pub fn send_buffer_size(&self) -> u64 {
-        self.connection.send_buffer(self.host).size()
+        self.connection.send_buffer(self.common).size()
     }
 
     /// Fixes the send buffer from now on, as `SO_SNDBUF` does, between 4 KiB and 512 MiB.
     pub fn set_send_buffer(&mut self, bytes: usize) {
         Arc::make_mut(&mut self.connection.config).send_buffer = fixed_buffer(bytes);
         if std::mem::take(&mut self.connection.outbound.writer_waits) {
-            self.connection.notify(self.host, Event::Writable);
+            self.connection.notify(self.common, Event::Writable);
         }
     }
 
@@ -307,7 +307,7 @@ impl Stream<'_> {
     pub fn set_receive_buffer(&mut self, bytes: usize) {
         if let Some(bytes) = fixed_buffer(bytes) {
             self.connection.inbound.fix_capacity(bytes);
-            self.connection.open_window(&mut self.host.memory);
+            self.connection.open_window(&mut self.common.memory);
         }
     }
 
@@ -331,7 +331,7 @@ impl Stream<'_> {
 
     /// Whether it is plain TCP, although a new connection to the same peer would probably be MPTCP.
     pub fn could_bond(&self) -> bool {
-        self.connection.could_bond(self.now, self.host)
+        self.connection.could_bond(self.now, self.common)
     }
 
     /// This host's end of the first subflow.

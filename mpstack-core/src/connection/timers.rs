@@ -8,7 +8,7 @@ use super::planner::Sending;
 use super::stall::Stall;
 use super::{Connection, Phase};
 use crate::StreamError;
-use crate::host::Host;
+use crate::common::Common;
 use crate::subflow::{Ending, Stage, SubflowId};
 use crate::tcp::{Expiry, earliest};
 use crate::wire::mptcp::reason;
@@ -65,17 +65,17 @@ impl Connection {
     }
 
     /// Deadlines that only ask for a packet are met by the `poll_transmit` that follows.
-    pub fn on_timeout(&mut self, now: Instant, host: &mut Host) {
+    pub fn on_timeout(&mut self, now: Instant, common: &mut Common) {
         if let Some((_, error)) = self.end_of_life().filter(|&(at, _)| at <= now) {
             let tell_peer = self.is_open();
-            return self.lose_peer(now, host, error, tell_peer);
+            return self.lose_peer(now, common, error, tell_peer);
         }
         for id in self.subflows.ids().rev() {
             if self.subflows.is_live(id) {
-                self.on_subflow_timers(now, host, id);
+                self.on_subflow_timers(now, common, id);
             }
         }
-        self.run_race(now, host);
+        self.run_race(now, common);
         if !self.is_open() {
             return;
         }
@@ -87,7 +87,7 @@ impl Connection {
         {
             mpcb.ask_for_dss(now, first);
         }
-        self.repeat_fail_if_due(now, host);
+        self.repeat_fail_if_due(now, common);
         let sending = Sending {
             config: &self.config,
             mode: &self.mode,
@@ -96,39 +96,41 @@ impl Connection {
             outbound: &mut self.outbound,
         };
         match self.stall.on_timer(now, sending) {
-            Some(Stall::TimedOut) => self.fail(now, host, StreamError::TimedOut, true),
+            Some(Stall::TimedOut) => self.fail(now, common, StreamError::TimedOut, true),
             Some(Stall::NothingSent) => self.planner.overrule(),
             Some(Stall::Stripped(id)) => {
-                self.end_subflow(now, host, id, Ending::Reset(reason::MIDDLEBOX))
+                self.end_subflow(now, common, id, Ending::Reset(reason::MIDDLEBOX))
             }
             None => {}
         }
     }
 
-    fn on_subflow_timers(&mut self, now: Instant, host: &mut Host, id: SubflowId) {
+    fn on_subflow_timers(&mut self, now: Instant, common: &mut Common, id: SubflowId) {
         let subflow = &mut self.subflows[id];
         let expiry = subflow.tcb.on_timer(now);
         if subflow.stage != Stage::Ready {
-            return self.review_handshake(now, host, id);
+            return self.review_handshake(now, common, id);
         }
         if let Some(path) = subflow.slot.filter(|_| expiry != Expiry::Nothing) {
             self.planner.on_ack(None, Some((path, now)));
         }
         if expiry == Expiry::Timeout {
-            host.counters.timeouts += 1;
-            host.paths
+            common.counters.timeouts += 1;
+            common
+                .paths
                 .addresses
                 .note_unanswered(subflow.path().local, now.saturating_sub(subflow.rto()));
-            self.fall_silent(now, host, id);
+            self.fall_silent(now, common, id);
         }
-        self.on_liveness_timer(now, host, id);
+        self.on_liveness_timer(now, common, id);
     }
 
     /// Notes a handshake that goes unanswered, and gives up a join that stays so.
-    fn review_handshake(&mut self, now: Instant, host: &mut Host, id: SubflowId) {
+    fn review_handshake(&mut self, now: Instant, common: &mut Common, id: SubflowId) {
         let subflow = &self.subflows[id];
         if subflow.tcb.retries() > 0 {
-            host.paths
+            common
+                .paths
                 .addresses
                 .note_unanswered(subflow.path().local, subflow.created_at);
             // Another path may take the place of a join that stalls.
@@ -140,7 +142,7 @@ impl Connection {
             } else {
                 Ending::Reset(reason::UNSPECIFIED)
             };
-            self.end_subflow(now, host, id, ending);
+            self.end_subflow(now, common, id, ending);
         }
     }
 }

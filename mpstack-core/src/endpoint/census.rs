@@ -2,8 +2,8 @@
 
 use std::net::SocketAddr;
 
+use crate::common::Common;
 use crate::connection::Connection;
-use crate::host::Host;
 use crate::{AddressStats, Health};
 
 pub(super) struct Census {
@@ -15,16 +15,16 @@ pub(super) struct Census {
 }
 
 impl Census {
-    pub fn new(host: &Host, stats: AddressStats) -> Self {
+    pub fn new(common: &Common, stats: AddressStats) -> Self {
         Self {
-            blamed_for: host.paths.addresses.blamed_for(stats.ip),
+            blamed_for: common.paths.addresses.blamed_for(stats.ip),
             stats,
             works_elsewhere: false,
             why_unused: None,
         }
     }
 
-    pub fn count(&mut self, host: &Host, connection: &Connection) {
+    pub fn count(&mut self, common: &Common, connection: &Connection) {
         let ip = self.stats.ip;
         let own = (connection.subflows.iter()).filter(|subflow| subflow.path().local == ip);
         for subflow in own.filter(|subflow| subflow.slot.is_some()) {
@@ -35,7 +35,7 @@ impl Census {
                 && subflow.is_working();
         }
         if self.is_unused() && self.why_unused.is_none() {
-            self.why_unused = connection.why_unused(host, ip);
+            self.why_unused = connection.why_unused(common, ip);
         }
     }
 

@@ -6,8 +6,8 @@ use mpstack_sched::Instant;
 use slab::Slab;
 
 use crate::ConnectionId;
+use crate::common::Common;
 use crate::connection::{Connection, Phase};
-use crate::host::Host;
 
 struct Slot {
     connection: Box<Connection>,
@@ -122,7 +122,7 @@ impl Connections {
     }
 
     /// The first ready connection has nothing more to send: it waits for its next deadline, or is forgotten.
-    pub fn settle(&mut self, host: &mut Host) {
+    pub fn settle(&mut self, common: &mut Common) {
         let Some(index) = self.ready.pop_front() else {
             return;
         };
@@ -134,11 +134,11 @@ impl Connections {
         }
         let is_gone = slot.connection.is_gone();
         let memory = if is_gone { 0 } else { slot.connection.memory() };
-        host.memory.buffered += memory;
-        host.memory.buffered -= std::mem::replace(&mut slot.memory, memory);
+        common.memory.buffered += memory;
+        common.memory.buffered -= std::mem::replace(&mut slot.memory, memory);
         match is_gone {
-            true => host.memory.repay(&mut slot.connection.loan),
-            false => slot.connection.record_memory(&mut host.memory),
+            true => common.memory.repay(&mut slot.connection.loan),
+            false => slot.connection.record_memory(&mut common.memory),
         }
 
         // Most deadlines move back with every ACK. Waking early is cheaper than moving the entry each time.
@@ -152,7 +152,7 @@ impl Connections {
         }
         let gone = is_gone.then(|| self.slots.remove(index as usize));
         if let Some(token) = gone.and_then(|slot| slot.connection.token) {
-            let owner = host.tokens.remove(&token);
+            let owner = common.tokens.remove(&token);
             debug_assert_eq!(owner, Some(index));
         }
     }

@@ -5,8 +5,8 @@
 
 use mpstack_sched::Instant;
 
+use crate::common::Common;
 use crate::connection::SynRequest;
-use crate::host::Host;
 use crate::keys::Key;
 use crate::tcp::PeerOffer;
 use crate::wire::{FourTuple, Segment};
@@ -21,12 +21,12 @@ fn period(now: Instant) -> u64 {
     now.as_nanos() >> 36
 }
 
-fn sign(host: &Host, tuple: &FourTuple, peer_isn: u32, offered: u8, period: u64) -> u32 {
+fn sign(common: &Common, tuple: &FourTuple, peer_isn: u32, offered: u8, period: u64) -> u32 {
     let context = u128::from(period) << 64 | u128::from(peer_isn) << 8 | u128::from(offered);
-    (host.keyed_hash(tuple, &context.to_be_bytes()) as u32) << 8 | u32::from(offered)
+    (common.keyed_hash(tuple, &context.to_be_bytes()) as u32) << 8 | u32::from(offered)
 }
 
-pub(super) fn issue(host: &Host, now: Instant, request: &SynRequest) -> u32 {
+pub(super) fn issue(common: &Common, now: Instant, request: &SynRequest) -> u32 {
     let offer = request.offer;
     let mss = MSS_CHOICES
         .iter()
@@ -34,23 +34,23 @@ pub(super) fn issue(host: &Host, now: Instant, request: &SynRequest) -> u32 {
         .unwrap_or(0) as u8;
     let flags = if offer.sack { SACK } else { 0 } | if request.checksum { CHECKSUM } else { 0 };
     let offered = flags | mss << 4 | offer.window_shift.unwrap_or(NO_WINDOW_SCALING);
-    sign(host, &request.tuple, offer.isn, offered, period(now))
+    sign(common, &request.tuple, offer.isn, offered, period(now))
 }
 
 /// The request that this third packet answers, if it acknowledges a cookie of ours.
-pub(super) fn redeem(host: &Host, now: Instant, segment: &Segment<'_>) -> Option<SynRequest> {
+pub(super) fn redeem(common: &Common, now: Instant, segment: &Segment<'_>) -> Option<SynRequest> {
     let (isn, peer_isn) = (segment.ack.wrapping_sub(1), segment.seq.wrapping_sub(1));
     let offered = isn as u8;
     let periods = [period(now), period(now).wrapping_sub(1)];
     periods
         .into_iter()
-        .find(|&period| sign(host, &segment.tuple, peer_isn, offered, period) == isn)?;
+        .find(|&period| sign(common, &segment.tuple, peer_isn, offered, period) == isn)?;
     let key = segment
         .options
         .capable()
         .and_then(|capable| capable.receiver_key)
         .map(Key::new);
-    if key.is_some_and(|key| !host.may_use(&key)) {
+    if key.is_some_and(|key| !common.may_use(&key)) {
         return None;
     }
     let offer = PeerOffer {

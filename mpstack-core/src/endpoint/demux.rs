@@ -8,8 +8,8 @@ use bytes::Bytes;
 use mpstack_sched::Instant;
 
 use super::{Endpoint, cookies};
+use crate::common::Remains;
 use crate::connection::{Connection, SynRequest};
-use crate::host::Remains;
 use crate::memory::GUARANTEED_BUFFER;
 use crate::tcp::{PeerOffer, Tcb};
 use crate::wire::mptcp::{Capable, Join, MptcpOption, reason};
@@ -39,18 +39,18 @@ impl Endpoint {
     }
 
     fn on_packet(&mut self, now: Instant, packet: &Result<Packet<'_>, ParseError>) {
-        let counters = &mut self.host.counters;
+        let counters = &mut self.common.counters;
         match packet {
-            Ok(Packet::Tcp(segment)) => match self.host.tuples.get(&segment.tuple) {
+            Ok(Packet::Tcp(segment)) => match self.common.tuples.get(&segment.tuple) {
                 Some(&index) => self.connections.update(index, |connection| {
-                    connection.on_segment(now, &mut self.host, segment)
+                    connection.on_segment(now, &mut self.common, segment)
                 }),
                 None => self.on_stranger(now, segment),
             },
             Ok(Packet::Icmp(error)) => {
-                if let Some(&index) = self.host.tuples.get(&error.tuple) {
+                if let Some(&index) = self.common.tuples.get(&error.tuple) {
                     self.connections.update(index, |connection| {
-                        connection.on_icmp(now, &mut self.host, error)
+                        connection.on_icmp(now, &mut self.common, error)
                     });
                 }
             }
@@ -64,14 +64,14 @@ impl Endpoint {
     /// Whether the packet belongs to a subflow of this endpoint, or asks to join one of its
     /// connections. It tells [shards](crate::EndpointConfig::shard) apart.
     pub fn claims(&self, packet: &[u8]) -> bool {
-        let host = &self.host;
+        let common = &self.common;
         match wire::parse(packet, Checksum::Trusted) {
-            Ok(Packet::Tcp(segment)) if host.tuples.contains_key(&segment.tuple) => true,
+            Ok(Packet::Tcp(segment)) if common.tuples.contains_key(&segment.tuple) => true,
             Ok(Packet::Tcp(segment)) => match segment.options.join() {
-                Some(Join::Syn { token, .. }) => host.tokens.contains_key(&token),
-                _ => !segment.is_bare_syn() && host.closed.contains(&segment.tuple),
+                Some(Join::Syn { token, .. }) => common.tokens.contains_key(&token),
+                _ => !segment.is_bare_syn() && common.closed.contains(&segment.tuple),
             },
-            Ok(Packet::Icmp(error)) => host.tuples.contains_key(&error.tuple),
+            Ok(Packet::Icmp(error)) => common.tuples.contains_key(&error.tuple),
             _ => false,
         }
     }
@@ -79,19 +79,19 @@ impl Endpoint {
     fn on_stranger(&mut self, now: Instant, segment: &Segment<'_>) {
         if segment.is_bare_syn() {
             // RFC 6191: a new connection may take over from one in TIME-WAIT.
-            self.host.closed.remove(&segment.tuple);
+            self.common.closed.remove(&segment.tuple);
             return self.on_syn(now, segment);
         }
-        match self.host.closed.get(now, &segment.tuple) {
+        match self.common.closed.get(now, &segment.tuple) {
             Some(Remains::TimeWait(last)) => {
                 // Answering every ACK would loop with a peer that is in TIME-WAIT too.
                 if segment.flags.has(Flags::FIN) || !segment.payload.is_empty() {
                     let mut ack = Header::new(segment.tuple, last.seq, last.ack, Flags::ACK);
                     ack.options.timestamp = last.timestamps.option(now);
-                    self.host.answer(ack);
+                    self.common.answer(ack);
                 }
             }
-            Some(Remains::Aborted { remote_key }) => self.host.refuse_with(
+            Some(Remains::Aborted { remote_key }) => self.common.refuse_with(
                 segment,
                 Some(MptcpOption::FastClose {
                     receiver_key: remote_key,
@@ -119,24 +119,24 @@ impl Endpoint {
     fn on_syn(&mut self, now: Instant, segment: &Segment<'_>) {
         let is_full = self.is_full();
         let listener = self.listener_for(segment.tuple.local);
-        let host = &mut self.host;
+        let common = &mut self.common;
         if let Some(Join::Syn { token, .. }) = segment.options.join() {
-            return match host.tokens.get(&token) {
+            return match common.tokens.get(&token) {
                 Some(&index) => self.connections.update(index, |connection| {
-                    connection.on_join_syn(now, host, segment)
+                    connection.on_join_syn(now, common, segment)
                 }),
                 None => {
-                    host.counters.joins_refused += 1;
-                    host.refuse(segment, Some(reason::MPTCP_ERROR));
+                    common.counters.joins_refused += 1;
+                    common.refuse(segment, Some(reason::MPTCP_ERROR));
                 }
             };
         }
         let Some((listener, config)) = listener else {
-            return host.refuse(segment, None);
+            return common.refuse(segment, None);
         };
         if is_full {
-            host.counters.connections_refused += 1;
-            return host.refuse(segment, None);
+            common.counters.connections_refused += 1;
+            return common.refuse(segment, None);
         }
         let capable = segment
             .options
@@ -145,18 +145,18 @@ impl Endpoint {
         let mut request = SynRequest {
             tuple: segment.tuple,
             offer: PeerOffer::of(segment),
-            isn: host.opening(now, segment.tuple, None).isn,
-            key: capable.map(|_| host.new_key()),
+            isn: common.opening(now, segment.tuple, None).isn,
+            key: capable.map(|_| common.new_key()),
             checksum: capable.is_some_and(|capable| capable.wants_checksum || config.checksum),
         };
         if self.connections.half_open() < MAX_HALF_OPEN {
             self.connections.insert(true, |id| {
-                Connection::accept(now, host, id, listener, request, config)
+                Connection::accept(now, common, id, listener, request, config)
             });
             return;
         }
-        request.isn = cookies::issue(host, now, &request);
-        let opening = host.opening(now, segment.tuple, Some(request.isn));
+        request.isn = cookies::issue(common, now, &request);
+        let opening = common.opening(now, segment.tuple, Some(request.isn));
         let mut syn_ack = Tcb::accept(now, opening, &config, request.offer).syn(
             now,
             config
@@ -167,13 +167,13 @@ impl Endpoint {
         syn_ack.options.mptcp.extend(request.key.map(|key| {
             MptcpOption::Capable(Capable {
                 wants_checksum: request.checksum,
-                denies_joins: host.config.deny_initial_joins,
+                denies_joins: common.config.deny_initial_joins,
                 sender_key: Some(key.value),
                 ..Capable::default()
             })
         }));
-        host.answer(syn_ack);
-        host.counters.syn_cookies += 1;
+        common.answer(syn_ack);
+        common.counters.syn_cookies += 1;
         self.cookies_until = now + COOKIE_VALIDITY;
     }
 
@@ -182,17 +182,17 @@ impl Endpoint {
         let listener = self
             .listener_for(segment.tuple.local)
             .filter(|_| is_ack && now < self.cookies_until && !self.is_full());
-        let host = &mut self.host;
+        let common = &mut self.common;
         let Some(((listener, config), request)) =
-            listener.and_then(|listener| Some((listener, cookies::redeem(host, now, segment)?)))
+            listener.and_then(|listener| Some((listener, cookies::redeem(common, now, segment)?)))
         else {
-            return host.refuse(segment, None);
+            return common.refuse(segment, None);
         };
         let id = self.connections.insert(true, |id| {
-            Connection::accept(now, host, id, listener, request, config)
+            Connection::accept(now, common, id, listener, request, config)
         });
         self.connections.update(id.index, |connection| {
-            connection.on_segment(now, host, segment)
+            connection.on_segment(now, common, segment)
         });
     }
 }

@@ -15,9 +15,9 @@ use mpstack_sched::{Instant, SchedulerFactory};
 
 use self::census::Census;
 use self::connections::Connections;
+use crate::common::Common;
 use crate::config::destination;
 use crate::connection::Connection;
-use crate::host::Host;
 use crate::transmit::Outgoing;
 use crate::{
     AddressStats, ConnectionConfig, ConnectionId, Counters, EndpointConfig, Event, LocalAddress,
@@ -30,7 +30,7 @@ use crate::{
 /// [`poll_event`](Self::poll_event), then sleep until [`poll_timeout`](Self::poll_timeout) or the next
 /// packet. The time passed in must never go back.
 pub struct Endpoint {
-    host: Host,
+    common: Common,
     connections: Connections,
     listeners: Vec<(SocketAddr, Arc<ConnectionConfig>)>,
     outgoing: Outgoing,
@@ -43,7 +43,7 @@ impl Endpoint {
     /// random.
     pub fn new(config: EndpointConfig, seed: [u8; 32]) -> Self {
         Self {
-            host: Host::new(config, seed),
+            common: Common::new(config, seed),
             connections: Connections::default(),
             listeners: Vec::new(),
             outgoing: Outgoing::default(),
@@ -55,22 +55,22 @@ impl Endpoint {
     /// Adds a local address, or changes its settings. Existing connections join from it. Among
     /// addresses that work equally well, new connections prefer the one added first.
     pub fn add_address(&mut self, now: Instant, address: LocalAddress) {
-        if self.host.paths.addresses.set(address) {
+        if self.common.paths.addresses.set(address) {
             self.connections
-                .update_all(|connection| connection.on_address_set(now, &self.host, address.ip));
+                .update_all(|connection| connection.on_address_set(now, &self.common, address.ip));
         }
     }
 
     /// Ends the subflows on an address, tells their peers, and moves their data to the others.
     pub fn remove_address(&mut self, now: Instant, ip: IpAddr) {
-        self.host.paths.remove_address(ip);
+        self.common.paths.remove_address(ip);
         self.connections
-            .update_all(|connection| connection.on_address_removed(now, &mut self.host, ip));
+            .update_all(|connection| connection.on_address_removed(now, &mut self.common, ip));
     }
 
     /// Reports how many packets wait in the queue of an address's uplink, for schedulers that use it.
     pub fn set_local_queue(&mut self, ip: IpAddr, packets: u32) {
-        self.host.paths.addresses.set_local_queue(ip, packets);
+        self.common.paths.addresses.set_local_queue(ip, packets);
     }
 
     /// Accepts MPTCP and plain TCP at `address`, whose IP may be unspecified.
@@ -103,26 +103,27 @@ impl Endpoint {
     ) -> Result<ConnectionId, OpenError> {
         let remote = destination(remote).ok_or(OpenError::InvalidAddress(remote))?;
         if self.is_full() {
-            self.host.counters.connections_refused += 1;
+            self.common.counters.connections_refused += 1;
             return Err(OpenError::TooManyConnections(
-                self.host.config.max_connections,
+                self.common.config.max_connections,
             ));
         }
         let config = Arc::new(config.towards(remote));
-        let paths = self.host.paths.ranked(now, &config, remote);
+        let paths = self.common.paths.ranked(now, &config, remote);
         let best = paths.first().ok_or(OpenError::NoPath(remote))?;
         let tuple = self
-            .host
+            .common
             .free_tuple(*best)
             .ok_or(OpenError::NoPort(remote))?;
         Ok(self.connections.insert(false, |id| {
-            Connection::connect(now, &mut self.host, id, remote, tuple, config)
+            Connection::connect(now, &mut self.common, id, remote, tuple, config)
         }))
     }
 
     /// Half-open connections do not count, or a SYN flood could use up the limit.
     fn is_full(&self) -> bool {
-        self.connections.count() - self.connections.half_open() >= self.host.config.max_connections
+        self.connections.count() - self.connections.half_open()
+            >= self.common.config.max_connections
     }
 
     /// The connection's streams, until it is released.
@@ -130,7 +131,7 @@ impl Endpoint {
         self.connections.is_held(id).then(|| Stream {
             now,
             connection: self.connections.touch(id.index),
-            host: &mut self.host,
+            common: &mut self.common,
         })
     }
 
@@ -139,7 +140,7 @@ impl Endpoint {
     pub fn release(&mut self, now: Instant, id: ConnectionId) {
         if self.connections.is_held(id) {
             self.connections.update(id.index, |connection| {
-                connection.release_by_application(now, &mut self.host)
+                connection.release_by_application(now, &mut self.common)
             });
         }
     }
@@ -147,20 +148,20 @@ impl Endpoint {
     /// The next burst to send. ACKs are made here, so one covers all the packets handled since the last call.
     pub fn poll_transmit(&mut self, now: Instant) -> Option<Transmit<'_>> {
         loop {
-            if let Some(answer) = self.host.answers.pop_front() {
+            if let Some(answer) = self.common.answers.pop_front() {
                 self.outgoing.set_control(&answer);
                 return Some(Transmit {
                     outgoing: &self.outgoing,
                     owner: None,
                 });
             }
-            if self.host.paths.take_alarm(now) {
+            if self.common.paths.take_alarm(now) {
                 (self.connections).update_all(|connection| connection.manager.review_by(now));
             }
-            (self.host.wakeups).drain(|index| self.connections.wake(index));
+            (self.common.wakeups).drain(|index| self.connections.wake(index));
             if self.connections.first_ready()?.poll_transmit(
                 now,
-                &mut self.host,
+                &mut self.common,
                 &mut self.outgoing,
             ) {
                 let index = self.connections.rotate();
@@ -170,19 +171,19 @@ impl Endpoint {
                     owner: Some((connection.id, &connection.outbound.queue)),
                 });
             }
-            self.connections.settle(&mut self.host);
+            self.connections.settle(&mut self.common);
         }
     }
 
     /// For an endpoint that shares a [`Group`](crate::Group) with others: has `waker` woken, once,
     /// when one of them gives it its turn on a path. Call [`poll_transmit`](Self::poll_transmit) then.
     pub fn set_waker(&self, waker: Option<&Waker>) {
-        self.host.wakeups.set_waker(waker);
+        self.common.wakeups.set_waker(waker);
     }
 
     /// The next event of a connection that is not released.
     pub fn poll_event(&mut self) -> Option<(ConnectionId, Event)> {
-        std::iter::from_fn(|| self.host.events.pop_front())
+        std::iter::from_fn(|| self.common.events.pop_front())
             .find(|&(id, _)| self.connections.is_held(id))
     }
 
@@ -196,7 +197,7 @@ impl Endpoint {
     pub fn handle_timeout(&mut self, now: Instant) {
         while let Some(index) = self.connections.pop_due(now) {
             self.connections.update(index, |connection| {
-                connection.on_timeout(now, &mut self.host)
+                connection.on_timeout(now, &mut self.common)
             });
         }
     }
@@ -212,8 +213,8 @@ impl Endpoint {
 
     /// Changes [`EndpointConfig::max_connections`] and [`EndpointConfig::max_memory`].
     pub fn set_limits(&mut self, max_connections: usize, max_memory: usize) {
-        self.host.config.max_connections = max_connections;
-        self.host.memory.set_limit(max_memory);
+        self.common.config.max_connections = max_connections;
+        self.common.memory.set_limit(max_memory);
     }
 
     /// Changes the settings that every listener gives to the connections to come.
@@ -230,27 +231,27 @@ impl Endpoint {
 
     /// The payload that all connections buffer, in bytes.
     pub fn buffered_bytes(&self) -> u64 {
-        self.host.memory.buffered
+        self.common.memory.buffered
     }
 
     /// Counts of notable events.
     pub fn counters(&self) -> Counters {
-        self.host.counters
+        self.common.counters
     }
 
     /// The ID by which joins name a local address (RFC 8684 3.2).
     pub fn address_id(&self, ip: IpAddr) -> Option<u8> {
-        self.host.paths.addresses.id(ip)
+        self.common.paths.addresses.id(ip)
     }
 
     /// Every local address, in the order in which they were added. It visits every connection.
     pub fn address_stats(&self, _now: Instant) -> Vec<AddressStats> {
-        let stats = self.host.paths.addresses.stats().into_iter();
-        let mut all = Vec::from_iter(stats.map(|stats| Census::new(&self.host, stats)));
+        let stats = self.common.paths.addresses.stats().into_iter();
+        let mut all = Vec::from_iter(stats.map(|stats| Census::new(&self.common, stats)));
         // One pass, since each connection costs a trip to memory.
         for connection in self.connections.iter() {
             for census in &mut all {
-                census.count(&self.host, connection);
+                census.count(&self.common, connection);
             }
         }
         all.into_iter().map(Census::finish).collect()

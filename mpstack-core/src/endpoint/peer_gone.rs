@@ -24,7 +24,7 @@ impl Endpoint {
             return;
         };
         let gone = segment.tuple;
-        let Some(&index) = self.host.tuples.get(&gone) else {
+        let Some(&index) = self.common.tuples.get(&gone) else {
             return;
         };
         let connection = self.connections.get(index);
@@ -32,9 +32,9 @@ impl Endpoint {
         let was_established = established(connection, &gone).is_some();
         let role = connection.role;
         self.connections.update(index, |connection| {
-            connection.on_segment(now, &mut self.host, &segment)
+            connection.on_segment(now, &mut self.common, &segment)
         });
-        if !was_established || self.host.tuples.contains_key(&gone) {
+        if !was_established || self.common.tuples.contains_key(&gone) {
             return;
         }
         self.connections
@@ -47,7 +47,7 @@ impl Endpoint {
             Role::Client => (tuple.local.ip(), tuple.remote),
             Role::Server { .. } => (tuple.remote.ip(), tuple.local),
         };
-        let mut others: Vec<_> = (self.host.tuples.iter())
+        let mut others: Vec<_> = (self.common.tuples.iter())
             .filter(|(tuple, _)| shared(tuple) == shared(&gone))
             .map(|(&tuple, &index)| (index, tuple))
             .collect();
@@ -57,7 +57,7 @@ impl Endpoint {
             self.connections.update(index, |connection| {
                 if let Some(subflow) = established(connection, &tuple) {
                     let ending = Ending::PeerReset { reason: None };
-                    connection.end_subflow(now, &mut self.host, subflow, ending);
+                    connection.end_subflow(now, &mut self.common, subflow, ending);
                     connection.doubt_peer(now);
                 }
             });

@@ -30,14 +30,14 @@ impl Endpoint {
         let request = SynRequest {
             tuple: syn.tuple,
             offer: PeerOffer::of(&syn),
-            isn: self.host.opening(now, syn.tuple, None).isn,
+            isn: self.common.opening(now, syn.tuple, None).isn,
             key: None,
             checksum: false,
         };
-        let (host, config) = (&mut self.host, Arc::new(config.multipath(false)));
+        let (common, config) = (&mut self.common, Arc::new(config.multipath(false)));
         Some(self.connections.insert(false, |id| {
             let mut connection =
-                Connection::accept(now, host, id, syn.tuple.local, request, config);
+                Connection::accept(now, common, id, syn.tuple.local, request, config);
             connection.released = false;
             connection
         }))
@@ -60,20 +60,20 @@ impl Endpoint {
         self.reserve(tuple)?;
         let config = Arc::new(config.multipath(false).local_ip(local.ip()));
         Ok(self.connections.insert(false, |id| {
-            Connection::connect(now, &mut self.host, id, remote, tuple, config)
+            Connection::connect(now, &mut self.common, id, remote, tuple, config)
         }))
     }
 
     fn reserve(&mut self, tuple: FourTuple) -> Result<(), OpenError> {
-        if self.host.tuples.contains_key(&tuple) {
+        if self.common.tuples.contains_key(&tuple) {
             return Err(OpenError::AddressInUse(tuple.local));
         }
         if self.is_full() {
-            let limit = self.host.config.max_connections;
+            let limit = self.common.config.max_connections;
             return Err(OpenError::TooManyConnections(limit));
         }
         // RFC 6191: a new connection may take over from one in TIME-WAIT.
-        self.host.closed.remove(&tuple);
+        self.common.closed.remove(&tuple);
         Ok(())
     }
 }

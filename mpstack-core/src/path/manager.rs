@@ -51,7 +51,7 @@ struct Viable {
 }
 
 /// One review's work so far.
-struct Plan<'a> {
+struct Review<'a> {
     now: Instant,
     situation: &'a Situation<'a>,
     viable: Vec<Viable>,
@@ -183,19 +183,26 @@ impl PathManager {
 
         let is_idle =
             subflows.any_works() && idle_since.is_some_and(|at| now.since(at) > IDLE_AFTER);
-        let mut plan = Plan::new(now, situation, is_idle, &self.announced);
+        let mut review = Review::new(now, situation, is_idle, &self.announced);
         let spared = subflows.working().filter(|s| is_spared(s.path().local));
-        (plan.actions).extend(spared.map(|subflow| Action::Retire(subflow.id())));
+        (review.actions).extend(spared.map(|subflow| Action::Retire(subflow.id())));
         for &local in &locals {
-            if !plan.covers(local) {
-                self.join_soonest(&mut plan, remotes.iter().map(|&remote| (local, remote)));
+            if !review.covers(local) {
+                self.join_soonest(&mut review, remotes.iter().map(|&remote| (local, remote)));
             }
         }
         // Without the first address, an announced one is the same server under another name.
         if self.first_address_takes_joins {
             for (id, remote) in self.announced.clone() {
-                if plan.viable.iter().all(|other| other.path.remote != remote) {
-                    self.join_soonest(&mut plan, locals.iter().map(|&local| (local, (id, remote))));
+                if review
+                    .viable
+                    .iter()
+                    .all(|other| other.path.remote != remote)
+                {
+                    self.join_soonest(
+                        &mut review,
+                        locals.iter().map(|&local| (local, (id, remote))),
+                    );
                 }
             }
         }
@@ -206,29 +213,29 @@ impl PathManager {
         {
             self.review_by(at);
         }
-        plan.actions
+        review.actions
     }
 
     /// Joins by whichever pair may be tried first, now or later.
     fn join_soonest(
         &mut self,
-        plan: &mut Plan<'_>,
+        review: &mut Review<'_>,
         pairs: impl Iterator<Item = (IpAddr, (u8, SocketAddr))>,
     ) {
         let timed = pairs
             .filter(|&(local, (_, remote))| {
-                local.is_ipv4() == remote.is_ipv4() && plan.has_room(local)
+                local.is_ipv4() == remote.is_ipv4() && review.has_room(local)
             })
             .map(|(local, (id, remote))| {
                 let path = Path { local, remote };
-                (self.attempts.retry_at(path, plan.idle_delay), path, id)
+                (self.attempts.retry_at(path, review.idle_delay), path, id)
             });
         match timed.min_by_key(|&(at, ..)| at) {
-            Some((at, ..)) if at > plan.now => {
-                self.is_dozing |= plan.idle_delay.is_some();
+            Some((at, ..)) if at > review.now => {
+                self.is_dozing |= review.idle_delay.is_some();
                 self.review_by(at);
             }
-            Some((_, path, remote_id)) => plan.join(path, remote_id),
+            Some((_, path, remote_id)) => review.join(path, remote_id),
             None => {}
         }
     }
@@ -259,7 +266,7 @@ impl Situation<'_> {
     }
 }
 
-impl<'a> Plan<'a> {
+impl<'a> Review<'a> {
     /// Starts by cancelling each join whose link works: the subflow that it was to replace has
     /// recovered, or the other address family was quicker.
     fn new(
@@ -269,7 +276,7 @@ impl<'a> Plan<'a> {
         announced: &[(u8, SocketAddr)],
     ) -> Self {
         let subflows = situation.subflows;
-        let mut plan = Self {
+        let mut review = Self {
             now,
             situation,
             viable: Vec::new(),
@@ -284,16 +291,16 @@ impl<'a> Plan<'a> {
                 old == path || (!is_announced && situation.are_twins(old.local, path.local))
             };
             if !is_ready && subflows.working().map(Subflow::path).any(does_its_job) {
-                plan.actions.push(Action::Cancel(subflow.id()));
+                review.actions.push(Action::Cancel(subflow.id()));
                 continue;
             }
-            plan.count += 1;
+            review.count += 1;
             let is_closing = is_ready && subflow.slot.is_none();
             if is_closing || replace_at(subflow).is_some_and(|at| at <= now) {
                 continue;
             }
             let is_stalled = !is_ready && subflow.tcb.retries() > 0;
-            plan.viable.push(Viable {
+            review.viable.push(Viable {
                 path,
                 is_backup: subflow.local_backup,
                 is_stalled,
@@ -303,7 +310,7 @@ impl<'a> Plan<'a> {
                 },
             });
         }
-        plan
+        review
     }
 
     fn covers(&self, local: IpAddr) -> bool {

@@ -52,7 +52,7 @@ pub(crate) struct Circumstances {
 
 /// What a timer found.
 #[derive(Debug, Default)]
-pub(crate) struct Verdict {
+pub(crate) struct TimerOutcome {
     pub is_silent: bool,
     /// When the last of several probes in a row left, none of which was answered.
     pub unanswered_at: Option<Instant>,
@@ -201,32 +201,32 @@ impl Liveness {
         now: Instant,
         tcb: &mut Tcb,
         around: Circumstances,
-    ) -> Option<Verdict> {
+    ) -> Option<TimerOutcome> {
         let is_due = |deadline: Option<Instant>| deadline.is_some_and(|at| at <= now);
         if !is_due(self.deadline(tcb, around)) {
             return None;
         }
         self.checked_at = now;
-        let mut verdict = Verdict {
+        let mut outcome = TimerOutcome {
             is_silent: is_due(self.patience_ends(tcb, around)),
-            ..Verdict::default()
+            ..TimerOutcome::default()
         };
         if is_due(self.probe_deadline(tcb, around)) {
             let unanswered = self.probe.map_or(0, |count| count.saturating_add(1));
             if unanswered >= PROBES_UNTIL_SILENT {
-                (verdict.is_silent, verdict.unanswered_at) = (true, Some(self.probed_at));
+                (outcome.is_silent, outcome.unanswered_at) = (true, Some(self.probed_at));
             }
             self.send_probe(now, tcb, unanswered);
             self.carried = around.carried;
-            verdict.is_idle = now.since(around.last_data_at) >= ACTIVE_PROBE_INTERVAL / 2;
+            outcome.is_idle = now.since(around.last_data_at) >= ACTIVE_PROBE_INTERVAL / 2;
         }
-        if verdict.is_silent {
+        if outcome.is_silent {
             let sender = &mut tcb.sender;
             let since = sender.waiting_since();
             let since = since.unwrap_or(now.saturating_sub(sender.rtt.timeout()));
             sender.share.report_silence(now, since);
         }
-        Some(verdict)
+        Some(outcome)
     }
 
     /// The MP_TCPRST reason for giving up a silent subflow beside one that works, if it is time.

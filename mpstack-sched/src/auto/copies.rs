@@ -99,7 +99,7 @@ impl Copies {
         if self.budget.available() == 0 || outlooks.iter().all(|outlook| outlook.rtt < SHORT_RTT) {
             return;
         }
-        let mut plan = Plan::new(view, outlooks, &self.budget, backlog);
+        let mut plan = CopyPlan::new(view, outlooks, &self.budget, backlog);
         self.has_queued = true;
         if let Some(histories) = histories {
             plan.probe(histories);
@@ -133,7 +133,7 @@ struct Offer {
 }
 
 /// Paths are named by their place in the view.
-struct Plan<'a> {
+struct CopyPlan<'a> {
     view: &'a View<'a>,
     outlooks: &'a [Outlook],
     helpers: [Helper; MAX_PATHS],
@@ -142,7 +142,7 @@ struct Plan<'a> {
     backlog: &'a mut Backlog,
 }
 
-impl<'a> Plan<'a> {
+impl<'a> CopyPlan<'a> {
     fn new(
         view: &'a View<'a>,
         outlooks: &'a [Outlook],

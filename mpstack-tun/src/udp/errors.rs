@@ -71,12 +71,12 @@ pub(super) fn read(socket: &impl AsRawFd) -> io::Result<Entry> {
 
 type Waiting = Pin<Box<dyn Future<Output = io::Result<AsyncFd<OwnedFd>>> + Send>>;
 
-/// Waits for errors on a [`Port`](super::Port), which do not make it readable.
+/// Waits for errors on a [`BoundSocket`](super::BoundSocket), which do not make it readable.
 pub struct ErrorWatch(Option<Waiting>);
 
 impl ErrorWatch {
     /// Has the kernel keep the errors of `port`, and registers it with the current runtime.
-    pub fn new(port: &super::Port) -> io::Result<Self> {
+    pub fn new(port: &super::BoundSocket) -> io::Result<Self> {
         port.state.enable_transport_errors((&port.socket).into())?;
         // Errors are always reported. No UDP socket has priority data, so datagrams wake nothing.
         let socket = sys::register(port.as_fd().try_clone_to_owned()?, Interest::PRIORITY)?;

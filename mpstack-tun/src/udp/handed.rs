@@ -3,7 +3,7 @@
 use std::io;
 use std::net::{IpAddr, UdpSocket};
 
-use super::Port;
+use super::BoundSocket;
 use crate::addresses::Family;
 use crate::snapshot::{Link, Route, SAFE_MTU};
 use crate::{Lane, PathSpec, Snapshot};
@@ -105,7 +105,7 @@ impl Sockets {
     }
 
     /// The port for a lane that was made from the last [`snapshot`](Self::snapshot).
-    pub fn port(&self, lane: &Lane) -> io::Result<Port> {
+    pub fn port(&self, lane: &Lane) -> io::Result<BoundSocket> {
         let uplink = self
             .uplinks
             .iter()
@@ -113,6 +113,6 @@ impl Sockets {
         let mut sockets = uplink.flat_map(|uplink| &uplink.sockets);
         let (_, socket) =
             (sockets.find(|(ip, _)| *ip == lane.public)).ok_or(io::ErrorKind::NetworkDown)?;
-        Port::new(socket.try_clone()?.into(), lane.private)
+        BoundSocket::new(socket.try_clone()?.into(), lane.private)
     }
 }

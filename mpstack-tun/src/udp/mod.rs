@@ -1,6 +1,6 @@
 //! The UDP carrier: TCP segments inside datagrams, on ordinary sockets.
 //!
-//! Each [`Port`] serves one of the stack's private addresses. It takes and gives whole IP packets,
+//! Each [`BoundSocket`] serves one of the stack's private addresses. It takes and gives whole IP packets,
 //! so the stack cannot tell it from a TUN device.
 
 #[cfg(target_os = "linux")]
@@ -47,7 +47,7 @@ pub fn twin(private: IpAddr) -> IpAddr {
 
 /// One non-blocking UDP socket.
 #[derive(Debug)]
-pub struct Port {
+pub struct BoundSocket {
     socket: Socket,
     state: UdpSocketState,
     private: IpAddr,
@@ -77,7 +77,7 @@ pub struct Foreign<'a> {
     pub local: IpAddr,
     /// The sender's real address.
     pub source: IpAddr,
-    /// What [`Port::send_foreign`] takes to answer it.
+    /// What [`BoundSocket::send_foreign`] takes to answer it.
     pub reply_to: SocketAddr,
     /// Whether the socket listens.
     pub is_from_client: bool,
@@ -114,7 +114,7 @@ pub struct Buffers {
     packet: Vec<u8>,
 }
 
-impl Port {
+impl BoundSocket {
     /// Opens a socket whose datagrams leave by the uplink of `lane`.
     pub fn on_lane(lane: &Lane) -> io::Result<Self> {
         // A socket that sends from either of two addresses must be bound to neither.
@@ -425,7 +425,7 @@ impl Port {
 }
 
 #[cfg(unix)]
-impl std::os::fd::AsFd for Port {
+impl std::os::fd::AsFd for BoundSocket {
     fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
         self.socket.as_fd()
     }

@@ -49,7 +49,7 @@ pub struct Args {
 }
 
 #[derive(Serialize)]
-struct Verdict {
+struct CaseReport {
     name: String,
     kept: bool,
     measures: Vec<Measure>,
@@ -63,37 +63,37 @@ pub fn run(args: &Args) -> Result<()> {
     let judge = |scenario: &Scenario| judge(scenario, args).with_context(|| scenario.name.clone());
     let random = |&index: &u32| {
         let (text, file) = (cases::draw(args.seed, index), format!("case-{index}.toml"));
-        let verdict = judge(&Scenario::parse(&text, file.as_ref())?)?;
-        if let Some(folder) = args.out.as_ref().filter(|_| !verdict.kept) {
+        let report = judge(&Scenario::parse(&text, file.as_ref())?)?;
+        if let Some(folder) = args.out.as_ref().filter(|_| !report.kept) {
             let written = std::fs::create_dir_all(folder)
                 .and_then(|()| std::fs::write(folder.join(file), text));
             written.with_context(|| format!("cannot write to {}", folder.display()))?;
         }
-        Ok(verdict)
+        Ok(report)
     };
-    let verdicts = if args.files.is_empty() {
+    let reports = if args.files.is_empty() {
         let count = args.cases.unwrap_or(if args.live { 12 } else { 100 });
         each(args, &Vec::from_iter(0..count), random)?
     } else {
         let scenarios = args.files.iter().map(Scenario::load);
         each(args, &scenarios.collect::<Result<Vec<_>>>()?, judge)?
     };
-    print(args, &verdicts)
+    print(args, &reports)
 }
 
 /// Live cases run one at a time, since they would disturb each other's timing.
 fn each<J: Sync>(
     args: &Args,
     jobs: &[J],
-    work: impl Fn(&J) -> Result<Verdict> + Sync,
-) -> Result<Vec<Verdict>> {
+    work: impl Fn(&J) -> Result<CaseReport> + Sync,
+) -> Result<Vec<CaseReport>> {
     match args.live {
         true => jobs.iter().map(work).collect(),
         false => run_all("cases", jobs, work),
     }
 }
 
-fn judge(scenario: &Scenario, args: &Args) -> Result<Verdict> {
+fn judge(scenario: &Scenario, args: &Args) -> Result<CaseReport> {
     let Some(Workload::Household(household)) = &scenario.workload else {
         bail!("it needs a [workload] of kind \"household\"");
     };
@@ -113,7 +113,7 @@ fn judge(scenario: &Scenario, args: &Args) -> Result<Verdict> {
         &bond,
         &alone.collect::<Result<Vec<_>>>()?,
     );
-    Ok(Verdict {
+    Ok(CaseReport {
         name: scenario.name.clone(),
         kept: measures.iter().all(|measure| measure.kept),
         measures,
@@ -132,18 +132,18 @@ fn simulate(
     Ok(Figures::new(scenario, household, &[&record]))
 }
 
-fn print(args: &Args, verdicts: &[Verdict]) -> Result<()> {
-    let kept = verdicts.iter().filter(|verdict| verdict.kept).count();
+fn print(args: &Args, reports: &[CaseReport]) -> Result<()> {
+    let kept = reports.iter().filter(|report| report.kept).count();
     let mut out = std::io::stdout().lock();
     if args.json {
         return Ok(writeln!(
             out,
             "{:#}",
-            json!({ "kept": kept, "cases": verdicts })
+            json!({ "kept": kept, "cases": reports })
         )?);
     }
     let mut table = Table::new(3, &["case", "measure", "best link", "alone", "bond", ""]);
-    for Verdict { name, measures, .. } in verdicts {
+    for CaseReport { name, measures, .. } in reports {
         for measure in measures.iter().filter(|measure| args.all || !measure.kept) {
             let [alone, bond] = [measure.alone, measure.bond].map(|value| format!("{value:.2}"));
             let note = if args.all && !measure.kept {
@@ -161,7 +161,7 @@ fn print(args: &Args, verdicts: &[Verdict]) -> Result<()> {
             ]);
         }
     }
-    let count = verdicts.len();
+    let count = reports.len();
     Ok(writeln!(
         out,
         "{table}In {kept} of {count} cases no flow is worse off with the bond than on its best link alone."

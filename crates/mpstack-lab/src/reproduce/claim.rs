@@ -51,7 +51,7 @@ impl fmt::Display for Cause {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
-pub(super) enum Verdict {
+pub(super) enum Replication {
     /// Under the study's conditions, and with every assumption varied.
     Holds,
     /// Under the study's conditions, but not with some assumption varied.
@@ -73,8 +73,8 @@ pub(super) struct Judgement {
     pub claim: &'static str,
     pub published: &'static str,
     pub measured: String,
-    pub verdict: Verdict,
-    /// Whether the verdict is [`Verdict::Holds`].
+    pub verdict: Replication,
+    /// Whether the verdict is [`Replication::Holds`].
     pub holds: bool,
     pub rule: &'static str,
     /// For the whole paper, then for this claim.
@@ -91,7 +91,7 @@ impl Judgement {
     /// For a claim that held under the study's conditions.
     pub fn add_variation(&mut self, result: Rerun) {
         if !result.holds {
-            (self.verdict, self.holds) = (Verdict::Fragile, false);
+            (self.verdict, self.holds) = (Replication::Fragile, false);
         }
         self.varied.push(result);
     }
@@ -107,9 +107,9 @@ impl fmt::Display for Rerun {
 impl fmt::Display for Judgement {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let verdict = match self.verdict {
-            Verdict::Holds => "holds",
-            Verdict::Fragile => "FRAGILE",
-            Verdict::Misses => "MISSES",
+            Replication::Holds => "holds",
+            Replication::Fragile => "FRAGILE",
+            Replication::Misses => "MISSES",
         };
         write!(f, "{}: {verdict}", self.claim)?;
         let (held, flips): (Vec<_>, Vec<_>) = self.varied.iter().partition(|rerun| rerun.holds);

@@ -20,7 +20,7 @@ use statrs::distribution::{ContinuousCDF, LogNormal};
 use super::{
     Study,
     assumptions::Assumptions,
-    claim::{Cause, Claim, Judgement, UNEXPLAINED, Verdict},
+    claim::{Cause, Claim, Judgement, Replication, UNEXPLAINED},
     runs::Runs,
 };
 use crate::{
@@ -204,9 +204,9 @@ impl Lab {
             published: claim.published,
             measured,
             verdict: if holds {
-                Verdict::Holds
+                Replication::Holds
             } else {
-                Verdict::Misses
+                Replication::Misses
             },
             holds,
             rule: claim.rule,

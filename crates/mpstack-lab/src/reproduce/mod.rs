@@ -29,7 +29,7 @@ use mpstack_sched::SchedulerKind;
 
 use crate::{Entrant, scenario::Scenario};
 use assumptions::Assumptions;
-use claim::{Judgement, Verdict};
+use claim::{Judgement, Replication};
 use lab::{Algorithm, Lab};
 use trial::Trial;
 
@@ -178,13 +178,17 @@ fn run_with(args: &Args, entrant: Option<&Entrant>) -> Result<()> {
         )?;
         writeln!(out)?;
     } else {
-        let [holds, fragile, misses] =
-            [Verdict::Holds, Verdict::Fragile, Verdict::Misses].map(|verdict| {
-                judgements
-                    .iter()
-                    .filter(|judged| judged.verdict == verdict)
-                    .count()
-            });
+        let [holds, fragile, misses] = [
+            Replication::Holds,
+            Replication::Fragile,
+            Replication::Misses,
+        ]
+        .map(|verdict| {
+            judgements
+                .iter()
+                .filter(|judged| judged.verdict == verdict)
+                .count()
+        });
         let all = judgements.len();
         writeln!(
             out,

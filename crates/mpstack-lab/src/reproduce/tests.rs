@@ -18,7 +18,7 @@ fn the_worked_examples_need_the_later_linux_versions() {
     ] {
         let judged = judged(study, experiment, &[Algorithm::Refined]).remove(0);
         assert!(
-            judged.verdict == Verdict::Misses && judged.beside[0].holds,
+            judged.verdict == Replication::Misses && judged.beside[0].holds,
             "{judged}"
         );
     }

@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::{
     Experiment,
     assumptions::Assumptions,
-    claim::{Judgement, Rerun, Verdict},
+    claim::{Judgement, Replication, Rerun},
     lab::{Algorithm, Lab},
 };
 use crate::report::Chart;
@@ -37,9 +37,9 @@ impl Trial {
         }
         // One flip settles a verdict, so only a full run goes on after it.
         let is_open = |judged: &Judgement| match judged.verdict {
-            Verdict::Holds => true,
-            Verdict::Fragile => lab.full,
-            Verdict::Misses => false,
+            Replication::Holds => true,
+            Replication::Fragile => lab.full,
+            Replication::Misses => false,
         };
         for variation in lab.assumed.variations() {
             if !judgements.iter().any(is_open) {

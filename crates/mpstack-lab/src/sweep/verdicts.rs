@@ -29,7 +29,7 @@ pub struct Verdicts {
     /// The share of the households that meet every criterion.
     passed: f64,
     criteria: Vec<Criterion>,
-    households: Vec<Verdict>,
+    households: Vec<HouseholdReport>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -42,7 +42,7 @@ struct Criterion {
 }
 
 #[derive(Clone, Debug, Serialize)]
-struct Verdict {
+struct HouseholdReport {
     case: String,
     summary: String,
     #[serde(flatten)]
@@ -68,20 +68,21 @@ pub fn judge(cases: &[Case], entrant: &Entrant, rules: Rules) -> Result<Verdicts
         run_case(case, entrant, rules).with_context(|| format!("{} ({})", case.name, case.summary))
     })?;
     let mut passes = vec![true; cases.len()];
-    let mut criterion = |name, value: fn(&Verdict) -> f64, sign: f64, holds: fn(f64) -> bool| {
-        let values: Vec<_> = households.iter().map(value).collect();
-        let mut worst: Vec<_> = (0..values.len()).filter(|&i| !holds(values[i])).collect();
-        worst.iter().for_each(|&index| passes[index] = false);
-        let passed = rounded(1.0 - worst.len() as f64 / values.len() as f64);
-        worst.sort_by(|&a, &b| (sign * values[b]).total_cmp(&(sign * values[a])));
-        worst.truncate(rules.worst);
-        Criterion {
-            name,
-            passed,
-            median: rounded(quantile(&values, 0.5)),
-            worst,
-        }
-    };
+    let mut criterion =
+        |name, value: fn(&HouseholdReport) -> f64, sign: f64, holds: fn(f64) -> bool| {
+            let values: Vec<_> = households.iter().map(value).collect();
+            let mut worst: Vec<_> = (0..values.len()).filter(|&i| !holds(values[i])).collect();
+            worst.iter().for_each(|&index| passes[index] = false);
+            let passed = rounded(1.0 - worst.len() as f64 / values.len() as f64);
+            worst.sort_by(|&a, &b| (sign * values[b]).total_cmp(&(sign * values[a])));
+            worst.truncate(rules.worst);
+            Criterion {
+                name,
+                passed,
+                median: rounded(quantile(&values, 0.5)),
+                worst,
+            }
+        };
     let mut criteria = vec![
         criterion(
             "goodput at least 85% of what the links allow",
@@ -113,7 +114,7 @@ pub fn judge(cases: &[Case], entrant: &Entrant, rules: Rules) -> Result<Verdicts
     })
 }
 
-fn run_case(case: &Case, entrant: &Entrant, rules: Rules) -> Result<Verdict> {
+fn run_case(case: &Case, entrant: &Entrant, rules: Rules) -> Result<HouseholdReport> {
     let scenario = Scenario::parse(&case.text, Path::new(&case.name))?;
     let run = |entrant: &Entrant, independent| {
         let Some(workload @ Workload::Household(household)) = &scenario.workload else {
@@ -135,7 +136,7 @@ fn run_case(case: &Case, entrant: &Entrant, rules: Rules) -> Result<Verdict> {
     let with_bbr = entrant.clone().congestion_control(CongestionControl::Bbr);
     let baseline = rules.baseline.then(|| run(&with_bbr, true));
     let baseline = baseline.transpose().context("independent connections")?;
-    Ok(Verdict {
+    Ok(HouseholdReport {
         case: case.name.clone(),
         summary: case.summary.clone(),
         figures,
@@ -199,7 +200,7 @@ impl fmt::Display for Verdicts {
                 table.row(name.chain(verdict.figures.cells()).chain(baseline));
             }
             write!(f, "\nfarthest from {}:\n{table}", criterion.name)?;
-            for Verdict { case, summary, .. } in worst {
+            for HouseholdReport { case, summary, .. } in worst {
                 writeln!(f, "  {case}: {summary}")?;
             }
         }

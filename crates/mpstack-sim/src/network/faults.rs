@@ -2,7 +2,7 @@
 
 use rand::Rng;
 
-use super::{Host, HostId, Middlebox, Network, Side, address, host::instant};
+use super::{HostId, Middlebox, Network, Node, Side, address, host::instant};
 use crate::{Link, LinkConfig};
 
 impl Network {
@@ -120,7 +120,7 @@ impl Network {
         self.observers
             .log(self.now, format_args!("the {side:?} restarts"));
         let config = self.settings.endpoints[side as usize].clone();
-        self.hosts[side as usize] = Host::new(config, self.rng.random());
+        self.hosts[side as usize] = Node::new(config, self.rng.random());
         for ends in self.connections.values_mut() {
             let application = &mut ends[side as usize];
             if application.socket.host() == HostId::first(side) {

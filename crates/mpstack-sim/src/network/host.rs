@@ -41,7 +41,7 @@ impl HostId {
     }
 }
 
-pub(super) struct Host {
+pub(super) struct Node {
     endpoint: Endpoint,
     /// Whether anything has touched the endpoint since it was last asked for packets.
     pub has_work: bool,
@@ -51,7 +51,7 @@ pub(super) struct Host {
     sockets: Vec<Option<(ConnectionId, Socket)>>,
 }
 
-impl Host {
+impl Node {
     pub fn new(config: EndpointConfig, seed: [u8; 32]) -> Self {
         Self {
             endpoint: Endpoint::new(config, seed),

@@ -31,7 +31,7 @@ use application::Application;
 pub use application::SocketStatus;
 pub use builder::{NetworkBuilder, Path};
 pub use error::SimError;
-use host::{Host, HostId, instant};
+use host::{HostId, Node, instant};
 pub use middlebox::{Middlebox, Wire};
 pub use observe::Delivery;
 use route::Route;
@@ -50,7 +50,7 @@ pub struct Network {
     rng: ChaCha8Rng,
     now: Duration,
     /// Indexed by [`HostId::index`].
-    hosts: Vec<Host>,
+    hosts: Vec<Node>,
     routes: Vec<Route>,
     /// Indexed by the side that the packets go to.
     bottleneck: Option<[Link<Packet>; 2]>,
@@ -79,7 +79,7 @@ impl Network {
 
     fn new(settings: NetworkBuilder) -> Self {
         let mut rng = ChaCha8Rng::seed_from_u64(settings.seed);
-        let hosts = (settings.endpoints.clone()).map(|config| Host::new(config, rng.random()));
+        let hosts = (settings.endpoints.clone()).map(|config| Node::new(config, rng.random()));
         let routes = (0..settings.paths.len()).map(|i| Route::new(i, &settings, || rng.random()));
         let routes = routes.collect();
         let both_ways =
@@ -110,7 +110,7 @@ impl Network {
 
     fn add_neighbour(&mut self, client: u8) {
         let config = self.settings.endpoints[Side::Client as usize].clone();
-        let mut host = Host::new(config, self.rng.random());
+        let mut host = Node::new(config, self.rng.random());
         for route in &self.routes {
             (host.endpoint()).add_address(instant(self.now), route.local_address_of(client));
         }

@@ -5,7 +5,7 @@ use std::{net::SocketAddr, time::Duration};
 use mpstack_core::{ConnectionConfig, ConnectionId, ConnectionStats, Event, Stream, SubflowState};
 
 use super::{
-    Application, Host, HostId, Network, Side, SimError, Socket, SocketStatus, host::instant,
+    Application, HostId, Network, Node, Side, SimError, Socket, SocketStatus, host::instant,
 };
 
 const JOIN_LIMIT: Duration = Duration::from_secs(60);
@@ -229,7 +229,7 @@ impl Network {
         self.host_of(socket).bind(id, Some(socket));
     }
 
-    fn host_of(&mut self, socket: Socket) -> &mut Host {
+    fn host_of(&mut self, socket: Socket) -> &mut Node {
         &mut self.hosts[socket.host().index()]
     }
 

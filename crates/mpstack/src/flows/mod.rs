@@ -27,7 +27,7 @@ use path_mtu::PathMtus;
 /// What may wait for the inner end beyond its window: a millisecond at a gigabit.
 const MAX_UNSENT: usize = 128 << 10;
 /// The first window. More would let an uploader run seconds ahead of slow links.
-const RECEIVE_BUFFER: usize = 64 << 10;
+const RECEIVE_BUFFER: usize = 32 << 10;
 /// A connection that we accept is probed after three of these. That is less than the minute for
 /// which conntrack remembers one that is half closed.
 const KEEPALIVE: Duration = Duration::from_secs(15);

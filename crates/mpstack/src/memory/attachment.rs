@@ -12,7 +12,7 @@ use mpstack_tun::udp::Foreign;
 use tokio::time::{Instant, Sleep};
 
 use super::Link;
-use crate::budget::Budget;
+use crate::batch_limit::BatchLimit;
 use crate::lock;
 
 /// With IPv4. The link model counts them against its rate.
@@ -94,15 +94,15 @@ impl Attachment {
         let next = networks
             .filter_map(|network| network.lock().advance())
             .min();
-        let mut budget = Budget::for_receiving();
-        while budget.remains() {
+        let mut limit = BatchLimit::for_receiving();
+        while limit.remains() {
             let Some(mut packet) = lock(&self.inbox.0).packets.pop_front() else {
                 return next.is_some_and(|next| {
                     self.next_arrival.as_mut().reset(next);
                     self.next_arrival.as_mut().poll(cx).is_ready()
                 });
             };
-            budget.spend(packet.len());
+            limit.spend(packet.len());
             let Some(route) = packet.route else {
                 deliver(&packet.bytes, Checksum::Trusted);
                 continue;

@@ -19,7 +19,8 @@ impl Site {
             return Ok(None);
         }
         self.workers[0].update(|state, _| {
-            let port = udp::Port::listen(address, self.plan, |ip| state.datagrams.has_socket(ip))?;
+            let port =
+                udp::BoundSocket::listen(address, self.plan, |ip| state.datagrams.has_socket(ip))?;
             let private = port.private_address();
             state.datagrams.add_socket(port, inner)?;
             Ok(Some(private))
@@ -33,7 +34,7 @@ impl Site {
             return Ok(());
         }
         match own_host {
-            Some(private) => self.ensure_socket(private, || udp::Port::on_host(private)),
+            Some(private) => self.ensure_socket(private, || udp::BoundSocket::on_host(private)),
             None => {
                 self.dials_datagrams = true;
                 self.open_datagram_sockets();
@@ -45,7 +46,8 @@ impl Site {
     /// A lane without a socket shows as silent, and gets another try when a lane is added.
     pub(super) fn open_datagram_sockets(&self) {
         for lane in self.lanes.iter().filter(|_| self.dials_datagrams) {
-            if let Err(error) = self.ensure_socket(lane.private, || udp::Port::on_lane(lane)) {
+            if let Err(error) = self.ensure_socket(lane.private, || udp::BoundSocket::on_lane(lane))
+            {
                 tracing::warn!("{error}");
             }
         }
@@ -54,7 +56,7 @@ impl Site {
     fn ensure_socket(
         &self,
         private: IpAddr,
-        open: impl FnOnce() -> io::Result<udp::Port>,
+        open: impl FnOnce() -> io::Result<udp::BoundSocket>,
     ) -> io::Result<()> {
         self.workers[0].update(|state, _| match state.datagrams.has_socket(private) {
             true => Ok(()),

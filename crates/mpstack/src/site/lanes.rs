@@ -107,7 +107,7 @@ impl Site {
                 if self.backend == Backend::Udp {
                     self.add_port(match &self.sockets {
                         Some(sockets) => sockets.port(lane),
-                        None => udp::Port::on_lane(lane),
+                        None => udp::BoundSocket::on_lane(lane),
                     })?;
                 }
                 self.lanes.push(lane.clone());
@@ -194,7 +194,7 @@ impl Site {
         let (name, twin) = (&lane.name, udp::twin(lane.private));
         match (before, self.choice(lane)) {
             (Choice::Tcp, _) => {
-                let added = udp::Port::on_lane(lane).and_then(|port| {
+                let added = udp::BoundSocket::on_lane(lane).and_then(|port| {
                     self.workers[0].update(|state, _| state.sockets().add(port.at_twin()))
                 });
                 if let Err(error) = added {
@@ -227,7 +227,7 @@ impl Site {
         else {
             return;
         };
-        let renewed = udp::Port::on_lane(lane).and_then(|port| {
+        let renewed = udp::BoundSocket::on_lane(lane).and_then(|port| {
             let port = if private == lane.private {
                 port
             } else {

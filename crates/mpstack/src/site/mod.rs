@@ -130,7 +130,7 @@ impl Site {
             let private = site.plan.host_address(loopback);
             // A host without this family has no such address to connect to either.
             if settings.carrier == Carrier::Tun
-                || site.add_port(udp::Port::on_host(private)).is_ok()
+                || site.add_port(udp::BoundSocket::on_host(private)).is_ok()
             {
                 site.add_fixed_source(private, loopback, ETHERNET_MTU, Carriage::Native);
             }
@@ -216,7 +216,7 @@ impl Site {
         }
     }
 
-    fn add_port(&self, port: io::Result<udp::Port>) -> io::Result<()> {
+    fn add_port(&self, port: io::Result<udp::BoundSocket>) -> io::Result<()> {
         self.workers[0].update(|state, _| state.wire.add_port(port?))
     }
 

@@ -99,7 +99,7 @@ impl Site {
         let (public, plan) = (*public, self.plan);
         let socket = self.workers[0].update(|state, _| {
             let is_taken = |ip| state.datagrams.has_socket(udp::twin(ip));
-            let port = udp::Port::listen(public, plan, is_taken)?.at_twin();
+            let port = udp::BoundSocket::listen(public, plan, is_taken)?.at_twin();
             let socket = port.private_address();
             state
                 .datagrams
@@ -159,7 +159,7 @@ impl Site {
                         .iter()
                         .any(|binding| binding.private.contains(&ip))
                 };
-                let port = udp::Port::listen(address, self.plan, taken)?;
+                let port = udp::BoundSocket::listen(address, self.plan, taken)?;
                 let bound = (port.local_addr(), vec![port.private_address()]);
                 self.add_port(Ok(port))?;
                 bound

@@ -6,7 +6,7 @@ use std::task::{Context, Poll};
 use mpstack_core::{Checksum, Transmit};
 
 use crate::Device;
-use crate::budget::Budget;
+use crate::batch_limit::BatchLimit;
 
 pub(crate) struct DeviceWire {
     pub device: Box<dyn Device>,
@@ -26,15 +26,15 @@ impl DeviceWire {
         cx: &mut Context<'_>,
         mut deliver: impl FnMut(&[u8], Checksum),
     ) -> io::Result<bool> {
-        let mut budget = Budget::for_receiving();
+        let mut limit = BatchLimit::for_receiving();
         self.buffer.resize(u16::MAX.into(), 0);
-        while budget.remains()
+        while limit.remains()
             && let Poll::Ready(length) = self.device.poll_receive(cx, &mut self.buffer)?
         {
-            budget.spend(length);
+            limit.spend(length);
             deliver(&self.buffer[..length], Checksum::Verify);
         }
-        Ok(!budget.remains())
+        Ok(!limit.remains())
     }
 
     pub(super) fn send(&mut self, burst: &Transmit<'_>) -> io::Result<()> {

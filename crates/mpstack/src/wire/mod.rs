@@ -18,7 +18,7 @@ use bytes::Bytes;
 use mpstack_core::{Checksum, Transmit};
 #[cfg(target_os = "linux")]
 use mpstack_tun::Queue;
-use mpstack_tun::udp::{Foreign, OVERHEAD, Port, Report};
+use mpstack_tun::udp::{BoundSocket, Foreign, OVERHEAD, Report};
 
 #[cfg(feature = "memory")]
 use crate::memory::Attachment;
@@ -62,7 +62,7 @@ impl Wire {
     }
 
     /// Passes a batch of packets to `deliver`. Returns `true` if more may be waiting; otherwise
-    /// the task is woken when some are. See [`Port::receive_with`] for `foreign`.
+    /// the task is woken when some are. See [`BoundSocket::receive_with`] for `foreign`.
     pub(crate) fn receive(
         &mut self,
         cx: &mut Context<'_>,
@@ -139,7 +139,7 @@ impl Wire {
     }
 
     /// Gives the UDP carrier a socket.
-    pub(crate) fn add_port(&mut self, port: Port) -> io::Result<()> {
+    pub(crate) fn add_port(&mut self, port: BoundSocket) -> io::Result<()> {
         match self {
             Self::Udp(udp) => udp.add(port),
             _ => Err(crate::shut_down()),

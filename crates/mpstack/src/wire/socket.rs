@@ -4,7 +4,7 @@ use std::io;
 use std::net::IpAddr;
 use std::task::{Context, Poll, ready};
 
-use mpstack_tun::udp::{Buffers, Port, Report};
+use mpstack_tun::udp::{BoundSocket, Buffers, Report};
 use tokio::io::Interest;
 use tokio::net::UdpSocket;
 
@@ -14,19 +14,19 @@ pub(super) enum Socket {
     /// Unlike tokio's socket, it wakes nobody when a datagram has left, and it hears of ICMP errors.
     #[cfg(target_os = "linux")]
     Linux {
-        port: mpstack_tun::Readable<Port>,
+        port: mpstack_tun::Readable<BoundSocket>,
         errors: mpstack_tun::udp::ErrorWatch,
         /// Its error queue has not been read to the end.
         has_errors: bool,
     },
     Portable {
-        port: Port,
+        port: BoundSocket,
         registration: UdpSocket,
     },
 }
 
 impl Socket {
-    pub(super) fn new(port: Port, platform: Platform) -> io::Result<Self> {
+    pub(super) fn new(port: BoundSocket, platform: Platform) -> io::Result<Self> {
         Ok(match platform.is_portable {
             #[cfg(target_os = "linux")]
             false => Self::Linux {
@@ -41,7 +41,7 @@ impl Socket {
         })
     }
 
-    pub(super) fn port(&self) -> &Port {
+    pub(super) fn port(&self) -> &BoundSocket {
         match self {
             #[cfg(target_os = "linux")]
             Self::Linux { port, .. } => port,
@@ -49,7 +49,7 @@ impl Socket {
         }
     }
 
-    pub(super) fn port_mut(&mut self) -> &mut Port {
+    pub(super) fn port_mut(&mut self) -> &mut BoundSocket {
         match self {
             #[cfg(target_os = "linux")]
             Self::Linux { port, .. } => port,
@@ -65,7 +65,7 @@ impl Socket {
     pub(super) fn poll_read<R>(
         &mut self,
         cx: &mut Context<'_>,
-        mut read: impl FnMut(&mut Port) -> io::Result<R>,
+        mut read: impl FnMut(&mut BoundSocket) -> io::Result<R>,
     ) -> Poll<io::Result<R>> {
         match self {
             #[cfg(target_os = "linux")]
@@ -99,10 +99,10 @@ impl Socket {
         while errors.poll_event(cx).is_ready() {
             *has_errors = true;
         }
-        let mut budget = crate::budget::Budget::for_receiving();
-        while *has_errors && budget.remains() {
+        let mut limit = crate::batch_limit::BatchLimit::for_receiving();
+        while *has_errors && limit.remains() {
             *has_errors = port.receive_error(buffers, &mut deliver).is_ok();
-            budget.spend(0);
+            limit.spend(0);
         }
         *has_errors
     }

@@ -9,7 +9,7 @@ use mpstack_tun::{Burst, Queue, Readable};
 use super::Packet;
 use super::buffers::Buffers;
 use super::moderation::Moderation;
-use crate::budget::Budget;
+use crate::batch_limit::BatchLimit;
 
 /// A smaller packet is copied, or its buffer would waste more than a quarter.
 const MIN_LENT: usize = Queue::BUFFER_SIZE / 4 * 3;
@@ -40,14 +40,14 @@ impl TunWire {
         cx: &mut Context<'_>,
         mut deliver: impl FnMut(Packet<'_>, Checksum),
     ) -> io::Result<bool> {
-        let mut budget = Budget::for_receiving();
-        while budget.remains() && self.moderation.poll_resumed(cx)?.is_ready() {
+        let mut limit = BatchLimit::for_receiving();
+        while limit.remains() && self.moderation.poll_resumed(cx)?.is_ready() {
             match self
                 .queue
                 .poll_read(cx, |queue| queue.receive(&mut self.incoming.current))
             {
                 Poll::Ready(Ok(read)) => {
-                    budget.spend(read.packet.len());
+                    limit.spend(read.packet.len());
                     self.moderation.on_packet(read.packet.len());
                     let trusted = read.checksum_trusted;
                     let checksum = if trusted {
@@ -74,7 +74,7 @@ impl TunWire {
                 Poll::Pending => self.queue.watch()?,
             }
         }
-        Ok(!budget.remains())
+        Ok(!limit.remains())
     }
 
     pub(super) fn send_packet(&self, packet: &[u8]) -> io::Result<()> {

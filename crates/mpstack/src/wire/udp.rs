@@ -6,10 +6,10 @@ use std::task::{Context, Poll};
 
 use mpstack_core::datagram::Route;
 use mpstack_core::{Checksum, Transmit};
-use mpstack_tun::udp::{Buffers, Foreign, Port, Report};
+use mpstack_tun::udp::{BoundSocket, Buffers, Foreign, Report};
 
 use super::socket::Socket;
-use crate::budget::Budget;
+use crate::batch_limit::BatchLimit;
 use crate::platform::Platform;
 
 pub(crate) struct UdpWire {
@@ -33,14 +33,14 @@ impl UdpWire {
         }
     }
 
-    pub(crate) fn add(&mut self, port: Port) -> io::Result<()> {
+    pub(crate) fn add(&mut self, port: BoundSocket) -> io::Result<()> {
         self.sockets.push(Socket::new(port, self.platform)?);
         Ok(())
     }
 
     /// Sends by `port` from now on. The socket that last worked stays open beside it, since a closed
     /// port would tell the peer that this end has gone. `has_worked` says whether that is the present one.
-    pub(crate) fn replace(&mut self, port: Port, has_worked: bool) -> io::Result<()> {
+    pub(crate) fn replace(&mut self, port: BoundSocket, has_worked: bool) -> io::Result<()> {
         let private = port.private_address();
         let new = Socket::new(port, self.platform)?;
         let old = (self.sockets).extract_if(.., |socket| socket.serves(private));
@@ -73,22 +73,22 @@ impl UdpWire {
         let mut more = false;
         for socket in &mut self.sockets {
             // Each has its own, so that a busy uplink cannot starve another.
-            let mut budget = Budget::for_receiving();
-            while budget.remains() {
+            let mut limit = BatchLimit::for_receiving();
+            while limit.remains() {
                 let read = socket.poll_read(cx, |port| {
                     let deliver = |packet: &[u8]| deliver(packet, Checksum::Trusted);
                     port.receive_with(&mut self.buffers, deliver, &mut foreign)
                 });
                 match read {
                     Poll::Pending => break,
-                    Poll::Ready(Ok((count, bytes))) => budget.spend_many(count, bytes),
+                    Poll::Ready(Ok((count, bytes))) => limit.spend_many(count, bytes),
                     Poll::Ready(Err(error)) => {
                         tracing::debug!("cannot receive a datagram: {error}");
-                        budget.spend(0);
+                        limit.spend(0);
                     }
                 }
             }
-            more |= !budget.remains();
+            more |= !limit.remains();
         }
         more
     }
@@ -124,7 +124,7 @@ impl UdpWire {
         )
     }
 
-    /// See [`Port::send_burst`].
+    /// See [`BoundSocket::send_burst`].
     pub(crate) fn send_segments<'a>(
         &mut self,
         (source, destination): (IpAddr, SocketAddr),

@@ -13,7 +13,7 @@ use mpstack_core::datagram::{
     self, Rejection, Rejections, Route, Session, SessionStats, Ticket, Uplink,
 };
 use mpstack_sched::SchedulerFactory;
-use mpstack_tun::udp::{Foreign, Port, Report};
+use mpstack_tun::udp::{BoundSocket, Foreign, Report};
 use tokio::sync::watch;
 
 use super::Clock;
@@ -127,7 +127,11 @@ impl Datagrams {
     }
 
     /// `listener` has the private addresses of the listener that the port belongs to, if any.
-    pub(crate) fn add_socket(&mut self, port: Port, listener: Vec<IpAddr>) -> io::Result<()> {
+    pub(crate) fn add_socket(
+        &mut self,
+        port: BoundSocket,
+        listener: Vec<IpAddr>,
+    ) -> io::Result<()> {
         let private = port.private_address();
         self.sockets.add(port)?;
         self.listeners.insert(private, listener);

@@ -11,7 +11,7 @@ use mpstack_tun::udp::Report;
 use super::clock::Alarm;
 use super::state::{Phase, State};
 use super::{Worker, Workers};
-use crate::budget::Budget;
+use crate::batch_limit::BatchLimit;
 use crate::wire::Packet;
 
 pub(super) struct Driver {
@@ -162,14 +162,14 @@ impl Driver {
 
 /// Returns whether it stopped with more to send.
 fn transmit(worker: &Worker, state: &mut State) -> bool {
-    let mut budget = Budget::for_sending();
-    while budget.remains() {
+    let mut limit = BatchLimit::for_sending();
+    while limit.remains() {
         let now = worker.now();
         state.local_queues.feed(now, &mut state.endpoint);
         let Some(sent) = state.transmit(now) else {
             return !state.detour.waiting.is_empty();
         };
-        budget.spend(sent);
+        limit.spend(sent);
     }
     true
 }

@@ -132,7 +132,7 @@ impl Source {
                 .map(|tunnel| tunnel.servers);
             let (time, paths, accounts) = (self.uptime_s(), self.paths(), self.accounts());
             let traffic = accounts.iter().map(|account| {
-                let traffic = account.roster.traffic();
+                let traffic = account.registry.traffic();
                 (account.name(), [traffic.sent.get(), traffic.received.get()])
             });
             self.settle_devices(&paths);
@@ -353,15 +353,15 @@ fn device_status((record, rank): (Record, Rank)) -> DeviceStatus {
 }
 
 fn client_status(account: &Account, shared: &Shared) -> ClientStatus {
-    let roster = &account.roster;
+    let registry = &account.registry;
     ClientStatus {
         name: account.name(),
-        online_s: roster.present_for().map(|time| time.as_secs()),
-        links: roster.peer_addresses().into_iter().collect(),
+        online_s: registry.present_for().map(|time| time.as_secs()),
+        links: registry.peer_addresses().into_iter().collect(),
         connections: account.open_connections(shared),
         ports: account.ports().iter().map(ToString::to_string).collect(),
-        bytes_sent: roster.traffic().sent.get(),
-        bytes_received: roster.traffic().received.get(),
+        bytes_sent: registry.traffic().sent.get(),
+        bytes_received: registry.traffic().received.get(),
         ..ClientStatus::default()
     }
 }

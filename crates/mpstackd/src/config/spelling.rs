@@ -15,7 +15,7 @@ use super::{
     Announced, Bypass, Cap, HostName, LocalAddress, Mapping, OnOff, Priority, Publish, Range, Rank,
     Role, Source, Uplink, WhenDown, as_text, uplink::UplinkTable,
 };
-use crate::net::{Destination, Port, Ports};
+use crate::net::{Destination, Ports, ServerPort};
 
 macro_rules! serde_as_text {
     ($($name:ty),*) => {$(
@@ -40,7 +40,7 @@ serde_as_text!(
     Range,
     Destination,
     WhenDown,
-    Port,
+    ServerPort,
     Ports,
     Cap,
     HostName,

@@ -10,7 +10,7 @@ use ipnet::IpNet;
 use mpstack::Carrier;
 use serde::{Deserialize, Serialize};
 
-use crate::net::{Destination, Port};
+use crate::net::{Destination, ServerPort};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
@@ -215,7 +215,7 @@ impl FromStr for Mapping {
 #[derive(Clone, PartialEq, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct Publish {
-    pub port: Port,
+    pub port: ServerPort,
     pub to: Destination,
     /// Whether its service is to see this host's address, and not the visitors'.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]

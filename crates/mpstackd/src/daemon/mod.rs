@@ -2,13 +2,20 @@
 
 mod keys;
 mod links;
+mod moderation;
 mod roles;
 mod services;
 mod signals;
 
-use std::{io::Write, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    io::Write,
+    path::PathBuf,
+    sync::{Arc, Mutex, OnceLock},
+    time::Duration,
+};
 
 use anyhow::{Context, Result, anyhow};
+use mpstack::Stack;
 use tokio::{
     runtime,
     sync::mpsc,
@@ -19,11 +26,12 @@ use tracing::{error, info, warn};
 
 use crate::{
     admin::{self, Reload, Source},
-    config::{self, Settings},
-    log,
+    config::{self, Role, Settings},
+    lock, log,
     shared::Shared,
 };
 pub use keys::check_keys;
+use moderation::Moderation;
 pub use roles::Running;
 use services::Services;
 use signals::{Ending, Signals, Stop};
@@ -45,21 +53,41 @@ pub fn run(settings: Settings, config: Option<PathBuf>) -> Result<()> {
         1 => runtime::Builder::new_current_thread(),
         _ => runtime::Builder::new_multi_thread(),
     };
+    let stack = Arc::new(OnceLock::new());
+    if settings.common.workers == 1 && settings.role() == Role::Client {
+        moderate(&mut runtime, stack.clone());
+    }
     let runtime = runtime
         .worker_threads(settings.common.workers)
         .enable_all()
         .build()?;
     let config = config.map(std::path::absolute).transpose()?;
-    let outcome = runtime.block_on(start_and_serve(settings, config));
+    let outcome = runtime.block_on(start_and_serve(settings, config, &stack));
     // A name lookup that hangs must not hold up the exit.
     runtime.shutdown_timeout(Duration::from_millis(200));
     outcome
 }
 
-async fn start_and_serve(settings: Settings, config: Option<PathBuf>) -> Result<()> {
+fn moderate(runtime: &mut runtime::Builder, stack: Arc<OnceLock<Stack>>) {
+    let now = std::time::Instant::now;
+    let waking = Arc::new(Mutex::new(Moderation::new(now())));
+    let idling = waking.clone();
+    let shortest_rtt = move || stack.get()?.uplinks().iter().filter_map(|it| it.rtt).min();
+    runtime
+        .on_thread_unpark(move || lock(&waking).on_wake(now()))
+        .on_thread_park(move || std::thread::sleep(lock(&idling).on_idle(now(), &shortest_rtt)));
+}
+
+/// Puts the stack in `started` once there is one.
+async fn start_and_serve(
+    settings: Settings,
+    config: Option<PathBuf>,
+    started: &OnceLock<Stack>,
+) -> Result<()> {
     // Caught before the host is touched, so that a signal during start-up still restores it.
     let mut signals = Signals::new().context("cannot catch signals")?;
     let (shared, role) = Running::start(&settings).await?;
+    started.get_or_init(|| shared.stack.clone());
     let source = Source::new(shared.clone(), role.clone(), config.clone());
     let mut daemon = Daemon {
         services: Services::new(shared.clone(), role.clone(), source.clone()),

@@ -1,13 +1,13 @@
 //! UDP and ping through the tunnel. `docs/datagrams.md` describes what users see, and the formats.
 //!
 //! ```text
-//! ways in ─ Switch ─ Conduit ══ tunnel ══ Conduit ─ Subscriber ─ Nat ─ the world
+//! ways in ─ Switch ─ DatagramTunnel ══ tunnel ══ DatagramTunnel ─ Subscriber ─ Nat ─ the world
 //! ```
 //!
 //! A flow is all that one inner address and port sends and gets, whatever the destination.
 
 mod bootstrap;
-mod conduit;
+mod datagram_tunnel;
 mod direct;
 mod flows;
 pub mod forward;
@@ -25,7 +25,7 @@ mod way;
 use std::time::Duration;
 
 use crate::lock;
-pub use conduit::{Opened, session_options};
+pub use datagram_tunnel::{Opened, session_options};
 pub use frames::split_frame;
 pub use meter::{Meter, Reading};
 pub use nat::{Nat, Subscriber, Terms, can_ping};

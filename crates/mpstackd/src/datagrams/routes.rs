@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use super::conduit::Conduit;
+use super::datagram_tunnel::DatagramTunnel;
 use crate::{
     config::WhenDown,
     tunnel::{ServerId, Servers},
@@ -10,8 +10,8 @@ use crate::{
 
 #[derive(Default)]
 pub struct Routes {
-    /// The servers that keep their flows. One has no conduit while that is being replaced.
-    pub conduits: HashMap<ServerId, Option<Arc<Conduit>>>,
+    /// The servers that keep their flows. One has no datagram tunnel while that is being replaced.
+    pub datagram_tunnels: HashMap<ServerId, Option<Arc<DatagramTunnel>>>,
     /// The servers that are not down, the preferred one first.
     answering: Vec<ServerId>,
     /// The preferred one takes no datagrams.
@@ -23,8 +23,8 @@ pub struct Routes {
 }
 
 pub enum Exit {
-    Tunnel(ServerId, Arc<Conduit>),
-    /// A conduit is about to open.
+    Tunnel(ServerId, Arc<DatagramTunnel>),
+    /// A datagram tunnel is about to open.
     Soon,
     /// No server takes it, so `--when-down` decides.
     Down(WhenDown),
@@ -46,8 +46,9 @@ impl Routes {
     /// even through a silence, unless `--when-down` has a better way.
     pub fn exit(&self, server: Option<ServerId>) -> Exit {
         let is_down = self.answering.is_empty();
-        let tunnel = |id: ServerId| Some(Exit::Tunnel(id, self.conduits.get(&id)?.clone()?));
-        let kept = server.filter(|id| self.conduits.contains_key(id));
+        let tunnel =
+            |id: ServerId| Some(Exit::Tunnel(id, self.datagram_tunnels.get(&id)?.clone()?));
+        let kept = server.filter(|id| self.datagram_tunnels.contains_key(id));
         let exit = match kept {
             Some(_) if is_down && self.when_down == WhenDown::Direct => None,
             Some(id) => tunnel(id),
@@ -62,7 +63,7 @@ impl Routes {
     /// How new flows travel, in a word.
     pub fn state(&self) -> &'static str {
         match self.exit(None) {
-            Exit::Tunnel(_, conduit) if conduit.is_on_udp() => "udp",
+            Exit::Tunnel(_, datagram_tunnel) if datagram_tunnel.is_on_udp() => "udp",
             Exit::Tunnel(..) => "tcp",
             Exit::Down(WhenDown::Direct) => "direct",
             Exit::Down(WhenDown::Block) if self.is_declined => "declined",

@@ -15,7 +15,7 @@ use tokio::{sync::watch, time::timeout};
 use super::{
     Batch, PublishedPort, Way,
     bootstrap::Bootstrap,
-    conduit::{Conduit, Opened},
+    datagram_tunnel::{DatagramTunnel, Opened},
     direct::Direct,
     flows::{Flow, Flows},
     keep_sweeping, lock,
@@ -109,12 +109,12 @@ impl Switch {
         lock(&self.flows).sweep();
         self.direct.sweep();
         self.published_ports().iter().for_each(|port| port.sweep());
-        let conduits = self.routes.borrow().conduits.clone();
-        for (server, conduit) in conduits {
+        let datagram_tunnels = self.routes.borrow().datagram_tunnels.clone();
+        for (server, datagram_tunnel) in datagram_tunnels {
             let has_call =
                 lock(&self.flows).any(|it| it.may_be_called && it.server == Some(server));
             let expects = has_call || self.publishes_at(server);
-            conduit.inspect(|conduit| conduit.expect_datagrams(expects));
+            datagram_tunnel.inspect(|datagram_tunnel| datagram_tunnel.expect_datagrams(expects));
         }
     }
 
@@ -230,10 +230,10 @@ impl Switch {
             .server
             .filter(|_| !message.is_lookup() || state.may_be_called);
         let exit = self.routes.borrow().exit(server);
-        if let Exit::Tunnel(server, conduit) = &exit {
+        if let Exit::Tunnel(server, datagram_tunnel) = &exit {
             state.server = Some(*server);
             state.may_be_called |= !flow.is_ping && !message.is_lookup();
-            return self.go_through(conduit, flow.number, message);
+            return self.go_through(datagram_tunnel, flow.number, message);
         }
         drop(state);
         let is_blocked = matches!(exit, Exit::Down(WhenDown::Block));
@@ -255,10 +255,10 @@ impl Switch {
         self.direct.send(flow, message);
     }
 
-    fn go_through(&self, conduit: &Conduit, number: u32, message: &Message<'_>) {
+    fn go_through(&self, datagram_tunnel: &DatagramTunnel, number: u32, message: &Message<'_>) {
         self.devices
             .count_datagram(message.device, false, [message.payload.len(), 0]);
-        conduit.send(message.device, number, message.encode());
+        datagram_tunnel.send(message.device, number, message.encode());
     }
 
     fn is_open(&self, inner: SocketAddr) -> bool {
@@ -281,7 +281,7 @@ impl Switch {
             .max_by_key(|it| it.is_visited_by(&message.peer))
     }
 
-    /// Returns whether the server has a conduit.
+    /// Returns whether the server has a datagram tunnel.
     pub(super) fn send_from_port(
         &self,
         server: ServerId,
@@ -289,11 +289,11 @@ impl Switch {
         to: SocketAddr,
         message: &Message<'_>,
     ) -> bool {
-        let Exit::Tunnel(used, conduit) = self.routes.borrow().exit(Some(server)) else {
+        let Exit::Tunnel(used, datagram_tunnel) = self.routes.borrow().exit(Some(server)) else {
             return false;
         };
         if used == server {
-            self.go_through(&conduit, published_flow(port, to), message);
+            self.go_through(&datagram_tunnel, published_flow(port, to), message);
         }
         used == server
     }
@@ -374,8 +374,9 @@ impl Route<'_> {
             }
         }
 
-        let (switch, conduit, _disconnect) = (self.switch, &opened.conduit, Disconnect(self));
-        self.set(Some(conduit.clone()));
+        let (switch, datagram_tunnel, _disconnect) =
+            (self.switch, &opened.datagram_tunnel, Disconnect(self));
+        self.set(Some(datagram_tunnel.clone()));
         let deliver = |number, bytes: &[u8], batch: &mut Batch| {
             let Some(message) = Message::decode(bytes) else {
                 return;
@@ -390,7 +391,7 @@ impl Route<'_> {
                     port.take(self.server, &message, batch);
                 }
             } else if !switch.answer(number, &message, false, batch) {
-                conduit.send(Default::default(), number, CLOSE.into());
+                datagram_tunnel.send(Default::default(), number, CLOSE.into());
             }
         };
         opened.run(deliver).await
@@ -403,32 +404,36 @@ impl Route<'_> {
     }
 
     pub fn is_on_udp(&self) -> bool {
-        self.conduit().is_some_and(|conduit| conduit.is_on_udp())
+        self.datagram_tunnel()
+            .is_some_and(|datagram_tunnel| datagram_tunnel.is_on_udp())
     }
 
     /// For when the server may have restarted.
     pub fn probe(&self) {
-        self.conduit().inspect(|conduit| conduit.probe());
+        self.datagram_tunnel()
+            .inspect(|datagram_tunnel| datagram_tunnel.probe());
     }
 
-    fn conduit(&self) -> Option<Arc<Conduit>> {
+    fn datagram_tunnel(&self) -> Option<Arc<DatagramTunnel>> {
         self.switch
             .routes
             .borrow()
-            .conduits
+            .datagram_tunnels
             .get(&self.server)?
             .clone()
     }
 
-    fn set(&self, conduit: Option<Arc<Conduit>>) {
+    fn set(&self, datagram_tunnel: Option<Arc<DatagramTunnel>>) {
         let routes = &self.switch.routes;
-        routes.send_modify(|routes| drop(routes.conduits.insert(self.server, conduit)));
+        routes.send_modify(|routes| {
+            drop(routes.datagram_tunnels.insert(self.server, datagram_tunnel))
+        });
     }
 }
 
 impl Drop for Route<'_> {
     fn drop(&mut self) {
         let routes = &self.switch.routes;
-        routes.send_modify(|routes| drop(routes.conduits.remove(&self.server)));
+        routes.send_modify(|routes| drop(routes.datagram_tunnels.remove(&self.server)));
     }
 }

@@ -17,6 +17,6 @@ pub use dial::{HEAD_START, connect_by, connect_multipath, connect_tcp, race};
 pub use groups::Groups;
 pub use guard::{Guard, Reach, Rule};
 pub use links::{Links, Route};
-pub use port::{Port, Ports};
+pub use port::{Ports, ServerPort};
 pub use resolver::{Resolver, ask_over_every_link, own_name_server};
 pub use response::response;

@@ -8,12 +8,12 @@ use std::{
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Port {
+pub struct ServerPort {
     pub number: NonZeroU16,
     pub is_udp: bool,
 }
 
-impl FromStr for Port {
+impl FromStr for ServerPort {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -29,7 +29,7 @@ impl FromStr for Port {
     }
 }
 
-impl Display for Port {
+impl Display for ServerPort {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             f,
@@ -45,7 +45,7 @@ impl Display for Port {
 pub struct Ports(Vec<RangeInclusive<NonZeroU16>>);
 
 impl Ports {
-    pub fn contains(&self, port: Port) -> bool {
+    pub fn contains(&self, port: ServerPort) -> bool {
         self.0.iter().any(|range| range.contains(&port.number))
     }
 

@@ -14,7 +14,7 @@ use super::{End, Progress};
 
 /// The window follows the flow's share of the links, so that an uploader does not run seconds ahead
 /// of them. The largest fills a gigabit at 30 ms.
-const WINDOW: RangeInclusive<usize> = 64 << 10..=4 << 20;
+const WINDOW: RangeInclusive<usize> = 32 << 10..=4 << 20;
 
 pub struct Inner {
     stream: Stream,

@@ -18,7 +18,7 @@ use super::{
     message::{self, Answer, ClientId, Command, Visitor},
     offer::Offer,
     records::{MAX_SEALED, Records, sealed_size},
-    roster::{Enrolment, Roster},
+    registry::{Enrolment, Registry},
 };
 use crate::relay::{Buffer, CHUNK, Framing};
 
@@ -77,8 +77,8 @@ impl Channel {
         }
     }
 
-    pub fn enrol(&mut self, roster: &Roster) {
-        self.enrolment = Some(roster.enrol(self.stream.control()));
+    pub fn enrol(&mut self, registry: &Registry) {
+        self.enrolment = Some(registry.enrol(self.stream.control()));
     }
 
     pub fn cipher(&self) -> Cipher {

@@ -7,7 +7,7 @@ use mpstack::Reserve;
 use crate::{
     datagrams::message::Peer,
     fair::Device,
-    net::{Destination, Port},
+    net::{Destination, ServerPort},
 };
 
 const PING: u8 = 0;
@@ -35,7 +35,7 @@ pub enum Command {
     Describe,
     /// After a positive answer the port is open for as long as the channel, which carries only
     /// [`Visitor`]s.
-    Publish(Port),
+    Publish(ServerPort),
     /// Like an open, for the connection that has this ID.
     Claim(VisitorId),
     /// Asks what the server knows of this channel's links.
@@ -103,7 +103,7 @@ impl Command {
                 let second = Peer::read_address(rest).map(|(second, _)| second);
                 Some(Self::Datagrams([first].into_iter().chain(second).collect()))
             }
-            [PUBLISH, protocol @ (0 | 1), high, low] => Some(Self::Publish(Port {
+            [PUBLISH, protocol @ (0 | 1), high, low] => Some(Self::Publish(ServerPort {
                 number: number(high, low).try_into().ok()?,
                 is_udp: protocol == 1,
             })),

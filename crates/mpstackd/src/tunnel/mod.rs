@@ -13,7 +13,7 @@ mod measure;
 pub mod message;
 pub mod offer;
 pub mod records;
-mod roster;
+mod registry;
 mod server;
 
 use std::time::Duration;

@@ -93,6 +93,34 @@ fn failures_have_their_status_or_end_in_a_reset() {
 }
 
 #[test]
+fn a_crowd_of_long_unfinished_heads_loses_its_oldest_and_keeps_nobody_out() {
+    live_test(|| {
+        let rig = Rig::new()?;
+        let (_server, _client) = (rig.server("")?, rig.client("--http-proxy 3128")?);
+        let begin = |length| {
+            let mut proxy = rig.local(3128)?;
+            // A head counts whether or not it is the connection's first.
+            write!(proxy, "GET / HTTP/1.1\r\n\r\n")?;
+            let refusal = read_head(&proxy)?;
+            assert!(refusal.starts_with("HTTP/1.1 400 "), "{refusal}");
+            assert_ne!(proxy.read(&mut [0; 500])?, 0);
+            write!(proxy, "CONNECT {WEB} HTTP/1.1\r\nX: {}", "x".repeat(length))?;
+            anyhow::Ok(proxy)
+        };
+        let (short, oldest) = (begin(8_000)?, begin(100_000)?);
+        let mut crowd = (0..40)
+            .map(|_| begin(100_000))
+            .collect::<Result<Vec<_>, _>>()?;
+        assert_reset(&oldest);
+        for mut proxy in [short, crowd.remove(39)] {
+            write!(proxy, "\r\n\r\n")?;
+            assert!(read_head(&proxy)?.starts_with("HTTP/1.1 200 "));
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn the_origin_answers_an_expectation() {
     live_test(|| {
         let rig = Rig::new()?;

@@ -13,7 +13,7 @@ const MIN_BURST: f64 = 32_000.0;
 const RESERVE: f64 = 0.3;
 
 /// A token bucket that fills at a share of a capacity.
-pub(super) struct Budget {
+pub(super) struct TokenBucket {
     share: f64,
     /// What has been taken and not yet earned back.
     debt: f64,
@@ -21,7 +21,7 @@ pub(super) struct Budget {
     updated_at: Instant,
 }
 
-impl Budget {
+impl TokenBucket {
     pub fn new(share: f64) -> Self {
         Self {
             share,

@@ -15,7 +15,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use mpstack_sched::{Ack, Instant, Path, Paths, SchedulerFactory};
 
-use self::budget::{Allowance, Budget};
+use self::budget::{Allowance, TokenBucket};
 use self::flow::{Flow, Numbers, cost};
 use self::placer::Placer;
 pub(super) use self::plan::{Lane, Plan};
@@ -96,9 +96,9 @@ pub(super) struct Outbound {
     lines: BTreeMap<u32, Line>,
     backlog: usize,
     numbers: Numbers,
-    favoured_budget: Budget,
-    new_budget: Budget,
-    copy_budget: Budget,
+    favoured_budget: TokenBucket,
+    new_budget: TokenBucket,
+    copy_budget: TokenBucket,
     allowance: Option<Allowance>,
     swept_at: Instant,
     stats: SessionStats,
@@ -117,9 +117,9 @@ impl Outbound {
             lines: BTreeMap::new(),
             backlog: 0,
             numbers: Numbers::default(),
-            favoured_budget: Budget::new(FAVOURED_SHARE),
-            new_budget: Budget::new(NEW_SHARE),
-            copy_budget: Budget::new(COPY_SHARE),
+            favoured_budget: TokenBucket::new(FAVOURED_SHARE),
+            new_budget: TokenBucket::new(NEW_SHARE),
+            copy_budget: TokenBucket::new(COPY_SHARE),
             allowance: duplicates.map(Allowance::new),
             swept_at: Instant::ZERO,
             stats: SessionStats::default(),

@@ -84,11 +84,11 @@ impl Subscriber {
 
     /// Sends a client's datagrams into the world for as long as its channel lasts.
     pub async fn serve(&self, opened: Opened<impl Framing>, aliases: Vec<IpAddr>) -> io::Error {
-        let conduit = Arc::downgrade(&opened.conduit);
+        let datagram_tunnel = Arc::downgrade(&opened.datagram_tunnel);
         *lock(&self.aliases) = aliases;
         self.answer_by(move |flow, message| {
-            if let Some(conduit) = conduit.upgrade() {
-                conduit.send(message.device, flow, message.encode());
+            if let Some(datagram_tunnel) = datagram_tunnel.upgrade() {
+                datagram_tunnel.send(message.device, flow, message.encode());
             }
         });
         let deliver = |flow, bytes: &[u8], batch: &mut Batch| match Message::decode(bytes) {

@@ -15,6 +15,8 @@ use tokio::{
     net::TcpStream,
 };
 
+use super::long_heads::HeadLength;
+
 /// Set when the origin's body fails. hyper would drop its buffered output on a body error, so the
 /// socket fails instead, at the next flush, which comes once that buffer is empty.
 pub type Cut = std::sync::Arc<AtomicBool>;
@@ -48,7 +50,11 @@ impl Body for Download {
 }
 
 /// Borrows the socket, so that it can be watched for a reset meanwhile.
-pub struct ClientIo<'a>(pub &'a TcpStream, pub Cut);
+pub struct ClientIo<'a> {
+    pub socket: &'a TcpStream,
+    pub cut: &'a Cut,
+    pub head: &'a HeadLength,
+}
 
 impl AsyncRead for ClientIo<'_> {
     fn poll_read(
@@ -57,10 +63,10 @@ impl AsyncRead for ClientIo<'_> {
         out: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         loop {
-            ready!(self.0.poll_read_ready(cx))?;
-            match self.0.try_read_buf(out) {
+            ready!(self.socket.poll_read_ready(cx))?;
+            match self.socket.try_read_buf(out) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                read => return Poll::Ready(read.map(drop)),
+                read => return Poll::Ready(read.map(|bytes| self.head.on_read(bytes))),
             }
         }
     }
@@ -73,8 +79,8 @@ impl AsyncWrite for ClientIo<'_> {
         data: &[u8],
     ) -> Poll<io::Result<usize>> {
         loop {
-            ready!(self.0.poll_write_ready(cx))?;
-            match self.0.try_write(data) {
+            ready!(self.socket.poll_write_ready(cx))?;
+            match self.socket.try_write(data) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 written => return Poll::Ready(written),
             }
@@ -82,7 +88,7 @@ impl AsyncWrite for ClientIo<'_> {
     }
 
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(match self.1.load(Relaxed) {
+        Poll::Ready(match self.cut.load(Relaxed) {
             true => Err(io::Error::other("the origin cut its response short")),
             false => Ok(()),
         })

@@ -2,6 +2,7 @@
 
 mod downstream;
 mod head;
+mod long_heads;
 mod upload;
 
 use std::{
@@ -29,7 +30,7 @@ use tokio::{
 
 use super::{Exit, Onward, REQUEST_TIMEOUT, serve_each};
 use crate::{
-    fair::Device,
+    fair::{Device, Owner, Quota},
     net::{Destination, tcp},
     relay::EndIo,
     shared::Shared,
@@ -38,6 +39,7 @@ use crate::{
 use downstream::{ClientIo, Cut, Download};
 use head::address_to_client;
 pub use head::{address_to_origin, destination};
+use long_heads::{HeadLength, MAX_LONG_HEADS};
 use upload::Upload;
 
 const MAX_HEADERS: usize = 256;
@@ -52,6 +54,7 @@ struct ProxyConnection<'a> {
     exit: &'a Exit,
     upstream: Mutex<Upstream>,
     cut: Cut,
+    head: HeadLength,
 }
 
 /// The session's connection to a destination.
@@ -64,8 +67,15 @@ enum Upstream {
 }
 
 pub async fn serve(shared: Arc<Shared>, listener: TcpListener, exit: Arc<Exit>) {
+    let long_heads = Quota::new(MAX_LONG_HEADS);
     serve_each(&exit, listener, |socket, device| {
-        connection(socket, device, shared.clone(), exit.clone())
+        connection(
+            socket,
+            device,
+            shared.clone(),
+            exit.clone(),
+            long_heads.clone(),
+        )
     })
     .await;
 }
@@ -75,6 +85,7 @@ async fn connection(
     device: Device,
     shared: Arc<Shared>,
     exit: Arc<Exit>,
+    long_heads: Quota,
 ) -> io::Result<()> {
     let session = ProxyConnection {
         socket: &socket,
@@ -82,8 +93,9 @@ async fn connection(
         exit: &exit,
         upstream: Mutex::default(),
         cut: Cut::default(),
+        head: HeadLength::new(),
     };
-    match Box::pin(session.serve(&shared)).await {
+    match Box::pin(session.serve(&shared, &long_heads)).await {
         Ok(Some((onward, early))) => onward.relay(socket, early).await,
         Ok(None) => {
             tcp::close(socket).await;
@@ -99,9 +111,17 @@ async fn connection(
 impl ProxyConnection<'_> {
     /// Serves requests until the client is done, or a CONNECT turns the connection into a flow.
     /// Returns that flow, and the bytes that were read behind its request.
-    async fn serve(self, shared: &Shared) -> io::Result<Option<(Box<Onward>, Bytes)>> {
+    async fn serve(
+        self,
+        shared: &Shared,
+        long_heads: &Quota,
+    ) -> io::Result<Option<(Box<Onward>, Bytes)>> {
         let service = service_fn(|request| Box::pin(self.respond(request)));
-        let io = TokioIo::new(ClientIo(self.socket, self.cut.clone()));
+        let io = TokioIo::new(ClientIo {
+            socket: self.socket,
+            cut: &self.cut,
+            head: &self.head,
+        });
         let mut http = server::Builder::new()
             .timer(TokioTimer::new())
             .header_read_timeout(REQUEST_TIMEOUT)
@@ -117,6 +137,9 @@ impl ProxyConnection<'_> {
             // While it waits for the origin, hyper does not read from a client that may half-close.
             _ = self.socket.ready(Interest::ERROR) => {
                 return Err(io::ErrorKind::ConnectionReset.into());
+            }
+            () = self.head.displaced(long_heads, Owner::local(self.device)) => {
+                return Err(io::Error::other("too many long request heads are unfinished"));
             }
             () = shared.draining() => {
                 std::pin::Pin::new(&mut http).graceful_shutdown();
@@ -139,6 +162,7 @@ impl ProxyConnection<'_> {
     }
 
     async fn respond(&self, mut request: Request<Incoming>) -> hyper::Result<Response<Body>> {
+        let in_body = self.head.on_complete();
         let Some(to) = destination(&request) else {
             let help = "this is a proxy: ask for an http:// URL, or CONNECT to a host and port";
             return Ok(explain(StatusCode::BAD_REQUEST, help));
@@ -166,7 +190,7 @@ impl ProxyConnection<'_> {
         };
 
         address_to_origin(&mut request);
-        let (request, go_on) = Upload::gate(request);
+        let (request, go_on) = Upload::gate(request, in_body);
         // A client need not wait for `100 Continue`.
         let body_begins = async {
             self.socket.peek(&mut [0]).await.ok();

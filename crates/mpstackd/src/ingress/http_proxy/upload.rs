@@ -15,6 +15,8 @@ use hyper::{
 };
 use tokio::{sync::Notify, time::timeout};
 
+use super::long_heads::InBody;
+
 /// An origin may ignore the expectation. This is as long as common clients wait for it.
 const PATIENCE: Duration = Duration::from_secs(3);
 
@@ -23,11 +25,12 @@ const PATIENCE: Duration = Duration::from_secs(3);
 pub struct Upload {
     body: Incoming,
     gate: Option<Pin<Box<dyn Future<Output = ()> + Send>>>,
+    _in_body: InBody,
 }
 
 impl Upload {
     /// Returns the request for the origin, and a way to let its body go on sooner.
-    pub fn gate(mut request: Request<Incoming>) -> (Request<Self>, Arc<Notify>) {
+    pub fn gate(mut request: Request<Incoming>, in_body: InBody) -> (Request<Self>, Arc<Notify>) {
         let go_on = Arc::new(Notify::new());
         let expectation = request.headers().get(header::EXPECT);
         let expects =
@@ -41,7 +44,14 @@ impl Upload {
             });
             Box::pin(async move { drop(timeout(PATIENCE, waiting.notified()).await) }) as _
         });
-        (request.map(|body| Self { body, gate }), go_on)
+        (
+            request.map(|body| Self {
+                body,
+                gate,
+                _in_body: in_body,
+            }),
+            go_on,
+        )
     }
 }
 

@@ -7,7 +7,7 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use tokio::time::timeout;
 
-use super::{Client, Health, Remote, Servers, sentinel::Sentinel};
+use super::{Client, Health, Remote, Servers, control_channel::ControlChannel};
 use crate::config::Service;
 
 const MAX_MEMBERS: usize = 16;
@@ -49,8 +49,8 @@ pub async fn follow(client: Arc<Client>, remote: Arc<Remote>) {
             if !publishes() || dials > DIALS_PER_MEMBER * members.len() {
                 break;
             }
-            if let Ok(sentinel) = Sentinel::dial(remote.dialer.clone()).await {
-                member = sentinel.offer.unshared.unwrap_or(member);
+            if let Ok(control_channel) = ControlChannel::dial(remote.dialer.clone()).await {
+                member = control_channel.offer.unshared.unwrap_or(member);
             }
         }
         let changed = async {

@@ -11,7 +11,7 @@ use tokio::{
 use crate::{
     net::{self, Destination, Resolver},
     shared::Shared,
-    tunnel::{Channel, HANDSHAKE_TIMEOUT, key::Key, message::ClientId, roster::Roster},
+    tunnel::{Channel, HANDSHAKE_TIMEOUT, key::Key, message::ClientId, registry::Registry},
 };
 
 pub const SILENCE: &str =
@@ -20,7 +20,7 @@ pub const SILENCE: &str =
 pub struct Dialer {
     pub stack: Stack,
     pub resolver: Resolver,
-    pub roster: Roster,
+    pub registry: Registry,
     key: watch::Sender<Key>,
     client: ClientId,
     pub group: Group,
@@ -39,7 +39,7 @@ impl Dialer {
             resolver: Resolver::new(shared.stack.clone(), server),
             stack: shared.stack.clone(),
             udp_fallback: shared.settings().carrier.may_fall_back(),
-            roster: Roster::default(),
+            registry: Registry::default(),
             key: watch::Sender::new(key),
             client,
             group,
@@ -50,7 +50,7 @@ impl Dialer {
     pub fn set_key(&self, key: Key) -> bool {
         let is_new = self.key.send_replace(key) != *self.key.borrow();
         if is_new {
-            self.roster.reset_all();
+            self.registry.reset_all();
         }
         is_new
     }
@@ -83,7 +83,7 @@ impl Dialer {
         };
         let mut channel = timeout(HANDSHAKE_TIMEOUT, dial).await.map_err(silence)??;
         // Enrol before comparing keys: a later change of key then resets this channel too.
-        channel.enrol(&self.roster);
+        channel.enrol(&self.registry);
         if key != *self.key.borrow() {
             return Err(io::Error::other("the key changed during the handshake"));
         }

@@ -1,6 +1,7 @@
 //! The tunnel's near end: opens each flow at the best server that answers.
 
 mod balancer;
+mod control_channel;
 mod datagrams;
 mod dialer;
 mod lease;
@@ -8,7 +9,6 @@ mod monitor;
 mod pool;
 mod publication;
 mod remote;
-mod sentinel;
 mod servers;
 
 use std::{
@@ -39,13 +39,13 @@ use crate::{
     net::Destination,
     shared::Shared,
 };
+pub use control_channel::LinkGauges;
 pub use datagrams::carry_datagrams;
 pub use dialer::try_server;
 use dialer::{Dialer, new_client_id};
 pub use lease::Lease;
 pub use publication::{Claim, Publication};
 pub use remote::Remote;
-pub use sentinel::LinkGauges;
 pub use servers::{Health, Report, ServerId, Servers};
 
 pub struct Client {

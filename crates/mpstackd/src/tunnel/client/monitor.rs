@@ -1,6 +1,6 @@
 //! Finds out within three seconds that a server has gone, and sees it return.
 //!
-//! A channel of its own, the sentinel, carries the pings. A late answer alone proves nothing, since
+//! A control channel carries the pings. A late answer alone proves nothing, since
 //! it may wait in a link's queue: the server is silent only if no other channel hears from it
 //! either. That verdict ends no flow and closes no channel, so a wrong one is soon undone.
 
@@ -20,9 +20,9 @@ use tokio::{
 use tracing::{info, warn};
 
 use super::{
+    control_channel::{ControlChannel, LinkGauges},
     dialer::{Dialer, SILENCE},
     pool::Pool,
-    sentinel::{LinkGauges, Sentinel},
     servers::{Health, Report, ServerId, Servers},
 };
 use crate::{
@@ -42,7 +42,7 @@ const PATIENCE: Duration = Duration::from_millis(1400);
 const FIRST_PATIENCE: Duration = Duration::from_millis(2400);
 /// How often, during a check, the other channels are looked at for signs of the server.
 const LISTEN_INTERVAL: Duration = Duration::from_millis(200);
-/// When a new channel is tried beside a sentinel that does not answer.
+/// When a new channel is tried beside a control channel that does not answer.
 const REDIAL_AFTER: Duration = Duration::from_millis(600);
 const MAX_RETRY_PAUSE: Duration = Duration::from_secs(4);
 
@@ -117,18 +117,18 @@ impl Monitor {
 
     pub async fn run(&self) -> Infallible {
         self.rest(None).await;
-        let (mut sentinel, mut up_at) = (None, Instant::now());
+        let (mut control_channel, mut up_at) = (None, Instant::now());
         loop {
             let checked = tokio::select! {
                 biased;
-                checked = self.check(sentinel.take(), up_at) => checked,
+                checked = self.check(control_channel.take(), up_at) => checked,
                 never = self.report_silence() => match never {},
             };
             match checked {
                 Ok(checked) => {
                     self.report_up(&checked);
-                    sentinel = keeps_watch(&self.settings.borrow()).then_some(checked);
-                    self.rest(sentinel.as_ref()).await;
+                    control_channel = keeps_watch(&self.settings.borrow()).then_some(checked);
+                    self.rest(control_channel.as_ref()).await;
                     up_at = Instant::now();
                 }
                 Err(error) => {
@@ -141,9 +141,9 @@ impl Monitor {
     }
 
     /// Waits until the next check is due.
-    async fn rest(&self, sentinel: Option<&Sentinel>) {
+    async fn rest(&self, control_channel: Option<&ControlChannel>) {
         let mut settings = self.settings.clone();
-        let Some(sentinel) = sentinel else {
+        let Some(control_channel) = control_channel else {
             return tokio::select! {
                 () = self.check_wanted.notified() => {}
                 Ok(_) = settings.wait_for(keeps_watch) => {}
@@ -151,7 +151,7 @@ impl Monitor {
         };
         settings.mark_unchanged();
         let due = async {
-            let traffic = self.dialer.roster.traffic();
+            let traffic = self.dialer.registry.traffic();
             let moved = || traffic.sent.get() + traffic.received.get();
             for ticks in 1.. {
                 let before = moved();
@@ -167,21 +167,25 @@ impl Monitor {
             () = due => {}
             () = self.check_wanted.notified() => {}
             Ok(()) = settings.changed() => {}
-            () = sentinel.metered_link_joined() => {}
-            () = sentinel.channel.broken() => {}
+            () = control_channel.metered_link_joined() => {}
+            () = control_channel.channel.broken() => {}
         }
     }
 
-    /// Returns the old sentinel or a new one, whichever answers first. While there is only silence
+    /// Returns the old control channel or a new one, whichever answers first. While there is only silence
     /// it goes on trying.
-    async fn check(&self, mut old: Option<Sentinel>, up_at: Instant) -> io::Result<Sentinel> {
+    async fn check(
+        &self,
+        mut old: Option<ControlChannel>,
+        up_at: Instant,
+    ) -> io::Result<ControlChannel> {
         old.take_if(|old| old.channel.stream().control().could_bond());
         let mut has_old = old.is_some();
         let mut dial_at = Instant::now() + REDIAL_AFTER;
         let mut dials = JoinSet::new();
         let ping = async {
-            let mut sentinel = old.take()?;
-            sentinel.ping().await.ok().map(|()| sentinel)
+            let mut control_channel = old.take()?;
+            control_channel.ping().await.ok().map(|()| control_channel)
         };
         tokio::pin!(ping);
         if !has_old {
@@ -190,19 +194,19 @@ impl Monitor {
         loop {
             tokio::select! {
                 answered = &mut ping, if has_old => match answered {
-                    Some(sentinel) => return Ok(sentinel),
+                    Some(control_channel) => return Ok(control_channel),
                     None => (has_old, dial_at) = (false, Instant::now()),
                 },
                 () = sleep_until(dial_at) => {
-                    dials.spawn(Sentinel::dial(self.dialer.clone()));
+                    dials.spawn(ControlChannel::dial(self.dialer.clone()));
                     dial_at = Instant::now() + retry_pause(up_at, Duration::from_secs(1));
                 }
                 Some(Ok(dialled)) = dials.join_next() => match dialled {
-                    Ok(sentinel) => {
+                    Ok(control_channel) => {
                         // The server may have restarted, and forgotten every channel.
                         self.pool.verify();
                         self.update(|report| report.contacts += 1);
-                        return Ok(sentinel);
+                        return Ok(control_channel);
                     }
                     Err(error) if has_old || error.kind() == io::ErrorKind::TimedOut => {}
                     Err(error) => return Err(error),
@@ -216,7 +220,7 @@ impl Monitor {
         let mut heard_at = Instant::now();
         loop {
             sleep(LISTEN_INTERVAL).await;
-            if self.dialer.roster.has_heard() {
+            if self.dialer.registry.has_heard() {
                 heard_at = Instant::now();
             } else if heard_at.elapsed() >= self.patience() {
                 let cause = match self.dialer.resolver.has_addresses() {
@@ -237,12 +241,12 @@ impl Monitor {
         3 * slowest.unwrap_or_default() + if is_first { FIRST_PATIENCE } else { PATIENCE }
     }
 
-    fn report_up(&self, sentinel: &Sentinel) {
-        *lock(&self.links) = sentinel.links();
-        let peer = sentinel.channel.stream().peer_addr();
+    fn report_up(&self, control_channel: &ControlChannel) {
+        *lock(&self.links) = control_channel.links();
+        let peer = control_channel.channel.stream().peer_addr();
         let addresses = self.dialer.resolver.with_twin(peer);
         self.update(|report| {
-            report.offer = Some(sentinel.offer.clone());
+            report.offer = Some(control_channel.offer.clone());
             report.addresses = addresses.iter().map(|address| address.ip()).collect();
         });
         self.report(Health::Up);

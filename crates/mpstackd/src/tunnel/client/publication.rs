@@ -5,7 +5,7 @@ use std::{io, net::SocketAddr, sync::Arc};
 use super::{lease::Lease, remote::Remote};
 use crate::{
     fair::Owner,
-    net::Port,
+    net::ServerPort,
     shared::Shared,
     tunnel::{
         Channel,
@@ -26,7 +26,7 @@ pub struct Claim {
 }
 
 impl Publication {
-    pub async fn open(remote: &Arc<Remote>, port: Port) -> io::Result<Result<Self, Refusal>> {
+    pub async fn open(remote: &Arc<Remote>, port: ServerPort) -> io::Result<Result<Self, Refusal>> {
         let command = Command::Publish(port);
         let granted = Box::pin(remote.obtain(Owner::default(), &command)).await?;
         let remote = remote.clone();

@@ -17,9 +17,9 @@ use crate::{
     datagrams::Subscriber,
     fair::{Owner, Share},
     lock,
-    net::{Groups, Guard, Port},
+    net::{Groups, Guard, ServerPort},
     shared::Shared,
-    tunnel::{key::Key, message::ClientId, roster::Roster},
+    tunnel::{key::Key, message::ClientId, registry::Registry},
 };
 
 /// The least time between two looks for dead processes.
@@ -27,7 +27,7 @@ const ROLL_CALL_INTERVAL: Duration = Duration::from_millis(250);
 
 pub struct Account {
     pub key: Key,
-    pub roster: Roster,
+    pub registry: Registry,
     pub(super) published: Published,
     /// `None` once the key is revoked.
     terms: watch::Sender<Option<(Grant, Arc<Guard>)>>,
@@ -43,7 +43,7 @@ pub struct Process {
     pub account: Arc<Account>,
     pub owner: Owner,
     pub group: Arc<Group>,
-    pub roster: Roster,
+    pub registry: Registry,
     /// Made when it first asks for datagrams.
     pub datagrams: OnceLock<Arc<Subscriber>>,
 }
@@ -52,7 +52,7 @@ impl Account {
     pub(super) fn new(key: Key) -> Arc<Self> {
         Arc::new(Self {
             key,
-            roster: Roster::default(),
+            registry: Registry::default(),
             published: Published::default(),
             terms: watch::Sender::new(None),
             groups: Groups::new(),
@@ -73,7 +73,7 @@ impl Account {
 
     pub(super) fn revoke(&self) {
         self.terms.send_replace(None);
-        self.roster.reset_all();
+        self.registry.reset_all();
     }
 
     pub fn name(&self) -> String {
@@ -97,7 +97,7 @@ impl Account {
     }
 
     /// Those that it has published.
-    pub fn ports(&self) -> Vec<Port> {
+    pub fn ports(&self) -> Vec<ServerPort> {
         self.published.ports()
     }
 
@@ -112,7 +112,7 @@ impl Account {
             account: self.clone(),
             owner: Owner::client(self.key.id(), id),
             group: self.groups.of(is_shared.then_some(id)),
-            roster: Roster::default(),
+            registry: Registry::default(),
             datagrams: OnceLock::new(),
         });
         processes.insert(id, Arc::downgrade(&process));
@@ -142,25 +142,26 @@ impl Account {
         let processes = Vec::from_iter(lock(&self.processes).values().cloned());
         let others = processes.iter().filter_map(Weak::upgrade);
         for other in others.filter(|other| other.id != caller.id) {
-            if other.roster.present_for().is_some() && other.roster.peer_addresses().is_empty() {
+            if other.registry.present_for().is_some() && other.registry.peer_addresses().is_empty()
+            {
                 info!(
                     "a client of {:?} has gone, and its connections are reset",
                     self.name()
                 );
-                other.roster.reset_all();
+                other.registry.reset_all();
                 shared.connections.evict_process(other.owner);
             } else {
-                other.roster.probe();
+                other.registry.probe();
             }
         }
     }
 
-    pub(super) fn may_publish(&self, port: Port) -> bool {
+    pub(super) fn may_publish(&self, port: ServerPort) -> bool {
         self.grant(|grant| grant.ports.contains(port)) == Some(true)
     }
 
     /// Waits until the port is no longer the account's.
-    pub(super) async fn loses(&self, port: Port) {
+    pub(super) async fn loses(&self, port: ServerPort) {
         let mut terms = self.terms.subscribe();
         while self.may_publish(port) && terms.changed().await.is_ok() {}
     }

@@ -87,7 +87,7 @@ impl Authenticator {
         let channel = channel.insert(Channel::new(stream, records));
         let client = channel.client_id().await?;
         // Enrol before checking the key: a later revocation then resets this channel too.
-        channel.enrol(&account.roster);
+        channel.enrol(&account.registry);
         account
             .guard()
             .ok_or(io::Error::other("its key is revoked"))?;

@@ -13,7 +13,7 @@ use super::{
 use crate::{
     config::ServerSettings,
     datagrams::{Nat, Opened, Subscriber, Terms, keep_sweeping, session_options},
-    net::Port,
+    net::ServerPort,
     shared::Shared,
     tunnel::Channel,
 };
@@ -115,7 +115,7 @@ impl Gateway {
             State::On(port) => Some(port.clone()),
             _ => None,
         };
-        let (meter, traffic) = (&self.shared.datagrams, process.account.roster.traffic());
+        let (meter, traffic) = (&self.shared.datagrams, process.account.registry.traffic());
         let opened =
             Opened::accept(channel, port.as_ref(), &options, meter, traffic.clone()).await?;
         tokio::select! {
@@ -149,7 +149,7 @@ impl Terms for KeyTerms {
     }
 
     fn is_own(&self, port: u16) -> bool {
-        let port = NonZeroU16::new(port).map(|number| Port {
+        let port = NonZeroU16::new(port).map(|number| ServerPort {
             number,
             is_udp: true,
         });

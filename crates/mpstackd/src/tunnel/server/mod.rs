@@ -28,7 +28,7 @@ use crate::{
     config::ServerSettings,
     fair::{Device, Quota, Share},
     log::warn_throttled,
-    net::{self, Destination, Port, retry_accept},
+    net::{self, Destination, ServerPort, retry_accept},
     relay::{Flow, Framing, Socket, relay},
     shared::Shared,
 };
@@ -117,7 +117,7 @@ impl Server {
             mut channel,
         } = authenticated;
         let process = account.process(client, &self.shared);
-        let _enrolment = process.roster.enrol(channel.stream().control());
+        let _enrolment = process.registry.enrol(channel.stream().control());
         channel.stream().control().set_group(&process.group)?;
         let mut offered: Option<(Offer, Instant)> = None;
         let mut is_new = true;
@@ -265,7 +265,7 @@ impl Server {
     async fn open_port(
         &self,
         account: &Account,
-        port: Port,
+        port: ServerPort,
     ) -> Result<(Tenancy, PortListener), Refusal> {
         let name = account.name();
         if !account.may_publish(port) {
@@ -296,7 +296,7 @@ impl Server {
         &self,
         process: &Process,
         mut channel: Channel,
-        port: Port,
+        port: ServerPort,
         (mut tenancy, listener): (Tenancy, PortListener),
     ) -> io::Result<()> {
         let serve = async move {

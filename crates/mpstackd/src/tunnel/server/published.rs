@@ -14,11 +14,11 @@ use tokio::{
 
 use crate::{
     datagrams, lock,
-    net::{Port, tcp},
+    net::{ServerPort, tcp},
 };
 
 #[derive(Default)]
-pub struct Published(Mutex<HashMap<Port, Arc<Slot>>>);
+pub struct Published(Mutex<HashMap<ServerPort, Arc<Slot>>>);
 
 #[derive(Default)]
 struct Slot {
@@ -42,7 +42,7 @@ pub enum PortListener {
 impl Published {
     /// Takes the port from whichever of the account's channels has it: a client that restarted
     /// cannot close its old one.
-    pub async fn open(&self, ip: IpAddr, port: Port) -> io::Result<(Tenancy, PortListener)> {
+    pub async fn open(&self, ip: IpAddr, port: ServerPort) -> io::Result<(Tenancy, PortListener)> {
         let slot = self.slots().entry(port).or_default().clone();
         let mut number = 0;
         slot.requests.send_modify(|requests| {
@@ -65,7 +65,7 @@ impl Published {
         ))
     }
 
-    pub fn ports(&self) -> Vec<Port> {
+    pub fn ports(&self) -> Vec<ServerPort> {
         let slots = self.slots();
         let open = slots
             .iter()
@@ -75,7 +75,7 @@ impl Published {
         ports
     }
 
-    fn slots(&self) -> MutexGuard<'_, HashMap<Port, Arc<Slot>>> {
+    fn slots(&self) -> MutexGuard<'_, HashMap<ServerPort, Arc<Slot>>> {
         lock(&self.0)
     }
 }

@@ -291,7 +291,7 @@ impl LowQueue {
             .machine
             .on_check_interval(interval, &mut self.floor, target)
         {
-            Some(Cause::Squeezed(from)) => {
+            Some(Cause::StandingQueue(from)) => {
                 self.rate = self.rate.max(from);
                 self.on_full(false);
             }

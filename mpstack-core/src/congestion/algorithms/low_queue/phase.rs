@@ -28,7 +28,7 @@ const URGENT_CHECK_PERIOD: Duration = Duration::from_millis(125);
 /// A check costs about half a round trip of sending, so far paths have fewer.
 const MIN_ROUNDS_BETWEEN_CHECKS: f64 = 10.0;
 /// A queue of our own is back at its target after this many round trips, even if the link has slowed.
-const SQUEEZE_ROUNDS: f64 = 5.0;
+const STANDING_ROUNDS: f64 = 5.0;
 /// A queue that has fallen to this share of its peak is draining.
 const DRAINED: f64 = 0.5;
 /// Draining an overshoot of our own leaves at least this share of the rate.
@@ -62,7 +62,7 @@ pub(super) enum Cause {
     /// A queue ended the search for the link's rate.
     Startup,
     /// A queue has pushed the rate down from this.
-    Squeezed(f64),
+    StandingQueue(f64),
     /// To see whether the rival has left.
     Rival {
         calm_checks: u8,
@@ -71,7 +71,7 @@ pub(super) enum Cause {
 
 /// A queue that stays above its target.
 #[derive(Clone, Copy, Debug)]
-struct Squeeze {
+struct StandingQueue {
     /// The rate when it began.
     from: f64,
     rounds: f64,
@@ -79,11 +79,11 @@ struct Squeeze {
     peak: f64,
 }
 
-impl Squeeze {
+impl StandingQueue {
     /// Whether it has outlasted an overshoot of our own, which drains at little cost in `rate`.
     fn is_suspect(&self, excess: f64, rate: f64) -> bool {
         let is_draining = excess < DRAINED * self.peak && rate > OVERSHOOT_RATE * self.from;
-        self.rounds >= SQUEEZE_ROUNDS && !is_draining
+        self.rounds >= STANDING_ROUNDS && !is_draining
     }
 }
 
@@ -93,7 +93,7 @@ pub(super) struct Machine {
     phase: Phase,
     /// When the queue was last seen empty, by a check or by chance.
     checked_at: Instant,
-    squeeze: Option<Squeeze>,
+    standing: Option<StandingQueue>,
     /// When a check last found a foreign queue.
     pushed_at: Option<Instant>,
 }
@@ -148,7 +148,7 @@ impl Machine {
 
     /// The senders paused, which empties the queue as well as any check.
     pub fn on_idle(&mut self) {
-        self.squeeze = None;
+        self.standing = None;
         if let Phase::Checking { cause, .. } = self.phase {
             self.enter(match cause {
                 Cause::Rival { calm_checks } => Phase::Competing { calm_checks },
@@ -166,14 +166,15 @@ impl Machine {
                 if interval.min_rtt < floor.lowest() + target / 3.0 {
                     self.checked_at = interval.ended_at;
                 }
-                match self.squeezed_from(interval, floor, rate, target) {
-                    Some(from) => (Cause::Squeezed(from), URGENT_CHECK_PERIOD),
+                match self.rate_before_queue(interval, floor, rate, target) {
+                    Some(from) => (Cause::StandingQueue(from), URGENT_CHECK_PERIOD),
                     None => (Cause::Routine, CHECK_PERIOD),
                 }
             }
         };
         let rounds = interval.ended_at.since(self.checked_at).as_secs_f64() / interval.mean_rtt;
-        let is_due = matches!(cause, Cause::Squeezed(_)) || rounds >= MIN_ROUNDS_BETWEEN_CHECKS;
+        let is_due =
+            matches!(cause, Cause::StandingQueue(_)) || rounds >= MIN_ROUNDS_BETWEEN_CHECKS;
         // Another path's queue may be ours too, as with two modems in one cell.
         let joins = interval.group_draining_at > interval.first_sent_at.max(self.checked_at)
             && interval.min_rtt > floor.lowest() + JOINING_QUEUE * target;
@@ -183,7 +184,7 @@ impl Machine {
     }
 
     /// The rate from before a queue that slowing down has not shortened, if there is one.
-    fn squeezed_from(
+    fn rate_before_queue(
         &mut self,
         interval: &Interval,
         floor: &Floor,
@@ -191,7 +192,7 @@ impl Machine {
         target: f64,
     ) -> Option<f64> {
         let queue = interval.min_rtt - floor.rtt();
-        let last = self.squeeze.take().unwrap_or(Squeeze {
+        let last = self.standing.take().unwrap_or(StandingQueue {
             from: rate,
             rounds: 0.0,
             peak: 0.0,
@@ -199,7 +200,7 @@ impl Machine {
         if queue <= 1.2 * target || interval.app_limited {
             return None;
         }
-        self.squeeze = Some(Squeeze {
+        self.standing = Some(StandingQueue {
             rounds: last.rounds + interval.length / interval.mean_rtt,
             peak: last.peak.max(queue - target),
             ..last
@@ -220,14 +221,14 @@ impl Machine {
         };
         drained_at.filter(|&at| interval.first_sent_at >= at && interval.samples > 1)?;
         let (now, before) = (interval.ended_at, floor.rtt());
-        (self.checked_at, self.squeeze) = (now, None);
+        (self.checked_at, self.standing) = (now, None);
         let measured = floor.measure(interval);
         let is_steady = (measured - before).abs() < target / 2.0;
         let is_empty = measured <= floor.lowest() + target;
         let is_foreign = match cause {
             Cause::Routine => measured > before + target,
             Cause::Startup => measured > before + target / 3.0,
-            Cause::Squeezed(_) => !is_steady && !is_empty,
+            Cause::StandingQueue(_) => !is_steady && !is_empty,
             Cause::Rival { .. } => true,
         };
         if is_steady && cause == Cause::Routine && interval.min_rtt > floor.lowest() + 2.0 * target
@@ -237,7 +238,9 @@ impl Machine {
         let was_pushed = self.is_pushed(now);
         self.enter(match cause {
             Cause::Startup if is_foreign => Phase::Startup,
-            Cause::Squeezed(_) if is_foreign && was_pushed => Phase::Competing { calm_checks: 0 },
+            Cause::StandingQueue(_) if is_foreign && was_pushed => {
+                Phase::Competing { calm_checks: 0 }
+            }
             Cause::Rival { .. } if !is_empty && !is_steady => Phase::Competing { calm_checks: 0 },
             Cause::Rival { calm_checks: 0 } if !is_empty => Phase::Competing { calm_checks: 1 },
             _ => Phase::Steering,

@@ -64,7 +64,7 @@ pub fn demo(on_loopback: bool) -> Result<()> {
     if privilege.is_ok() {
         writeln!(
             out,
-            "Now a call beside {DOWNLOADS} downloads, while dsl goes silent.\n"
+            "Now a voice call and a WebRTC video call beside {DOWNLOADS} downloads, while dsl goes silent.\n"
         )?;
         args.contenders = vec![Kind::Mpstack];
         let mut call = call_across_a_cut(&args, scenario)?;
@@ -82,12 +82,13 @@ pub fn demo(on_loopback: bool) -> Result<()> {
 fn call_across_a_cut(args: &CompareArgs, mut scenario: Scenario) -> Result<Vec<Cell>> {
     let household = Household {
         calls: 1,
+        webrtc: 1,
         fetches: 0,
-        settle: Duration::from_secs(2),
+        settle: Duration::from_secs(5),
         ..Household::new(DOWNLOADS, 0)
     };
     scenario.events.push(Event {
-        at: 2 * household.settle,
+        at: household.settle + household.duration / 3,
         path: 0,
         action: Action::Cut,
     });

@@ -15,7 +15,7 @@ use crate::{lock, tally::Traffic};
 const SAMPLE: usize = 8;
 
 #[derive(Clone, Default)]
-pub struct Roster {
+pub struct Registry {
     members: Arc<Mutex<Members>>,
     traffic: Arc<Traffic>,
 }
@@ -29,8 +29,8 @@ struct Members {
     since: Option<Instant>,
 }
 
-/// A place on the roster, until it is dropped.
-pub struct Enrolment(Roster, u64);
+/// A place in the registry, until it is dropped.
+pub struct Enrolment(Registry, u64);
 
 impl Enrolment {
     pub fn traffic(&self) -> &Traffic {
@@ -48,7 +48,7 @@ impl Drop for Enrolment {
     }
 }
 
-impl Roster {
+impl Registry {
     pub fn enrol(&self, stream: &Control) -> Enrolment {
         let mut members = self.members();
         members.enrolled += 1;

@@ -22,11 +22,11 @@ const RISE: u64 = 4;
 const TRAIN_SEGMENTS: u64 = 6;
 /// Smaller copies would measure mostly headers.
 pub(super) const MIN_COPY: u64 = 500;
-/// Sounding stops this long after the application last asked for its bandwidth.
+/// Probing stops this long after the application last asked for its bandwidth.
 const INTEREST: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Default)]
-pub(super) struct Sounding {
+pub(super) struct RateProbe {
     wanted_until: Instant,
     /// The subflow, and the bytes that its train still lacks.
     train: Option<(PathId, u64)>,
@@ -34,7 +34,7 @@ pub(super) struct Sounding {
     last: [(Instant, Option<u64>); MAX_PATHS],
 }
 
-impl Sounding {
+impl RateProbe {
     pub fn on_question(&mut self, now: Instant) {
         self.wanted_until = now + INTEREST;
     }

@@ -4,7 +4,7 @@
 ///
 /// A larger batch shares one acknowledgement and one wake-up among more packets, but its data
 /// leaves the processor's cache before the application reads it.
-pub(crate) struct Budget {
+pub(crate) struct BatchLimit {
     packets: usize,
     bytes: usize,
 }
@@ -13,7 +13,7 @@ pub(crate) struct Budget {
 const PACKETS: usize = 64;
 
 /// The byte limits matter only to bursts, and were chosen on `mpstack-lab bench`.
-impl Budget {
+impl BatchLimit {
     pub(crate) fn for_receiving() -> Self {
         Self {
             packets: PACKETS,

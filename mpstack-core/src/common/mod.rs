@@ -30,7 +30,7 @@ const LOCAL_PORTS: RangeInclusive<u16> = 10_000..=u16::MAX;
 /// Answers to packets without a connection are dropped while this many wait to be sent.
 const MAX_ANSWERS: usize = 4096;
 
-pub(crate) struct Host {
+pub(crate) struct Common {
     pub config: EndpointConfig,
     /// Each subflow's connection.
     pub tuples: Table<FourTuple, u32>,
@@ -57,7 +57,7 @@ fn octets(ip: IpAddr) -> [u8; 16] {
     }
 }
 
-impl Host {
+impl Common {
     pub fn new(config: EndpointConfig, seed: [u8; 32]) -> Self {
         let mut random = ChaCha12Rng::from_seed(seed);
         let hasher = FixedState::with_seed(random.next_u64());

@@ -15,7 +15,7 @@ use crate::{
     },
 };
 
-pub struct Sentinel {
+pub struct ControlChannel {
     pub channel: Channel,
     pub offer: Offer,
     /// The server's latest.
@@ -32,7 +32,7 @@ pub struct LinkGauges {
     pub read_at: Instant,
 }
 
-impl Sentinel {
+impl ControlChannel {
     pub async fn dial(dialer: Arc<Dialer>) -> io::Result<Self> {
         let mut channel = dialer.dial().await?;
         let offer = timeout(HANDSHAKE_TIMEOUT, channel.ask_for_offer()).await??;

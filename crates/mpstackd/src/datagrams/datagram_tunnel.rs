@@ -49,7 +49,7 @@ pub fn session_options(
     }
 }
 
-pub struct Conduit {
+pub struct DatagramTunnel {
     session: Option<Watched>,
     meter: Arc<Meter>,
     /// Counts the session's bytes. The channel counts its own.
@@ -59,9 +59,9 @@ pub struct Conduit {
     queued: Notify,
 }
 
-/// A conduit with the channel that it lives by.
+/// A datagram tunnel with the channel that it lives by.
 pub struct Opened<L> {
-    pub(super) conduit: Arc<Conduit>,
+    pub(super) datagram_tunnel: Arc<DatagramTunnel>,
     frames: Frames<L>,
 }
 
@@ -82,8 +82,11 @@ impl<L: Framing> Opened<L> {
             Ok(ticket) => Some(stack.connect_datagrams(server, ticket, options).await?),
             Err(_) => None,
         };
-        let conduit = Conduit::new(session, meter, Arc::default());
-        Ok(Self { conduit, frames })
+        let datagram_tunnel = DatagramTunnel::new(session, meter, Arc::default());
+        Ok(Self {
+            datagram_tunnel,
+            frames,
+        })
     }
 
     /// The server's end. Without a port, datagrams travel in the channel.
@@ -99,17 +102,20 @@ impl<L: Framing> Opened<L> {
         frames
             .write_one(0, ticket.as_slice().as_flattened())
             .await?;
-        let conduit = Conduit::new(session, meter, traffic);
-        Ok(Self { conduit, frames })
+        let datagram_tunnel = DatagramTunnel::new(session, meter, traffic);
+        Ok(Self {
+            datagram_tunnel,
+            frames,
+        })
     }
 
     /// Moves datagrams until the channel fails. `deliver` gets those that arrive.
     pub(super) async fn run(&self, deliver: impl Fn(u32, &[u8], &mut Batch)) -> io::Error {
-        self.conduit.run(&self.frames, deliver).await
+        self.datagram_tunnel.run(&self.frames, deliver).await
     }
 }
 
-impl Conduit {
+impl DatagramTunnel {
     fn new(session: Option<Session>, meter: &Arc<Meter>, traffic: Arc<Traffic>) -> Arc<Self> {
         Arc::new(Self {
             session: session.map(|session| meter.watch(session)),
