@@ -19,9 +19,11 @@ impl CoDel {
             (self.next_drop, self.is_dropping) = (None, false);
             return false;
         }
-        if now < *self.next_drop.get_or_insert(now + INTERVAL) {
+        let due = *self.next_drop.get_or_insert(now + INTERVAL);
+        if now < due {
             return false;
         }
+        let since = if self.is_dropping { due } else { now };
         // A queue that returns soon is met at nearly the last rate of drops (RFC 8289 5.5).
         self.drops = match std::mem::replace(&mut self.is_dropping, true) {
             true => self.drops + 1,
@@ -29,7 +31,7 @@ impl CoDel {
             false => 1,
         };
         self.last_drop = now;
-        self.next_drop = Some(now + (INTERVAL as f64 / f64::from(self.drops).sqrt()) as u64);
+        self.next_drop = Some(since + (INTERVAL as f64 / f64::from(self.drops).sqrt()) as u64);
         true
     }
 }

@@ -104,7 +104,7 @@ fn bonds_its_uplinks(carrier: Carrier) -> Result<()> {
         let before = far.datagram_rejections().forged;
         let stranger = tokio::net::UdpSocket::bind("0.0.0.0:0").await?;
         stranger.send_to(b"MP\x03", ADDRESS).await?;
-        let forged = [&b"MP\x02"[..], &[0; 100]].concat();
+        let forged = [&b"MP\x03"[..], &[0; 100]].concat();
         stranger.send_to(&forged, ADDRESS).await?;
         until("both are counted", || {
             let counts = far.datagram_rejections();

@@ -324,7 +324,7 @@ fn a_forwarded_port_hears_only_its_destination_and_the_server_only_its_client() 
         let outsider = bind(rig.bed.router(), "0.0.0.0:0")?;
         for length in [10, 100] {
             outsider.send_to(
-                &[&b"MP\x02"[..], &vec![0; length]].concat(),
+                &[&b"MP\x03"[..], &vec![0; length]].concat(),
                 "10.9.0.2:4500",
             )?;
         }
