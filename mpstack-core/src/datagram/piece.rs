@@ -1,5 +1,7 @@
 //! A datagram, or a part of one, on its way out.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -29,13 +31,20 @@ pub(super) struct Piece {
     pub treatment: Treatment,
     /// Until when it is worth sending, or sending again.
     pub expires_at: Instant,
+    /// If it was taken off a stalled path: set once that path has delivered it after all.
+    pub has_arrived: Option<Arc<AtomicBool>>,
 }
 
 impl Piece {
+    pub fn is_worth_repair(&self, now: Instant) -> bool {
+        now <= self.expires_at && !(self.has_arrived.as_ref()).is_some_and(|it| it.load(Relaxed))
+    }
+
     /// Takes its first `length` bytes.
     pub fn split_to(&mut self, length: usize) -> Self {
         let front = Self {
             bytes: self.bytes.split_to(length),
+            has_arrived: self.has_arrived.clone(),
             ..*self
         };
         self.label.offset += length as u32;

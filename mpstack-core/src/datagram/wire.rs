@@ -37,7 +37,8 @@ const DATA_TIMED: u8 = 4;
 
 const ACK_DELAY_MICROS: u64 = 16;
 const DUE_MICROS: u32 = 64;
-const PATIENCE_MILLIS: u64 = 2;
+/// Patience is the square of its byte times this, so that it is fine at 50 ms and reaches 2.6 s.
+const PATIENCE_UNIT: Duration = Duration::from_micros(40);
 const MAX_U24: u64 = (1 << 24) - 1;
 
 /// Whether a UDP payload claims to be of this protocol.
@@ -195,9 +196,9 @@ impl Frame<'_> {
                 packet.put_u32(label.flow);
                 packet.put_uint(label.number, 6);
                 if is_ordered {
-                    let patience = (label.patience.as_millis() as u64).div_ceil(PATIENCE_MILLIS);
+                    let patience = label.patience.div_duration_f64(PATIENCE_UNIT).sqrt();
                     packet.put_u16(label.follows);
-                    packet.put_u8(patience.try_into().unwrap_or(u8::MAX));
+                    packet.put_u8(patience.ceil() as u8);
                 }
                 if let Some(Due(ticks)) = label.due {
                     packet.put_u16(ticks);
@@ -310,7 +311,7 @@ impl<'a> FrameReader<'a> {
             flow,
             number,
             follows,
-            patience: Duration::from_millis(patience * PATIENCE_MILLIS),
+            patience: PATIENCE_UNIT * (patience * patience) as u32,
             due,
             offset: offset as u32,
             total: total as u32,

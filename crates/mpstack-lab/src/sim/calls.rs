@@ -12,8 +12,8 @@ use crate::{
     senders::{self, Peer, Tally},
 };
 
-/// What the daemon puts before each datagram to an IPv4 address: its kind and the far end.
-const TUNNEL_HEADER: [u8; 8] = [0; _];
+/// What the daemon puts before each datagram to an IPv4 address: its kind, its device and the far end.
+const TUNNEL_HEADER: [u8; 10] = [0; _];
 /// No program's timer is finer, and one that asks for no time at all must not stop the clock.
 const TIMER_GRAIN: Duration = Duration::from_micros(100);
 

@@ -13,9 +13,24 @@ const MAX_BURST_TIME: Duration = Duration::from_millis(100);
 /// A frame adds one to the score, and any other burst takes two off.
 const FRAMED_SCORE: u8 = 3;
 const MAX_SCORE: u8 = 8;
+/// QUIC pads its first datagrams to this size (RFC 9000 14.1).
+pub(super) const OPENING_SIZE: usize = 1200;
+
+/// How a flow began.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Start {
+    #[default]
+    Unknown,
+    /// Its first burst has begun as QUIC's does.
+    Padded,
+    /// That burst was no frame. Its later ones are windows and a pacer's, and no frames either.
+    Handshake,
+    Other,
+}
 
 #[derive(Default)]
 pub(super) struct Cadence {
+    start: Start,
     began_at: Instant,
     last_at: Instant,
     bytes: u64,
@@ -40,6 +55,11 @@ impl Cadence {
         (self.bytes, self.declared, self.score) = (0, bytes, MAX_SCORE);
     }
 
+    /// Whether it began as QUIC does.
+    pub fn began_with_handshake(&self) -> bool {
+        self.start == Start::Handshake
+    }
+
     /// Notes a datagram. Returns its position if it belongs to a frame or to a declared burst.
     pub fn on_datagram(&mut self, now: Instant, bytes: u64) -> Option<Position> {
         let pause = now.since(self.last_at);
@@ -47,9 +67,16 @@ impl Cadence {
             self.declared = 0;
         }
         let is_declared = self.declared > 0;
+        self.start = match self.start {
+            Start::Unknown if bytes >= OPENING_SIZE as u64 => Start::Padded,
+            Start::Unknown => Start::Other,
+            Start::Padded if self.bytes >= MIN_FRAME => Start::Other,
+            Start::Padded if pause >= PAUSE => Start::Handshake,
+            start => start,
+        };
         if pause >= PAUSE && !is_declared {
             let was_frame = self.bytes >= MIN_FRAME && self.last_at.since(self.began_at) < pause;
-            self.score = match was_frame {
+            self.score = match was_frame && self.start != Start::Handshake {
                 true => (self.score + 1).min(MAX_SCORE),
                 false => self.score.saturating_sub(2),
             };
@@ -88,6 +115,19 @@ mod tests {
         // Small bursts, a stream in grants of 8 ms, and a paced sender that pauses for its window.
         let others = [frames(3, 10, 33), frames(30, 0, 8), frames(40, 1000, 50)];
         assert_eq!(others, [0; 3]);
+    }
+
+    #[test]
+    fn the_windows_that_follow_a_padded_handshake_are_no_frames() {
+        for (first, are_frames) in [(1200, false), (100, true)] {
+            let mut cadence = Cadence::default();
+            cadence.on_datagram(Instant::ZERO, first);
+            let times = (20..200).map(|index| Duration::from_millis(index / 20 * 50));
+            let last = times
+                .map(|at| cadence.on_datagram(Instant::ZERO + at, 1200))
+                .last();
+            assert_eq!(last.flatten().is_some(), are_frames);
+        }
     }
 
     #[test]

@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use mpstack_sched::Instant;
 
-use super::cadence::{Cadence, Position};
+use super::cadence::{Cadence, OPENING_SIZE, Position};
 use super::placer::{Placer, extent};
 use super::plan::{Lane, Main, Plan, Standing};
 use super::playout::Playout;
@@ -29,6 +29,9 @@ const OVERDUE: Duration = Duration::from_millis(5);
 /// A new flow's datagram, such as a DNS query, stays fresh this long: time for a backup to take over,
 /// and no longer than its sender would wait to ask again (RFC 6298 2.1).
 const QUERY_TIME: Duration = Duration::from_secs(1);
+/// One datagram out of order costs a transfer 30% of its window, so it is awaited through a radio's
+/// stall and the repair that follows.
+const TRANSFER_PATIENCE: Duration = Duration::from_millis(2500);
 /// A lane that lags by this much is far.
 const FAR_LAG: Duration = Duration::from_millis(100);
 /// A queue that has not emptied for this long is no key frame.
@@ -37,8 +40,6 @@ const STANDING_TIME: Duration = Duration::from_millis(700);
 /// lasts until it has offered less than the lane carries for this long.
 const HUNGRY_EXCESS: f64 = 1.2;
 const HUNGRY_TIME: Duration = Duration::from_millis(1500);
-/// QUIC pads its first datagrams to this size (RFC 9000 14.1).
-const OPENING_SIZE: usize = 1200;
 /// Slow start is over by then.
 const OPENING_TIME: Duration = Duration::from_secs(10);
 
@@ -183,6 +184,20 @@ impl Flow {
         oldest.map_or(Duration::ZERO, |entry| now.since(entry.queued_at))
     }
 
+    /// Whether it is like a download, whose sender takes any loss for congestion and repairs it.
+    fn is_transfer(&self) -> bool {
+        self.cadence.began_with_handshake() && self.profile.is_fat() && !self.profile.is_media()
+    }
+
+    /// The length of its queue. A transfer's stands still while the links do, and is no longer for that.
+    fn queue_time(&self, now: Instant) -> Duration {
+        let (waited, rate) = (self.waited(now), self.profile.peak_rate().max(1.0));
+        match self.is_transfer() {
+            true => waited.min(Duration::from_secs_f64(self.backlog as f64 / rate)),
+            false => waited,
+        }
+    }
+
     fn lifetime(&self) -> Duration {
         match self.profile.is_new() {
             true => QUERY_TIME,
@@ -202,18 +217,19 @@ impl Flow {
         let limit = target - buffer / 2 + self.lifetime();
         let before = self.entries.len();
         let is_stale = |entry: &Entry| now.since(entry.queued_at) > limit;
-        while self.entries.get(self.placed).is_some_and(is_stale) {
+        while self.entries.get(self.placed).is_some_and(is_stale) && self.queue_time(now) > limit {
             self.drop_one();
         }
         // The receiver waits for those with a place, so they go only if no path takes them.
-        while self.waited(now) > 2 * limit {
+        let abandoned = (2 * limit).max(TRANSFER_PATIENCE * u32::from(self.is_transfer()));
+        while self.waited(now) > abandoned {
             self.remove(0);
         }
         // A sender needs one round trip to see a drop, and another to drain the queue.
         let interval = (2 * (plan.rtt + target)).max(MIN_INTERVAL);
         let next_drop = self.next_drop;
         self.next_drop = match next_drop {
-            _ if self.waited(now) < target || self.entries.len() < 3 => None,
+            _ if self.queue_time(now) < target || self.entries.len() < 3 => None,
             None => Some((now + interval, 0)),
             Some((at, drops)) if at <= now && self.drop_one() => {
                 let pause = interval.div_f64(f64::from(drops + 1).sqrt());
@@ -335,11 +351,18 @@ impl Flow {
             self.credit = credit.saturating_sub(cost(&entry.bytes));
         }
         let (number, follows) = entry.place?;
+        let (patience, lifetime) = match self.is_transfer() {
+            true => (TRANSFER_PATIENCE, TRANSFER_PATIENCE),
+            false => (
+                plan.patience,
+                self.lifetime().max(plan.patience + lane.usual.lag),
+            ),
+        };
         let label = Label {
             flow: id,
             number,
             follows,
-            patience: plan.patience,
+            patience,
             due: self.due(now, entry.queued_at, plan, lane),
             offset: 0,
             total: entry.bytes.len() as u32,
@@ -349,7 +372,8 @@ impl Flow {
             bytes: entry.bytes,
             tenant: self.tenant,
             treatment,
-            expires_at: now + self.lifetime().max(plan.patience + lane.usual.lag),
+            expires_at: now + lifetime,
+            has_arrived: None,
         };
         if let Some(placer) = &mut self.placer {
             placer.on_sent(now, lane.slot, entry.offset, &piece);

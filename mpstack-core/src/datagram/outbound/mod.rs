@@ -300,12 +300,11 @@ impl Outbound {
     /// Takes back what was lost, to send it again if there is time.
     pub fn repair(&mut self, now: Instant, lost: &mut Vec<Piece>) {
         let is_due =
-            |piece: &Piece| now <= piece.expires_at && piece.treatment != Treatment::Copied;
+            |piece: &Piece| piece.is_worth_repair(now) && piece.treatment != Treatment::Copied;
         for piece in lost.drain(..).filter(is_due) {
             let line = self.lines.entry(piece.tenant.id()).or_default();
             line.tenant = piece.tenant;
             line.repairs[usize::from(piece.treatment == Treatment::Favoured)].push_back(piece);
-            self.stats.resent += 1;
         }
     }
 
@@ -347,7 +346,8 @@ impl Outbound {
         while lane.takes_repairs()
             && let Some(piece) = line.repairs[kind].pop_front()
         {
-            if now <= piece.expires_at {
+            if piece.is_worth_repair(now) {
+                self.stats.resent += 1;
                 return Some(piece);
             }
         }
@@ -443,7 +443,7 @@ impl Outbound {
         self.lines.retain(|_, line| {
             for (kind, turns) in line.turns.iter_mut().enumerate() {
                 turns.retain(|id| self.flows.get(id).is_some_and(|flow| flow.is_listed[kind]));
-                line.repairs[kind].retain(|piece| now <= piece.expires_at);
+                line.repairs[kind].retain(|piece| piece.is_worth_repair(now));
             }
             !line.is_empty()
         });

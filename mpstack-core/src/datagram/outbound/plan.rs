@@ -16,6 +16,8 @@ const HYSTERESIS: Duration = Duration::from_millis(2);
 /// lag / [`DOUBLING_LAG`] to the capacity of nearer ones, and always if it adds [`EQUAL`].
 const DOUBLING_LAG: Duration = Duration::from_millis(300);
 const EQUAL: f64 = 0.8;
+/// Its spikes hold the flow up too, and count as lag up to this.
+const MAX_RISK: Duration = Duration::from_millis(90);
 /// Nobody notices this lag.
 const FREE_LAG: Duration = Duration::from_millis(15);
 /// A transfer starts on a far path that has this many times the capacity of all nearer ones, if a
@@ -140,14 +142,14 @@ fn choose(paths: &mut ArrayVec<&Outlook, SLOTS>) -> Option<Main> {
     let (mut count, mut main) = (0, None);
     for (index, path) in paths.iter().enumerate() {
         let (lag, capacity) = (path.transit.since(nearest.transit), path.capacity as f64);
-        if is_worth(capacity, nearer, lag) {
+        if is_worth(capacity, nearer, lag + (path.risk / 2).min(MAX_RISK)) {
             count = index + 1;
         }
         let rtt = (nearest.rtt + lag).as_secs_f64();
         let fill_time = capacity * rtt * rtt / SEGMENT as f64;
         if capacity > DOMINANT * nearer && fill_time > SLOW_FILL {
             let (slot, delay) = (path.slot, path.transit.later(path.peak) + lag / 10);
-            main = (lag > FREE_LAG).then_some(Main { slot, lag, delay });
+            main = (lag > HYSTERESIS).then_some(Main { slot, lag, delay });
         }
         nearer += capacity;
     }

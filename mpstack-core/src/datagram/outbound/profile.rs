@@ -16,6 +16,8 @@ const NEW_DATAGRAMS: u8 = 4;
 const BURST_GAP: Duration = Duration::from_millis(5);
 /// A rate has grown once it exceeds the old one by this factor, plus this much.
 const GROWTH: (f64, f64) = (1.25, 4000.0);
+/// In seconds: longer than a radio's fade.
+const PEAK_MEMORY: f64 = 10.0;
 /// A greedy flow is first tried again after this long. The time doubles, up to [`MAX_DOUBLINGS`] times.
 const RETRY_TIME: Duration = Duration::from_secs(2);
 const MAX_DOUBLINGS: u8 = 4;
@@ -85,6 +87,8 @@ pub(super) struct Profile {
     is_fat: bool,
     is_small: bool,
     offered: Mean<500>,
+    /// The highest of that rate, fading over [`PEAK_MEMORY`].
+    peak: f64,
     favoured: Mean<2000>,
     conduct: Conduct,
     demotions: u8,
@@ -108,6 +112,7 @@ impl Profile {
         self.excess = (left + cost as f64).min(2.0 * THIN_BURST);
         self.is_fat = self.excess > THIN_BURST || (self.is_fat && left > 0.0);
         self.offered.add(pause, cost as f64);
+        self.peak = (self.peak * PEAK_MEMORY / (PEAK_MEMORY + pause)).max(self.offered.rate);
         self.favoured.add(pause, 0.0);
         (self.last_at, self.is_small) = (now, length < SMALL);
         self.datagrams = self.datagrams.saturating_add(1);
@@ -167,6 +172,10 @@ impl Profile {
 
     pub fn rate(&self) -> f64 {
         self.offered.rate
+    }
+
+    pub fn peak_rate(&self) -> f64 {
+        self.peak
     }
 
     pub fn rank(&self) -> Rank {

@@ -2,6 +2,8 @@
 //! controller (RFC 9002).
 
 use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use mpstack_sched::{Instant, PathId};
@@ -57,6 +59,8 @@ struct Sent {
     stamp: Option<Stamp>,
     /// What was in flight before it.
     ahead: u64,
+    /// Calls off the repair of its data, if it was rescued and then arrives.
+    has_arrived: Option<Arc<AtomicBool>>,
 }
 
 impl Sent {
@@ -146,6 +150,7 @@ impl PathSender {
             content,
             stamp: counts.then(|| self.share.on_sent(now, charge(size), true)),
             ahead: self.in_flight,
+            has_arrived: None,
         };
         let bytes = sent.charge();
         self.in_flight += bytes;
@@ -170,6 +175,9 @@ impl PathSender {
                 self.mtu
                     .on_acked(sent.number, sent.size, sent.is_mtu_probe());
                 self.quality.on_arrived();
+                sent.has_arrived
+                    .iter()
+                    .for_each(|it| it.store(true, Relaxed));
                 bytes += sent.charge();
                 oldest_at = oldest_at.min(sent.at);
                 newest_stamp = sent.stamp.or(newest_stamp);
@@ -323,7 +331,14 @@ impl PathSender {
 
     /// Hands back all data for other paths to carry. It still counts as in flight here.
     pub fn rescue(&mut self, lost: &mut Vec<Piece>) {
-        self.sent.iter_mut().for_each(|sent| sent.hand_back(lost));
+        for sent in self.sent.iter_mut().filter(|sent| sent.is_data()) {
+            let first = lost.len();
+            sent.hand_back(lost);
+            let has_arrived = sent.has_arrived.get_or_insert_default();
+            for piece in &mut lost[first..] {
+                piece.has_arrived = Some(has_arrived.clone());
+            }
+        }
     }
 
     /// Stops waiting for all but the last probes. The controller hears of one loss and no timeout,
