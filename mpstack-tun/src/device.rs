@@ -7,16 +7,20 @@ use std::fs::File;
 use std::io::{self, IoSlice, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 
+use smoltcp::wire::UDP_HEADER_LEN;
+
 use crate::error::Context;
 use crate::privilege::has_net_admin;
-use crate::sys;
+use crate::{UdpBurst, sys};
 
 const VIRTIO_HEADER: usize = 10;
 const NEEDS_CHECKSUM: u8 = 1;
 const CHECKSUM_VALID: u8 = 2;
 const SEGMENT_TCP_IPV4: u8 = 1;
 const SEGMENT_TCP_IPV6: u8 = 4;
-const TCP_CHECKSUM_OFFSET: u16 = 16;
+const SEGMENT_UDP: u8 = 5;
+const TCP_CHECKSUM_OFFSET: usize = 16;
+const UDP_CHECKSUM_OFFSET: usize = 6;
 
 /// Slices gathered by one write. The payload of a burst with more is copied together first.
 const MAX_SLICES: usize = 80;
@@ -32,6 +36,8 @@ fn is_node_forbidden() -> bool {
 pub struct Queue {
     file: File,
     offloads: bool,
+    /// Linux does from 6.2.
+    cuts_udp: bool,
 }
 
 /// A packet that [`Queue::receive`] read.
@@ -110,7 +116,11 @@ impl Queue {
             )?;
         }
         sys::set_nonblocking(&file)?;
-        Ok(Self { file, offloads })
+        Ok(Self {
+            file,
+            offloads,
+            cuts_udp: offloads,
+        })
     }
 
     /// Whether packets leave through [`send_burst`](Self::send_burst) or through
@@ -143,6 +153,33 @@ impl Queue {
         }
         let slices = [&[0; VIRTIO_HEADER], packet].map(IoSlice::new);
         (&self.file).write_vectored(&slices).map(drop)
+    }
+
+    /// Writes and empties the burst, in one system call where the kernel allows.
+    pub fn send_udp_burst(&mut self, burst: &mut UdpBurst) -> io::Result<()> {
+        let whole = burst.header().filter(|_| self.cuts_udp).map(|header| {
+            let payloads = burst.packets().iter().map(|it| &it[header.len()..]);
+            let (start, size) = (
+                header.len() - UDP_HEADER_LEN,
+                burst.packets()[0].len() - header.len(),
+            );
+            let virtio = virtio_header(
+                SEGMENT_UDP,
+                [header.len(), size, start, UDP_CHECKSUM_OFFSET],
+            );
+            let slices = [&virtio[..], &header].into_iter().chain(payloads);
+            (&self.file).write_vectored(&Vec::from_iter(slices.map(IoSlice::new)))
+        });
+        let result = match whole {
+            Some(Ok(_)) => Ok(()),
+            Some(Err(error)) if error.kind() != io::ErrorKind::InvalidInput => Err(error),
+            refused => {
+                self.cuts_udp &= refused.is_none();
+                (burst.packets().iter()).try_for_each(|packet| self.send_packet(packet))
+            }
+        };
+        burst.clear();
+        result
     }
 
     /// Writes a burst to a device with offloads, in one system call and without copying it.
@@ -178,18 +215,26 @@ impl<P> Burst<'_, P> {
             Some(_) if is_ipv6(self.header) => SEGMENT_TCP_IPV6,
             Some(_) => SEGMENT_TCP_IPV4,
         };
-        let fields = [
-            self.header.len() as u16,
-            self.segment_size.unwrap_or(0) as u16,
-            self.tcp_offset as u16,
-            TCP_CHECKSUM_OFFSET,
-        ];
-        let mut header = [NEEDS_CHECKSUM, kind, 0, 0, 0, 0, 0, 0, 0, 0];
-        for (to, field) in header[2..].chunks_exact_mut(2).zip(fields) {
-            to.copy_from_slice(&field.to_ne_bytes());
-        }
-        header
+        let size = self.segment_size.unwrap_or(0);
+        virtio_header(
+            kind,
+            [
+                self.header.len(),
+                size,
+                self.tcp_offset,
+                TCP_CHECKSUM_OFFSET,
+            ],
+        )
     }
+}
+
+/// `fields` are the headers' length, the segments' size, where the checksum starts, and its offset there.
+fn virtio_header(kind: u8, fields: [usize; 4]) -> [u8; VIRTIO_HEADER] {
+    let mut header = [NEEDS_CHECKSUM, kind, 0, 0, 0, 0, 0, 0, 0, 0];
+    for (to, field) in header[2..].chunks_exact_mut(2).zip(fields) {
+        to.copy_from_slice(&(field as u16).to_ne_bytes());
+    }
+    header
 }
 
 fn is_ipv6(packet: &[u8]) -> bool {

@@ -53,6 +53,8 @@ mod procfs;
 mod readable;
 #[cfg(target_os = "linux")]
 mod sys;
+#[cfg(target_os = "linux")]
+mod udp_burst;
 
 #[cfg(target_os = "linux")]
 pub use self::{
@@ -67,5 +69,6 @@ pub use self::{
     netlink::{Monitor, QueueProbe, neighbours},
     readable::Readable,
     sys::{Timer, unacknowledged_bytes, unlock_buffer_sizes},
+    udp_burst::UdpBurst,
     uplinks::UplinkRoute,
 };

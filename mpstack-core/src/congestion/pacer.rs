@@ -12,6 +12,8 @@ const MAX_TURN: u64 = 4 * MAX_BURST;
 const BURSTS_PER_SECOND: u64 = 2000;
 /// Below this rate, about 1.4 Mbit/s, a second segment would add 8 ms or more to the queue.
 const SLOW_SEGMENTS_PER_SECOND: u64 = 125;
+/// So many bursts may leave as one.
+const MAX_MERGED: u64 = 6;
 /// The credit of a sender that was not waiting for the pacer.
 const RESUME_CREDIT: Duration = Duration::from_micros(100);
 
@@ -59,6 +61,13 @@ impl Pacer {
 
     pub fn burst(&self, rate: u64, mss: u64) -> u64 {
         burst_size(rate, mss).max(self.unpaced).min(MAX_BURST)
+    }
+
+    /// The bursts that are due by now. They would leave back to back, and cost less as one.
+    pub fn bursts_due(&self, now: Instant, rate: u64, mss: u64) -> u64 {
+        let late = now.since(self.release_at) * u32::from(!self.was_resting);
+        let owed = (late.as_secs_f64() * rate as f64) as u64;
+        (1 + owed / burst_size(rate, mss)).min(MAX_MERGED)
     }
 
     /// Nothing waits for the pacer, so the time from now on is not lost to a late timer.

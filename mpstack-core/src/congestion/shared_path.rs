@@ -217,6 +217,12 @@ impl SharedPath {
         (burst - burst % mss).max(mss)
     }
 
+    /// The same for a sender that comes at `now`, perhaps late.
+    pub fn burst_at(&self, now: Instant, mss: u64) -> u64 {
+        let due = (self.pacer.as_ref()).map_or(1, |it| it.bursts_due(now, self.pacing_rate, mss));
+        (due * self.burst(mss)).min(MAX_BURST - MAX_BURST % mss)
+    }
+
     /// The bytes of a turn, if it is several bursts, or else 0.
     pub fn long_turn(&self) -> u64 {
         Some(turn_size(self.pacing_rate))

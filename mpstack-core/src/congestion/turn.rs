@@ -106,7 +106,7 @@ impl Place {
         if has_turn && now < release_at {
             self.release_at = Some(release_at);
         } else if has_turn {
-            return room.min(path.burst(mss));
+            return room.min(path.burst_at(now, mss));
         }
         0
     }

@@ -46,11 +46,11 @@ fn new_page() -> BytesMut {
         .unwrap_or_else(|| BytesMut::with_capacity(PAGE as usize))
 }
 
-/// Makes room for `length` bytes, and for as many again up to `most`. `reserve` would also keep
+/// Makes room for `length` bytes, and for a quarter more up to `most`. `reserve` would also keep
 /// the room of what was handed out.
 fn grow(page: &mut BytesMut, length: usize, most: usize) {
     if page.capacity() < length {
-        let mut larger = BytesMut::with_capacity(length.max(2 * page.len()).min(most));
+        let mut larger = BytesMut::with_capacity(length.max(page.len() / 4 * 5).min(most));
         larger.extend_from_slice(page);
         *page = larger;
     }

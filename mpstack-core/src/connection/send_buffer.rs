@@ -12,6 +12,8 @@ const OBJECT_BUFFER: u64 = 1280 << 10;
 /// A group's connections share that buffer, and it is at most what their paths carry in
 /// `1 / GROUP_BUFFERS_PER_SECOND`, so that a writer on slow links is not far ahead of the peer.
 const GROUP_BUFFERS_PER_SECOND: u64 = 2;
+/// A crowd of new flows holds that buffer at most so many times.
+const HEAD_START_PARTS: u64 = 4;
 /// Stands in for a rate that is not known yet: 2 Mbit/s.
 const UNKNOWN_RATE: u64 = 250_000;
 /// A writer is woken once this part of the buffer is free, or this many bytes.
@@ -79,7 +81,11 @@ impl SendBuffer<'_> {
         for subflow in self.subflows.working() {
             let share = &subflow.tcb.sender.share;
             let (own_flight, own_rate) = share.demand(Class::Bulk, slowest);
-            flight += own_flight;
+            // A crowd of new flows will soon be a crowd in the bulk class.
+            flight += match outbound.classifier.head_start() {
+                Some(_) => own_flight.min(share.demand(Class::Fresh, slowest).0),
+                None => own_flight,
+            };
             turn = turn.max(share.long_turn());
             rate += if own_rate == 0 {
                 UNKNOWN_RATE
@@ -99,7 +105,8 @@ impl SendBuffer<'_> {
                 // A new flow's head start is worth little if it has to wait for ACKs to be written.
                 let sent = outbound.unacknowledged() - outbound.backlog.unsent();
                 let head_start = (outbound.classifier.head_start()).map_or(0, |left| sent + left);
-                (needed.max(part).max(head_start.min(for_objects))).max(GUARANTEED_BUFFER)
+                let head_start = head_start.min(for_objects).min(HEAD_START_PARTS * part);
+                needed.max(part).max(head_start).max(GUARANTEED_BUFFER)
             }
         };
         Claim { needed, wanted }

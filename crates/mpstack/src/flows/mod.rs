@@ -26,8 +26,8 @@ use path_mtu::PathMtus;
 
 /// What may wait for the inner end beyond its window: a millisecond at a gigabit.
 const MAX_UNSENT: usize = 128 << 10;
-/// The first window. More would let an uploader run seconds ahead of slow links.
-const RECEIVE_BUFFER: usize = 32 << 10;
+/// The first window: a sender's initial one (RFC 6928). More would let an uploader run seconds ahead of slow links.
+const RECEIVE_BUFFER: usize = 16 << 10;
 /// A connection that we accept is probed after three of these. That is less than the minute for
 /// which conntrack remembers one that is half closed.
 const KEEPALIVE: Duration = Duration::from_secs(15);
@@ -179,17 +179,21 @@ impl Flows {
         let (id, inside) = (self.last_id.fetch_add(1, Relaxed), &self.shared.inside);
         let packets = datagram.to_packets(id, inside.mtu());
         let packets = packets.ok_or(io::ErrorKind::InvalidInput)?;
-        let mut send = || packets.iter().for_each(|packet| self.shared.send(packet));
         match datagram.error {
             Some(error) => {
                 if error.mtu > 0 && path_mtu::hides_cuts(&datagram) {
                     lock(&self.path_mtus).note(&datagram, error.mtu);
                 }
+                let mut send = || packets.iter().for_each(|packet| self.shared.send(packet));
                 inside.admit_briefly(datagram.ends(), &mut send);
             }
             None => {
                 inside.admit(datagram.ends());
-                send();
+                self.shared.worker().update(|state, _| {
+                    packets
+                        .into_iter()
+                        .for_each(|it| state.wire.queue_packet(it));
+                });
             }
         }
         Ok(())

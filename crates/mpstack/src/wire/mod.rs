@@ -111,14 +111,24 @@ impl Wire {
 
     /// Writes a finished IP packet, if this is a device.
     pub(crate) fn send_packet(&mut self, packet: &[u8]) {
-        let result = match self {
+        self.queue_packet(packet.to_vec());
+        self.flush();
+    }
+
+    /// The same, but it may wait for others of its flow until the next [`flush`](Self::flush).
+    pub(crate) fn queue_packet(&mut self, packet: Vec<u8>) {
+        match self {
             #[cfg(target_os = "linux")]
-            Self::Tun(tun) => tun.send_packet(packet),
-            Self::Device(wire) => wire.device.send(packet),
-            _ => return,
-        };
-        if let Err(error) = result {
-            tracing::debug!("cannot write to the device: {error}");
+            Self::Tun(tun) => log_failure(tun.queue_packet(packet)),
+            Self::Device(wire) => log_failure(wire.device.send(&packet)),
+            _ => {}
+        }
+    }
+
+    pub(crate) fn flush(&mut self) {
+        #[cfg(target_os = "linux")]
+        if let Self::Tun(tun) = self {
+            log_failure(tun.flush());
         }
     }
 
@@ -159,5 +169,11 @@ impl Wire {
             Self::Udp(udp) => udp.real_peer(local, remote.ip()).unwrap_or(remote),
             _ => remote,
         }
+    }
+}
+
+fn log_failure(written: io::Result<()>) {
+    if let Err(error) = written {
+        tracing::debug!("cannot write to the device: {error}");
     }
 }

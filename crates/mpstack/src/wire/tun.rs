@@ -4,7 +4,7 @@ use std::io;
 use std::task::{Context, Poll};
 
 use mpstack_core::{Checksum, Transmit};
-use mpstack_tun::{Burst, Queue, Readable};
+use mpstack_tun::{Burst, Queue, Readable, UdpBurst};
 
 use super::Packet;
 use super::buffers::Buffers;
@@ -19,6 +19,7 @@ pub(crate) struct TunWire {
     moderation: Moderation,
     incoming: Buffers,
     segment: Vec<u8>,
+    queued: UdpBurst,
 }
 
 impl TunWire {
@@ -28,6 +29,7 @@ impl TunWire {
             moderation: Moderation::new()?,
             incoming: Buffers::new(),
             segment: Vec::new(),
+            queued: UdpBurst::default(),
         })
     }
 
@@ -77,8 +79,18 @@ impl TunWire {
         Ok(!limit.remains())
     }
 
-    pub(super) fn send_packet(&self, packet: &[u8]) -> io::Result<()> {
-        self.queue.send_packet(packet)
+    pub(super) fn queue_packet(&mut self, packet: Vec<u8>) -> io::Result<()> {
+        let flushed = if self.queued.takes(&packet) {
+            Ok(())
+        } else {
+            self.flush()
+        };
+        self.queued.push(packet);
+        flushed
+    }
+
+    pub(super) fn flush(&mut self) -> io::Result<()> {
+        self.queue.send_udp_burst(&mut self.queued)
     }
 
     pub(super) fn send(&mut self, burst: &Transmit<'_>) -> io::Result<()> {

@@ -69,6 +69,7 @@ impl Driver {
         if shares_paths {
             state.endpoint.set_waker(None);
         }
+        state.wire.flush();
         let mut unfinished = transmit(worker, state);
 
         let mut received = false;

@@ -14,7 +14,7 @@ use super::{End, Progress};
 
 /// The window follows the flow's share of the links, so that an uploader does not run seconds ahead
 /// of them. The largest fills a gigabit at 30 ms.
-const WINDOW: RangeInclusive<usize> = 32 << 10..=4 << 20;
+const WINDOW: RangeInclusive<usize> = 16 << 10..=4 << 20;
 
 pub struct Inner {
     stream: Stream,
@@ -67,7 +67,7 @@ impl End for Inner {
         }
         // It grows only while the window, and not the sink, sets the pace.
         let most = self.window * if was_held_back { 1 } else { 2 };
-        let wanted = share().map_or(most, |share| share.min(most));
+        let wanted = share().map_or(most, |share| (share / 2).min(most));
         (self.read, self.window) = (0, wanted.clamp(*WINDOW.start(), *WINDOW.end()));
         self.stream.control().set_receive_buffer(self.window).ok();
     }

@@ -76,7 +76,6 @@ impl Records {
                 return Ok(None);
             }
             let (part, rest) = input.split_at(missing.min(input.len()));
-            self.partial.reserve_exact(missing);
             self.partial.extend_from_slice(part);
             *input = rest;
         }
