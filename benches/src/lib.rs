@@ -1,3 +1,4 @@
 //! The loads that the benchmarks measure.
 
+pub mod protocol;
 pub mod scheduling;

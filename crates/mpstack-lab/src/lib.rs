@@ -30,6 +30,7 @@ pub mod stats;
 pub mod sweep;
 #[doc(hidden)]
 pub mod table;
+mod target;
 
 #[doc(inline)]
 pub use {

@@ -7,7 +7,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use smoltcp::wire::{IpProtocol, Ipv4Packet, Ipv6Packet, TcpPacket};
 
-use super::{FourTuple, Packet, ParseError};
+use super::{FourTuple, ParseError};
 use crate::StreamError;
 
 const ICMP_HEADER_LEN: usize = 8;
@@ -31,7 +31,7 @@ pub(crate) enum IcmpCause {
     Unreachable(StreamError),
 }
 
-pub(super) fn parse_v4(message: &[u8]) -> Result<Packet<'static>, ParseError> {
+pub(super) fn parse_v4(message: &[u8]) -> Result<Option<IcmpError>, ParseError> {
     let (header, quoted) = message
         .split_first_chunk::<ICMP_HEADER_LEN>()
         .ok_or(ParseError::MalformedPacket)?;
@@ -44,7 +44,7 @@ pub(super) fn parse_v4(message: &[u8]) -> Result<Packet<'static>, ParseError> {
         [3, 2 | 3, ..] => IcmpCause::Unreachable(StreamError::Refused),
         // Type 11 is a hop limit that ran out, as in a routing loop.
         [3, ..] | [11, 0, ..] => IcmpCause::Unreachable(StreamError::HostUnreachable),
-        _ => return Ok(Packet::Other),
+        _ => return Ok(None),
     };
     let ip = Ipv4Packet::new_unchecked(quoted.get(..20).ok_or(ParseError::MalformedPacket)?);
     let ends = (ip.src_addr().into(), ip.dst_addr().into());
@@ -54,7 +54,7 @@ pub(super) fn parse_v4(message: &[u8]) -> Result<Packet<'static>, ParseError> {
     quoting(ends, ip.next_header(), tcp, cause)
 }
 
-pub(super) fn parse_v6(message: &[u8]) -> Result<Packet<'static>, ParseError> {
+pub(super) fn parse_v6(message: &[u8]) -> Result<Option<IcmpError>, ParseError> {
     let (header, quoted) = message
         .split_first_chunk::<ICMP_HEADER_LEN>()
         .ok_or(ParseError::MalformedPacket)?;
@@ -65,7 +65,7 @@ pub(super) fn parse_v6(message: &[u8]) -> Result<Packet<'static>, ParseError> {
         [1, 0, ..] => IcmpCause::Unreachable(StreamError::NetworkUnreachable),
         [1, 4, ..] => IcmpCause::Unreachable(StreamError::Refused),
         [1, ..] | [3, 0, ..] => IcmpCause::Unreachable(StreamError::HostUnreachable),
-        _ => return Ok(Packet::Other),
+        _ => return Ok(None),
     };
     let (ip, tcp) = quoted
         .split_at_checked(40)
@@ -84,9 +84,9 @@ fn quoting(
     protocol: IpProtocol,
     tcp: &[u8],
     cause: IcmpCause,
-) -> Result<Packet<'static>, ParseError> {
+) -> Result<Option<IcmpError>, ParseError> {
     if protocol != IpProtocol::Tcp {
-        return Ok(Packet::Other);
+        return Ok(None);
     }
     let tcp = TcpPacket::new_unchecked(
         tcp.get(..QUOTED_TCP_LEN)
@@ -96,7 +96,7 @@ fn quoting(
         local: SocketAddr::new(local, tcp.src_port()),
         remote: SocketAddr::new(remote, tcp.dst_port()),
     };
-    Ok(Packet::Icmp(IcmpError {
+    Ok(Some(IcmpError {
         tuple,
         seq: tcp.seq_number().0 as u32,
         cause,

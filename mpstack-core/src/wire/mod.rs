@@ -15,7 +15,14 @@ pub(crate) use header::{Header, HeaderBytes, finish_segment};
 pub(crate) use icmp::{IcmpCause, IcmpError};
 pub(crate) use options::{Options, Timestamp};
 pub use packet::Checksum;
-pub(crate) use packet::{Packet, ParseError, Segment, parse};
+pub(crate) use packet::{Packet, Segment, parse};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ParseError {
+    MalformedPacket,
+    MalformedOption,
+    BadChecksum,
+}
 
 pub(crate) const TCP_HEADER_LEN: usize = 20;
 

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use bytes::Bytes;
 use smoltcp::wire::{IpProtocol, Ipv4Packet, Ipv6Packet, TcpPacket};
 
-use super::{Flags, FourTuple, IcmpError, Options, icmp};
+use super::{Flags, FourTuple, IcmpError, Options, ParseError, icmp};
 
 /// Whether a received packet's TCP checksum still has to be checked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,13 +15,6 @@ pub enum Checksum {
     Verify,
     /// The device checked it, or the packet never left this host's memory.
     Trusted,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum ParseError {
-    MalformedPacket,
-    MalformedOption,
-    BadChecksum,
 }
 
 #[derive(Debug)]
@@ -87,8 +80,12 @@ pub(crate) fn parse(bytes: &[u8], checksum: Checksum) -> Result<Packet<'_>, Pars
     };
     match protocol {
         IpProtocol::Tcp => parse_tcp(source, destination, payload, checksum),
-        IpProtocol::Icmp if source.is_ipv4() => icmp::parse_v4(payload),
-        IpProtocol::Icmpv6 if source.is_ipv6() => icmp::parse_v6(payload),
+        IpProtocol::Icmp if source.is_ipv4() => {
+            Ok(icmp::parse_v4(payload)?.map_or(Packet::Other, Packet::Icmp))
+        }
+        IpProtocol::Icmpv6 if source.is_ipv6() => {
+            Ok(icmp::parse_v6(payload)?.map_or(Packet::Other, Packet::Icmp))
+        }
         _ => Ok(Packet::Other),
     }
 }

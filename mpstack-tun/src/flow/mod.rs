@@ -4,6 +4,7 @@
 
 mod fragments;
 mod packet;
+mod piece;
 
 use std::net::{IpAddr, SocketAddr};
 

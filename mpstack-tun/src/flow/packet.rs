@@ -7,7 +7,7 @@ use smoltcp::wire::{
     Ipv4Packet, TCP_HEADER_LEN, TcpPacket, TcpSeqNumber, UDP_HEADER_LEN, UdpPacket,
 };
 
-use super::fragments::{Key, Piece};
+use super::piece::{Key, Piece};
 use super::{Captured, Ends, IcmpError, Protocol};
 use crate::udp::frame::append_packet;
 

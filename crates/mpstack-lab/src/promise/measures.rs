@@ -5,6 +5,7 @@ use serde::Serialize;
 use crate::{
     household::Figures,
     scenario::{Household, Scenario},
+    target::Target,
 };
 
 /// The bond may be worse by this share, or by what nobody would notice.
@@ -79,15 +80,16 @@ pub(super) fn compare(
             Better::Lower(_) => links.min_by(by_value),
         }?;
         let bond = bond?;
+        let target = match better {
+            Better::Higher => Target::AtLeast((1.0 - TOLERANCE) * alone),
+            Better::Lower(unnoticed) => Target::AtMost(alone + unnoticed.max(TOLERANCE * alone)),
+        };
         Some(Measure {
             name,
             bond,
             alone,
             link: path.name.clone(),
-            kept: match better {
-                Better::Higher => bond >= (1.0 - TOLERANCE) * alone,
-                Better::Lower(unnoticed) => bond <= alone + unnoticed.max(TOLERANCE * alone),
-            },
+            kept: target.is_met(bond),
         })
     };
     let all = figures(household, bond).into_iter().enumerate();

@@ -4,7 +4,7 @@ use std::{cell::RefCell, rc::Rc, time::Duration};
 
 use mpstack_sim::{Delivery, Network, Side, Socket};
 
-use super::{Delays, Playback, Timeline, reordering::Reassembly, timeline};
+use super::{Delays, Playback, Timeline, reordering::Reassembly, timeline::subflows_by_path};
 use crate::household::Record;
 
 /// What the timed part of one run measured. Lists by path are in the scenario's order.
@@ -42,10 +42,10 @@ pub struct Outcome {
 
 /// What the network's callbacks fill in.
 #[derive(Default)]
-pub(super) struct Recording {
+struct Recording {
     streams: Vec<(Socket, Reassembly)>,
     out_of_order: Delays,
-    pub timeline: Option<Timeline>,
+    timeline: Option<Timeline>,
 }
 
 pub(super) struct Meter {
@@ -75,7 +75,8 @@ impl Meter {
         let stream = |&sender| (sender, Reassembly::starting_at(net.status(sender).queued));
         self.recording.borrow_mut().streams = self.senders.iter().map(stream).collect();
         if self.wants_timeline {
-            timeline::start(net, self.senders[0], self.recording.clone());
+            self.recording.borrow_mut().timeline = Some(Timeline::new(net, self.senders[0]));
+            keep_sampling(net, self.senders[0], self.recording.clone());
         }
     }
 
@@ -140,22 +141,12 @@ impl Meter {
     }
 }
 
-pub(super) fn subflows_by_path(
-    net: &mut Network,
-    socket: Socket,
-) -> Vec<(usize, mpstack_core::SubflowStats)> {
-    let subflows = net
-        .stats(socket)
-        .into_iter()
-        .flat_map(|stats| stats.subflows);
-    let with_path = subflows.filter_map(|subflow| {
-        let client = match socket.side() {
-            Side::Client => subflow.local,
-            Side::Server => subflow.remote,
-        };
-        Some((net.path_of(client.ip())?, subflow))
-    });
-    with_path.collect()
+fn keep_sampling(net: &mut Network, sender: Socket, recording: Rc<RefCell<Recording>>) {
+    let interval =
+        (recording.borrow_mut().timeline.as_mut()).map(|timeline| timeline.sample(net, sender));
+    if let Some(interval) = interval {
+        net.after(interval, move |net| keep_sampling(net, sender, recording));
+    }
 }
 
 impl Recording {

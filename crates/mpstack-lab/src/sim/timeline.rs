@@ -1,10 +1,9 @@
 //! A record of the first connection over time, for the report's plots.
 
-use std::{cell::RefCell, rc::Rc, time::Duration};
+use std::time::Duration;
 
-use mpstack_sim::{Delivery, Network, Socket};
+use mpstack_sim::{Delivery, Network, Side, Socket};
 
-use super::meter::{Recording, subflows_by_path};
 use crate::stats::millis;
 
 /// As many segments and samples as a plot can show.
@@ -52,29 +51,38 @@ pub struct PathSample {
     pub queue: usize,
 }
 
-pub(super) fn start(net: &mut Network, sender: Socket, recording: Rc<RefCell<Recording>>) {
-    recording.borrow_mut().timeline = Some(Timeline {
-        paths: vec![Vec::new(); net.path_count()],
-        origin: net.now(),
-        first_offset: net.status(sender).queued,
-        interval: Duration::from_millis(1),
-        ..Timeline::default()
+pub(super) fn subflows_by_path(
+    net: &mut Network,
+    socket: Socket,
+) -> Vec<(usize, mpstack_core::SubflowStats)> {
+    let subflows = net
+        .stats(socket)
+        .into_iter()
+        .flat_map(|stats| stats.subflows);
+    let with_path = subflows.filter_map(|subflow| {
+        let client = match socket.side() {
+            Side::Client => subflow.local,
+            Side::Server => subflow.remote,
+        };
+        Some((net.path_of(client.ip())?, subflow))
     });
-    keep_sampling(net, sender, recording);
-}
-
-fn keep_sampling(net: &mut Network, sender: Socket, recording: Rc<RefCell<Recording>>) {
-    let interval =
-        (recording.borrow_mut().timeline.as_mut()).map(|timeline| timeline.sample(net, sender));
-    if let Some(interval) = interval {
-        net.after(interval, move |net| keep_sampling(net, sender, recording));
-    }
+    with_path.collect()
 }
 
 impl Timeline {
+    pub(super) fn new(net: &mut Network, sender: Socket) -> Self {
+        Self {
+            paths: vec![Vec::new(); net.path_count()],
+            origin: net.now(),
+            first_offset: net.status(sender).queued,
+            interval: Duration::from_millis(1),
+            ..Self::default()
+        }
+    }
+
     /// Takes a sample and returns the time to the next. Past `MAX_SAMPLES` it drops every other
     /// sample and doubles the interval.
-    fn sample(&mut self, net: &mut Network, sender: Socket) -> Duration {
+    pub(super) fn sample(&mut self, net: &mut Network, sender: Socket) -> Duration {
         for (path, subflow) in subflows_by_path(net, sender) {
             self.paths[path].push(PathSample {
                 at_s: (net.now() - self.origin).as_secs_f64(),

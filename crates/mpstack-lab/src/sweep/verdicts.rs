@@ -15,6 +15,7 @@ use crate::{
     sim::{Entrant, Setup},
     stats::{quantile, rounded},
     table::Table,
+    target::Target::{self, AtLeast, AtMost},
 };
 
 /// To pass, a household needs this share of the goodput that its links allow.
@@ -68,41 +69,44 @@ pub fn judge(cases: &[Case], entrant: &Entrant, rules: Rules) -> Result<Verdicts
         run_case(case, entrant, rules).with_context(|| format!("{} ({})", case.name, case.summary))
     })?;
     let mut passes = vec![true; cases.len()];
-    let mut criterion =
-        |name, value: fn(&HouseholdReport) -> f64, sign: f64, holds: fn(f64) -> bool| {
-            let values: Vec<_> = households.iter().map(value).collect();
-            let mut worst: Vec<_> = (0..values.len()).filter(|&i| !holds(values[i])).collect();
-            worst.iter().for_each(|&index| passes[index] = false);
-            let passed = rounded(1.0 - worst.len() as f64 / values.len() as f64);
-            worst.sort_by(|&a, &b| (sign * values[b]).total_cmp(&(sign * values[a])));
-            worst.truncate(rules.worst);
-            Criterion {
-                name,
-                passed,
-                median: rounded(quantile(&values, 0.5)),
-                worst,
-            }
+    let mut criterion = |name, value: fn(&HouseholdReport) -> f64, target: Target| {
+        let sign = if matches!(target, AtLeast(_)) {
+            -1.0
+        } else {
+            1.0
         };
+        let values: Vec<_> = households.iter().map(value).collect();
+        let mut worst: Vec<_> = (0..values.len())
+            .filter(|&i| !target.is_met(values[i]))
+            .collect();
+        worst.iter().for_each(|&index| passes[index] = false);
+        let passed = rounded(1.0 - worst.len() as f64 / values.len() as f64);
+        worst.sort_by(|&a, &b| (sign * values[b]).total_cmp(&(sign * values[a])));
+        worst.truncate(rules.worst);
+        Criterion {
+            name,
+            passed,
+            median: rounded(quantile(&values, 0.5)),
+            worst,
+        }
+    };
     let mut criteria = vec![
         criterion(
             "goodput at least 85% of what the links allow",
             |verdict| verdict.figures.allowed_share.unwrap_or_default(),
-            -1.0,
-            |share| share >= MIN_GOODPUT,
+            AtLeast(MIN_GOODPUT),
         ),
         criterion(
             "under 3% dropped",
             |verdict| verdict.figures.dropped,
-            1.0,
-            |share| share < MAX_DROPPED,
+            AtMost(MAX_DROPPED.next_down()),
         ),
     ];
     if rules.baseline {
         criteria.push(criterion(
             "chat p95 at most 100% of independent connections'",
             |verdict| verdict.figures.chat_p95_ms / verdict.independent_p95_ms.unwrap_or_default(),
-            1.0,
-            |ratio| ratio <= 1.0,
+            AtMost(1.0),
         ));
     }
     let passed = passes.iter().filter(|&&passes| passes).count();

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{HostId, Network, SimError, host::instant};
+use super::{HostId, Network, SimError, instant};
 
 /// How often the hosts may wake within [`LIVELOCK_SPAN`] without a packet arriving.
 const LIVELOCK_WAKES: u32 = 20_000;

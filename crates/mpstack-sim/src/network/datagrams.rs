@@ -21,7 +21,7 @@ use mpstack_core::{
 };
 use rand::Rng;
 
-use super::{HostId, Network, SERVER_PORT, Side, host::instant};
+use super::{HostId, Network, SERVER_PORT, Side, instant};
 use crate::packet::{Datagram, Label, Packet};
 
 const CLIENT_PORT: u16 = 40_000;

@@ -2,7 +2,7 @@
 
 use rand::Rng;
 
-use super::{HostId, Middlebox, Network, Node, Side, address, host::instant};
+use super::{HostId, Middlebox, Network, Node, Side, address, instant};
 use crate::{Link, LinkConfig};
 
 impl Network {

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use mpstack_core::Checksum;
 
-use super::{HostId, Network, Side, SimError, host::instant};
+use super::{HostId, Network, Side, SimError, instant};
 use crate::packet::{Datagram, Label, Packet, Shown};
 
 /// No window that a host could sensibly open holds this many packets.

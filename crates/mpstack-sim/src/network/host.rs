@@ -88,7 +88,3 @@ impl Node {
         self.sockets[id.index()] = socket.map(|socket| (id, socket));
     }
 }
-
-pub(super) fn instant(time: Duration) -> Instant {
-    Instant::from_nanos(time.as_nanos() as u64)
-}

@@ -31,7 +31,7 @@ use application::Application;
 pub use application::SocketStatus;
 pub use builder::{NetworkBuilder, Path};
 pub use error::SimError;
-use host::{HostId, Node, instant};
+use host::{HostId, Node};
 pub use middlebox::{Middlebox, Wire};
 pub use observe::Delivery;
 use route::Route;
@@ -196,4 +196,8 @@ impl Network {
     pub fn server_address(&self) -> SocketAddr {
         SocketAddr::new(address::server(self.settings.ipv6, 0), SERVER_PORT)
     }
+}
+
+fn instant(time: Duration) -> Instant {
+    Instant::from_nanos(time.as_nanos() as u64)
 }

@@ -4,9 +4,7 @@ use std::{net::SocketAddr, time::Duration};
 
 use mpstack_core::{ConnectionConfig, ConnectionId, ConnectionStats, Event, Stream, SubflowState};
 
-use super::{
-    Application, HostId, Network, Node, Side, SimError, Socket, SocketStatus, host::instant,
-};
+use super::{Application, HostId, Network, Node, Side, SimError, Socket, SocketStatus, instant};
 
 const JOIN_LIMIT: Duration = Duration::from_secs(60);
 /// How long [`Network::transfer`] waits without a byte arriving.

@@ -16,7 +16,7 @@ use tokio::time::{Instant, sleep};
 
 use super::{
     Batch, MAX_FLOWS, Nat, Subscriber, Terms,
-    flows::Flow,
+    flows::{Flow, Race},
     message::{Message, Note, Peer},
 };
 use crate::{
@@ -40,14 +40,6 @@ pub struct Direct {
     /// By the interface that their sockets are bound to.
     subscribers: Mutex<HashMap<Option<String>, Arc<Subscriber>>>,
     answer: Answer,
-}
-
-/// A flow's choice of link.
-pub struct Race {
-    /// The first is in use. Once it has answered, it is the only one.
-    routes: Vec<Route>,
-    is_ipv4: bool,
-    answered_at: Option<Instant>,
 }
 
 struct OverLink {

@@ -8,7 +8,6 @@ use std::{
 
 use super::{
     MAX_FLOWS, Meter, Way,
-    direct::Race,
     message::{Kind, Message, PUBLISHED},
     meter::Counted,
     token_bucket::Budgets,
@@ -53,6 +52,14 @@ pub struct FlowState {
     pub race: Option<Race>,
     /// The latest of the server's own ports that it has returned datagrams for.
     returned: Vec<SocketAddr>,
+}
+
+/// A flow's choice of link outside the tunnel.
+pub struct Race {
+    /// The first is in use. Once it has answered, it is the only one.
+    pub routes: Vec<crate::net::Route>,
+    pub is_ipv4: bool,
+    pub answered_at: Option<Instant>,
 }
 
 impl Flows {

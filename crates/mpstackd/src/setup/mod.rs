@@ -5,6 +5,7 @@ mod invitation;
 mod invite;
 mod join;
 mod lan;
+mod program;
 mod service;
 mod uci;
 

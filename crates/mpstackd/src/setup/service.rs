@@ -2,18 +2,21 @@
 
 use std::{
     path::Path,
-    process::{Command, Stdio},
     thread::sleep,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, ensure};
 
-use super::{DEFAULT_CONFIG, folder_of, say, uci};
+use super::{
+    DEFAULT_CONFIG, folder_of,
+    program::output_of,
+    say,
+    uci::{self, INIT_SCRIPT},
+};
 use crate::admin::control::{Daemon, Reply, Request};
 
 const NAME: &str = "mpstackd";
-pub const INIT_SCRIPT: &str = "/etc/init.d/mpstackd";
 /// Enough for a slow router.
 const START_TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -105,22 +108,6 @@ fn reload(daemon: &Daemon) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// Its stdout, or an error with its stderr.
-pub fn output_of(program: &str, arguments: &[&str]) -> Result<String> {
-    let output = Command::new(program)
-        .args(arguments)
-        .stdin(Stdio::null())
-        .output();
-    let output = output.with_context(|| format!("cannot run {program}"))?;
-    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).trim().to_owned();
-    ensure!(
-        output.status.success(),
-        "{program} failed: {}",
-        text(&output.stderr)
-    );
-    Ok(text(&output.stdout))
 }
 
 /// Gives a key that root has made to whoever will read it: the service's user in the service's folder,

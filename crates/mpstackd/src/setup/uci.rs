@@ -4,11 +4,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::{
-    DEFAULT_CONFIG, Invitation, KeyFile, folder_of, say,
-    service::{INIT_SCRIPT, output_of},
-};
+use super::{DEFAULT_CONFIG, Invitation, KeyFile, folder_of, program::output_of, say};
 use crate::tunnel::key::Key;
+
+pub const INIT_SCRIPT: &str = "/etc/init.d/mpstackd";
 
 /// The init script makes this from UCI.
 const RENDERED: &str = "/var/etc/mpstackd.toml";

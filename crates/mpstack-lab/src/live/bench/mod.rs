@@ -15,9 +15,9 @@ use indicatif::ProgressBar;
 use mpstack_sched::SchedulerKind;
 
 use super::testbed::{acquire_privilege, find_tool, raise_descriptor_limit};
+use crate::target::Target::{self, AtLeast, AtMost};
 use chain::{Chain, ChainKind};
 use report::Figure;
-use report::Target::{self, AtLeast, AtMost};
 
 const PEER: &str = "Linux + proxies";
 const OURS: &str = "mpstack";

@@ -2,15 +2,7 @@
 
 use serde::Serialize;
 
-use crate::table::Table;
-
-/// What a figure should be. A ratio's target applies to the ratio, not to the value.
-#[derive(Clone, Copy, Debug, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Target {
-    AtLeast(f64),
-    AtMost(f64),
-}
+use crate::{table::Table, target::Target};
 
 #[derive(Debug, Serialize)]
 pub struct Figure {
@@ -50,13 +42,11 @@ impl Figure {
         self.met == Some(false)
     }
 
+    /// For the ratio, if it has one.
     pub fn target(mut self, target: Option<Target>) -> Self {
         let figure = self.ratio.unwrap_or(self.value);
         self.target = target;
-        self.met = target.map(|target| match target {
-            Target::AtLeast(bound) => figure >= bound,
-            Target::AtMost(bound) => figure <= bound,
-        });
+        self.met = target.map(|target| target.is_met(figure));
         self
     }
 }
@@ -79,11 +69,7 @@ pub fn to_text(figures: &[Figure]) -> String {
                     .map(|ratio| format!("{ratio:.2}"))
                     .unwrap_or_default(),
                 figure.baseline.clone().unwrap_or_default(),
-                match figure.target {
-                    Some(Target::AtLeast(bound)) => format!(">= {bound}"),
-                    Some(Target::AtMost(bound)) => format!("<= {bound}"),
-                    None => String::new(),
-                },
+                figure.target.map(|it| it.to_string()).unwrap_or_default(),
                 figure
                     .met
                     .map_or("", |met| if met { "met" } else { "MISS" })

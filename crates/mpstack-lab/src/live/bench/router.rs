@@ -8,11 +8,12 @@ use anyhow::{Context, Result};
 use tempfile::TempDir;
 
 use super::measure::median;
-use super::report::{Figure, Target::AtMost};
+use super::report::Figure;
 use crate::live::http::{HttpClient, HttpServer, Transfer};
 use crate::live::testbed::{Family, Link, Namespace, Process, Testbed, Transport, server_ip};
 use crate::live::udp::QuicTransfer;
 use crate::scenario::{PathSpec, Scenario};
+use crate::target::Target::AtMost;
 
 const PEER: &str = "wireguard-go";
 const WEB_PORT: u16 = 8000;

@@ -3,6 +3,7 @@
 use super::trial::{Measurement, STOPPED_READERS};
 use crate::calls::CallFigures;
 use crate::household::Figures;
+use crate::target::Target;
 
 /// What a daemon may hold for each stalled connection outside `--max-memory`; see `docs/daemon.md`.
 const CONNECTION_BYTES: f64 = 128e3;
@@ -15,7 +16,8 @@ pub type Figure = fn(&Measurement) -> Option<f64>;
 pub struct Bound {
     pub target: &'static str,
     pub figure: Figure,
-    pub is_upper: bool,
+    /// [`Target::AtLeast`] or [`Target::AtMost`].
+    pub side: fn(f64) -> Target,
     pub limit: Limit,
 }
 
@@ -34,14 +36,14 @@ fn at_most(target: &'static str, figure: Figure, limit: Limit) -> Bound {
     Bound {
         target,
         figure,
-        is_upper: true,
+        side: Target::AtMost,
         limit,
     }
 }
 
 fn at_least(target: &'static str, figure: Figure, limit: Limit) -> Bound {
     Bound {
-        is_upper: false,
+        side: Target::AtLeast,
         ..at_most(target, figure, limit)
     }
 }

@@ -8,6 +8,7 @@ use super::contender::{Kind, Settings};
 use super::results::{Cell, Row};
 use super::trial::{AGGREGATION_BYTES, Trial};
 use crate::table::Table;
+use crate::target::Target::{self, AtLeast, AtMost};
 
 /// One figure against its bound.
 #[derive(Debug, Serialize)]
@@ -163,8 +164,11 @@ impl Judge<'_> {
             Limit::Physical(times) => (self.cell.limit_ms().zip(round_trips.reduce(f64::min)))
                 .map(|(limit, round_trip)| limit * times + round_trip),
         };
-        let holds = if bound.is_upper { f64::le } else { f64::ge };
-        self.record(bound.target, figure(self.row, bound.figure), limit, holds);
+        self.record(
+            bound.target,
+            figure(self.row, bound.figure),
+            limit.map(bound.side),
+        );
     }
 
     /// The time at 90% of the summed rates, and 450 ms to start.
@@ -201,20 +205,14 @@ impl Judge<'_> {
     }
 
     fn at_most(&mut self, target: &'static str, which: Figure, bound: Option<f64>) {
-        self.record(target, figure(self.row, which), bound, f64::le);
+        self.record(target, figure(self.row, which), bound.map(AtMost));
     }
 
     fn at_least(&mut self, target: &'static str, mbit: Option<f64>) {
-        self.record(target, figure(self.row, GOODPUT), mbit, f64::ge);
+        self.record(target, figure(self.row, GOODPUT), mbit.map(AtLeast));
     }
 
-    fn record(
-        &mut self,
-        target: &'static str,
-        measured: Option<f64>,
-        bound: Option<f64>,
-        holds: fn(&f64, &f64) -> bool,
-    ) {
+    fn record(&mut self, target: &'static str, measured: Option<f64>, bound: Option<Target>) {
         let Cell {
             scenario, trial, ..
         } = self.cell;
@@ -223,8 +221,8 @@ impl Judge<'_> {
             target,
             case: format!("{}, {workload}, {contender}", scenario.name),
             measured,
-            bound,
-            met: measured.is_some_and(|measured| holds(&measured, &bound)),
+            bound: bound.bound(),
+            met: measured.is_some_and(|measured| bound.is_met(measured)),
         }));
     }
 }

@@ -1,6 +1,7 @@
 //! A child process inside a namespace: its output, its resources and its end.
 
 use std::collections::VecDeque;
+use std::fmt::Debug;
 use std::fs;
 use std::io::{BufRead, BufReader, Read};
 use std::process::{Child, ExitStatus};
@@ -12,8 +13,6 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 pub use nix::sys::signal::Signal;
 use nix::unistd::Pid;
-
-use super::Namespace;
 
 /// Older lines of output are forgotten.
 const KEPT_LINES: usize = 2_000;
@@ -28,17 +27,22 @@ pub struct Process {
     child: Child,
     stdout: Arc<Output>,
     stderr: Arc<Output>,
-    _parent: Namespace,
+    /// Keeps its namespace alive.
+    _parent: Box<dyn Debug + Send + Sync>,
 }
 
 impl Process {
-    pub(super) fn adopt(name: &str, mut child: Child, parent: Namespace) -> Self {
+    pub(super) fn adopt(
+        name: &str,
+        mut child: Child,
+        parent: impl Debug + Send + Sync + 'static,
+    ) -> Self {
         Self {
             name: name.to_owned(),
             stdout: Output::collect(child.stdout.take()),
             stderr: Output::collect(child.stderr.take()),
             child,
-            _parent: parent,
+            _parent: Box::new(parent),
         }
     }
 

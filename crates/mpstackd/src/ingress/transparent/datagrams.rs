@@ -3,9 +3,8 @@
 use std::{net::SocketAddr, sync::Arc};
 
 use mpstack::{Captured, IcmpError, Interceptor, Protocol, Verdict};
-use tracing::debug;
 
-use super::{lookups::Lookups, visitors};
+use super::{lookups::Lookups, send_inward, visitors};
 use crate::{
     bypass::Sorter,
     datagrams::{
@@ -41,13 +40,6 @@ impl Way for Interceptor {
 
     fn present(&self, visitor: SocketAddr, target: SocketAddr) -> SocketAddr {
         visitors::present(self, visitor, target)
-    }
-}
-
-pub(super) fn send_inward(flows: &mpstack::Flows, datagram: Captured<'_>) {
-    if let Err(error) = flows.answer(datagram) {
-        let Captured { inner, outer, .. } = datagram;
-        debug!("cannot pass on a datagram from {outer} to {inner}: {error}");
     }
 }
 

@@ -16,7 +16,7 @@ use tokio::{
     time::{Instant, sleep_until, timeout_at},
 };
 
-use super::datagrams::send_inward;
+use super::send_inward;
 use crate::{
     datagrams::{
         Batch, Way,

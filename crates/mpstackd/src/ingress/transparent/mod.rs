@@ -124,3 +124,10 @@ impl Transparent {
         }
     }
 }
+
+fn send_inward(flows: &mpstack::Flows, datagram: mpstack::Captured<'_>) {
+    if let Err(error) = flows.answer(datagram) {
+        let mpstack::Captured { inner, outer, .. } = datagram;
+        tracing::debug!("cannot pass on a datagram from {outer} to {inner}: {error}");
+    }
+}
