@@ -2,7 +2,7 @@
 
 use std::{cell::RefCell, rc::Rc, time::Duration};
 
-use mpstack_sim::{Delivery, Network, Side, Socket};
+use mpstack_sim::{Delivery, Network, Socket};
 
 use super::{Delays, Playback, Timeline, reordering::Reassembly, timeline::subflows_by_path};
 use crate::household::Record;

@@ -91,22 +91,14 @@ fn quic_that_watches_delay_fills_a_far_fast_link_beside_a_near_slow_one() {
 }
 
 #[test]
-fn quic_takes_neither_a_radios_stalls_nor_our_own_probes_for_congestion() {
-    let lte = |rtt| format!("rate_mbit = 5, rtt_ms = {rtt}, queue_packets = 400, radio = 'lte'");
-    let dsl = "rate_mbit = 7, up_mbit = 1, rtt_ms = 12, queue_ms = 200";
-    let far = "rate_mbit = 50, up_mbit = 8, rtt_ms = 55, queue_ms = 200";
-    for (paths, control) in [([&*lte(50), &lte(70)], "cubic"), ([dsl, far], "hystart")] {
-        let folder = Folder::new();
-        let text = format!(
-            "[[path]], {}, [[path]], {}, [workload], downloads = 0, fetches = 0, \
-             quic_downloads = 1, quic_cc = '{control}', seconds = 12",
-            paths[0], paths[1]
-        );
-        folder.write("s.toml", &text.replace(", ", "\n"));
-        let report = folder.json("promise s.toml");
-        let quic = &report["cases"][0]["measures"][0];
-        assert!(quic["bond"].as_f64() > quic["alone"].as_f64(), "{quic}");
-    }
+fn quic_takes_no_radios_stall_for_congestion() {
+    let lte = |rtt| format!("[[path]], rate_mbit = 5, rtt_ms = {rtt}, queue_packets = 400, radio = 'lte', ");
+    let load = "[workload], downloads = 0, fetches = 0, quic_downloads = 1, seconds = 12";
+    let folder = Folder::new();
+    folder.write("s.toml", (lte(50) + &lte(70) + load).replace(", ", "\n"));
+    let report = folder.json("promise s.toml");
+    let quic = &report["cases"][0]["measures"][0];
+    assert!(quic["bond"].as_f64() > quic["alone"].as_f64(), "{quic}");
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use mpstack_core::{ConnectionId, Endpoint, EndpointConfig, Instant};
+use mpstack_core::{ConnectionId, Endpoint, EndpointConfig};
 
 use super::{Side, Socket, datagrams::End};
 

@@ -22,7 +22,7 @@ use std::{
     time::Duration,
 };
 
-use mpstack_core::{ConnectionConfig, Endpoint, LocalAddress};
+use mpstack_core::{ConnectionConfig, Endpoint, Instant, LocalAddress};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 

@@ -6,6 +6,8 @@ use std::{
     sync::{Arc, Mutex, Weak},
 };
 
+use tokio::time::Instant;
+
 use super::{
     MAX_FLOWS, Meter, Way,
     message::{Kind, Message, PUBLISHED},

@@ -35,7 +35,8 @@ fn link_that_flaps_a_thousand_times_leaks_nothing() -> Outcome {
         net.run_for(secs(200))
     };
     flap(&mut net, 100)?;
-    assert!(growth(|| flap(&mut net, 1000)).0 < 20_000);
+    let grown = growth(|| flap(&mut net, 1000)).0;
+    assert!(grown < 20_000, "{grown} bytes");
 
     assert_eq!(
         [client, server].map(|end| net.stats(end).unwrap().subflows.len()),
