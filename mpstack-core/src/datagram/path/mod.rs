@@ -33,8 +33,6 @@ const KEEPALIVE: Duration = Duration::from_secs(15);
 const SPARING_KEEPALIVE: Duration = Duration::from_secs(45);
 /// How often a path is probed while others carry data, so that its delay and health are known.
 const STANDBY_PROBE: Duration = Duration::from_millis(250);
-/// It is probed as often for this long after a train, whose own queue would otherwise pass for its delay.
-const SETTLING_TIME: Duration = Duration::from_millis(1500);
 /// After this many timeouts, what is in flight no longer holds the window.
 const GIVE_UP_TIMEOUTS: u32 = 3;
 /// A datagram is not split to fill less room than this.
@@ -206,8 +204,7 @@ impl Path {
             true => KEEPALIVE,
             false => SPARING_KEEPALIVE,
         };
-        let is_settling = (self.train_at).is_some_and(|at| self.last_asked_at < at + SETTLING_TIME);
-        let at = match ((is_busy || is_settling) && is_free, self.is_client) {
+        let at = match (is_busy && is_free, self.is_client) {
             (true, _) => self.last_asked_at + STANDBY_PROBE,
             (false, true) => self.last_asked_at + keepalive,
             // A server asks only when the client's keepalives have stopped.

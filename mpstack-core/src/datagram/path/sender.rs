@@ -59,6 +59,8 @@ struct Sent {
     stamp: Option<Stamp>,
     /// What was in flight before it.
     ahead: u64,
+    /// It is padded, or a probe behind padding. An idle path would keep its delay for many seconds.
+    is_slowed: bool,
     /// Calls off the repair of its data, if it was rescued and then arrives.
     has_arrived: Option<Arc<AtomicBool>>,
 }
@@ -143,6 +145,11 @@ impl PathSender {
     /// Returns what the packet counts as.
     pub fn on_sent(&mut self, now: Instant, number: u64, size: u16, content: Content) -> u64 {
         let counts = matches!(content, Content::Data(_) | Content::Padding);
+        let is_slowed = match content {
+            Content::Data(_) => false,
+            Content::Ping => self.sent.back().is_some_and(|last| last.is_slowed && !matches!(last.content, Content::Ping)),
+            Content::MtuProbe | Content::Padding => true,
+        };
         let sent = Sent {
             number,
             at: now,
@@ -150,6 +157,7 @@ impl PathSender {
             content,
             stamp: counts.then(|| self.share.on_sent(now, charge(size), true)),
             ahead: self.in_flight,
+            is_slowed,
             has_arrived: None,
         };
         let bytes = sent.charge();
@@ -195,7 +203,7 @@ impl PathSender {
         self.spike = (self.spike.mul_f64((-halvings).exp2())).max(late.min(MAX_SPIKE));
         (self.in_flight, self.last_acked_at) = (self.in_flight - bytes, now);
         let is_timed = newest.number + 1 == ack.ranges[0].end && newest.number >= self.acked_end;
-        let rtt = is_timed.then(|| self.measure(now, newest.at, ack.delay, peer_time));
+        let rtt = is_timed.then(|| self.measure(now, &newest, ack.delay, peer_time));
         self.acked_end = self.acked_end.max(newest.number + 1);
 
         let pending = newest_stamp.map(|stamp| {
@@ -244,15 +252,17 @@ impl PathSender {
     fn measure(
         &mut self,
         now: Instant,
-        sent_at: Instant,
+        sent: &Sent,
         held: Duration,
         peer_time: u32,
     ) -> Duration {
-        let rtt = (now.since(sent_at).saturating_sub(held)).max(Duration::from_micros(10));
+        let rtt = (now.since(sent.at).saturating_sub(held)).max(Duration::from_micros(10));
         self.rtt.update(now, rtt);
         let arrived = peer_time.wrapping_sub(held.as_micros() as u32);
-        let sample = Transit::from_micros(arrived.wrapping_sub(timestamp(sent_at)));
-        self.quality.on_sample(now, sample, self.in_flight > 0);
+        let sample = Transit::from_micros(arrived.wrapping_sub(timestamp(sent.at)));
+        if !sent.is_slowed || self.quality.transit().is_none() {
+            self.quality.on_sample(now, sample, self.in_flight > 0);
+        }
         rtt
     }
 

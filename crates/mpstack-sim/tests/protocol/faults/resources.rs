@@ -34,6 +34,8 @@ fn link_that_flaps_a_thousand_times_leaks_nothing() -> Outcome {
         }
         net.run_for(secs(200))
     };
+    // A fast transfer fills the pool of pages, which is no leak.
+    net.transfer(server, 3 * MB)?;
     flap(&mut net, 100)?;
     let grown = growth(|| flap(&mut net, 1000)).0;
     assert!(grown < 20_000, "{grown} bytes");
