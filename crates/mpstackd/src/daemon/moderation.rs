@@ -8,14 +8,15 @@ use std::time::{Duration, Instant};
 
 /// The period is this part of the shortest round trip, up to [`MAX_PERIOD`].
 const RTT_DIVISOR: u32 = 8;
-const MAX_PERIOD: Duration = Duration::from_millis(3);
+/// The server takes a longer one for jitter, and allows a longer queue: 2.5 ms cost a keystroke 12.
+const MAX_PERIOD: Duration = Duration::from_micros(1500);
 /// A sleep is about this inexact, so a shorter one gains nothing.
 const MIN_PERIOD: Duration = Duration::from_micros(500);
 /// The load is judged over this time. A pause ends it, so web objects are never delayed.
 const WINDOW: Duration = Duration::from_millis(250);
 const PAUSE: Duration = Duration::from_millis(20);
 /// Wake-ups in each [`MAX_PERIOD`] at which moderation starts, and below which it ends.
-const START: f64 = 3.0;
+const START: f64 = 1.5;
 const END: f64 = 0.5;
 /// Reading the round trips visits every connection.
 const RTT_LIFETIME: Duration = Duration::from_secs(2);
@@ -85,7 +86,7 @@ mod tests {
     #[test]
     fn a_steady_load_is_served_by_the_clock_unless_its_round_trip_is_short() {
         let packets = |now| now + 200;
-        assert_eq!(wakeups(20_000, packets), 400);
+        assert!((666..=667).contains(&wakeups(20_000, packets)));
         assert_eq!(wakeups(8_000, packets), 1000);
         assert_eq!(wakeups(300, packets), 5000);
     }
