@@ -92,7 +92,9 @@ fn quic_that_watches_delay_fills_a_far_fast_link_beside_a_near_slow_one() {
 
 #[test]
 fn quic_takes_no_radios_stall_for_congestion() {
-    let lte = |rtt| format!("[[path]], rate_mbit = 5, rtt_ms = {rtt}, queue_packets = 400, radio = 'lte', ");
+    let lte = |rtt| {
+        format!("[[path]], rate_mbit = 5, rtt_ms = {rtt}, queue_packets = 400, radio = 'lte', ")
+    };
     let load = "[workload], downloads = 0, fetches = 0, quic_downloads = 1, seconds = 12";
     let folder = Folder::new();
     folder.write("s.toml", (lte(50) + &lte(70) + load).replace(", ", "\n"));

@@ -147,7 +147,10 @@ impl PathSender {
         let counts = matches!(content, Content::Data(_) | Content::Padding);
         let is_slowed = match content {
             Content::Data(_) => false,
-            Content::Ping => self.sent.back().is_some_and(|last| last.is_slowed && !matches!(last.content, Content::Ping)),
+            Content::Ping => self
+                .sent
+                .back()
+                .is_some_and(|last| last.is_slowed && !matches!(last.content, Content::Ping)),
             Content::MtuProbe | Content::Padding => true,
         };
         let sent = Sent {
@@ -249,13 +252,7 @@ impl PathSender {
         }
     }
 
-    fn measure(
-        &mut self,
-        now: Instant,
-        sent: &Sent,
-        held: Duration,
-        peer_time: u32,
-    ) -> Duration {
+    fn measure(&mut self, now: Instant, sent: &Sent, held: Duration, peer_time: u32) -> Duration {
         let rtt = (now.since(sent.at).saturating_sub(held)).max(Duration::from_micros(10));
         self.rtt.update(now, rtt);
         let arrived = peer_time.wrapping_sub(held.as_micros() as u32);
