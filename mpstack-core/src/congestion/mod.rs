@@ -4,6 +4,7 @@
 //! all senders of a [`Group`] that cross it (RFC 3124, RFC 8699). Nothing here knows of sequence
 //! numbers or packet formats.
 
+mod ack_thinning;
 mod algorithms;
 mod classifier;
 mod fair_queue;
@@ -19,6 +20,7 @@ mod turn;
 mod validation;
 mod wakeups;
 
+pub(crate) use ack_thinning::AckThinning;
 pub(crate) use algorithms::Sibling;
 pub use algorithms::{
     AckReport, CongestionControl, CongestionController, ControllerFactory, UnknownCongestionControl,

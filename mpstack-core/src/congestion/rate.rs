@@ -42,6 +42,9 @@ const BUNCH_COMPRESSION: u32 = 4;
 const BOUND_GAIN: f64 = 1.15;
 /// Later trains on a busy path follow one another without a gap, so that their errors cancel.
 const FIRST_TRAINS: u64 = 12;
+/// A train that arrives within this time, and within its first segment's wait, may be a single bunch.
+/// If it would double the estimate, it gives only a lower bound.
+const MAX_BUNCH_TIME: Duration = Duration::from_millis(5);
 
 /// The state of delivery when a burst left.
 #[derive(Clone, Copy, Debug)]
@@ -76,6 +79,8 @@ struct Train {
     /// When the first ACK after the latest gap came.
     resumed_at: Instant,
     is_bunched: bool,
+    /// How long its first segment waited on the way, in which the others may have caught up.
+    first_wait: Duration,
     /// Whether every segment met a queue, so that the link set their pace.
     always_queued: bool,
     is_head: bool,
@@ -299,6 +304,7 @@ impl RateSampler {
             before_gaps: None,
             resumed_at: now,
             is_bunched: false,
+            first_wait: now.since(sent_at).saturating_sub(min_rtt),
             always_queued: met_queue && !stamp.app_limited,
             is_head: stamp.in_head,
             pauses: stamp.pauses,
@@ -329,10 +335,17 @@ impl RateSampler {
         let Some(train) = self.train.take() else {
             return;
         };
-        let (from, to, is_whole) = match self.trains_since_idle < FIRST_TRAINS {
+        let (mut from, to, mut is_whole) = match self.trains_since_idle < FIRST_TRAINS {
             true => train.span(self.mss),
             false => (train.first, train.last, true),
         };
+        let length = to.acked_at.since(from.acked_at);
+        let is_leap =
+            (to.bytes - from.bytes) as f64 > 2.0 * self.link_rate as f64 * length.as_secs_f64();
+        if is_leap && length < train.first_wait.min(MAX_BUNCH_TIME) && !train.is_bunched {
+            from.acked_at = (from.acked_at).saturating_sub(train.first_wait + TRAIN_TOLERANCE);
+            is_whole = false;
+        }
         let sending = to.sent_at.since(from.sent_at).as_secs_f64();
         let arriving = to.acked_at.since(from.acked_at).as_secs_f64();
         let (bytes, seconds) = ((to.bytes - from.bytes) as f64, arriving.max(sending));
@@ -405,6 +418,19 @@ mod tests {
                 );
             }
         }
+    }
+
+    #[test]
+    fn a_bunch_whose_acks_are_spaced_by_the_way_back_is_no_sample() {
+        let (rtt, us) = (Duration::from_millis(50), Duration::from_micros);
+        let mut sampler = RateSampler::default();
+        sampler.on_sent(true, 10_000, 1000);
+        let stamp = sampler.stamp(Instant::ZERO, true, 0);
+        for ack in 0..5 {
+            sampler.extend_train(Instant::ZERO + rtt + us(3000 + 20 * ack), 2000, &stamp, rtt);
+        }
+        sampler.end_train();
+        assert!(!sampler.link_was_full() && sampler.link_rate() < 4_000_000);
     }
 
     #[test]

@@ -123,9 +123,10 @@ impl Share {
         self.path.lock().set_mss(mss);
     }
 
-    /// Says that the sender carries a call, or another lasting flow of low rate.
-    pub fn on_call(&mut self, now: Instant) {
-        self.path.lock().on_call(now);
+    /// Says that the sender carries a call, or another lasting flow of low rate. The other senders may
+    /// lose the share `spare` of the path to keep its queue short.
+    pub fn on_call(&mut self, now: Instant, spare: f64) {
+        self.path.lock().on_call(now, spare);
     }
 
     /// The whole path's window, not this sender's part of it.

@@ -192,10 +192,13 @@ impl SharedPath {
     pub fn rates(&self) -> Rates {
         let by_window = (self.window.cwnd as f64 / self.rtt.smoothed().as_secs_f64()) as u64;
         let link = self.link_rate();
+        // Senders that do not fill the link measure no more than their own rate.
+        let guess = u64::from(!self.rate.link_was_full()) * by_window / 2;
+        let capacity = link.max(self.rate.delivery_rate()).max(guess);
+        let paced = self.pacer.as_ref().map_or(u64::MAX, |_| self.pacing_rate);
         Rates {
-            allowed: by_window.min(self.pacer.as_ref().map_or(u64::MAX, |_| self.pacing_rate)),
-            // Senders that do not fill the path measure no more than their own rate.
-            capacity: link.max(self.rate.delivery_rate()).max(by_window / 2),
+            allowed: by_window.min(paced).min(capacity),
+            capacity,
             link,
             is_starting: self.window.ssthresh == u64::MAX,
         }
@@ -203,6 +206,11 @@ impl SharedPath {
 
     pub fn room(&self) -> u64 {
         self.window.cwnd.saturating_sub(self.in_flight)
+    }
+
+    /// The window for sparse senders.
+    pub fn sparse_window(&self) -> u64 {
+        self.window.cwnd + self.controller.withheld(&self.window)
     }
 
     /// When the pacer lets the next burst leave.
@@ -385,8 +393,8 @@ impl SharedPath {
         self.controller.on_lost(bytes, sent_at);
     }
 
-    pub fn on_call(&mut self, now: Instant) {
-        self.controller.on_call(now);
+    pub fn on_call(&mut self, now: Instant, spare: f64) {
+        self.controller.on_call(now, spare);
     }
 
     fn open_episode(&self) -> Option<&Episode> {

@@ -116,7 +116,7 @@ impl Place {
         let (mut room, mut release_at) = (path.room(), path.release_at());
         if path.is_shared() && class == Class::Sparse {
             let overdraft = OVERDRAFT_SEGMENTS * mss;
-            room = (path.window.cwnd + overdraft)
+            room = (path.sparse_window() + overdraft)
                 .saturating_sub(path.in_flight)
                 .max(path.sparse_credit);
             release_at = release_at.saturating_sub(path.pacing_time(overdraft));

@@ -234,6 +234,9 @@ impl Session {
                 (Frame::Data(label, bytes), path) => {
                     path.iter_mut()
                         .for_each(|path| path.payload_received += bytes.len() as u64);
+                    if label.due.is_some() {
+                        self.outbound.on_timed(now, label.flow);
+                    }
                     self.inbound.on_data(now, &label, bytes);
                 }
                 (Frame::Ack(ack), Some(path)) => {
@@ -319,10 +322,10 @@ impl Session {
         let outlooks = self.slots.iter().enumerate().filter_map(outlook);
         self.outbound.plan = self.outbound.plan.next(now, outlooks.collect());
         for (index, slot) in self.slots.iter_mut().enumerate() {
-            if let Some(path) = &mut slot.path
-                && self.outbound.plan.lane(index).is_none()
-            {
-                path.withdraw(&mut self.lost);
+            match (&mut slot.path, self.outbound.plan.lane(index)) {
+                (Some(path), Some(lane)) => path.rescue_after = lane.rescue_after,
+                (Some(path), None) => path.withdraw(&mut self.lost),
+                (None, _) => {}
             }
         }
         self.outbound.repair(now, &mut self.lost);
@@ -358,14 +361,16 @@ impl Session {
                     goes_on |= self.tenants.len() > 1;
                 }
             }
-            if std::mem::take(&mut outbound.has_call) {
-                path.on_call(now);
+            if std::mem::take(&mut outbound.has_call)
+                && let Some(spare) = outbound.plan.spare_for_call(index)
+            {
+                path.on_call(now, spare);
             }
         }
         for (index, copy, is_call) in outbound.copies.drain(..) {
             if let Some(path) = &mut self.slots[index].path {
-                if is_call {
-                    path.on_call(now);
+                if let Some(spare) = outbound.plan.spare_for_call(index).filter(|_| is_call) {
+                    path.on_call(now, spare);
                 }
                 path.push_copy(copy);
                 goes_on = true;

@@ -10,6 +10,7 @@ use arrayvec::ArrayVec;
 use mpstack_sched::Instant;
 
 use super::SubflowSeq;
+use crate::congestion::AckThinning;
 use crate::range_set::RangeSet;
 
 /// Segments that would open more holes than this are dropped.
@@ -45,6 +46,7 @@ pub(crate) struct Receiver {
     acked: SubflowSeq,
     largest_segment: u64,
     ack_at: Option<Instant>,
+    thinning: AckThinning,
     pub bytes_received: u64,
 }
 
@@ -60,6 +62,7 @@ impl Receiver {
             acked: SubflowSeq::FIRST_DATA,
             largest_segment: 0,
             ack_at: None,
+            thinning: AckThinning::default(),
             bytes_received: 0,
         }
     }
@@ -113,7 +116,7 @@ impl Receiver {
             self.next = range.end;
             // Without the floor, every second small message would get an ACK of its own.
             self.largest_segment = self.largest_segment.max(length).clamp(mss * 3 / 4, mss);
-            return self.delay_ack(now, pushed, rtt);
+            return self.delay_ack(now, length.div_ceil(mss) as u32, pushed, rtt);
         }
         // RFC 5681 4.2: anything out of order, and anything that fills a hole, is acknowledged at once.
         self.ack_now();
@@ -144,11 +147,14 @@ impl Receiver {
 
     /// RFC 9293 3.8.6.3. A late ACK spoils the sender's view of the path, so the end of a burst waits
     /// only on paths so short that an answer may still take the ACK along.
-    fn delay_ack(&mut self, now: Instant, pushed: bool, rtt: Duration) {
-        if self.next - self.acked > self.largest_segment || (pushed && rtt > 2 * MIN_ACK_DELAY) {
+    fn delay_ack(&mut self, now: Instant, segments: u32, pushed: bool, rtt: Duration) {
+        let delay = (rtt / 4).clamp(MIN_ACK_DELAY, MAX_ACK_DELAY);
+        let is_far = rtt > 2 * MIN_ACK_DELAY;
+        let is_thinned = is_far && self.thinning.may_wait(now, segments, delay);
+        if !is_thinned && (self.next - self.acked > self.largest_segment || (pushed && is_far)) {
             self.ack_now();
         } else if self.ack_at.is_none() {
-            self.ack_at = Some(now + (rtt / 4).clamp(MIN_ACK_DELAY, MAX_ACK_DELAY));
+            self.ack_at = Some(now + delay);
         }
     }
 
@@ -195,6 +201,7 @@ impl Receiver {
     pub fn on_ack_sent(&mut self) {
         self.acked = self.next;
         self.ack_at = None;
+        self.thinning.on_ack_sent();
         self.earlier.clear();
     }
 }

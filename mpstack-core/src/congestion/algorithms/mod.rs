@@ -214,7 +214,12 @@ pub(crate) trait Controller: Send {
     fn on_congestion(&mut self, now: Instant, window: &mut Window, used: u64);
 
     /// A voice or video call uses the path, so a short queue matters more than full throughput.
-    fn on_call(&mut self, _now: Instant) {}
+    fn on_call(&mut self, _now: Instant, _spare: f64) {}
+
+    /// What the window has been cut by for a call's sake. Sparse senders may still use it.
+    fn withheld(&self, _window: &Window) -> u64 {
+        0
+    }
 
     /// Called for every loss but those of a timeout. The last of the bytes left at `sent_at`.
     fn on_lost(&mut self, _bytes: u64, _sent_at: Instant) {}

@@ -14,7 +14,9 @@ const MAX_BURST_TIME: Duration = Duration::from_millis(100);
 const FRAMED_SCORE: u8 = 3;
 const MAX_SCORE: u8 = 8;
 /// QUIC pads its first datagrams to this size (RFC 9000 14.1).
-pub(super) const OPENING_SIZE: usize = 1200;
+const OPENING_SIZE: usize = 1200;
+/// No handshake is so many datagrams of one size. A stream at a fixed rate is.
+const UNIFORM_DATAGRAMS: u8 = 32;
 
 /// How a flow began.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -31,6 +33,8 @@ enum Start {
 #[derive(Default)]
 pub(super) struct Cadence {
     start: Start,
+    /// The size of all its datagrams so far, and their number.
+    uniform: Option<(u64, u8)>,
     began_at: Instant,
     last_at: Instant,
     bytes: u64,
@@ -55,6 +59,11 @@ impl Cadence {
         (self.bytes, self.declared, self.score) = (0, bytes, MAX_SCORE);
     }
 
+    /// Whether it may yet prove to be QUIC, or has.
+    pub fn began_padded(&self) -> bool {
+        matches!(self.start, Start::Padded | Start::Handshake)
+    }
+
     /// Whether it began as QUIC does.
     pub fn began_with_handshake(&self) -> bool {
         self.start == Start::Handshake
@@ -67,7 +76,13 @@ impl Cadence {
             self.declared = 0;
         }
         let is_declared = self.declared > 0;
+        self.uniform = match self.start {
+            Start::Unknown => Some((bytes, 1)),
+            _ => (self.uniform.filter(|&(size, _)| size == bytes))
+                .map(|(size, count)| (size, count.saturating_add(1))),
+        };
         self.start = match self.start {
+            _ if self.uniform == Some((bytes, UNIFORM_DATAGRAMS)) => Start::Other,
             Start::Unknown if bytes >= OPENING_SIZE as u64 => Start::Padded,
             Start::Unknown => Start::Other,
             Start::Padded if self.bytes >= MIN_FRAME => Start::Other,
@@ -119,7 +134,7 @@ mod tests {
 
     #[test]
     fn the_windows_that_follow_a_padded_handshake_are_no_frames() {
-        for (first, are_frames) in [(1200, false), (100, true)] {
+        for (first, are_frames) in [(1250, false), (100, true), (1200, true)] {
             let mut cadence = Cadence::default();
             cadence.on_datagram(Instant::ZERO, first);
             let times = (20..200).map(|index| Duration::from_millis(index / 20 * 50));

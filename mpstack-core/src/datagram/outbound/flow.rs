@@ -7,9 +7,10 @@ use std::time::Duration;
 use bytes::Bytes;
 use mpstack_sched::Instant;
 
-use super::cadence::{Cadence, OPENING_SIZE, Position};
+use super::cadence::{Cadence, Position};
+use super::far_start::FarStart;
 use super::placer::{Placer, extent};
-use super::plan::{Lane, Main, Plan, Standing};
+use super::plan::{Lane, Plan, Standing};
 use super::playout::Playout;
 use super::profile::{Profile, Rank};
 use crate::Tenant;
@@ -22,9 +23,11 @@ const OVERHEAD: usize = 80;
 /// The standing queue that a flow may keep is a round trip, within these bounds. Reno needs that to
 /// fill a path across its reductions, and the queue delays no other flow.
 const BUFFER: (Duration, Duration) = (Duration::from_millis(15), Duration::from_millis(250));
+/// A transfer's also has to last through a repair.
+const TRANSFER_BUFFER: Duration = Duration::from_millis(60);
 /// RFC 8289 4.2.
 const MIN_INTERVAL: Duration = Duration::from_millis(100);
-/// A slower path steps in once the oldest datagram has waited for its lag and this much more.
+/// A slower path takes the newest datagram once the oldest has waited for its lag and this much more.
 const OVERDUE: Duration = Duration::from_millis(5);
 /// A new flow's datagram, such as a DNS query, stays fresh this long: time for a backup to take over,
 /// and no longer than its sender would wait to ask again (RFC 6298 2.1).
@@ -40,8 +43,6 @@ const STANDING_TIME: Duration = Duration::from_millis(700);
 /// lasts until it has offered less than the lane carries for this long.
 const HUNGRY_EXCESS: f64 = 1.2;
 const HUNGRY_TIME: Duration = Duration::from_millis(1500);
-/// Slow start is over by then.
-const OPENING_TIME: Duration = Duration::from_secs(10);
 
 pub(super) fn cost(bytes: &Bytes) -> usize {
     bytes.len() + OVERHEAD
@@ -73,9 +74,7 @@ pub(super) struct Flow {
     pub placer: Option<Box<Placer>>,
     entitlement: Entitlement,
     playout: Option<Playout>,
-    /// Its lane while it is a transfer that starts, and when that ends. HyStart (RFC 9406) leaves slow
-    /// start once a round trip exceeds the lowest ever seen, so it gets that lane's delay from the first.
-    opening: Option<(Main, Instant)>,
+    far_start: Option<FarStart>,
     last_number: Option<u64>,
     entries: VecDeque<Entry>,
     /// So many at the front have a place.
@@ -144,12 +143,12 @@ impl Flow {
         if self.has_standing_queue(now) || profile.rate() > excess * plan.first_rate as f64 {
             self.hungry_until = now + HUNGRY_TIME;
         }
-        if profile.is_first() && bytes.len() >= OPENING_SIZE {
-            self.opening = plan.main.map(|main| (main, now + OPENING_TIME));
-        }
         // A flow that is not clocked by its ACKs has no slow start to lose.
-        (self.opening)
-            .take_if(|(_, ends_at)| *ends_at <= now || profile.is_media() || position.is_some());
+        let may_be_quic = self.cadence.began_padded() && !profile.is_media() && position.is_none();
+        if profile.is_first() && plan.starts_far {
+            self.far_start = plan.widest().map(|lane| FarStart::new(now, lane));
+        }
+        (self.far_start).take_if(|start| start.ends_at <= now || !may_be_quic);
         if self.backlog == 0 {
             self.busy_since = now;
         }
@@ -160,10 +159,17 @@ impl Flow {
             bytes,
             queued_at: now,
             offset,
-            is_ordered: profile.needs_order(),
+            is_ordered: profile.needs_order() || self.is_transfer(),
             copy: is_copied.then(|| profile.rank()),
             place: None,
         });
+    }
+
+    /// See [`Outbound::on_timed`](super::Outbound::on_timed).
+    pub fn on_timed(&mut self, now: Instant, plan: &Plan) {
+        if self.far_start.is_none() && self.profile.is_new() {
+            self.far_start = plan.widest().map(|lane| FarStart::new(now, lane));
+        }
     }
 
     fn remove(&mut self, index: usize) -> Option<Entry> {
@@ -186,7 +192,7 @@ impl Flow {
 
     /// Whether it is like a download, whose sender takes any loss for congestion and repairs it.
     fn is_transfer(&self) -> bool {
-        self.cadence.began_with_handshake() && self.profile.is_fat() && !self.profile.is_media()
+        self.cadence.began_with_handshake() && self.profile.was_fat() && !self.profile.is_media()
     }
 
     /// The length of its queue. A transfer's stands still while the links do, and is no longer for that.
@@ -211,7 +217,10 @@ impl Flow {
         // Waiting for the fastest path costs nothing while the slowest would be no sooner. And a
         // drop before the links are full would end the sender's slow start far too early.
         let startup = 2 * plan.rtt * u32::from(plan.is_starting);
-        let buffer = plan.rtt.clamp(BUFFER.0, BUFFER.1);
+        let buffer = plan
+            .rtt
+            .clamp(BUFFER.0, BUFFER.1)
+            .max(TRANSFER_BUFFER * u32::from(self.is_transfer()));
         let target = plan.spread + buffer + startup;
         // A sender that never yields stands at this limit, and has no use for a whole buffer.
         let limit = target - buffer / 2 + self.lifetime();
@@ -240,19 +249,19 @@ impl Flow {
         (before - self.entries.len()) as u64
     }
 
-    fn standing(&self, now: Instant, lane: &Lane) -> Standing {
-        match &self.opening {
-            Some((opening, _)) if lane.slot == opening.slot => Standing {
-                lag: Duration::ZERO,
-                overtaken_by: 0,
-            },
-            // The others wait until that lane is full.
-            Some((opening, _)) if lane.usual.lag < opening.lag => Standing {
+    fn standing(&self, now: Instant, plan: &Plan, lane: &Lane) -> Standing {
+        let of = |lane: &Lane| match now < self.hungry_until {
+            true => lane.usual,
+            false => lane.worst,
+        };
+        match self.far_start.and_then(|start| plan.lane(start.slot)) {
+            Some(far) if far.slot == lane.slot => Standing::default(),
+            // Nearer lanes wait until that one is full.
+            Some(far) if of(lane).lag < of(&far).lag => Standing {
                 lag: OVERDUE,
                 overtaken_by: u32::MAX.into(),
             },
-            _ if now < self.hungry_until => lane.usual,
-            _ => lane.worst,
+            _ => of(lane),
         }
     }
 
@@ -262,12 +271,11 @@ impl Flow {
         self.entitlement.covers(lane.reserve) || (lane.reserve.interactive && is_call)
     }
 
-    /// Whether its scheduler may choose `lane`. On a far one, a small error in the scheduler's
+    /// Whether its scheduler may choose `lane`. On one that is far or stalls, a small error in the scheduler's
     /// forecast would make a frame late, so the plan must agree that the queue needs it.
-    pub fn offers(&self, now: Instant, lane: &Lane) -> bool {
-        self.may_use(lane)
-            && (lane.worst.lag.min(lane.usual.lag) < FAR_LAG
-                || self.index_for(now, lane, 1).is_some())
+    pub fn offers(&self, now: Instant, plan: &Plan, lane: &Lane) -> bool {
+        let is_near = lane.worst.lag.min(lane.usual.lag) < FAR_LAG && lane.worst.lag < 2 * FAR_LAG;
+        self.may_use(lane) && (is_near || self.index_for(now, plan, lane, 1).is_some())
     }
 
     /// Where its queue begins in the stream of its [`Placer`].
@@ -276,21 +284,27 @@ impl Flow {
     }
 
     /// Whether it may have a datagram for `lane`. `flows` share the lanes.
-    pub fn has_for(&self, now: Instant, lane: &Lane, flows: usize) -> bool {
+    pub fn has_for(&self, now: Instant, plan: &Plan, lane: &Lane, flows: usize) -> bool {
         match &self.placer {
             _ if !self.may_use(lane) => false,
             Some(placer) => placer.has_tags(lane.slot) || self.pulled_by(lane.slot).is_some(),
-            None => self.index_for(now, lane, flows).is_some(),
+            None => self.index_for(now, plan, lane, flows).is_some(),
         }
     }
 
     /// The place in the queue of the datagram that `lane` should take now.
-    pub fn next_for(&mut self, now: Instant, lane: &Lane, flows: usize) -> Option<usize> {
+    pub fn next_for(
+        &mut self,
+        now: Instant,
+        plan: &Plan,
+        lane: &Lane,
+        flows: usize,
+    ) -> Option<usize> {
         if !self.may_use(lane) {
             return None;
         }
         if self.placer.is_none() {
-            return self.index_for(now, lane, flows);
+            return self.index_for(now, plan, lane, flows);
         }
         let step = extent(self.entries.front()?.bytes.len());
         loop {
@@ -314,17 +328,19 @@ impl Flow {
 
     /// The datagram that `lane` should carry, so that it arrives just after those before it, which
     /// faster lanes will take. `flows` share those lanes.
-    fn index_for(&self, now: Instant, lane: &Lane, flows: usize) -> Option<usize> {
-        let (count, standing) = (self.entries.len(), self.standing(now, lane));
+    fn index_for(&self, now: Instant, plan: &Plan, lane: &Lane, flows: usize) -> Option<usize> {
+        let (count, standing) = (self.entries.len(), self.standing(now, plan, lane));
         let ahead = standing.overtaken_by as usize / flows;
         let index = ahead.saturating_mul(count).checked_div(self.backlog)?;
         let is_overdue = self.waited(now) >= standing.lag + OVERDUE;
-        (index < count).then_some(index).or(is_overdue.then_some(0))
+        (index < count)
+            .then_some(index)
+            .or(is_overdue.then_some(count - 1))
     }
 
     /// When a lane that it has nothing for should be asked again.
-    pub fn overdue_at(&self, now: Instant, lane: &Lane) -> Option<Instant> {
-        let lag = Some(self.standing(now, lane).lag).filter(|lag| !lag.is_zero())?;
+    pub fn overdue_at(&self, now: Instant, plan: &Plan, lane: &Lane) -> Option<Instant> {
+        let lag = Some(self.standing(now, plan, lane).lag).filter(|lag| !lag.is_zero())?;
         Some(self.entries.front()?.queued_at + lag + OVERDUE)
     }
 
@@ -385,11 +401,7 @@ impl Flow {
     fn due(&mut self, now: Instant, queued_at: Instant, plan: &Plan, lane: &Lane) -> Option<Due> {
         if !self.profile.is_media() {
             self.playout = None;
-            // A time that is long past would wrap, and be taken for one to come.
-            let (main, _) = self
-                .opening
-                .filter(|(main, _)| now.since(queued_at) < 2 * main.lag)?;
-            return Some(main.delay.after(queued_at));
+            return self.far_start?.due(now, queued_at);
         }
         let needed = lane.peak + now.since(queued_at);
         let playout = (self.playout).get_or_insert_with(|| Playout::new(now, plan.least));

@@ -3,6 +3,7 @@
 
 mod budget;
 mod cadence;
+mod far_start;
 mod flow;
 mod placer;
 mod plan;
@@ -137,6 +138,13 @@ impl Outbound {
         (self.flows.entry(id).or_default().cadence).declare(now, bytes);
     }
 
+    /// The peer sets the delay of this flow. If it is a transfer that starts, its ACKs need a steady
+    /// delay too.
+    pub fn on_timed(&mut self, now: Instant, id: u32) {
+        self.admit(now, id);
+        self.flows.entry(id).or_default().on_timed(now, &self.plan);
+    }
+
     pub fn push(&mut self, now: Instant, tenant: Tenant, id: u32, bytes: Bytes) {
         self.stats.sent += 1;
         self.admit(now, id);
@@ -223,7 +231,11 @@ impl Outbound {
                 return false;
             };
             let mut paths = Paths::new();
-            let lanes = self.plan.lanes.iter().filter(|lane| flow.offers(now, lane));
+            let lanes = self
+                .plan
+                .lanes
+                .iter()
+                .filter(|lane| flow.offers(now, &self.plan, lane));
             lanes
                 .filter_map(|lane| describe(lane.slot))
                 .for_each(|path| paths.push(path));
@@ -321,8 +333,8 @@ impl Outbound {
             let kind = usize::from(is_favoured);
             let turns = &line.turns[kind];
             let waiting = || turns.iter().take(SAMPLE).map(|id| &self.flows[id]);
-            let fits = |flow: &Flow| flow.has_for(now, lane, turns.len());
-            let has_repair = lane.takes_repairs() && !line.repairs[kind].is_empty();
+            let fits = |flow: &Flow| flow.has_for(now, &self.plan, lane, turns.len());
+            let has_repair = lane.takes_repairs(is_favoured, line.repairs[kind].len());
             (has_repair || waiting().any(fits)).then(|| Demand {
                 is_favoured,
                 flows: waiting().filter(|flow| flow.profile.is_fat()).count(),
@@ -343,7 +355,7 @@ impl Outbound {
             true => (1, Treatment::Favoured),
             false => (0, Treatment::Bulk),
         };
-        while lane.takes_repairs()
+        while lane.takes_repairs(demand.is_favoured, line.repairs[kind].len())
             && let Some(piece) = line.repairs[kind].pop_front()
         {
             if piece.is_worth_repair(now) {
@@ -363,7 +375,9 @@ impl Outbound {
             self.backlog -= flow.backlog();
             self.stats.dropped += flow.shed(now, &self.plan);
             let is_due = flow.has(demand.is_favoured);
-            let index = is_due.then(|| flow.next_for(now, lane, flows)).flatten();
+            let index = is_due
+                .then(|| flow.next_for(now, &self.plan, lane, flows))
+                .flatten();
             self.has_placed |= index.is_some() && flow.placer.is_some();
             let (numbers, place) = (&mut self.numbers, (&self.plan, lane));
             let taken =
@@ -406,7 +420,8 @@ impl Outbound {
         let waiting = turns.flat_map(|turns| turns.iter().take(SAMPLE));
         let overdue = waiting.flat_map(|id| {
             let flow = &self.flows[id];
-            (self.plan.lanes.iter()).filter_map(move |lane| flow.overdue_at(polled_at, lane))
+            (self.plan.lanes.iter())
+                .filter_map(move |lane| flow.overdue_at(polled_at, &self.plan, lane))
         });
         let pause = match self.tenants().next() {
             None => FLOW_LIFETIME,

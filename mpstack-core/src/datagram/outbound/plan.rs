@@ -14,16 +14,21 @@ use crate::datagram::wire::SLOTS;
 const HYSTERESIS: Duration = Duration::from_millis(2);
 /// A path that is used delays all of a fat flow by its lag. That is worth it if the path adds
 /// lag / [`DOUBLING_LAG`] to the capacity of nearer ones, and always if it adds [`EQUAL`].
-const DOUBLING_LAG: Duration = Duration::from_millis(300);
+const DOUBLING_LAG: Duration = Duration::from_millis(1500);
 const EQUAL: f64 = 0.8;
 /// Its spikes hold the flow up too, and count as lag up to this.
-const MAX_RISK: Duration = Duration::from_millis(90);
+const MAX_RISK: Duration = Duration::from_millis(150);
 /// Nobody notices this lag.
 const FREE_LAG: Duration = Duration::from_millis(15);
 /// A transfer starts on a far path that has this many times the capacity of all nearer ones, if a
 /// window that grows by a packet in each round trip would need this many seconds to fill it.
 const DOMINANT: f64 = 1.25;
 const SLOW_FILL: f64 = 8.0;
+const FAR_RTT: Duration = Duration::from_millis(100);
+/// A call can do with one path whose unlucky packets are no later than this.
+const RELIABLE: Duration = Duration::from_millis(20);
+/// For a call, each path may leave this share of all paths' capacity unused, up to this much of its own.
+const CALL_SPARE: (f64, f64) = (0.2, 0.8);
 /// A loss is not repaired if finding it takes longer than this.
 const MAX_REPAIR_TIME: Duration = Duration::from_millis(300);
 /// Lags up to this are as good as none.
@@ -34,7 +39,7 @@ const SLACK: Duration = Duration::from_millis(10);
 const PATIENCE_MEMORY: Duration = Duration::from_secs(1);
 
 /// A path beside the others, by one measure of delay.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(in crate::datagram) struct Standing {
     /// How much later than on the best path a packet arrives.
     pub lag: Duration,
@@ -54,22 +59,20 @@ pub(in crate::datagram) struct Lane {
     pub worst: Standing,
     /// The highest delay of late.
     pub peak: Transit,
+    pub capacity: u64,
+    /// What it has not delivered in this time is sent again on a wider lane. A slow link's own timeout
+    /// can be seconds.
+    pub rescue_after: Option<Duration>,
 }
 
 impl Lane {
-    /// A lane that lags leaves repairs to faster ones.
-    pub fn takes_repairs(&self) -> bool {
-        self.worst.lag <= REPAIR_LAG && self.reserve == Reserve::default()
+    /// A lane that lags leaves repairs to faster ones, unless so many `wait` that those are no sooner.
+    pub fn takes_repairs(&self, is_favoured: bool, wait: usize) -> bool {
+        let standing = if is_favoured { self.worst } else { self.usual };
+        let is_soonest =
+            standing.lag <= REPAIR_LAG || wait as u64 * SEGMENT > standing.overtaken_by;
+        wait > 0 && is_soonest && self.reserve == Reserve::default()
     }
-}
-
-/// A far lane that has most of the capacity.
-#[derive(Clone, Copy, Debug)]
-pub(in crate::datagram) struct Main {
-    pub slot: usize,
-    pub lag: Duration,
-    /// A delay that it will rarely exceed.
-    pub delay: Transit,
 }
 
 #[derive(Debug, Default)]
@@ -78,15 +81,16 @@ pub(in crate::datagram) struct Plan {
     pub lanes: ArrayVec<Lane, SLOTS>,
     /// The slots and capacities of the best two paths that may take copies.
     copiers: ArrayVec<(usize, u64), 2>,
+    spare: [Option<f64>; SLOTS],
     /// Bytes per second: all lanes', and the session's share of the first.
     pub capacity: u64,
     pub first_rate: u64,
-    /// The first lane's delay.
-    pub least: Transit,
     /// Whether the widest lane has yet to be filled.
     pub is_starting: bool,
-    /// The lane on which a new transfer will mostly run, if it is far.
-    pub main: Option<Main>,
+    /// The first lane's delay.
+    pub least: Transit,
+    /// Whether a new transfer will mostly run on the widest lane, although another is nearer.
+    pub starts_far: bool,
     /// The lag of the slowest lane.
     pub spread: Duration,
     /// The longest round trip of a lane.
@@ -134,30 +138,55 @@ fn is_worth(capacity: f64, others: f64, delay: Duration) -> bool {
     capacity >= price.min(EQUAL) * others
 }
 
-/// Keeps those of `paths` that are worth their lag, nearest first. Returns [`Plan::main`].
-fn choose(paths: &mut ArrayVec<&Outlook, SLOTS>) -> Option<Main> {
-    let origin = paths.first()?.transit;
+/// Keeps those of `paths` that are worth their lag, nearest first.
+fn choose(paths: &mut ArrayVec<&Outlook, SLOTS>) {
+    let origin = paths[0].transit;
     paths.sort_by_key(|path| path.transit.minus(origin));
-    let (nearest, mut nearer) = (paths[0], 0.0);
-    let (mut count, mut main) = (0, None);
+    let (nearest, mut nearer, mut count) = (paths[0], 0.0, 0);
     for (index, path) in paths.iter().enumerate() {
         let (lag, capacity) = (path.transit.since(nearest.transit), path.capacity as f64);
-        if is_worth(capacity, nearer, lag + (path.risk / 2).min(MAX_RISK)) {
+        if is_worth(capacity, nearer, lag + path.risk.min(MAX_RISK) / 2) {
             count = index + 1;
-        }
-        let rtt = (nearest.rtt + lag).as_secs_f64();
-        let fill_time = capacity * rtt * rtt / SEGMENT as f64;
-        if capacity > DOMINANT * nearer && fill_time > SLOW_FILL {
-            let (slot, delay) = (path.slot, path.transit.later(path.peak) + lag / 10);
-            main = (lag > HYSTERESIS).then_some(Main { slot, lag, delay });
         }
         nearer += capacity;
     }
     paths.truncate(count);
-    main
+}
+
+/// See [`Plan::starts_far`].
+fn starts_far(paths: &[&Outlook]) -> bool {
+    let Some(widest) = paths.iter().max_by_key(|path| path.capacity) else {
+        return false;
+    };
+    let is_nearer = |path: &&&Outlook| path.min_rtt + HYSTERESIS < widest.min_rtt;
+    // A link that stalls is of less use to a window than its trains suggest.
+    let steady = |path: &&Outlook| path.capacity as f64 * path.min_rtt.div_duration_f64(path.rtt);
+    let nearer: f64 = paths.iter().filter(is_nearer).map(steady).sum();
+    let (capacity, rtt) = (widest.capacity as f64, widest.min_rtt.as_secs_f64());
+    let fill_time = capacity * rtt * rtt / SEGMENT as f64;
+    // A path that is stalled just now may prove nearer.
+    let is_far = nearer > 0.0 || (paths.len() > 1 && widest.min_rtt >= FAR_RTT);
+    is_far && steady(widest) > DOMINANT * nearer && fill_time > SLOW_FILL
+}
+
+/// See [`Plan::spare_for_call`]. `paths` has the best first.
+fn spare_for_call(paths: &[Outlook]) -> [Option<f64>; SLOTS] {
+    let total: u64 = paths.iter().map(|path| path.capacity).sum();
+    let mut spare = [None; SLOTS];
+    let is_reliable = paths[0].risk < RELIABLE;
+    for (rank, path) in paths.iter().enumerate() {
+        let share = CALL_SPARE.0 * total as f64 / path.capacity.max(1) as f64;
+        spare[path.slot] = (rank == 0 || !is_reliable).then_some(share.min(CALL_SPARE.1));
+    }
+    spare
 }
 
 impl Plan {
+    /// The share of its path that bulk traffic may give up for a call, if the call depends on that path.
+    pub fn spare_for_call(&self, slot: usize) -> Option<f64> {
+        self.spare[slot]
+    }
+
     /// The plan that follows this one.
     pub fn next(&self, now: Instant, mut paths: ArrayVec<Outlook, SLOTS>) -> Self {
         let first_slot = self.lanes.first().map(|lane| lane.slot);
@@ -173,13 +202,21 @@ impl Plan {
         let best = paths.iter().take_while(|path| tier(path) == tier(first));
         let has_open = best.clone().any(|path| path.reserve == Reserve::default());
         let is_open = |path: &Outlook| !has_open || path.reserve == Reserve::default();
-        let mut open = best.clone().filter(|path| is_open(path)).collect();
-        let main = choose(&mut open);
+        let mut open: ArrayVec<_, SLOTS> = best.clone().filter(|path| is_open(path)).collect();
+        let starts_far = starts_far(&open);
+        choose(&mut open);
         let is_chosen = |path: &Outlook| open.iter().any(|other| other.slot == path.slot);
         let is_used =
             |path: &&Outlook| is_chosen(path) || !is_open(path) || path.slot == first.slot;
         let used: ArrayVec<_, SLOTS> = best.filter(is_used).collect();
         let open: ArrayVec<_, SLOTS> = used.iter().copied().filter(|path| is_open(path)).collect();
+        let widest = (used.iter().max_by_key(|path| path.capacity)).map_or(first, |path| path);
+        // A narrow path sends early enough for its spikes to hold nothing up. For a wide one that
+        // would take a larger window than it saves.
+        let usual = |path: &Outlook| {
+            let narrowness = 1.0 - path.capacity as f64 / widest.capacity.max(1) as f64;
+            path.transit + path.risk.min(MAX_RISK).mul_f64(narrowness)
+        };
         let lane = |path: &&Outlook| {
             // A flow that may not use a reserved lane must not wait for it.
             let (others, reserve) = match is_open(path) {
@@ -189,9 +226,12 @@ impl Plan {
             Lane {
                 slot: path.slot,
                 reserve,
-                usual: standing(path, others, |path| path.transit, |path| path.rate),
+                usual: standing(path, others, usual, |path| path.rate),
                 worst: standing(path, others, worst, |path| path.capacity),
                 peak: path.peak,
+                capacity: path.capacity,
+                rescue_after: (2 * path.capacity < widest.capacity)
+                    .then(|| widest.timeout + path.min_rtt),
             }
         };
         let lanes: ArrayVec<_, SLOTS> = used.iter().map(lane).collect();
@@ -208,11 +248,12 @@ impl Plan {
         let keeps = needed < self.patience && now.since(self.patience_set_at) < PATIENCE_MEMORY;
         Self {
             lanes,
+            spare: spare_for_call(&paths),
             copiers: copiers.map(|path| (path.slot, path.capacity)).collect(),
             capacity: used.iter().map(|path| path.capacity).sum(),
             first_rate: first.rate,
             least: first.transit,
-            main,
+            starts_far,
             is_starting: (open.iter().max_by_key(|path| path.capacity))
                 .is_some_and(|path| path.is_starting),
             spread,
@@ -224,6 +265,12 @@ impl Plan {
 
     pub fn lane(&self, slot: usize) -> Option<Lane> {
         self.lanes.iter().find(|lane| lane.slot == slot).copied()
+    }
+
+    /// Of the lanes that any flow may use.
+    pub fn widest(&self) -> Option<&Lane> {
+        let open = (self.lanes.iter()).filter(|lane| lane.reserve == Reserve::default());
+        open.max_by_key(|lane| lane.capacity)
     }
 
     /// The slot and capacity of the path for a copy of what `slot` carries.

@@ -200,6 +200,11 @@ impl Profile {
         self.is_fat
     }
 
+    /// Whether it has lately been fat, even if it now waits for an acknowledgement.
+    pub fn was_fat(&self) -> bool {
+        self.is_fat || self.peak > THIN_RATE
+    }
+
     pub fn is_greedy(&self) -> bool {
         matches!(self.conduct, Conduct::Greedy { .. })
     }
@@ -209,10 +214,10 @@ impl Profile {
         self.is_media && !self.is_greedy()
     }
 
-    /// Whether the last datagram is of a lasting flow that pauses between datagrams or frames.
+    /// Whether it is a video call, or a lasting flow that paused before its last datagram.
     pub fn is_like_a_call(&self) -> bool {
-        let is_lasting = !self.is_fat || self.is_media || self.rank() != Rank::Growing;
-        is_lasting && !self.is_new() && self.pause >= BURST_GAP
+        let is_lasting = !self.is_fat || self.rank() != Rank::Growing;
+        self.is_media || (is_lasting && !self.is_new() && self.pause >= BURST_GAP)
     }
 
     /// Whether the last datagram must wait for the one before. A call would rather have a gap.

@@ -43,6 +43,8 @@ const TRAIN_PACKETS: u64 = 10;
 /// Trains are this far apart at least, and take no more of a link than one part in this many.
 const TRAIN_INTERVAL: Duration = Duration::from_secs(3);
 const TRAIN_SHARE: u32 = 20;
+/// A radio's rate at one moment says little, so a new path gets so many, this far apart.
+const FIRST_TRAINS: (u8, Duration) = (3, Duration::from_millis(500));
 
 /// What the scheduler knows of a path that is up.
 #[derive(Clone, Copy, Debug)]
@@ -57,6 +59,7 @@ pub(super) struct Outlook {
     /// How much later than usual its unlucky packets arrive, repairs included.
     pub risk: Duration,
     pub rtt: Duration,
+    pub min_rtt: Duration,
     /// By when a loss is known.
     pub timeout: Duration,
     /// Bytes per second: the session's share, and the whole path's.
@@ -69,6 +72,8 @@ pub(super) struct Outlook {
 pub(super) struct Path {
     pub route: Route,
     pub address_id: u8,
+    /// See [`Lane::rescue_after`](super::outbound::Lane::rescue_after).
+    pub rescue_after: Option<Duration>,
     is_client: bool,
     sender: PathSender,
     liveness: Liveness,
@@ -76,6 +81,7 @@ pub(super) struct Path {
     joined_at: Instant,
     /// When the last train left.
     train_at: Option<Instant>,
+    first_trains: u8,
     is_ping_due: bool,
     response: Option<u64>,
     last_asked_at: Instant,
@@ -93,12 +99,14 @@ impl Path {
         Self {
             route,
             address_id: uplink.map_or(0, |uplink| uplink.address_id),
+            rescue_after: None,
             is_client: uplink.is_some(),
             sender: PathSender::new(settings, Mtu::new(now, limit)),
             liveness: Liveness::new(),
             queues: Queues::default(),
             joined_at: now,
             train_at: None,
+            first_trains: FIRST_TRAINS.0,
             is_ping_due: true,
             response: None,
             last_asked_at: now,
@@ -149,6 +157,7 @@ impl Path {
             peak: transit + quality.excess(),
             risk: quality.risk(timeout),
             rtt: self.sender.rtt.smoothed(),
+            min_rtt: self.sender.rtt.minimum(),
             timeout,
             rate: (rates.allowed as f64 * self.queues.share().unwrap_or(1.0)) as u64,
             capacity: rates.capacity,
@@ -184,6 +193,7 @@ impl Path {
     ) -> Option<mpstack_sched::Ack> {
         let (number, report) = self.sender.on_ack(now, ack, peer_time, lost)?;
         space.sealer.on_acknowledged(now, number);
+        space.receipts.rtt = self.sender.rtt.minimum();
         self.liveness.on_answer();
         Some(report)
     }
@@ -194,7 +204,7 @@ impl Path {
             && self.state() == PathState::Silent
             && self.last_heard_at <= self.last_asked_at;
         let next = self.liveness.next_timeout(self.sender.timeout());
-        (next.or_else(|| self.sender.timeout_at())).filter(|_| !is_abandoned)
+        (next.or_else(|| self.sender.timeout_at(self.rescue_after))).filter(|_| !is_abandoned)
     }
 
     /// `is_busy` says whether the session is sending data.
@@ -218,6 +228,7 @@ impl Path {
             self.timeout_at(),
             self.probe_at(space, is_busy),
             self.sender.loss_deadline(),
+            self.first_train_at(space),
             self.queues.deadline(),
             space.receipts.due_at(),
         ];
@@ -251,8 +262,8 @@ impl Path {
         self.withdraw(lost);
     }
 
-    pub fn on_call(&mut self, now: Instant) {
-        self.sender.share.on_call(now);
+    pub fn on_call(&mut self, now: Instant, spare: f64) {
+        self.sender.share.on_call(now, spare);
     }
 
     pub fn push_copy(&mut self, piece: Piece) {
@@ -309,8 +320,21 @@ impl Path {
         spent > 0
     }
 
-    /// Measures the link's rate with a train of padding: once when the path is new, and again now and
-    /// then if it `is_wanted` and nothing else has measured it.
+    fn first_train_at(&self, space: &NumberSpace) -> Option<Instant> {
+        // The shared path learns nothing from what left at the moment of joining.
+        let at = (self.train_at).map_or(self.joined_at + Duration::from_millis(1), |last| {
+            last + FIRST_TRAINS.1.max(TRAIN_SHARE * self.train_time())
+        });
+        (self.first_trains > 0 && space.cost.is_free() && self.is_answering()).then_some(at)
+    }
+
+    fn train_time(&self) -> Duration {
+        let capacity = self.sender.share.rates().capacity.max(1);
+        Duration::from_secs_f64((TRAIN_PACKETS * SEGMENT) as f64 / capacity as f64)
+    }
+
+    /// Measures the link's rate with a train of padding, unless something else just has: while the path
+    /// is new, and again now and then if it `is_wanted`.
     pub fn send_train(
         &mut self,
         now: Instant,
@@ -318,22 +342,23 @@ impl Path {
         is_wanted: bool,
         out: &mut Output<'_>,
     ) {
-        let is_first = self.train_at.is_none() && space.cost.is_free();
-        // The shared path learns nothing from what left at the moment of joining.
-        let is_ready = self.is_answering() && now > self.joined_at;
-        if !(is_ready && (is_first || (is_wanted && !space.cost.backup))) {
+        let is_first = self.first_train_at(space).is_some_and(|at| at <= now);
+        if !(is_first || (is_wanted && !space.cost.backup && self.is_answering())) {
             return;
         }
-        let share = &self.sender.share;
-        let bytes = (TRAIN_PACKETS * SEGMENT) as f64;
-        let length = Duration::from_secs_f64(bytes / share.rates().capacity.max(1) as f64);
-        let measured_at = Some(share.rate_measured_at()).filter(|&at| at > Instant::ZERO);
-        let rest = TRAIN_INTERVAL.max(TRAIN_SHARE * length);
-        if (self.train_at.max(measured_at)).is_some_and(|at| now.since(at) < rest) {
-            self.train_at = self.train_at.or(measured_at);
+        let rest = match is_first {
+            true => FIRST_TRAINS.1 / 2,
+            false => TRAIN_INTERVAL.max(TRAIN_SHARE * self.train_time()),
+        };
+        let measured_at =
+            Some(self.sender.share.rate_measured_at()).filter(|&at| at > Instant::ZERO);
+        let is_needed = (self.train_at.max(measured_at)).is_none_or(|at| now.since(at) >= rest);
+        if is_first || is_needed {
+            (self.train_at, self.first_trains) = (Some(now), self.first_trains.saturating_sub(1));
+        }
+        if !is_needed {
             return;
         }
-        self.train_at = Some(now);
         for _ in 0..TRAIN_PACKETS {
             self.send_padded(now, space, self.sender.mtu.size(), Content::Padding, out);
         }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use arrayvec::ArrayVec;
 use mpstack_sched::Instant;
 
+use crate::congestion::AckThinning;
 use crate::datagram::window::SeenNumbers;
 use crate::datagram::wire::{Ack, MAX_ACK_RANGES};
 
@@ -20,6 +21,9 @@ pub(super) struct Receipts {
     /// The highest packet that asked for an acknowledgement, and when it came.
     highest: Option<(u64, Instant)>,
     due_at: Option<Instant>,
+    thinning: AckThinning,
+    /// The path's round trip, as this end has measured it.
+    pub rtt: Duration,
     /// The lowest packet that is news to the next acknowledgement, and that was to earlier ones.
     lowest_news: [u64; REPEATS],
 }
@@ -30,6 +34,8 @@ impl Receipts {
             window: SeenNumbers::new(MAX_GAPS),
             highest: None,
             due_at: None,
+            thinning: AckThinning::default(),
+            rtt: Duration::ZERO,
             lowest_news: [u64::MAX; REPEATS],
         }
     }
@@ -49,8 +55,12 @@ impl Receipts {
         if !asks {
             return;
         }
-        let may_wait = is_in_order && !is_urgent && self.due_at.is_none();
-        self.due_at = Some(if may_wait { now + MAX_ACK_DELAY } else { now });
+        let is_thinned = (self.thinning).may_wait(now, 1, MAX_ACK_DELAY.min(self.rtt / 4));
+        let may_wait = is_in_order && !is_urgent && (self.due_at.is_none() || is_thinned);
+        self.due_at = Some(match may_wait {
+            true => self.due_at.unwrap_or(now + MAX_ACK_DELAY),
+            false => now,
+        });
         self.lowest_news[0] = self.lowest_news[0].min(number);
         self.highest = self.highest.max(Some((number, now)));
     }
@@ -85,6 +95,7 @@ impl Receipts {
         if ack.len() > room {
             return None;
         }
+        self.thinning.on_ack_sent();
         self.lowest_news.rotate_right(1);
         (self.lowest_news[0], self.due_at) = (u64::MAX, None);
         Some(ack)

@@ -329,11 +329,15 @@ impl PathSender {
         self.rtt.smoothed() + self.margin()
     }
 
-    /// When the path has been quiet for too long, unless an acknowledgement comes.
-    pub fn timeout_at(&self) -> Option<Instant> {
+    /// When the path has been quiet for too long, unless an acknowledgement comes. Data waits no
+    /// longer than `limit`.
+    pub fn timeout_at(&self, limit: Option<Duration>) -> Option<Instant> {
         let awaited = |sent: &&Sent| sent.number >= self.acked_end && !sent.is_mtu_probe();
         let oldest = self.sent.iter().find(awaited)?;
-        Some((oldest.at + self.timeout()).max(self.last_acked_at + self.margin()))
+        let at = (oldest.at + self.timeout()).max(self.last_acked_at + self.margin());
+        let is_held = |sent: &&Sent| sent.is_data() && sent.has_arrived.is_none();
+        let overdue = limit.and_then(|limit| Some(self.sent.iter().find(is_held)?.at + limit));
+        Some(overdue.map_or(at, |overdue| overdue.min(at)))
     }
 
     /// Hands back all data for other paths to carry. It still counts as in flight here.

@@ -93,7 +93,7 @@ fn sos_and_auto_keep_frames_off_a_link_that_varies() -> Outcome {
             let ours = p95(kind)?;
             println!("{jitter} ms of jitter: {kind} {ours:.1} ms, minrtt {minrtt:.1} ms");
             // Alone, the steady link needs half its round trip and 5.5 ms.
-            assert!(ours < 0.75 * minrtt && ours < rtt as f64 / 2.0 + 12.0);
+            assert!(ours < 0.8 * minrtt && ours < rtt as f64 / 2.0 + 7.0);
         }
     }
     Ok(())

@@ -29,9 +29,11 @@ fn a_link_that_blocks_udp_is_named_and_used_once_it_passes() -> Outcome {
 #[test]
 fn the_server_can_reach_a_client_that_has_long_been_idle() -> Outcome {
     let mut net = tunnel(home())?;
+    let sent = |net: &Network| net.datagram_stats(Side::Client).paths[A].bytes_sent;
+    let before = sent(&net);
     net.run_for(secs(4500))?;
-    let idle = net.datagram_stats(Side::Client).paths[A].bytes_sent;
-    assert!(idle < 4500 * 10, "{idle} bytes of keepalives");
+    let idle = sent(&net) - before;
+    assert!(idle < 4500 * 5, "{idle} bytes of keepalives");
     net.send_datagram(Side::Server, 7, "ring".into());
     net.run_for(ms(15))?;
     assert_eq!(net.recv_datagram(Side::Client), Some((7, "ring".into())));

@@ -20,10 +20,9 @@ pub(super) const CAUTION: f64 = 1.2;
 /// A call is over after this long without a datagram.
 const LIFETIME: Duration = Duration::from_millis(500);
 /// A radio fades faster than a sender can follow, so only spare room keeps its queue short. Each
-/// interval with a queue that a caller would hear gives up a step of the window, up to a limit.
+/// interval with a queue that a caller would hear gives up a step of the window.
 const AUDIBLE_QUEUE: f64 = 0.045;
 const RESTRAINT_STEP: f64 = 0.1;
-const MAX_RESTRAINT: f64 = 0.5;
 /// This share of the window returns each second.
 const RECOVERY: f64 = 0.05;
 
@@ -32,6 +31,8 @@ pub(super) struct Call {
     sent_at: Instant,
     /// The share of the window that goes unused.
     restraint: f64,
+    /// The most that may.
+    spare: f64,
 }
 
 /// The queue to steer to, in place of `target`. An aim within the `noise` or the `spread` is never
@@ -41,8 +42,8 @@ pub(super) fn aim(target: f64, noise: f64, spread: f64) -> f64 {
 }
 
 impl Call {
-    pub fn on_datagram(&mut self, now: Instant) {
-        self.sent_at = now;
+    pub fn on_datagram(&mut self, now: Instant, spare: f64) {
+        (self.sent_at, self.spare) = (now, spare);
     }
 
     pub fn is_over(&self, now: Instant) -> bool {
@@ -52,9 +53,14 @@ impl Call {
     pub fn on_interval(&mut self, interval: &Interval, floor: f64) {
         let is_heard = interval.mean_rtt > floor + AUDIBLE_QUEUE && !interval.app_limited;
         self.restraint = match is_heard {
-            true => (self.restraint + RESTRAINT_STEP).min(MAX_RESTRAINT),
+            true => (self.restraint + RESTRAINT_STEP).min(self.spare),
             false => (self.restraint - RECOVERY * interval.length).max(0.0),
         };
+    }
+
+    /// What [`Self::restrain`] took off to leave `window`.
+    pub fn withheld(&self, window: u64) -> u64 {
+        (window as f64 * self.restraint / (1.0 - self.restraint)) as u64
     }
 
     pub fn restrain(&self, window: u64) -> u64 {

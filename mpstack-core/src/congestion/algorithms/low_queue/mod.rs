@@ -46,6 +46,9 @@ const SLOW_TARGET_SEGMENTS: f64 = 1.5;
 const SLOW_TARGET_TIME: f64 = 0.015;
 /// The target also includes this many times the noise in the RTT samples.
 const TARGET_NOISE: f64 = 2.5;
+/// That margin, and the one for jitter, end here. On a fading link our own queue looks like noise, so
+/// each would feed the other.
+const MAX_MARGIN: f64 = 0.05;
 /// Past a gigabit the bottleneck is usually a processor, whose time slices look like a queue. So this
 /// much more is allowed at twice that rate. Chosen on `mpstack-lab bench`.
 const HOST_DELAY: f64 = 0.02;
@@ -76,6 +79,10 @@ const RETURN_GROWTH: Steps = Steps {
     acceleration: 2.0,
     lead: 2.5,
 };
+/// A link whose rate varies may now have far more, so the first step is
+/// `NOISY_STEP` × (noise − `STEADY_NOISE`) / floor.
+const NOISY_STEP: f64 = 0.4;
+const STEADY_NOISE: f64 = 0.004;
 /// The least weight of one interval's delivery rate in the estimate.
 const RATE_WEIGHT: f64 = 0.3;
 /// A queue of this many times the target is long, whatever the noise.
@@ -174,8 +181,8 @@ impl LowQueue {
         let segment = self.segment_time(mss);
         TARGET_TIME
             + (TARGET_SEGMENTS * segment).min(SLOW_TARGET_SEGMENTS * segment + SLOW_TARGET_TIME)
-            + TARGET_NOISE * self.floor.noise()
-            + self.floor.jitter(segment)
+            + (TARGET_NOISE * self.floor.noise()).min(MAX_MARGIN)
+            + self.floor.jitter(segment).min(MAX_MARGIN)
             + HOST_DELAY * (self.rate / HOST_BOUND_RATE - 1.0).clamp(0.0, 1.0)
     }
 
@@ -308,11 +315,11 @@ impl LowQueue {
         self.floor.measure_jitter(interval, target);
         let aim = self.aim(target, window.mss);
         self.steer(interval, best as f64, aim, window.mss);
-        if phase == Phase::Steering {
+        if !self.has_rival() {
             self.floor.follow(interval);
         }
         if phase != Phase::Startup {
-            (self.machine).on_interval(interval, &self.floor, self.rate, target);
+            (self.machine).on_interval(interval, &self.floor, self.rate, (target, aim));
         } else if self.is_starting() && self.plateau.is_reached(interval, best) {
             self.machine.on_filled();
         }
@@ -374,10 +381,17 @@ impl LowQueue {
     fn grow(&mut self, interval: &Interval, is_near: bool, best: f64, mss: u64) {
         let is_delayed = self.is_delayed(interval.mean_rtt, mss);
         let usual = (self.dip.rate_to_regain(interval, is_delayed)).filter(|&to| to > self.rate);
+        if usual.is_some() && !is_delayed {
+            self.overload.lift();
+        }
         let steps = match usual {
             _ if is_near => NEAR_GROWTH,
             Some(_) => RETURN_GROWTH,
-            None => GROWTH,
+            None => Steps {
+                first: (GROWTH.first)
+                    .max(NOISY_STEP * (self.floor.noise() - STEADY_NOISE) / self.floor.rtt()),
+                ..GROWTH
+            },
         };
         self.accelerate(&steps);
         let delivered = (self.overload.delivery_rate(mss as f64)).map_or(best, |m| m.min(best));
@@ -491,11 +505,15 @@ impl Controller for LowQueue {
         }
     }
 
-    fn on_call(&mut self, now: Instant) {
+    fn on_call(&mut self, now: Instant, spare: f64) {
         // Where others set the delay, holding back would not help the call, and would starve the rest.
         if !self.machine.is_pushed(now) {
-            self.call.get_or_insert_default().on_datagram(now);
+            self.call.get_or_insert_default().on_datagram(now, spare);
         }
+    }
+
+    fn withheld(&self, window: &Window) -> u64 {
+        (self.call.as_ref()).map_or(0, |call| call.withheld(window.cwnd))
     }
 
     fn on_lost(&mut self, bytes: u64, sent_at: Instant) {

@@ -265,6 +265,11 @@ impl Overload {
         }
     }
 
+    /// The dip in which the limit was met is over.
+    pub fn lift(&mut self) {
+        self.limit = None;
+    }
+
     /// Lets a limit age, whether or not the path is used meanwhile. Otherwise a path that is avoided
     /// for its low limit would never lose it.
     pub fn pass_time(&mut self, seconds: f64, rtt: f64) {

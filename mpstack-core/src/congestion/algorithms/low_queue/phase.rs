@@ -27,6 +27,7 @@ const RIVAL_CHECK_PERIOD: Duration = Duration::from_secs(2);
 const URGENT_CHECK_PERIOD: Duration = Duration::from_millis(125);
 /// A check costs about half a round trip of sending, so far paths have fewer.
 const MIN_ROUNDS_BETWEEN_CHECKS: f64 = 10.0;
+const ROUTINE_ROUNDS: f64 = 40.0;
 /// A queue of our own is back at its target after this many round trips, even if the link has slowed.
 const STANDING_ROUNDS: f64 = 5.0;
 /// A queue that has fallen to this share of its peak is draining.
@@ -35,6 +36,8 @@ const DRAINED: f64 = 0.5;
 const OVERSHOOT_RATE: f64 = 0.85;
 /// A path joins a check of its group's with a queue of this many times its target.
 const JOINING_QUEUE: f64 = 1.5;
+/// A radio's stall looks like a floor this much higher, so such a one must show for a second round.
+const STALL: f64 = 0.08;
 /// If the floor rises twice within this time, a rival is filling the queue.
 const PUSH_MEMORY: Duration = Duration::from_secs(10);
 
@@ -96,6 +99,8 @@ pub(super) struct Machine {
     standing: Option<StandingQueue>,
     /// When a check last found a foreign queue.
     pushed_at: Option<Instant>,
+    /// Whether the check is in its second round.
+    is_repeating: bool,
 }
 
 /// Whether `interval` spans a multiple of `period`.
@@ -122,6 +127,7 @@ impl Machine {
 
     fn check(&mut self, cause: Cause) {
         let drained_at = None;
+        self.is_repeating = false;
         self.enter(Phase::Checking { cause, drained_at });
     }
 
@@ -157,24 +163,34 @@ impl Machine {
         }
     }
 
-    /// Takes an interval of steering or competing, at whose end the estimate is `rate` and the
-    /// queue is `queue`. It may begin a check.
-    pub fn on_interval(&mut self, interval: &Interval, floor: &Floor, rate: f64, target: f64) {
+    /// Takes an interval of steering or competing, at whose end the estimate is `rate`. The queue
+    /// is being steered to `aim`, which a call makes less than `target`. It may begin a check.
+    pub fn on_interval(
+        &mut self,
+        interval: &Interval,
+        floor: &Floor,
+        rate: f64,
+        (target, aim): (f64, f64),
+    ) {
         let (cause, period) = match self.phase {
             Phase::Competing { calm_checks } => (Cause::Rival { calm_checks }, RIVAL_CHECK_PERIOD),
             _ => {
                 if interval.min_rtt < floor.lowest() + target / 3.0 {
                     self.checked_at = interval.ended_at;
                 }
-                match self.rate_before_queue(interval, floor, rate, target) {
+                match self.rate_before_queue(interval, floor, rate, aim) {
                     Some(from) => (Cause::StandingQueue(from), URGENT_CHECK_PERIOD),
                     None => (Cause::Routine, CHECK_PERIOD),
                 }
             }
         };
-        let rounds = interval.ended_at.since(self.checked_at).as_secs_f64() / interval.mean_rtt;
-        let is_due =
-            matches!(cause, Cause::StandingQueue(_)) || rounds >= MIN_ROUNDS_BETWEEN_CHECKS;
+        let age = interval.ended_at.since(self.checked_at).as_secs_f64();
+        let is_spaced = age >= MIN_ROUNDS_BETWEEN_CHECKS * interval.mean_rtt;
+        let is_due = match cause {
+            Cause::Routine => is_spaced && age >= ROUTINE_ROUNDS * floor.lowest(),
+            Cause::Rival { .. } => is_spaced,
+            _ => true,
+        };
         // Another path's queue may be ours too, as with two modems in one cell.
         let joins = interval.group_draining_at > interval.first_sent_at.max(self.checked_at)
             && interval.min_rtt > floor.lowest() + JOINING_QUEUE * target;
@@ -221,6 +237,12 @@ impl Machine {
         };
         drained_at.filter(|&at| interval.first_sent_at >= at && interval.samples > 1)?;
         let (now, before) = (interval.ended_at, floor.rtt());
+        let may_be_stall = interval.min_rtt > before + STALL;
+        if !std::mem::replace(&mut self.is_repeating, true) && may_be_stall {
+            let drained_at = Some(now);
+            self.enter(Phase::Checking { cause, drained_at });
+            return None;
+        }
         (self.checked_at, self.standing) = (now, None);
         let measured = floor.measure(interval);
         let is_steady = (measured - before).abs() < target / 2.0;
@@ -245,7 +267,10 @@ impl Machine {
             Cause::Rival { calm_checks: 0 } if !is_empty => Phase::Competing { calm_checks: 1 },
             _ => Phase::Steering,
         });
-        self.pushed_at = is_foreign.then_some(now).or(self.pushed_at);
+        // What start-up meets is often the ACKs of a transfer that starts the other way.
+        self.pushed_at = (is_foreign && cause != Cause::Startup)
+            .then_some(now)
+            .or(self.pushed_at);
         is_foreign.then_some(cause)
     }
 }
@@ -290,7 +315,7 @@ mod tests {
             if let Phase::Checking { .. } = self.machine.phase() {
                 (self.machine).on_check_interval(&interval, &mut self.floor, TARGET);
             } else {
-                (self.machine).on_interval(&interval, &self.floor, 1e6, TARGET);
+                (self.machine).on_interval(&interval, &self.floor, 1e6, (TARGET, TARGET));
             }
             self.machine.phase()
         }
@@ -320,6 +345,15 @@ mod tests {
         let mut rig = Rig::new();
         while rig.step(0.2) == Phase::Steering {}
         assert_eq!(rig.step(0.03), Phase::Steering);
+        assert!(!rig.machine.is_pushed(rig.now));
+    }
+
+    #[test]
+    fn a_stall_during_a_check_is_no_floor() {
+        let mut rig = Rig::new();
+        while rig.step(0.04) == Phase::Steering {}
+        rig.step(1.2);
+        assert_eq!((rig.step(0.03), rig.floor.rtt()), (Phase::Steering, 0.03));
         assert!(!rig.machine.is_pushed(rig.now));
     }
 
