@@ -40,6 +40,7 @@ mod view;
 
 /// The steps and estimates that the built-in schedulers share, for a scheduler of your own.
 pub mod helpers {
+    pub use crate::auto::CopyBudget;
     pub use crate::model::{
         Blocking, Follower, MAX_RUNS, Unblocker, Window, can_send_new, keep_tags,
         later_rounds_sooner, nearest, ranked, retag, starved, unwritten,

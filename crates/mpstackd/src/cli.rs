@@ -17,7 +17,8 @@ use mpstack::{Carrier, PathSpec};
 use crate::{
     admin::{
         self,
-        control::{Daemon, Reply, Request},
+        messages::{Reply, Request},
+        remote::Daemon,
     },
     config::{
         self, ClientFlags, Common, Flags, LocalAddress, Role, RoleSettings, ServerFlags, Service,

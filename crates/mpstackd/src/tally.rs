@@ -13,6 +13,8 @@ pub struct Tally {
     pub objects: Count,
     pub object_bytes: Count,
     pub largest_object: Count,
+    /// What somebody may be waiting for, such as a keystroke's echo or a call's next datagram.
+    pub small_messages: Count,
 }
 
 impl Tally {

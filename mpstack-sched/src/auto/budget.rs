@@ -12,7 +12,7 @@ const LARGE_BURST: u64 = 1_000_000;
 /// A share of all new bytes, and by default an allowance for each burst besides. A burst lasts until
 /// all of it is acknowledged.
 #[derive(Clone, Debug)]
-pub(super) struct Budget {
+pub struct CopyBudget {
     share: f64,
     favours_bursts: bool,
     credit: f64,
@@ -21,7 +21,7 @@ pub(super) struct Budget {
     allowed: u64,
 }
 
-impl Default for Budget {
+impl Default for CopyBudget {
     fn default() -> Self {
         Self {
             favours_bursts: true,
@@ -30,7 +30,8 @@ impl Default for Budget {
     }
 }
 
-impl Budget {
+impl CopyBudget {
+    /// Copies may come to this share of the new bytes.
     pub fn strictly(share: f64) -> Self {
         Self {
             share: share.max(0.0),
@@ -42,33 +43,41 @@ impl Budget {
     }
 
     #[inline]
-    pub fn end_burst(&mut self) {
+    pub(super) fn end_burst(&mut self) {
         (self.burst, self.allowed) = (0, 0);
     }
 
+    /// Counts new bytes.
     #[inline]
     pub fn earn(&mut self, bytes: u64) {
         self.burst += bytes;
         self.credit = (self.credit + self.share * bytes as i64 as f64).min(MAX_CREDIT);
     }
 
-    pub fn spend(&mut self, bytes: u64) {
+    pub(super) fn spend(&mut self, bytes: u64) {
         let free = bytes.min(self.allowance());
         self.allowed += free;
         self.credit = (self.credit - (bytes - free) as f64).max(-MAX_CREDIT);
     }
 
-    pub fn burst(&self) -> u64 {
+    /// Counts a copy, if there is enough for it.
+    pub fn take(&mut self, bytes: u64) -> bool {
+        let fits = self.available() >= bytes;
+        self.spend(bytes * u64::from(fits));
+        fits
+    }
+
+    pub(super) fn burst(&self) -> u64 {
         self.burst
     }
 
     /// Whether all of the present burst may be sent twice.
     #[inline]
-    pub fn covers_burst(&self) -> bool {
+    pub(super) fn covers_burst(&self) -> bool {
         self.favours_bursts && self.burst <= SMALL_BURST
     }
 
-    pub fn available(&self) -> u64 {
+    pub(super) fn available(&self) -> u64 {
         self.allowance() + self.credit as u64
     }
 

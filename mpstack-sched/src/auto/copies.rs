@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::Outlook;
-use super::budget::Budget;
+use super::budget::CopyBudget;
 use super::exposure::{Exposure, Tail};
 use super::history::{History, seconds};
 use crate::model::TRAIN_SEGMENTS;
@@ -32,7 +32,7 @@ const BAD_LUCK_CHANCE: f64 = 0.02;
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Copies {
-    pub budget: Budget,
+    pub budget: CopyBudget,
     exposure: Exposure,
     /// One past the highest byte sent.
     sent_end: u64,
@@ -146,7 +146,7 @@ impl<'a> CopyPlan<'a> {
     fn new(
         view: &'a View<'a>,
         outlooks: &'a [Outlook],
-        budget: &Budget,
+        budget: &CopyBudget,
         backlog: &'a mut Backlog,
     ) -> Self {
         let mut plan = Self {

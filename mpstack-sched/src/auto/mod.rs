@@ -10,7 +10,7 @@ mod tests;
 
 use std::time::Duration;
 
-use self::budget::Budget;
+pub use self::budget::CopyBudget;
 use self::copies::Copies;
 use self::history::History;
 use self::outlook::Outlook;
@@ -68,7 +68,7 @@ impl Auto {
     /// sent whatever the budget says. With a share set, sizes are never [guessed](View::guess_sizes).
     #[must_use]
     pub fn duplicate_budget(mut self, share: f64) -> Self {
-        self.copies.budget = Budget::strictly(share);
+        self.copies.budget = CopyBudget::strictly(share);
         self.guess = None;
         self
     }

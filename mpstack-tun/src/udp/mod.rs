@@ -106,6 +106,10 @@ impl<'a> Foreign<'a> {
     }
 }
 
+/// One system call reads so many datagrams, or runs of them that the kernel has joined.
+const READ_BATCH: usize = 8;
+const MAX_READ: usize = 1 << 16;
+
 /// Working space that all ports of a thread can share.
 #[derive(Debug, Default)]
 pub struct Buffers {
@@ -229,11 +233,31 @@ impl BoundSocket {
         mut deliver: impl FnMut(&[u8]),
         mut foreign: impl FnMut(Foreign<'_>) -> Option<bool>,
     ) -> io::Result<(usize, usize)> {
-        buffers.incoming.resize(usize::from(u16::MAX), 0);
-        let mut meta = [RecvMeta::default()];
-        let slices = &mut [IoSliceMut::new(&mut buffers.incoming)];
-        self.state.recv((&self.socket).into(), slices, &mut meta)?;
-        let [meta] = meta;
+        if buffers.incoming.is_empty() {
+            buffers.incoming = vec![0; READ_BATCH * MAX_READ];
+        }
+        let mut metas = [RecvMeta::default(); READ_BATCH];
+        let mut slots = buffers.incoming.chunks_mut(MAX_READ);
+        let slices: &mut [_; READ_BATCH] =
+            &mut std::array::from_fn(|_| IoSliceMut::new(slots.next().unwrap_or_default()));
+        let filled = self.state.recv((&self.socket).into(), slices, &mut metas)?;
+        let (mut count, mut bytes) = (0, 0);
+        for (meta, slice) in metas.iter().zip(slices).take(filled) {
+            let read = (meta, &mut slice[..meta.len]);
+            count += self.sort(read, &mut buffers.packet, &mut deliver, &mut foreign);
+            bytes += meta.len;
+        }
+        Ok((count, bytes))
+    }
+
+    /// Hands over one sender's datagrams, and returns how many packets they made.
+    fn sort(
+        &mut self,
+        (meta, bytes): (&RecvMeta, &mut [u8]),
+        packet: &mut Vec<u8>,
+        deliver: &mut impl FnMut(&[u8]),
+        foreign: &mut impl FnMut(Foreign<'_>) -> Option<bool>,
+    ) -> usize {
         let peer = Peer {
             remote: meta.addr,
             local: meta.dst_ip,
@@ -241,20 +265,20 @@ impl BoundSocket {
         if meta.len == 0 {
             deliver(&[]);
         }
-        let datagrams = buffers.incoming[..meta.len].chunks_mut(meta.stride.max(1));
+        let datagrams = bytes.chunks_mut(meta.stride.max(1));
         let (mut datagrams, mut count) = (datagrams.peekable(), 0);
         while let Some(datagram) = datagrams.next() {
             count += 1;
-            if let Some(ends) = self.unwrap(peer, datagram, &mut buffers.packet) {
+            if let Some(ends) = self.unwrap(peer, datagram, packet) {
                 let mut last = datagram;
                 while let Some(next) = datagrams.next_if(|next| {
                     offload::continuation(last, next)
-                        .and_then(|(payload, psh)| ends.extend(&mut buffers.packet, payload, psh))
+                        .and_then(|(payload, psh)| ends.extend(packet, payload, psh))
                         .is_some()
                 }) {
                     last = next;
                 }
-                deliver(&buffers.packet);
+                deliver(packet);
                 continue;
             }
             let mut other = Foreign::new(self.private, peer.remote, self.peers.is_some(), datagram);
@@ -268,7 +292,7 @@ impl BoundSocket {
                 _ => {}
             }
         }
-        Ok((count.max(1), meta.len))
+        count.max(1)
     }
 
     fn unwrap(&mut self, peer: Peer, datagram: &[u8], packet: &mut Vec<u8>) -> Option<Ends> {

@@ -1,15 +1,15 @@
 //! One run: a scenario's links, one workload, one scheduler and one seed.
 
-use std::{fs::File, io::BufWriter, path::PathBuf, time::Duration};
+use std::{path::PathBuf, time::Duration};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use mpstack_core::{CongestionControl, ConnectionConfig, EndpointConfig, IdleRestart};
 use mpstack_sched::SchedulerFactory;
 use mpstack_sim::{Network, Path, Side, Socket};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use super::{Outcome, linux_buffers, small_queues, workloads};
+use super::{linux_buffers, small_queues};
 use crate::scenario::{Bottleneck, Scenario, Workload};
 
 const JOIN_LIMIT: Duration = Duration::from_secs(120);
@@ -115,20 +115,7 @@ impl Setup {
         setup
     }
 
-    /// Simulates it, on this thread.
-    pub fn run(&self) -> Result<Outcome> {
-        let mut net = self.network();
-        if let Some(path) = &self.pcap {
-            let file =
-                File::create(path).with_context(|| format!("cannot write {}", path.display()))?;
-            net.start_capture(BufWriter::new(file))?;
-        }
-        let outcome = workloads::run(self, &mut net)?;
-        net.finish_capture()?;
-        Ok(outcome)
-    }
-
-    fn network(&self) -> Network {
+    pub(super) fn network(&self) -> Network {
         let seed = self.scenario.seed.wrapping_add(self.run.into());
         let mut rng = ChaCha8Rng::seed_from_u64(seed);
         let paths = self.scenario.paths.iter().enumerate().map(|(index, spec)| {

@@ -1,8 +1,8 @@
 //! What the two applications do in each kind of workload.
 
-use std::time::Duration;
+use std::{fs::File, io::BufWriter, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use mpstack_sim::{Network, Socket};
 
 use super::{
@@ -14,7 +14,22 @@ use crate::{
     stats::millis,
 };
 
-pub(super) fn run(setup: &Setup, net: &mut Network) -> Result<Outcome> {
+impl Setup {
+    /// Simulates it, on this thread.
+    pub fn run(&self) -> Result<Outcome> {
+        let mut net = self.network();
+        if let Some(path) = &self.pcap {
+            let file =
+                File::create(path).with_context(|| format!("cannot write {}", path.display()))?;
+            net.start_capture(BufWriter::new(file))?;
+        }
+        let outcome = dispatch(self, &mut net)?;
+        net.finish_capture()?;
+        Ok(outcome)
+    }
+}
+
+fn dispatch(setup: &Setup, net: &mut Network) -> Result<Outcome> {
     match &setup.workload {
         Workload::Objects(objects) => {
             on_connections(setup, net, 1, objects.upload, |net, mut fetcher, meter| {

@@ -134,6 +134,8 @@ fn queues_that_are_not_ours_do_not_starve_downloads() {
     for (keys, rest, calls, least) in [
         ("queue_ms = 200", download, 1, 0.33),
         ("queue_ms = 200, wander_ms = 40", "", 1, 0.85),
+        ("queue_ms = 300, wander_ms = 35", "", 1, 0.85),
+        ("queue_ms = 100, wander_ms = 20", "", 1, 0.85),
         ("queue_ms = 1000, up_mbit = 1", upload, 0, 0.85),
     ] {
         let load = format!("downloads = 4, calls = {calls}, settle_s = 10, seconds = 20");

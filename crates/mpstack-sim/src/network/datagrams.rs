@@ -4,11 +4,7 @@ use std::{
     collections::VecDeque,
     hash::{DefaultHasher, Hash, Hasher},
     net::SocketAddr,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
-    task::Wake,
+    sync::{Arc, atomic::Ordering},
     time::Duration,
 };
 
@@ -21,7 +17,11 @@ use mpstack_core::{
 };
 use rand::Rng;
 
-use super::{HostId, Network, SERVER_PORT, Side, instant};
+use super::{
+    HostId, Network, SERVER_PORT, Side,
+    host::{End, Work},
+    instant,
+};
 use crate::packet::{Datagram, Label, Packet};
 
 const CLIENT_PORT: u16 = 40_000;
@@ -45,23 +45,6 @@ impl PacketKey for Checksum {
     fn open(&self, nonce: [u8; 12], header: &[u8], payload: &mut [u8], tag: [u8; 16]) -> bool {
         self.seal(nonce, header, payload) == tag
     }
-}
-
-/// Whether a session has something to do.
-struct Work(AtomicBool);
-
-impl Wake for Work {
-    fn wake(self: Arc<Self>) {
-        self.0.store(true, Ordering::Relaxed);
-    }
-}
-
-/// A host's end of the session.
-pub(super) struct End {
-    session: Session,
-    work: Arc<Work>,
-    pub timer: Option<Duration>,
-    rejections: Rejections,
 }
 
 /// Datagrams without a session. A flow's number is the server's port.

@@ -1,10 +1,20 @@
 //! One of the hosts.
 
-use std::time::Duration;
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    task::Wake,
+    time::Duration,
+};
 
-use mpstack_core::{ConnectionId, Endpoint, EndpointConfig};
+use mpstack_core::{
+    ConnectionId, Endpoint, EndpointConfig,
+    datagram::{Rejections, Session},
+};
 
-use super::{Side, Socket, datagrams::End};
+use super::{Side, Socket};
 
 /// The server, or one of the clients.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,6 +49,23 @@ impl HostId {
             false => Side::Client,
         }
     }
+}
+
+/// Whether a session has something to do.
+pub(super) struct Work(pub AtomicBool);
+
+impl Wake for Work {
+    fn wake(self: Arc<Self>) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+}
+
+/// A host's end of the session.
+pub(super) struct End {
+    pub session: Session,
+    pub work: Arc<Work>,
+    pub timer: Option<Duration>,
+    pub rejections: Rejections,
 }
 
 pub(super) struct Node {

@@ -4,8 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::{Context, Poll, Wake, Waker};
+use std::task::{Context, Poll, Waker};
 
 use bytes::Bytes;
 use mpstack_core::Instant;
@@ -17,6 +16,7 @@ use mpstack_tun::udp::{BoundSocket, Foreign, Report};
 use tokio::sync::watch;
 
 use super::Clock;
+use super::agenda::{Agenda, Item};
 use crate::wire::{UdpWire, Wire};
 use crate::{Tenant, shut_down};
 
@@ -47,26 +47,12 @@ struct Entry {
     session: Session,
     /// A session with this host's own server keeps to one address.
     follows_uplinks: bool,
-    has_work: bool,
+    work: Arc<Item<SessionKey>>,
     deadline: Option<Instant>,
-    bell: Option<Arc<TurnWaker>>,
     reader: Option<Waker>,
     /// The tasks that wait for room, each with its flow.
     writers: Vec<(u32, Waker)>,
     usable: watch::Sender<bool>,
-}
-
-/// Rung by whichever sender hands a shared path over to the session.
-struct TurnWaker {
-    has_rung: AtomicBool,
-    driver: Waker,
-}
-
-impl Wake for TurnWaker {
-    fn wake(self: Arc<Self>) {
-        self.has_rung.store(true, Ordering::Release);
-        self.driver.wake_by_ref();
-    }
 }
 
 impl Drop for Entry {
@@ -111,6 +97,7 @@ impl Batch {
 #[derive(Default)]
 pub(crate) struct Datagrams {
     sessions: BTreeMap<SessionKey, Entry>,
+    agenda: Agenda<SessionKey>,
     uplinks: Vec<Uplink>,
     /// Other carriers than TUN have sockets of their own.
     pub sockets: UdpWire,
@@ -162,7 +149,7 @@ impl Datagrams {
     fn announce_uplinks(&mut self, now: Instant) {
         for entry in self.sessions.values_mut().filter(|e| e.follows_uplinks) {
             entry.session.set_uplinks(now, &self.uplinks);
-            entry.has_work = true;
+            entry.work.list();
         }
     }
 
@@ -189,19 +176,20 @@ impl Datagrams {
         let entry = Entry {
             session,
             follows_uplinks: source.is_none(),
-            has_work: true,
+            work: self.agenda.item(key),
             deadline: None,
-            bell: None,
             reader: None,
             writers: Vec::new(),
             usable,
         };
+        entry.work.list();
         self.sessions.insert(key, entry);
         Ok(receiver)
     }
 
     pub(crate) fn remove(&mut self, key: SessionKey) {
-        self.sessions.remove(&key);
+        let deadline = self.sessions.remove(&key).and_then(|entry| entry.deadline);
+        self.agenda.move_timer(key, deadline, None);
     }
 
     /// Whether a client's sessions hear their server from this address, if any has tried.
@@ -233,7 +221,7 @@ impl Datagrams {
         datagram: Bytes,
     ) -> io::Result<()> {
         let entry = self.sessions.get_mut(&key).ok_or_else(shut_down)?;
-        entry.has_work = true;
+        entry.work.list();
         let queued = entry.session.send_as(now, tenant, flow, datagram);
         queued.map_err(|error| io::Error::new(io::ErrorKind::InvalidInput, error))
     }
@@ -252,14 +240,14 @@ impl Datagrams {
 
     pub(crate) fn set_scheduler(&mut self, scheduler: &SchedulerFactory) {
         for entry in self.sessions.values_mut() {
-            entry.has_work = true;
+            entry.work.list();
             entry.session.set_scheduler(scheduler.clone());
         }
     }
 
     pub(crate) fn expect_datagrams(&mut self, key: SessionKey, expects: bool) {
         if let Some(entry) = self.sessions.get_mut(&key) {
-            entry.has_work = true;
+            entry.work.list();
             entry.session.expect_datagrams(expects);
         }
     }
@@ -327,7 +315,7 @@ impl Datagrams {
             let entry = self.sessions.get_mut(&SessionKey { id, is_server });
             let entry = entry.ok_or(Rejection::Forged)?;
             entry.session.handle_packet(now, route, packet.payload)?;
-            entry.has_work = true;
+            entry.work.list();
             Ok(())
         });
         Some(result.map_err(|why| self.rejections.count(why)).is_ok())
@@ -354,18 +342,11 @@ impl Datagrams {
         if self.is_empty() {
             return more;
         }
-        let began = clock.now();
-        for entry in self.sessions.values_mut() {
-            let bell = entry.bell.get_or_insert_with(|| {
-                Arc::new(TurnWaker {
-                    has_rung: false.into(),
-                    driver: cx.waker().clone(),
-                })
-            });
-            let is_due = entry.deadline.is_some_and(|deadline| deadline <= began);
-            if !(bell.has_rung.swap(false, Ordering::Acquire) || entry.has_work || is_due) {
+        for key in self.agenda.take_due(clock.now(), cx.waker()) {
+            let Some(entry) = self.sessions.get_mut(&key) else {
                 continue;
-            }
+            };
+            entry.work.unlist();
             let Self { batch, sockets, .. } = self;
             entry.session.poll(clock.now(), |route, packet| {
                 if batch.route != Some(*route) {
@@ -376,8 +357,9 @@ impl Datagrams {
                 batch.lengths.push(packet.len());
             });
             batch.flush(sockets, wire);
-            entry.session.set_waker(&bell.clone().into());
-            (entry.has_work, entry.deadline) = (false, entry.session.poll_timeout());
+            entry.session.set_waker(&entry.work.clone().into());
+            let before = std::mem::replace(&mut entry.deadline, entry.session.poll_timeout());
+            self.agenda.move_timer(key, before, entry.deadline);
             let usable = entry.session.is_usable();
             (entry.usable).send_if_modified(|old| std::mem::replace(old, usable) != usable);
             let reader = entry.reader.take_if(|_| entry.session.is_readable());
@@ -391,6 +373,6 @@ impl Datagrams {
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
-        self.sessions.values().filter_map(|e| e.deadline).min()
+        self.agenda.deadline()
     }
 }

@@ -4,6 +4,7 @@
 //! channel. They then wake the driver, which sends whatever has come of them.
 
 mod accept;
+mod agenda;
 mod clock;
 mod datagrams;
 mod detour;

@@ -2,10 +2,12 @@
 
 pub mod control;
 mod datagrams;
+pub mod messages;
 mod metrics;
 mod paths;
 mod query;
 mod recorder;
+pub mod remote;
 mod source;
 pub mod speedtest;
 mod status;

@@ -4,31 +4,15 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use serde::{Deserialize, Serialize};
 
 use super::{
     Source,
-    control::{Daemon, Reply, Request, send},
+    messages::{Reply, Request, Speed, Speeds, send},
+    remote::Daemon,
     table,
 };
 use crate::log::printable;
 use crate::os::control::WriteHalf;
-
-#[derive(Default, Deserialize, Serialize)]
-pub struct Speeds {
-    paths: Vec<Speed>,
-    bond: Speed,
-}
-
-#[derive(Default, Deserialize, Serialize)]
-struct Speed {
-    name: String,
-    down_mbit: f64,
-    up_mbit: f64,
-    /// Why it was not measured.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    skipped: Option<String>,
-}
 
 pub(super) async fn measure_all(
     source: &Source,

@@ -1,5 +1,6 @@
 //! The daemon's life: start, reload and drain.
 
+mod duty_cycle;
 mod keys;
 mod links;
 mod moderation;
@@ -15,7 +16,6 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
-use mpstack::Stack;
 use tokio::{
     runtime,
     sync::mpsc,
@@ -30,6 +30,7 @@ use crate::{
     lock, log,
     shared::Shared,
 };
+use duty_cycle::DutyCycle;
 pub use keys::check_keys;
 use moderation::Moderation;
 pub use roles::Running;
@@ -53,41 +54,50 @@ pub fn run(settings: Settings, config: Option<PathBuf>) -> Result<()> {
         1 => runtime::Builder::new_current_thread(),
         _ => runtime::Builder::new_multi_thread(),
     };
-    let stack = Arc::new(OnceLock::new());
+    let shared = Arc::new(OnceLock::new());
     if settings.common.workers == 1 && settings.role() == Role::Client {
-        moderate(&mut runtime, stack.clone());
+        moderate(&mut runtime, shared.clone());
     }
     let runtime = runtime
         .worker_threads(settings.common.workers)
         .enable_all()
         .build()?;
     let config = config.map(std::path::absolute).transpose()?;
-    let outcome = runtime.block_on(start_and_serve(settings, config, &stack));
+    let outcome = runtime.block_on(start_and_serve(settings, config, &shared));
     // A name lookup that hangs must not hold up the exit.
     runtime.shutdown_timeout(Duration::from_millis(200));
     outcome
 }
 
-fn moderate(runtime: &mut runtime::Builder, stack: Arc<OnceLock<Stack>>) {
+fn moderate(runtime: &mut runtime::Builder, shared: Arc<OnceLock<Arc<Shared>>>) {
     let now = std::time::Instant::now;
-    let waking = Arc::new(Mutex::new(Moderation::new(now())));
-    let idling = waking.clone();
-    let shortest_rtt = move || stack.get()?.uplinks().iter().filter_map(|it| it.rtt).min();
+    let moderation = Arc::new(Mutex::new(Moderation::new(now())));
+    let (waking, counted) = (moderation.clone(), shared.clone());
+    let messages = move || counted.get().map_or(0, |it| it.tally.small_messages.get());
+    let shortest_rtt = move || {
+        (shared.get()?.stack.uplinks().iter())
+            .filter_map(|it| it.rtt)
+            .min()
+    };
+    let duty_cycle = Mutex::new(DutyCycle::default());
     runtime
-        .on_thread_unpark(move || lock(&waking).on_wake(now()))
-        .on_thread_park(move || std::thread::sleep(lock(&idling).on_idle(now(), &shortest_rtt)));
+        .on_thread_unpark(move || lock(&waking).on_wake(now(), messages()))
+        .on_thread_park(move || {
+            let rest = lock(&duty_cycle).on_idle(now());
+            std::thread::sleep(rest.max(lock(&moderation).on_idle(now(), &shortest_rtt)));
+        });
 }
 
-/// Puts the stack in `started` once there is one.
+/// Fills `started` once there is a stack.
 async fn start_and_serve(
     settings: Settings,
     config: Option<PathBuf>,
-    started: &OnceLock<Stack>,
+    started: &OnceLock<Arc<Shared>>,
 ) -> Result<()> {
     // Caught before the host is touched, so that a signal during start-up still restores it.
     let mut signals = Signals::new().context("cannot catch signals")?;
     let (shared, role) = Running::start(&settings).await?;
-    started.get_or_init(|| shared.stack.clone());
+    started.get_or_init(|| shared.clone());
     let source = Source::new(shared.clone(), role.clone(), config.clone());
     let mut daemon = Daemon {
         services: Services::new(shared.clone(), role.clone(), source.clone()),

@@ -50,6 +50,7 @@ pub struct FlowState {
     pub server: Option<ServerId>,
     /// It is more than lookups or pings, whose answers come at once or never.
     pub may_be_called: bool,
+    pub sent_at: Option<Instant>,
     /// Its way outside the tunnel, if it has needed one.
     pub race: Option<Race>,
     /// The latest of the server's own ports that it has returned datagrams for.

@@ -11,26 +11,29 @@ use std::{
 use tokio::{net::UdpSocket, task::JoinSet, time::Instant};
 
 use super::{
-    Batch, Meter, Switch, Way, lock,
+    Batch, Meter, Way, lock,
     message::{Kind, Message, Peer, UDP_LIFETIME},
     meter::Counted,
     socket,
 };
 use crate::{
+    devices::Devices,
     fair::{Owner, Table},
     log::warn_throttled,
-    shared::Shared,
     tunnel::ServerId,
 };
 
 /// Visitors' addresses can be forged, and each may cost a socket.
 const MAX_VISITORS: usize = 256;
 
+/// Sends from a server's port to a visitor. Returns whether that server has a datagram tunnel.
+type Sender = Box<dyn Fn(ServerId, SocketAddr, &Message<'_>) -> bool + Send + Sync>;
+
 pub struct PublishedPort {
     this: Weak<Self>,
-    switch: Weak<Switch>,
+    sender: Sender,
     meter: Arc<Meter>,
-    port: u16,
+    devices: Arc<Devices>,
     pub(super) target: SocketAddr,
     way: Option<Arc<dyn Way>>,
     /// By the address that the target hears.
@@ -52,17 +55,17 @@ pub struct OpenAt<'a>(&'a PublishedPort, ServerId);
 
 impl PublishedPort {
     pub(super) fn new(
-        switch: Weak<Switch>,
-        shared: &Shared,
-        port: u16,
+        sender: Sender,
+        meter: Arc<Meter>,
+        devices: Arc<Devices>,
         target: SocketAddr,
         way: Option<Arc<dyn Way>>,
     ) -> Arc<Self> {
         Arc::new_cyclic(|this| Self {
             this: this.clone(),
-            switch,
-            meter: shared.datagrams.clone(),
-            port,
+            sender,
+            meter,
+            devices,
             target,
             way,
             visitors: Table::new(MAX_VISITORS).into(),
@@ -108,7 +111,7 @@ impl PublishedPort {
 
     /// From the target. Returns whether any server has the port open.
     pub(super) fn send(&self, message: &Message<'_>) -> bool {
-        let (Some(switch), Peer::Address(to)) = (self.switch.upgrade(), &message.peer) else {
+        let Peer::Address(to) = &message.peer else {
             return false;
         };
         let visitor = lock(&self.visitors)
@@ -117,14 +120,14 @@ impl PublishedPort {
         let (visited, to) = (visitor.map(|it| it.0), visitor.map_or(*to, |it| it.1));
         let message = &Message {
             peer: Peer::Address(to),
-            device: switch.devices.at(self.target.ip()),
+            device: self.devices.at(self.target.ip()),
             ..*message
         };
         let newest = || lock(&self.servers).last().map(|&(server, _)| server);
         let server = visited
             .filter(|&server| self.is_open_at(server))
             .or_else(newest);
-        server.is_some_and(|server| switch.send_from_port(server, self.port, to, message))
+        server.is_some_and(|server| (self.sender)(server, to, message))
     }
 
     pub(super) fn is_visited_by(&self, peer: &Peer) -> bool {

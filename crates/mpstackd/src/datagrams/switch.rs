@@ -10,7 +10,10 @@ use std::{
 };
 
 use mpstack::IcmpError;
-use tokio::{sync::watch, time::timeout};
+use tokio::{
+    sync::watch,
+    time::{Instant, timeout},
+};
 
 use super::{
     Batch, PublishedPort, Way,
@@ -32,6 +35,8 @@ use crate::{
 
 /// How long a way in waits for the tunnel at its start.
 const FIRST_ROUTE: Duration = Duration::from_secs(3);
+/// A call, a game or a lookup pauses for this long. A transfer and its ACKs do not.
+const MESSAGE_PAUSE: Duration = Duration::from_millis(12);
 
 pub struct Switch {
     this: Weak<Self>,
@@ -163,7 +168,14 @@ impl Switch {
         target: SocketAddr,
         way: Option<Arc<dyn Way>>,
     ) -> Arc<PublishedPort> {
-        let published = PublishedPort::new(self.this.clone(), &self.shared, port, target, way);
+        let published = {
+            let switch = self.this.clone();
+            let send = move |server, to, message: &Message<'_>| {
+                (switch.upgrade()).is_some_and(|it| it.send_from_port(server, port, to, message))
+            };
+            let (meter, devices) = (self.shared.datagrams.clone(), self.devices.clone());
+            PublishedPort::new(Box::new(send), meter, devices, target, way)
+        };
         lock(&self.published).insert(port, Arc::downgrade(&published));
         published
     }
@@ -220,7 +232,10 @@ impl Switch {
         let Some((flow, ref message)) = self.admit(&way, inner, message) else {
             return;
         };
-        let mut state = lock(&flow.state);
+        let (mut state, now) = (lock(&flow.state), Instant::now());
+        if (state.sent_at.replace(now)).is_none_or(|at| now - at >= MESSAGE_PAUSE) {
+            self.shared.tally.small_messages.add(1);
+        }
         if matches!(message.peer, Peer::Address(to) if state.was_returned(to)) {
             drop(state);
             return self.go_direct(&flow, message);
@@ -282,7 +297,7 @@ impl Switch {
     }
 
     /// Returns whether the server has a datagram tunnel.
-    pub(super) fn send_from_port(
+    fn send_from_port(
         &self,
         server: ServerId,
         port: u16,

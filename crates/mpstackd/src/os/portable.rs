@@ -22,6 +22,16 @@ fn unsupported<T>() -> io::Result<T> {
     ))
 }
 
+pub mod cpu {
+    pub fn quota() -> Option<crate::os::CpuQuota> {
+        None
+    }
+
+    pub fn time_used() -> std::time::Duration {
+        std::time::Duration::ZERO
+    }
+}
+
 pub enum Interceptor {}
 
 impl Interceptor {

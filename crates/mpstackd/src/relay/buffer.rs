@@ -14,7 +14,7 @@ use bytes::Bytes;
 /// The most that is moved in one step.
 pub const CHUNK: usize = 256 * 1024;
 /// A chunk and the tunnel's overhead for it.
-const CAPACITY: usize = CHUNK + 1024;
+const CAPACITY: usize = CHUNK + 4096;
 /// Less than this is copied out, lest a few unacknowledged bytes pin a whole buffer.
 const SMALL: usize = CHUNK / 8;
 const MAX_SPARE: usize = 24;

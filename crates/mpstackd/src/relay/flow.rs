@@ -16,6 +16,9 @@ use crate::{
     tally::Tally,
 };
 
+/// A download's records are longer.
+const SMALL_MESSAGE: usize = 1000;
+
 /// What carries a flow: a bare stream, or one inside the tunnel's records.
 pub trait Framing: Send {
     fn stream(&self) -> &Stream;
@@ -171,6 +174,9 @@ impl<L: Framing> End for Flow<L> {
         self.tap
             .iter()
             .for_each(|tap| tap.traffic.received.add(len as u64));
+        if len < SMALL_MESSAGE.min(limit) {
+            self.guard.tally.small_messages.add(1);
+        }
         for chunk in &out[before..] {
             self.objects.inbound(chunk);
         }

@@ -14,7 +14,10 @@ use super::{
     say,
     uci::{self, INIT_SCRIPT},
 };
-use crate::admin::control::{Daemon, Reply, Request};
+use crate::admin::{
+    messages::{Reply, Request},
+    remote::Daemon,
+};
 
 const NAME: &str = "mpstackd";
 /// Enough for a slow router.

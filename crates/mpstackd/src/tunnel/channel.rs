@@ -17,10 +17,14 @@ use super::{
     key::Key,
     message::{self, Answer, ClientId, Command, Visitor},
     offer::Offer,
-    records::{MAX_SEALED, Records, sealed_size},
+    records::{MAX_PLAIN, MAX_SEALED, Records, sealed_size},
     registry::{Enrolment, Registry},
 };
 use crate::relay::{Buffer, CHUNK, Framing};
+
+/// The peer holds a record until it is whole, so a flow with a small share of the links sends short ones.
+const RECORDS_PER_BUFFER: usize = 12;
+const MIN_RECORD: usize = 2048;
 
 pub struct Channel {
     stream: Stream,
@@ -183,7 +187,9 @@ impl Channel {
 
     fn seal(&mut self, plain: &[u8]) -> io::Result<Bytes> {
         let mut sealed = Buffer::take();
-        let len = self.records.seal(plain, &mut sealed)?;
+        let buffer = (plain.len() > MIN_RECORD).then(|| self.stream.control().send_buffer_size());
+        let most = buffer.and_then(Result::ok).unwrap_or(0) / RECORDS_PER_BUFFER;
+        let len = (self.records).seal(plain, most.clamp(MIN_RECORD, MAX_PLAIN), &mut sealed)?;
         Ok(sealed.into_bytes(len))
     }
 

@@ -15,7 +15,7 @@ const HEADER: usize = 2;
 /// Keeps each key well within the usage limit of AES-GCM (RFC 8446 5.5).
 const RECORDS_PER_KEY: u64 = 1 << 20;
 
-/// The bytes that [`Records::seal`] makes of `size`.
+/// The fewest bytes that [`Records::seal`] makes of `size`.
 pub fn sealed_size(size: u64) -> u64 {
     size.saturating_add(size.div_ceil(MAX_PLAIN as u64).max(1) * (HEADER + TAG) as u64)
 }
@@ -37,11 +37,11 @@ impl Records {
         }
     }
 
-    /// Encrypts `plain` into as many records as it needs, at least one, and returns their size.
-    pub fn seal(&mut self, mut plain: &[u8], out: &mut [u8]) -> io::Result<usize> {
+    /// Encrypts `plain` into records of up to `most` bytes of it, at least one, and returns their size.
+    pub fn seal(&mut self, mut plain: &[u8], most: usize, out: &mut [u8]) -> io::Result<usize> {
         let mut size = 0;
         loop {
-            let (part, rest) = plain.split_at(plain.len().min(MAX_PLAIN));
+            let (part, rest) = plain.split_at(plain.len().min(most));
             let (header, body) = out[size..].split_at_mut(HEADER);
             let len = self
                 .noise
@@ -76,6 +76,9 @@ impl Records {
                 return Ok(None);
             }
             let (part, rest) = input.split_at(missing.min(input.len()));
+            if self.partial.len() == HEADER {
+                self.partial.reserve_exact(missing);
+            }
             self.partial.extend_from_slice(part);
             *input = rest;
         }
@@ -130,7 +133,7 @@ mod tests {
 
     fn seal(records: &mut Records, plain: &[u8]) -> Vec<u8> {
         let mut out = vec![0; sealed_size(plain.len() as u64) as usize];
-        assert_eq!(records.seal(plain, &mut out).unwrap(), out.len());
+        assert_eq!(records.seal(plain, MAX_PLAIN, &mut out).unwrap(), out.len());
         out
     }
 
@@ -191,7 +194,7 @@ mod tests {
                 peer.rekey_incoming();
                 peer.rekey_outgoing();
             }
-            ours.seal(&[], &mut sealed).unwrap();
+            ours.seal(&[], MAX_PLAIN, &mut sealed).unwrap();
             peer.read_message(&sealed[HEADER..], &mut out).unwrap();
             peer.write_message(&[], &mut sealed[HEADER..]).unwrap();
             assert_eq!(ours.open(&mut &sealed[..], &mut out).unwrap(), Some(0));

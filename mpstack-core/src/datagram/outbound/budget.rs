@@ -71,27 +71,3 @@ impl TokenBucket {
         fits
     }
 }
-
-/// The user's limit on copies, as a share of all bytes.
-pub(super) struct Allowance {
-    share: f64,
-    credit: f64,
-}
-
-impl Allowance {
-    pub fn new(share: f64) -> Self {
-        Self { share, credit: 0.0 }
-    }
-
-    pub fn earn(&mut self, bytes: usize) {
-        self.credit = (self.credit + self.share * bytes as f64).min(MIN_BURST);
-    }
-
-    pub fn take(&mut self, bytes: usize) -> bool {
-        let fits = self.credit >= bytes as f64;
-        if fits {
-            self.credit -= bytes as f64;
-        }
-        fits
-    }
-}

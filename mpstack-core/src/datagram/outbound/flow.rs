@@ -172,6 +172,10 @@ impl Flow {
         }
     }
 
+    pub fn is_starting(&self, now: Instant) -> bool {
+        self.far_start.is_some_and(|start| now < start.ends_at)
+    }
+
     fn remove(&mut self, index: usize) -> Option<Entry> {
         let entry = self.entries.remove(index)?;
         self.backlog -= cost(&entry.bytes);

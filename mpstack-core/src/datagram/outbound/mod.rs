@@ -9,14 +9,17 @@ mod placer;
 mod plan;
 mod playout;
 mod profile;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use bytes::Bytes;
+use mpstack_sched::helpers::CopyBudget;
 use mpstack_sched::{Ack, Instant, Path, Paths, SchedulerFactory};
 
-use self::budget::{Allowance, TokenBucket};
+use self::budget::TokenBucket;
 use self::flow::{Flow, Numbers, cost};
 use self::placer::Placer;
 pub(super) use self::plan::{Lane, Plan};
@@ -100,7 +103,8 @@ pub(super) struct Outbound {
     favoured_budget: TokenBucket,
     new_budget: TokenBucket,
     copy_budget: TokenBucket,
-    allowance: Option<Allowance>,
+    /// The user's limit on copies.
+    allowance: Option<CopyBudget>,
     swept_at: Instant,
     stats: SessionStats,
 }
@@ -121,7 +125,7 @@ impl Outbound {
             favoured_budget: TokenBucket::new(FAVOURED_SHARE),
             new_budget: TokenBucket::new(NEW_SHARE),
             copy_budget: TokenBucket::new(COPY_SHARE),
-            allowance: duplicates.map(Allowance::new),
+            allowance: duplicates.map(CopyBudget::strictly),
             swept_at: Instant::ZERO,
             stats: SessionStats::default(),
         }
@@ -149,7 +153,9 @@ impl Outbound {
         self.stats.sent += 1;
         self.admit(now, id);
         let (flow, cost) = (self.flows.entry(id).or_default(), cost(&bytes));
-        self.allowance.iter_mut().for_each(|limit| limit.earn(cost));
+        self.allowance
+            .iter_mut()
+            .for_each(|limit| limit.earn(cost as u64));
         let (budget, capacity) = (&mut self.favoured_budget, self.plan.capacity);
         let is_standing = flow.has_standing_queue(now);
         let profile = &mut flow.profile;
@@ -246,7 +252,10 @@ impl Outbound {
             placer.schedule(now, &paths, queued, |slot, piece| {
                 let cost = cost(&piece.bytes);
                 if self.copy_budget.take(now, self.plan.capacity, cost, rank)
-                    && self.allowance.as_mut().is_none_or(|limit| limit.take(cost))
+                    && self
+                        .allowance
+                        .as_mut()
+                        .is_none_or(|limit| limit.take(cost as u64))
                 {
                     self.copies.push((slot, piece, false));
                     self.stats.copies += 1;
@@ -405,7 +414,10 @@ impl Outbound {
         let cost = cost(&piece.bytes);
         if let Some((rank, (other, capacity))) = rank.zip(self.plan.copier(slot))
             && self.copy_budget.take(now, capacity, cost, rank)
-            && self.allowance.as_mut().is_none_or(|limit| limit.take(cost))
+            && self
+                .allowance
+                .as_mut()
+                .is_none_or(|limit| limit.take(cost as u64))
         {
             piece.treatment = Treatment::Copied;
             self.copies.push((other, piece.clone(), self.has_call));
@@ -438,7 +450,8 @@ impl Outbound {
         if now.since(self.swept_at) >= SWEEP_INTERVAL {
             self.swept_at = now;
             self.sweep(now, |flow| {
-                flow.backlog() > 0 || now.since(flow.profile.last_at()) < FLOW_LIFETIME
+                let is_recent = now.since(flow.profile.last_at()) < FLOW_LIFETIME;
+                flow.backlog() > 0 || is_recent || flow.is_starting(now)
             });
         }
     }
@@ -471,26 +484,5 @@ impl Outbound {
         stats.dropped += self.stats.dropped;
         stats.resent = self.stats.resent;
         stats.copies = self.stats.copies;
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn floods_of_flows_and_of_bytes_stay_within_the_limits() {
-        for (flows, size) in [(u32::MAX, 0), (u32::MAX, 60_000), (3, 1200), (20_000, 1200)] {
-            let mut outbound = Outbound::new(None, SchedulerFactory::default());
-            let bytes = Bytes::from(vec![0; size]);
-            for index in 0..100_000 {
-                let tenant = Tenant::new(index % 7, 1);
-                outbound.push(Instant::ZERO, tenant, index % flows, bytes.clone());
-                assert!(outbound.flows.len() <= MAX_FLOWS && outbound.backlog <= MAX_BACKLOG);
-            }
-            outbound.on_timer(Instant::ZERO + FLOW_LIFETIME);
-            assert_eq!((outbound.flows.len(), outbound.backlog), (0, 0));
-            assert_eq!((outbound.lines.len(), outbound.stats.dropped), (0, 100_000));
-        }
     }
 }

@@ -210,11 +210,11 @@ impl Plan {
             |path: &&Outlook| is_chosen(path) || !is_open(path) || path.slot == first.slot;
         let used: ArrayVec<_, SLOTS> = best.filter(is_used).collect();
         let open: ArrayVec<_, SLOTS> = used.iter().copied().filter(|path| is_open(path)).collect();
-        let widest = (used.iter().max_by_key(|path| path.capacity)).map_or(first, |path| path);
+        let widest = (open.iter().max_by_key(|path| path.capacity)).map_or(first, |path| path);
         // A narrow path sends early enough for its spikes to hold nothing up. For a wide one that
         // would take a larger window than it saves.
         let usual = |path: &Outlook| {
-            let narrowness = 1.0 - path.capacity as f64 / widest.capacity.max(1) as f64;
+            let narrowness = (1.0 - path.capacity as f64 / widest.capacity.max(1) as f64).max(0.0);
             path.transit + path.risk.min(MAX_RISK).mul_f64(narrowness)
         };
         let lane = |path: &&Outlook| {
@@ -254,8 +254,7 @@ impl Plan {
             first_rate: first.rate,
             least: first.transit,
             starts_far,
-            is_starting: (open.iter().max_by_key(|path| path.capacity))
-                .is_some_and(|path| path.is_starting),
+            is_starting: widest.is_starting,
             spread,
             rtt: used.iter().map(|path| path.rtt).max().unwrap_or_default(),
             patience: if keeps { self.patience } else { needed },

@@ -1,4 +1,5 @@
 pub mod control;
+pub mod cpu;
 pub mod icmp_errors;
 pub mod udp;
 
