@@ -29,6 +29,10 @@ impl Tally {
 pub struct Count(AtomicU64);
 
 impl Count {
+    pub const fn new() -> Self {
+        Self(AtomicU64::new(0))
+    }
+
     pub fn add(&self, amount: u64) {
         self.0.fetch_add(amount, Relaxed);
     }

@@ -1,6 +1,6 @@
 //! The daemon's life: start, reload and drain.
 
-mod duty_cycle;
+mod governor;
 mod keys;
 mod links;
 mod moderation;
@@ -30,7 +30,6 @@ use crate::{
     lock, log,
     shared::Shared,
 };
-use duty_cycle::DutyCycle;
 pub use keys::check_keys;
 use moderation::Moderation;
 pub use roles::Running;
@@ -63,6 +62,7 @@ pub fn run(settings: Settings, config: Option<PathBuf>) -> Result<()> {
         .enable_all()
         .build()?;
     let config = config.map(std::path::absolute).transpose()?;
+    runtime.spawn(governor::govern());
     let outcome = runtime.block_on(start_and_serve(settings, config, &shared));
     // A name lookup that hangs must not hold up the exit.
     runtime.shutdown_timeout(Duration::from_millis(200));
@@ -79,12 +79,10 @@ fn moderate(runtime: &mut runtime::Builder, shared: Arc<OnceLock<Arc<Shared>>>) 
             .filter_map(|it| it.rtt)
             .min()
     };
-    let duty_cycle = Mutex::new(DutyCycle::default());
     runtime
         .on_thread_unpark(move || lock(&waking).on_wake(now(), messages()))
         .on_thread_park(move || {
-            let rest = lock(&duty_cycle).on_idle(now());
-            std::thread::sleep(rest.max(lock(&moderation).on_idle(now(), &shortest_rtt)));
+            std::thread::sleep(lock(&moderation).on_idle(now(), &shortest_rtt));
         });
 }
 

@@ -9,10 +9,3 @@ mod portable;
 pub use linux::*;
 #[cfg(not(target_os = "linux"))]
 pub use portable::*;
-
-/// The part of a core that a process may use in each period.
-#[derive(Clone, Copy)]
-pub struct CpuQuota {
-    pub share: f64,
-    pub period: std::time::Duration,
-}

@@ -23,7 +23,7 @@ fn unsupported<T>() -> io::Result<T> {
 }
 
 pub mod cpu {
-    pub fn quota() -> Option<crate::os::CpuQuota> {
+    pub fn quota() -> Option<f64> {
         None
     }
 

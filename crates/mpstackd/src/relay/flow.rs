@@ -9,15 +9,16 @@ use std::{
 use bytes::Bytes;
 use mpstack::{Control, Stream};
 
-use super::{CHUNK, End, Progress, declare::Declarer};
+use super::{
+    CHUNK, End, Progress,
+    declare::Declarer,
+    throttle::{SMALL_MESSAGE, Throttle},
+};
 use crate::{
     devices::{Devices, Tap, Via},
     fair::Device,
     tally::Tally,
 };
-
-/// A download's records are longer.
-const SMALL_MESSAGE: usize = 1000;
 
 /// What carries a flow: a bare stream, or one inside the tunnel's records.
 pub trait Framing: Send {
@@ -77,6 +78,8 @@ pub struct Flow<L> {
     guard: CountedReset,
     framing: L,
     objects: Declarer,
+    reading: Throttle,
+    writing: Throttle,
     unencoded: Vec<Bytes>,
     /// Encoded bytes for which the stream had no room yet.
     unsent: Bytes,
@@ -112,6 +115,8 @@ impl<L: Framing> Flow<L> {
             },
             framing,
             objects: Declarer::default(),
+            reading: Throttle::default(),
+            writing: Throttle::default(),
             unencoded: Vec::new(),
             unsent: Bytes::new(),
             ended: false,
@@ -150,6 +155,7 @@ impl<L: Framing> Flow<L> {
         self.tap
             .iter()
             .for_each(|tap| tap.traffic.sent.add(data.len() as u64));
+        self.writing.on_moved(data.len());
         self.framing.encode(data)
     }
 }
@@ -170,7 +176,9 @@ impl<L: Framing> End for Flow<L> {
             });
         }
         let before = out.len();
+        let limit = limit.min(ready!(self.reading.poll_limit(cx)));
         let len = ready!(self.framing.poll_decode(cx, out, limit))?;
+        self.reading.on_moved(len);
         self.tap
             .iter()
             .for_each(|tap| tap.traffic.received.add(len as u64));
@@ -212,7 +220,8 @@ impl<L: Framing> End for Flow<L> {
 
     fn poll_room(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
         ready!(self.poll_flush(cx))?;
-        self.framing.stream().poll_send_capacity(cx)
+        let room = ready!(self.framing.stream().poll_send_capacity(cx))?;
+        self.writing.poll_limit(cx).map(|limit| Ok(room.min(limit)))
     }
 
     fn poll_end(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {

@@ -13,6 +13,7 @@ mod pump;
 mod receive_buffer;
 mod salvage;
 mod socket;
+mod throttle;
 
 use std::{
     future::poll_fn,
@@ -30,6 +31,7 @@ pub use io_adapter::EndIo;
 use pump::{Direction, Side};
 use salvage::salvage;
 pub use socket::Socket;
+pub use throttle::BULK;
 
 /// One side of a relay. Dropping it resets its connection, unless it was released.
 pub trait End: Send {

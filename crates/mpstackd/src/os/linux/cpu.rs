@@ -4,10 +4,8 @@ use std::{fs, path::Path, time::Duration};
 
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::os::CpuQuota;
-
-/// The lowest of its cgroups' quotas, in either version of cgroups(7).
-pub fn quota() -> Option<CpuQuota> {
+/// The lowest of its cgroups' quotas that is under one core, in either version of cgroups(7).
+pub fn quota() -> Option<f64> {
     let memberships = fs::read_to_string("/proc/self/cgroup").ok()?;
     let groups = memberships.lines().filter_map(|line| {
         let (controllers, group) = line.split_once(':')?.1.split_once(":/")?;
@@ -15,10 +13,10 @@ pub fn quota() -> Option<CpuQuota> {
         has_cpu.then(|| Path::new("/sys/fs/cgroup").join(controllers).join(group))
     });
     let quotas = groups.flat_map(|group| Vec::from_iter(group.ancestors().filter_map(quota_of)));
-    quotas.min_by(|a, b| a.share.total_cmp(&b.share))
+    quotas.min_by(f64::total_cmp)
 }
 
-fn quota_of(group: &Path) -> Option<CpuQuota> {
+fn quota_of(group: &Path) -> Option<f64> {
     let files = ["cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"];
     let text = String::from_iter(
         files
@@ -27,10 +25,9 @@ fn quota_of(group: &Path) -> Option<CpuQuota> {
     );
     let mut micros = text.split_whitespace().map(str::parse::<u64>);
     let (quota, period) = (micros.next()?.ok()?, micros.next()?.ok()?);
-    (1..period).contains(&quota).then(|| CpuQuota {
-        share: quota as f64 / period as f64,
-        period: Duration::from_micros(period),
-    })
+    (1..period)
+        .contains(&quota)
+        .then(|| quota as f64 / period as f64)
 }
 
 pub fn time_used() -> Duration {
@@ -48,7 +45,7 @@ mod tests {
             for (name, text) in files {
                 fs::write(group.path().join(name), text).unwrap();
             }
-            quota_of(group.path()).map(|quota| quota.share)
+            quota_of(group.path())
         };
         let second = ["25000 100000\n", "max 100000\n", "200000 100000\n"];
         assert_eq!(
