@@ -182,7 +182,7 @@ impl<L: Framing> End for Flow<L> {
         self.tap
             .iter()
             .for_each(|tap| tap.traffic.received.add(len as u64));
-        if len < SMALL_MESSAGE.min(limit) {
+        if len < SMALL_MESSAGE.min(limit) && !self.reading.is_bulk() {
             self.guard.tally.small_messages.add(1);
         }
         for chunk in &out[before..] {

@@ -47,13 +47,17 @@ pub struct Throttle {
 }
 
 impl Throttle {
+    pub fn is_bulk(&self) -> bool {
+        self.moved >= BULK_BYTES
+    }
+
     pub fn on_moved(&mut self, bytes: usize) {
         self.moved = match bytes {
             ..SMALL_MESSAGE => self.moved.saturating_sub(BULK_BYTES),
             _ => (self.moved + bytes).min(2 * BULK_BYTES),
         };
         self.is_limited = false;
-        if self.moved < BULK_BYTES {
+        if !self.is_bulk() {
             return;
         }
         BULK.moved.add(bytes as u64);
