@@ -12,7 +12,6 @@ use super::{
     Study,
     assumptions::Assumptions,
     claim::{Cause, Claim, extremes, intervals, list},
-    host_queue,
     lab::{Algorithm, Lab, THINK_TIMES, burst, draws, once, page_sizes, path},
     runs::{
         Metric, Runs, at_least, first_share, goodput, mean_ms, mean_of, object_p99_ms, of_samples,
@@ -22,7 +21,7 @@ use super::{
 use crate::{
     report::{Chart, Series},
     scenario::{Action, Dash, Event, Page, Workload},
-    sim::Setup,
+    sim::{Setup, small_queues},
     stats::{Estimate, mean},
 };
 
@@ -74,7 +73,7 @@ fn shaped(lab: &Lab, links: Vec<(f64, f64)>, workload: Workload, kind: Scheduler
     let (mut entrant, mut packets) = (lab.entrant(kind), queued);
     if on_server {
         entrant.name += &format!(" within {queued}");
-        entrant.scheduler = host_queue::bounded(entrant.scheduler, queued.into());
+        entrant.scheduler = small_queues::bounded(entrant.scheduler, queued.into());
         packets = 1000;
     }
     let paths = links

@@ -8,7 +8,6 @@ mod blest_sttf;
 mod claim;
 mod ecf;
 mod etc;
-mod host_queue;
 mod lab;
 mod qaware;
 mod runs;

@@ -13,7 +13,7 @@ mod piecemeal;
 mod player;
 mod reordering;
 mod setup;
-mod small_queues;
+pub(crate) mod small_queues;
 mod summary;
 mod surroundings;
 mod timeline;

@@ -21,28 +21,53 @@ const QUEUE_SECONDS: f64 = 0.001;
 /// Leaves alone a scheduler that [queues ahead](Scheduler::queues_ahead).
 pub(super) fn throttled(factory: SchedulerFactory) -> SchedulerFactory {
     SchedulerFactory::new(move || match factory.build() {
-        inner if !inner.queues_ahead() => Box::new(Throttled { inner, burst: None }),
+        inner if !inner.queues_ahead() => Throttled::boxed(inner, None),
         inner => inner,
     })
 }
 
+/// For links that are shaped on the sender's own host, as `tc` did on the ECF paper's server. Each
+/// subflow may queue `segments` there, so the scheduler is shown windows that end at that bound. What
+/// it queues ahead of that waits in the link's queue in place of the subflow's.
+pub(crate) fn bounded(factory: SchedulerFactory, segments: u64) -> SchedulerFactory {
+    SchedulerFactory::new(move || Throttled::boxed(factory.build(), Some(segments)))
+}
+
 struct Throttled {
     inner: Box<dyn Scheduler>,
+    /// See [`bounded`].
+    bound: Option<u64>,
     /// The instant and the path of the last transmissions, and their bytes.
     burst: Option<(Instant, PathId, u64)>,
 }
 
 impl Throttled {
-    /// Runs the scheduler with each path's room cut to `room`.
-    fn run(&mut self, view: &View<'_>, backlog: &mut Backlog, room: impl Fn(&Path) -> u64) {
+    fn boxed(inner: Box<dyn Scheduler>, bound: Option<u64>) -> Box<dyn Scheduler> {
+        let burst = None;
+        Box::new(Self {
+            inner,
+            bound,
+            burst,
+        })
+    }
+
+    /// Runs the scheduler on paths that `edit` has changed.
+    fn show(&mut self, view: &View<'_>, backlog: &mut Backlog, edit: impl Fn(&mut Path)) {
         let mut paths = Paths::new();
         for mut path in view.paths.iter().copied() {
-            path.in_flight = path.in_flight.max(path.cwnd.saturating_sub(room(&path)));
+            edit(&mut path);
             paths.push(path);
         }
         let mut view = view.clone();
         view.paths = paths.as_slice();
         self.inner.schedule(&view, backlog);
+    }
+
+    /// Runs the scheduler with each path's room cut to `room`.
+    fn run(&mut self, view: &View<'_>, backlog: &mut Backlog, room: impl Fn(&Path) -> u64) {
+        self.show(view, backlog, |path| {
+            path.in_flight = path.in_flight.max(path.cwnd.saturating_sub(room(path)));
+        });
     }
 }
 
@@ -52,6 +77,13 @@ impl Scheduler for Throttled {
     }
 
     fn schedule(&mut self, view: &View<'_>, backlog: &mut Backlog) {
+        if let Some(segments) = self.bound {
+            return self.show(view, backlog, |path| {
+                let rate = path.link_rate.max(path.delivery_rate) as f64;
+                let on_the_wire = (rate * path.min_rtt.as_secs_f64()) as u64;
+                path.cwnd = path.cwnd.min(on_the_wire + segments * path.mss);
+            });
+        }
         let with_room = view.paths.iter().filter(|path| path.can_send());
         let Some(first) = with_room.min_by_key(|path| path.srtt) else {
             return self.inner.schedule(view, backlog);
@@ -86,6 +118,10 @@ impl Scheduler for Throttled {
         let bytes = before + flight.range.end - flight.range.start;
         self.burst = Some((flight.sent_at, flight.path, bytes));
         self.inner.on_sent(flight);
+    }
+
+    fn queues_ahead(&self) -> bool {
+        self.inner.queues_ahead()
     }
 
     fn reads_local_queue(&self) -> bool {
