@@ -27,6 +27,12 @@ const MAX_PARTS: usize = 300;
 const ASSEMBLY_TIME: Duration = Duration::from_secs(4);
 /// A missing datagram counts as lost after one to two of these.
 const SETTLING_TIME: Duration = Duration::from_millis(500);
+/// A gap that closes can free a second of a transfer. A receiver drops most of such a burst: quic-go
+/// queues 256 packets, and a default socket fewer. So only this many leave at once.
+const MAX_BURST: u32 = 64;
+/// The rest follow at so many for each datagram that arrives, and for each tick.
+const PER_ARRIVAL: u32 = 2;
+const PER_TICK: (u32, Duration) = (8, Duration::from_millis(1));
 
 fn cost(length: usize) -> usize {
     length + BOOKKEEPING
@@ -100,6 +106,10 @@ pub(super) struct Inbound {
     held: BTreeMap<Key, Held>,
     deadlines: BTreeSet<(Instant, Key)>,
     held_bytes: usize,
+    /// How many of those may leave now, the flows that wait only for that, and when they next may.
+    credit: u32,
+    unblocked: BTreeSet<Key>,
+    ticks_at: Instant,
     released: SeenNumbers,
     ready: VecDeque<(u32, Bytes)>,
     ready_bytes: usize,
@@ -117,6 +127,9 @@ impl Inbound {
             held: BTreeMap::new(),
             deadlines: BTreeSet::new(),
             held_bytes: 0,
+            credit: MAX_BURST,
+            unblocked: BTreeSet::new(),
+            ticks_at: Instant::ZERO,
             released: SeenNumbers::new(MAX_GAPS),
             ready: VecDeque::new(),
             ready_bytes: 0,
@@ -136,6 +149,7 @@ impl Inbound {
         let Some(bytes) = self.assembly.add(now, label, part) else {
             return;
         };
+        self.resume(now, PER_ARRIVAL);
         let due = label.due.and_then(|due| due.after(now));
         match due.filter(|_| self.early_bytes < MAX_BYTES) {
             Some(due) => {
@@ -189,10 +203,26 @@ impl Inbound {
 
     pub fn deadline(&self) -> Option<Instant> {
         let due = self.early.first_key_value().map(|(&(due, _), _)| due);
-        earliest(due, self.deadlines.first().map(|&(deadline, _)| deadline))
+        let tick = self.unblocked.first().map(|_| self.ticks_at);
+        let patience = self.deadlines.first().map(|&(deadline, _)| deadline);
+        earliest(earliest(due, tick), patience)
+    }
+
+    /// Goes on with flows that had run out of credit.
+    fn resume(&mut self, now: Instant, credit: u32) {
+        self.credit = (self.credit + credit).min(MAX_BURST);
+        while self.credit > 0
+            && let Some(key) = self.unblocked.pop_first()
+        {
+            self.release_successors(now, key);
+        }
     }
 
     pub fn on_timer(&mut self, now: Instant) {
+        if self.ticks_at <= now {
+            self.ticks_at = now + PER_TICK.1;
+            self.resume(now, PER_TICK.0);
+        }
         self.release_due(now);
         self.give_up(now);
     }
@@ -217,6 +247,12 @@ impl Inbound {
         while let Some((&key, held)) = self.held.range(after..=(after.0, u64::MAX)).next()
             && self.released.contains(held.predecessor)
         {
+            if self.credit == 0 {
+                self.ticks_at = self.ticks_at.max(now);
+                self.unblocked.insert(key);
+                return;
+            }
+            self.credit -= 1;
             self.release_held(now, key);
         }
     }
@@ -301,6 +337,24 @@ mod tests {
         inbound.on_timer(Instant::ZERO + PATIENCE);
         assert_eq!(read(&mut inbound), [2, 3]);
         assert_eq!(inbound.stats(Instant::ZERO + 3 * SETTLING_TIME).lost, 1);
+    }
+
+    #[test]
+    fn what_a_long_gap_held_up_leaves_in_order_and_in_short_bursts() {
+        let (mut inbound, mut now) = (Inbound::new(), Instant::ZERO);
+        for number in (1..250).chain([0]) {
+            let label = label(1, number, u16::from(number > 0), 1);
+            inbound.on_data(now, &label, &[number as u8]);
+        }
+        let mut bursts = vec![read(&mut inbound)];
+        while let Some(at) = inbound.deadline() {
+            now = now.max(at);
+            inbound.on_timer(now);
+            bursts.push(read(&mut inbound));
+        }
+        assert_eq!(bursts.concat(), Vec::from_iter(0..250));
+        assert_eq!(bursts.iter().map(Vec::len).max(), Some(65));
+        assert!(now < Instant::ZERO + PATIENCE / 2);
     }
 
     #[test]

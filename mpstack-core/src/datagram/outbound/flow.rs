@@ -23,8 +23,9 @@ const OVERHEAD: usize = 80;
 /// The standing queue that a flow may keep is a round trip, within these bounds. Reno needs that to
 /// fill a path across its reductions, and the queue delays no other flow.
 const BUFFER: (Duration, Duration) = (Duration::from_millis(15), Duration::from_millis(250));
-/// A transfer's also has to last through a repair.
-const TRANSFER_BUFFER: Duration = Duration::from_millis(60);
+/// A transfer's also has to last through a repair, so it is two round trips.
+const TRANSFER_BUFFER: (Duration, Duration) =
+    (Duration::from_millis(60), Duration::from_millis(400));
 /// RFC 8289 4.2.
 const MIN_INTERVAL: Duration = Duration::from_millis(100);
 /// A slower path takes the newest datagram once the oldest has waited for its lag and this much more.
@@ -221,10 +222,10 @@ impl Flow {
         // Waiting for the fastest path costs nothing while the slowest would be no sooner. And a
         // drop before the links are full would end the sender's slow start far too early.
         let startup = 2 * plan.rtt * u32::from(plan.is_starting);
-        let buffer = plan
-            .rtt
-            .clamp(BUFFER.0, BUFFER.1)
-            .max(TRANSFER_BUFFER * u32::from(self.is_transfer()));
+        let buffer = match self.is_transfer() {
+            true => (2 * plan.rtt).clamp(TRANSFER_BUFFER.0, TRANSFER_BUFFER.1),
+            false => plan.rtt.clamp(BUFFER.0, BUFFER.1),
+        };
         let target = plan.spread + buffer + startup;
         // A sender that never yields stands at this limit, and has no use for a whole buffer.
         let limit = target - buffer / 2 + self.lifetime();
