@@ -11,7 +11,7 @@ use libfuzzer_sys::fuzz_target;
 use mpstack_core::datagram::{
     Cipher, MAX_DATAGRAM, PacketKey, Route, Session, SessionConfig, Ticket, Uplink,
 };
-use mpstack_core::{ConnectionConfig, Instant};
+use mpstack_core::{ConnectionConfig, Endpoint, EndpointConfig, Instant};
 
 /// Accepts everything, so that the input reaches the frame parser.
 struct Open;
@@ -32,10 +32,16 @@ impl PacketKey for Open {
     }
 }
 
-fn carry(now: Instant, from: &mut Session, to: &mut Session) {
-    from.poll(now, |route, packet| {
+/// Runs the timers and the sessions that have work.
+fn run(now: Instant, host: &mut Endpoint, mut out: impl FnMut(&Route, &[u8])) {
+    host.handle_timeout(now);
+    while host.sessions_mut().poll(now, &mut out).is_some() {}
+}
+
+fn carry(now: Instant, from: &mut Endpoint, to: &mut Endpoint, is_from_client: bool) {
+    run(now, from, |route, packet| {
         let back = Route::new(route.remote.ip(), (route.local, 1).into());
-        to.handle_packet(now, back, &mut packet.to_vec()).ok();
+        _ = (to.sessions_mut()).handle_packet(now, back, is_from_client, &mut packet.to_vec());
     });
 }
 
@@ -43,20 +49,24 @@ fuzz_target!(|input: &[u8]| {
     let config = SessionConfig::new(&ConnectionConfig::default(), Arc::new(Open));
     let address = SocketAddr::from(([192, 0, 2, 1], 1));
     let (mut now, ticket) = (Instant::ZERO, || Ticket::from_bytes([0; 32]));
-    let mut client = Session::client(now, config.clone(), ticket(), &[address]);
-    let mut server = Session::server(now, config, ticket(), [0; 32]);
-    client.set_uplinks(
-        now,
-        &[1, 2].map(|link| Uplink::new([10, 0, 0, link].into(), link.into())),
-    );
+    let [mut client, mut server] =
+        [0, 1].map(|seed| Endpoint::new(EndpointConfig::default(), [seed; 32]));
+    for link in [1, 2] {
+        let uplink = Uplink::new([10, 0, 0, link].into(), link.into());
+        client.sessions_mut().add_uplink(now, uplink);
+    }
+    let session = Session::client(now, config.clone(), ticket(), &[address]);
+    client.sessions_mut().insert(now, session, None).unwrap();
+    let session = Session::server(now, config, ticket(), [0; 32]);
+    let id = server.sessions_mut().insert(now, session, None).unwrap();
     for _ in 0..4 {
         now += Duration::from_millis(5);
-        carry(now, &mut client, &mut server);
-        carry(now, &mut server, &mut client);
+        carry(now, &mut client, &mut server, true);
+        carry(now, &mut server, &mut client, false);
     }
-    assert!(server.is_usable());
+    assert!(server.sessions().get(id).unwrap().is_usable());
 
-    let (mut input, mut number) = (input, 100u64);
+    let (mut input, mut number, session_id) = (input, 100u64, ticket().session_id());
     while let Some((&[length, mode], rest)) = input.split_first_chunk() {
         let frames;
         (frames, input) = rest.split_at(rest.len().min(length.into()));
@@ -65,30 +75,30 @@ fuzz_target!(|input: &[u8]| {
         number += 1 + u64::from(mode >> 2 & 1);
         let header = [
             &b"MP\x03"[..],
-            &[mode & 1, 0, 0, 0, 0],
+            &[mode & 1],
+            &session_id.to_be_bytes(),
             &number.to_be_bytes()[2..],
         ];
         let packet = [&header.concat(), frames, &[0; 16]].concat();
         let source = [10, 0, 0, 1 + (mode & 3)];
         let route = Route::new(address.ip(), (source, 1).into());
+        let sessions = server.sessions_mut();
         for mut packet in [packet.clone(), frames.to_vec()] {
-            server.handle_packet(now, route, &mut packet).ok();
+            _ = sessions.handle_packet(now, route, true, &mut packet);
         }
-        while let Some((_, datagram)) = server.recv() {
+        while let Some((_, datagram)) = sessions.recv(id) {
             assert!(datagram.len() <= MAX_DATAGRAM);
         }
-        assert!(
-            server
-                .handle_packet(now, route, &mut packet.clone())
-                .is_err()
-        );
+        let replayed = sessions.handle_packet(now, route, true, &mut packet.clone());
+        assert!(replayed.is_err());
 
         let size = [0, 100, 1400, 30_000][usize::from(mode >> 3 & 3)];
-        server.send(now, 0, vec![0; size].into()).unwrap();
+        let session = sessions.get_mut(id).unwrap();
+        session.send(now, 0, vec![0; size].into()).unwrap();
         now += Duration::from_micros(1 << (3 * (mode >> 5)));
-        server.poll(now, |_, packet| assert!(packet.len() <= 1472));
+        run(now, &mut server, |_, packet| assert!(packet.len() <= 1472));
         assert!(server.poll_timeout().is_none_or(|deadline| deadline > now));
-        while server.recv().is_some() {}
-        server.stats(now);
+        while server.sessions_mut().recv(id).is_some() {}
+        server.sessions().get(id).unwrap().stats(now);
     }
 });

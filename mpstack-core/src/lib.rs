@@ -68,7 +68,7 @@ pub use congestion::{
     Priority, Reserve, Tenant, UnknownCongestionControl,
 };
 pub use connection::{Frame, Stream};
-pub use endpoint::Endpoint;
+pub use endpoint::{Endpoint, Sessions};
 pub use error::{OpenError, StreamError};
 pub use event::{ConnectionId, Event, ObjectReport, PathChange, PathEvent};
 pub use mpstack_sched::Instant;

@@ -221,7 +221,6 @@ impl Stack {
         for worker in self.0.site.workers.iter() {
             worker.update(|state, _| {
                 state.endpoint.set_scheduler(scheduler.clone());
-                state.datagrams.set_scheduler(&scheduler);
                 state.local_queues.wanted = options.reads_local_queue;
             });
         }

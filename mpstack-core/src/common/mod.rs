@@ -43,7 +43,7 @@ pub(crate) struct Common {
     /// Packets that belong to no subflow any more, or never did.
     pub answers: VecDeque<Header>,
     pub memory: Memory,
-    /// The connections whose turn has come on a shared path.
+    /// The connections and sessions whose turn has come on a shared path.
     pub wakeups: Arc<Wakeups>,
     random: ChaCha12Rng,
     secret: [u8; 32],

@@ -4,17 +4,24 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::Waker;
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Kind {
+    Connection,
+    #[default]
+    Session,
+}
+
 /// An endpoint's inbox. A path may be shared with endpoints that run on other threads.
 #[derive(Debug, Default)]
 pub(crate) struct Wakeups {
-    /// Spares the lock on every poll.
-    is_pending: AtomicBool,
+    /// For each [`Kind`]. It spares the lock on every poll.
+    is_pending: [AtomicBool; 2],
     inbox: Mutex<Inbox>,
 }
 
 #[derive(Debug, Default)]
 struct Inbox {
-    senders: Vec<u32>,
+    senders: [Vec<u32>; 2],
     waker: Option<Waker>,
 }
 
@@ -23,19 +30,39 @@ impl Wakeups {
         self.inbox.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The address of the sender that the endpoint knows by `key`.
-    pub fn of(self: &Arc<Self>, key: u32) -> Wakeup {
+    /// The address of the connection at `index` of the endpoint's table.
+    pub fn of(self: &Arc<Self>, index: u32) -> Wakeup {
         Wakeup {
             wakeups: self.clone(),
-            key,
+            kind: Kind::Connection,
+            index,
+            tenant: 0,
         }
     }
 
+    /// The same for a datagram session.
+    pub fn of_session(self: &Arc<Self>, index: u32) -> Wakeup {
+        Wakeup {
+            kind: Kind::Session,
+            ..self.of(index)
+        }
+    }
+
+    /// Visits the connections that were woken.
     pub fn drain(&self, visit: impl FnMut(u32)) {
-        if self.is_pending.load(Ordering::Acquire) {
+        self.drain_kind(Kind::Connection, visit);
+    }
+
+    pub fn drain_sessions(&self, visit: impl FnMut(u32)) {
+        self.drain_kind(Kind::Session, visit);
+    }
+
+    fn drain_kind(&self, kind: Kind, visit: impl FnMut(u32)) {
+        let is_pending = &self.is_pending[kind as usize];
+        if is_pending.load(Ordering::Acquire) {
             let mut inbox = self.lock();
-            self.is_pending.store(false, Ordering::Release);
-            inbox.senders.drain(..).for_each(visit);
+            is_pending.store(false, Ordering::Release);
+            inbox.senders[kind as usize].drain(..).for_each(visit);
         }
     }
 
@@ -43,27 +70,42 @@ impl Wakeups {
     pub fn set_waker(&self, waker: Option<&Waker>) {
         let mut inbox = self.lock();
         match waker {
-            Some(waker) if !inbox.senders.is_empty() => waker.wake_by_ref(),
+            Some(waker) if inbox.senders.iter().any(|woken| !woken.is_empty()) => {
+                waker.wake_by_ref()
+            }
             _ => inbox.waker = waker.cloned(),
         }
     }
 }
 
-#[derive(Debug)]
+/// A sender's address. The default is that of a session that no endpoint has yet.
+#[derive(Debug, Default)]
 pub(crate) struct Wakeup {
     wakeups: Arc<Wakeups>,
-    key: u32,
+    kind: Kind,
+    index: u32,
+    tenant: u32,
 }
 
 impl Wakeup {
+    /// A session is a sender of its own for each tenant.
+    pub fn for_tenant(&self, tenant: u32) -> Self {
+        Self {
+            wakeups: self.wakeups.clone(),
+            tenant,
+            ..*self
+        }
+    }
+
     pub(super) fn has_same_sender(&self, other: &Self) -> bool {
-        self.key == other.key && Arc::ptr_eq(&self.wakeups, &other.wakeups)
+        (self.kind, self.index, self.tenant) == (other.kind, other.index, other.tenant)
+            && Arc::ptr_eq(&self.wakeups, &other.wakeups)
     }
 
     pub(super) fn send(&self) {
         let mut inbox = self.wakeups.lock();
-        inbox.senders.push(self.key);
-        self.wakeups.is_pending.store(true, Ordering::Release);
+        inbox.senders[self.kind as usize].push(self.index);
+        self.wakeups.is_pending[self.kind as usize].store(true, Ordering::Release);
         if let Some(waker) = inbox.waker.take() {
             waker.wake();
         }

@@ -47,7 +47,7 @@ impl Ticket {
         self.0
     }
 
-    /// What [`session_id`](super::session_id) reads from this session's packets.
+    /// The number by which this session's packets name it.
     pub fn session_id(&self) -> u32 {
         u32::from_be_bytes(expand(&self.0, b"id"))
     }

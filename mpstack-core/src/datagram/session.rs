@@ -1,8 +1,6 @@
 //! One end of a session: its slots, and the order in which things are sent.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
-use std::task::Waker;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -19,7 +17,7 @@ use super::wire::{Frame, Header, SLOTS};
 use super::{
     MAX_DATAGRAM, PathState, Rejection, Route, SessionConfig, SessionStats, Ticket, Uplink,
 };
-use crate::congestion::{PathSettings, Wakeups};
+use crate::congestion::{PathSettings, Wakeup};
 use crate::{Group, Tenant};
 
 /// A session is busy for this long after it was given a datagram.
@@ -39,6 +37,23 @@ impl std::fmt::Display for TooLarge {
 }
 
 impl std::error::Error for TooLarge {}
+
+/// One end of a session, among an endpoint's [`Sessions`](crate::Sessions).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct SessionId {
+    number: u32,
+    pub(crate) is_server: bool,
+}
+
+impl SessionId {
+    /// The end that a packet is for.
+    pub(crate) fn of_packet(packet: &[u8], is_from_client: bool) -> Result<Self, Rejection> {
+        Header::parse(packet).map(|header| Self {
+            number: header.session,
+            is_server: is_from_client,
+        })
+    }
+}
 
 /// One of the client's links, whatever address it has at the time.
 struct Slot {
@@ -61,16 +76,13 @@ enum Role {
     Server(Box<ChaCha20Rng>),
 }
 
-/// One end of a session.
-///
-/// Call [`poll`](Self::poll) after anything else that takes `&mut self` but
-/// [`recv`](Self::recv), at [`poll_timeout`](Self::poll_timeout), and when the
-/// [waker](Self::set_waker) is woken. Times must come from the clock of the group's endpoints.
+/// One end of a session. It runs once an endpoint [has it](crate::Sessions::insert).
 pub struct Session {
+    id: SessionId,
     role: Role,
     settings: PathSettings,
     group: Group,
-    wakeups: Arc<Wakeups>,
+    wakeup: Wakeup,
     slots: Vec<Slot>,
     outbound: Outbound,
     inbound: Inbound,
@@ -112,11 +124,15 @@ impl Session {
             candidate: None,
         };
         Self {
+            id: SessionId {
+                number: ticket.session_id(),
+                is_server: !is_client,
+            },
             role,
             slots: (0..SLOTS as u8).map(slot).collect(),
             settings: config.settings,
             group: config.group.unwrap_or_default(),
-            wakeups: Arc::default(),
+            wakeup: Wakeup::default(),
             outbound: Outbound::new(config.duplicates, config.scheduler),
             inbound: Inbound::new(),
             lost: Vec::new(),
@@ -124,6 +140,16 @@ impl Session {
             busy_until: Instant::ZERO,
             polled_at: now,
         }
+    }
+
+    /// What its endpoint knows it by.
+    pub fn id(&self) -> SessionId {
+        self.id
+    }
+
+    /// Call before it has a path.
+    pub(crate) fn set_wakeup(&mut self, wakeup: Wakeup) {
+        self.wakeup = wakeup;
     }
 
     /// Tells a client whether the server may send unasked, as for an incoming call. Backup and metered
@@ -135,7 +161,7 @@ impl Session {
     }
 
     /// Tells a client all the addresses that it has now. The first eight links count.
-    pub fn set_uplinks(&mut self, now: Instant, uplinks: &[Uplink]) {
+    pub(crate) fn set_uplinks(&mut self, now: Instant, uplinks: &[Uplink]) {
         let Role::Client(dialer) = &mut self.role else {
             return;
         };
@@ -180,7 +206,7 @@ impl Session {
     }
 
     /// Replaces the scheduler that places bursts.
-    pub fn set_scheduler(&mut self, scheduler: SchedulerFactory) {
+    pub(crate) fn set_scheduler(&mut self, scheduler: SchedulerFactory) {
         self.outbound.set_scheduler(scheduler);
     }
 
@@ -190,11 +216,11 @@ impl Session {
     }
 
     /// The next datagram that has arrived, and its flow.
-    pub fn recv(&mut self) -> Option<(u32, Bytes)> {
+    pub(crate) fn recv(&mut self) -> Option<(u32, Bytes)> {
         self.inbound.pop()
     }
 
-    /// Whether [`recv`](Self::recv) has something.
+    /// Whether [`Sessions::recv`](crate::Sessions::recv) has something.
     pub fn is_readable(&self) -> bool {
         self.inbound.is_readable()
     }
@@ -209,7 +235,7 @@ impl Session {
     }
 
     /// Takes a UDP payload that came by `route`, and decrypts it in place.
-    pub fn handle_packet(
+    pub(crate) fn handle_packet(
         &mut self,
         now: Instant,
         route: Route,
@@ -273,13 +299,12 @@ impl Session {
         let beside = |other: &&Path| other.route.subflows == path.route.subflows;
         let others = self.paths().map(|(_, other)| other).filter(beside);
         let neighbours: Vec<u8> = others.map(|other| other.address_id).collect();
-        path.join(now, &self.group, &neighbours, &self.wakeups);
+        path.join(now, &self.group, &neighbours, &self.wakeup);
         self.slots[index].path = Some(path);
     }
 
     /// Does what is due, and gives `out` each UDP payload that is to be sent now.
-    pub fn poll(&mut self, now: Instant, mut out: impl FnMut(&Route, &[u8])) {
-        self.wakeups.drain(drop);
+    pub(crate) fn poll(&mut self, now: Instant, mut out: impl FnMut(&Route, &[u8])) {
         self.polled_at = now;
         self.inbound.on_timer(now);
         self.outbound.on_timer(now);
@@ -380,7 +405,7 @@ impl Session {
     }
 
     /// When [`poll`](Self::poll) is due, unless something happens before.
-    pub fn poll_timeout(&self) -> Option<Instant> {
+    pub(crate) fn poll_timeout(&self) -> Option<Instant> {
         let is_busy = self.polled_at < self.busy_until;
         let paths = self
             .paths()
@@ -390,11 +415,6 @@ impl Session {
             self.outbound.deadline(self.polled_at),
         ];
         paths.chain(queues).flatten().min()
-    }
-
-    /// Has `waker` woken, once, when another sender of the group makes it this session's turn.
-    pub fn set_waker(&self, waker: &Waker) {
-        self.wakeups.set_waker(Some(waker));
     }
 
     /// This end's counts and paths.

@@ -46,11 +46,6 @@ pub fn is_packet(payload: &[u8]) -> bool {
     payload.starts_with(&MAGIC)
 }
 
-/// The [`Ticket::session_id`](super::Ticket::session_id) that a packet names.
-pub fn session_id(packet: &[u8]) -> Result<u32, Rejection> {
-    Header::parse(packet).map(|header| header.session)
-}
-
 /// The sender's clock in microseconds, wrapping.
 pub(super) fn timestamp(time: Instant) -> u32 {
     (time.as_nanos() / 1000) as u32

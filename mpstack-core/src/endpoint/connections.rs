@@ -1,20 +1,16 @@
-//! An endpoint's connections, and which of them need attention now or later.
-
-use std::collections::{BTreeSet, VecDeque};
+//! An endpoint's connections.
 
 use mpstack_sched::Instant;
 use slab::Slab;
 
+use super::agenda::Agenda;
 use crate::ConnectionId;
 use crate::common::Common;
 use crate::connection::{Connection, Phase};
 
 struct Slot {
     connection: Box<Connection>,
-    is_ready: bool,
     is_half_open: bool,
-    /// Its entry in `timers`, which may be earlier than it needs to be.
-    wake_at: Option<Instant>,
     /// Its part of the host's memory count.
     memory: u64,
 }
@@ -22,9 +18,7 @@ struct Slot {
 #[derive(Default)]
 pub(super) struct Connections {
     slots: Slab<Slot>,
-    /// Those that may have something to send. No other is ever visited.
-    ready: VecDeque<u32>,
-    timers: BTreeSet<(Instant, u32)>,
+    agenda: Agenda,
     generation: u32,
     half_open: usize,
 }
@@ -52,12 +46,10 @@ impl Connections {
         };
         entry.insert(Slot {
             connection: Box::new(build(id)),
-            is_ready: true,
             is_half_open,
-            wake_at: None,
             memory: 0,
         });
-        self.ready.push_back(id.index);
+        self.agenda.wake(id.index);
         id
     }
 
@@ -78,11 +70,8 @@ impl Connections {
 
     /// Lends a connection for a change that may give it something to send.
     pub fn touch(&mut self, index: u32) -> &mut Connection {
-        let slot = &mut self.slots[index as usize];
-        if !std::mem::replace(&mut slot.is_ready, true) {
-            self.ready.push_back(index);
-        }
-        &mut slot.connection
+        self.agenda.wake(index);
+        &mut self.slots[index as usize].connection
     }
 
     /// Changes a connection, and then drops the subflows that this has ended.
@@ -104,30 +93,25 @@ impl Connections {
         for (index, slot) in &mut self.slots {
             change(&mut slot.connection);
             slot.connection.reap();
-            if !std::mem::replace(&mut slot.is_ready, true) {
-                self.ready.push_back(index as u32);
-            }
+            self.agenda.wake(index as u32);
         }
     }
 
     pub fn first_ready(&mut self) -> Option<&mut Connection> {
-        Some(&mut self.slots[*self.ready.front()? as usize].connection)
+        Some(&mut self.slots[self.agenda.first_ready()? as usize].connection)
     }
 
     /// The first ready connection has sent a burst, and goes to the back. Returns its index.
     pub fn rotate(&mut self) -> u32 {
-        let index = self.ready[0];
-        self.ready.rotate_left(1);
-        index
+        self.agenda.rotate()
     }
 
     /// The first ready connection has nothing more to send: it waits for its next deadline, or is forgotten.
     pub fn settle(&mut self, common: &mut Common) {
-        let Some(index) = self.ready.pop_front() else {
+        let Some(index) = self.agenda.pop_ready() else {
             return;
         };
         let slot = &mut self.slots[index as usize];
-        slot.is_ready = false;
         slot.connection.reap();
         if slot.connection.phase != Phase::Opening && std::mem::take(&mut slot.is_half_open) {
             self.half_open -= 1;
@@ -143,12 +127,9 @@ impl Connections {
 
         // Most deadlines move back with every ACK. Waking early is cheaper than moving the entry each time.
         let deadline = slot.connection.deadline();
-        if deadline.is_none_or(|deadline| slot.wake_at.is_none_or(|wake_at| deadline < wake_at)) {
-            if let Some(old) = std::mem::replace(&mut slot.wake_at, deadline) {
-                self.timers.remove(&(old, index));
-            }
-            self.timers
-                .extend(deadline.map(|deadline| (deadline, index)));
+        let timer = self.agenda.timer(index);
+        if deadline.is_none_or(|deadline| timer.is_none_or(|timer| deadline < timer)) {
+            self.agenda.set_timer(index, deadline);
         }
         let gone = is_gone.then(|| self.slots.remove(index as usize));
         if let Some(token) = gone.and_then(|slot| slot.connection.token) {
@@ -158,13 +139,10 @@ impl Connections {
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
-        self.timers.first().map(|&(at, _)| at)
+        self.agenda.next_timer()
     }
 
     pub fn pop_due(&mut self, now: Instant) -> Option<u32> {
-        self.next_deadline().filter(|&at| at <= now)?;
-        let (_, index) = self.timers.pop_first()?;
-        self.slots[index as usize].wake_at = None;
-        Some(index)
+        self.agenda.pop_due(now)
     }
 }

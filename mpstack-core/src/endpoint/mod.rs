@@ -1,11 +1,13 @@
-//! One host: its listeners, addresses and connections, and the loop that drives them.
+//! One host: its listeners, addresses, connections and datagram sessions, and the loop that drives them.
 
+mod agenda;
 mod census;
 mod connections;
 mod cookies;
 mod demux;
 mod peer_gone;
 mod proxy;
+mod sessions;
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -15,16 +17,18 @@ use mpstack_sched::{Instant, SchedulerFactory};
 
 use self::census::Census;
 use self::connections::Connections;
+pub use self::sessions::Sessions;
 use crate::common::Common;
 use crate::config::destination;
 use crate::connection::Connection;
+use crate::tcp::earliest;
 use crate::transmit::Outgoing;
 use crate::{
     AddressStats, ConnectionConfig, ConnectionId, Counters, EndpointConfig, Event, LocalAddress,
     OpenError, Stream, Transmit,
 };
 
-/// All of one host's TCP and MPTCP state.
+/// All of one host's TCP, MPTCP and [datagram](Self::sessions_mut) state.
 ///
 /// After any call that changes something, drain [`poll_transmit`](Self::poll_transmit) and
 /// [`poll_event`](Self::poll_event), then sleep until [`poll_timeout`](Self::poll_timeout) or the next
@@ -32,6 +36,7 @@ use crate::{
 pub struct Endpoint {
     common: Common,
     connections: Connections,
+    sessions: Sessions,
     listeners: Vec<(SocketAddr, Arc<ConnectionConfig>)>,
     outgoing: Outgoing,
     cookies_until: Instant,
@@ -42,8 +47,10 @@ impl Endpoint {
     /// Keys, sequence numbers and ports all come from `seed`, so outside tests it must be secret and
     /// random.
     pub fn new(config: EndpointConfig, seed: [u8; 32]) -> Self {
+        let common = Common::new(config, seed);
         Self {
-            common: Common::new(config, seed),
+            sessions: Sessions::new(common.wakeups.clone()),
+            common,
             connections: Connections::default(),
             listeners: Vec::new(),
             outgoing: Outgoing::default(),
@@ -61,8 +68,10 @@ impl Endpoint {
         }
     }
 
-    /// Ends the subflows on an address, tells their peers, and moves their data to the others.
+    /// Ends the subflows on an address, tells their peers, and moves their data and datagrams to the
+    /// others.
     pub fn remove_address(&mut self, now: Instant, ip: IpAddr) {
+        self.sessions.remove_uplink(now, ip);
         self.common.paths.remove_address(ip);
         self.connections
             .update_all(|connection| connection.on_address_removed(now, &mut self.common, ip));
@@ -145,6 +154,16 @@ impl Endpoint {
         }
     }
 
+    /// The datagram sessions.
+    pub fn sessions(&self) -> &Sessions {
+        &self.sessions
+    }
+
+    /// The same, to open, use and run them.
+    pub fn sessions_mut(&mut self) -> &mut Sessions {
+        &mut self.sessions
+    }
+
     /// The next burst to send. ACKs are made here, so one covers all the packets handled since the last call.
     pub fn poll_transmit(&mut self, now: Instant) -> Option<Transmit<'_>> {
         loop {
@@ -175,8 +194,8 @@ impl Endpoint {
         }
     }
 
-    /// For an endpoint that shares a [`Group`](crate::Group) with others: has `waker` woken, once,
-    /// when one of them gives it its turn on a path. Call [`poll_transmit`](Self::poll_transmit) then.
+    /// Has `waker` woken, once, when a connection or session gets its turn on a path from a sender of
+    /// the other kind, or from another endpoint of its [`Group`](crate::Group). Poll both kinds then.
     pub fn set_waker(&self, waker: Option<&Waker>) {
         self.common.wakeups.set_waker(waker);
     }
@@ -190,11 +209,15 @@ impl Endpoint {
     /// When to call [`handle_timeout`](Self::handle_timeout). Ask once
     /// [`poll_transmit`](Self::poll_transmit) has returned `None`.
     pub fn poll_timeout(&self) -> Option<Instant> {
-        self.connections.next_deadline()
+        earliest(
+            self.connections.next_deadline(),
+            self.sessions.next_deadline(),
+        )
     }
 
     /// Runs the timers that are due. Calling it early does no harm.
     pub fn handle_timeout(&mut self, now: Instant) {
+        self.sessions.on_timeout(now);
         while let Some(index) = self.connections.pop_due(now) {
             self.connections.update(index, |connection| {
                 connection.on_timeout(now, &mut self.common)
@@ -202,10 +225,11 @@ impl Endpoint {
         }
     }
 
-    /// Gives every listener and every existing connection this scheduler.
+    /// Gives every listener, and every existing connection and session, this scheduler.
     pub fn set_scheduler(&mut self, factory: SchedulerFactory) {
         self.connections
             .update_all(|connection| connection.build_scheduler(&factory));
+        self.sessions.set_scheduler(&factory);
         for (_, config) in &mut self.listeners {
             Arc::make_mut(config).scheduler = factory.clone();
         }

@@ -105,9 +105,7 @@ impl Network {
             if !(self.serve_datagrams(id) | self.handle_events(id, None)) {
                 let host = &mut self.hosts[id.index()];
                 let timer = host.endpoint().poll_timeout();
-                let timer = timer.map(|at| Duration::from_nanos(at.as_nanos()));
-                let datagrams = host.datagrams.as_ref().and_then(|end| end.timer);
-                host.timer = timer.into_iter().chain(datagrams).min();
+                host.timer = timer.map(|at| Duration::from_nanos(at.as_nanos()));
                 host.has_work = false;
                 return Ok(());
             }

@@ -4,7 +4,7 @@ use std::{
     collections::VecDeque,
     hash::{DefaultHasher, Hash, Hasher},
     net::SocketAddr,
-    sync::{Arc, atomic::Ordering},
+    sync::Arc,
     time::Duration,
 };
 
@@ -17,11 +17,7 @@ use mpstack_core::{
 };
 use rand::Rng;
 
-use super::{
-    HostId, Network, SERVER_PORT, Side,
-    host::{End, Work},
-    instant,
-};
+use super::{HostId, Network, SERVER_PORT, Side, instant};
 use crate::packet::{Datagram, Label, Packet};
 
 const CLIENT_PORT: u16 = 40_000;
@@ -107,15 +103,13 @@ impl Network {
                 self.rng.random(),
             ),
         ];
-        for (host, session) in self.hosts.iter_mut().zip(sessions) {
-            host.datagrams = Some(End {
-                session,
-                work: Arc::new(Work(true.into())),
-                timer: None,
-                rejections: Rejections::default(),
-            });
-        }
         self.announce_uplinks();
+        for (host, session) in self.hosts.iter_mut().zip(sessions) {
+            let earlier = host.session;
+            let all = host.endpoint().sessions_mut();
+            earlier.into_iter().for_each(|id| all.remove(id));
+            host.session = all.insert(now, session, None);
+        }
     }
 
     /// Has one side send a datagram. It is lost if it is too large or that side has no session.
@@ -128,16 +122,16 @@ impl Network {
         let now = self.instant();
         if let Some(plain) = &self.plain_udp {
             self.send_plain_udp(from, plain.path, flow, &datagram);
-        } else if let Some(end) = self.touch(from) {
-            end.session.send_as(now, tenant, flow, datagram).ok();
+        } else if let Some(session) = self.session(from) {
+            session.send_as(now, tenant, flow, datagram).ok();
         }
     }
 
     /// Says that a flow's next datagrams, of so many bytes in all, are one object.
     pub fn declare_datagrams(&mut self, from: Side, flow: u32, bytes: u64) {
         let now = self.instant();
-        if let Some(end) = self.touch(from) {
-            end.session.declare_object(now, flow, bytes);
+        if let Some(session) = self.session(from) {
+            session.declare_object(now, flow, bytes);
         }
     }
 
@@ -145,22 +139,24 @@ impl Network {
     pub fn recv_datagram(&mut self, at: Side) -> Option<(u32, Bytes)> {
         match &mut self.plain_udp {
             Some(plain) => plain.arrived[at as usize].pop_front(),
-            None => self.hosts[at as usize].datagrams.as_mut()?.session.recv(),
+            None => {
+                let host = &mut self.hosts[at as usize];
+                let id = host.session?;
+                host.sessions_mut().recv(id)
+            }
         }
     }
 
     /// One side's view of the session.
     pub fn datagram_stats(&self, at: Side) -> SessionStats {
-        let end = self.hosts[at as usize].datagrams.as_ref();
-        end.map_or_else(SessionStats::default, |end| {
-            end.session.stats(self.instant())
-        })
+        let host = &self.hosts[at as usize];
+        let session = host.session.and_then(|id| host.sessions().get(id));
+        session.map_or_else(SessionStats::default, |it| it.stats(self.instant()))
     }
 
     /// The UDP packets that one side has dropped.
     pub fn datagram_rejections(&self, at: Side) -> Rejections {
-        let end = self.hosts[at as usize].datagrams.as_ref();
-        end.map_or_else(Rejections::default, |end| end.rejections)
+        self.hosts[at as usize].sessions().rejections()
     }
 
     /// Makes a path drop UDP and nothing else, or pass it again.
@@ -168,23 +164,18 @@ impl Network {
         self.routes[path].blocks_udp = blocked;
     }
 
-    fn touch(&mut self, side: Side) -> Option<&mut End> {
+    fn session(&mut self, side: Side) -> Option<&mut Session> {
         let host = &mut self.hosts[side as usize];
-        let end = host.datagrams.as_mut()?;
-        end.work.0.store(true, Ordering::Relaxed);
-        host.has_work = true;
-        Some(end)
+        let id = host.session?;
+        host.endpoint().sessions_mut().get_mut(id)
     }
 
     pub(super) fn announce_uplinks(&mut self) {
-        let routes = (0..).zip(&self.routes).filter(|(_, route)| route.is_up);
-        let uplinks = routes.map(|(link, route)| {
-            let uplink = Uplink::new(route.client_ip, link);
-            uplink.mtu(route.settings.mtu).backup(route.settings.backup)
-        });
-        let (uplinks, now) = (uplinks.collect::<Vec<_>>(), self.instant());
-        if let Some(end) = self.touch(Side::Client) {
-            end.session.set_uplinks(now, &uplinks);
+        let now = self.instant();
+        let sessions = self.hosts[Side::Client as usize].endpoint().sessions_mut();
+        for (link, route) in (0..).zip(&self.routes).filter(|(_, route)| route.is_up) {
+            let uplink = Uplink::new(route.client_ip, link).mtu(route.settings.mtu);
+            sessions.add_uplink(now, uplink.backup(route.settings.backup));
         }
     }
 
@@ -195,25 +186,17 @@ impl Network {
             return plain.arrived[side as usize].push_back(arrived);
         }
         let (now, route) = (self.instant(), Route::new(datagram.to.ip(), datagram.from));
-        if let Some(end) = self.touch(side)
-            && let Err(why) = end.session.handle_packet(now, route, &mut datagram.payload)
-        {
-            end.rejections.count(why);
-        }
+        let sessions = self.hosts[side as usize].endpoint().sessions_mut();
+        // The endpoint counts what it rejects.
+        _ = sessions.handle_packet(now, route, side == Side::Server, &mut datagram.payload);
     }
 
     /// Runs a host's session if it has work. Returns whether it had.
     pub(super) fn serve_datagrams(&mut self, host: HostId) -> bool {
         let (now, side) = (self.now, host.side());
-        let Some(end) = &mut self.hosts[host.index()].datagrams else {
-            return false;
-        };
-        let is_due = end.timer.is_some_and(|timer| timer <= now);
-        if !(end.work.0.swap(false, Ordering::Relaxed) || is_due) {
-            return false;
-        }
+        let sessions = self.hosts[host.index()].sessions_mut();
         let mut outgoing = std::mem::take(&mut self.outgoing);
-        end.session.poll(instant(now), |route, payload| {
+        let session = sessions.poll(instant(now), |route, payload| {
             let (port, client) = match side {
                 Side::Client => (CLIENT_PORT, route.local),
                 Side::Server => (SERVER_PORT, route.remote.ip()),
@@ -225,13 +208,12 @@ impl Network {
             };
             outgoing.push((client, udp_packet(now, &datagram)));
         });
-        end.session.set_waker(&end.work.clone().into());
-        end.timer = (end.session.poll_timeout()).map(|at| Duration::from_nanos(at.as_nanos()));
+        let had_work = session.is_some();
         for (client, packet) in outgoing.drain(..) {
             self.send_packet(side, client, packet);
         }
         self.outgoing = outgoing;
-        true
+        had_work
     }
 }
 

@@ -15,7 +15,7 @@ impl Network {
     /// Hands a host any bytes as if they had just arrived, without crossing a path.
     pub fn inject(&mut self, side: Side, packet: &[u8]) {
         if let Some(datagram) = Datagram::parse(packet)
-            && self.hosts[side as usize].datagrams.is_some()
+            && self.hosts[side as usize].session.is_some()
         {
             return self.deliver_datagram(side, datagram);
         }

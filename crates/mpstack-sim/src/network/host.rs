@@ -1,18 +1,8 @@
 //! One of the hosts.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
-    task::Wake,
-    time::Duration,
-};
+use std::time::Duration;
 
-use mpstack_core::{
-    ConnectionId, Endpoint, EndpointConfig,
-    datagram::{Rejections, Session},
-};
+use mpstack_core::{ConnectionId, Endpoint, EndpointConfig, Sessions, datagram::SessionId};
 
 use super::{Side, Socket};
 
@@ -51,29 +41,12 @@ impl HostId {
     }
 }
 
-/// Whether a session has something to do.
-pub(super) struct Work(pub AtomicBool);
-
-impl Wake for Work {
-    fn wake(self: Arc<Self>) {
-        self.0.store(true, Ordering::Relaxed);
-    }
-}
-
-/// A host's end of the session.
-pub(super) struct End {
-    pub session: Session,
-    pub work: Arc<Work>,
-    pub timer: Option<Duration>,
-    pub rejections: Rejections,
-}
-
 pub(super) struct Node {
     endpoint: Endpoint,
     /// Whether anything has touched the endpoint since it was last asked for packets.
     pub has_work: bool,
     pub timer: Option<Duration>,
-    pub datagrams: Option<End>,
+    pub session: Option<SessionId>,
     /// The socket that last had each connection index.
     sockets: Vec<Option<(ConnectionId, Socket)>>,
 }
@@ -84,7 +57,7 @@ impl Node {
             endpoint: Endpoint::new(config, seed),
             has_work: true,
             timer: None,
-            datagrams: None,
+            session: None,
             sockets: Vec::new(),
         }
     }
@@ -92,6 +65,15 @@ impl Node {
     pub fn endpoint(&mut self) -> &mut Endpoint {
         self.has_work = true;
         &mut self.endpoint
+    }
+
+    pub fn sessions(&self) -> &Sessions {
+        self.endpoint.sessions()
+    }
+
+    /// For a change that gives the endpoint no work.
+    pub fn sessions_mut(&mut self) -> &mut Sessions {
+        self.endpoint.sessions_mut()
     }
 
     pub fn connection_count(&self) -> usize {

@@ -7,11 +7,11 @@ use std::task::{Context, Poll};
 use std::{fmt, io};
 
 use bytes::Bytes;
-use mpstack_core::datagram::{self as core, SessionConfig};
+use mpstack_core::datagram::{self as core, SessionConfig, SessionId};
 use tokio::sync::watch;
 
 use super::{Cipher, PathState, Rejections, SessionStats, Ticket};
-use crate::worker::{SessionKey, Worker};
+use crate::worker::Worker;
 use crate::{Stack, Tenant, shut_down};
 
 /// The settings of one end of a [`Session`].
@@ -73,9 +73,8 @@ impl Port {
             let (mut secret, mut seed) = ([0; 32], [0; 32]);
             getrandom::fill(&mut secret).and_then(|()| getrandom::fill(&mut seed))?;
             let (ticket, config) = (Ticket::from_bytes(secret), options.0.clone());
-            let key = SessionKey::server(&ticket);
             let engine = |now| core::Session::server(now, config, ticket, seed);
-            match Session::open(&self.0.stack, key, None, engine) {
+            match Session::open(&self.0.stack, None, engine) {
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
                 opened => {
                     let mut session = opened?;
@@ -123,14 +122,14 @@ impl Stack {
         })?;
         let own_host = self.site().view().source_for_own_host(first.ip())?;
         (self.site().run(move |site| site.dial_datagrams(own_host))).await?;
-        let (key, config) = (SessionKey::client(&ticket), options.0.clone());
+        let config = options.0.clone();
         let engine = |now| core::Session::client(now, config, ticket, &server);
-        Session::open(self, key, own_host, engine)
+        Session::open(self, own_host, engine)
     }
 
     /// How many packets claimed to belong to a datagram session and were dropped.
     pub fn datagram_rejections(&self) -> Rejections {
-        worker(self).lock().datagrams.rejections
+        worker(self).lock().endpoint.sessions().rejections()
     }
 }
 
@@ -140,7 +139,7 @@ impl Stack {
 /// ticket.
 pub struct Session {
     stack: Stack,
-    key: SessionKey,
+    id: SessionId,
     usable: watch::Receiver<bool>,
     /// Keeps a server's socket open.
     port: Option<Port>,
@@ -149,17 +148,29 @@ pub struct Session {
 impl Session {
     fn open(
         stack: &Stack,
-        key: SessionKey,
         source: Option<IpAddr>,
         engine: impl FnOnce(mpstack_core::Instant) -> core::Session,
     ) -> io::Result<Self> {
-        let usable = worker(stack)
-            .update(|state, now| state.datagrams.insert(now, key, engine(now), source))?;
+        let (id, usable) = worker(stack).update(|state, now| {
+            let (id, waiters) = state.open_session(now, engine(now), source)?;
+            io::Result::Ok((id, waiters.usable()))
+        })?;
         Ok(Self {
             stack: stack.clone(),
-            key,
+            id,
             usable,
             port: None,
+        })
+    }
+
+    /// Changes the session, and has the driver run it.
+    fn update<T>(
+        &self,
+        change: impl FnOnce(&mut core::Session, mpstack_core::Instant) -> T,
+    ) -> io::Result<T> {
+        worker(&self.stack).update(|state, now| {
+            let session = state.session(self.id)?.0.get_mut(self.id);
+            Ok(change(session.ok_or_else(shut_down)?, now))
         })
     }
 
@@ -174,27 +185,34 @@ impl Session {
     /// The same on behalf of `tenant`, which shares the paths with its group's other tenants.
     /// A flow moves to another tenant only while it has no queue; a new weight counts at once.
     pub fn send_as(&self, tenant: Tenant, flow: u32, datagram: Bytes) -> io::Result<()> {
-        worker(&self.stack)
-            .update(|state, now| state.datagrams.send(now, self.key, tenant, flow, datagram))
+        self.update(|session, now| session.send_as(now, tenant, flow, datagram))?
+            .map_err(|error| io::Error::new(io::ErrorKind::InvalidInput, error))
     }
 
     /// Says that the next datagrams of `flow`, of `size` bytes in all, are useful only together, as
     /// a video frame is. The scheduler places them as one object. A wrong size costs only time.
     pub fn declare_object(&self, flow: u32, size: u64) -> io::Result<()> {
-        worker(&self.stack)
-            .update(|state, now| state.datagrams.declare_object(now, self.key, flow, size))
+        self.update(|session, now| session.declare_object(now, flow, size))
     }
 
     /// Tells a client whether the server may send unasked, as for an incoming call. Backup and metered
     /// links are then probed as often as the others, so that no NAT forgets them.
     pub fn expect_datagrams(&self, expects: bool) {
-        worker(&self.stack).update(|state, _| state.datagrams.expect_datagrams(self.key, expects));
+        _ = self.update(|session, _| session.expect_datagrams(expects));
     }
 
     /// Waits until `flow` has so little queued that another datagram will not be dropped for it.
     pub async fn writable(&self, flow: u32) -> io::Result<()> {
-        poll_fn(|cx| (worker(&self.stack).lock().datagrams).poll_room(self.key, flow, cx.waker()))
-            .await
+        poll_fn(|cx| {
+            let mut state = worker(&self.stack).lock();
+            let (sessions, waiters) = state.session(self.id)?;
+            if sessions.get(self.id).is_some_and(|it| it.has_room(flow)) {
+                return Poll::Ready(Ok(()));
+            }
+            waiters.await_room(flow, cx.waker());
+            Poll::Pending
+        })
+        .await
     }
 
     /// Waits for a datagram, and returns it with its flow. Cancel-safe, and for one task at a time.
@@ -205,15 +223,18 @@ impl Session {
     /// Polls for a datagram. Only the task that polled last is woken.
     pub fn poll_recv(&self, cx: &mut Context<'_>) -> Poll<io::Result<(u32, Bytes)>> {
         let mut state = worker(&self.stack).lock();
-        state.datagrams.recv(self.key, Some(cx.waker()))
+        let (sessions, waiters) = state.session(self.id)?;
+        if let Some(datagram) = sessions.recv(self.id) {
+            return Poll::Ready(Ok(datagram));
+        }
+        waiters.await_datagram(cx.waker());
+        Poll::Pending
     }
 
     /// Returns a datagram if one has arrived.
     pub fn try_recv(&self) -> Option<(u32, Bytes)> {
-        match worker(&self.stack).lock().datagrams.recv(self.key, None) {
-            Poll::Ready(result) => result.ok(),
-            Poll::Pending => None,
-        }
+        let mut state = worker(&self.stack).lock();
+        state.session(self.id).ok()?.0.recv(self.id)
     }
 
     /// Whether any path answers. It is false for the first round trips, and from about a second
@@ -231,7 +252,9 @@ impl Session {
 
     fn stats_at_private_addresses(&self) -> SessionStats {
         let worker = worker(&self.stack);
-        worker.lock().datagrams.stats(worker.now(), self.key)
+        let mut state = worker.lock();
+        let session = (state.session(self.id).ok()).and_then(|(all, _)| all.get(self.id));
+        session.map_or_else(SessionStats::default, |it| it.stats(worker.now()))
     }
 
     /// This end's counts and paths.
@@ -263,7 +286,7 @@ impl Session {
 
 impl Drop for Session {
     fn drop(&mut self) {
-        worker(&self.stack).update(|state, _| state.datagrams.remove(self.key));
+        worker(&self.stack).update(|state, _| state.close_session(self.id));
     }
 }
 

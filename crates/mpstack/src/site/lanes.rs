@@ -214,7 +214,11 @@ impl Site {
     /// `tcp` is the health of the segments that the socket carries, if it carries any.
     fn renew_deaf_port(&mut self, now: Instant, lane: &Lane, private: IpAddr, tcp: Option<Health>) {
         let worker = &self.workers[0];
-        let datagrams = worker.lock().datagrams.is_heard(worker.now(), private);
+        let datagrams = worker
+            .lock()
+            .endpoint
+            .sessions()
+            .is_heard(worker.now(), private);
         let is_unanswered = match (tcp, datagrams) {
             (Some(Health::Up), _) | (_, Some(true)) => false,
             (tcp, datagrams) => tcp == Some(Health::Silent) || datagrams.is_some(),

@@ -1,14 +1,16 @@
 //! The task that moves packets between an endpoint and its wire.
 
+use std::cell::RefCell;
 use std::future::poll_fn;
 use std::io;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use mpstack_core::Checksum;
-use mpstack_tun::udp::Report;
+use mpstack_tun::udp::{Foreign, Report};
 
 use super::clock::Alarm;
+use super::datagrams::Datagrams;
 use super::state::{Phase, State};
 use super::{Worker, Workers};
 use crate::batch_limit::BatchLimit;
@@ -65,49 +67,16 @@ impl Driver {
             state.driver = Some(cx.waker().clone());
         }
         let shared = self.all.len() > 1;
-        let shares_paths = shared || !state.datagrams.is_empty();
+        let shares_paths = shared || !state.endpoint.sessions().is_empty();
         if shares_paths {
             state.endpoint.set_waker(None);
         }
         state.wire.flush();
         let mut unfinished = transmit(worker, state);
 
-        let mut received = false;
-        let State {
-            endpoint,
-            wire,
-            datagrams,
-            sorter,
-            ..
-        } = state;
-        let mut deliver = |packet: Packet<'_>, checksum| {
-            received = true;
-            let (bytes, now) = (packet.bytes(), worker.now());
-            if (sorter.as_mut()).is_some_and(|it| it.take(bytes, checksum, endpoint)) {
-                return;
-            }
-            match packet {
-                _ if shared && !endpoint.claims(bytes) => {
-                    self.strays.push((bytes.to_vec(), checksum))
-                }
-                Packet::Borrowed(bytes) => endpoint.handle_packet(now, bytes, checksum),
-                Packet::Shared(bytes) => endpoint.handle_shared_packet(now, bytes, checksum),
-            }
-        };
-        unfinished |= wire.receive(cx, &mut deliver, |packet| {
-            datagrams.deliver(worker.now(), packet)
-        })?;
-        unfinished |= datagrams.turn(cx, worker.clock, wire, |packet| {
-            deliver(Packet::Borrowed(packet), Checksum::Trusted)
-        });
-        unfinished |= wire.receive_errors(cx, |report| {
-            received = true;
-            let now = worker.now();
-            match report {
-                Report::TooBig(error) => endpoint.handle_packet(now, error, Checksum::Trusted),
-                Report::PeerGone(reset) => endpoint.handle_peer_gone(now, reset),
-            }
-        });
+        let strays = shared.then_some(&mut self.strays);
+        let (received, more) = receive(cx, worker, state, strays)?;
+        unfinished |= more;
         let now = worker.now();
         let due = state
             .endpoint
@@ -116,6 +85,7 @@ impl Driver {
         if due {
             state.endpoint.handle_timeout(now);
         }
+        (state.datagrams).transmit(worker.clock, state.endpoint.sessions_mut(), &mut state.wire);
 
         // Tasks that were woken go first. Their answer, or the room that their reading makes,
         // then leaves in the same packet as our acknowledgement.
@@ -126,11 +96,10 @@ impl Driver {
             return Poll::Ready(Ok(Next::Again));
         }
         if shares_paths {
-            // Another worker, or a session, may hand a shared path over to one of our connections.
+            // A shared path passes between workers, and between connections and sessions.
             state.endpoint.set_waker(Some(cx.waker()));
         }
-        let deadlines = [state.endpoint.poll_timeout(), state.datagrams.deadline()];
-        let Some(deadline) = deadlines.into_iter().flatten().min() else {
+        let Some(deadline) = state.endpoint.poll_timeout() else {
             return Poll::Pending;
         };
         drop(guard);
@@ -159,6 +128,66 @@ impl Driver {
             owner.update(|state, now| state.endpoint.handle_packet(now, &packet, checksum));
         }
     }
+}
+
+/// Takes in a batch from the wire and one from the sessions' sockets. Returns whether there was a
+/// segment, and whether more may wait. `strays` gets what another worker's endpoint may know.
+fn receive(
+    cx: &mut Context<'_>,
+    worker: &Worker,
+    state: &mut State,
+    mut strays: Option<&mut Vec<(Vec<u8>, Checksum)>>,
+) -> io::Result<(bool, bool)> {
+    let State {
+        endpoint,
+        wire,
+        datagrams,
+        sorter,
+        ..
+    } = state;
+    let mut received = false;
+    // One socket brings both segments and datagrams.
+    let endpoint = RefCell::new(endpoint);
+    let mut deliver = |packet: Packet<'_>, checksum| {
+        received = true;
+        let (bytes, now, endpoint) = (packet.bytes(), worker.now(), &mut **endpoint.borrow_mut());
+        if (sorter.as_mut()).is_some_and(|it| it.take(bytes, checksum, endpoint)) {
+            return;
+        }
+        match (packet, &mut strays) {
+            (_, Some(strays)) if !endpoint.claims(bytes) => strays.push((bytes.to_vec(), checksum)),
+            (Packet::Borrowed(bytes), _) => endpoint.handle_packet(now, bytes, checksum),
+            (Packet::Shared(bytes), _) => endpoint.handle_shared_packet(now, bytes, checksum),
+        }
+    };
+    let foreign = |datagrams: &Datagrams, packet: Foreign<'_>| {
+        datagrams.deliver(worker.now(), packet, endpoint.borrow_mut().sessions_mut())
+    };
+    let mut more = wire.receive(cx, &mut deliver, |packet| foreign(datagrams, packet))?;
+
+    let mut sockets = std::mem::take(&mut datagrams.sockets);
+    let mut carried = |packet: &[u8]| deliver(Packet::Borrowed(packet), Checksum::Trusted);
+    more |= sockets.receive(
+        cx,
+        |packet, _| carried(packet),
+        |packet| foreign(datagrams, packet),
+    );
+    // A closed UDP port ends only the subflow, since the peer may well be there by TCP.
+    more |= sockets.receive_errors(cx, |(Report::TooBig(it) | Report::PeerGone(it))| {
+        carried(it)
+    });
+    datagrams.sockets = sockets;
+
+    let endpoint = endpoint.into_inner();
+    more |= wire.receive_errors(cx, |report| {
+        received = true;
+        let now = worker.now();
+        match report {
+            Report::TooBig(error) => endpoint.handle_packet(now, error, Checksum::Trusted),
+            Report::PeerGone(reset) => endpoint.handle_peer_gone(now, reset),
+        }
+    });
+    Ok((received, more))
 }
 
 /// Returns whether it stopped with more to send.

@@ -4,7 +4,6 @@
 //! channel. They then wake the driver, which sends whatever has come of them.
 
 mod accept;
-mod agenda;
 mod clock;
 mod datagrams;
 mod detour;
@@ -13,6 +12,7 @@ mod local_queues;
 mod slot;
 mod sorter;
 mod state;
+mod waiters;
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
@@ -26,7 +26,6 @@ use tokio::sync::watch;
 use crate::wire::Wire;
 pub(crate) use accept::{AcceptQueue, Listening};
 pub(crate) use clock::Clock;
-pub(crate) use datagrams::SessionKey;
 use driver::Driver;
 pub(crate) use slot::Wait;
 pub(crate) use sorter::{Datagram, Sorter};

@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Weak};
 use std::task::Waker;
 
-use mpstack_core::datagram::Uplink;
+use mpstack_core::datagram::{Session, SessionId, Uplink};
 use mpstack_core::{self as core, ConnectionId, Endpoint, Instant, LocalAddress, StreamError};
 
 use super::accept::AcceptQueue;
@@ -15,6 +15,7 @@ use super::detour::Detour;
 use super::local_queues::LocalQueues;
 use super::slot::{Slot, Wait};
 use super::sorter::Sorter;
+use super::waiters::Waiters;
 use super::{Carriage, Worker};
 use crate::wire::Wire;
 use crate::{Event, Options, shut_down};
@@ -88,7 +89,9 @@ impl State {
             .add_address(now, address.backup(source.backup).uplink(source.uplink));
         self.public.insert(source.private, source.public);
         if matches!(source.carriage, Carriage::Replaced | Carriage::TwinOnTrial) {
-            self.datagrams.remove_uplink(now, source.private);
+            self.endpoint
+                .sessions_mut()
+                .remove_uplink(now, source.private);
         } else if let Some(link) = source.link {
             let id = self.endpoint.address_id(source.private).unwrap_or(0);
             let uplink = Uplink::new(source.private, link)
@@ -96,7 +99,9 @@ impl State {
                 .backup(source.backup)
                 .metered(source.metered);
             let mtu = source.mtu.saturating_add(overhead);
-            self.datagrams.add_uplink(now, uplink.mtu(mtu));
+            self.endpoint
+                .sessions_mut()
+                .add_uplink(now, uplink.mtu(mtu));
         }
     }
 
@@ -108,7 +113,6 @@ impl State {
         self.local_queues.forget(private);
         self.wire.close_port(private);
         self.detour.set(private, false);
-        self.datagrams.remove_uplink(now, private);
         self.datagrams.close_socket(private);
     }
 
@@ -169,6 +173,37 @@ impl State {
         let id = open(&mut self.endpoint)?;
         self.insert(Slot::new(id, false));
         Ok(id)
+    }
+
+    /// A client sends from `source` alone if it has one.
+    pub(crate) fn open_session(
+        &mut self,
+        now: Instant,
+        session: Session,
+        source: Option<IpAddr>,
+    ) -> io::Result<(SessionId, &Waiters)> {
+        if self.phase >= Phase::Stopped {
+            return Err(shut_down());
+        }
+        let message = "a session with this ticket exists";
+        let id = (self.endpoint.sessions_mut().insert(now, session, source))
+            .ok_or_else(|| io::Error::new(io::ErrorKind::AlreadyExists, message))?;
+        Ok((id, self.datagrams.waiters.entry(id).or_default()))
+    }
+
+    /// The endpoint's sessions, and the tasks that wait on one. Fails once the stack has stopped.
+    pub(crate) fn session(
+        &mut self,
+        id: SessionId,
+    ) -> io::Result<(&mut core::Sessions, &mut Waiters)> {
+        let waiters = self.datagrams.waiters.get_mut(&id).ok_or_else(shut_down)?;
+        Ok((self.endpoint.sessions_mut(), waiters))
+    }
+
+    pub(crate) fn close_session(&mut self, id: SessionId) {
+        if self.datagrams.waiters.remove(&id).is_some() {
+            self.endpoint.sessions_mut().remove(id);
+        }
     }
 
     pub(crate) fn listen(
@@ -393,6 +428,6 @@ impl State {
         }
         self.wire = Wire::Closed;
         self.sorter = None;
-        self.datagrams.close();
+        self.datagrams = Datagrams::default();
     }
 }

@@ -8,7 +8,6 @@ mod receipts;
 mod sender;
 mod space;
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use mpstack_sched::{Instant, PathId};
@@ -24,7 +23,7 @@ use super::piece::{Piece, STALE_TIME};
 use super::transit::Transit;
 use super::wire::{Ack, Cost, Frame, MAX_DATA_HEADER, OVERHEAD};
 use super::{PathState, PathStats, Route, Uplink};
-use crate::congestion::{Class, PathKey, PathSettings, Wakeups};
+use crate::congestion::{Class, PathKey, PathSettings, Wakeup};
 use crate::{Group, Reserve, Tenant};
 
 /// How often a client probes an idle path. NATs forget UDP after as little as 20 s.
@@ -131,15 +130,17 @@ impl Path {
     }
 
     /// Takes its place beside the subflows that cross the same link.
-    pub fn join(&mut self, now: Instant, group: &Group, neighbours: &[u8], wakeups: &Arc<Wakeups>) {
+    pub fn join(&mut self, now: Instant, group: &Group, neighbours: &[u8], wakeup: &Wakeup) {
         let key = PathKey {
             addresses: self.route.subflows,
             address_id: if self.is_client { 0 } else { self.address_id },
             neighbours,
         };
-        self.sender.share.join(now, group, &key, wakeups.of(0));
+        self.sender
+            .share
+            .join(now, group, &key, wakeup.for_tenant(0));
         self.joined_at = now;
-        self.queues.follow(&self.sender.share, wakeups);
+        self.queues.follow(&self.sender.share, wakeup);
     }
 
     pub fn outlook(&self, slot: usize, cost: Cost) -> Option<Outlook> {

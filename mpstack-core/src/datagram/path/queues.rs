@@ -1,13 +1,12 @@
 //! Each tenant's place on a path, and the pieces that are bound to that path.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::Arc;
 use std::time::Duration;
 
 use mpstack_sched::Instant;
 
 use crate::Tenant;
-use crate::congestion::{Share, Turn, Wakeups};
+use crate::congestion::{Share, Turn, Wakeup};
 use crate::datagram::piece::{Piece, Treatment};
 
 /// A tenant that has not asked for so long gives up its place.
@@ -38,22 +37,22 @@ impl Queue {
 #[derive(Default)]
 pub(super) struct Queues {
     by_tenant: BTreeMap<u32, Queue>,
-    wakeups: Arc<Wakeups>,
+    wakeup: Wakeup,
 }
 
 impl Queues {
     /// Moves every place to the path that `share` has joined.
-    pub fn follow(&mut self, share: &Share, wakeups: &Arc<Wakeups>) {
-        self.wakeups = wakeups.clone();
+    pub fn follow(&mut self, share: &Share, wakeup: &Wakeup) {
+        self.wakeup = wakeup.for_tenant(0);
         for (&id, queue) in &mut self.by_tenant {
-            queue.turn = share.turn(wakeups.of(id), queue.tenant);
+            queue.turn = share.turn(wakeup.for_tenant(id), queue.tenant);
         }
     }
 
     pub fn of(&mut self, tenant: Tenant, share: &Share) -> &mut Queue {
         let queue = self.by_tenant.entry(tenant.id()).or_insert_with(|| Queue {
             tenant,
-            turn: share.turn(self.wakeups.of(tenant.id()), tenant),
+            turn: share.turn(self.wakeup.for_tenant(tenant.id()), tenant),
             pieces: Default::default(),
             has_asked: [false; 2],
             asked_at: Instant::ZERO,
