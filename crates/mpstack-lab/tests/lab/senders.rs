@@ -90,6 +90,18 @@ fn quic_that_watches_delay_fills_a_far_fast_link_beside_a_near_slow_one() {
     assert!(result["quic_down_mbit"].as_f64() > Some(18.0), "{result}");
 }
 
+/// The near link alone carries 9.5 Mbit/s.
+#[test]
+fn quics_bursts_do_not_pile_up_on_a_radio_that_they_never_keep_full() {
+    let paths = [
+        "rate_mbit = 30, up_mbit = 6, rtt_ms = 70, queue_ms = 200, radio = 'starlink'",
+        "rate_mbit = 60, up_mbit = 10, rtt_ms = 12, queue_ms = 130",
+    ];
+    let upload = "downloads = 0, quic_uploads = 1, quic_cc = 'hystart', settle_s = 4, seconds = 10";
+    let result = household(&paths, "", upload);
+    assert!(result["quic_up_mbit"].as_f64() > Some(11.0), "{result}");
+}
+
 #[test]
 fn quic_takes_no_radios_stall_for_congestion() {
     let lte = |rtt| {

@@ -8,9 +8,6 @@ use super::interval::Interval;
 
 /// The lowest round trip covers one to two of these.
 const LOWEST_EPOCH: Duration = Duration::from_secs(60);
-/// A round trip this far below the floor is no jitter. The check met a queue, as when the link slowed
-/// during it.
-const STALE_FLOOR: f64 = 0.2;
 /// An interval adds to the noise at most this, twice the noise and a quarter of its queue, so that
 /// one sudden change hardly counts.
 const NOISE_STEP: f64 = 0.001;
@@ -93,9 +90,7 @@ impl Floor {
     /// Follows round trips that fall below the floor.
     pub fn follow(&mut self, interval: &Interval) {
         let queue = interval.min_rtt - self.rtt();
-        if queue < -STALE_FLOOR {
-            self.measured = interval.min_rtt;
-        } else if queue < -self.noise {
+        if queue < -self.noise {
             self.measured += (queue + self.noise) / SPANS.floor;
         }
     }

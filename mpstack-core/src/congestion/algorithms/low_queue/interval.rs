@@ -16,7 +16,6 @@ pub(super) struct Interval {
     /// The time in which the data arrived, which the reverse direction's queue does not stretch.
     arriving: f64,
     pub delivered: f64,
-    pub lost: f64,
     /// The least and the mean of the round trips, without the reverse direction's queue.
     pub min_rtt: f64,
     pub mean_rtt: f64,
@@ -42,7 +41,6 @@ pub(super) struct Collector {
     started_at: Instant,
     reverse_at_start: f64,
     delivered: u64,
-    lost: u64,
     app_limited: u64,
     samples: u32,
     min_rtt: f64,
@@ -70,7 +68,6 @@ impl Collector {
                 length,
                 arriving: (length + done.reverse_at_start - reverse).max(length / 2.0),
                 delivered: done.delivered as f64,
-                lost: done.lost as f64,
                 samples: done.samples,
                 min_rtt: done.min_rtt,
                 mean_rtt: done.rtt_sum / samples,
@@ -84,7 +81,6 @@ impl Collector {
             (self.started_at, self.reverse_at_start) = (ack.now, reverse);
         }
         self.delivered += ack.bytes;
-        self.lost += ack.lost;
         self.app_limited += u64::from(ack.app_limited) * ack.bytes;
         if let Some(sample) = ack.rtt_sample {
             let rtt = (sample - ack.reverse_queue).as_secs_f64();

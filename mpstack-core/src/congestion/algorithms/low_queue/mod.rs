@@ -89,9 +89,9 @@ const RATE_WEIGHT: f64 = 0.3;
 const LONG_QUEUE: f64 = 2.0;
 /// A queue that lasts this many intervals is standing, whoever limits the senders.
 const STANDING_INTERVALS: u8 = 4;
-/// So is one that overflows: the link has fallen far below the estimate, and loses this much for
-/// each byte that it delivers.
-const OVERFLOW: f64 = 0.5;
+/// In start-up, one interval with a mean queue of this length will do. A sender with a window of its
+/// own, such as QUIC, comes in bursts, and start-up's pace would pile each of them up on the link.
+const BURST_QUEUE: f64 = 0.04;
 /// The window, in bandwidth-delay products: enough that only the pacer limits a steady sender.
 const WINDOW_GAIN: f64 = 1.3;
 /// Beside a rival the window is this many times the rate times the floor, which is the rival's part
@@ -228,9 +228,15 @@ impl LowQueue {
     fn on_interval(&mut self, mut interval: Interval, sampler: &RateSampler, window: &mut Window) {
         let target = self.target(window.mss);
         let is_long = interval.min_rtt > self.floor.rtt() + LONG_QUEUE * target;
-        self.count_queued_interval(&interval, is_long);
+        let is_used = interval.rate() > self.rate / 2.0;
+        self.queued_intervals = match is_long && is_used {
+            true => self.queued_intervals.saturating_add(1),
+            false => 0,
+        };
         // A standing queue shows that the path is full, even if something else limits the senders.
-        interval.app_limited &= !self.queue_stands();
+        let burst_rtt = self.floor.rtt() + BURST_QUEUE.max(LONG_QUEUE * target);
+        let is_flooded = self.is_starting() && is_used && interval.mean_rtt > burst_rtt;
+        interval.app_limited &= !self.queue_stands() && !is_flooded;
         self.follow_reverse_queue(interval.reverse_queue);
         if let Some(call) = &mut self.call {
             call.on_interval(&interval, self.floor.rtt());
@@ -280,16 +286,6 @@ impl LowQueue {
     fn on_full(&mut self, is_delayed: bool) {
         self.rate_when_full = self.rate;
         self.dip.on_full(self.rate, is_delayed);
-    }
-
-    fn count_queued_interval(&mut self, interval: &Interval, is_long: bool) {
-        self.queued_intervals = if is_long && interval.lost > OVERFLOW * interval.delivered {
-            STANDING_INTERVALS
-        } else if is_long && interval.rate() > self.rate / 2.0 {
-            self.queued_intervals.saturating_add(1)
-        } else {
-            0
-        };
     }
 
     /// If the check shows that the queue was not ours, takes back the response to that queue.
