@@ -89,8 +89,8 @@ const RATE_WEIGHT: f64 = 0.3;
 const LONG_QUEUE: f64 = 2.0;
 /// A queue that lasts this many intervals is standing, whoever limits the senders.
 const STANDING_INTERVALS: u8 = 4;
-/// In start-up, one interval with a mean queue of this length will do. A sender with a window of its
-/// own, such as QUIC, comes in bursts, and start-up's pace would pile each of them up on the link.
+/// In start-up, one interval will do in which a queue of this mean length comes or goes. A sender with
+/// a window of its own, such as QUIC, sends in bursts, and start-up's pace piles each up on the link.
 const BURST_QUEUE: f64 = 0.04;
 /// The window, in bandwidth-delay products: enough that only the pacer limits a steady sender.
 const WINDOW_GAIN: f64 = 1.3;
@@ -234,8 +234,9 @@ impl LowQueue {
             false => 0,
         };
         // A standing queue shows that the path is full, even if something else limits the senders.
-        let burst_rtt = self.floor.rtt() + BURST_QUEUE.max(LONG_QUEUE * target);
-        let is_flooded = self.is_starting() && is_used && interval.mean_rtt > burst_rtt;
+        let is_burst = interval.mean_rtt > self.floor.rtt() + BURST_QUEUE.max(LONG_QUEUE * target)
+            && interval.mean_rtt > interval.min_rtt + BURST_QUEUE / 2.0;
+        let is_flooded = self.is_starting() && is_used && is_burst;
         interval.app_limited &= !self.queue_stands() && !is_flooded;
         self.follow_reverse_queue(interval.reverse_queue);
         if let Some(call) = &mut self.call {
