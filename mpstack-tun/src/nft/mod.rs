@@ -62,9 +62,9 @@ pub(crate) fn ruleset() -> io::Result<String> {
 pub(crate) fn parse(json: &str) -> io::Result<Vec<Object>> {
     let objects = serde_json::from_str::<Value>(json)
         .map_err(io::Error::from)
-        .and_then(|listing| {
-            let entries = listing["nftables"].as_array();
-            let objects = entries.and_then(|entries| entries.iter().map(Object::read).collect());
+        .and_then(|mut listing| {
+            let entries = listing.get_mut("nftables").and_then(Value::as_array_mut);
+            let objects = entries.and_then(|entries| entries.drain(..).map(Object::read).collect());
             objects
                 .ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, "an entry lacks a field"))
         });
@@ -73,7 +73,7 @@ pub(crate) fn parse(json: &str) -> io::Result<Vec<Object>> {
 
 impl Object {
     /// By hand, because serde's derive would add its build time to every program that uses the crate.
-    fn read(entry: &Value) -> Option<Self> {
+    fn read(mut entry: Value) -> Option<Self> {
         let text = |fields: &Value, key: &str| fields[key].as_str().map(str::to_owned);
         let mut object = Self::default();
         if let Some(table) = entry.get("table") {
@@ -90,13 +90,13 @@ impl Object {
                 hook: text(chain, "hook").unwrap_or_default(),
                 policy: text(chain, "policy").unwrap_or_default(),
             });
-        } else if let Some(rule) = entry.get("rule") {
+        } else if let Some(rule) = entry.get_mut("rule") {
             object.rule = Some(Rule {
                 family: text(rule, "family")?,
                 table: text(rule, "table")?,
                 chain: text(rule, "chain")?,
                 handle: rule["handle"].as_u64()?,
-                expr: rule["expr"].as_array()?.clone(),
+                expr: std::mem::take(rule.get_mut("expr")?.as_array_mut()?),
             });
         }
         Some(object)

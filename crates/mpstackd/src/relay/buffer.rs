@@ -20,7 +20,7 @@ const SMALL: usize = CHUNK / 8;
 const MAX_SPARE: usize = 24;
 /// The stack's limit on memory counts bytes, not the buffers that they pin. So once lent buffers
 /// have this much unused room in all, data is copied out of those that are not nearly full.
-const MAX_UNUSED: usize = 4 << 20;
+const MAX_UNUSED: usize = 2 << 20;
 const NEARLY_FULL: usize = CHUNK / 4 * 3;
 
 /// Reuse spares each read the page faults of fresh memory.
