@@ -19,8 +19,9 @@ pub(super) enum Treatment {
     Bulk,
     /// It goes first.
     Favoured,
-    /// It goes first on two paths, so neither repairs it.
-    Copied,
+    /// It goes first, on a second path. That one may be too slow to count on, so the original is
+    /// repaired as if there were no copy, and the copy never is.
+    Copy,
 }
 
 #[derive(Clone, Debug)]

@@ -386,16 +386,14 @@ impl Session {
                     goes_on |= self.tenants.len() > 1;
                 }
             }
-            if std::mem::take(&mut outbound.has_call)
-                && let Some(spare) = outbound.plan.spare_for_call(index)
-            {
-                path.on_call(now, spare);
+            if std::mem::take(&mut outbound.has_call) {
+                path.on_call(now, outbound.plan.spare_for_call(index));
             }
         }
         for (index, copy, is_call) in outbound.copies.drain(..) {
             if let Some(path) = &mut self.slots[index].path {
-                if let Some(spare) = outbound.plan.spare_for_call(index).filter(|_| is_call) {
-                    path.on_call(now, spare);
+                if is_call && outbound.plan.needs_copies {
+                    path.on_call(now, outbound.plan.spare_for_call(index));
                 }
                 path.push_copy(copy);
                 goes_on = true;

@@ -137,6 +137,27 @@ fn a_bad_second_link_does_not_delay_key_frames() {
 }
 
 #[test]
+fn a_copy_on_a_far_link_does_not_replace_the_repair_on_a_near_one() {
+    let paths = [
+        "rate_mbit = 10, rtt_ms = 20, loss = 0.02",
+        "rate_mbit = 10, rtt_ms = 600",
+    ];
+    let result = household(&paths, "", "downloads = 0, calls = 1, seconds = 20");
+    let p99 = result["calls"]["p99_ms"].as_f64().unwrap();
+    assert!(p99 < 100.0, "{result}");
+}
+
+/// The call leaves about 5.4 Mbit/s. Copies of a part of its video would take 0.7 of that.
+#[test]
+fn a_video_that_is_too_large_to_copy_leaves_the_second_link_to_uploads() {
+    let paths = [20, 40].map(|rtt| format!("rate_mbit = 10, up_mbit = 4, rtt_ms = {rtt}"));
+    let load = "downloads = 0, uploads = 1, webrtc = 1, seconds = 10";
+    let result = household(&paths.each_ref().map(String::as_str), "", load);
+    assert!(result["up_mbit"].as_f64() > Some(5.0), "{result}");
+    assert!(result["webrtc_up_mbit"].as_f64() > Some(1.5), "{result}");
+}
+
+#[test]
 fn queues_that_are_not_ours_do_not_starve_downloads() {
     let link = "name = 'a', rate_mbit = 15, rtt_ms = 30";
     let (download, upload) = (

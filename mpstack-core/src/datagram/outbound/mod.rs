@@ -321,7 +321,7 @@ impl Outbound {
     /// Takes back what was lost, to send it again if there is time.
     pub fn repair(&mut self, now: Instant, lost: &mut Vec<Piece>) {
         let is_due =
-            |piece: &Piece| piece.is_worth_repair(now) && piece.treatment != Treatment::Copied;
+            |piece: &Piece| piece.is_worth_repair(now) && piece.treatment != Treatment::Copy;
         for piece in lost.drain(..).filter(is_due) {
             let line = self.lines.entry(piece.tenant.id()).or_default();
             line.tenant = piece.tenant;
@@ -404,26 +404,34 @@ impl Outbound {
                 true => self.has_call |= flow.profile.is_like_a_call(),
                 false => flow.deficit -= cost(&piece.bytes) as isize,
             }
-            return Some(self.copy(now, piece, lane.slot, copy));
+            let video_rate = flow.profile.video_rate(piece.bytes.len());
+            if let Some(rank) = copy {
+                self.copy(now, &piece, lane.slot, rank, video_rate);
+            }
+            return Some(piece);
         }
         None
     }
 
-    /// Has another path than `slot` carry the piece too, if its `rank` can afford that.
-    fn copy(&mut self, now: Instant, mut piece: Piece, slot: usize, rank: Option<Rank>) -> Piece {
+    /// Has another path than `slot` carry the piece too, if its `rank` can afford that. A frame needs all
+    /// its datagrams, so a video is copied only if the whole of its `video_rate` fits.
+    fn copy(&mut self, now: Instant, piece: &Piece, slot: usize, rank: Rank, video_rate: f64) {
         let cost = cost(&piece.bytes);
-        if let Some((rank, (other, capacity))) = rank.zip(self.plan.copier(slot))
+        if let Some((other, capacity)) = self.plan.copier(slot)
+            && video_rate <= self.copy_budget.rate(capacity)
             && self.copy_budget.take(now, capacity, cost, rank)
             && self
                 .allowance
                 .as_mut()
                 .is_none_or(|limit| limit.take(cost as u64))
         {
-            piece.treatment = Treatment::Copied;
-            self.copies.push((other, piece.clone(), self.has_call));
+            let copy = Piece {
+                treatment: Treatment::Copy,
+                ..piece.clone()
+            };
+            self.copies.push((other, copy, self.has_call));
             self.stats.copies += 1;
         }
-        piece
     }
 
     /// When to poll again, given the time of the last poll.

@@ -134,7 +134,7 @@ impl Placer {
                 };
                 for sent in self.sent.iter_mut().filter(is_wanted) {
                     sent.left_at[id.index()] = Some(now);
-                    let treatment = Treatment::Copied;
+                    let treatment = Treatment::Copy;
                     copy(
                         id.index(),
                         Piece {

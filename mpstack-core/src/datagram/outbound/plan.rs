@@ -81,7 +81,9 @@ pub(in crate::datagram) struct Plan {
     pub lanes: ArrayVec<Lane, SLOTS>,
     /// The slots and capacities of the best two paths that may take copies.
     copiers: ArrayVec<(usize, u64), 2>,
-    spare: [Option<f64>; SLOTS],
+    spare: [f64; SLOTS],
+    /// Whether the first lane has spikes, so that a call depends on its copies.
+    pub needs_copies: bool,
     /// Bytes per second: all lanes', and the session's share of the first.
     pub capacity: u64,
     pub first_rate: u64,
@@ -169,21 +171,20 @@ fn starts_far(paths: &[&Outlook]) -> bool {
     is_far && steady(widest) > DOMINANT * nearer && fill_time > SLOW_FILL
 }
 
-/// See [`Plan::spare_for_call`]. `paths` has the best first.
-fn spare_for_call(paths: &[Outlook]) -> [Option<f64>; SLOTS] {
+/// See [`Plan::spare_for_call`].
+fn spare_for_call(paths: &[Outlook]) -> [f64; SLOTS] {
     let total: u64 = paths.iter().map(|path| path.capacity).sum();
-    let mut spare = [None; SLOTS];
-    let is_reliable = paths[0].risk < RELIABLE;
-    for (rank, path) in paths.iter().enumerate() {
+    let mut spare = [0.0; SLOTS];
+    for path in paths {
         let share = CALL_SPARE.0 * total as f64 / path.capacity.max(1) as f64;
-        spare[path.slot] = (rank == 0 || !is_reliable).then_some(share.min(CALL_SPARE.1));
+        spare[path.slot] = share.min(CALL_SPARE.1);
     }
     spare
 }
 
 impl Plan {
     /// The share of its path that bulk traffic may give up for a call, if the call depends on that path.
-    pub fn spare_for_call(&self, slot: usize) -> Option<f64> {
+    pub fn spare_for_call(&self, slot: usize) -> f64 {
         self.spare[slot]
     }
 
@@ -249,6 +250,7 @@ impl Plan {
         Self {
             lanes,
             spare: spare_for_call(&paths),
+            needs_copies: first.risk >= RELIABLE,
             copiers: copiers.map(|path| (path.slot, path.capacity)).collect(),
             capacity: used.iter().map(|path| path.capacity).sum(),
             first_rate: first.rate,

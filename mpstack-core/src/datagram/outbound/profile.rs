@@ -174,6 +174,14 @@ impl Profile {
         self.offered.rate
     }
 
+    /// The flow's rate if its datagram of `length` bytes is a part of a call's video, and else zero.
+    pub fn video_rate(&self, length: usize) -> f64 {
+        match self.is_media() && length >= SMALL {
+            true => self.rate(),
+            false => 0.0,
+        }
+    }
+
     pub fn peak_rate(&self) -> f64 {
         self.peak
     }

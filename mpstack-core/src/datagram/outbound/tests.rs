@@ -95,15 +95,16 @@ fn a_wide_lane_takes_repairs_that_a_near_one_would_be_slow_with() {
 }
 
 #[test]
-fn a_second_path_yields_to_a_call_only_while_the_first_is_unreliable() {
+fn any_path_yields_to_a_call_and_to_its_copies_only_while_the_first_is_unreliable() {
     let spare = |risk| {
         let mut paths = [path(0, 4, 20), path(1, 46, 170)];
         paths[0].risk = Duration::from_millis(risk);
         let plan = outbound(&paths).plan;
-        [0, 1].map(|slot| plan.spare_for_call(slot).map(|it| (100.0 * it) as u8))
+        let percent = [0, 1].map(|slot| (100.0 * plan.spare_for_call(slot)) as u8);
+        (percent, plan.needs_copies)
     };
-    assert_eq!(spare(0), [Some(80), None]);
-    assert_eq!(spare(50), [Some(80), Some(21)]);
+    assert_eq!(spare(0), ([80, 21], false));
+    assert_eq!(spare(50), ([80, 21], true));
 }
 
 #[test]

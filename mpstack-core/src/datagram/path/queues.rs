@@ -105,7 +105,7 @@ impl Queues {
         for pieces in queues.flat_map(|queue| &mut queue.pieces) {
             for piece in std::mem::take(pieces) {
                 match piece.treatment {
-                    Treatment::Copied if keeps_copies => pieces.push_back(piece),
+                    Treatment::Copy if keeps_copies => pieces.push_back(piece),
                     _ => lost.push(piece),
                 }
             }
