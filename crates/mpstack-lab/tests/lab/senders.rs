@@ -180,6 +180,17 @@ fn queues_that_are_not_ours_do_not_starve_downloads() {
     }
 }
 
+/// On these links CUBIC adds only a few milliseconds to the queue between two of `lowq`'s checks.
+#[test]
+fn a_rival_that_fills_the_queue_slowly_is_noticed_during_a_call() {
+    for (mbit, rtt, queue) in [(10, 20, 300), (10, 30, 200), (25, 20, 100)] {
+        let link = format!("name = 'a', rate_mbit = {mbit}, rtt_ms = {rtt}, queue_ms = {queue}");
+        let load = "downloads = 4, calls = 1, settle_s = 10, seconds = 20";
+        let result = household(&[&link], "[[rival]], path = 'a'", load);
+        assert!(result["down_share"].as_f64() > Some(0.33), "{result}");
+    }
+}
+
 #[test]
 fn modems_that_share_a_cell_do_not_take_each_other_for_rivals() {
     let modems = [30, 45, 70].map(|rtt| format!("rate_mbit = 50, rtt_ms = {rtt}, jitter_ms = 3"));

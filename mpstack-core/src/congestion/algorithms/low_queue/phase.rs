@@ -247,10 +247,12 @@ impl Machine {
         let measured = floor.measure(interval);
         let is_steady = (measured - before).abs() < target / 2.0;
         let is_empty = measured <= floor.lowest() + target;
+        // A rival that fills the queue slowly raises the floor by little in each check.
+        let is_high = measured > floor.lowest() + 2.0 * target;
         let is_foreign = match cause {
             Cause::Routine => measured > before + target,
             Cause::Startup => measured > before + target / 3.0,
-            Cause::StandingQueue(_) => !is_steady && !is_empty,
+            Cause::StandingQueue(_) => is_high || (!is_steady && !is_empty),
             Cause::Rival { .. } => true,
         };
         if is_steady && cause == Cause::Routine && interval.min_rtt > floor.lowest() + 2.0 * target
