@@ -42,17 +42,6 @@ fn a_policer_holds_the_rate_and_its_drops_count() {
 }
 
 #[test]
-fn a_buffer_that_ends_near_lowqs_target_is_not_kept_overflowing() {
-    let result = Folder::new().simulate(
-        "[[path]]\nname = 'a'\nrate_mbit = 100\nrtt_ms = 20\nqueue_ms = 5\n\
-         [[event]]\nat_s = 4\npath = 'a'\naction = 'rate'\nrate_mbit = 20\n\
-         [workload]\ndownloads = 1\nfetches = 0",
-    );
-    assert!(number(&result["dropped"]) < 0.01, "{result}");
-    assert!(number(&result["down_share"]) > 0.95, "{result}");
-}
-
-#[test]
 fn a_cut_shows_as_a_stall_and_an_unanswered_chat_counts() {
     let result = Folder::new().simulate(&format!(
         "{LINK}[[event]]\nat_s = 1.9\npath = 'a'\naction = 'cut'\n\

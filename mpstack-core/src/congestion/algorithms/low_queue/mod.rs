@@ -177,17 +177,12 @@ impl LowQueue {
         mss as f64 / self.rate.max(1.0)
     }
 
-    /// The target without its margins.
-    fn bare_target(&self, mss: u64) -> f64 {
+    fn target(&self, mss: u64) -> f64 {
         let segment = self.segment_time(mss);
         TARGET_TIME
             + (TARGET_SEGMENTS * segment).min(SLOW_TARGET_SEGMENTS * segment + SLOW_TARGET_TIME)
-    }
-
-    fn target(&self, mss: u64) -> f64 {
-        self.bare_target(mss)
             + (TARGET_NOISE * self.floor.noise()).min(MAX_MARGIN)
-            + self.floor.jitter(self.segment_time(mss)).min(MAX_MARGIN)
+            + self.floor.jitter(segment).min(MAX_MARGIN)
             + HOST_DELAY * (self.rate / HOST_BOUND_RATE - 1.0).clamp(0.0, 1.0)
     }
 
@@ -208,7 +203,7 @@ impl LowQueue {
                 let spread = self.floor.spread() - self.segment_time(mss);
                 call::aim(target, self.floor.noise(), spread)
             }
-            None if self.overload.is_shallow() => target - self.bare_target(mss) / 2.0,
+            None if self.overload.is_shallow() => target / 2.0,
             None => target,
         }
     }

@@ -14,8 +14,6 @@ const BACKGROUND_MARGIN: f64 = 1.5;
 const MAX_BACKGROUND: f64 = 0.2;
 /// The background fades over this many seconds, so that it has to be shown again.
 const BACKGROUND_MEMORY: f64 = 20.0;
-/// Loss that comes with a short queue marks the buffer as shallow for this many seconds.
-const SHALLOW_MEMORY: f64 = 10.0;
 /// Loss is judged in blocks of whole intervals, with this many segments or this many lost.
 const BLOCK_SEGMENTS: f64 = 32.0;
 const BLOCK_LOSSES: f64 = 3.0;
@@ -134,6 +132,8 @@ struct Limit {
     rise: f64,
     /// The factor by which the rise is slowed.
     patience: f64,
+    /// Whether the loss came with a queue: that of a buffer too shallow for the target.
+    had_queue: bool,
 }
 
 impl Limit {
@@ -160,8 +160,6 @@ pub(super) struct Overload {
     /// The blocks of start-up, in which an overload would have meant far more loss.
     startup: Tally,
     background: f64,
-    /// For so many more seconds the buffer counts as shallow.
-    shallow_for: f64,
 }
 
 impl Overload {
@@ -203,7 +201,7 @@ impl Overload {
 
     /// Whether the path lately overflowed with a queue that was not long.
     pub fn is_shallow(&self) -> bool {
-        self.shallow_for > 0.0
+        self.limit.is_some_and(|limit| limit.had_queue)
     }
 
     /// The most to send, if the path was lately overloaded.
@@ -228,10 +226,6 @@ impl Overload {
             return None;
         }
         self.streak.extend(block);
-        // A buffer that ends near the target overflows in spells too short for an overload.
-        if sending.has_queue && self.is_losing() {
-            self.shallow_for = SHALLOW_MEMORY;
-        }
         let is_expected = self.limit.is_some_and(|limit| sending.rate > limit.rate);
         if !self.streak.is_overload(is_expected, interval.min_rtt) {
             return None;
@@ -273,13 +267,12 @@ impl Overload {
 
     /// The dip in which the limit was met is over.
     pub fn lift(&mut self) {
-        (self.limit, self.shallow_for) = (None, 0.0);
+        self.limit = None;
     }
 
     /// Lets a limit age, whether or not the path is used meanwhile. Otherwise a path that is avoided
     /// for its low limit would never lose it.
     pub fn pass_time(&mut self, seconds: f64, rtt: f64) {
-        self.shallow_for -= seconds;
         self.limit.take_if(|limit| {
             limit.age.0 += seconds / rtt;
             limit.age.1 += seconds * limit.segment_rate;
@@ -338,6 +331,7 @@ impl Overload {
             age: (0.0, 0.0),
             rise: 0.0,
             patience,
+            had_queue: sending.has_queue,
         });
         HEADROOM * limit
     }
